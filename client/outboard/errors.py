@@ -1,0 +1,119 @@
+"""The one catalogue of errors. The server raises these, and the client raises them again."""
+
+import difflib
+import itertools
+from collections.abc import Iterable
+from typing import ClassVar
+
+from grpc import StatusCode
+
+BY_REASON: dict[str, type["Error"]] = {}
+
+
+class Error(Exception):
+    """Whatever goes wrong in Outboard. A call that raises it has changed nothing."""
+
+    reason: ClassVar[str] = "INTERNAL"
+    status: ClassVar[StatusCode] = StatusCode.INTERNAL
+
+    def __init_subclass__(cls, reason: str = "", status: StatusCode | None = None) -> None:
+        cls.status = status or cls.status
+        if reason:
+            cls.reason, BY_REASON[reason] = reason, cls
+
+
+class InternalError(Error, reason="INTERNAL"):
+    """A fault in the server. Its log has the details."""
+
+
+class InvalidArgumentError(Error, reason="INVALID_ARGUMENT", status=StatusCode.INVALID_ARGUMENT):
+    """A name, an attribute or some data is not acceptable."""
+
+
+class GraphError(InvalidArgumentError, reason="INVALID_GRAPH"):
+    """A graph is malformed, or has an unknown operator or attribute."""
+
+
+class ShapeError(InvalidArgumentError, reason="SHAPE"):
+    """Shapes or axes do not fit an operator."""
+
+
+class DtypeError(InvalidArgumentError, reason="DTYPE"):
+    """A dtype does not fit an operator or a blob."""
+
+
+class IndexOutOfRangeError(InvalidArgumentError, reason="INDEX_OUT_OF_RANGE"):
+    """An index or a class label lies outside its axis."""
+
+
+class LimitError(InvalidArgumentError, reason="LIMIT_EXCEEDED"):
+    """Something is larger or deeper than `outboard.limits` allows."""
+
+
+class TracingError(InvalidArgumentError):
+    """Python code did something with a traced tensor that a graph cannot record."""
+
+
+class DataDependentError(TracingError, reason="DATA_DEPENDENT"):
+    """A shape was asked for that only a run can tell."""
+
+
+class OutOfMemoryError(Error, reason="OUT_OF_MEMORY", status=StatusCode.RESOURCE_EXHAUSTED):
+    """The server's host or device has no room."""
+
+
+class NotFoundError(Error, status=StatusCode.NOT_FOUND):
+    """The server has nothing of that name."""
+
+
+class WorkspaceNotFoundError(NotFoundError, reason="WORKSPACE_NOT_FOUND"):
+    """The workspace has been deleted, or was never opened."""
+
+
+class BlobNotFoundError(NotFoundError, reason="BLOB_NOT_FOUND"):
+    """The workspace has no such blob."""
+
+
+class GraphNotFoundError(NotFoundError, reason="GRAPH_NOT_FOUND"):
+    """The server has forgotten a graph. The SDK registers it again."""
+
+
+class StaleGraphError(Error, reason="STALE_GRAPH", status=StatusCode.FAILED_PRECONDITION):
+    """A blob is no longer as a graph assumes. The SDK traces its function again."""
+
+
+class CancelledError(Error, reason="CANCELLED", status=StatusCode.CANCELLED):
+    """The call was stopped before it committed."""
+
+
+class DeadlineError(Error, reason="DEADLINE_EXCEEDED", status=StatusCode.DEADLINE_EXCEEDED):
+    """The call ran out of time."""
+
+
+class ProtocolError(Error, reason="PROTOCOL", status=StatusCode.FAILED_PRECONDITION):
+    """The other side speaks another protocol, or another version of ours."""
+
+
+class AuthenticationError(Error, reason="UNAUTHENTICATED", status=StatusCode.UNAUTHENTICATED):
+    """The token is missing or wrong."""
+
+
+class UnavailableError(Error, reason="UNAVAILABLE", status=StatusCode.UNAVAILABLE):
+    """The server cannot be reached. If it was lost during a call, that call may have committed."""
+
+
+class DeviceError(Error, reason="DEVICE"):
+    """The device is missing or has failed."""
+
+
+def quoted(text: str) -> str:
+    """A user's text for a message: escaped, and short enough to leave room for the cause."""
+    return repr(text) if len(text) <= 80 else f"{text[:60]!r}... ({len(text):,} characters)"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, if any is near."""
+    # Comparing takes quadratic time, so look at the tails of a bounded number of names.
+    by_tail = {candidate[-64:].lower(): candidate for candidate in itertools.islice(known, 5000)}
+    nearest = difflib.get_close_matches(name[-64:].lower(), by_tail, n=1, cutoff=0.5)
+    return f"; did you mean {quoted(by_tail[nearest[0]])}?" if nearest else ""

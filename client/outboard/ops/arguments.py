@@ -1,0 +1,39 @@
+"""Reads the Python arguments that operations share."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from outboard.errors import InvalidArgumentError
+from outboard.tracing.source import user_line
+
+Axes: TypeAlias = int | Sequence[int] | None
+Ints: TypeAlias = int | Sequence[int]
+TensorLike: TypeAlias = Any  # a tensor, a Python number, or what np.asarray takes
+
+
+def invalid(cause: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"at {user_line()}: {cause}")
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise invalid(f"{what} must be an integer, not {value!r:.80}") from None
+    if not -(2**63) <= number < 2**63:
+        raise invalid(f"{what} does not fit in 64 bits: {number}")
+    return number
+
+
+def integers(values: Any, what: str) -> list[int]:
+    """One integer or several, as a list."""
+    is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    return [integer(value, what) for value in (values if is_several else [values])]
+
+
+def int_tensor(values: Any, what: str) -> np.ndarray:
+    """ONNX takes shapes and axes as inputs."""
+    return np.array(integers(values, what), np.int64)

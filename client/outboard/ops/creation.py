@@ -1,0 +1,65 @@
+"""Operations that make tensors. Without a dtype, floats are float32."""
+
+from typing import Any
+
+import numpy as np
+
+from outboard import wire
+from outboard.ops.arguments import Ints, TensorLike
+from outboard.ops.elementwise import astype
+from outboard.ops.shapes import broadcast_to
+from outboard.tensor import Tensor, apply
+
+__all__ = [
+    "asarray", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange",
+]  # fmt: skip
+
+
+def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
+    """A tensor with the contents of a number or an array, which become part of the graph."""
+    if dtype is not None:
+        return astype(x if isinstance(x, Tensor) else np.asarray(x), dtype)
+    return x if isinstance(x, Tensor) else apply("outboard.Read", x)
+
+
+def full(shape: Ints, fill_value: TensorLike, dtype: Any = None) -> Tensor:
+    """A tensor of one value."""
+    return broadcast_to(fill_value if dtype is None else astype(fill_value, dtype), shape)
+
+
+def zeros(shape: Ints, dtype: Any = np.float32) -> Tensor:
+    """A tensor of zeros."""
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Ints, dtype: Any = np.float32) -> Tensor:
+    """A tensor of ones."""
+    return full(shape, 1, dtype)
+
+
+def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> Tensor:
+    """A tensor of one value, with the shape and by default the dtype of `x`."""
+    value = apply("CastLike", fill_value, x) if dtype is None else astype(fill_value, dtype)
+    return apply("Expand", value, apply("Shape", x))
+
+
+def zeros_like(x: TensorLike, dtype: Any = None) -> Tensor:
+    """Zeros, with the shape and by default the dtype of `x`."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
+    """Ones, with the shape and by default the dtype of `x`."""
+    return full_like(x, 1, dtype)
+
+
+def arange(
+    start: TensorLike, stop: TensorLike = None, step: TensorLike = 1, dtype: Any = None
+) -> Tensor:
+    """`start`, `start + step` and so on, short of `stop`; with one argument, from 0 to that."""
+    if stop is None:
+        start, stop = 0, start
+    if dtype is not None and wire.as_dtype(dtype) == np.float64:  # or Python floats give float32
+        step = astype(step, np.float64)
+    counted = apply("Range", start, stop, step)
+    return counted if dtype is None else astype(counted, dtype)

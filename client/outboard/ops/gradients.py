@@ -1,0 +1,42 @@
+"""Gradient requests, which the server expands."""
+
+from typing import Any
+
+from outboard.ops.arguments import TensorLike, invalid
+from outboard.tensor import Tensor, apply, apply_many
+from outboard.tracing import trees
+
+__all__ = [
+    "grad", "stop_gradient",
+]  # fmt: skip
+
+
+def grad(target: Any, sources: Any, seed: Any = None) -> Any:
+    """The gradient of a scalar with respect to each source, nested as the sources are.
+
+    With a `seed` of the target's shape, the gradient of `sum(target * seed)`. A list of targets,
+    with a list of seeds or none, gives the gradient of their sum. A source that the target does
+    not depend on gets zeros. The results can be differentiated again.
+    """
+    leaves, structure = trees.flatten(sources)
+    is_several = isinstance(target, list | tuple)
+    targets = list(target) if is_several else [target]
+    seeds = [None] * len(targets) if seed is None else list(seed) if is_several else [seed]
+    if len(seeds) != len(targets):
+        raise invalid(f"got {len(seeds)} seeds for {len(targets)} targets")
+    for value in (*targets, *leaves):
+        if not isinstance(value, Tensor):
+            raise invalid(f"targets and sources must be tensors, not {type(value).__name__}")
+    results = apply_many(
+        "outboard.Gradient",
+        len(leaves),
+        *(*targets, *seeds, *leaves),
+        targets=len(targets),
+        scalar_targets=True,
+    )
+    return trees.unflatten(structure, iter(results))
+
+
+def stop_gradient(x: TensorLike) -> Tensor:
+    """The same tensor, through which no gradient flows."""
+    return apply("outboard.StopGradient", x)

@@ -1,0 +1,162 @@
+"""The operations of neural networks. Images are (batch, channels, *space), with 1 to 3 axes."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from outboard.ops.arguments import Ints, TensorLike, integers, invalid
+from outboard.ops.shapes import moveaxis
+from outboard.tensor import Tensor, apply, apply_many
+
+__all__ = [
+    "matmul", "conv", "max_pool", "avg_pool", "softmax", "log_softmax", "cross_entropy",
+    "layer_norm", "rms_norm", "batch_norm",
+]  # fmt: skip
+
+Padding: TypeAlias = int | Sequence[int | tuple[int, int]] | Literal["same", "valid"]
+
+
+def matmul(a: TensorLike, b: TensorLike, /) -> Tensor:
+    """`a @ b`."""
+    return apply("MatMul", a, b)
+
+
+def _window(x: TensorLike, padding: Padding, **per_axis: Ints) -> dict[str, Any]:
+    """ONNX's attributes for a sliding window. One number stands for every spatial axis."""
+    rank = max(0, apply("Identity", x).ndim - 2)
+
+    def spread(values: list[Any]) -> list[Any]:
+        return values * rank if len(values) == 1 else values
+
+    settings: dict[str, Any] = {name: spread(integers(v, name)) for name, v in per_axis.items()}
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise invalid(f"padding must be 'same', 'valid' or widths, not {padding!r:.80}")
+        return settings | {"auto_pad": "SAME_UPPER" if padding == "same" else "VALID"}
+    widths = spread(list(padding) if isinstance(padding, Sequence) else [padding])
+    pairs = [integers(width, "padding") for width in widths]
+    if any(len(pair) not in (1, 2) for pair in pairs):
+        raise invalid(f"padding must be a width or a (before, after) pair per axis, not {padding}")
+    return settings | {"pads": [pair[0] for pair in pairs] + [pair[-1] for pair in pairs]}
+
+
+def conv(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate `x` with a weight of shape (filters, channels / groups, *window)."""
+    window = _window(x, padding, strides=stride, dilations=dilation)
+    return apply("Conv", x, weight, bias, group=groups, **window)
+
+
+def max_pool(
+    x: TensorLike,
+    size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    *,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The maximum of each window. The stride is the window's size unless given."""
+    strides = size if stride is None else stride
+    window = _window(x, padding, kernel_shape=size, strides=strides, dilations=dilation)
+    return apply("MaxPool", x, ceil_mode=ceil_mode, **window)
+
+
+def avg_pool(
+    x: TensorLike,
+    size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window. The stride is the window's size unless given."""
+    window = _window(x, padding, kernel_shape=size, strides=size if stride is None else stride)
+    return apply(
+        "AveragePool", x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window
+    )
+
+
+def softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along an axis."""
+    return apply("Softmax", x, axis=axis)
+
+
+def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    return apply("LogSoftmax", x, axis=axis)
+
+
+def cross_entropy(
+    logits: TensorLike,
+    labels: TensorLike,
+    *,
+    axis: int = -1,
+    weight: TensorLike = None,
+    ignore_index: int | None = None,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:
+    """The loss of unnormalised scores, with the classes along `axis`, for integer labels."""
+    scores = moveaxis(logits, axis, 1)
+    return apply(
+        "SoftmaxCrossEntropyLoss",
+        scores,
+        labels,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+    )
+
+
+def layer_norm(
+    x: TensorLike,
+    weight: TensorLike = None,
+    bias: TensorLike = None,
+    *,
+    axis: int = -1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise over the axes from `axis` on, then scale and shift."""
+    return apply("LayerNormalization", x, weight, bias, axis=axis, epsilon=eps)
+
+
+def rms_norm(
+    x: TensorLike, weight: TensorLike = None, *, axis: int = -1, eps: float = 1e-5
+) -> Tensor:
+    """Divide by the root mean square over the axes from `axis` on, then scale."""
+    return apply("RMSNormalization", x, weight, axis=axis, epsilon=eps)
+
+
+def batch_norm(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike,
+    running_mean: TensorLike,
+    running_var: TensorLike,
+    *,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Standardise each channel. Gives the result and the running mean and variance to keep.
+
+    Training uses the batch's mean and biased variance, and moves the running ones towards them
+    by `momentum`.
+    """
+    operands = (x, weight, bias, running_mean, running_var)
+    y, mean, variance = apply_many(
+        "BatchNormalization",
+        3,
+        *operands,
+        training_mode=training,
+        momentum=1 - momentum,
+        epsilon=eps,
+    )
+    return y, mean, variance

@@ -1,0 +1,147 @@
+"""Operations that rearrange or pick elements, named as in NumPy."""
+
+import itertools
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from outboard.errors import ShapeError
+from outboard.ops.arguments import Axes, Ints, TensorLike, int_tensor, integer, integers, invalid
+from outboard.tensor import Tensor, apply, apply_many
+from outboard.tracing.source import user_line
+
+__all__ = [
+    "reshape", "transpose", "moveaxis", "swapaxes", "expand_dims", "squeeze", "broadcast_to",
+    "concatenate", "stack", "split", "flip", "pad", "take", "take_along_axis", "index",
+]  # fmt: skip
+
+
+def reshape(x: TensorLike, shape: Ints) -> Tensor:
+    """The same elements in another shape. One extent may be -1."""
+    return apply("Reshape", x, int_tensor(shape, "an extent"), allowzero=True)
+
+
+def transpose(x: TensorLike, axes: Axes = None) -> Tensor:
+    """Reorder the axes; by default, reverse them."""
+    return apply("Transpose", x, perm=None if axes is None else integers(axes, "an axis"))
+
+
+def moveaxis(x: TensorLike, source: Ints, destination: Ints) -> Tensor:
+    """Move axes to new positions."""
+    sources, destinations = integers(source, "an axis"), integers(destination, "an axis")
+    return apply("outboard.MoveAxis", x, source=sources, destination=destinations)
+
+
+def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
+    """Exchange two axes."""
+    return apply("outboard.SwapAxes", x, first=axis1, second=axis2)
+
+
+def expand_dims(x: TensorLike, axis: Ints) -> Tensor:
+    """Insert axes of extent 1."""
+    return apply("Unsqueeze", x, int_tensor(axis, "an axis"))
+
+
+def squeeze(x: TensorLike, axis: Axes = None) -> Tensor:
+    """Drop axes of extent 1; by default, all of them."""
+    return apply("Squeeze", x, None if axis is None else int_tensor(axis, "an axis"))
+
+
+def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
+    """Repeat `x` to fill a shape."""
+    return apply("outboard.BroadcastTo", x, shape=integers(shape, "an extent"))
+
+
+def concatenate(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    """Join tensors along an axis."""
+    return apply("Concat", *tensors, axis=axis)
+
+
+def stack(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    """Join tensors along a new axis."""
+    return concatenate([expand_dims(x, axis) for x in tensors], axis)
+
+
+def split(x: TensorLike, indices_or_sections: Ints, axis: int = 0) -> list[Tensor]:
+    """Cut an axis into a number of equal parts, or at the given positions."""
+    if not isinstance(indices_or_sections, numbers.Integral):
+        cuts = [None, *integers(indices_or_sections, "a position"), None]
+        return [index(x, _along(axis, slice(*ends))) for ends in itertools.pairwise(cuts)]
+    sections = int(indices_or_sections)
+    if sections < 1:
+        raise invalid(f"cannot split into {sections} parts")
+    return apply_many("outboard.SplitEvenly", sections, x, axis=axis)
+
+
+def flip(x: TensorLike, axis: Axes = None) -> Tensor:
+    """Reverse the order along some axes; by default, along all."""
+    x = apply("Identity", x)
+    for reversed_axis in range(x.ndim) if axis is None else integers(axis, "an axis"):
+        x = index(x, _along(reversed_axis, slice(None, None, -1)))
+    return x
+
+
+def pad(
+    x: TensorLike,
+    pad_width: Any,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    constant_values: TensorLike = 0,
+) -> Tensor:
+    """Add elements around `x`: one width, one (before, after) pair, or a pair for each axis."""
+    x = apply("Identity", x)
+    try:
+        widths = np.broadcast_to(pad_width, (x.ndim, 2))
+    except ValueError:
+        raise ShapeError(f"pad at {user_line()}: {pad_width} does not fit {x.ndim} axes") from None
+    amounts = int_tensor(widths.T.reshape(-1), "a width")
+    if (amounts < 0).any():
+        raise invalid(f"a width cannot be negative: {pad_width}")
+    return apply("Pad", x, amounts, constant_values, mode=mode)
+
+
+def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
+    """The slices at these positions along an axis; by default, elements of flattened `x`."""
+    return apply("Gather", reshape(x, -1) if axis is None else x, _indices(indices), axis=axis)
+
+
+def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
+    """One element along an axis for each index. The other axes broadcast."""
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    return apply("outboard.TakeAlongAxis", x, indices, axis=axis)
+
+
+def index(x: TensorLike, key: Any) -> Tensor:
+    """`x[key]`, with all of NumPy's kinds of index."""
+    parts, tensors = [], []
+    for part in key if isinstance(key, tuple) else (key,):
+        if part is None or part is ...:
+            parts.append("None" if part is None else "...")
+        elif isinstance(part, slice):
+            bounds = (part.start, part.stop, part.step)
+            parts.append(":".join("" if b is None else str(_bound(b)) for b in bounds))
+        elif isinstance(part, numbers.Integral) and not isinstance(part, bool):
+            parts.append(str(integer(part, "an index")))
+        else:
+            parts.append("tensor")
+            tensors.append(_indices(part))
+    return apply("outboard.Index", x, *tensors, key=parts)
+
+
+def _indices(indices: TensorLike) -> TensorLike:
+    is_empty_list = isinstance(indices, list | tuple) and np.size(indices) == 0
+    return np.array(indices, np.int64) if is_empty_list else indices
+
+
+def _bound(bound: Any) -> int:
+    if isinstance(bound, Tensor):
+        raise invalid("a slice's bounds must be Python ints; use x[start + ob.arange(length)]")
+    return integer(bound, "a slice's bound")
+
+
+def _along(axis: int, part: slice) -> tuple[Any, ...]:
+    if integer(axis, "the axis") < 0:
+        return (..., part, *[slice(None)] * (-axis - 1))
+    return (*[slice(None)] * axis, part)

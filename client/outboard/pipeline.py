@@ -1,0 +1,145 @@
+"""`Function.map`: many steps on one stream, without waiting for each answer."""
+
+import contextlib
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import grpc
+
+from outboard.errors import Error
+from outboard.tracing.cache import TraceCache, Traced
+from outboard.tracing.calls import Call
+from outboard.transport import forking
+from outboard.transport.steps import Answer, StepStream
+
+_MAX_STEPS_IN_FLIGHT = 32
+_MAX_BYTES_IN_FLIGHT = 64 << 20  # of arguments; two steps are let through whatever their size
+
+
+class Steps:
+    """The results of `Function.map`, in order.
+
+    Steps run ahead of the loop that takes their results. Leaving that loop, or `close`, cancels
+    the rest, and `committed` then tells exactly how many took effect.
+    """
+
+    def __init__(self, traces: TraceCache, batches: Iterable[Any], timeout: float | None) -> None:
+        self._pipeline = _Pipeline(traces, batches, timeout)
+        self._results = self._pipeline.results()
+
+    @property
+    def committed(self) -> int:
+        """How many steps are known to have committed. They are always the first ones."""
+        return self._pipeline.committed
+
+    def close(self) -> None:
+        self._results.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._results  # which closes the results when a loop drops this generator
+
+    def __next__(self) -> Any:
+        return next(self._results)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Pipeline:
+    def __init__(self, traces: TraceCache, batches: Iterable[Any], timeout: float | None) -> None:
+        self.committed = 0
+        self._traces = traces
+        self._batches: Iterator[Any] | None = iter(batches)
+        self._timeout = timeout
+        self._waiting: deque[Call] = deque()
+        self._in_flight: deque[tuple[Call, Traced]] = deque()
+        self._bytes_in_flight = 0
+        self._input_failure: Exception | None = None
+        # Ctrl-C in the middle of a read would lose the stream, and the count with it.
+        self._reader = ThreadPoolExecutor(1, "outboard-map")
+        self._next_answer: Future[Answer] | None = None
+
+    def results(self) -> Generator[Any, None, None]:
+        self._take_batch()  # before the stream opens: a data loader may fork for its first batch
+        try:
+            with self._traces.remote.steps() as stream:
+                try:
+                    yield from self._exchange(stream)
+                finally:
+                    self._abandon(stream)
+        except Error as error:
+            raise type(error)(f"step {self.committed}: {error}") from None
+        finally:
+            self._reader.shutdown(wait=False)
+        if isinstance(self._input_failure, Error):
+            raise type(self._input_failure)(f"step {self.committed}: {self._input_failure}")
+        if self._input_failure:
+            raise self._input_failure
+
+    def _exchange(self, stream: StepStream) -> Iterator[Any]:
+        attempts = 0
+        while self._send_ahead(stream):
+            call, traced, answer = self._receive(stream)
+            if not isinstance(answer, Error):
+                attempts = 0
+                yield traced.result(answer)
+                continue
+            dropped = [self._receive(stream)[0] for _ in range(len(self._in_flight))]
+            attempts += 1
+            if not self._traces.recover(call, traced, answer, attempts):
+                raise answer
+            self._waiting.extendleft(reversed([call, *dropped]))
+
+    def _send_ahead(self, stream: StepStream) -> bool:
+        """Fill the window, and say whether anything is in flight."""
+        while self._has_room() and (self._waiting or self._take_batch()):
+            if self._in_flight and not self._traces.has(self._waiting[0]):
+                break  # a trace must see the blobs as the earlier steps leave them
+            call = self._waiting.popleft()
+            traced = self._traces.get(call)
+            follows_another = bool(self._in_flight)
+            self._in_flight.append((call, traced))
+            self._bytes_in_flight += sum(feed.nbytes for feed in call.feeds)
+            stream.send(traced.handle, call.feeds, self._timeout, follows_another)
+        return bool(self._in_flight)
+
+    def _has_room(self) -> bool:
+        count = len(self._in_flight)
+        is_light = self._bytes_in_flight < _MAX_BYTES_IN_FLIGHT
+        return count < 2 or (count < _MAX_STEPS_IN_FLIGHT and is_light)
+
+    def _take_batch(self) -> bool:
+        if self._batches is None:
+            return False
+        try:
+            batch = next(self._batches)
+            call = Call.of(batch if isinstance(batch, tuple | list) else (batch,), {})
+        except Exception as error:
+            # The steps before it still run, as they would in a plain loop.
+            self._input_failure = None if isinstance(error, StopIteration) else error
+            self._batches = None
+            return False
+        # Copies, since the source of batches may fill the same arrays again.
+        self._waiting.append(call._replace(feeds=[feed.copy() for feed in call.feeds]))
+        return True
+
+    def _receive(self, stream: StepStream) -> tuple[Call, Traced, Answer]:
+        self._next_answer = self._next_answer or self._reader.submit(stream.receive)
+        answer = self._next_answer.result()
+        self._next_answer = None
+        call, traced = self._in_flight.popleft()
+        self._bytes_in_flight -= sum(feed.nbytes for feed in call.feeds)
+        self.committed += not isinstance(answer, Error)
+        return call, traced, answer
+
+    def _abandon(self, stream: StepStream) -> None:
+        if self._in_flight and not forking.is_broken():
+            stream.cancel()
+            with contextlib.suppress(Error, grpc.RpcError, RuntimeError):  # gone, or exiting
+                while self._in_flight:
+                    self._receive(stream)

@@ -1,0 +1,173 @@
+"""Tensors: handles to values on the server, with NumPy's operators and methods."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+import outboard.ops as ops
+from outboard.errors import ShapeError, TracingError
+from outboard.tracing.source import user_line
+from outboard.tracing.trace import Trace, require_trace
+
+
+class Tensor:
+    """A value inside a traced function. It has no data on the client."""
+
+    __slots__ = ("_name", "_trace")
+    __array_ufunc__ = None  # so that `array * tensor` comes to us
+
+    def __init__(self, trace: Trace, name: str) -> None:
+        self._trace = trace
+        self._name = name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._trace.spec(self._name).shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._trace.spec(self._name).dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return ops.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        return ops.swapaxes(self, -1, -2)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError(f"len() at {user_line()}: a scalar has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<traced Tensor {self._name}>"
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TracingError(
+            f"at {user_line()}: a traced tensor has no value yet, so it cannot decide a Python "
+            "`if` or become a number or an array; use ob.where, or return it from the function"
+        )
+
+    __bool__ = __float__ = __int__ = __index__ = __array__
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TracingError(
+            f"at {user_line()}: tensors cannot be changed in place; compute a new one with ob.where"
+        )
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self) -> Tensor:
+        return ops.reshape(self, -1)
+
+    ravel = flatten
+    __hash__ = object.__hash__
+
+    # fmt: off
+    def astype(self, dtype: Any) -> Tensor: return ops.astype(self, dtype)
+    def squeeze(self, axis: ops.Axes = None) -> Tensor: return ops.squeeze(self, axis)
+    def swapaxes(self, a: int, b: int) -> Tensor: return ops.swapaxes(self, a, b)
+    def clip(self, min: Any = None, max: Any = None) -> Tensor: return ops.clip(self, min, max)
+    def sum(self, *args: Any, **kwargs: Any) -> Tensor: return ops.sum(self, *args, **kwargs)
+    def mean(self, *args: Any, **kwargs: Any) -> Tensor: return ops.mean(self, *args, **kwargs)
+    def prod(self, *args: Any, **kwargs: Any) -> Tensor: return ops.prod(self, *args, **kwargs)
+    def max(self, *args: Any, **kwargs: Any) -> Tensor: return ops.max(self, *args, **kwargs)
+    def min(self, *args: Any, **kwargs: Any) -> Tensor: return ops.min(self, *args, **kwargs)
+    def any(self, *args: Any, **kwargs: Any) -> Tensor: return ops.any(self, *args, **kwargs)
+    def all(self, *args: Any, **kwargs: Any) -> Tensor: return ops.all(self, *args, **kwargs)
+    def var(self, *args: Any, **kwargs: Any) -> Tensor: return ops.var(self, *args, **kwargs)
+    def std(self, *args: Any, **kwargs: Any) -> Tensor: return ops.std(self, *args, **kwargs)
+    def argmax(self, *args: Any, **kwargs: Any) -> Tensor: return ops.argmax(self, *args, **kwargs)
+    def argmin(self, *args: Any, **kwargs: Any) -> Tensor: return ops.argmin(self, *args, **kwargs)
+    def cumsum(self, axis: int | None = None) -> Tensor: return ops.cumsum(self, axis)
+
+    def __getitem__(self, key: Any) -> Tensor: return ops.index(self, key)
+    def __neg__(self) -> Tensor: return ops.negative(self)
+    def __pos__(self) -> Tensor: return self
+    def __abs__(self) -> Tensor: return ops.abs(self)
+    def __invert__(self) -> Tensor: return ops.invert(self)
+    def __add__(self, other: Any) -> Tensor: return ops.add(self, other)
+    def __radd__(self, other: Any) -> Tensor: return ops.add(other, self)
+    def __sub__(self, other: Any) -> Tensor: return ops.subtract(self, other)
+    def __rsub__(self, other: Any) -> Tensor: return ops.subtract(other, self)
+    def __mul__(self, other: Any) -> Tensor: return ops.multiply(self, other)
+    def __rmul__(self, other: Any) -> Tensor: return ops.multiply(other, self)
+    def __truediv__(self, other: Any) -> Tensor: return ops.divide(self, other)
+    def __rtruediv__(self, other: Any) -> Tensor: return ops.divide(other, self)
+    def __floordiv__(self, other: Any) -> Tensor: return ops.floor_divide(self, other)
+    def __rfloordiv__(self, other: Any) -> Tensor: return ops.floor_divide(other, self)
+    def __mod__(self, other: Any) -> Tensor: return ops.remainder(self, other)
+    def __rmod__(self, other: Any) -> Tensor: return ops.remainder(other, self)
+    def __pow__(self, other: Any) -> Tensor: return ops.power(self, other)
+    def __rpow__(self, other: Any) -> Tensor: return ops.power(other, self)
+    def __matmul__(self, other: Any) -> Tensor: return ops.matmul(self, other)
+    def __rmatmul__(self, other: Any) -> Tensor: return ops.matmul(other, self)
+    def __and__(self, other: Any) -> Tensor: return ops.bitwise_and(self, other)
+    def __rand__(self, other: Any) -> Tensor: return ops.bitwise_and(other, self)
+    def __or__(self, other: Any) -> Tensor: return ops.bitwise_or(self, other)
+    def __ror__(self, other: Any) -> Tensor: return ops.bitwise_or(other, self)
+    def __xor__(self, other: Any) -> Tensor: return ops.bitwise_xor(self, other)
+    def __rxor__(self, other: Any) -> Tensor: return ops.bitwise_xor(other, self)
+    def __lshift__(self, other: Any) -> Tensor: return ops.left_shift(self, other)
+    def __rlshift__(self, other: Any) -> Tensor: return ops.left_shift(other, self)
+    def __rshift__(self, other: Any) -> Tensor: return ops.right_shift(self, other)
+    def __rrshift__(self, other: Any) -> Tensor: return ops.right_shift(other, self)
+    def __lt__(self, other: Any) -> Tensor: return ops.less(self, other)
+    def __le__(self, other: Any) -> Tensor: return ops.less_equal(self, other)
+    def __gt__(self, other: Any) -> Tensor: return ops.greater(self, other)
+    def __ge__(self, other: Any) -> Tensor: return ops.greater_equal(self, other)
+    def __eq__(self, other: Any) -> Any: return ops.equal(self, other)
+    def __ne__(self, other: Any) -> Any: return ops.not_equal(self, other)
+    # fmt: on
+
+
+def name_in(trace: Trace, operand: Any) -> str:
+    """The graph's name for a tensor, a number or an array; "" for None."""
+    if not isinstance(operand, Tensor):
+        return "" if operand is None else trace.literal(operand)
+    if operand._trace is not trace:
+        raise TracingError(
+            f"at {user_line()}: this tensor belongs to another traced function; pass values "
+            "between functions as arguments, results or blobs"
+        )
+    return operand._name
+
+
+def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> list[Tensor]:
+    """Apply an operator with `count` outputs. It is ONNX's, unless named as in "outboard.Index"."""
+    trace = require_trace("an operation on tensors")
+    for setting, value in attributes.items():
+        if isinstance(value, Tensor):
+            raise TracingError(
+                f"at {user_line()}: {setting} must be fixed while tracing, and a float argument "
+                "of the function is not; take it from the enclosing scope instead"
+            )
+    domain, _, name = operator.rpartition(".")
+    inputs = [name_in(trace, operand) for operand in operands]
+    outputs = trace.add_node(domain or "onnx", name, inputs, attributes, count)
+    return [Tensor(trace, output) for output in outputs]
+
+
+def apply(operator: str, *operands: Any, **attributes: Any) -> Tensor:
+    return apply_many(operator, 1, *operands, **attributes)[0]

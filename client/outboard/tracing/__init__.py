@@ -1,0 +1,1 @@
+"""Recording a Python function as a graph."""

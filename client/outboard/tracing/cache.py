@@ -1,0 +1,82 @@
+"""The graphs that one Python function has been traced into."""
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from outboard.errors import Error, GraphNotFoundError, StaleGraphError
+from outboard.graph import EncodedGraph
+from outboard.tensor import Tensor, name_in
+from outboard.tracing import trees
+from outboard.tracing.calls import Call
+from outboard.tracing.trace import Trace
+from outboard.transport.remote import RemoteWorkspace
+
+_MAX_TRACES = 256
+_MAX_ATTEMPTS = 8  # each needs another client to change a blob's shape between trace and run
+
+
+@dataclass
+class Traced:
+    """A function's graph for one signature."""
+
+    graph: EncodedGraph
+    handle: str
+    structure: trees.Structure
+    leaves: list[Any]  # of the result; `Tensor`, the class, marks an output of the graph
+
+    def result(self, outputs: Sequence[np.ndarray]) -> Any:
+        arrays = iter(outputs)
+        leaves = (next(arrays) if leaf is Tensor else leaf for leaf in self.leaves)
+        return trees.unflatten(self.structure, leaves)
+
+
+class TraceCache:
+    def __init__(self, remote: RemoteWorkspace, body: Callable[..., Any], tf32: bool) -> None:
+        self.remote = remote
+        self._body = body
+        self._tf32 = tf32
+        self._traces: OrderedDict[Hashable, Traced] = OrderedDict()
+        self._tracing = threading.RLock()
+
+    def has(self, call: Call) -> bool:
+        return call.signature in self._traces
+
+    def get(self, call: Call) -> Traced:
+        signature = call.signature
+        if traced := self._traces.get(signature):
+            return traced
+        with self._tracing:
+            if signature not in self._traces:
+                self._traces[signature] = self._trace(call)
+                if len(self._traces) > _MAX_TRACES:
+                    self._traces.popitem(last=False)
+            return self._traces[signature]
+
+    def _trace(self, call: Call) -> Traced:
+        trace = Trace(self.remote)
+        with trace.active():
+            leaves, structure = trees.flatten(call.record(self._body, trace))
+            is_output = [isinstance(leaf, Tensor | np.ndarray) for leaf in leaves]
+            outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
+        graph = trace.finish(outputs, self._tf32)
+        marked = [
+            Tensor if output else leaf for leaf, output in zip(leaves, is_output, strict=True)
+        ]
+        return Traced(graph, self.remote.register(graph), structure, marked)
+
+    def recover(self, call: Call, traced: Traced, error: Error, attempts: int) -> bool:
+        """Deal with a failure that only means "send it again", and say whether this was one."""
+        if attempts < _MAX_ATTEMPTS and isinstance(error, GraphNotFoundError):
+            self.remote.register(traced.graph)
+            return True
+        if attempts < _MAX_ATTEMPTS and isinstance(error, StaleGraphError):
+            with self._tracing:
+                self._traces.pop(call.signature, None)
+            return True
+        return False

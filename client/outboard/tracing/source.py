@@ -1,0 +1,16 @@
+"""Finds the user's line, so that an error on the server can name it."""
+
+import os
+import sys
+from pathlib import Path
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+
+
+def user_line() -> str:
+    """Such as "train.py:14". Only the file's name leaves this machine, not its path."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    name = frame.f_code.co_filename.rpartition(os.sep)[2]
+    return f"{name.encode(errors='replace').decode()}:{frame.f_lineno}"

@@ -1,0 +1,1 @@
+"""Everything that touches gRPC on the client."""

@@ -1,0 +1,151 @@
+"""One channel to a server, opened on demand; and the one place where gRPC's errors become ours."""
+
+import contextlib
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import grpc
+
+from outboard import errors, wire
+from outboard.transport import forking
+from outboard.transport.steps import StepStream
+from outboard.v1.service_pb2_grpc import OutboardStub
+
+Metadata = tuple[tuple[str, str], ...]
+
+_MAX_IDLE_STREAMS = 16
+_BY_STATUS = {
+    grpc.StatusCode.CANCELLED: errors.CancelledError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.LimitError,
+    grpc.StatusCode.UNAUTHENTICATED: errors.AuthenticationError,
+}
+
+
+class OwnedServer(Protocol):
+    def stop(self) -> None: ...
+
+
+class Connection:
+    def __init__(self, address: str, token: str | None, server: OwnedServer | None = None) -> None:
+        host, port = wire.split_address(address)
+        self.address = f"{host}:{port}"
+        self._server = server
+        self._options = [
+            *wire.CHANNEL_OPTIONS,
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.use_local_subchannel_pool", 1),  # share no other client's failed attempts
+            ("grpc.enable_http_proxy", int(not wire.is_loopback(host))),
+        ]
+        self._metadata: Metadata = ((wire.PROTOCOL_KEY, str(wire.PROTOCOL)),)
+        if token and not (token.isascii() and token.isprintable()):
+            raise errors.InvalidArgumentError("a token consists of printable ASCII characters")
+        if token and wire.is_loopback(host):  # elsewhere it would travel unencrypted
+            self._metadata += (("authorization", f"Bearer {token}"),)
+        self._channel: grpc.Channel | None = None
+        self._stub: Any = None
+        self._idle: list[StepStream] = []
+        self._calls = 0
+        self._is_closed = False
+        forking.watch(self)
+
+    def metadata(self, workspace: str | None = None) -> Metadata:
+        if workspace is None:
+            return self._metadata
+        return (*self._metadata, (wire.WORKSPACE_KEY, urllib.parse.quote(workspace, safe="")))
+
+    @contextlib.contextmanager
+    def stub(self) -> Iterator[Any]:
+        """Every use of gRPC happens inside this block."""
+        with forking.lock:
+            forking.require_usable()
+            if self._is_closed:
+                raise errors.UnavailableError("the client has been closed")
+            if self._channel is None:
+                self._channel = grpc.insecure_channel(f"dns:///{self.address}", self._options)
+                self._stub = OutboardStub(self._channel)
+            stub = self._stub
+            self._calls += 1
+        is_lost = False
+        try:
+            yield stub
+        except grpc.RpcError as failure:
+            is_lost = failure.code() == grpc.StatusCode.UNAVAILABLE
+            raise self._translate(failure) from None
+        except ValueError:
+            if not self._is_closed:
+                raise
+            raise errors.UnavailableError("the client has been closed") from None
+        finally:
+            with forking.lock:
+                self._calls -= 1
+                if is_lost:  # so that the next call dials at once, instead of backing off
+                    self.suspend()
+
+    @contextlib.contextmanager
+    def steps(self, workspace: str) -> Iterator[StepStream]:
+        """A Run stream for the caller alone. It is kept for the next if all has been answered."""
+        with self.stub() as stub:
+            stream = self._take_idle(workspace) or StepStream(
+                stub.Run, workspace, self.metadata(workspace)
+            )
+            try:
+                yield stream
+            finally:
+                self._put_back(stream)
+
+    def suspend(self) -> bool:
+        if self._calls == 0:
+            self._close_channel()
+        return self._calls == 0
+
+    def disown(self) -> None:
+        """A suspended connection holds nothing, and a busy one is never touched again."""
+
+    def close(self) -> None:
+        with forking.lock:
+            self._is_closed = True
+            self._close_channel()
+        if self._server:
+            self._server.stop()
+
+    def _take_idle(self, workspace: str) -> StepStream | None:
+        with forking.lock:
+            for stream in reversed(self._idle):
+                if stream.workspace == workspace and stream.is_reusable:
+                    self._idle.remove(stream)
+                    return stream
+        return None
+
+    def _put_back(self, stream: StepStream) -> None:
+        with forking.lock:
+            if forking.is_broken():
+                return
+            if not stream.is_reusable:
+                stream.close()
+                return
+            self._idle.append(stream)
+            if len(self._idle) > _MAX_IDLE_STREAMS:
+                self._idle.pop(0).close()
+
+    def _close_channel(self) -> None:
+        if self._channel is not None and not forking.is_broken():
+            while self._idle:
+                self._idle.pop().close()
+            self._channel.close()
+            self._channel = self._stub = None
+
+    def _translate(self, failure: Any) -> errors.Error:
+        code, details = failure.code(), failure.details() or ""
+        reason = dict(failure.trailing_metadata() or ()).get(wire.REASON_KEY)
+        if reason is not None:
+            return errors.BY_REASON.get(reason, errors.Error)(details)
+        if code == grpc.StatusCode.UNAVAILABLE:
+            return errors.UnavailableError(f"cannot reach the server at {self.address}: {details}")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return errors.ProtocolError(
+                f"the server at {self.address} does not speak Outboard's protocol {wire.PROTOCOL}"
+            )
+        return _BY_STATUS.get(code, errors.InternalError)(f"{self.address}: {details}")

@@ -1,0 +1,60 @@
+"""Keeps gRPC usable after fork(), which it survives only while no channel is open."""
+
+import os
+import threading
+import weakref
+from typing import Protocol
+
+from outboard.errors import UnavailableError
+
+
+class ForkAware(Protocol):
+    def suspend(self) -> bool:
+        """Close what gRPC has open, to be reopened on demand. False if it is in use."""
+
+    def disown(self) -> None:
+        """In the child: let go of what only the parent may use or end."""
+
+
+# Held across a fork, and by whoever opens or closes a channel, so that the two never meet.
+lock = threading.RLock()
+
+_members: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+_was_busy = False
+_is_broken = False
+
+
+def watch(member: ForkAware) -> None:
+    with lock:
+        _members.add(member)
+
+
+def is_broken() -> bool:
+    return _is_broken
+
+
+def require_usable() -> None:
+    if _is_broken:
+        raise UnavailableError(
+            "this process was forked during a call to Outboard, and gRPC cannot work in it; "
+            "fork between calls, or use multiprocessing's 'spawn' or 'forkserver' method"
+        )
+
+
+def _before() -> None:
+    global _was_busy
+    lock.acquire()
+    _was_busy = _is_broken or False in [member.suspend() for member in list(_members)]
+
+
+def _in_child() -> None:
+    global lock, _is_broken
+    lock, _is_broken = threading.RLock(), _was_busy
+    for member in list(_members):
+        member.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before, after_in_parent=lambda: lock.release(), after_in_child=_in_child
+    )

@@ -1,0 +1,50 @@
+"""Progress bars for large transfers, on a terminal only."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_LARGE_BYTES = 64 << 20
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each number of bytes done."""
+    if nbytes < _LARGE_BYTES or not (sys.stderr and sys.stderr.isatty()):
+        yield lambda done: None
+        return
+    with _lock:  # transfers on all threads share one display
+        display = _display()
+        task = display.add_task(label, total=nbytes)
+        display.start()
+    try:
+        yield functools.partial(display.advance, task)
+    finally:
+        with _lock:
+            display.remove_task(task)
+            if not display.tasks:
+                display.stop()
+
+
+@functools.cache
+def _display() -> "Progress":
+    from rich import console, progress  # slow to import, and most programs never get here
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )

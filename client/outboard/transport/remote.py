@@ -1,0 +1,119 @@
+"""The calls that concern one workspace, in terms of arrays and graphs."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from outboard import limits, wire
+from outboard.errors import InvalidArgumentError, ProtocolError, quoted
+from outboard.graph import EncodedGraph
+from outboard.transport import transfers
+from outboard.transport.connection import Connection
+from outboard.transport.steps import Answer, StepStream
+from outboard.v1 import service_pb2 as pb
+
+# For calls that never wait behind a run.
+PROMPT_SECONDS = 30.0
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidArgumentError(f"a timeout must be a positive number or None, not {timeout!r}")
+    return None if timeout == math.inf else timeout
+
+
+class RemoteWorkspace:
+    def __init__(self, connection: Connection, name: str, timeout: float | None) -> None:
+        self.name = limits.check_workspace_name(name)
+        self.timeout = timeout
+        self._connection = connection
+        self._metadata = connection.metadata(name)
+
+    def is_same(self, other: "RemoteWorkspace") -> bool:
+        return (self._connection.address, self.name) == (other._connection.address, other.name)
+
+    def open(self) -> None:
+        with self._connection.stub() as stub:
+            stub.OpenWorkspace(pb.OpenWorkspaceRequest(), PROMPT_SECONDS, self._metadata)
+
+    def delete(self) -> None:
+        with self._connection.stub() as stub:
+            stub.DeleteWorkspace(pb.DeleteWorkspaceRequest(), PROMPT_SECONDS, self._metadata)
+
+    def feed(self, name: str, array: np.ndarray) -> None:
+        header = pb.FeedRequest(name=limits.check_name(name, "blob"), spec=wire.encode_spec(array))
+        self._upload("Feed", header, quoted(name), [array])
+
+    def fetch(self, name: str) -> np.ndarray:
+        request = pb.FetchRequest(name=limits.check_name(name, "blob"))
+        with self._connection.stub() as stub:
+            responses = stub.Fetch(request, self.timeout, self._metadata)
+            with _cancelled_after(responses):
+                header = next(responses, None)
+                if header is None:
+                    raise ProtocolError("the server answered a fetch with nothing")
+                (array,) = transfers.download(quoted(name), [header.spec], header, responses)
+                next(responses, None)  # the status
+        return array
+
+    def blobs(self) -> dict[str, wire.TensorSpec]:
+        with self._connection.stub() as stub:
+            pages = list(stub.ListBlobs(pb.ListBlobsRequest(), PROMPT_SECONDS, self._metadata))
+        specs = {name: wire.decode_spec(spec) for p in pages for name, spec in p.blobs.items()}
+        return dict(sorted(specs.items()))
+
+    def delete_blob(self, name: str) -> None:
+        request = pb.DeleteBlobRequest(name=limits.check_name(name, "blob"))
+        with self._connection.stub() as stub:
+            stub.DeleteBlob(request, self.timeout, self._metadata)
+
+    def register(self, graph: EncodedGraph) -> str:
+        return self._upload_graph("RegisterGraph", graph, []).handle
+
+    def describe(
+        self, graph: EncodedGraph, inputs: Sequence[wire.HasSpec]
+    ) -> list[wire.TensorSpec]:
+        outputs = self._upload_graph("DescribeGraph", graph, inputs).outputs
+        return [wire.decode_spec(spec) for spec in outputs]
+
+    def steps(self) -> contextlib.AbstractContextManager[StepStream]:
+        return self._connection.steps(self.name)
+
+    def run(self, handle: str, feeds: Sequence[np.ndarray], timeout: float | None) -> Answer:
+        with self.steps() as stream:
+            stream.send(handle, feeds, timeout)
+            return stream.receive()
+
+    def _upload_graph(self, call: str, graph: EncodedGraph, inputs: Sequence[wire.HasSpec]) -> Any:
+        header = pb.GraphUpload(
+            graph_bytes=len(graph.serialized),
+            constants=map(wire.encode_spec, graph.constants),
+            inputs=map(wire.encode_spec, inputs),
+        )
+        arrays = [np.frombuffer(graph.serialized, np.uint8), *graph.constants]
+        return self._upload(call, header, "a graph", arrays)
+
+    def _upload(self, call: str, header: Any, label: str, arrays: Sequence[np.ndarray]) -> Any:
+        def requests() -> Iterator[Any]:
+            chunks = transfers.upload(label, arrays)
+            header.data = next(chunks)
+            yield header
+            for chunk in chunks:
+                yield type(header)(data=chunk)
+
+        with self._connection.stub() as stub:
+            pending = getattr(stub, call).future(requests(), self.timeout, self._metadata)
+            with _cancelled_after(pending):
+                return pending.result()
+
+
+@contextlib.contextmanager
+def _cancelled_after(call: Any) -> Iterator[None]:
+    """Ctrl-C must stop a transfer, not leave it running. A finished call ignores this."""
+    try:
+        yield
+    finally:
+        call.cancel()

@@ -1,0 +1,79 @@
+"""The client's end of a Run stream."""
+
+import itertools
+import queue
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from outboard import errors, wire
+from outboard.transport import transfers
+from outboard.v1.service_pb2 import Reason, RunRequest
+
+# A step's outputs, or why it failed.
+Answer = list[np.ndarray] | errors.Error
+
+
+class StepStream:
+    """Steps go in and their answers come out, in order. Sending never blocks."""
+
+    def __init__(self, run: Any, workspace: str, metadata: Any) -> None:
+        self.workspace = workspace
+        self._unanswered: list[None] = []  # a list, since two threads may count on it
+        self._outbox: queue.SimpleQueue[Iterable[RunRequest] | None] = queue.SimpleQueue()
+        self._end_requests = weakref.finalize(self, self._outbox.put, None)
+        requests = itertools.chain.from_iterable(iter(self._outbox.get, None))
+        self._call = run(requests, metadata=metadata)
+
+    @property
+    def is_reusable(self) -> bool:
+        return not self._unanswered and self._call.is_active()
+
+    def send(
+        self,
+        handle: str,
+        feeds: Sequence[np.ndarray],
+        timeout: float | None,
+        after_success: bool = False,
+    ) -> None:
+        """The feeds are read as they are sent, so they must not change until the answer."""
+        step = RunRequest.Step(
+            handle=handle,
+            feeds=map(wire.encode_spec, feeds),
+            timeout=timeout,
+            after_success=after_success,
+        )
+        self._unanswered.append(None)
+        self._outbox.put(_requests(step, feeds))
+
+    def cancel(self) -> None:
+        self._outbox.put([RunRequest(cancel=True)])
+
+    def receive(self) -> Answer:
+        """The answer to the oldest step that has had none. Raises if the stream itself broke."""
+        header = next(self._call, None)
+        if header is None:
+            raise errors.UnavailableError("the server ended the stream without an answer")
+        answer: Answer
+        if header.HasField("failure"):
+            is_known = header.failure.reason in Reason.values()
+            reason = Reason.Name(header.failure.reason) if is_known else ""
+            kind = errors.BY_REASON.get(reason.removeprefix("REASON_"), errors.Error)
+            answer = kind(header.failure.message)
+        else:
+            answer = transfers.download("outputs", header.outputs, header, self._call)
+        self._unanswered.pop()
+        return answer
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._end_requests()
+
+
+def _requests(step: RunRequest.Step, feeds: Sequence[np.ndarray]) -> Iterator[RunRequest]:
+    chunks = transfers.upload("arguments", feeds)
+    yield RunRequest(step=step, data=next(chunks))
+    for chunk in chunks:
+        yield RunRequest(data=chunk)

@@ -1,0 +1,196 @@
+"""How tensors and call metadata travel. Client and server both use it."""
+
+import ipaddress
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import ml_dtypes
+import numpy as np
+
+from outboard import limits
+from outboard.errors import DtypeError, InvalidArgumentError, LimitError, ShapeError
+from outboard.v1 import graph_pb2
+
+PROTOCOL = 1
+DEFAULT_PORT = 7460
+PROTOCOL_KEY = "outboard-protocol"
+WORKSPACE_KEY = "outboard-workspace"
+REASON_KEY = "outboard-reason"
+BLOB_PREFIX = "@"
+UNNAMED_PREFIX = "%"
+CHUNK_BYTES = 1 << 20
+
+# Both sides ping, so that a silent run outlives firewalls and a vanished peer is noticed.
+CHANNEL_OPTIONS: tuple[tuple[str, int], ...] = (
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),  # by default, servers drop pingers
+)
+
+bfloat16 = ml_dtypes.bfloat16
+
+_DTYPES = {
+    code: np.dtype(name.removeprefix("DTYPE_").lower())
+    for name, code in graph_pb2.Dtype.items()
+    if code != graph_pb2.DTYPE_UNSPECIFIED
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class TensorSpec(NamedTuple):
+    """A tensor without its data."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class HasSpec(Protocol):
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """One of our dtypes, in native byte order."""
+    try:
+        native = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise DtypeError(str(error)) from None
+    if not native.isnative:
+        native = native.newbyteorder("=")
+    if native not in _CODES:
+        raise DtypeError(f"dtype {native} is not supported; use {', '.join(map(str, _CODES))}")
+    return native
+
+
+def as_array(value: Any) -> np.ndarray:
+    """What a user passed as a tensor. Python floats become float32, as everywhere."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError("a masked array would lose its mask; send x.filled(...)")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"not an array: {error}") from None
+    as_dtype(array.dtype)
+    if array.dtype == np.float64 and not _holds_float64_array(value):
+        return array.astype(np.float32)
+    return array
+
+
+def _holds_float64_array(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_float64_array, value))
+    return not isinstance(value, float | int)
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    if len(shape) > limits.MAX_RANK:
+        raise LimitError(f"a tensor of rank {len(shape)} is past the limit of {limits.MAX_RANK}")
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"the shape {list(shape)} has a negative extent")
+    if math.prod(filter(None, shape)) > limits.MAX_ELEMENTS:
+        raise LimitError(f"the shape {list(shape)} has more than 2**56 elements")
+
+
+def encode_dtype(dtype: np.dtype) -> Any:
+    return _CODES.get(dtype) or _CODES[as_dtype(dtype)]
+
+
+def encode_spec(tensor: HasSpec) -> graph_pb2.TensorSpec:
+    return graph_pb2.TensorSpec(dtype=encode_dtype(tensor.dtype), shape=tensor.shape)
+
+
+def decode_dtype(code: int) -> np.dtype:
+    if code not in _DTYPES:
+        raise DtypeError(f"{code} is not the number of a supported dtype")
+    return _DTYPES[code]
+
+
+def decode_spec(message: graph_pb2.TensorSpec) -> TensorSpec:
+    shape = tuple(message.shape)
+    check_shape(shape)
+    return TensorSpec(decode_dtype(message.dtype), shape)
+
+
+def chunks(arrays: Iterable[np.ndarray]) -> Iterator[bytes]:
+    """The arrays' bytes in at least one chunk. No array is copied whole, however it lies."""
+    pieces: list[bytes] = []
+    size = 0
+    for array in arrays:
+        for piece in _pieces(array):
+            if size + len(piece) > CHUNK_BYTES and pieces:
+                yield b"".join(pieces)
+                pieces, size = [], 0
+            pieces.append(piece)
+            size += len(piece)
+    yield b"".join(pieces)
+
+
+def _pieces(array: np.ndarray) -> Iterator[bytes]:
+    if array.nbytes <= CHUNK_BYTES:
+        yield (array if array.dtype.isnative else array.byteswap()).tobytes()
+        return
+    rows = CHUNK_BYTES // (array.nbytes // len(array))
+    for start in range(0, len(array), rows or 1):
+        yield from _pieces(array[start : start + rows] if rows else array[start])
+
+
+class Assembler:
+    """Fills fresh, writable arrays from chunks that are cut anywhere."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self._arrays = [np.empty(spec.shape, spec.dtype) for spec in specs]
+        self._unfilled = deque(a.reshape(-1).view(np.uint8).data for a in self._arrays if a.size)
+        self.nbytes = self.missing = sum(array.nbytes for array in self._arrays)
+
+    def add(self, chunk: bytes) -> None:
+        if len(chunk) > self.missing:
+            raise InvalidArgumentError(
+                f"more bytes arrived than the {self.nbytes:,} that the declared shapes hold"
+            )
+        self.missing -= len(chunk)
+        rest = memoryview(chunk)
+        while rest:
+            target = self._unfilled.popleft()
+            count = min(len(target), len(rest))
+            target[:count], rest = rest[:count], rest[count:]
+            if count < len(target):
+                self._unfilled.appendleft(target[count:])
+
+    def arrays(self) -> list[np.ndarray]:
+        if self.missing:
+            raise InvalidArgumentError(
+                f"the data ended after {self.nbytes - self.missing:,} of the {self.nbytes:,} bytes "
+                "that the declared shapes hold"
+            )
+        for array in self._arrays:
+            if array.dtype == np.bool_:  # NumPy takes any byte but 0 for true; kernels need 1
+                np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+        return self._arrays
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host and port of "host", "host:port" or "[ipv6]:port"."""
+    host, colon, port = address.strip().rpartition(":")
+    if not colon or port.endswith("]"):
+        host, port = address.strip(), str(DEFAULT_PORT)
+    is_plain_host = host and "/" not in host and (":" not in host or host.startswith("["))
+    if not (is_plain_host and port.isascii() and port.isdigit() and int(port[:6]) < 2**16):
+        raise InvalidArgumentError(f"{address[:80]!r} is not an address of the form HOST:PORT")
+    return host, int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

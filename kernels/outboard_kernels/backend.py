@@ -1,0 +1,61 @@
+"""What the server asks of a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from outboard_kernels.program import Instruction, Program, Spec
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Buffer:
+    """A tensor on a device. Only the back end that made it looks at `memory`."""
+
+    spec: Spec
+    memory: Any
+
+
+class GuardFailed(Exception):
+    """A "guard" instruction found an element that breaks its condition."""
+
+    def __init__(self, instruction: Instruction, element: float) -> None:
+        self.instruction = instruction
+        self.element = element
+
+
+class DeviceFailed(Exception):
+    """The device or one of its libraries is missing, or reported a fault."""
+
+
+class Executable(Protocol):
+    """A program, made ready for one device."""
+
+    def run(
+        self,
+        arguments: Sequence[Buffer | np.ndarray],
+        replaced: Sequence[Buffer | None],
+        checkpoint: Callable[[], None],
+    ) -> tuple[list[Buffer], list[np.ndarray]]:
+        """Return the program's stores and fetches.
+
+        `replaced` has, for each store, a buffer that nobody will read again, or None. The store
+        may take over its memory, but only in a run that succeeds. `checkpoint` is called wherever
+        the run could stop, and raises to stop it.
+        """
+
+
+class Backend(Protocol):
+    """A device. It raises MemoryError for whatever does not fit, and is safe between threads."""
+
+    name: str
+    description: str
+
+    def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
+        """Put `array`, which the caller gives up, on the device."""
+
+    def download(self, buffer: Buffer) -> np.ndarray:
+        """The buffer's present value, which later runs do not change. Not to be written."""
+
+    def compile(self, program: Program) -> Executable: ...

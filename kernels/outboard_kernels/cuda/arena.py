@@ -1,0 +1,78 @@
+"""Memory planning: where each temporary lies in the arena that a device's plans share."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from outboard_kernels.cuda.plan import Pointer, Step, aligned
+
+
+def lay_out(
+    sizes: Sequence[int], steps: Sequence[Step], fed: Iterable[Pointer], fetched: Iterable[Pointer]
+) -> tuple[tuple[int, ...], int]:
+    """Give each scratch region an offset, reusing memory after its last use; and the total."""
+    first: dict[int, int] = {}
+    last: dict[int, int] = {}
+    for time, pointers in enumerate([fed, *(step.pointers for step in steps), fetched]):
+        for region, _ in pointers:
+            if region.space == "scratch" and sizes[region.number]:
+                first.setdefault(region.number, time)
+                last[region.number] = time
+    born, dying = _by_time(first), _by_time(last)
+
+    arena = _Arena()
+    offsets = [0] * len(sizes)
+    for time in range(len(steps) + 2):
+        for number in born[time]:
+            offsets[number] = arena.take(aligned(sizes[number]))
+        for number in dying[time]:
+            arena.give_back(offsets[number], aligned(sizes[number]))
+    return tuple(offsets), arena.size
+
+
+def _by_time(times: dict[int, int]) -> dict[int, list[int]]:
+    regions = defaultdict(list)
+    for number, time in times.items():
+        regions[time].append(number)
+    return regions
+
+
+class _Arena:
+    """A best-fit allocator that joins neighbouring gaps."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # (size, start), sorted
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def take(self, nbytes: int) -> int:
+        fitting = bisect.bisect_left(self._gaps, (nbytes, 0))
+        if fitting < len(self._gaps):
+            start = self._gaps[fitting][1]
+        else:  # grow, from the gap at the end if there is one
+            start = self._start_of.get(self.size, self.size)
+        end = self._close_gap(start) if start in self._end_of else start
+        if start + nbytes < end:
+            self._open_gap(start + nbytes, end)
+        self.size = max(self.size, start + nbytes)
+        return start
+
+    def give_back(self, start: int, nbytes: int) -> None:
+        end = start + nbytes
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._close_gap(start)
+        if end in self._end_of:
+            end = self._close_gap(end)
+        self._open_gap(start, end)
+
+    def _open_gap(self, start: int, end: int) -> None:
+        bisect.insort(self._gaps, (end - start, start))
+        self._end_of[start], self._start_of[end] = end, start
+
+    def _close_gap(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end]
+        del self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
+        return end

@@ -1,0 +1,157 @@
+"""Runs plans on a GPU: step by step at first, and as one CUDA graph once they repeat."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from cachetools import LRUCache
+
+from outboard_kernels import dtypes
+from outboard_kernels.backend import Buffer, GuardFailed
+from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cuda import planner
+from outboard_kernels.cuda.driver import Driver, Memory
+from outboard_kernels.cuda.plan import Convolve, Gemm, Launch, Plan, Pointer, Step, Transfer
+from outboard_kernels.program import Program, Spec
+
+# A plan meets several sets of addresses if workspaces share it, or a loop's buffers alternate.
+_CAPTURES_PER_PLAN = 16
+
+Locate = Callable[[Pointer], int]
+
+
+class CudaBackend:
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.name = driver.name
+        self.description = driver.description
+        self._lock = threading.Lock()
+        self._arena: Memory | None = None
+        self._arena_bytes = 0
+
+    def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
+        with self.exclusive():
+            buffer = self.buffer(Spec(array.dtype, array.shape), replaced)
+            self.driver.write(buffer.memory.ptr, array)
+        return buffer
+
+    def download(self, buffer: Buffer) -> np.ndarray:
+        with self.exclusive():
+            return self.read(buffer.memory.ptr, buffer.spec)
+
+    def compile(self, program: Program) -> "CudaExecutable":
+        return CudaExecutable(self, planner.plan(program))
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Hold the stream and the arena. The methods below need it."""
+        with self._lock, self.driver.current():
+            yield
+
+    def buffer(self, spec: Spec, replaced: Buffer | None) -> Buffer:
+        """Memory for a new value. Keeping the old address keeps captured graphs valid."""
+        if replaced is not None and replaced.spec == spec:
+            return replaced
+        return Buffer(spec, self.driver.allocate(spec.nbytes))
+
+    def read(self, address: int, spec: Spec) -> np.ndarray:
+        require_host_memory(spec.nbytes)
+        array = np.empty(spec.shape, spec.dtype)
+        self.driver.read(address, array)
+        return array
+
+    def arena(self, nbytes: int) -> int:
+        """The address of scratch memory that all plans share, grown to at least `nbytes`."""
+        if self._arena is None or nbytes > self._arena_bytes:
+            self._arena = None  # first, so that the old and the new need not both fit
+            self._arena, self._arena_bytes = self.driver.allocate(nbytes), nbytes
+        return self._arena.ptr
+
+
+class CudaExecutable:
+    def __init__(self, backend: CudaBackend, plan: Plan) -> None:
+        self._backend = backend
+        self._plan = plan
+        self._graphs: LRUCache[tuple[int, ...], Callable[[], None] | None] = LRUCache(
+            _CAPTURES_PER_PLAN
+        )
+        driver = backend.driver
+        with backend.exclusive():
+            problems = {step.problem for step in plan.steps if isinstance(step, Convolve)}
+            engines = {problem: driver.convolution(problem) for problem in problems}
+            self._engines = {problem: engine for problem, engine in engines.items() if engine}
+            self._steps = [
+                step.direct if isinstance(step, Convolve) and not engines[step.problem] else step
+                for step in plan.steps
+            ]
+            sources = list({step.source: 0 for step in self._steps if isinstance(step, Launch)})
+            self._kernels = dict(zip(sources, driver.compile(sources), strict=True))
+            self._constants = driver.allocate(len(plan.constants))
+            driver.write(self._constants.ptr, np.frombuffer(plan.constants, np.uint8))
+        workspaces = (engine.workspace_bytes for engine in self._engines.values())
+        self._arena_bytes = plan.scratch_bytes + max(workspaces, default=0)
+
+    def run(
+        self,
+        arguments: Sequence[Buffer | np.ndarray],
+        replaced: Sequence[Buffer | None],
+        checkpoint: Callable[[], None],
+    ) -> tuple[list[Buffer], list[np.ndarray]]:
+        backend, plan = self._backend, self._plan
+        with backend.exclusive():
+            # Whatever can fail comes before the launch, which commits.
+            checkpoint()
+            require_host_memory(sum(fetch.spec.nbytes for fetch in plan.fetches))
+            stores = list(map(backend.buffer, plan.stores, replaced))
+            arena = backend.arena(self._arena_bytes)
+            loads = [a.memory.ptr if isinstance(a, Buffer) else 0 for a in arguments]
+            targets = [store.memory.ptr for store in stores]
+            locate = functools.partial(self._locate, arena, loads, targets)
+            for index, feed in plan.feeds.items():
+                backend.driver.write(locate(feed.pointer), np.asarray(arguments[index], order="C"))
+
+            enqueue = functools.partial(self._enqueue, locate, arena + plan.scratch_bytes)
+            self._launch((arena, *loads, *targets), enqueue)
+            backend.driver.synchronize()
+            if plan.status:
+                self._raise_failed_guard(plan.status, locate)
+            return stores, [backend.read(locate(f.pointer), f.spec) for f in plan.fetches]
+
+    def _launch(self, addresses: tuple[int, ...], enqueue: Callable[[], None]) -> None:
+        """Capture on the second visit: the first has let the libraries set themselves up."""
+        if addresses not in self._graphs or not self._steps:
+            enqueue()
+            self._graphs[addresses] = None
+            return
+        graph = self._graphs[addresses] or self._backend.driver.capture(enqueue)
+        self._graphs[addresses] = graph
+        graph()
+
+    def _locate(self, arena: int, loads: list[int], stores: list[int], pointer: Pointer) -> int:
+        (space, number), offset = pointer
+        if space == "scratch":
+            return arena + self._plan.scratch_offsets[number] + offset
+        if space == "constants":
+            return self._constants.ptr + offset
+        return (loads if space == "load" else stores)[number] + offset
+
+    def _enqueue(self, locate: Locate, workspace: int) -> None:
+        step: Step
+        for step in self._steps:
+            if isinstance(step, Launch):
+                arguments = [locate(a) if isinstance(a, Pointer) else a for a in step.arguments]
+                self._kernels[step.source](step.blocks, arguments)
+            elif isinstance(step, Gemm):
+                self._backend.driver.gemm(step, list(map(locate, step.pointers)))
+            else:
+                self._engines[step.problem].launch(list(map(locate, step.pointers)), workspace)
+
+    def _raise_failed_guard(self, status: Transfer, locate: Locate) -> None:
+        report = self._backend.read(locate(status.pointer), status.spec)
+        if number := int(report[0]):
+            guard = self._plan.guards[number - 1]
+            dtype = guard.spec.dtype
+            as_reported = "f8" if dtype in dtypes.FLOATS else "i8" if dtype.kind == "i" else "u8"
+            raise GuardFailed(guard, report.view(as_reported)[1].item())

@@ -1,0 +1,72 @@
+"""The driver for a real GPU: memory, kernels and graphs through CuPy."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from outboard_kernels.backend import DeviceFailed
+from outboard_kernels.cuda.driver import NVRTC_OPTIONS, PRELUDE, Memory
+from outboard_kernels.cuda.libraries import Cublas, Cudnn
+from outboard_kernels.cuda.plan import THREADS
+
+
+class CupyDriver:
+    def __init__(self, index: int = 0) -> None:
+        self.name = f"cuda:{index}"
+        self.description = runtime.getDeviceProperties(index)["name"].decode()
+        self._device = cupy.cuda.Device(index)
+        self._pool = cupy.cuda.MemoryPool()
+        self._kernel = functools.lru_cache(maxsize=4096)(self._compile)
+        with self._device:
+            self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
+        with self.current():
+            self.gemm = Cublas(self._stream.ptr, self.allocate).gemm
+            self.convolution = functools.lru_cache(maxsize=1024)(Cudnn(self._stream.ptr).plan)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        try:
+            with self._device, self._stream:
+                yield
+        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+            raise DeviceFailed(str(error)) from error
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self._pool.malloc(nbytes)  # CuPy's OutOfMemoryError is a MemoryError
+
+    def write(self, address: int, array: np.ndarray) -> None:
+        # From pageable memory, the call returns once the bytes have been staged.
+        self._copy(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice)
+
+    def read(self, address: int, array: np.ndarray) -> None:
+        self._copy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def compile(self, sources: Sequence[str]) -> list[Callable[[int, Sequence[int]], None]]:
+        return [self._kernel(source) for source in sources]
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        self._stream.begin_capture()
+        try:
+            enqueue()
+        finally:
+            graph = self._stream.end_capture()
+        return functools.partial(graph.launch, self._stream)
+
+    def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
+        if nbytes:
+            runtime.memcpyAsync(target, source, nbytes, direction, self._stream.ptr)
+
+    def _compile(self, source: str) -> Callable[[int, Sequence[int]], None]:
+        kernel = cupy.RawKernel(PRELUDE + source, "kernel", NVRTC_OPTIONS)
+        kernel.compile()  # or found in CuPy's cache on disk
+        return lambda blocks, arguments: kernel(
+            (blocks,), (THREADS,), tuple(map(np.int64, arguments))
+        )

@@ -1,0 +1,59 @@
+"""The few things that the CUDA back end needs a GPU for."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from outboard_kernels.cuda.fixed import read_source
+from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm
+
+PRELUDE = read_source("prelude.cuh")
+# Contracting a * b + c would make a result depend on what it was fused with.
+NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
+
+
+class Memory(Protocol):
+    """An allocation, which lasts as long as this object."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
+class Engine(NamedTuple):
+    """A convolution that cuDNN has planned."""
+
+    workspace_bytes: int
+    launch: Callable[[Sequence[int], int], None]  # the step's addresses, and the workspace's
+
+
+class Driver(Protocol):
+    """One GPU and one stream, on which all work is ordered. Used by one thread at a time."""
+
+    name: str
+    description: str
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this the thread's device. Its errors become MemoryError or DeviceFailed."""
+
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    def write(self, address: int, array: np.ndarray) -> None:
+        """Copy a dense array to the device. The array may change as soon as this returns."""
+
+    def read(self, address: int, array: np.ndarray) -> None:
+        """Fill a dense array from the device, after all earlier work."""
+
+    def synchronize(self) -> None: ...
+
+    def compile(self, sources: Sequence[str]) -> list[Callable[[int, Sequence[int]], None]]:
+        """For each source, a function that launches it with a number of blocks and arguments."""
+
+    def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None: ...
+
+    def convolution(self, problem: ConvolutionProblem) -> Engine | None:
+        """None if cuDNN has no engine for the problem."""
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` launches, without running it, as a graph to launch later."""

@@ -1,0 +1,99 @@
+"""Plans: what a GPU does for one program, as plain data with no address in it."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from outboard_kernels.program import Convolution, Instruction, Spec
+
+THREADS = 256  # in every block
+ALIGNMENT = 256  # of every region, as of CUDA's own allocations
+
+
+class Region(NamedTuple):
+    """A run of device memory: a temporary, the plan's constants, an argument or a store."""
+
+    space: Literal["scratch", "constants", "load", "store"]
+    number: int
+
+
+class Pointer(NamedTuple):
+    region: Region
+    offset: int = 0  # in bytes
+
+
+class Launch(NamedTuple):
+    """A kernel of ours. `source` follows the prelude and defines a function named "kernel"."""
+
+    source: str
+    blocks: int
+    arguments: tuple[Pointer | int, ...]
+
+    @property
+    def pointers(self) -> tuple[Pointer, ...]:
+        return tuple(argument for argument in self.arguments if isinstance(argument, Pointer))
+
+
+class Matrices(NamedTuple):
+    """An operand of `Gemm` in cuBLAS's terms, which are column-major."""
+
+    transposed: bool
+    leading_dimension: int
+    batch_stride: int
+
+
+class Gemm(NamedTuple):
+    """cuBLAS's c = a b for a batch of (m, k) and (k, n) matrices; c is dense."""
+
+    pointers: tuple[Pointer, Pointer, Pointer]  # a, b and c
+    a: Matrices
+    b: Matrices
+    m: int
+    n: int
+    k: int
+    batch: int
+    dtype: np.dtype
+    tf32: bool
+
+
+class ConvolutionProblem(NamedTuple):
+    """All that cuDNN needs to choose an engine. Tensors are dense, with 2 or 3 spatial axes."""
+
+    primitive: str
+    geometry: Convolution
+    dtype: np.dtype
+    tf32: bool
+
+
+class Convolve(NamedTuple):
+    """A cuDNN call, and our own kernel for the same in case cuDNN has no engine for it."""
+
+    pointers: tuple[Pointer, Pointer, Pointer]  # the primitive's operands and its result
+    problem: ConvolutionProblem
+    direct: Launch
+
+
+Step = Launch | Gemm | Convolve
+
+
+class Transfer(NamedTuple):
+    """A dense tensor that is copied from or to the host, outside the steps."""
+
+    pointer: Pointer
+    spec: Spec
+
+
+class Plan(NamedTuple):
+    steps: tuple[Step, ...]
+    constants: bytes
+    feeds: dict[int, Transfer]  # by argument index
+    fetches: tuple[Transfer, ...]
+    stores: tuple[Spec, ...]
+    guards: tuple[Instruction, ...]
+    status: Transfer | None  # the failed guard's number, from 1, and its element
+    scratch_offsets: tuple[int, ...]  # in the arena, by region number
+    scratch_bytes: int
+
+
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment

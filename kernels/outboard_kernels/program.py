@@ -1,0 +1,84 @@
+"""Programs: straight-line lists of primitives, as plain, hashable data.
+
+docs/architecture.md lists the primitives with their parameters.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    """A tensor without its data."""
+
+    dtype: np.dtype
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Convolution(NamedTuple):
+    """The geometry that a convolution shares with its two gradients. Nothing in it is empty."""
+
+    input: Shape  # (batch, channels, *space)
+    weight: Shape  # (filters, channels / groups, *window)
+    output: Shape  # (batch, filters, *positions)
+    strides: Shape
+    padding: Shape  # the same before and after each axis
+    dilations: Shape
+
+    @property
+    def groups(self) -> int:
+        return self.input[1] // self.weight[1]
+
+    @property
+    def window(self) -> Shape:
+        return self.weight[2:]
+
+
+class Instruction(NamedTuple):
+    """One primitive, applied to the results of the earlier instructions at `operands`."""
+
+    primitive: str
+    operands: tuple[int, ...]
+    params: tuple[tuple[str, Any], ...]
+    spec: Spec
+    origin: str = ""  # the operator and the user's line that it came from
+
+    def param(self, name: str) -> Any:
+        return dict(self.params)[name]
+
+
+class Program(NamedTuple):
+    """Instructions in order, and which of their results leave the program.
+
+    Data comes in through three primitives: "feed" (an argument in host memory), "load" (an
+    argument on the device), each with its `index` among the arguments, and "constant".
+    """
+
+    instructions: tuple[Instruction, ...]
+    stores: tuple[int, ...]  # results that stay on the device
+    fetches: tuple[int, ...]  # results that go to the host
+    tf32: bool = False
+
+    def last_uses(self) -> list[int]:
+        """For each result, the position of the last instruction that needs it."""
+        last = list(range(len(self.instructions)))
+        for position, instruction in enumerate(self.instructions):
+            for operand in instruction.operands:
+                last[operand] = position
+        for result in self.stores + self.fetches:
+            last[result] = len(self.instructions)
+        return last

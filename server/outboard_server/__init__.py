@@ -1,0 +1,1 @@
+"""The Outboard server. docs/architecture.md follows a request through its folders."""

@@ -1,0 +1,49 @@
+"""From values to a program with no dead code, no copies and nothing computed twice."""
+
+from collections.abc import Iterable, Sequence
+
+from outboard_kernels.program import Instruction, Program
+from outboard_server.primitives import ALIASES, Place, Value
+
+
+def needed_for(results: Iterable[Value]) -> list[Value]:
+    """What computing the results involves, in order, back to values that are at hand."""
+    needed = dict.fromkeys(results)
+    pending = list(needed)
+    while pending:
+        value = pending.pop()
+        if value.place is None and value.known is None:
+            fresh = [operand for operand in value.operands if operand not in needed]
+            needed.update(dict.fromkeys(fresh))
+            pending += fresh
+    return sorted(needed, key=lambda value: value.serial)
+
+
+def build_program(
+    stores: Sequence[Value], fetches: Sequence[Value], tf32: bool
+) -> tuple[Program, list[Place]]:
+    """The program, and where each of its arguments is."""
+    instructions: list[Instruction] = []
+    arguments: dict[Place, int] = {}
+    positions: dict[Value, int] = {}
+    computed: dict[tuple[object, ...], int] = {}
+    for value in needed_for([*stores, *fetches]):
+        operands: tuple[int, ...] = ()
+        origin = ""
+        if value.place is not None:
+            primitive = "feed" if value.place.on_host else "load"
+            params: dict[str, object] = {"index": arguments.setdefault(value.place, len(arguments))}
+        elif value.known is not None:
+            primitive, params = "constant", {"data": value.known.tobytes(), "spec": value.spec}
+        elif value.primitive in ALIASES:
+            positions[value] = positions[value.operands[0]]
+            continue
+        else:
+            primitive, params, origin = value.primitive, value.params, value.origin
+            operands = tuple(positions[operand] for operand in value.operands)
+        work = (primitive, operands, tuple(params.items()))
+        positions[value] = computed.setdefault(work, len(instructions))
+        if positions[value] == len(instructions):
+            instructions.append(Instruction(*work, value.spec, origin))
+    results = (tuple(positions[value] for value in values) for values in (stores, fetches))
+    return Program(tuple(instructions), next(results), next(results), tf32), list(arguments)

@@ -1,0 +1,94 @@
+"""Cuts a run into stretches: programs that end where lowering needs a computed value."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from outboard_kernels.program import Program
+from outboard_server.compiler.simplify import build_program, needed_for
+from outboard_server.graph.model import Function
+from outboard_server.primitives import ALIASES, Place, Value
+
+
+class Stretch(NamedTuple):
+    """A program and its wiring. A key is a register's number, or the name of a blob."""
+
+    program: Program
+    arguments: tuple[int | str, ...]
+    stores: tuple[int | str, ...]
+    released: tuple[int, ...]  # registers that neither it nor any later stretch needs
+    origins: tuple[str, ...] | None = None  # of the stores; only the last stretch has them
+
+    @property
+    def is_last(self) -> bool:
+        return self.origins is not None
+
+
+class Cutter:
+    """Hands stretches to `run`, which gives back their fetches."""
+
+    def __init__(self, function: Function, run: Callable[[Stretch], list[np.ndarray]]) -> None:
+        self._function = function
+        self._run = run
+        self._registers = itertools.count()
+        self._released: list[int] = []
+
+    def feed_place(self) -> Place:
+        """The place of the next feed: they fill the first registers."""
+        return Place(next(self._registers), on_host=True)
+
+    def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
+        """Compute only what `value` needs, and keep whatever of that has a name."""
+        on_the_way = set(needed_for([value]))
+        kept = [v for v in named if v in on_the_way and v.place is None and v.known is None]
+        return self._cut(kept, [value])[0]
+
+    def settle(self, values: Iterable[Value]) -> None:
+        """Put the values on the device. Folded ones too, or a counter would change every plan."""
+        pending = [
+            value
+            for value in values
+            if (value.place is None or value.place.on_host) and not _is_literal(value)
+        ]
+        if pending:
+            self._cut(pending, [])
+
+    def finish(self, outputs: Sequence[Value], blobs: Mapping[str, Value]) -> list[np.ndarray]:
+        """Run the last stretch, which alone writes to blobs."""
+        stretch = self._stretch(list(blobs.values()), tuple(blobs), outputs)
+        return self._run(stretch._replace(origins=tuple(v.origin for v in blobs.values())))
+
+    def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
+        bases = {value: _base(value) for value in kept}
+        stored = [b for b in dict.fromkeys(bases.values()) if b.place is None or b.place.on_host]
+        registers = tuple(next(self._registers) for _ in stored)
+        fetches = self._run(self._stretch(stored, registers, fetched))
+        for value, register in zip(stored, registers, strict=True):
+            value.place = Place(register)
+            weakref.finalize(value.place, self._released.append, register).atexit = False
+        for value in (*stored, *bases):
+            value.place, value.known = bases.get(value, value).place, None
+            if not self._function.differentiates:  # or an endless loop would fill memory
+                value.operands = ()
+        return fetches
+
+    def _stretch(
+        self, stored: Sequence[Value], keys: tuple[int | str, ...], fetched: Sequence[Value]
+    ) -> Stretch:
+        program, places = build_program(stored, fetched, self._function.tf32)
+        released = tuple(self._released.pop() for _ in range(len(self._released)))
+        return Stretch(program, tuple(place.key for place in places), keys, released)
+
+
+def _base(value: Value) -> Value:
+    """The value that this one is a copy of, and can share a register with."""
+    while value.place is None and value.primitive in ALIASES:
+        value = value.operands[0]
+    return value
+
+
+def _is_literal(value: Value) -> bool:
+    return value.known is not None and _base(value).primitive == "constant"

@@ -1,0 +1,39 @@
+"""The process behind `outboard.embedded()`.
+
+It writes one line of JSON with its address and token, or an error, and ends when its standard
+input closes, however its parent ended.
+"""
+
+import json
+import os
+import secrets
+import sys
+import threading
+from typing import cast
+
+from outboard.errors import Error
+from outboard_server.runtime.device import Device, DeviceChoice, open_device
+from outboard_server.service.server import serve
+
+
+def serve_parent(device: Device) -> None:
+    token = secrets.token_urlsafe(32)  # other accounts on this machine can reach loopback too
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    serve("127.0.0.1:0", device, token, lambda address: _report(address=address, token=token))
+
+
+def _exit_with_parent() -> None:
+    sys.stdin.buffer.read()
+    os._exit(0)  # nothing here outlives the parent, so no run needs to finish
+
+
+def _report(**fields: str) -> None:
+    print(json.dumps(fields), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        serve_parent(open_device(cast(DeviceChoice, sys.argv[1]))[0])
+    except Error as error:
+        _report(reason=error.reason, message=str(error))
+        os._exit(1)

@@ -1,0 +1,78 @@
+"""Activation functions. Each works in at least 32 bits and rounds once."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
+
+from outboard_server import primitives as p
+from outboard_server.primitives import Axes, Operand, Value
+
+_Rest = ParamSpec("_Rest")
+
+
+def in_wide_floats(
+    function: Callable[Concatenate[Value, _Rest], Value],
+) -> Callable[Concatenate[Value, _Rest], Value]:
+    """Hand the function its first argument widened, and narrow its result again."""
+
+    @functools.wraps(function)
+    def rounded_once(x: Value, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Value:
+        return function(p.widened(x), *args, **kwargs).astype(p.floating(x).dtype)
+
+    return rounded_once
+
+
+def _shifted(x: Value, axes: Axes) -> Value:
+    """Softmax ignores a shift, so the one that keeps exp finite needs no gradient."""
+    return x - p.stop_gradient(x.max(axes, keepdims=True))
+
+
+@in_wide_floats
+def softmax(x: Value, axes: Axes) -> Value:
+    weights = p.exp(_shifted(x, axes))
+    return weights / weights.sum(axes, keepdims=True)
+
+
+@in_wide_floats
+def log_softmax(x: Value, axes: Axes) -> Value:
+    shifted = _shifted(x, axes)
+    return shifted - p.log(p.exp(shifted).sum(axes, keepdims=True))
+
+
+@in_wide_floats
+def softplus(x: Value) -> Value:
+    # `where`, unlike abs and relu, leaves every derivative at 0 right.
+    positive = x > 0
+    return p.where(positive, x, 0) + p.log1p(p.exp(p.where(positive, -x, x)))
+
+
+@in_wide_floats
+def gelu(x: Value, approximate: bool) -> Value:
+    if approximate:
+        return 0.5 * x * (1 + p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + p.erf(x * math.sqrt(0.5)))
+
+
+@in_wide_floats
+def swish(x: Value, alpha: float) -> Value:
+    return x * p.sigmoid(x if alpha == 1 else alpha * x)
+
+
+@in_wide_floats
+def elu(x: Value, alpha: float) -> Value:
+    positive = x > 0
+    return p.where(positive, x, alpha * p.expm1(p.where(positive, 0, x)))
+
+
+def leaky_relu(x: Value, slope: Operand) -> Value:
+    return p.where(x > 0, x, x * slope)
+
+
+def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    """An element that lies on a bound keeps all of its gradient. A NaN bound gives NaN."""
+    if low is not None:
+        x = p.where((x >= low) | p.not_equal(x, x), x, low)
+    if high is not None:
+        x = p.where((x <= high) | p.not_equal(x, x), x, high)
+    return x

@@ -1,0 +1,148 @@
+"""NumPy's indexing, on slices and one gather."""
+
+import math
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Literal, TypeAlias
+
+from outboard.errors import IndexOutOfRangeError, InvalidArgumentError, ShapeError
+from outboard_kernels.dtypes import BOOL, INT64
+from outboard_server import primitives as p
+from outboard_server.functions.statistics import positions_along
+from outboard_server.primitives import Value
+
+KeyPart: TypeAlias = Value | int | slice | EllipsisType | None
+
+
+def true_positions(mask: Value) -> Value:
+    """Where the flattened mask is true. The count decides a shape, so this ends a stretch."""
+    flags = mask.astype(BOOL).astype(INT64).reshape(mask.size)
+    count = int(flags.sum().read())
+    if count == 0:
+        return p.full((0,), 0, INT64)
+    slots = p.maximum(p.cumsum(flags, 0) - 1, 0)  # a false element adds 0 to its neighbour's
+    return p.scatter(p.full((count,), 0, INT64), slots, p.iota(mask.size) * flags, 0)
+
+
+def unravel(flat: Value, shape: Sequence[int]) -> list[Value]:
+    if len(shape) == 1:
+        return [flat]
+    return [flat // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
+
+
+def ravel(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
+    """Row-major positions, from coordinates that are in range."""
+    p.common_shape(*coordinates)
+    flat = coordinates[0]
+    for coordinate, extent in zip(coordinates[1:], shape[1:], strict=True):
+        flat = flat * extent + coordinate
+    return flat
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    return p.gather(x, p.checked_indices(indices, x.shape[p.axis_of(x, axis)]), axis)
+
+
+def positions_of_elements(x: Value, indices: Value, axis: int) -> Value:
+    """For each of the checked `indices` along `axis`, the element's position in flattened `x`."""
+    axis = p.axis_of(x, axis)
+    others = [other for other in range(x.ndim) if other != axis]
+    if indices.ndim != x.ndim or any(indices.shape[other] > x.shape[other] for other in others):
+        raise ShapeError(f"cannot index {x} along axis {axis} with {indices}")
+    coordinates = [indices if k == axis else positions_along(indices, k) for k in range(x.ndim)]
+    return ravel(coordinates, x.shape)
+
+
+def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
+    """For indices that are known to be in range."""
+    return p.gather(x.reshape(x.size), positions_of_elements(x, indices, axis), 0)
+
+
+def index(x: Value, key: Sequence[KeyPart]) -> Value:
+    """`x[key]`, exactly as NumPy has it."""
+    has_tensors = any(isinstance(part, Value) for part in key)
+    slices: list[slice] = []
+    shape: list[int] = []  # after slicing, before gathering
+    pickers: dict[int, Value] = {}  # by axis of that shape
+    places: list[int] = []  # in the key, of the parts that pick
+    spare_axes = _spare_axes(x, key)
+    for place, part in enumerate(key if any(part is ... for part in key) else [*key, ...]):
+        extents = x.shape[len(slices) :]
+        if part is None:
+            shape.append(1)
+        elif part is ...:
+            slices += [slice(None)] * spare_axes
+            shape += extents[:spare_axes]
+        elif isinstance(part, slice):
+            if part.step == 0:
+                raise InvalidArgumentError("a slice's step cannot be 0")
+            slices.append(part)
+            shape.append(len(range(extents[0])[part]))
+        elif isinstance(part, int):
+            if not -extents[0] <= part < extents[0]:
+                raise IndexOutOfRangeError(
+                    f"index {part} is out of range for axis {len(slices)} of {x}"
+                )
+            slices.append(slice(part, part + 1 or None))
+            places += [place] * has_tensors  # beside a tensor, an int counts as one
+        else:
+            taken = extents[: _axes_taken(part)]
+            pickers[len(shape)] = _picker(part, taken, x)
+            slices += [slice(None)] * len(taken)
+            shape.append(math.prod(taken))
+            places.append(place)
+
+    x = p.reshape(p.sliced(x, slices), shape)
+    if not pickers:
+        return x
+    first = min(pickers) if places[-1] - places[0] < len(places) else 0
+    x = p.moveaxis(x, list(pickers), range(first, first + len(pickers)))
+    picked = x.shape[first : first + len(pickers)]
+    merged = x.reshape(*x.shape[:first], math.prod(picked), *x.shape[first + len(pickers) :])
+    return p.gather(merged, ravel(list(pickers.values()), picked), first)
+
+
+def _axes_taken(part: KeyPart) -> int:
+    if isinstance(part, Value) and part.dtype == BOOL:
+        return part.ndim
+    return 0 if part is None or part is ... else 1
+
+
+def _spare_axes(x: Value, key: Sequence[KeyPart]) -> int:
+    if sum(part is ... for part in key) > 1:
+        raise InvalidArgumentError("an index can have only one ellipsis")
+    taken = sum(map(_axes_taken, key))
+    if taken > x.ndim:
+        raise ShapeError(f"{taken} indices are too many for {x}")
+    return x.ndim - taken
+
+
+def _picker(part: Value, extents: tuple[int, ...], x: Value) -> Value:
+    """Checked positions in the axes that an index tensor or a mask takes, flattened."""
+    if part.dtype != BOOL:
+        return p.checked_indices(part, extents[0])
+    if part.shape != extents:
+        raise ShapeError(f"the mask {part} does not match the axes {list(extents)} of {x}")
+    return true_positions(part)
+
+
+def pad_with_copies(
+    x: Value, widths: Sequence[tuple[int, int]], mode: Literal["edge", "reflect", "wrap"]
+) -> Value:
+    """`np.pad` in the modes that repeat elements. A negative width removes elements first."""
+    x = p.pad(x, [(min(0, before), min(0, after)) for before, after in widths])
+    for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
+        before, after, extent = max(0, before), max(0, after), x.shape[axis]
+        if before == after == 0:
+            continue
+        if extent == 0:
+            raise ShapeError(f"cannot pad the empty axis {axis} of {x} with its own elements")
+        position = p.iota(before + extent + after) - before
+        if mode == "wrap":
+            source = position % extent
+        elif mode == "reflect" and extent > 1:
+            source = extent - 1 - abs(position % (2 * extent - 2) - (extent - 1))
+        else:
+            source = p.minimum(p.maximum(position, 0), extent - 1)
+        x = p.gather(x, source, axis)
+    return x

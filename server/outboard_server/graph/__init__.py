@@ -1,0 +1,1 @@
+"""Graphs as the server holds them, decoded from the wire and checked."""

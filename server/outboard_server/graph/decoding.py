@@ -1,0 +1,127 @@
+"""Turns an uploaded graph into a `Function`, refusing all that is wrong whatever the inputs."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from outboard import limits, wire
+from outboard.errors import Error, GraphError, LimitError, quoted, suggestion
+from outboard.v1 import graph_pb2
+from outboard_kernels.program import Spec
+from outboard_server.graph.model import Function, Graph, Input, Node
+from outboard_server.graph.origins import describe_origin, locate
+from outboard_server.operators import find_operator
+
+_BYTES_PER_NODE = 600  # of Python objects
+
+
+def decode_function(serialized: bytes, constants: Sequence[np.ndarray]) -> Function:
+    try:
+        message = graph_pb2.Graph.FromString(serialized)
+    except DecodeError:
+        depth = limits.MAX_GRAPH_NESTING
+        raise GraphError(f"the bytes are not a Graph that nests at most {depth} deep") from None
+    decoder = _Decoder(constants)
+    graph = decoder.graph(message, depth=0)
+
+    digest = hashlib.sha256(f"{len(serialized)} {[(c.dtype, c.shape) for c in constants]}".encode())
+    digest.update(serialized)
+    for constant in constants:
+        digest.update(constant.reshape(-1).view(np.uint8).data)
+    return Function(
+        handle=digest.hexdigest(),
+        graph=graph,
+        assumed_blobs={
+            name: Spec(*wire.decode_spec(spec)) for name, spec in message.assumed_blobs.items()
+        },
+        tf32=message.tf32,
+        blobs_read=tuple(decoder.blobs_read),
+        differentiates=decoder.differentiates,
+        nbytes=len(serialized) + _BYTES_PER_NODE * decoder.nodes + sum(c.nbytes for c in constants),
+    )
+
+
+class _Decoder:
+    def __init__(self, constants: Sequence[np.ndarray]) -> None:
+        self.nodes = 0
+        self.differentiates = False
+        self.blobs_read: dict[str, None] = {}
+        self._constants = constants
+        self._assigned: set[str] = set()  # on some path
+        self._surely_assigned: set[str] = set()
+
+    def graph(self, message: graph_pb2.Graph, depth: int) -> Graph:
+        if depth > limits.MAX_GRAPH_NESTING:
+            raise LimitError(f"graphs may nest only {limits.MAX_GRAPH_NESTING} deep")
+        self.nodes += len(message.nodes)
+        if max(self.nodes, len(message.inputs), len(message.outputs)) > limits.MAX_GRAPH_NODES:
+            raise LimitError(
+                f"a graph may have only {limits.MAX_GRAPH_NODES:,} operators, inputs or outputs"
+            )
+        inputs = tuple(Input(item.name, item.weak) for item in message.inputs)
+        for name, _ in inputs:
+            self._assign(name, depth)
+        if len({name for name, _ in inputs}) < len(inputs):
+            raise GraphError("two inputs of a graph have the same name")
+        nodes = tuple(self._node(node, depth) for node in message.nodes)
+        for name in message.outputs:
+            self._read(name)
+        return Graph(inputs, nodes, tuple(message.outputs))
+
+    def _node(self, message: graph_pb2.Node, depth: int) -> Node:
+        origin = describe_origin(message.operator, message.source)
+        try:
+            operator = find_operator(message.domain, message.operator)
+            inputs, outputs = tuple(message.inputs), tuple(message.outputs)
+            operator.check_inputs(inputs)
+            for name in filter(None, inputs):
+                self._read(name)
+            given = {  # sorted, since a map has no order and a subgraph may assign names
+                name: self._attribute(name, message.attributes[name], depth)
+                for name in sorted(message.attributes)
+            }
+            attributes = operator.check_attributes(given)
+            for name in filter(None, outputs):
+                self._assign(name, depth)
+        except Error as error:
+            raise locate(error, origin) from None
+        self.differentiates |= operator.differentiates
+        return Node(operator, inputs, outputs, attributes, origin)
+
+    def _attribute(self, name: str, message: graph_pb2.Attribute, depth: int) -> Any:
+        match kind := message.WhichOneof("value"):
+            case None:
+                raise GraphError(f"the attribute {quoted(name)} has no value")
+            case "graph":
+                return self.graph(message.graph, depth + 1)
+            case "constant":
+                if message.constant >= len(self._constants):
+                    raise GraphError(f"constant {message.constant} was not uploaded")
+                return self._constants[message.constant]
+            case "integers" | "reals" | "texts":
+                return tuple(getattr(message, kind).values)
+        return getattr(message, kind)
+
+    def _read(self, name: str) -> None:
+        if name in self._surely_assigned:
+            return
+        _check_name(name)
+        if name.startswith(wire.BLOB_PREFIX):
+            self.blobs_read[name.removeprefix(wire.BLOB_PREFIX)] = None
+        elif name not in self._assigned:
+            hint = suggestion(name, self._assigned)
+            raise GraphError(f"{quoted(name)} is read before anything assigns it{hint}")
+
+    def _assign(self, name: str, depth: int) -> None:
+        _check_name(name)
+        self._assigned.add(name)
+        if depth == 0:
+            self._surely_assigned.add(name)
+
+
+def _check_name(name: str) -> None:
+    kind = "blob" if name.startswith(wire.BLOB_PREFIX) else "value"
+    limits.check_name(name.removeprefix(wire.BLOB_PREFIX), kind)

@@ -1,0 +1,57 @@
+"""A checked graph. protos/outboard/v1/graph.proto says what its parts mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from outboard_kernels.program import Spec
+
+if TYPE_CHECKING:
+    from outboard_server.operators.registry import Operator
+
+
+class Input(NamedTuple):
+    name: str
+    weak: bool = False
+
+
+class Node(NamedTuple):
+    operator: Operator
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    origin: str  # "MatMul at train.py:14"
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def names_read(self) -> Iterator[str]:
+        """Its inputs, and all that its subgraphs read."""
+        yield from self.inputs
+        for graph in self.subgraphs:
+            for node in graph.nodes:
+                yield from node.names_read()
+            yield from graph.outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """An outermost graph, with what holds for a whole run of it."""
+
+    handle: str
+    graph: Graph
+    assumed_blobs: Mapping[str, Spec]
+    tf32: bool
+    blobs_read: tuple[str, ...]  # those whose stored value a run may need
+    differentiates: bool
+    nbytes: int  # roughly what it takes in memory

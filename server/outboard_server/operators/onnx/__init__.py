@@ -1,0 +1,1 @@
+"""ONNX's operators, as of its latest opset. Where ONNX requires equal dtypes, ours promote."""

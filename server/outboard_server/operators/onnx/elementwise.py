@@ -1,0 +1,125 @@
+"""Arithmetic, comparison and logic."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from outboard_kernels.dtypes import BOOL, FLOATS
+from outboard_server import functions as f
+from outboard_server import primitives as p
+from outboard_server.operators.registry import operator
+from outboard_server.operators.tables import binary_operators, unary_operators
+from outboard_server.primitives import Operand, Value
+
+unary_operators(
+    "onnx",
+    Abs=(p.absolute, "The absolute value."),
+    Neg=(p.negative, "`-x`."),
+    Sign=(p.sign, "-1, 0 or 1."),
+    Floor=(p.floor, "Rounds down."),
+    Ceil=(p.ceil, "Rounds up."),
+    Round=(p.rint, "Rounds to the nearest integer, and halves to the even one."),
+    Reciprocal=(lambda x: 1 / x, "`1 / x`."),
+    Sqrt=(p.sqrt, "The square root."),
+    Exp=(p.exp, "`e ** x`."),
+    Log=(p.log, "The natural logarithm."),
+    Erf=(p.erf, "The error function."),
+    Sin=(p.sin, "The sine."),
+    Cos=(p.cos, "The cosine."),
+    Tan=(p.tan, "The tangent."),
+    Sinh=(p.sinh, "The hyperbolic sine."),
+    Cosh=(p.cosh, "The hyperbolic cosine."),
+    Tanh=(p.tanh, "The hyperbolic tangent."),
+    Asin=(p.arcsin, "The inverse sine."),
+    Acos=(p.arccos, "The inverse cosine."),
+    Atan=(p.arctan, "The inverse tangent."),
+    Asinh=(p.arcsinh, "The inverse hyperbolic sine."),
+    Acosh=(p.arccosh, "The inverse hyperbolic cosine."),
+    Atanh=(p.arctanh, "The inverse hyperbolic tangent."),
+    IsNaN=(lambda x: p.not_equal(x, x), "Whether each element is NaN."),
+    Not=(lambda x: ~x.astype(BOOL), "Logical not."),
+    BitwiseNot=(p.invert, "`~x`."),
+    Identity=(lambda x: x, "The same tensor."),
+)
+
+
+def _logical(primitive: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: primitive(a.astype(BOOL), b.astype(BOOL))
+
+
+binary_operators(
+    "onnx",
+    Add=(p.add, "`a + b`."),
+    Sub=(p.subtract, "`a - b`."),
+    Mul=(p.multiply, "`a * b`."),
+    Equal=(p.equal, "`a == b`."),
+    Less=(p.less, "`a < b`."),
+    LessOrEqual=(p.less_equal, "`a <= b`."),
+    Greater=(lambda a, b: a > b, "`a > b`."),
+    GreaterOrEqual=(lambda a, b: a >= b, "`a >= b`."),
+    And=(_logical(p.bitwise_and), "Logical and."),
+    Or=(_logical(p.bitwise_or), "Logical or."),
+    Xor=(_logical(p.bitwise_xor), "Logical exclusive or."),
+    BitwiseAnd=(p.bitwise_and, "`a & b`."),
+    BitwiseOr=(p.bitwise_or, "`a | b`."),
+    BitwiseXor=(p.bitwise_xor, "`a ^ b`."),
+)
+
+
+@operator("onnx", "Mod")
+def mod(a: Operand, b: Operand, *, fmod: bool = False) -> Value:
+    """The remainder, with the sign of `b` or, with `fmod`, of `a`."""
+    return p.fmod(a, b) if fmod else p.remainder(a, b)
+
+
+@operator("onnx", "BitShift")
+def bit_shift(a: Operand, b: Operand, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    """`a << b` or `a >> b`."""
+    return p.left_shift(a, b) if direction == "LEFT" else p.right_shift(a, b)
+
+
+@operator("onnx", "Max")
+def maximum(first: Operand, *others: Operand) -> Value:
+    """The elementwise maximum."""
+    return functools.reduce(p.maximum, others, p.as_value(first))
+
+
+@operator("onnx", "Min")
+def minimum(first: Operand, *others: Operand) -> Value:
+    """The elementwise minimum."""
+    return functools.reduce(p.minimum, others, p.as_value(first))
+
+
+@operator("onnx", "Clip")
+def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Value:
+    """Limits elements to [low, high]."""
+    return f.clip(p.strong(x), low, high)
+
+
+@operator("onnx", "Where")
+def where(condition: Operand, a: Operand, b: Operand) -> Value:
+    """`a` where the condition holds, and `b` elsewhere."""
+    return p.where(p.as_value(condition), a, b)
+
+
+@operator("onnx", "IsInf")
+def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
+    """Whether each element is infinite."""
+    if x.dtype not in FLOATS:
+        return p.full(x.shape, False, BOOL)
+    return (p.equal(x, -math.inf) & detect_negative) | (p.equal(x, math.inf) & detect_positive)
+
+
+@operator("onnx", "Cast")
+def cast(x: Operand, *, to: np.dtype) -> Value:
+    """Converts elements. Floats saturate an integer dtype, and NaN becomes 0."""
+    return p.cast(p.as_value(x), to)
+
+
+@operator("onnx", "CastLike")
+def cast_like(x: Operand, like: Operand) -> Value:
+    """Converts elements to the dtype of another tensor."""
+    return p.cast(p.as_value(x), p.strong(like).dtype)

@@ -1,0 +1,1 @@
+"""Our own operators: gradient requests, and what NumPy has and ONNX lacks."""

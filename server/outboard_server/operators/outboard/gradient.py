@@ -1,0 +1,43 @@
+"""Gradient requests."""
+
+from outboard.errors import GraphError, ShapeError
+from outboard_server import primitives as p
+from outboard_server.gradients import gradients
+from outboard_server.operators.registry import operator
+from outboard_server.primitives import Operand, Value
+
+
+@operator("outboard", "Gradient", differentiates=True)
+def gradient(
+    *inputs: Operand | None, targets: int = 1, scalar_targets: bool = False
+) -> list[Value]:
+    """Gives each source's gradient. The inputs are the targets, a seed for each, then the sources.
+
+    A seed that is left out is ones; with `scalar_targets`, its target must have one element.
+    Names stand for the values that they hold at this point of the graph.
+    """
+    if not 0 < 2 * targets <= len(inputs):
+        raise GraphError(f"needs {targets} target(s) and as many seeds, which may be left out")
+    seeds = [None if seed is None else p.as_value(seed) for seed in inputs[targets : 2 * targets]]
+    ends, sources = _present(inputs[:targets]), _present(inputs[2 * targets :])
+    for target, seed in zip(ends, seeds, strict=True):
+        if scalar_targets and seed is None and target.size != 1:
+            raise ShapeError(f"{target} is not a scalar: reduce it, or give a seed of its shape")
+    results = gradients(ends, seeds, sources)
+    return [
+        result.astype(p.strong(source).dtype)
+        for result, source in zip(results, sources, strict=True)
+    ]
+
+
+def _present(inputs: tuple[Operand | None, ...]) -> list[Value]:
+    present = [p.as_value(value) for value in inputs if value is not None]
+    if len(present) < len(inputs):
+        raise GraphError("a target or a source has no name")
+    return present
+
+
+@operator("outboard", "StopGradient")
+def stop_gradient(x: Operand) -> Value:
+    """The same tensor, through which no gradient flows."""
+    return p.stop_gradient(p.as_value(x))

@@ -1,0 +1,118 @@
+"""Which dtype and shape operands combine to.
+
+The rules are NumPy's, except that a result is float64 only if an operand is a float64 tensor.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from outboard.errors import DtypeError, ShapeError
+from outboard_kernels import dtypes
+from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64
+from outboard_kernels.program import Shape, Spec
+from outboard_server.primitives.value import Operand, Value, constant, emit
+
+
+def as_value(operand: Operand) -> Value:
+    """A value as it is, and a Python number as a weak constant."""
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, bool | np.bool_):
+        return constant(operand, BOOL)
+    if isinstance(operand, int | np.integer):
+        value = constant(operand, INT64 if operand < 2**63 else UINT64)
+    else:
+        value = constant(operand, FLOAT64)
+    value.weak = True
+    return value
+
+
+def strong(operand: Operand) -> Value:
+    """A value with a dtype of its own: a Python float with no partner is float32."""
+    value = as_value(operand)
+    return cast(value, FLOAT32 if value.dtype == FLOAT64 else value.dtype) if value.weak else value
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    """Convert elements. Floats saturate an integer dtype, and NaN becomes 0."""
+    if x.dtype != dtype:
+        return emit("cast", (x,), Spec(dtype, x.shape), dtype=dtype)
+    return emit("copy", (x,), x.spec) if x.weak else x
+
+
+@functools.cache
+def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
+    """NumPy's rule, in which bfloat16 meets other dtypes as float16 does."""
+    if dtypes.BFLOAT16 not in (a, b) or a == b:
+        return np.promote_types(a, b)
+    other = b if a == dtypes.BFLOAT16 else a
+    return dtypes.BFLOAT16 if other.itemsize == 1 else np.promote_types(FLOAT32, other)
+
+
+def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
+    typed = [value.dtype for value in values if not value.weak]
+    has_weak_float = any(value.weak and value.dtype == FLOAT64 for value in values)
+    if not typed:  # arithmetic on Python numbers alone is Python's
+        return FLOAT64 if has_weak_float else INT64
+    dtype = functools.reduce(promote_types, typed)
+    if has_weak_float and dtype not in FLOATS:
+        dtype = FLOAT64
+    elif dtype == BOOL and len(typed) < len(values):
+        dtype = INT64
+    return FLOAT32 if demote and dtype == FLOAT64 and FLOAT64 not in typed else dtype
+
+
+def convert(value: Value, dtype: np.dtype) -> Value:
+    """Cast an operand to the common dtype, refusing a Python integer that would wrap around."""
+    if not fits(value, dtype):
+        raise DtypeError(f"the Python integer {value.known} is out of range for {dtype}")
+    return value if value.dtype == dtype else cast(value, dtype)
+
+
+def fits(value: Value, dtype: np.dtype) -> bool:
+    if not value.weak or value.known is None or dtype not in INTEGERS:
+        return True
+    return dtypes.lowest(dtype) <= value.known.item() <= dtypes.highest(dtype)
+
+
+def promote(*operands: Operand) -> list[Value]:
+    """The operands in their common dtype, none of them weak."""
+    values = [as_value(operand) for operand in operands]
+    if all(value.weak for value in values):
+        values = [strong(value) for value in values]
+    dtype = common_dtype(values)
+    return [cast(convert(value, dtype), dtype) for value in values]
+
+
+def floating(x: Value) -> Value:
+    """Integers and bools as float32, and floats as they are."""
+    return x if x.dtype in FLOATS else cast(x, FLOAT32)
+
+
+def widened(x: Value) -> Value:
+    """As a float of at least 32 bits, for a computation of several steps."""
+    return cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+
+
+def common_shape(*values: Value) -> Shape:
+    shapes = {value.shape for value in values} - {()}
+    if len(shapes) <= 1:
+        return shapes.pop() if shapes else ()
+    shape = broadcast_shapes(*shapes)
+    if shape is None:
+        raise ShapeError(f"cannot broadcast {' with '.join(map(str, values))}")
+    return shape
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    rank = max(map(len, shapes), default=0)
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    extents = [set(column) - {1} or {1} for column in columns]
+    return None if any(len(choices) > 1 for choices in extents) else tuple(map(min, extents))
+
+
+def require_dtype(x: Value, allowed: frozenset[np.dtype] | set[np.dtype], needed: str) -> None:
+    if x.dtype not in allowed:
+        raise DtypeError(f"needs {needed}, and got {x}")

@@ -1,0 +1,177 @@
+"""Values: the typed results of primitives, each assigned once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+import outboard_server.primitives as p
+from outboard import wire
+from outboard_kernels.backend import GuardFailed
+from outboard_kernels.cpu.kernels import kernel_for
+from outboard_kernels.program import Instruction, Shape, Spec
+
+# Up to this size, what depends only on constants is computed at once, on the host.
+_FOLDED_ELEMENTS = 1024
+
+_serials = itertools.count()
+
+
+class Trace(Protocol):
+    """The lowering in progress, as far as values need it."""
+
+    origin: str  # of the operator that is being lowered
+
+    def read(self, value: Value) -> np.ndarray: ...
+
+
+current_trace: ContextVar[Trace] = ContextVar("current_trace")
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where a run holds a value's contents."""
+
+    key: int | str  # a register's number, or a blob's name
+    on_host: bool = False
+
+
+class Value:
+    """A tensor whose dtype and shape are known, and how it is computed from other values."""
+
+    __slots__ = (
+        *("primitive", "operands", "params", "spec", "dtype", "shape", "origin", "serial"),
+        *("weak", "known", "place", "label"),
+    )
+    __array_ufunc__ = None  # so that `np.float32(2) * value` comes to us
+
+    def __init__(
+        self, primitive: str, operands: tuple[Value, ...], params: dict[str, Any], spec: Spec
+    ) -> None:
+        self.primitive = primitive
+        self.operands = operands
+        self.params = params
+        self.spec = spec
+        self.dtype: np.dtype = spec.dtype
+        self.shape: Shape = spec.shape
+        self.origin = current_trace.get().origin
+        self.serial = next_serial()  # later than its operands', so it sorts a graph
+        self.weak = False  # stands for a Python number, which adopts the other operand's dtype
+        self.known: np.ndarray | None = None  # its contents, if they depend on no input
+        self.place: Place | None = None  # once it has been computed, or if it is an input
+        self.label = ""  # the user's name for it
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> np.ndarray:
+        """The contents, for an operator whose shapes or path depend on them. May end a stretch."""
+        return self.known if self.known is not None else current_trace.get().read(self)
+
+    def __str__(self) -> str:
+        return f"{self.spec} ({self.label})" if self.label else str(self.spec)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no truth; compare with None, or read() it")
+
+    def astype(self, dtype: np.dtype) -> Value:
+        return p.cast(self, dtype)
+
+    def reshape(self, *shape: int) -> Value:
+        return p.reshape(self, shape)
+
+    def transpose(self, *axes: int) -> Value:
+        return p.transpose(self, axes)
+
+    def sum(self, axis: p.Axes = None, keepdims: bool = False) -> Value:
+        return p.reduce_sum(self, axis, keepdims)
+
+    def mean(self, axis: p.Axes = None, keepdims: bool = False) -> Value:
+        return p.reduce_mean(self, axis, keepdims)
+
+    def max(self, axis: p.Axes = None, keepdims: bool = False) -> Value:
+        return p.reduce_max(self, axis, keepdims)
+
+    def min(self, axis: p.Axes = None, keepdims: bool = False) -> Value:
+        return p.reduce_min(self, axis, keepdims)
+
+    # Not ==, which stays identity so that values can be keys: use p.equal.
+    # fmt: off
+    def __neg__(self) -> Value: return p.negative(self)
+    def __abs__(self) -> Value: return p.absolute(self)
+    def __invert__(self) -> Value: return p.invert(self)
+    def __add__(self, other: Operand) -> Value: return p.add(self, other)
+    def __radd__(self, other: Operand) -> Value: return p.add(other, self)
+    def __sub__(self, other: Operand) -> Value: return p.subtract(self, other)
+    def __rsub__(self, other: Operand) -> Value: return p.subtract(other, self)
+    def __mul__(self, other: Operand) -> Value: return p.multiply(self, other)
+    def __rmul__(self, other: Operand) -> Value: return p.multiply(other, self)
+    def __truediv__(self, other: Operand) -> Value: return p.divide(self, other)
+    def __rtruediv__(self, other: Operand) -> Value: return p.divide(other, self)
+    def __floordiv__(self, other: Operand) -> Value: return p.floor_divide(self, other)
+    def __mod__(self, other: Operand) -> Value: return p.remainder(self, other)
+    def __pow__(self, other: Operand) -> Value: return p.power(self, other)
+    def __rpow__(self, other: Operand) -> Value: return p.power(other, self)
+    def __matmul__(self, other: Value) -> Value: return p.matmul(self, other)
+    def __and__(self, other: Operand) -> Value: return p.bitwise_and(self, other)
+    def __or__(self, other: Operand) -> Value: return p.bitwise_or(self, other)
+    def __xor__(self, other: Operand) -> Value: return p.bitwise_xor(self, other)
+    def __lt__(self, other: Operand) -> Value: return p.less(self, other)
+    def __le__(self, other: Operand) -> Value: return p.less_equal(self, other)
+    def __gt__(self, other: Operand) -> Value: return p.less(other, self)
+    def __ge__(self, other: Operand) -> Value: return p.less_equal(other, self)
+    # fmt: on
+
+
+Operand: TypeAlias = Value | float
+
+
+def next_serial() -> int:
+    return next(_serials)
+
+
+def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params: Any) -> Value:
+    """Apply a primitive whose operands the caller has checked, and fold it if it is constant."""
+    value = Value(primitive, operands, params, result)
+    contents = [operand.known for operand in operands]
+    if all(known is not None for known in contents) and value.size <= _FOLDED_ELEMENTS:
+        value.known = _fold(value, contents)
+    return value
+
+
+def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
+    if value.primitive in p.ALIASES:
+        return contents[0]
+    if any(operand.size > _FOLDED_ELEMENTS for operand in value.operands):
+        return None
+    kernel = kernel_for(Instruction(value.primitive, (), tuple(value.params.items()), value.spec))
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(kernel(*contents))
+    except GuardFailed:
+        return None  # the run reports it, if the value is needed
+
+
+def constant(contents: Any, dtype: np.dtype | None = None) -> Value:
+    with np.errstate(over="ignore"):
+        array = np.asarray(contents, dtype)
+    value = Value("constant", (), {}, Spec(array.dtype, array.shape))
+    value.known = array
+    return value
+
+
+def checked_spec(dtype: np.dtype, shape: Any) -> Spec:
+    """A spec whose shape comes from the user, or could outgrow the limits."""
+    extents = tuple(map(int, shape))
+    wire.check_shape(extents)
+    return Spec(dtype, extents)

@@ -1,0 +1,1 @@
+"""Workspaces, devices and the running of graphs. Nothing here knows of gRPC."""

@@ -1,0 +1,105 @@
+"""Workspaces: named blobs on a device, and the graphs registered to run on them."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+from cachetools import LRUCache
+
+from outboard.errors import GraphNotFoundError, WorkspaceNotFoundError, quoted, suggestion
+from outboard_kernels.backend import Buffer
+from outboard_kernels.program import Spec
+from outboard_server.compiler.scope import missing_blob
+from outboard_server.graph.model import Function
+from outboard_server.runtime import run
+from outboard_server.runtime.device import Device
+from outboard_server.runtime.interrupt import Interrupt
+
+_FUNCTION_BYTES = 256 << 20
+
+
+class Workspace:
+    """The caller keeps `feed`, `fetch`, `delete` and `run` to one at a time."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.name = name
+        self.is_deleted = False
+        self._device = device
+        self._blobs: dict[str, Buffer] = {}
+        self._functions_lock = threading.Lock()
+        self._functions: LRUCache[str, Function] = LRUCache(
+            _FUNCTION_BYTES, lambda function: min(_FUNCTION_BYTES, 4096 + function.nbytes)
+        )
+
+    def specs(self) -> dict[str, Spec]:
+        return {name: buffer.spec for name, buffer in self._blobs.copy().items()}
+
+    def feed(self, name: str, array: np.ndarray) -> None:
+        self._require_existence()
+        self._blobs[name] = self._device.backend.upload(array, self._blobs.get(name))
+
+    def fetch(self, name: str) -> np.ndarray:
+        """A version that later changes leave alone."""
+        return self._device.backend.download(self._blob(name))
+
+    def delete(self, name: str) -> None:
+        self._blob(name)
+        del self._blobs[name]
+
+    def register(self, function: Function) -> None:
+        with self._functions_lock:
+            self._functions[function.handle] = function
+
+    def describe(
+        self, function: Function, feeds: Sequence[Spec], interrupt: Interrupt
+    ) -> list[Spec]:
+        return run.describe(self._blobs, function, feeds, interrupt.check)
+
+    def run(
+        self, handle: str, feeds: Sequence[np.ndarray], interrupt: Interrupt
+    ) -> list[np.ndarray]:
+        def checkpoint() -> None:
+            self._require_existence()
+            interrupt.check()
+
+        checkpoint()
+        with self._functions_lock:
+            function = self._functions.get(handle)
+        if function is None:
+            raise GraphNotFoundError(f"no graph is registered as {quoted(handle)}")
+        return run.Run(self._device, self._blobs, function, feeds, checkpoint).execute()
+
+    def _blob(self, name: str) -> Buffer:
+        self._require_existence()
+        if name not in self._blobs:
+            raise missing_blob(name, self._blobs)
+        return self._blobs[name]
+
+    def _require_existence(self) -> None:
+        if self.is_deleted:
+            raise WorkspaceNotFoundError(f"the workspace {quoted(self.name)} has been deleted")
+
+
+class Workspaces:
+    """A server's workspaces, and the one place that decides which device each lives on."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._by_name: dict[str, Workspace] = {}
+
+    def names(self) -> list[str]:
+        return sorted(self._by_name)
+
+    def open(self, name: str) -> None:
+        if name not in self._by_name:
+            self._by_name[name] = Workspace(name, self.device)
+
+    def find(self, name: str) -> Workspace:
+        if name not in self._by_name:
+            hint = suggestion(name, self._by_name)
+            raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
+        return self._by_name[name]
+
+    def delete(self, name: str) -> None:
+        self.find(name).is_deleted = True
+        del self._by_name[name]

@@ -1,0 +1,1 @@
+"""The gRPC service, on asyncio so that an idle stream costs no thread."""

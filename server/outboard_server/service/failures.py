@@ -1,0 +1,42 @@
+"""Turns whatever a call raises into one of our errors, and that into a gRPC status."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+import grpc
+
+from outboard import limits, wire
+from outboard.errors import DeviceError, Error, InternalError, OutOfMemoryError
+from outboard_kernels.backend import DeviceFailed
+
+logger = logging.getLogger("outboard")
+
+
+def as_error(exception: Exception) -> Error:
+    if isinstance(exception, Error):
+        return exception
+    if isinstance(exception, MemoryError):
+        return OutOfMemoryError(str(exception) or "the server is out of memory")
+    logger.error("a call failed unexpectedly", exc_info=exception)
+    kind = DeviceError if isinstance(exception, DeviceFailed) else InternalError
+    return kind(f"{type(exception).__name__}: {exception}")
+
+
+def bounded_message(error: Error) -> str:
+    encoded = str(error).encode(errors="replace")
+    if len(encoded) <= limits.MAX_ERROR_BYTES:
+        return encoded.decode()
+    half = limits.MAX_ERROR_BYTES // 2  # the origin is at the start, and the cause at the end
+    return b" ... ".join([encoded[:half], encoded[-half:]]).decode(errors="ignore")
+
+
+@contextlib.asynccontextmanager
+async def reported_to(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+    try:
+        yield
+    except Exception as exception:
+        if context.done():  # the client has gone, which is why reading or writing failed
+            return
+        error = as_error(exception)
+        await context.abort(error.status, bounded_message(error), [(wire.REASON_KEY, error.reason)])

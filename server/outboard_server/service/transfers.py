@@ -1,0 +1,37 @@
+"""Receives tensors that arrive in chunks."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from outboard import wire
+from outboard.errors import InvalidArgumentError
+from outboard.v1 import graph_pb2
+from outboard_kernels.cpu.memory import require_host_memory
+
+_Message = TypeVar("_Message")
+
+
+async def header_of(messages: AsyncIterator[_Message]) -> _Message:
+    async for message in messages:
+        return message
+    raise InvalidArgumentError("the upload has no message")
+
+
+def assembler_for(specs: Sequence[graph_pb2.TensorSpec]) -> wire.Assembler:
+    """Refuses what cannot fit before a byte of it has been sent."""
+    decoded = [wire.decode_spec(spec) for spec in specs]
+    require_host_memory(sum(spec.nbytes for spec in decoded))
+    return wire.Assembler(decoded)
+
+
+async def receive(
+    specs: Sequence[graph_pb2.TensorSpec], header: Any, rest: AsyncIterator[Any]
+) -> list[np.ndarray]:
+    """The tensors of an upload that takes a whole call."""
+    assembler = assembler_for(specs)
+    assembler.add(header.data)
+    async for message in rest:
+        assembler.add(message.data)
+    return assembler.arrays()

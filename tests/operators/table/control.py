@@ -1,0 +1,49 @@
+"""Gradients through these are in tests/engine/test_control_flow.py."""
+
+import numpy as np
+
+import outboard as ob
+from support.graphs import block, constant, op
+from support.table import BOOL, I32, Refusal, Sample, T, node, operator
+
+CHOICE = node(
+    "If",
+    then_branch=block("", [constant("y", [1, 2])], "y"),
+    else_branch=block("", [constant("y", True)], "y"),
+)
+operator(
+    "onnx.If",
+    Sample(CHOICE, lambda _: np.array([1, 2]), np.array(True)),
+    Sample(CHOICE, lambda _: np.array(True), np.array([False])),
+    Refusal(ob.ShapeError, "the condition must have one element", CHOICE, T(2, dtype=BOOL)),
+)
+
+SINES = node("Loop", 2, body=block("trip going x", [op("y", "Sin", "x")], "going y trip"))
+operator(
+    "onnx.Loop",
+    Sample(
+        lambda x: SINES(np.int64(3), None, x),
+        lambda x: (np.sin(np.sin(np.sin(x))), np.arange(3)),
+        T(4),
+        gradient=False,
+    ),
+    Refusal(ob.ShapeError, "no trip", SINES, np.int64(3), np.array(False), T(4)),
+    Refusal(ob.GraphError, "has 3 inputs, and got 2", SINES, np.int64(3)),
+)
+
+operator(
+    "outboard.Gradient",
+    Sample(lambda x: ob.grad(ob.sin(x).sum(), x), np.cos, T(3)),
+    Sample(lambda x, y: ob.grad(x.sum(), y), lambda x, y: 0 * y, T(3), T(2)),
+    Sample(lambda x, seed: ob.grad(x * x, x, seed), lambda x, seed: 2 * x * seed, T(3), T(3)),
+    Sample(lambda x: ob.grad([x * x, x], x), lambda x: 2 * x + 1, T()),
+    Refusal(ob.ShapeError, "is not a scalar", lambda x: ob.grad(x, x), T(3)),
+    Refusal(ob.ShapeError, "shape of its target", lambda x, s: ob.grad(x, x, s), T(3), T(2)),
+    Refusal(ob.DtypeError, "only floats", lambda x: ob.grad(x * 1.0, x), T(dtype=I32)),
+)
+operator(
+    "outboard.StopGradient",
+    Sample(
+        lambda x: ob.grad((x * ob.stop_gradient(x)).sum(), x), lambda x: x, T(3), gradient=False
+    ),
+)

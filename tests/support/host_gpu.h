@@ -1,0 +1,73 @@
+// Just enough of CUDA to run our kernels on the host. A block's threads take turns, as fibers if
+// the kernel has barriers.
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __shared__ static
+
+struct Dimension { unsigned x; };
+static Dimension threadIdx, blockIdx, blockDim, gridDim;
+
+inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+template <class T> unsigned short to_half(T x) {
+  return __builtin_bit_cast(unsigned short, _Float16(x));
+}
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
+template <class T> T atomicAdd(T* address, T x) { return std::exchange(*address, *address + x); }
+template <class T> T atomicCAS(T* address, T expected, T x) {
+  return std::exchange(*address, *address == expected ? x : *address);
+}
+
+static ucontext_t scheduler, fibers[1024];
+static void (*thread_body)();
+static unsigned running_threads;
+
+inline void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+
+inline void run_block_as_fibers(char* stacks, long stack_bytes) {
+  for (unsigned t = 0; t < blockDim.x; ++t) {
+    getcontext(&fibers[t]);
+    fibers[t].uc_stack = {stacks + t * stack_bytes, 0, size_t(stack_bytes)};
+    fibers[t].uc_link = &scheduler;
+    makecontext(&fibers[t], +[] { thread_body(), --running_threads; }, 0);
+  }
+  for (running_threads = blockDim.x; running_threads;) {
+    if (running_threads != blockDim.x) __builtin_trap();  // some threads skipped a barrier
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
+      swapcontext(&scheduler, &fibers[threadIdx.x]);
+  }
+}
+
+inline void run_grid(void (*body)(), long blocks, long threads, char* stacks, long stack_bytes) {
+  thread_body = body, gridDim.x = blocks, blockDim.x = threads;
+  for (blockIdx.x = blocks; blockIdx.x--;) {  // backwards: nothing may rely on an order
+    if (stacks) run_block_as_fibers(stacks, stack_bytes);
+    else for (threadIdx.x = threads; threadIdx.x--;) body();
+  }
+}
+
+static const long* arguments;
+
+template <class... Parameters> long arity(void (*)(Parameters...)) { return sizeof...(Parameters); }
+
+template <class... Parameters> void call(void (*kernel)(Parameters...)) {
+  [&]<size_t... k>(std::index_sequence<k...>) {
+    kernel(__builtin_bit_cast(Parameters, arguments[k])...);
+  }(std::index_sequence_for<Parameters...>{});
+}
+
+#define HOST_ENTRY                                                                          \
+  extern "C" __attribute__((visibility("default"))) long launch(                            \
+      long blocks, long threads, const long* values, char* stacks, long stack_bytes) {      \
+    arguments = values;                                                                     \
+    run_grid(+[] { call(kernel); }, blocks, threads, stacks, stack_bytes);                  \
+    return arity(kernel);                                                                   \
+  }

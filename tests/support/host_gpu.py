@@ -1,0 +1,159 @@
+"""A stand-in for a GPU, under the real CUDA back end.
+
+Our kernels run as compiled from their CUDA source. cuBLAS and cuDNN are imitated from their
+documented conventions. Fresh memory is full of NaNs, and its edges are checked for stray writes.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import weakref
+
+import numpy as np
+
+from outboard_kernels.cpu.kernels import kernel_for
+from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cuda.backend import CudaBackend
+from outboard_kernels.cuda.driver import Engine
+from outboard_kernels.cuda.plan import ALIGNMENT
+from outboard_kernels.dtypes import computed_in
+from outboard_kernels.program import Instruction, Spec
+from support.host_kernels import host_kernel
+
+_POOLED_BYTES = 1 << 20
+
+
+class Allocation:
+    def __init__(self, block, start):
+        self.ptr = block.ctypes.data + start
+
+
+def at(address, dtype, count):
+    nbytes = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype)
+
+
+class HostDriver:
+    name = "cuda:0"
+    description = "emulated on the host"
+
+    def __init__(self):
+        self.counts = collections.Counter()
+        self.sources = set()
+        self._pool = collections.defaultdict(list)
+        self._captured = None
+
+    def current(self):
+        return contextlib.nullcontext()
+
+    def allocate(self, nbytes):
+        assert self._captured is None
+        require_host_memory(nbytes)
+        spare = self._pool[nbytes]
+        block = spare.pop() if spare else np.empty(nbytes + 3 * ALIGNMENT, np.uint8)
+        block[:] = 0xFF
+        start = ALIGNMENT + -block.ctypes.data % ALIGNMENT
+        allocation = Allocation(block, start)
+        weakref.finalize(allocation, self._free, block, start, nbytes)
+        return allocation
+
+    def _free(self, block, start, nbytes):
+        if not ((block[:start] == 0xFF).all() and (block[start + nbytes :] == 0xFF).all()):
+            self.counts["stray writes"] += 1
+        if nbytes <= _POOLED_BYTES:
+            self._pool[nbytes].append(block)
+
+    def write(self, address, array):
+        assert self._captured is None
+        assert array.flags.c_contiguous
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def read(self, address, array):
+        self.synchronize()
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def synchronize(self):
+        assert self._captured is None
+        assert not self.counts["stray writes"]
+
+    def compile(self, sources):
+        self.sources.update(sources)
+        return [functools.partial(self._enqueue, host_kernel(source)) for source in sources]
+
+    def gemm(self, gemm, addresses):
+        self._enqueue(_gemm, gemm, addresses)
+
+    def convolution(self, problem):
+        if problem.geometry.groups > 1:  # so that the path without cuDNN is run too
+            return None
+        return Engine(1024, functools.partial(self._enqueue, _convolve, problem))
+
+    def capture(self, enqueue):
+        self.counts["captures"] += 1
+        self._captured = captured = []
+        try:
+            enqueue()
+        finally:
+            self._captured = None
+
+        def launch():
+            self.counts["graph launches"] += 1
+            for work in captured:
+                work()
+
+        return launch
+
+    def _enqueue(self, function, *arguments):
+        if self._captured is None:
+            self.counts["launches"] += 1
+            function(*arguments)
+        else:
+            self._captured.append(functools.partial(function, *arguments))
+
+
+def _column_major(address, dtype, rows, columns, leading):
+    assert leading >= max(1, rows), "cuBLAS would refuse this leading dimension"
+    flat = at(address, dtype, leading * (columns - 1) + rows)
+    return np.ndarray((rows, columns), dtype, flat, 0, (dtype.itemsize, leading * dtype.itemsize))
+
+
+@np.errstate(all="ignore")
+def _gemm(gemm, addresses):
+    def operand(address, layout, index, *shape):
+        start = address + index * layout.batch_stride * gemm.dtype.itemsize
+        stored = shape[::-1] if layout.transposed else shape
+        matrix = _column_major(start, gemm.dtype, *stored, layout.leading_dimension)
+        return (matrix.T if layout.transposed else matrix).astype(computed_in(gemm.dtype))
+
+    a, b, c = addresses
+    for i in range(gemm.batch):
+        start = c + i * gemm.m * gemm.n * gemm.dtype.itemsize
+        product = operand(a, gemm.a, i, gemm.m, gemm.k) @ operand(b, gemm.b, i, gemm.k, gemm.n)
+        _column_major(start, gemm.dtype, gemm.m, gemm.n, gemm.m)[...] = product
+
+
+@np.errstate(all="ignore")
+def _convolve(problem, addresses, workspace):
+    conv = problem.geometry
+    assert len(conv.window) in (2, 3)
+    assert not any(address % 16 for address in addresses), "cuDNN needs aligned tensors"
+    at(workspace, np.uint8, 1024)[:] = 0xFF
+    shapes = {
+        "conv": (conv.input, conv.weight, conv.output),
+        "conv_input_gradient": (conv.output, conv.weight, conv.input),
+        "conv_weight_gradient": (conv.input, conv.output, conv.weight),
+    }[problem.primitive]
+    a, b, result = (
+        at(address, problem.dtype, np.prod(shape)).reshape(shape)
+        for address, shape in zip(addresses, shapes, strict=True)
+    )
+    spec = Spec(problem.dtype, result.shape)
+    result[...] = kernel_for(Instruction(problem.primitive, (), (("conv", conv),), spec))(a, b)
+
+
+if __name__ == "__main__":
+    from outboard_server.embedded import serve_parent
+    from outboard_server.runtime.device import Device
+
+    serve_parent(Device(CudaBackend(HostDriver())))

@@ -1,0 +1,79 @@
+"""Compiles CUDA kernels twice: with NVRTC, to see that it takes them, and with g++, to run them."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from outboard_kernels.cuda.driver import NVRTC_OPTIONS, PRELUDE
+from outboard_kernels.cuda.plan import THREADS
+
+HAS_NVRTC = all(map(importlib.util.find_spec, ["cuda", "nvidia"]))
+
+_HEADER = Path(__file__).with_name("host_gpu.h").read_text() + PRELUDE
+_COMPILER = ["g++", "-std=c++20", "-O1", "-fPIC", "-ffp-contract=off", "-fvisibility=hidden"]
+_STACK_BYTES = 1 << 15
+_stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
+
+
+def compile_with_nvrtc(source):
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram((PRELUDE + source).encode(), b"kernel.cu", 0, [], [])
+    options = [option.encode() for option in (*NVRTC_OPTIONS, "--gpu-architecture=sm_90")]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    cubin_bytes = nvrtc.nvrtcGetCUBINSize(program)[1]
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, f"{log.decode()}\n{source}"
+    return cubin_bytes
+
+
+@functools.cache
+def host_kernel(source):
+    """A function of a number of blocks and the arguments."""
+    library = _cache() / f"{_digest(source)}.so"
+    if not library.exists():
+        if HAS_NVRTC:
+            compile_with_nvrtc(source)
+        header = _cache() / "header.h"
+        _build(library, f"{source}\nHOST_ENTRY", "-shared", "-include", header, "-x", "c++", "-")
+    entry = ctypes.CDLL(library).launch
+    entry.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long]
+    stacks = _stacks.ctypes.data if "__syncthreads" in source else None
+
+    def launch(blocks, arguments):
+        assert 0 < blocks < 2**31
+        assert 8 * len(arguments) <= 4096, "CUDA's limit on parameters"
+        values = np.array(arguments, np.int64)
+        assert entry(blocks, THREADS, values.ctypes.data, stacks, _STACK_BYTES) == len(values)
+
+    return launch
+
+
+def _digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+@functools.cache
+def _cache():
+    folder = Path(__file__).parents[2] / "build/host-kernels" / _digest(f"{_HEADER}{HAS_NVRTC}")
+    if not (folder / "header.h.gch").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "header.h").write_text(_HEADER)
+        _build(folder / "header.h.gch", "", "-x", "c++-header", folder / "header.h")
+    return folder
+
+
+def _build(target, source, *arguments):
+    unfinished = f"{target}.{os.getpid()}"
+    command = [*_COMPILER, *arguments, "-o", unfinished]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, f"{done.stderr}\n{source}"
+    Path(unfinished).replace(target)
