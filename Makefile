@@ -19,7 +19,7 @@ stubs: .venv/protoc/ready
 	.venv/protoc/bin/python -m grpc_tools.protoc -I protos --python_out=client --pyi_out=client \
 		$$(find protos -name '*.proto')
 	.venv/protoc/bin/python -m grpc_tools.protoc -I protos --grpc_python_out=client \
-		protos/outboard/v1/service.proto
+		$$(grep -rl '^service ' protos)
 
 # Stubs need a runtime at least as new as their generator, so it is the oldest that we support.
 .venv/protoc/ready:

@@ -1,46 +1,25 @@
 """Outboard's client. docs/sdk.md is its reference."""
 
-# isort: off
-from outboard import ops  # before `tensor`, whose methods call it
-from outboard.client import Client, OperatorInfo, connect, embedded
-from outboard.errors import (
-    AuthenticationError,
-    BlobNotFoundError,
-    CancelledError,
-    DataDependentError,
-    DeadlineError,
-    DeviceError,
-    DtypeError,
-    Error,
-    GraphError,
-    GraphNotFoundError,
-    IndexOutOfRangeError,
-    InternalError,
-    InvalidArgumentError,
-    LimitError,
-    NotFoundError,
-    OutOfMemoryError,
-    ProtocolError,
-    ShapeError,
-    StaleGraphError,
-    TracingError,
-    UnavailableError,
-    WorkspaceNotFoundError,
-)
-from outboard.function import Function
-from outboard.ops import *  # noqa: F403
-from outboard.pipeline import Steps
-from outboard.tensor import Tensor
-from outboard.wire import TensorSpec, bfloat16
-from outboard.workspace import Workspace
-
-__all__ = [
-    "Client", "Function", "OperatorInfo", "Steps", "Tensor", "TensorSpec", "Workspace",
-    "bfloat16", "connect", "embedded",
-    "AuthenticationError", "BlobNotFoundError", "CancelledError", "DataDependentError",
-    "DeadlineError", "DeviceError", "DtypeError", "Error", "GraphError", "GraphNotFoundError",
-    "IndexOutOfRangeError", "InternalError", "InvalidArgumentError", "LimitError", "NotFoundError",
-    "OutOfMemoryError", "ProtocolError", "ShapeError", "StaleGraphError", "TracingError",
-    "UnavailableError", "WorkspaceNotFoundError",
-]  # fmt: skip
-__all__ += ops.__all__
+# ruff: noqa: F403
+from outboard import ops as _ops  # noqa: F401  # first: `tensor` and it import each other
+from outboard import random as random
+from outboard.client import Client as Client
+from outboard.client import OperatorInfo as OperatorInfo
+from outboard.client import connect as connect
+from outboard.client import embedded as embedded
+from outboard.errors import *
+from outboard.function import Function as Function
+from outboard.ops.creation import *
+from outboard.ops.elementwise import *
+from outboard.ops.gradients import *
+from outboard.ops.layers import *
+from outboard.ops.linear import *
+from outboard.ops.reductions import *
+from outboard.ops.renorm import *
+from outboard.ops.shapes import *
+from outboard.ops.sorting import *
+from outboard.pipeline import Steps as Steps
+from outboard.tensor import Tensor as Tensor
+from outboard.wire import TensorSpec as TensorSpec
+from outboard.wire import bfloat16 as bfloat16
+from outboard.workspace import Workspace as Workspace

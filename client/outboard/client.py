@@ -46,6 +46,11 @@ class Client:
     def device_description(self) -> str:
         return self._info.device_description
 
+    @property
+    def devices(self) -> list[str]:
+        """That one and, beside a GPU, "cpu": where a Caffe2 net may ask to run."""
+        return list(self._info.devices)
+
     def workspace(self, name: str) -> Workspace:
         """Open a workspace, creating it if need be."""
         remote = RemoteWorkspace(self._connection, name, self._timeout)

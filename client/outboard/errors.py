@@ -7,10 +7,18 @@ from typing import ClassVar
 
 from grpc import StatusCode
 
+__all__ = [
+    "AuthenticationError", "BlobNotFoundError", "CancelledError", "DataDependentError",
+    "DeadlineError", "DeviceError", "DtypeError", "Error", "GraphError", "GraphNotFoundError",
+    "IndexOutOfRangeError", "InternalError", "InvalidArgumentError", "LimitError", "NotFoundError",
+    "OutOfMemoryError", "ProtocolError", "ShapeError", "StaleGraphError", "TracingError",
+    "UnavailableError", "WorkspaceNotFoundError",
+]  # fmt: skip
+
 BY_REASON: dict[str, type["Error"]] = {}
 
 
-class Error(Exception):
+class Error(RuntimeError):
     """Whatever goes wrong in Outboard. A call that raises it has changed nothing."""
 
     reason: ClassVar[str] = "INTERNAL"

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,7 +25,10 @@ class Function:
         functools.update_wrapper(self, body, updated=())
         self._body = body
         self._traces = TraceCache(remote, body, tf32)
-        self._timeout = remote.timeout if timeout is None else check_timeout(timeout)
+        self._step_fields = {
+            "timeout": remote.timeout if timeout is None else check_timeout(timeout),
+            "owner": secrets.token_hex(12),  # of the streams of its seeded operators
+        }
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_trace():  # called by another function, whose graph it becomes a part of
@@ -32,7 +36,7 @@ class Function:
         call = Call.of(args, kwargs)
         for attempts in itertools.count(1):
             traced = self._traces.get(call)
-            answer = self._traces.remote.run(traced.handle, call.feeds, self._timeout)
+            answer = self._traces.remote.run(traced.handle, call.feeds, **self._step_fields)
             if not isinstance(answer, Error):
                 return traced.result(answer)
             if not self._traces.recover(call, traced, answer, attempts):
@@ -42,4 +46,4 @@ class Function:
         """Call the function on each tuple of arguments, in order, with several calls in flight."""
         if current_trace():
             raise TracingError("map cannot be used inside a traced function")
-        return Steps(self._traces, batches, self._timeout)
+        return Steps(self._traces, batches, self._step_fields)

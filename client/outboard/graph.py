@@ -24,9 +24,10 @@ class Node(NamedTuple):
     outputs: Sequence[str]
     attributes: Mapping[str, Any]  # None leaves one out
     source: str = ""
+    autocast: np.dtype | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     inputs: list[Input] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -39,11 +40,11 @@ class EncodedGraph(NamedTuple):
 
 
 def encode(
-    graph: Graph, assumed_blobs: Mapping[str, wire.HasSpec] | None = None, **options: bool
+    graph: Graph, assumed_blobs: Mapping[str, wire.HasSpec] | None = None, **options: Any
 ) -> EncodedGraph:
-    """`options` are the outermost Graph message's flags."""
+    """`options` are the outermost Graph message's other fields."""
     assumed = {name: wire.encode_spec(spec) for name, spec in (assumed_blobs or {}).items()}
-    message = graph_pb2.Graph(assumed_blobs=assumed, **options)  # type: ignore[arg-type]
+    message = graph_pb2.Graph(assumed_blobs=assumed, **options)
     constants: list[np.ndarray] = []
     _encode_graph(graph, message, constants)
     serialized = message.SerializeToString(deterministic=True)
@@ -55,10 +56,12 @@ def _encode_graph(graph: Graph, message: graph_pb2.Graph, constants: list[np.nda
     for name, weak in graph.inputs:
         message.inputs.add(name=name, weak=weak)
     message.outputs.extend(graph.outputs)
-    for domain, operator, inputs, outputs, attributes, source in graph.nodes:
+    for domain, operator, inputs, outputs, attributes, source, autocast in graph.nodes:
         node = message.nodes.add(
             domain=domain, operator=operator, inputs=inputs, outputs=outputs, source=source
         )
+        if autocast is not None:
+            node.autocast = wire.encode_dtype(autocast)
         for name, value in attributes.items():
             try:
                 if value is not None:
@@ -99,3 +102,31 @@ def _encode_list(values: list[Any], message: graph_pb2.Attribute) -> None:
         message.texts.values.extend(values)
     else:
         message.reals.values.extend(values)
+
+
+def decode(encoded: EncodedGraph) -> Graph:
+    """The opposite of `encode`, without the outermost graph's other fields."""
+    return _decode_graph(graph_pb2.Graph.FromString(encoded.serialized), encoded.constants)
+
+
+def _decode_graph(message: graph_pb2.Graph, constants: Sequence[np.ndarray]) -> Graph:
+    nodes = [
+        Node(
+            *(node.domain, node.operator, list(node.inputs), list(node.outputs)),
+            {name: _decode_attribute(value, constants) for name, value in node.attributes.items()},
+            node.source,
+            wire.decode_dtype(node.autocast) if node.autocast else None,
+        )
+        for node in message.nodes
+    ]
+    return Graph([Input(i.name, i.weak) for i in message.inputs], nodes, list(message.outputs))
+
+
+def _decode_attribute(message: graph_pb2.Attribute, constants: Sequence[np.ndarray]) -> Any:
+    kind = message.WhichOneof("value")
+    value = getattr(message, kind or "")
+    if kind == "graph":
+        return _decode_graph(value, constants)
+    if kind == "constant":
+        return constants[value]
+    return tuple(value.values) if kind in ("integers", "reals", "texts") else value

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -25,8 +25,10 @@ class Steps:
     the rest, and `committed` then tells exactly how many took effect.
     """
 
-    def __init__(self, traces: TraceCache, batches: Iterable[Any], timeout: float | None) -> None:
-        self._pipeline = _Pipeline(traces, batches, timeout)
+    def __init__(
+        self, traces: TraceCache, batches: Iterable[Any], step_fields: Mapping[str, Any]
+    ) -> None:
+        self._pipeline = _Pipeline(traces, batches, step_fields)
         self._results = self._pipeline.results()
 
     @property
@@ -51,11 +53,13 @@ class Steps:
 
 
 class _Pipeline:
-    def __init__(self, traces: TraceCache, batches: Iterable[Any], timeout: float | None) -> None:
+    def __init__(
+        self, traces: TraceCache, batches: Iterable[Any], step_fields: Mapping[str, Any]
+    ) -> None:
         self.committed = 0
         self._traces = traces
         self._batches: Iterator[Any] | None = iter(batches)
-        self._timeout = timeout
+        self._step_fields = step_fields
         self._waiting: deque[Call] = deque()
         self._in_flight: deque[tuple[Call, Traced]] = deque()
         self._bytes_in_flight = 0
@@ -105,7 +109,9 @@ class _Pipeline:
             follows_another = bool(self._in_flight)
             self._in_flight.append((call, traced))
             self._bytes_in_flight += sum(feed.nbytes for feed in call.feeds)
-            stream.send(traced.handle, call.feeds, self._timeout, follows_another)
+            stream.send(
+                traced.handle, call.feeds, after_success=follows_another, **self._step_fields
+            )
         return bool(self._in_flight)
 
     def _has_room(self) -> bool:
@@ -140,6 +146,6 @@ class _Pipeline:
     def _abandon(self, stream: StepStream) -> None:
         if self._in_flight and not forking.is_broken():
             stream.cancel()
-            with contextlib.suppress(Error, grpc.RpcError, RuntimeError):  # gone, or exiting
+            with contextlib.suppress(grpc.RpcError, RuntimeError):  # gone, or exiting
                 while self._in_flight:
                     self._receive(stream)

@@ -9,13 +9,14 @@ import numpy as np
 from outboard import wire
 from outboard.errors import TracingError, quoted
 from outboard.function import Function
+from outboard.models.methods import ModelMethods
 from outboard.tensor import Tensor, name_in
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
 from outboard.transport.remote import RemoteWorkspace
 
 
-class Workspace:
+class Workspace(ModelMethods):
     """From `Client.workspace`. It outlives the client, and other clients may use it at once."""
 
     def __init__(self, remote: RemoteWorkspace) -> None:
@@ -51,7 +52,7 @@ class Workspace:
 
     @overload
     def function(
-        self, *, tf32: bool = False, timeout: float | None = None
+        self, /, *, tf32: bool = False, timeout: float | None = None
     ) -> Callable[[Callable[..., Any]], Function]: ...
 
     def function(self, body: Any = None, /, *, tf32: bool = False, timeout: Any = None) -> Any:

@@ -17,9 +17,11 @@ BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
-FLOATS = HALVES | {FLOAT32, FLOAT64}
-INTEGERS = frozenset({INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64})
+HALVES: frozenset[np.dtype] = frozenset({FLOAT16, BFLOAT16})
+FLOATS: frozenset[np.dtype] = HALVES | {FLOAT32, FLOAT64}
+INTEGERS: frozenset[np.dtype] = frozenset(
+    {INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64}
+)
 
 
 def computed_in(dtype: np.dtype) -> np.dtype:

@@ -27,7 +27,7 @@ def registered(ws, body, timeout=None):
     handle = ws._remote.register(graph.encode(body))
 
     def run(*feeds):
-        answer = ws._remote.run(handle, [np.asarray(feed) for feed in feeds], timeout)
+        answer = ws._remote.run(handle, [np.asarray(feed) for feed in feeds], timeout=timeout)
         if isinstance(answer, Error):
             raise answer
         return answer

@@ -16,7 +16,8 @@ from outboard_kernels.cuda.plan import THREADS
 HAS_NVRTC = all(map(importlib.util.find_spec, ["cuda", "nvidia"]))
 
 _HEADER = Path(__file__).with_name("host_gpu.h").read_text() + PRELUDE
-_COMPILER = ["g++", "-std=c++20", "-O1", "-fPIC", "-ffp-contract=off", "-fvisibility=hidden"]
+_COMPILER = ["g++", "-std=c++20", "-O0", "-fPIC", "-ffp-contract=off", "-fvisibility=hidden"]
+_DEFAULT_CACHE = Path(__file__).parents[2] / "build/host-kernels"
 _STACK_BYTES = 1 << 15
 _stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
 
@@ -63,7 +64,9 @@ def _digest(text):
 
 @functools.cache
 def _cache():
-    folder = Path(__file__).parents[2] / "build/host-kernels" / _digest(f"{_HEADER}{HAS_NVRTC}")
+    folder = Path(os.environ.get("OUTBOARD_TEST_KERNELS", _DEFAULT_CACHE)) / _digest(
+        f"{_HEADER}{HAS_NVRTC}"
+    )
     if not (folder / "header.h.gch").exists():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "header.h").write_text(_HEADER)

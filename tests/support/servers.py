@@ -55,7 +55,8 @@ def running(device="cpu"):
     if device == "emulated":
         need(shutil.which("g++"), "g++")
         command = ["-m", "support.host_gpu"]
-        environment["PYTHONPATH"] = str(TESTS)
+        inherited = filter(None, [environment.get("PYTHONPATH")])
+        environment["PYTHONPATH"] = os.pathsep.join([str(TESTS), *inherited])
     with subprocess.Popen(
         [sys.executable, *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
     ) as process:

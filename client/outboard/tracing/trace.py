@@ -135,9 +135,11 @@ class Trace:
             self._specs.setdefault(name, spec)
 
     def _is_summed_up(self, name: str) -> bool:
-        """Whether a spec says all that rules may need: a scalar may be weak, a constant be read."""
+        """Whether a spec is all that rules may need: a scalar may be weak, and a shape be read."""
         spec = self._specs.get(name)
         if spec is None or not spec.shape:
+            return False
+        if spec.dtype.kind in "iu" and spec.nbytes <= 16 * limits.MAX_RANK:
             return False
         is_constant = self.graph.nodes[self._producers[name]].operator == "Constant"
         return not is_constant or spec.nbytes > _CHEAP_TO_SEND_BYTES

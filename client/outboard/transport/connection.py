@@ -45,7 +45,7 @@ class Connection:
         if token and wire.is_loopback(host):  # elsewhere it would travel unencrypted
             self._metadata += (("authorization", f"Bearer {token}"),)
         self._channel: grpc.Channel | None = None
-        self._stub: Any = None
+        self._stubs: dict[type, Any] = {}
         self._idle: list[StepStream] = []
         self._calls = 0
         self._is_closed = False
@@ -57,7 +57,7 @@ class Connection:
         return (*self._metadata, (wire.WORKSPACE_KEY, urllib.parse.quote(workspace, safe="")))
 
     @contextlib.contextmanager
-    def stub(self) -> Iterator[Any]:
+    def stub(self, kind: type = OutboardStub) -> Iterator[Any]:
         """Every use of gRPC happens inside this block."""
         with forking.lock:
             forking.require_usable()
@@ -65,8 +65,9 @@ class Connection:
                 raise errors.UnavailableError("the client has been closed")
             if self._channel is None:
                 self._channel = grpc.insecure_channel(f"dns:///{self.address}", self._options)
-                self._stub = OutboardStub(self._channel)
-            stub = self._stub
+            if kind not in self._stubs:
+                self._stubs[kind] = kind(self._channel)
+            stub = self._stubs[kind]
             self._calls += 1
         is_lost = False
         try:
@@ -135,7 +136,8 @@ class Connection:
             while self._idle:
                 self._idle.pop().close()
             self._channel.close()
-            self._channel = self._stub = None
+            self._channel, self._stubs = None, {}
+            forking.note_closed_channel()
 
     def _translate(self, failure: Any) -> errors.Error:
         code, details = failure.code(), failure.details() or ""

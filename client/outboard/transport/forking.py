@@ -1,8 +1,12 @@
 """Keeps gRPC usable after fork(), which it survives only while no channel is open."""
 
+import contextlib
+import math
 import os
 import threading
+import time
 import weakref
+from pathlib import Path
 from typing import Protocol
 
 from outboard.errors import UnavailableError
@@ -16,17 +20,26 @@ class ForkAware(Protocol):
         """In the child: let go of what only the parent may use or end."""
 
 
+_GRPC_THREADS = ("grpc", "event_engine", "lifeguard")
+_WIND_DOWN_SECONDS = 0.5  # waited in full only if the program has channels of its own
+
 # Held across a fork, and by whoever opens or closes a channel, so that the two never meet.
 lock = threading.RLock()
 
 _members: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _was_busy = False
+_last_close = -math.inf
 _is_broken = False
 
 
 def watch(member: ForkAware) -> None:
     with lock:
         _members.add(member)
+
+
+def note_closed_channel() -> None:
+    global _last_close
+    _last_close = time.monotonic()
 
 
 def is_broken() -> bool:
@@ -45,6 +58,20 @@ def _before() -> None:
     global _was_busy
     lock.acquire()
     _was_busy = _is_broken or False in [member.suspend() for member in list(_members)]
+    # gRPC winds down on threads of its own, and a child that copies their locks hangs. Look
+    # twice, since one thread may hand over to a new one while we are looking.
+    while not _was_busy and time.monotonic() < _last_close + _WIND_DOWN_SECONDS:
+        if not _grpc_has_threads() and not _grpc_has_threads():
+            break
+        time.sleep(0.001)
+
+
+def _grpc_has_threads() -> bool:
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # it has just ended
+            if name.read_text(errors="replace").startswith(_GRPC_THREADS):
+                return True
+    return False
 
 
 def _in_child() -> None:

@@ -29,19 +29,19 @@ class RemoteWorkspace:
     def __init__(self, connection: Connection, name: str, timeout: float | None) -> None:
         self.name = limits.check_workspace_name(name)
         self.timeout = timeout
-        self._connection = connection
-        self._metadata = connection.metadata(name)
+        self.connection = connection
+        self.metadata = connection.metadata(name)
 
     def is_same(self, other: "RemoteWorkspace") -> bool:
-        return (self._connection.address, self.name) == (other._connection.address, other.name)
+        return (self.connection.address, self.name) == (other.connection.address, other.name)
 
     def open(self) -> None:
-        with self._connection.stub() as stub:
-            stub.OpenWorkspace(pb.OpenWorkspaceRequest(), PROMPT_SECONDS, self._metadata)
+        with self.connection.stub() as stub:
+            stub.OpenWorkspace(pb.OpenWorkspaceRequest(), PROMPT_SECONDS, self.metadata)
 
     def delete(self) -> None:
-        with self._connection.stub() as stub:
-            stub.DeleteWorkspace(pb.DeleteWorkspaceRequest(), PROMPT_SECONDS, self._metadata)
+        with self.connection.stub() as stub:
+            stub.DeleteWorkspace(pb.DeleteWorkspaceRequest(), PROMPT_SECONDS, self.metadata)
 
     def feed(self, name: str, array: np.ndarray) -> None:
         header = pb.FeedRequest(name=limits.check_name(name, "blob"), spec=wire.encode_spec(array))
@@ -49,9 +49,9 @@ class RemoteWorkspace:
 
     def fetch(self, name: str) -> np.ndarray:
         request = pb.FetchRequest(name=limits.check_name(name, "blob"))
-        with self._connection.stub() as stub:
-            responses = stub.Fetch(request, self.timeout, self._metadata)
-            with _cancelled_after(responses):
+        with self.connection.stub() as stub:
+            responses = stub.Fetch(request, self.timeout, self.metadata)
+            with cancelled_after(responses):
                 header = next(responses, None)
                 if header is None:
                     raise ProtocolError("the server answered a fetch with nothing")
@@ -60,15 +60,15 @@ class RemoteWorkspace:
         return array
 
     def blobs(self) -> dict[str, wire.TensorSpec]:
-        with self._connection.stub() as stub:
-            pages = list(stub.ListBlobs(pb.ListBlobsRequest(), PROMPT_SECONDS, self._metadata))
+        with self.connection.stub() as stub:
+            pages = list(stub.ListBlobs(pb.ListBlobsRequest(), PROMPT_SECONDS, self.metadata))
         specs = {name: wire.decode_spec(spec) for p in pages for name, spec in p.blobs.items()}
         return dict(sorted(specs.items()))
 
     def delete_blob(self, name: str) -> None:
         request = pb.DeleteBlobRequest(name=limits.check_name(name, "blob"))
-        with self._connection.stub() as stub:
-            stub.DeleteBlob(request, self.timeout, self._metadata)
+        with self.connection.stub() as stub:
+            stub.DeleteBlob(request, self.timeout, self.metadata)
 
     def register(self, graph: EncodedGraph) -> str:
         return self._upload_graph("RegisterGraph", graph, []).handle
@@ -80,11 +80,12 @@ class RemoteWorkspace:
         return [wire.decode_spec(spec) for spec in outputs]
 
     def steps(self) -> contextlib.AbstractContextManager[StepStream]:
-        return self._connection.steps(self.name)
+        return self.connection.steps(self.name)
 
-    def run(self, handle: str, feeds: Sequence[np.ndarray], timeout: float | None) -> Answer:
+    def run(self, handle: str, feeds: Sequence[np.ndarray], **fields: Any) -> Answer:
+        """One step. `fields` are RunRequest.Step's."""
         with self.steps() as stream:
-            stream.send(handle, feeds, timeout)
+            stream.send(handle, feeds, **{"timeout": self.timeout} | fields)
             return stream.receive()
 
     def _upload_graph(self, call: str, graph: EncodedGraph, inputs: Sequence[wire.HasSpec]) -> Any:
@@ -104,14 +105,14 @@ class RemoteWorkspace:
             for chunk in chunks:
                 yield type(header)(data=chunk)
 
-        with self._connection.stub() as stub:
-            pending = getattr(stub, call).future(requests(), self.timeout, self._metadata)
-            with _cancelled_after(pending):
+        with self.connection.stub() as stub:
+            pending = getattr(stub, call).future(requests(), self.timeout, self.metadata)
+            with cancelled_after(pending):
                 return pending.result()
 
 
 @contextlib.contextmanager
-def _cancelled_after(call: Any) -> Iterator[None]:
+def cancelled_after(call: Any) -> Iterator[None]:
     """Ctrl-C must stop a transfer, not leave it running. A finished call ignores this."""
     try:
         yield

@@ -31,20 +31,9 @@ class StepStream:
     def is_reusable(self) -> bool:
         return not self._unanswered and self._call.is_active()
 
-    def send(
-        self,
-        handle: str,
-        feeds: Sequence[np.ndarray],
-        timeout: float | None,
-        after_success: bool = False,
-    ) -> None:
-        """The feeds are read as they are sent, so they must not change until the answer."""
-        step = RunRequest.Step(
-            handle=handle,
-            feeds=map(wire.encode_spec, feeds),
-            timeout=timeout,
-            after_success=after_success,
-        )
+    def send(self, handle: str, feeds: Sequence[np.ndarray], **fields: Any) -> None:
+        """`fields` are RunRequest.Step's. The feeds must not change until the answer comes."""
+        step = RunRequest.Step(handle=handle, feeds=map(wire.encode_spec, feeds), **fields)
         self._unanswered.append(None)
         self._outbox.put(_requests(step, feeds))
 

@@ -46,7 +46,7 @@ class TensorSpec(_message.Message):
     def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("inputs", "nodes", "outputs", "assumed_blobs", "tf32")
+    __slots__ = ("inputs", "nodes", "outputs", "assumed_blobs", "tf32", "may_change_dtypes", "device")
     class AssumedBlobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,12 +59,16 @@ class Graph(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ASSUMED_BLOBS_FIELD_NUMBER: _ClassVar[int]
     TF32_FIELD_NUMBER: _ClassVar[int]
+    MAY_CHANGE_DTYPES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     assumed_blobs: _containers.MessageMap[str, TensorSpec]
     tf32: bool
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., assumed_blobs: _Optional[_Mapping[str, TensorSpec]] = ..., tf32: bool = ...) -> None: ...
+    may_change_dtypes: bool
+    device: str
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., assumed_blobs: _Optional[_Mapping[str, TensorSpec]] = ..., tf32: bool = ..., may_change_dtypes: bool = ..., device: _Optional[str] = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("name", "weak")
@@ -75,7 +79,7 @@ class Input(_message.Message):
     def __init__(self, name: _Optional[str] = ..., weak: bool = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("domain", "operator", "inputs", "outputs", "attributes", "source")
+    __slots__ = ("domain", "operator", "inputs", "outputs", "attributes", "source", "autocast")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,13 +93,15 @@ class Node(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    AUTOCAST_FIELD_NUMBER: _ClassVar[int]
     domain: str
     operator: str
     inputs: _containers.RepeatedScalarFieldContainer[str]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     attributes: _containers.MessageMap[str, Attribute]
     source: str
-    def __init__(self, domain: _Optional[str] = ..., operator: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., source: _Optional[str] = ...) -> None: ...
+    autocast: Dtype
+    def __init__(self, domain: _Optional[str] = ..., operator: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., source: _Optional[str] = ..., autocast: _Optional[_Union[Dtype, str]] = ...) -> None: ...
 
 class Attribute(_message.Message):
     __slots__ = ("integer", "real", "text", "integers", "reals", "texts", "constant", "graph")

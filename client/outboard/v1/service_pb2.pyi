@@ -55,16 +55,18 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ServerInfo(_message.Message):
-    __slots__ = ("protocol", "version", "device", "device_description")
+    __slots__ = ("protocol", "version", "device", "device_description", "devices")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     device: str
     device_description: str
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., device: _Optional[str] = ..., device_description: _Optional[str] = ...) -> None: ...
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., device: _Optional[str] = ..., device_description: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListOperatorsRequest(_message.Message):
     __slots__ = ()
@@ -195,16 +197,20 @@ class DescribeGraphResponse(_message.Message):
 class RunRequest(_message.Message):
     __slots__ = ("step", "cancel", "data")
     class Step(_message.Message):
-        __slots__ = ("handle", "feeds", "timeout", "after_success")
+        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats")
         HANDLE_FIELD_NUMBER: _ClassVar[int]
         FEEDS_FIELD_NUMBER: _ClassVar[int]
         TIMEOUT_FIELD_NUMBER: _ClassVar[int]
         AFTER_SUCCESS_FIELD_NUMBER: _ClassVar[int]
+        OWNER_FIELD_NUMBER: _ClassVar[int]
+        REPEATS_FIELD_NUMBER: _ClassVar[int]
         handle: str
         feeds: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
         timeout: float
         after_success: bool
-        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ...) -> None: ...
+        owner: str
+        repeats: int
+        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]

@@ -16,13 +16,13 @@ from outboard.errors import (
     suggestion,
 )
 from outboard_kernels.backend import Buffer
-from outboard_kernels.dtypes import FLOAT64
+from outboard_kernels.dtypes import FLOAT64, UINT64
 from outboard_kernels.program import Spec
 from outboard_server import primitives as p
 from outboard_server.compiler.stretches import Cutter
 from outboard_server.graph.model import Function, Graph, Node
 from outboard_server.graph.origins import locate
-from outboard_server.primitives import Place, Value
+from outboard_server.primitives import Key, Place, Stream, Value
 
 # A gradient needs every trip of a loop, and each operator applied takes host memory.
 MAX_DIFFERENTIATED_OPERATORS = 1_000_000
@@ -43,59 +43,91 @@ class Scope:
         checkpoint: Callable[[], None],
     ) -> None:
         self.origin = ""
+        self.autocast: np.dtype | None = None
+        self._stream: Stream | None = None
         self._function = function
         self._blobs = blobs
         self._cutter = cutter
         self._checkpoint = checkpoint
-        self._values: dict[str, Value] = {}
-        self._assigned_blobs: dict[str, None] = {}
+        self._frames: list[dict[str, Value]] = []  # local names
+        self._state: dict[Key, Value] = {}  # blobs and streams
+        self._changed: dict[Key, None] = {}
         self._applied = 0
 
-    def lower(self, feeds: Sequence[Spec]) -> tuple[list[Value], dict[str, Value]]:
-        """The function's outputs, and the last value of each blob that it assigns."""
-        graph = self._function.graph
+    def lower(self, feeds: Sequence[Spec]) -> tuple[list[Value], dict[Key, Value]]:
+        """The function's outputs, and the last value of each blob and stream that it changes."""
         token = p.current_trace.set(self)
         try:
-            self._bind(graph, self._feeds(feeds))
-            last_readers = self._last_readers()
-            for position, node in enumerate(graph.nodes):
-                self._apply(node)
-                for name in last_readers.get(position, ()):
-                    self._values.pop(name, None)
-            outputs = [p.strong(self[name]) for name in graph.outputs]
-            return outputs, {name[1:]: self[name] for name in self._assigned_blobs}
+            outputs = self.call_privately(self._function.graph, self._feeds(feeds))
+            changes = {key: self._state[key] for key in self._changed}
+            return [p.strong(output) for output in outputs], changes
         finally:
             p.current_trace.reset(token)
 
+    def call_privately(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        """Lower a graph that has local names of its own, and shares only the blobs."""
+        names: dict[str, Value] = {}
+        self._frames.append(names)
+        self._bind(graph, arguments)
+        # Forget what nothing will read, so that no stretch keeps it. A gradient may need it all.
+        last_readers = {} if self._function.differentiates else graph.last_readers
+        for position, node in enumerate(graph.nodes):
+            self._apply(node)
+            for name in last_readers.get(position, ()):
+                names.pop(name, None)
+        outputs = [self[name] for name in graph.outputs]
+        self._frames.pop()
+        return outputs
+
     def call(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-        """Lower a subgraph in place."""
+        """Lower a graph that shares the names around it."""
         self._bind(graph, arguments)
         for node in graph.nodes:
             self._apply(node)
         return [self[name] for name in graph.outputs]
 
     def read(self, value: Value) -> np.ndarray:
-        return self._cutter.read(value, self._values.values())
+        return self._cutter.read(value, self._named())
 
     def settle(self, *values: Value) -> None:
         """Run all that is pending. A loop does so each trip, so that its trips share one plan."""
         self._checkpoint()
-        self._cutter.settle([*values, *self._values.values()])
+        self._cutter.settle([*values, *self._named()])
+
+    def next_draw(self) -> Value:
+        stream = self._stream
+        assert stream is not None, f"{self.origin} is not declared random"
+        if stream not in self._state:
+            self._state[stream] = _input(Spec(UINT64, (4,)), Place(stream))
+        draw = self._state[stream]
+        self.set_stream(stream, draw + p.constant([0, 0, 1, 0], UINT64))
+        return draw
+
+    def set_stream(self, stream: Stream, next_draw: Value) -> None:
+        self._state[stream], self._changed[stream] = next_draw, None
 
     def __getitem__(self, name: str) -> Value:
-        if name not in self._values:
-            if not name.startswith(wire.BLOB_PREFIX):
-                raise GraphError(f"nothing has assigned {quoted(name)} on the path taken")
-            self._values[name] = self._load(name.removeprefix(wire.BLOB_PREFIX))
-        return self._values[name]
+        blob = name.removeprefix(wire.BLOB_PREFIX)
+        if blob != name:
+            if blob not in self._state:
+                self._state[blob] = self._load(blob)
+            return self._state[blob]
+        if name not in self._frames[-1]:
+            raise GraphError(f"nothing has assigned {quoted(name)} on the path taken")
+        return self._frames[-1][name]
 
     def __setitem__(self, name: str, value: Value) -> None:
-        if name.startswith(wire.BLOB_PREFIX):
-            value = p.strong(value)
-            self._assigned_blobs[name] = None
+        blob = name.removeprefix(wire.BLOB_PREFIX)
+        if blob != name:
+            self._state[blob] = value = p.strong(value)
+            self._changed[blob] = None
+        else:
+            self._frames[-1][name] = value
         if not name.startswith(wire.UNNAMED_PREFIX):
             value.label = _label(name)
-        self._values[name] = value
+
+    def _named(self) -> list[Value]:
+        return [*self._state.values(), *(v for names in self._frames for v in names.values())]
 
     def _load(self, blob: str) -> Value:
         buffer = self._blobs.get(blob)
@@ -125,7 +157,10 @@ class Scope:
     def _apply(self, node: Node) -> None:
         self._checkpoint()
         self._applied += 1
-        outer, self.origin = self.origin, node.origin
+        outer = self.origin, self.autocast, self._stream
+        self.origin, self._stream = node.origin, node.stream
+        if node.autocast is not None:
+            self.autocast = node.autocast
         try:
             if self._function.differentiates and self._applied > MAX_DIFFERENTIATED_OPERATORS:
                 raise LimitError(
@@ -141,28 +176,12 @@ class Scope:
             # Each assignment is a value of its own, so that a gradient request can name it.
             is_shared = len(results) > 1 or node.subgraphs
             for name, value in zip(node.outputs, results, strict=False):
+                is_distinct = node.operator.aliases or (value.serial > start and not is_shared)
                 if name:
-                    self[name] = p.copy(value) if is_shared or value.serial < start else value
+                    self[name] = value if is_distinct else p.copy(value)
         except Error as error:
             raise locate(error, node.origin) from None
-        self.origin = outer
-
-    def _last_readers(self) -> dict[int, list[str]]:
-        """The local names that nothing reads after each node, so that no stretch keeps them."""
-        graph = self._function.graph
-        if self._function.differentiates:  # the backward pass may need any of them
-            return {}
-        last = {
-            name: position
-            for position, node in enumerate(graph.nodes)
-            for name in (*node.names_read(), *node.outputs)
-        }
-        outputs = set(graph.outputs)
-        names: dict[int, list[str]] = {}
-        for name, position in last.items():
-            if name not in outputs and not name.startswith(wire.BLOB_PREFIX):
-                names.setdefault(position, []).append(name)
-        return names
+        self.origin, self.autocast, self._stream = outer
 
 
 def _input(spec: Spec, place: Place) -> Value:

@@ -10,15 +10,15 @@ import numpy as np
 from outboard_kernels.program import Program
 from outboard_server.compiler.simplify import build_program, needed_for
 from outboard_server.graph.model import Function
-from outboard_server.primitives import ALIASES, Place, Value
+from outboard_server.primitives import ALIASES, Key, Place, Value
 
 
 class Stretch(NamedTuple):
-    """A program and its wiring. A key is a register's number, or the name of a blob."""
+    """A program and its wiring."""
 
     program: Program
-    arguments: tuple[int | str, ...]
-    stores: tuple[int | str, ...]
+    arguments: tuple[Key, ...]
+    stores: tuple[Key, ...]
     released: tuple[int, ...]  # registers that neither it nor any later stretch needs
     origins: tuple[str, ...] | None = None  # of the stores; only the last stretch has them
 
@@ -56,10 +56,10 @@ class Cutter:
         if pending:
             self._cut(pending, [])
 
-    def finish(self, outputs: Sequence[Value], blobs: Mapping[str, Value]) -> list[np.ndarray]:
-        """Run the last stretch, which alone writes to blobs."""
-        stretch = self._stretch(list(blobs.values()), tuple(blobs), outputs)
-        return self._run(stretch._replace(origins=tuple(v.origin for v in blobs.values())))
+    def finish(self, outputs: Sequence[Value], changes: Mapping[Key, Value]) -> list[np.ndarray]:
+        """Run the last stretch, which alone writes to blobs and streams."""
+        stretch = self._stretch(list(changes.values()), tuple(changes), outputs)
+        return self._run(stretch._replace(origins=tuple(v.origin for v in changes.values())))
 
     def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
         bases = {value: _base(value) for value in kept}
@@ -76,7 +76,7 @@ class Cutter:
         return fetches
 
     def _stretch(
-        self, stored: Sequence[Value], keys: tuple[int | str, ...], fetched: Sequence[Value]
+        self, stored: Sequence[Value], keys: tuple[Key, ...], fetched: Sequence[Value]
     ) -> Stretch:
         program, places = build_program(stored, fetched, self._function.tf32)
         released = tuple(self._released.pop() for _ in range(len(self._released)))

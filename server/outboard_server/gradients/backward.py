@@ -32,7 +32,8 @@ def gradients(
         accumulate(target, p.full(target.shape, 1 if seed is None else seed, target.dtype))
 
     trace = current_trace.get()
-    request = trace.origin
+    request = trace.origin, trace.autocast
+    trace.autocast = None  # each product's gradient has the precision that the product had
     for value in reversed(path):
         if value not in sums or not any(operand in path for operand in value.operands):
             continue
@@ -42,7 +43,7 @@ def gradients(
         for operand, partial in zip(value.operands, partials, strict=False):
             if partial is not None and operand in path:
                 accumulate(operand, partial)
-    trace.origin = request
+    trace.origin, trace.autocast = request
     return [sums[source] if source in sums else p.zeros_like(source) for source in sources]
 
 

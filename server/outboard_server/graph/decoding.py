@@ -1,6 +1,7 @@
 """Turns an uploaded graph into a `Function`, refusing all that is wrong whatever the inputs."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from google.protobuf.message import DecodeError
 from outboard import limits, wire
 from outboard.errors import Error, GraphError, LimitError, quoted, suggestion
 from outboard.v1 import graph_pb2
+from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import Spec
 from outboard_server.graph.model import Function, Graph, Input, Node
 from outboard_server.graph.origins import describe_origin, locate
 from outboard_server.operators import find_operator
+from outboard_server.primitives import Stream
 
 _BYTES_PER_NODE = 600  # of Python objects
 
@@ -38,6 +41,8 @@ def decode_function(serialized: bytes, constants: Sequence[np.ndarray]) -> Funct
             name: Spec(*wire.decode_spec(spec)) for name, spec in message.assumed_blobs.items()
         },
         tf32=message.tf32,
+        may_change_dtypes=message.may_change_dtypes,
+        device=message.device,
         blobs_read=tuple(decoder.blobs_read),
         differentiates=decoder.differentiates,
         nbytes=len(serialized) + _BYTES_PER_NODE * decoder.nodes + sum(c.nbytes for c in constants),
@@ -50,6 +55,7 @@ class _Decoder:
         self.differentiates = False
         self.blobs_read: dict[str, None] = {}
         self._constants = constants
+        self._seeds: Counter[int] = Counter()
         self._assigned: set[str] = set()  # on some path
         self._surely_assigned: set[str] = set()
 
@@ -83,13 +89,25 @@ class _Decoder:
                 name: self._attribute(name, message.attributes[name], depth)
                 for name in sorted(message.attributes)
             }
+            stream = self._stream(given.pop("seed", None)) if operator.is_random else None
             attributes = operator.check_attributes(given)
+            autocast = wire.decode_dtype(message.autocast) if message.autocast else None
+            if autocast is not None and autocast not in HALVES:
+                raise GraphError(f"autocast takes float16 or bfloat16, not {autocast}")
             for name in filter(None, outputs):
                 self._assign(name, depth)
         except Error as error:
             raise locate(error, origin) from None
         self.differentiates |= operator.differentiates
-        return Node(operator, inputs, outputs, attributes, origin)
+        return Node(operator, inputs, outputs, attributes, origin, stream, autocast)
+
+    def _stream(self, seed: object) -> Stream:
+        if seed is None:
+            return Stream()
+        if not isinstance(seed, int):
+            raise GraphError("the seed must be an integer")
+        self._seeds[seed] += 1
+        return Stream(seed, self._seeds[seed])
 
     def _attribute(self, name: str, message: graph_pb2.Attribute, depth: int) -> Any:
         match kind := message.WhichOneof("value"):

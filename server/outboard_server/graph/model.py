@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from outboard_kernels.program import Spec
+from outboard_server.primitives import Stream
 
 if TYPE_CHECKING:
     from outboard_server.operators.registry import Operator
@@ -23,6 +27,8 @@ class Node(NamedTuple):
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     origin: str  # "MatMul at train.py:14"
+    stream: Stream | None = None  # that it draws on, if it is random
+    autocast: np.dtype | None = None
 
     @property
     def subgraphs(self) -> list[Graph]:
@@ -43,6 +49,19 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
 
+    @functools.cached_property
+    def last_readers(self) -> dict[int, list[str]]:
+        """By a node's position, the names that neither a later node nor an output needs."""
+        last = {
+            name: position
+            for position, node in enumerate(self.nodes)
+            for name in (*node.names_read(), *node.outputs)
+        }
+        names: dict[int, list[str]] = {}
+        for name in last.keys() - set(self.outputs):
+            names.setdefault(last[name], []).append(name)
+        return names
+
 
 @dataclass(frozen=True, eq=False)
 class Function:
@@ -52,6 +71,8 @@ class Function:
     graph: Graph
     assumed_blobs: Mapping[str, Spec]
     tf32: bool
+    may_change_dtypes: bool
+    device: str  # or "" for the workspace's own
     blobs_read: tuple[str, ...]  # those whose stored value a run may need
     differentiates: bool
     nbytes: int  # roughly what it takes in memory

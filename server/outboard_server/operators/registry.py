@@ -31,16 +31,28 @@ _Lower = TypeVar("_Lower", bound=Callable[..., Value | Sequence[Value]])
 _SUPPLIED = ("output_count", "scope")
 _TYPE_NAMES = {Ints: "ints", Floats: "floats", Texts: "strs", np.ndarray: "tensor", Graph: "graph"}
 _operators: dict[str, dict[str, "Operator"]] = {}
+_tolerated: set[tuple[str, str]] = set()
 
 
 class Operator:
     def __init__(
-        self, domain: str, name: str, lower: Callable[..., Any], doc: str, differentiates: bool
+        self,
+        domain: str,
+        name: str,
+        lower: Callable[..., Any],
+        *,
+        doc: str = "",
+        differentiates: bool = False,
+        random: bool = False,
+        aliases: bool = False,
     ) -> None:
+        """`doc` stands in for a docstring. A `random` operator may call `next_draw`."""
         self.domain = domain
         self.name = name
-        self.documentation = doc
+        self.documentation = doc or inspect.getdoc(lower) or ""
         self.differentiates = differentiates
+        self.is_random = random
+        self.aliases = aliases  # its results are its inputs themselves, not distinct copies
         self._lower = lower
         parameters = inspect.signature(lower).parameters
         self._inputs = [p for p in parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -65,6 +77,8 @@ class Operator:
             + ("" if p.default is p.empty else f" = {p.default!r}")
             for name, p in self._attributes.items()
         ]
+        if self.is_random:
+            attributes.append("seed: int = None")
         return f"({'; '.join(', '.join(part) for part in (inputs, attributes) if part)})"
 
     def check_inputs(self, names: Sequence[str]) -> None:
@@ -81,6 +95,8 @@ class Operator:
         checked = {}
         for name, value in given.items():
             if name not in self._attributes:
+                if (self.domain, name) in _tolerated:
+                    continue
                 hint = suggestion(name, self._attributes)
                 raise GraphError(f"has no attribute {quoted(name)}{hint}")
             annotation = self._attributes[name].annotation
@@ -103,20 +119,22 @@ class Operator:
         return [result] if isinstance(result, Value) else result
 
 
-def operator(
-    domain: str, *names: str, doc: str = "", differentiates: bool = False
-) -> Callable[[_Lower], _Lower]:
-    """Register a lowering under one or more names. `doc` stands in for its docstring."""
+def operator(domain: str, *names: str, **options: Any) -> Callable[[_Lower], _Lower]:
+    """Register a lowering under one or more names. The options are those of `Operator`."""
 
     def register(lower: _Lower) -> _Lower:
-        documentation = doc or inspect.getdoc(lower) or ""
         catalogue = _operators.setdefault(domain, {})
         for name in names:
             assert name not in catalogue, f"{domain}.{name} is defined twice"
-            catalogue[name] = Operator(domain, name, lower, documentation, differentiates)
+            catalogue[name] = Operator(domain, name, lower, **options)
         return lower
 
     return register
+
+
+def tolerate(domain: str, *names: str) -> None:
+    """Let a domain's operators ignore these attributes, which cannot change their results."""
+    _tolerated.update((domain, name) for name in names)
 
 
 def find_operator(domain: str, name: str) -> Operator:

@@ -7,6 +7,7 @@ from outboard_server.primitives.elementwise import *  # noqa: F403
 from outboard_server.primitives.gathering import *  # noqa: F403
 from outboard_server.primitives.linear import *  # noqa: F403
 from outboard_server.primitives.promotion import *  # noqa: F403
+from outboard_server.primitives.random import *  # noqa: F403
 from outboard_server.primitives.reductions import *  # noqa: F403
 from outboard_server.primitives.shapes import *  # noqa: F403
 from outboard_server.primitives.value import *  # noqa: F403

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from outboard.errors import InvalidArgumentError, ShapeError
-from outboard_kernels.dtypes import FLOATS
+from outboard_kernels.dtypes import FLOAT32, FLOATS
 from outboard_kernels.program import Convolution, Shape, Spec
 from outboard_server.primitives.promotion import broadcast_shapes, promote, require_dtype
 from outboard_server.primitives.shapes import broadcast_to, expand_dims, full, pad, squeeze
-from outboard_server.primitives.value import Value, checked_spec, emit
+from outboard_server.primitives.value import Value, checked_spec, current_trace, emit
 
 Padding = Sequence[tuple[int, int]]
 
@@ -30,9 +32,19 @@ def matmul(a: Value, b: Value) -> Value:
     if b.ndim == 2 and a.ndim > 2:  # one tall product, so the gradient of b needs no batch either
         rows = a.reshape(math.prod(a.shape[:-1]), inner)
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[-1])
-    a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in promote(a, b))
+    dtype, operands = _multiplicands(a, b)
+    a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in operands)
     spec = checked_spec(a.dtype, (*batch, a.shape[-2], b.shape[-1]))
-    return emit("matmul", (a, b), spec) if inner else full(spec.shape, 0, spec.dtype)
+    return emit("matmul", (a, b), spec).astype(dtype) if inner else full(spec.shape, 0, dtype)
+
+
+def _multiplicands(a: Value, b: Value) -> tuple[np.dtype, list[Value]]:
+    """A product's dtype, and its operands in the dtype that it is computed from."""
+    operands = promote(a, b)
+    dtype, rounded = operands[0].dtype, current_trace.get().autocast
+    if dtype == FLOAT32 and rounded is not None:
+        operands = [operand.astype(rounded) for operand in operands]
+    return dtype, operands
 
 
 def check_window(rank: int, **settings: Sequence[int]) -> None:
@@ -96,17 +108,17 @@ def conv(
     space = tuple(n + sum(widths) for n, widths in zip(x.shape[2:], padding, strict=True))
     checked_spec(x.dtype, (*x.shape[:2], *space))
     positions = _positions(x, space, weight.shape[2:], strides, dilations)
-    x, weight = promote(x, weight)
+    dtype, (x, weight) = _multiplicands(x, weight)
     require_dtype(x, FLOATS, "floats")
     spec = checked_spec(x.dtype, (x.shape[0], weight.shape[0], *positions))
     if x.size == 0 or weight.size == 0:
-        return full(spec.shape, 0, spec.dtype)
+        return full(spec.shape, 0, dtype)
     # cuDNN pads both sides alike, so the excess on either is added here.
     shared = tuple(map(min, padding))
     x = pad(x, [(max(0, before - after), max(0, after - before)) for before, after in padding])
     strides, dilations = _capped(strides, space), _capped(dilations, space)
     geometry = Convolution(x.shape, weight.shape, spec.shape, strides, shared, dilations)
-    return convolve("conv", x, weight, geometry)
+    return convolve("conv", x, weight, geometry).astype(dtype)
 
 
 def convolve(primitive: str, a: Value, b: Value, geometry: Convolution) -> Value:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from outboard.errors import InvalidArgumentError, ShapeError
-from outboard_kernels.dtypes import INT64, UINT64
+from outboard_kernels.dtypes import INT64
 from outboard_kernels.program import Shape, Spec
 from outboard_server.primitives.promotion import as_value, broadcast_shapes, cast, convert, promote
 from outboard_server.primitives.value import Operand, Value, checked_spec, emit
@@ -47,11 +47,6 @@ def iota(length: int, dtype: np.dtype = INT64) -> Value:
     counted = dtype if dtype.kind in "iu" else INT64
     spec = checked_spec(counted, (length,))
     return cast(emit("iota", (), spec, length=spec.size, dtype=counted), dtype)
-
-
-def random_bits(stream: Value, count: int) -> Value:
-    """Random words, from a uint64[4] of a key and a draw's number. The same on every device."""
-    return emit("random_bits", (stream,), checked_spec(UINT64, (count,)), count=count)
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:

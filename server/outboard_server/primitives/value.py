@@ -6,7 +6,7 @@ import itertools
 import math
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -26,18 +26,32 @@ class Trace(Protocol):
     """The lowering in progress, as far as values need it."""
 
     origin: str  # of the operator that is being lowered
+    autocast: np.dtype | None  # what its float32 products round their operands to
 
     def read(self, value: Value) -> np.ndarray: ...
 
+    def next_draw(self) -> Value: ...
+
 
 current_trace: ContextVar[Trace] = ContextVar("current_trace")
+
+
+class Stream(NamedTuple):
+    """Names a random stream: the workspace's own, or that of a seeded operator."""
+
+    seed: int | None = None
+    occurrence: int = 0  # among a graph's operators with this seed
+
+
+# A register's number, a blob's name, or a stream.
+Key: TypeAlias = int | str | Stream
 
 
 @dataclass(frozen=True, eq=False)
 class Place:
     """Where a run holds a value's contents."""
 
-    key: int | str  # a register's number, or a blob's name
+    key: Key
     on_host: bool = False
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from cachetools import LRUCache
 
-from outboard.errors import DeviceError
+from outboard.errors import DeviceError, quoted
 from outboard_kernels.backend import Backend, Executable
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Program
@@ -49,6 +49,23 @@ class Device:
     def remember(self, route: Hashable, compiled: Compiled) -> None:
         with self._lock:
             self._by_route[route] = compiled
+
+
+class Devices:
+    """A server's default device and, if that is a GPU, the CPU beside it."""
+
+    def __init__(self, default: Device) -> None:
+        self.default = default
+        self._by_name = {"cpu": Device(CpuBackend()), default.backend.name: default}
+
+    def names(self) -> list[str]:
+        return list(self._by_name)
+
+    def named(self, name: str) -> Device:
+        """The empty name is the default's."""
+        if name and name not in self._by_name:
+            raise DeviceError(f"the server has no {quoted(name)}, only {', '.join(self._by_name)}")
+        return self._by_name.get(name, self.default)
 
 
 def _weight(compiled: Compiled) -> int:

@@ -5,17 +5,19 @@ is deterministic, so the route decides the next stretch.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from outboard.errors import BY_REASON, DataDependentError, DtypeError, quoted
-from outboard_kernels.backend import Buffer, GuardFailed
+from outboard_kernels.backend import Backend, Buffer, GuardFailed
 from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import Scope
 from outboard_server.compiler.stretches import Cutter, Stretch
 from outboard_server.graph.model import Function
+from outboard_server.primitives import Key
 from outboard_server.runtime.device import Compiled, Device
+from outboard_server.runtime.state import State
 
 # Past these, as in a long loop, a run goes on by lowering, though still with cached executables.
 _MAX_ROUTE_STRETCHES = 64
@@ -28,23 +30,25 @@ class Run:
     def __init__(
         self,
         device: Device,
-        blobs: dict[str, Buffer],
+        state: State,
         function: Function,
         feeds: Sequence[np.ndarray],
+        owner: str,
         checkpoint: Callable[[], None],
     ) -> None:
         self._device = device
-        self._blobs = blobs
+        self._state = state
         self._function = function
         self._feeds = feeds
+        self._owner = owner
         self._checkpoint = checkpoint
         self._feed_specs = [Spec(feed.dtype, feed.shape) for feed in feeds]
-        self._registers: dict[int | str, Buffer | np.ndarray] = {}
+        self._at_hand: dict[Key, Any] = {}  # registers, and what has been brought from the state
         self._route: Route | None = None
 
     def execute(self) -> list[np.ndarray]:
         """Commit the function's assignments, and give its outputs."""
-        found = (self._blobs.get(name) for name in self._function.blobs_read)
+        found = map(self._state.blobs.get, self._function.blobs_read)
         signature = (self._function.handle, *self._feed_specs, *(b and b.spec for b in found))
 
         self._start(signature)
@@ -56,11 +60,11 @@ class Run:
         # Off the known routes. Only a last stretch changes anything, so simply start again.
         self._start(signature)
         cutter = Cutter(self._function, self._compile_and_advance)
-        scope = Scope(self._function, self._blobs, cutter, self._checkpoint)
+        scope = Scope(self._function, self._state.blobs, cutter, self._checkpoint)
         return cutter.finish(*scope.lower(self._feed_specs))
 
     def _start(self, signature: Hashable) -> None:
-        self._registers = dict(enumerate(self._feeds))
+        self._at_hand = dict(enumerate(self._feeds))
         self._route = (signature,)
 
     def _compile_and_advance(self, stretch: Stretch) -> list[np.ndarray]:
@@ -72,16 +76,9 @@ class Run:
     def _advance(self, compiled: Compiled) -> list[np.ndarray]:
         stretch, executable = compiled
         for register in stretch.released:
-            del self._registers[register]
-        arguments = [
-            self._blobs[key] if isinstance(key, str) else self._registers[key]
-            for key in stretch.arguments
-        ]
-        replaced = [
-            self._blobs.get(key) if isinstance(key, str) else None for key in stretch.stores
-        ]
-        if stretch.is_last:
-            _require_same_dtypes(stretch, replaced)
+            del self._at_hand[register]
+        arguments = [self._argument(key) for key in stretch.arguments]
+        replaced = self._replaced(stretch)
         try:
             stores, fetches = executable.run(arguments, replaced, self._checkpoint)
         except GuardFailed as failure:
@@ -89,27 +86,47 @@ class Run:
             cause = guard.param("message").replace("{}", str(failure.element), 1)
             raise BY_REASON[guard.param("reason")](f"{guard.origin}: {cause}") from None
         if stretch.is_last:
-            self._blobs.update(zip(map(str, stretch.stores), stores, strict=True))
+            stores = [_moved(new, self._device.backend, self._state.home) for new in stores]
+            changes: dict[Any, Buffer] = dict(zip(stretch.stores, stores, strict=True))
+            self._state.commit(changes, self._owner)
         else:
-            self._registers.update(zip(stretch.stores, stores, strict=True))
+            self._at_hand.update(zip(stretch.stores, stores, strict=True))
             self._route = _extended(self._route, fetches)
         return fetches
 
+    def _argument(self, key: Key) -> Buffer | np.ndarray:
+        if key not in self._at_hand:
+            stored = self._stored(key)
+            assert stored, "lowering, or the signature, has seen that it exists"
+            self._at_hand[key] = _moved(stored, self._state.home, self._device.backend)
+        return self._at_hand[key]
+
+    def _stored(self, key: Key) -> Buffer | None:
+        return None if isinstance(key, int) else self._state.get(key, self._owner)
+
+    def _replaced(self, stretch: Stretch) -> list[Buffer | None]:
+        """The buffers whose memory the stretch's stores may take over."""
+        old = [self._stored(key) for key in stretch.stores]
+        if not self._function.may_change_dtypes:
+            _require_same_dtypes(stretch, old)
+        return old if self._device.backend is self._state.home else [None] * len(old)
+
 
 def describe(
-    blobs: dict[str, Buffer],
-    function: Function,
-    feeds: Sequence[Spec],
-    checkpoint: Callable[[], None],
+    state: State, function: Function, feeds: Sequence[Spec], checkpoint: Callable[[], None]
 ) -> list[Spec]:
     """The specs of a function's outputs, if lowering alone can tell them."""
 
     def refuse(stretch: Stretch) -> NoReturn:
         raise DataDependentError("its shape depends on data, so it is not known while tracing")
 
-    scope = Scope(function, blobs, Cutter(function, refuse), checkpoint)
+    scope = Scope(function, state.blobs, Cutter(function, refuse), checkpoint)
     outputs, _ = scope.lower(feeds)
     return [output.spec for output in outputs]
+
+
+def _moved(buffer: Buffer, source: Backend, target: Backend) -> Buffer:
+    return buffer if source is target else target.upload(source.download(buffer))
 
 
 def _extended(route: Route | None, fetches: list[np.ndarray]) -> Route | None:

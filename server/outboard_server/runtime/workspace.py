@@ -1,7 +1,7 @@
 """Workspaces: named blobs on a device, and the graphs registered to run on them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from cachetools import LRUCache
@@ -11,9 +11,11 @@ from outboard_kernels.backend import Buffer
 from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import missing_blob
 from outboard_server.graph.model import Function
+from outboard_server.models.model import Model
 from outboard_server.runtime import run
-from outboard_server.runtime.device import Device
+from outboard_server.runtime.device import Device, Devices
 from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.state import State
 
 _FUNCTION_BYTES = 256 << 20
 
@@ -21,11 +23,13 @@ _FUNCTION_BYTES = 256 << 20
 class Workspace:
     """The caller keeps `feed`, `fetch`, `delete` and `run` to one at a time."""
 
-    def __init__(self, name: str, device: Device) -> None:
+    def __init__(self, name: str, devices: Devices) -> None:
         self.name = name
         self.is_deleted = False
-        self._device = device
-        self._blobs: dict[str, Buffer] = {}
+        self.models: dict[str, Model] = {}
+        self._devices = devices
+        self._state = State(devices.default.backend)
+        self._blobs = self._state.blobs
         self._functions_lock = threading.Lock()
         self._functions: LRUCache[str, Function] = LRUCache(
             _FUNCTION_BYTES, lambda function: min(_FUNCTION_BYTES, 4096 + function.nbytes)
@@ -36,38 +40,52 @@ class Workspace:
 
     def feed(self, name: str, array: np.ndarray) -> None:
         self._require_existence()
-        self._blobs[name] = self._device.backend.upload(array, self._blobs.get(name))
+        self._blobs[name] = self._state.home.upload(array, self._blobs.get(name))
+
+    def feed_together(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """All of the blobs, or none if one does not fit."""
+        self._require_existence()
+        self._blobs.update({name: self._state.home.upload(a) for name, a in arrays.items()})
 
     def fetch(self, name: str) -> np.ndarray:
         """A version that later changes leave alone."""
-        return self._device.backend.download(self._blob(name))
+        return self._state.home.download(self._blob(name))
 
     def delete(self, name: str) -> None:
         self._blob(name)
         del self._blobs[name]
 
     def register(self, function: Function) -> None:
+        self._devices.named(function.device)
         with self._functions_lock:
             self._functions[function.handle] = function
 
     def describe(
         self, function: Function, feeds: Sequence[Spec], interrupt: Interrupt
     ) -> list[Spec]:
-        return run.describe(self._blobs, function, feeds, interrupt.check)
+        return run.describe(self._state, function, feeds, interrupt.check)
 
     def run(
-        self, handle: str, feeds: Sequence[np.ndarray], interrupt: Interrupt
+        self,
+        handle: str,
+        feeds: Sequence[np.ndarray],
+        interrupt: Interrupt,
+        owner: str = "",
+        repeats: int = 0,
     ) -> list[np.ndarray]:
         def checkpoint() -> None:
             self._require_existence()
             interrupt.check()
 
-        checkpoint()
         with self._functions_lock:
             function = self._functions.get(handle)
         if function is None:
             raise GraphNotFoundError(f"no graph is registered as {quoted(handle)}")
-        return run.Run(self._device, self._blobs, function, feeds, checkpoint).execute()
+        device = self._devices.named(function.device)
+        for _ in range(1 + repeats):
+            checkpoint()
+            outputs = run.Run(device, self._state, function, feeds, owner, checkpoint).execute()
+        return outputs
 
     def _blob(self, name: str) -> Buffer:
         self._require_existence()
@@ -84,7 +102,7 @@ class Workspaces:
     """A server's workspaces, and the one place that decides which device each lives on."""
 
     def __init__(self, device: Device) -> None:
-        self.device = device
+        self.devices = Devices(device)
         self._by_name: dict[str, Workspace] = {}
 
     def names(self) -> list[str]:
@@ -92,7 +110,7 @@ class Workspaces:
 
     def open(self, name: str) -> None:
         if name not in self._by_name:
-            self._by_name[name] = Workspace(name, self.device)
+            self._by_name[name] = Workspace(name, self.devices)
 
     def find(self, name: str) -> Workspace:
         if name not in self._by_name:

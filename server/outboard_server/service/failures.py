@@ -39,4 +39,6 @@ async def reported_to(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
         if context.done():  # the client has gone, which is why reading or writing failed
             return
         error = as_error(exception)
-        await context.abort(error.status, bounded_message(error), [(wire.REASON_KEY, error.reason)])
+        await context.abort(
+            error.status, bounded_message(error), ((wire.REASON_KEY, error.reason),)
+        )

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import importlib
+import pkgutil
 import signal
 from collections.abc import AsyncIterator, Callable
 
@@ -12,12 +14,11 @@ from grpc_reflection.v1alpha import reflection
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, UnavailableError
-from outboard.v1 import service_pb2, service_pb2_grpc
 from outboard_server.runtime.device import Device
 from outboard_server.runtime.workspace import Workspaces
-from outboard_server.service.servicer import Servicer
-
-SERVICE_NAME = service_pb2.DESCRIPTOR.services_by_name["Outboard"].full_name
+from outboard_server.service import calls
+from outboard_server.service.base import Service
+from outboard_server.service.workers import Workers
 
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
@@ -36,12 +37,10 @@ async def listening(address: str, device: Device, token: str | None) -> AsyncIte
             "loopback addresses; reach it from elsewhere through an SSH tunnel"
         )
     server = grpc.aio.server(options=_OPTIONS)
-    service_pb2_grpc.add_OutboardServicer_to_server(Servicer(Workspaces(device), token), server)
     status = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    await status.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
-    services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(services, server)
+    _add_services(server, status, device, token)
+    for service in Service.__subclasses__():
+        await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
     try:
         port = server.add_insecure_port(f"{host}:{port}")
     except RuntimeError:
@@ -52,6 +51,20 @@ async def listening(address: str, device: Device, token: str | None) -> AsyncIte
     finally:
         await status.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
+
+
+def _add_services(
+    server: grpc.aio.Server, status: health.aio.HealthServicer, device: Device, token: str | None
+) -> None:
+    for module in pkgutil.iter_modules(calls.__path__, f"{calls.__name__}."):
+        importlib.import_module(module.name)
+    workspaces, workers = Workspaces(device), Workers()
+    for service in Service.__subclasses__():
+        service.add_to_server(service(workspaces, workers, token), server)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    ours = [service.full_name for service in Service.__subclasses__()]
+    names = [*ours, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
 
 
 def serve(address: str, device: Device, token: str | None, ready: Callable[[str], None]) -> None:

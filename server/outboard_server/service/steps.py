@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from outboard import wire
+from outboard import limits, wire
 from outboard.errors import CancelledError, InvalidArgumentError
 from outboard.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.runtime.interrupt import Interrupt
@@ -78,6 +78,8 @@ class StepStream:
     async def _receive(self, first: RunRequest, rest: AsyncIterator[RunRequest]) -> _Step:
         if not first.step.timeout >= 0:
             raise InvalidArgumentError(f"a timeout cannot be {first.step.timeout}")
+        if first.step.owner:
+            limits.check_name(first.step.owner, "step owner")
         assembler = assembler_for(first.step.feeds)
         assembler.add(first.data)
         while assembler.missing and (request := await anext(rest, None)):
@@ -90,7 +92,15 @@ class StepStream:
     async def _answer(self, step: _Step) -> bool:
         try:
             workspace = self._find_workspace()
-            run = functools.partial(workspace.run, step.header.handle, step.feeds, step.interrupt)
+            header = step.header
+            run = functools.partial(
+                workspace.run,
+                header.handle,
+                step.feeds,
+                step.interrupt,
+                header.owner,
+                header.repeats,
+            )
             outputs = await self._workers.in_order(workspace, run, step.interrupt)
         except Exception as exception:
             error = as_error(exception)

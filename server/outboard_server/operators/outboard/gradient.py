@@ -41,3 +41,9 @@ def _present(inputs: tuple[Operand | None, ...]) -> list[Value]:
 def stop_gradient(x: Operand) -> Value:
     """The same tensor, through which no gradient flows."""
     return p.stop_gradient(p.as_value(x))
+
+
+@operator("outboard", "Watch", aliases=True)
+def watch(x: Operand) -> Value:
+    """A second name for the very same value, to ask for its gradient once `x` is overwritten."""
+    return p.as_value(x)

@@ -47,3 +47,15 @@ operator(
         lambda x: ob.grad((x * ob.stop_gradient(x)).sum(), x), lambda x: x, T(3), gradient=False
     ),
 )
+operator(
+    "outboard.Watch",
+    Sample(lambda x: ob.grad((x * x).sum(), node("outboard.Watch")(x)), lambda x: 2 * x, T(3)),
+)
+
+# Its local name "%0" is one that the caller uses too.
+DIFFERENCE = node("outboard.Call", body=block("a b", [op("%0", "Sub", "a b")], "%0"))
+operator(
+    "outboard.Call",
+    Sample(lambda x, y: (z := -x) * DIFFERENCE(z, y), lambda x, y: x * (x + y), T(3), T(3)),
+    Refusal(ob.GraphError, "has 2 inputs, and got 1", DIFFERENCE, T(3)),
+)

@@ -1,0 +1,3 @@
+"""Products and norms."""
+
+__all__: list[str] = []

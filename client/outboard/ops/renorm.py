@@ -1,0 +1,3 @@
+"""Limiting the norms of slices."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Operations that order elements."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""ONNX models: reading them into graphs and blobs, and writing them back."""

@@ -1,0 +1,5 @@
+"""What a workspace keeps of a loaded model, beside its blobs."""
+
+
+class Model:
+    pass

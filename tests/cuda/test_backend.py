@@ -1,0 +1,126 @@
+"""The CUDA back end: on the host's stand-in for a GPU, and on a real one if there is one."""
+
+import collections
+import shutil
+
+import numpy as np
+import pytest
+
+import outboard as ob
+from outboard_kernels.cuda import fixed
+from outboard_kernels.cuda.backend import CudaBackend
+from outboard_kernels.cuda.plan import Region
+from outboard_kernels.cuda.views import View
+from outboard_kernels.program import Instruction, Program, Spec
+from support import servers
+from support.engine import Engine
+from support.graphs import block, constant, op
+from support.table import ALL, I64
+
+STEP = block(
+    "x labels",
+    [
+        op("features", "Conv", "x @w"),
+        constant("shape", [4, -1]),
+        op("features", "Reshape", "features shape"),
+        op("scores", "MatMul", "features @v"),
+        op("loss", "SoftmaxCrossEntropyLoss", "scores labels"),
+        op("dw dv", "outboard.Gradient", "loss _ @w @v"),
+        op("@w", "Sub", "@w dw"),
+        op("@v", "Sub", "@v dv"),
+    ],
+    "loss",
+)
+
+
+@pytest.fixture(params=["emulated", *servers.available_devices()[1:]])
+def driver(request):
+    if request.param == "cuda":
+        from outboard_kernels.cuda.cupy_driver import CupyDriver
+
+        return CupyDriver()
+    servers.need(shutil.which("g++"), "g++")
+    from support.host_gpu import HostDriver
+
+    return HostDriver()
+
+
+def count_launches(driver):
+    """Counts what is launched outside a graph, and the graphs' own launches."""
+    counts = collections.Counter()
+
+    def counted(name, function):
+        return lambda *arguments: counts.update([name]) or function(*arguments)
+
+    compile, capture = driver.compile, driver.capture
+    driver.compile = lambda sources: [counted("kernel", kernel) for kernel in compile(sources)]
+    driver.gemm = counted("gemm", driver.gemm)
+    driver.capture = counted("capture", lambda enqueue: counted("graph", capture(enqueue)))
+    return counts
+
+
+def test_a_warm_step_is_one_graph_launch_and_agrees_with_numpy(driver):
+    counts = count_launches(driver)
+    engines = Engine(CudaBackend(driver)), Engine()
+    rng = np.random.default_rng(0)
+    for number in range(8):
+        if number in (0, 5):  # feeding again keeps the address, and so the graph
+            for name, shape in {"w": (2, 1, 3, 3), "v": (18, 3)}.items():
+                value = rng.normal(0, 0.1, shape).astype(np.float32)
+                for engine in engines:
+                    engine.workspace.feed(name, value.copy())
+        batch = rng.normal(size=(4, 1, 5, 5)).astype(np.float32), rng.integers(3, size=4)
+        counts.clear()
+        on_gpu, on_cpu = (engine.run(STEP, *batch) for engine in engines)
+        np.testing.assert_allclose(on_gpu, on_cpu, rtol=1e-3)
+        assert number < 2 or counts == {"graph": 1}
+
+
+def test_a_graph_is_not_replayed_on_memory_that_has_moved(driver):
+    engine = Engine(CudaBackend(driver))
+    double = block("", [op("@x", "Add", "@x @x")], "@x")
+    for size in (10, 300_000, 10):  # the larger one also moves the arena
+        engine.workspace.feed("x", np.ones(size, np.float32))
+        engine.workspace.feed(f"other {size}", np.zeros(10, np.float32))
+        for power in range(1, 5):
+            np.testing.assert_array_equal(engine.run(double)[0], np.full(size, 2**power))
+
+
+def run_primitive(driver, primitive, x, result, **params):
+    feed = Instruction("feed", (), (("index", 0),), Spec(x.dtype, x.shape))
+    program = Program((feed, Instruction(primitive, (0,), tuple(params.items()), result)), (), (1,))
+    return CudaBackend(driver).compile(program).run([x], [], lambda: None)[1][0]
+
+
+def test_random_bits_are_numpys_philox(driver):
+    stream = np.uint64([2**64 - 1, 7, 2**63, 3])
+    bits = run_primitive(driver, "random_bits", stream, Spec(stream.dtype, (1001,)), count=1001)
+    philox = np.random.Philox(key=stream[:2], counter=np.uint64([0, 0, 2**63, 3]))
+    np.testing.assert_array_equal(bits, philox.random_raw(1001))
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+def test_sorting_is_stable_with_nan_last(driver, dtype):
+    rng = np.random.default_rng(0)
+    for length in (1, 2, 37, 64):
+        x = rng.integers(9, size=(2, length, 3)).astype(dtype)
+        if dtype.kind not in "biu":
+            x[x == 0] = np.nan
+        order = run_primitive(driver, "argsort", x, Spec(I64, x.shape), axis=1)
+        np.testing.assert_array_equal(order, np.argsort(x.astype(float), 1, kind="stable"))
+
+
+def test_nvrtc_takes_our_kernels_and_would_refuse_a_wrong_one():
+    servers.need_module("cuda")
+    from support.host_kernels import compile_with_nvrtc
+
+    source = fixed.iota(View.dense(Region("scratch", 0), Spec(I64, (3,)))).source
+    assert compile_with_nvrtc(source) > 0
+    with pytest.raises(AssertionError, match="undefined"):
+        compile_with_nvrtc(source.replace("convert", "misspelt"))
+
+
+def test_asking_for_a_missing_gpu_is_an_error_that_says_why(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(ob.DeviceError, match=r"no GPU can be used: \S+"):
+        ob.embedded(device="cuda")

@@ -1,0 +1,95 @@
+"""Fusion, layout and memory planning, none of which needs a GPU."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import outboard as ob
+from outboard_kernels.cuda import arena, planner
+from outboard_kernels.cuda.plan import Gemm, Launch, Pointer, Region
+from support.engine import Engine
+from support.graphs import block, op
+
+
+def plan_of(body, *shapes):
+    engine = Engine()
+    engine.run(body, *(np.ones(shape, np.float32) for shape in shapes))
+    return planner.plan(engine.programs[-1])
+
+
+def test_an_elementwise_chain_with_its_broadcasts_and_views_is_one_kernel():
+    plan = plan_of(lambda x, b: ob.tanh(x.T * 2 + b) * ob.exp(x.T) - b[::-1], (5, 9), (5,))
+    assert len(plan.steps) == 1
+
+
+def test_a_reduction_computes_its_operand_on_the_fly():
+    plan = plan_of(lambda x, y: ((x - y) ** 2).sum(1), (9, 50), (50,))
+    assert len(plan.steps) == 1
+
+
+def test_a_transpose_is_folded_into_the_matrix_product():
+    (gemm,) = plan_of(lambda a, b: a.mT @ b.mT, (3, 4, 5), (3, 6, 4)).steps
+    assert isinstance(gemm, Gemm)
+    assert (gemm.a.transposed, gemm.b.transposed, gemm.tf32) == (True, True, False)
+
+
+def test_a_new_sequence_length_needs_no_new_kernel():
+    def attention(x):
+        y = ob.layer_norm(ob.softmax(x @ x.mT) @ x).mean()
+        return ob.grad(y, x)
+
+    sources = [
+        {
+            step.source
+            for step in plan_of(attention, (2, length, 16)).steps
+            if isinstance(step, Launch)
+        }
+        for length in (40, 57)
+    ]
+    assert sources[0] == sources[1]
+
+
+def test_users_text_stays_out_of_kernels():
+    node = op("y", "Gather", "*/evil i")._replace(source="*/evil")
+    engine = Engine()
+    engine.run(block("*/evil i", [node], "y"), [1.0], [0])
+    assert not any("evil" in step.source for step in planner.plan(engine.programs[-1]).steps)
+
+
+def test_a_long_chain_reuses_its_memory():
+    def chain(x):
+        for _ in range(50):
+            x = ob.tanh(x @ x)
+        return x
+
+    assert plan_of(chain, (64, 64)).scratch_bytes == 2 * 64 * 64 * 4
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 9), st.integers(0, 9)), max_size=25))
+def test_regions_that_live_together_never_overlap(regions):
+    steps = [
+        Launch(
+            "", 1, tuple(Pointer(Region("scratch", n)) for n, r in enumerate(regions) if t in r[1:])
+        )
+        for t in range(10)
+    ]
+    offsets, total = arena.lay_out([size for size, *_ in regions], steps, [], [])
+    placed = [(o, o + size, min(t), max(t)) for o, (size, *t) in zip(offsets, regions, strict=True)]
+    assert all(start % 256 == 0 and end <= total for start, end, *_ in placed)
+    for a, b in itertools.combinations(placed, 2):
+        assert a[1] <= b[0] or b[1] <= a[0] or a[3] < b[2] or b[3] < a[2]
+
+
+@pytest.mark.parametrize(("length", "index"), [(2**29, "i32"), (2**31 + 1, "i64")])
+def test_large_tensors_are_indexed_in_64_bits(length, index):
+    engine = Engine()
+    engine.run(lambda x: -x, np.ones(3, np.int8))
+    instructions = [
+        i._replace(spec=i.spec._replace(shape=(length,))) for i in engine.programs[0].instructions
+    ]
+    (launch,) = planner.plan(engine.programs[0]._replace(instructions=tuple(instructions))).steps
+    assert f"using Index = {index};" in launch.source

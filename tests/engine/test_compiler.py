@@ -1,0 +1,97 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import outboard as ob
+from outboard_kernels.cpu.backend import CpuExecutable
+from outboard_server.compiler.scope import Scope
+from support.engine import Engine
+from support.graphs import block, constant, op
+
+X = np.float32([1, 2, 3])
+
+
+@pytest.fixture
+def engine():
+    return Engine()
+
+
+def test_dead_code_and_common_subexpressions_go(engine):
+    (y,) = engine.run(lambda x: (ob.log(x), ob.exp(x) + ob.exp(x))[1], X)
+    assert engine.primitives == ["feed", "exp", "add"]
+    np.testing.assert_allclose(y, 2 * np.exp(X))
+
+
+def test_constants_and_shape_arithmetic_fold(engine):
+    nodes = [
+        op("shape", "Shape", "x"),
+        constant("one", [1]),
+        op("one", "Mul", "one one"),
+        op("shape", "Concat", "shape one", axis=0),
+        op("y", "Reshape", "x shape"),
+    ]
+    assert engine.run(block("x", nodes, "y"), X)[0].shape == (3, 1)
+    assert (len(engine.programs), engine.primitives) == (1, ["feed", "reshape"])
+
+
+def test_a_signature_is_lowered_once(engine, monkeypatch):
+    lowerings = []
+    lower = Scope.lower
+    monkeypatch.setattr(Scope, "lower", lambda *a: lowerings.append(1) or lower(*a))
+
+    def positive(x):
+        return x[x > 1].sum()
+
+    results = [engine.run(positive, x)[0] for x in (X, X * 0.9, X + 9, X + 8, X[::-1])]
+    np.testing.assert_allclose(results, [5, 4.5, 33, 30, 5])
+    assert len(lowerings) == 2  # one for each count
+    assert len(engine.programs) == 3  # and they share the stretch that counts
+
+
+def test_the_trips_of_a_loop_share_a_plan(engine):
+    body = block("trip going x", [op("x", "Add", "x trip")], "going x")
+    total = block("n x", [op("x", "Loop", "n _ x", body=body)], "x")
+    assert engine.run(total, 500, 0) == [sum(range(500))]
+    assert len(engine.programs) <= 5
+
+
+def test_buffers_are_released_at_their_last_use(engine):
+    def chain(x):
+        for _ in range(40):
+            x = ob.sin(x)
+        return x
+
+    x = np.ones(1 << 18, np.float32)
+    tracemalloc.start()
+    engine.run(chain, x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * x.nbytes
+    assert CpuExecutable(engine.programs[-1]).peak_bytes == 2 * x.nbytes
+
+
+def test_a_chain_of_10_000_operators_differentiates(ws):
+    @ws.function
+    def chain(x):
+        y = x
+        for _ in range(5000):
+            y = ob.sin(y) + x
+        return y, ob.grad(y.sum(), x)
+
+    y = x = np.array([0.1, 0.5])
+    slope = np.ones(2)
+    for _ in range(5000):
+        y, slope = np.sin(y) + x, np.cos(y) * slope + 1
+    np.testing.assert_allclose(chain(x), (y, slope), rtol=1e-10)
+
+
+def test_a_fifth_derivative(ws):
+    @ws.function
+    def fifth(x):
+        y = ob.exp(2 * x) + x**6
+        for _ in range(5):
+            y = ob.grad(y, x)
+        return y
+
+    assert fifth(np.array(0.5)) == pytest.approx(32 * np.e + 360)

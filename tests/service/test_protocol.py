@@ -1,0 +1,196 @@
+"""What a client in another language could send."""
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+import outboard as ob
+from outboard import graph, limits
+from outboard.graph import EncodedGraph
+from outboard.v1 import graph_pb2
+from outboard.v1 import service_pb2 as pb
+from outboard.v1.service_pb2_grpc import OutboardStub
+from support.graphs import block, constant, endless_loop, op, registered
+
+
+def floats(*shape):
+    return graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_FLOAT32, shape=shape)
+
+
+@pytest.fixture
+def channel(server):
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as opened:
+        yield opened
+
+
+@pytest.fixture
+def call(channel, server, ws):
+    def call(method, request, timeout=None, **metadata):
+        fields = {"authorization": f"Bearer {server.token}", "outboard-workspace": ws.name}
+        fields |= {key.replace("_", "-"): value for key, value in metadata.items()}
+        request = iter(request) if isinstance(request, list) else request
+        answer = getattr(OutboardStub(channel), method)(request, timeout, list(fields.items()))
+        return list(answer) if isinstance(answer, grpc.Call) else answer
+
+    return call
+
+
+def refusal(call, *arguments, **options):
+    with pytest.raises(grpc.RpcError) as raised:
+        call(*arguments, **options)
+    return dict(raised.value.trailing_metadata()).get("outboard-reason"), raised.value.details()
+
+
+def test_health_and_reflection(channel):
+    for service in ("", "outboard.v1.Outboard"):
+        answer = health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(service=service)
+        )
+        assert answer.status == answer.SERVING
+    database = ProtoReflectionDescriptorDatabase(channel)
+    assert "outboard.v1.Outboard" in database.get_services()
+    assert database.FindFileContainingSymbol("outboard.v1.Outboard").service
+
+
+def test_operators_are_listed_with_documentation(client):
+    (gather,) = (o for o in client.operators() if (o.domain, o.name) == ("onnx", "Gather"))
+    assert gather.signature == "(x, indices; axis: int = 0)"
+    assert "np.take" in gather.documentation
+
+
+def test_every_reason_has_an_error_class():
+    assert {f"REASON_{reason}" for reason in ob.errors.BY_REASON} == set(pb.Reason.keys()[1:])
+
+
+@pytest.mark.parametrize(
+    "method", list(pb.DESCRIPTOR.services_by_name["Outboard"].methods), ids=lambda m: m.name
+)
+def test_every_call_checks_the_token_and_the_protocol(call, method):
+    request = [] if method.client_streaming else getattr(pb, method.input_type.name)()
+    assert refusal(call, method.name, request, authorization="Bearer x")[0] == "UNAUTHENTICATED"
+    reason, message = refusal(call, method.name, request, outboard_protocol="2")
+    assert reason == "PROTOCOL"
+    assert "protocol '2' and the server 1" in message
+
+
+def test_data_may_be_cut_anywhere(ws, call):
+    data = np.float32([1, 2, 3]).tobytes()
+    pieces = [pb.FeedRequest(data=data[k : k + 5]) for k in range(0, 12, 5)]
+    call("Feed", [pb.FeedRequest(name="x", spec=floats(3)), *pieces])
+    assert ws.fetch("x").tolist() == [1, 2, 3]
+
+
+def test_any_byte_but_zero_is_true(ws):
+    ws.feed("x", np.uint8([0, 2, 255]).view(bool))
+    assert ws.function(lambda: (ws["x"] & True).sum())() == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason", "message"),
+    [
+        ({"spec": floats(3), "data": bytes(11)}, "INVALID_ARGUMENT", "ended after 11 of the 12"),
+        ({"spec": floats(3), "data": bytes(13)}, "INVALID_ARGUMENT", "more bytes arrived"),
+        ({"spec": floats(-1)}, "SHAPE", "negative"),
+        ({"spec": floats(2**62, 2**62, 0)}, "LIMIT_EXCEEDED", "elements"),
+        ({"spec": floats(2**45)}, "OUT_OF_MEMORY", "bytes"),
+        ({}, "DTYPE", "0 is not the number"),
+        ({"name": "ü" * 20_000}, "LIMIT_EXCEEDED", "longer than 1024 characters"),
+    ],
+)
+def test_a_bad_upload_changes_nothing(ws, call, fields, reason, message):
+    ws.feed("x", 5)
+    got_reason, got_message = refusal(call, "Feed", [pb.FeedRequest(**{"name": "x"} | fields)])
+    assert got_reason == reason
+    assert message in got_message
+    assert ws.fetch("x") == 5
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_step_with_the_wrong_number_of_bytes_does_not_run(ws, call, size):
+    handle = registered(ws, block("x", [op("@x", "Identity", "x")], "")).handle
+    request = pb.RunRequest(step={"handle": handle, "feeds": [floats()]}, data=bytes(size))
+    assert refusal(call, "Run", [request])[0] == "INVALID_ARGUMENT"
+    assert ws.blobs() == {}
+
+
+def test_a_failed_step_leaves_the_stream_open(ws, call):
+    handle = registered(ws, block("", [constant("y", 7, np.uint8)], "y")).handle
+    steps = [{"handle": "?"}, {"handle": handle, "after_success": True}, {"handle": handle}]
+    answers = call("Run", [pb.RunRequest(step=step) for step in steps])
+    assert [(answer.failure.reason, answer.data) for answer in answers] == [
+        (pb.REASON_GRAPH_NOT_FOUND, b""),
+        (pb.REASON_CANCELLED, b""),
+        (pb.REASON_UNSPECIFIED, b"\7"),
+    ]
+
+
+def test_the_deadline_of_a_call_and_a_cancel_message_stop_a_run(ws, call):
+    ws.feed("count", 0)
+    step = pb.RunRequest(step={"handle": registered(ws, endless_loop()).handle})
+    with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+        call("Run", [step], timeout=0.3)
+    answers = call("Run", [step, step, pb.RunRequest(cancel=True)])
+    assert [answer.failure.reason for answer in answers] == [pb.REASON_CANCELLED] * 2
+    assert ws.fetch("count") == 0
+
+
+def nested(depth):
+    inner = block("", [], "x")
+    for _ in range(depth):
+        inner = block(
+            "", [op("y", "If", "x", then_branch=inner, else_branch=block("", [], "x"))], "y"
+        )
+    return block("x", inner.nodes, "y")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "error", "message"),
+    [
+        (
+            [op("y", "Matmull", "x x")],
+            ob.GraphError,
+            "no operator 'Matmull'; did you mean 'MatMul'",
+        ),
+        ([op("y", "torch.Add", "x x")], ob.GraphError, "no domain 'torch'"),
+        (
+            [op("y", "Softmax", "x", axes=1)],
+            ob.GraphError,
+            "no attribute 'axes'; did you mean 'axis'",
+        ),
+        ([op("y", "Softmax", "x", axis=0.5)], ob.GraphError, "must be int, not 0.5"),
+        ([op("y", "Concat", "x")], ob.GraphError, "attribute 'axis' is missing"),
+        ([op("y", "Concat", "x _", axis=0)], ob.GraphError, "has no name"),
+        ([op("y", "Add", "x")], ob.GraphError, "input 'b' is missing"),
+        ([op("y", "Neg", "x x")], ob.GraphError, "got 2 inputs"),
+        ([op("y z", "Neg", "x")], ob.GraphError, r"gives 1 output\(s\), not 2"),
+        ([op("y", "Neg", "z"), op("z", "Neg", "y")], ob.GraphError, "'z' is read before"),
+        ([], ob.GraphError, "'y' is read before"),
+        ([op("@", "Neg", "x")], ob.InvalidArgumentError, "cannot be empty"),
+        ([op("y", "Neg", "@" + "𝒙" * 20_000)], ob.LimitError, "20,000 characters"),  # noqa: RUF001
+        ([op("y", "𝒙" * 20_000, "x")], ob.GraphError, "no operator"),  # noqa: RUF001
+        ([op("y", "Neg", "x")] * (limits.MAX_GRAPH_NODES + 1), ob.LimitError, "200,000 operators"),
+        (nested(17).nodes, ob.LimitError, "nest only 16"),
+        (nested(40).nodes, ob.GraphError, "nests at most 16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_graph_is_refused(ws, nodes, error, message):
+    with pytest.raises(error, match=message):
+        registered(ws, block("x", nodes, "y"))(1.0)
+    assert registered(ws, nested(16))(True) == [True]
+
+
+def test_a_graph_that_is_not_one_or_too_large_is_refused(ws, call):
+    with pytest.raises(ob.GraphError, match="not a Graph"):
+        ws._remote.register(EncodedGraph(b"\xff" * 9, []))
+    with pytest.raises(ob.GraphError, match="constant 0 was not uploaded"):
+        ws._remote.register(graph.encode(block("", [constant("y", 1)], "y"))._replace(constants=[]))
+    with pytest.raises(ob.GraphError, match="has 1 inputs, and got 0"):
+        registered(ws, block("x", [], "x"))()
+    assert (
+        refusal(call, "RegisterGraph", [pb.GraphUpload(graph_bytes=2**63)])[0] == "LIMIT_EXCEEDED"
+    )

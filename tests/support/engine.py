@@ -1,0 +1,40 @@
+"""The engine in this process, to look at what it compiles."""
+
+import numpy as np
+
+from outboard import graph, wire
+from outboard.tensor import Tensor, name_in
+from outboard.tracing.trace import Trace
+from outboard_kernels.cpu.backend import CpuBackend
+from outboard_server.graph.decoding import decode_function
+from outboard_server.runtime.device import Device, Devices
+from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.workspace import Workspace
+
+
+class Engine:
+    def __init__(self, backend=None):
+        self.programs = []
+        backend = backend or CpuBackend()
+        compile = backend.compile
+        backend.compile = lambda program: self.programs.append(program) or compile(program)
+        self.workspace = Workspace("test", Devices(Device(backend)))
+
+    def run(self, body, *feeds):
+        """Run a hand-written graph, or a function of tensors that asks for no shapes."""
+        feeds = [np.array(feed) for feed in feeds]
+        if callable(body):
+            trace = Trace(None)
+            specs = [wire.TensorSpec(feed.dtype, feed.shape) for feed in feeds]
+            with trace.active():
+                names = [trace.add_input(f"x{k}", spec, False) for k, spec in enumerate(specs)]
+                trace.graph.outputs = [name_in(trace, body(*(Tensor(trace, n) for n in names)))]
+            body = trace.graph
+        function = decode_function(*graph.encode(body))
+        self.workspace.register(function)
+        return self.workspace.run(function.handle, feeds, Interrupt())
+
+    @property
+    def primitives(self):
+        """Of the last program."""
+        return [instruction.primitive for instruction in self.programs[-1].instructions]
