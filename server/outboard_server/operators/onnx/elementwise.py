@@ -10,6 +10,7 @@ import numpy as np
 from outboard_kernels.dtypes import BOOL, FLOATS
 from outboard_server import functions as f
 from outboard_server import primitives as p
+from outboard_server.functions import arithmetic
 from outboard_server.operators.registry import operator
 from outboard_server.operators.tables import binary_operators, unary_operators
 from outboard_server.primitives import Operand, Value
@@ -55,6 +56,8 @@ binary_operators(
     Add=(p.add, "`a + b`."),
     Sub=(p.subtract, "`a - b`."),
     Mul=(p.multiply, "`a * b`."),
+    Div=(arithmetic.truncating_divide, "`a / b`, rounded toward zero for integers."),
+    Pow=(arithmetic.power_as_base, "`a ** b`, in the dtype of `a`."),
     Equal=(p.equal, "`a == b`."),
     Less=(p.less, "`a < b`."),
     LessOrEqual=(p.less_equal, "`a <= b`."),
@@ -79,6 +82,18 @@ def mod(a: Operand, b: Operand, *, fmod: bool = False) -> Value:
 def bit_shift(a: Operand, b: Operand, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
     """`a << b` or `a >> b`."""
     return p.left_shift(a, b) if direction == "LEFT" else p.right_shift(a, b)
+
+
+@operator("onnx", "Sum")
+def total(first: Value, *others: Value) -> Value:
+    """The elementwise sum."""
+    return arithmetic.sum_of([first, *others])
+
+
+@operator("onnx", "Mean")
+def mean(first: Value, *others: Value) -> Value:
+    """The elementwise mean."""
+    return arithmetic.mean_of([first, *others])
 
 
 @operator("onnx", "Max")

@@ -1,0 +1,41 @@
+"""Arithmetic that keeps its operands' dtype, as ONNX's and Caffe2's does."""
+
+import functools
+from collections.abc import Sequence
+
+from outboard_kernels.dtypes import FLOAT64, FLOATS, HALVES
+from outboard_server import primitives as p
+from outboard_server.primitives import Operand, Value
+
+
+def accumulating(x: Value) -> Value:
+    """16-bit floats as float32, and all else as it is."""
+    return p.widened(x) if x.dtype in HALVES else x
+
+
+def truncating_divide(a: Operand, b: Operand) -> Value:
+    """C's division, which rounds a quotient of integers toward zero. An integer over 0 is 0."""
+    x, y = p.promote(a, b)
+    return x / y if x.dtype in FLOATS else (x - p.fmod(x, y)) // y
+
+
+def power_as_base(base: Operand, exponent: Operand) -> Value:
+    """A power in the dtype of its base, whatever that of the exponent."""
+    x, y = p.strong(base), p.as_value(exponent)
+    if y.known is not None and y.size == 1 and y.ndim <= x.ndim and y.known.item() == 2:
+        return x * x  # exact, and far cheaper than pow
+    if x.dtype in FLOATS:
+        return (accumulating(x) ** y).astype(x.dtype)
+    return (x.astype(FLOAT64) ** y if y.dtype in FLOATS else x**y).astype(x.dtype)
+
+
+def sum_of(terms: Sequence[Value]) -> Value:
+    return _wide_sum(terms).astype(p.common_dtype(terms))
+
+
+def mean_of(terms: Sequence[Value]) -> Value:
+    return truncating_divide(_wide_sum(terms), len(terms)).astype(p.common_dtype(terms))
+
+
+def _wide_sum(terms: Sequence[Value]) -> Value:
+    return functools.reduce(p.add, map(accumulating, terms))
