@@ -1,0 +1,56 @@
+"""Rewrites of a net for inference. The server does them, where the weights are."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from outboard import wire
+from outboard.caffe2 import core, workspace
+from outboard.caffe2.caffe2_pb2 import NetDef
+from outboard.errors import ProtocolError
+from outboard.transport import transfers
+from outboard.transport.remote import cancelled_after
+from outboard.v1 import transformations_pb2 as pb
+from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
+from outboard.v1.transformations_pb2_grpc import TransformationsStub
+
+
+class Transformer:
+    """Each method changes a net in place, and leaves alone what it cannot change safely."""
+
+    def FuseConvBN(self, net: core.Net | NetDef) -> None:
+        """Fold each test-mode SpatialBN into the Conv before it.
+
+        The weights must be in the workspace. The folded ones are stored there under new names.
+        """
+        _transform(net, pb.TRANSFORMATION_FUSE_CONV_BN)
+
+    def AddNNPACK(self, net: core.Net | NetDef) -> None:
+        """Tag the convolutions that suit NNPACK. Here an engine is a hint that changes nothing."""
+        _transform(net, pb.TRANSFORMATION_ADD_NNPACK)
+
+    def FuseNNPACKConvRelu(self, net: core.Net | NetDef) -> None:
+        """Make the Relu after a tagged Conv that Conv's `activation`."""
+        _transform(net, pb.TRANSFORMATION_FUSE_NNPACK_CONV_RELU)
+
+
+def _transform(net: core.Net | NetDef, transformation: pb.Transformation) -> None:
+    proto = net.Proto() if isinstance(net, core.Net) else net
+    serialized = np.frombuffer(proto.SerializeToString(), np.uint8)
+
+    def requests() -> Iterator[pb.TransformRequest]:
+        yield pb.TransformRequest(transformation=transformation, net_bytes=serialized.size)
+        for chunk in wire.chunks([serialized]):
+            yield pb.TransformRequest(data=chunk)
+
+    remote = workspace.current_remote()
+    with remote.connection.stub(TransformationsStub) as stub:
+        responses = stub.Transform(requests(), remote.timeout, remote.metadata)
+        with cancelled_after(responses):
+            header = next(responses, None)
+            if header is None:
+                raise ProtocolError("the server answered a transformation with nothing")
+            as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
+            (changed,) = transfers.download("a net", [as_bytes], header, responses)
+            next(responses, None)  # the status
+    proto.ParseFromString(changed.tobytes())
