@@ -8,6 +8,9 @@ from typing import Concatenate, ParamSpec
 from outboard_server import primitives as p
 from outboard_server.primitives import Axes, Operand, Value
 
+# With these, SELU keeps activations at a mean of 0 and a variance of 1.
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
 _Rest = ParamSpec("_Rest")
 
 
@@ -63,6 +66,41 @@ def swish(x: Value, alpha: float) -> Value:
 def elu(x: Value, alpha: float) -> Value:
     positive = x > 0
     return p.where(positive, x, alpha * p.expm1(p.where(positive, 0, x)))
+
+
+@in_wide_floats
+def selu(x: Value, alpha: float, scale: float) -> Value:
+    return scale * elu(x, alpha)
+
+
+@in_wide_floats
+def celu(x: Value, alpha: float) -> Value:
+    positive = x > 0
+    return p.where(positive, x, alpha * p.expm1(p.where(positive, 0, x) / alpha))
+
+
+@in_wide_floats
+def mish(x: Value) -> Value:
+    return x * p.tanh(softplus(x))
+
+
+@in_wide_floats
+def softsign(x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+@in_wide_floats
+def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    return clip(alpha * x + beta, 0, 1)
+
+
+@in_wide_floats
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, 1 / 6, 0.5)
+
+
+def thresholded_relu(x: Value, threshold: float) -> Value:
+    return p.where(x > threshold, x, p.zeros_like(x))
 
 
 def leaky_relu(x: Value, slope: Operand) -> Value:

@@ -1,9 +1,9 @@
 """Arithmetic that keeps its operands' dtype, as ONNX's and Caffe2's does."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from outboard_kernels.dtypes import FLOAT64, FLOATS, HALVES
+from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES
 from outboard_server import primitives as p
 from outboard_server.primitives import Operand, Value
 
@@ -11,6 +11,11 @@ from outboard_server.primitives import Operand, Value
 def accumulating(x: Value) -> Value:
     """16-bit floats as float32, and all else as it is."""
     return p.widened(x) if x.dtype in HALVES else x
+
+
+def logical(bitwise: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """A bitwise primitive, applied to the truth of its operands."""
+    return lambda a, b: bitwise(a.astype(BOOL), b.astype(BOOL))
 
 
 def truncating_divide(a: Operand, b: Operand) -> Value:
@@ -22,8 +27,6 @@ def truncating_divide(a: Operand, b: Operand) -> Value:
 def power_as_base(base: Operand, exponent: Operand) -> Value:
     """A power in the dtype of its base, whatever that of the exponent."""
     x, y = p.strong(base), p.as_value(exponent)
-    if y.known is not None and y.size == 1 and y.ndim <= x.ndim and y.known.item() == 2:
-        return x * x  # exact, and far cheaper than pow
     if x.dtype in FLOATS:
         return (accumulating(x) ** y).astype(x.dtype)
     return (x.astype(FLOAT64) ** y if y.dtype in FLOATS else x**y).astype(x.dtype)

@@ -1,10 +1,12 @@
 """Reductions that need no kernel of their own."""
 
 import math
+from collections.abc import Callable
 
 from outboard.errors import ShapeError
 from outboard_kernels.dtypes import INT64, computed_in
 from outboard_server import primitives as p
+from outboard_server.functions.arithmetic import accumulating, truncating_divide
 from outboard_server.primitives import Axes, Value
 
 
@@ -13,6 +15,36 @@ def as_columns(x: Value, axes: Axes) -> Value:
     merged = p.axes_of(x, axes)
     moved = p.moveaxis(x, merged, range(len(merged)))
     return moved.reshape(math.prod(moved.shape[: len(merged)]), *moved.shape[len(merged) :])
+
+
+def as_matrix(x: Value, axis: int) -> Value:
+    """The axes before `axis` merged into rows, and the rest into columns."""
+    axis = p.axis_of(x, axis)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def average(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    """The mean in the dtype of `x`: rounded toward zero for integers, and of nothing, 0."""
+    count = math.prod(x.shape[axis] for axis in p.axes_of(x, axes))
+    terms = x.astype(INT64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else accumulating(x)
+    return truncating_divide(terms.sum(axes, keepdims), max(count, 1)).astype(x.dtype)
+
+
+def l1_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return abs(x).sum(axes, keepdims)
+
+
+def sum_of_squares(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    """16-bit floats give float32."""
+    wide = accumulating(x)
+    return (wide * wide).sum(axes, keepdims)
+
+
+def l2_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    """In at least 32 bits. At the origin its gradient is 0, where a bare root's is NaN."""
+    squares = sum_of_squares(p.widened(x), axes, keepdims)
+    vanishes = p.equal(squares, 0)
+    return p.where(vanishes, 0, p.sqrt(p.where(vanishes, 1, squares)))
 
 
 def product(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
@@ -25,6 +57,16 @@ def product(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
         factors = left * right
     result = p.squeeze(factors, 0).astype(x.dtype)
     return p.expand_dims(result, p.axes_of(x, axes)) if keepdims else result
+
+
+def running(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value:
+    """Each prefix along an axis, reduced by an associative function in log2(extent) steps."""
+    extent, reach = x.shape[p.axis_of(x, axis)], 1
+    while reach < extent:
+        complete, rest = p.split(x, [reach, extent - reach], axis)
+        x = p.concatenate([complete, combine(p.slice_along(x, axis, 0, -reach), rest)], axis)
+        reach *= 2
+    return x
 
 
 def positions_along(x: Value, axis: int) -> Value:
@@ -59,3 +101,11 @@ def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
         p.floating(x).dtype
     )
     return result if keepdims else p.squeeze(result, p.axes_of(x, axes))
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    """`log(exp(a) + exp(b))`. Where both are -inf, as under a mask, the gradient stays finite."""
+    peak = p.maximum(a, b)
+    finite = abs(peak) < math.inf
+    a, b, shift = (p.where(finite, x, 0) for x in (a, b, p.stop_gradient(peak)))
+    return p.where(finite, shift + p.log(p.exp(a - shift) + p.exp(b - shift)), peak)

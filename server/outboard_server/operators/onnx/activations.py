@@ -1,11 +1,11 @@
-"""Activation functions and losses."""
+"""Activation functions."""
 
+from collections.abc import Callable
 from typing import Literal
 
-from outboard.errors import ShapeError
+from outboard.errors import InvalidArgumentError
 from outboard_server import functions as f
 from outboard_server import primitives as p
-from outboard_server.operators.arguments import require_shape
 from outboard_server.operators.registry import operator
 from outboard_server.operators.tables import unary_operators
 from outboard_server.primitives import Value
@@ -14,6 +14,9 @@ unary_operators(
     "onnx",
     Relu=(p.relu, "`max(x, 0)`."),
     Sigmoid=(p.sigmoid, "`1 / (1 + exp(-x))`."),
+    Softsign=(f.softsign, "`x / (1 + abs(x))`."),
+    Mish=(f.mish, "`x * tanh(softplus(x))`."),
+    HardSwish=(f.hard_swish, "`x * clip(x / 6 + 0.5, 0, 1)`."),
 )
 
 
@@ -29,10 +32,49 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return f.leaky_relu(x, alpha)
 
 
+@operator("onnx", "PRelu")
+def prelu(x: Value, slope: Value) -> Value:
+    """`x` where it is positive, and `slope * x` elsewhere."""
+    return f.leaky_relu(x, p.broadcast_to(slope, x.shape))
+
+
+@operator("onnx", "ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    """`x` where it is above `alpha`, and 0 elsewhere."""
+    return f.thresholded_relu(x, alpha)
+
+
+@operator("onnx", "Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    """0 within `lambd` of 0, and elsewhere `x` moved toward 0 by `bias`."""
+    wide = p.widened(x)
+    return p.where(x < -lambd, wide + bias, p.where(x > lambd, wide - bias, 0)).astype(x.dtype)
+
+
+@operator("onnx", "HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    """`alpha * x + beta`, limited to [0, 1]."""
+    return f.hard_sigmoid(x, alpha, beta)
+
+
 @operator("onnx", "Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return f.elu(x, alpha)
+
+
+@operator("onnx", "Selu")
+def selu(x: Value, *, alpha: float = f.SELU_ALPHA, gamma: float = f.SELU_SCALE) -> Value:
+    """`gamma * elu(x, alpha)`."""
+    return f.selu(x, alpha, gamma)
+
+
+@operator("onnx", "Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    if alpha == 0:
+        raise InvalidArgumentError("alpha cannot be 0")
+    return f.celu(x, alpha)
 
 
 @operator("onnx", "Gelu")
@@ -59,31 +101,21 @@ def log_softmax(x: Value, *, axis: int = -1) -> Value:
     return f.log_softmax(x, axis)
 
 
-@operator("onnx", "SoftmaxCrossEntropyLoss")
-def softmax_cross_entropy_loss(
-    scores: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Literal["mean", "sum", "none"] = "mean",
-) -> tuple[Value, Value]:
-    """The loss of scores (batch, classes, ...) for labels (batch, ...); and the log softmax."""
-    if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
-        raise ShapeError(f"{labels} does not have one label for each row of {scores}")
-    log_probabilities = f.log_softmax(p.widened(scores), 1)
-    counted = p.constant(True) if ignore_index is None else p.not_equal(labels, ignore_index)
-    classes = labels if ignore_index is None else p.where(counted, labels, p.zeros_like(labels))
-    classes = p.checked_indices(classes, scores.shape[1], wrap=False, noun="label")
-    losses = -p.squeeze(f.take_along_axis(log_probabilities, p.expand_dims(classes, 1), 1), 1)
-    shares = p.broadcast_to(counted.astype(losses.dtype), losses.shape)
-    if weights is not None:
-        require_shape(weights, scores.shape[1:2], "the class weights")
-        shares = shares * p.gather(weights, classes, 0)
-        losses = losses * shares
-    if ignore_index is not None:
-        losses = p.where(counted, losses, 0)
-    if reduction != "none":
-        losses = losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
-    dtype = p.floating(scores).dtype
-    return losses.astype(dtype), log_probabilities.astype(dtype)
+@operator("onnx", "Hardmax")
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    """1 at the first maximum along an axis, and 0 elsewhere."""
+    if x.shape[p.axis_of(x, axis)] == 0:
+        return x
+    first = f.arg_extreme(x, axis, largest=True, keepdims=True)
+    return p.equal(f.positions_along(x, axis), first).astype(x.dtype)
+
+
+def _flattening(name: str, along_last_axis: Callable[[Value], Value]) -> None:
+    @operator("onnx", f"{name}@12", doc=f"{name} over all the axes from `axis` on, taken as one.")
+    def lower(x: Value, *, axis: int = 1) -> Value:
+        return p.reshape(along_last_axis(f.as_matrix(x, axis)), x.shape)
+
+
+_flattening("Softmax", softmax)
+_flattening("LogSoftmax", log_softmax)
+_flattening("Hardmax", hardmax)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -27,6 +26,8 @@ unary_operators(
     Sqrt=(p.sqrt, "The square root."),
     Exp=(p.exp, "`e ** x`."),
     Log=(p.log, "The natural logarithm."),
+    Expm1=(p.expm1, "`exp(x) - 1`, accurate near 0."),
+    Log1p=(p.log1p, "`log(1 + x)`, accurate near 0."),
     Erf=(p.erf, "The error function."),
     Sin=(p.sin, "The sine."),
     Cos=(p.cos, "The cosine."),
@@ -47,10 +48,6 @@ unary_operators(
 )
 
 
-def _logical(primitive: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    return lambda a, b: primitive(a.astype(BOOL), b.astype(BOOL))
-
-
 binary_operators(
     "onnx",
     Add=(p.add, "`a + b`."),
@@ -63,9 +60,9 @@ binary_operators(
     LessOrEqual=(p.less_equal, "`a <= b`."),
     Greater=(lambda a, b: a > b, "`a > b`."),
     GreaterOrEqual=(lambda a, b: a >= b, "`a >= b`."),
-    And=(_logical(p.bitwise_and), "Logical and."),
-    Or=(_logical(p.bitwise_or), "Logical or."),
-    Xor=(_logical(p.bitwise_xor), "Logical exclusive or."),
+    And=(arithmetic.logical(p.bitwise_and), "Logical and."),
+    Or=(arithmetic.logical(p.bitwise_or), "Logical or."),
+    Xor=(arithmetic.logical(p.bitwise_xor), "Logical exclusive or."),
     BitwiseAnd=(p.bitwise_and, "`a & b`."),
     BitwiseOr=(p.bitwise_or, "`a | b`."),
     BitwiseXor=(p.bitwise_xor, "`a ^ b`."),
@@ -114,6 +111,12 @@ def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) ->
     return f.clip(p.strong(x), low, high)
 
 
+@operator("onnx", "Clip@10")
+def clip_to_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    """Limits elements to [min, max]."""
+    return f.clip(x, min, max)
+
+
 @operator("onnx", "Where")
 def where(condition: Operand, a: Operand, b: Operand) -> Value:
     """`a` where the condition holds, and `b` elsewhere."""
@@ -129,12 +132,15 @@ def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = Tr
 
 
 @operator("onnx", "Cast")
-def cast(x: Operand, *, to: np.dtype) -> Value:
-    """Converts elements. Floats saturate an integer dtype, and NaN becomes 0."""
+def cast(x: Operand, *, to: np.dtype, saturate: bool = True, round_mode: str = "up") -> Value:
+    """Converts elements. Floats saturate an integer dtype, and NaN becomes 0.
+
+    `saturate` and `round_mode` concern only 8-bit floats, which are not supported.
+    """
     return p.cast(p.as_value(x), to)
 
 
 @operator("onnx", "CastLike")
-def cast_like(x: Operand, like: Operand) -> Value:
-    """Converts elements to the dtype of another tensor."""
+def cast_like(x: Operand, like: Operand, *, saturate: bool = True, round_mode: str = "up") -> Value:
+    """Converts elements to the dtype of another tensor, as Cast does."""
     return p.cast(p.as_value(x), p.strong(like).dtype)
