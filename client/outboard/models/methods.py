@@ -1,7 +1,94 @@
 """The methods of a workspace that deal in models and files."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+from outboard import wire
+from outboard.errors import Error, InvalidArgumentError, TracingError, quoted
+from outboard.models import tensor_files
+from outboard.models.disk import PathLike, as_path
+from outboard.models.model import Model
+from outboard.models.names import check_model_name
+from outboard.models.onnx_file import OnnxFile
+from outboard.models.remote import RemoteModels
+from outboard.tracing.trace import current_trace
 from outboard.transport.remote import RemoteWorkspace
+
+if TYPE_CHECKING:
+    from outboard.workspace import Workspace
 
 
 class ModelMethods:
     _remote: RemoteWorkspace
+
+    def load_onnx(self, path: PathLike, name: str | None = None, *, replace: bool = False) -> Model:
+        """Upload a model. Its weights become blobs under "NAME/"; the default is the file's stem.
+
+        If the same file is loaded under that name already, this opens it, with the weights that it
+        has now. Another model of that name is an error, unless `replace` discards it.
+        """
+        remote, file = self._untraced("load_onnx"), OnnxFile(as_path(path))
+        name = check_model_name(file.path.stem if name is None else name)
+        if replace or name not in remote.names():
+            remote.load(name, file, replace)
+        elif not file.is_source_of(remote.get(name)[0]):
+            raise InvalidArgumentError(
+                f"the workspace has a model {quoted(name)} from another file than {file.path}; "
+                "give this one another name, or pass replace=True to discard that one's weights"
+            )
+        return self.model(name)
+
+    def model(self, name: str) -> Model:
+        """Open a model that any client has loaded."""
+        return Model(cast("Workspace", self), RemoteModels(self._remote), name)
+
+    def models(self) -> list[str]:
+        """The names of the loaded models."""
+        return RemoteModels(self._remote).names()
+
+    def delete_model(self, name: str) -> None:
+        """Delete a model with its blobs."""
+        self._untraced("delete_model").delete(name)
+
+    def feed_file(self, path: PathLike, *, prefix: str = "") -> list[str]:
+        """Feed all the tensors of a .safetensors, .npz or .npy file, or none. Gives their names.
+
+        Each blob is named `prefix` and then the tensor's name, which for .npy is the file's stem.
+        """
+        remote, path = self._untraced("feed_file"), as_path(path)
+        arrays = {}
+        for name, array in tensor_files.read(path).items():
+            try:
+                arrays[prefix + name] = wire.as_array(array)
+            except Error as error:
+                raise type(error)(f"{quoted(name)} in {path}: {error}") from None
+        remote.feed(arrays, path.name)
+        return list(arrays)
+
+    def export_blobs(
+        self, path: PathLike, names: Iterable[str] | None = None, *, prefix: str = ""
+    ) -> list[str]:
+        """Write blobs, as they are at one moment, to a .safetensors, .npz or .npy file.
+
+        The default is all whose names start with `prefix`, which the file leaves out of its names.
+        """
+        remote, path = self._untraced("export_blobs"), as_path(path)
+        tensor_files.check_suffix(path)
+        if names is None:
+            names = [name for name in self._remote.blobs() if name.startswith(prefix)]
+            if prefix and not names:
+                raise InvalidArgumentError(f"no blob's name starts with {quoted(prefix)}")
+        arrays = remote.fetch([names] if isinstance(names, str) else list(names), path.name)
+        renamed = {name.removeprefix(prefix): array for name, array in arrays.items()}
+        if len(renamed) < len(arrays):
+            raise InvalidArgumentError(f"without {quoted(prefix)}, two blobs have the same name")
+        tensor_files.write(path, renamed)
+        return list(arrays)
+
+    def _untraced(self, method: str) -> RemoteModels:
+        if (trace := current_trace()) and trace.remote.is_same(self._remote):
+            raise TracingError(
+                f"inside a function, ws.{method} would happen only once, while tracing; "
+                "use it outside"
+            )
+        return RemoteModels(self._remote)

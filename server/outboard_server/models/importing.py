@@ -1,0 +1,142 @@
+"""From an ONNX file to a graph and its weights."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx
+
+from outboard import graph as graphs
+from outboard import limits, wire
+from outboard.errors import InvalidArgumentError, quoted
+from outboard.graph import Graph, Input, Node
+from outboard.v1.models_pb2 import ExternalRange, ModelDescription
+from outboard_kernels.cpu.memory import require_host_memory
+from outboard_server.graph.decoding import decode_function
+from outboard_server.models import tensors
+from outboard_server.models.model import Model
+from outboard_server.models.parameters import find_parameters, untie
+from outboard_server.models.parsing import describe_port, parse
+from outboard_server.models.tensors import Location
+from outboard_server.models.translation import translate
+
+# A constant up to this size stays in the graph, where the compiler can fold it.
+_SMALL_BYTES = 4096
+_IN_FILE = ""  # the path of data that was taken out of the ONNX file itself
+
+
+class Import:
+    """Works in steps, so that a model is refused before its external data has been sent."""
+
+    def __init__(self, name: str, file: np.ndarray) -> None:
+        self._name = name
+        self._digest = _digest([file])
+        self._proto = parse(file)
+        self._data: dict[Location, np.ndarray] = {}
+
+    def prepare(self) -> list[Location]:
+        """Translate the model, and say what external data it needs."""
+        self._external = self._set_data_aside()
+        untie(self._proto.graph)
+        self._translation = translate(self._proto)
+        graph = self._proto.graph
+        initialized = {tensor.name for tensor in graph.initializer}
+        self._description = ModelDescription(
+            inputs=[describe_port(port) for port in graph.input if port.name not in initialized],
+            outputs=map(describe_port, graph.output),
+            file_digest=self._digest,
+            external=map(as_range, self._external),
+        )
+        return self._external
+
+    def finish(self, external: Sequence[np.ndarray]) -> tuple[Model, dict[str, np.ndarray]]:
+        """The model, and its blobs by name."""
+        self._data.update(zip(self._external, external, strict=True))
+        self._description.external_digest = _digest(external)
+        body, stored, nodes = self._translation
+        for node in nodes:
+            for name, value in node.attributes.items():
+                if isinstance(value, onnx.TensorProto):
+                    node.attributes[name] = self._array(value)  # type: ignore[index]
+
+        arrays = {name: self._array(item.tensor) for name, item in stored.items()}
+        initializers = {name: arrays[name] for name in stored if stored[name].is_initializer}
+        parameters = find_parameters(initializers, nodes)
+        blobs = self._name_blobs(
+            name for name in stored if name in parameters or arrays[name].nbytes > _SMALL_BYTES
+        )
+        constants = [
+            Node("onnx", "Constant", [], [name], {"value": array})
+            for name, array in arrays.items()
+            if name not in blobs
+        ]
+        graph = graphs.encode(
+            Graph([*body.inputs, *map(Input, blobs)], constants + body.nodes, body.outputs)
+        )
+        decode_function(*graph)
+
+        self._description.blobs.extend(blobs.values())
+        self._description.parameters.extend(blobs[name] for name in blobs if name in parameters)
+        model = Model(self._description, graph, self._skeleton(blobs))
+        return model, _unshared({blob: arrays[name] for name, blob in blobs.items()})
+
+    def _set_data_aside(self) -> list[Location]:
+        """Leave only small tensors in the proto, which is then cheap to copy and to inspect."""
+        external = set()
+        for number, tensor in enumerate(tensors.tensors_in(self._proto)):
+            if tensors.is_external(tensor):
+                external.add(location := tensors.location_of(tensor))
+                if location.path == _IN_FILE:
+                    raise InvalidArgumentError(f"{quoted(tensor.name)} names no file for its data")
+                continue
+            del tensor.external_data[:]  # it means nothing here, and must not pass for our mark
+            if tensors.spec_of(tensor).nbytes > _SMALL_BYTES:
+                array = tensors.embedded_data(tensor)
+                tensors.point_to(tensor, _IN_FILE, number)
+                self._data[tensors.location_of(tensor)] = array
+        # Protobuf frees memory only with the whole message.
+        self._proto = onnx.ModelProto.FromString(self._proto.SerializeToString())
+        return sorted(external, key=lambda location: (location.path, location.offset))
+
+    def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
+        if tensors.is_external(tensor):
+            return self._data[tensors.location_of(tensor)]
+        return tensors.embedded_data(tensor)
+
+    def _name_blobs(self, values: Iterable[str]) -> dict[str, str]:
+        """Subgraphs may each have a tensor of the same name."""
+        blobs: dict[str, str] = {}
+        taken = set()
+        for value in values:
+            blob = f"{self._name}/{self._translation.stored[value].name}"
+            while blob in taken:
+                blob += f"#{len(taken)}"
+            taken.add(limits.check_name(blob, "blob"))
+            blobs[value] = blob
+        return blobs
+
+    def _skeleton(self, blobs: dict[str, str]) -> bytes:
+        for value, blob in blobs.items():
+            tensors.mark_as_blob(self._translation.stored[value].tensor, blob)
+        for tensor in filter(tensors.is_external, tensors.tensors_in(self._proto)):
+            tensors.embed(tensor, self._array(tensor))
+        return self._proto.SerializeToString()
+
+
+def as_range(location: Location) -> ExternalRange:
+    return ExternalRange(path=location.path, offset=location.offset, length=location.spec.nbytes)
+
+
+def _digest(arrays: Iterable[np.ndarray]) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in wire.chunks(arrays):
+        digest.update(chunk)
+    return digest.digest()
+
+
+def _unshared(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Several tensors may have the same data, but each blob owns its memory."""
+    owners = {id(array): name for name, array in arrays.items()}
+    copied = {name: array for name, array in arrays.items() if owners[id(array)] != name}
+    require_host_memory(sum(array.nbytes for array in copied.values()))
+    return arrays | {name: array.copy() for name, array in copied.items()}

@@ -1,0 +1,104 @@
+"""Tells a model's parameters from its constants. ONNX does not, so this goes by their use."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from outboard.graph import Node
+from outboard_server.models.ordering import names_read
+
+_NORMALIZATIONS = [f"{k}Normalization" for k in ("Batch", "Group", "Instance", "Layer", "RMS")]
+
+# The inputs that hold a layer's weights.
+_WEIGHTS = {
+    **dict.fromkeys(["MatMul", "Gemm", "Einsum"], (0, 1, 2)),
+    **dict.fromkeys(["Conv", "ConvTranspose", *_NORMALIZATIONS], (1, 2)),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
+    "DeformConv": (1, 3),
+    "PRelu": (1,),
+}  # fmt: skip
+# The inputs through which a tensor may be learned, or may as well be a mask or a fixed factor.
+_ARITHMETIC = {"Add": (0, 1), "Sum": (0, 1, 2), "Mul": (0, 1), "Sub": (0,), "Div": (0,)}
+# Operators that pass their first input on in another form, so that its use is that of their result.
+_CARRIERS = {
+    "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
+    "Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements", "Pad", "Resize",
+    "Dropout", "Neg", "Exp", "Sigmoid", "Softplus", "Softmax", "Tanh", "LayerNormalization",
+    "LpNormalization",
+}  # fmt: skip
+_MASKING_VALUE = -1e4  # or less: what attention adds to the scores that it hides
+
+
+class _Use(NamedTuple):
+    operator: str
+    position: int
+    node: Node
+
+
+def untie(graph: onnx.GraphProto) -> None:
+    """Give back their own tensors to initializers that an exporter has merged for being equal.
+
+    It leaves an Identity in place of each, and fine-tuning must be able to move them apart.
+    """
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    readers = Counter(name for node in graph.node for name in names_read(node))
+    merged = {name for name in initializers if readers[name] > 1}
+    for position, node in reversed(list(enumerate(graph.node))):
+        form = node.domain, node.op_type, len(node.input), len(node.output)
+        if form == ("", "Identity", 1, 1) and node.input[0] in merged:
+            copy = graph.initializer.add()
+            copy.CopyFrom(initializers[node.input[0]])
+            copy.name = node.output[0]
+            del graph.node[position]
+
+
+def find_parameters(initializers: Mapping[str, np.ndarray], nodes: Iterable[Node]) -> set[str]:
+    flow = _Flow(nodes)
+    return {name for name, array in initializers.items() if flow.is_parameter(name, array)}
+
+
+class _Flow:
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self._uses: dict[str, list[_Use]] = {}
+        self._producers: dict[str, str] = {}
+        for node in nodes:
+            operator = node.operator.partition("@")[0]
+            self._producers.update(dict.fromkeys(node.outputs, operator))
+            for position, name in enumerate(node.inputs):
+                self._uses.setdefault(name, []).append(_Use(operator, position, node))
+
+    def is_parameter(self, name: str, array: np.ndarray) -> bool:
+        if "float" not in array.dtype.name or array.ndim == 0 or array.size == 0:
+            return False
+        uses = list(self._uses_of(name))
+        if any(use.operator == "BatchNormalization" and use.position > 2 for use in uses):
+            return False  # running statistics
+        if any(use.position in _WEIGHTS.get(use.operator, ()) for use in uses):
+            return True
+        uses = [use for use in uses if use.position in _ARITHMETIC.get(use.operator, ())]
+        if array.size == 1:  # an epsilon or a scale, unless it is the bias of one output
+            return any(map(self._adds_to_product, uses))
+        return bool(uses) and not _is_mask(array)
+
+    def _uses_of(self, name: str) -> Iterator[_Use]:
+        pending, seen = [name], {name}
+        while pending:
+            for use in self._uses.get(pending.pop(), ()):
+                yield use
+                if use.operator == "Concat" or (use.operator in _CARRIERS and use.position == 0):
+                    pending += set(use.node.outputs) - seen
+                    seen.update(use.node.outputs)
+
+    def _adds_to_product(self, use: _Use) -> bool:
+        operands = map(self._producers.get, use.node.inputs)
+        return use.operator == "Add" and not {"MatMul", "Conv"}.isdisjoint(operands)
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    if float(array.min()) <= _MASKING_VALUE:
+        return True
+    ones, zeros = np.count_nonzero(array == 1), np.count_nonzero(array == 0)
+    return bool(ones and zeros and ones + zeros == array.size)

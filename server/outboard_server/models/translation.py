@@ -1,0 +1,265 @@
+"""Translates ONNX's graphs into ours, expanding functions and giving each value its own name."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+from onnx.defs import OpSchema
+
+from outboard import limits, wire
+from outboard.errors import GraphError, LimitError, quoted
+from outboard.graph import Graph, Input, Node
+from outboard_server.models import opsets
+from outboard_server.models.inference import Types
+from outboard_server.models.ordering import in_running_order
+
+_MAX_DEPTH = 64  # of functions and subgraphs within each other
+_MAX_LABEL_LENGTH = 200
+
+
+class Stored(NamedTuple):
+    """An initializer, or the value of a Constant node."""
+
+    name: str  # in the file
+    tensor: onnx.TensorProto
+    is_initializer: bool
+
+
+class Translation(NamedTuple):
+    graph: Graph  # it reads the stored values and does not yet assign them
+    stored: dict[str, Stored]
+    nodes: list[Node]  # those of subgraphs too. A tensor attribute is still a TensorProto
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What is in force at one place in the model."""
+
+    opsets: Mapping[str, int]
+    names: ChainMap[str, str] = field(default_factory=ChainMap)  # the file's, and ours for them
+    nodes: list[Node] = field(default_factory=list)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function's call
+    caller: str = ""  # the node whose function this is
+    depth: int = 0
+
+
+def translate(model: onnx.ModelProto) -> Translation:
+    translator = _Translator(model)
+    graph = translator.graph(model.graph, _Frame(opsets.versions_of(model.opset_import)))
+    if translator.unsupported:
+        listed = ", ".join(sorted(translator.unsupported))
+        raise GraphError(f"the model has operators that are not supported: {listed}")
+    return Translation(graph, translator.stored, translator.nodes)
+
+
+class _Translator:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.stored: dict[str, Stored] = {}
+        self.nodes: list[Node] = []
+        self.unsupported: set[str] = set()
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._types = Types()
+        self._taken: set[str] = set()
+        self._visits = itertools.count()
+
+    def graph(self, graph: onnx.GraphProto, outer: _Frame) -> Graph:
+        if graph.sparse_initializer:
+            self.unsupported.add("sparse initializers")
+        frame = replace(outer, names=outer.names.new_child(), nodes=[], depth=outer.depth + 1)
+        self._assign([sparse.values.name for sparse in graph.sparse_initializer], frame)
+        for tensor in graph.initializer:
+            self._store(Stored(tensor.name, tensor, is_initializer=True), frame)
+        fed = [value.name for value in graph.input if value.name not in frame.names.maps[0]]
+        inputs = self._assign(fed, frame)
+        self._translate_all(graph.node, [*graph.input, *graph.value_info, *graph.output], frame)
+        outputs = self._read([value.name for value in graph.output], "an output", frame)
+        return Graph([Input(name) for name in inputs], frame.nodes, outputs)
+
+    def _translate_all(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        declarations: Iterable[onnx.ValueInfoProto],
+        frame: _Frame,
+    ) -> None:
+        if frame.depth > _MAX_DEPTH:
+            raise GraphError(f"the model's functions are recursive, or nest over {_MAX_DEPTH} deep")
+        declared = {value.name: value.type for value in declarations}
+
+        def declare(names: Iterable[str]) -> None:
+            for name in filter(declared.__contains__, filter(None, names)):
+                self._types.declare(frame.names[name], declared[name])
+
+        declare(frame.names.maps[0])
+        for node in in_running_order(nodes):
+            self._translate(node, frame)
+            declare(node.output)
+
+    def _translate(self, node: onnx.NodeProto, frame: _Frame) -> None:
+        if next(self._visits) >= limits.MAX_GRAPH_NODES:
+            raise LimitError(f"a model may have only {limits.MAX_GRAPH_NODES:,} operators")
+        source = frame.caller or _label(node.name or next(iter(node.output), ""))
+        inputs = self._read(node.input, f"{node.op_type} at {source}", frame)
+        attributes = _bind(node.attribute, frame.attributes)
+        domain = opsets.domain_of(node.domain)
+        version = frame.opsets.get(domain, 0)
+        schema = opsets.find_schema(domain, node.op_type, version)
+        ours = None if domain else opsets.find_ours(node.op_type, version)
+
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            self._expand(function, node, inputs, defaults | attributes, source, frame)
+        elif ours == "Constant" and _is_plain_constant(node) and not frame.caller:
+            self._store(Stored(node.output[0], node.attribute[0].t, is_initializer=False), frame)
+        elif ours:
+            values = {name: self._attribute(a, source, frame) for name, a in attributes.items()}
+            outputs = self._assign(node.output, frame)
+            ours_node = Node("onnx", ours, _trimmed(inputs), _trimmed(outputs), values, source)
+            frame.nodes.append(ours_node)
+            self.nodes.append(ours_node)
+            if schema:
+                self._types.note(schema, frame.opsets, list(attributes.values()), ours_node)
+        elif schema and (body := self._body(schema, version, node, inputs, attributes)):
+            self._expand(body, node, inputs, _defaults(schema) | attributes, source, frame)
+        else:
+            name = _label(".".join(filter(None, (domain, node.op_type))))
+            is_old = not domain and version < opsets.OLDEST
+            self.unsupported.add(f"{name} (at opset {version})" if is_old else name)
+            for attribute in attributes.values():
+                if attribute.HasField("g"):  # it may have more of them
+                    self.graph(attribute.g, frame)
+            self._assign(node.output, frame)
+
+    def _body(
+        self,
+        schema: OpSchema,
+        version: int,
+        node: onnx.NodeProto,
+        inputs: Sequence[str],
+        attributes: Mapping[str, AttributeProto],
+    ) -> onnx.FunctionProto | None:
+        if schema.has_function:  # type: ignore[attr-defined]
+            return opsets.fixed_body(schema, version)
+        if not schema.has_context_dependent_function:  # type: ignore[attr-defined]
+            return None
+        bound = onnx.NodeProto(
+            op_type=node.op_type,
+            input=node.input,
+            output=node.output,
+            attribute=attributes.values(),
+        )
+        return opsets.body_for(schema, version, bound, [self._types[name] for name in inputs])
+
+    def _expand(
+        self,
+        function: onnx.FunctionProto,
+        call: onnx.NodeProto,
+        inputs: Sequence[str],
+        attributes: Mapping[str, AttributeProto],
+        source: str,
+        outer: _Frame,
+    ) -> None:
+        place = outer.caller or f"{source} ({_label(call.op_type)})"
+        if len(_trimmed(inputs)) > len(function.input):
+            raise GraphError(f"{place}: takes {len(function.input)} inputs, not {len(inputs)}")
+        arguments = dict.fromkeys(function.input, "") | dict(
+            zip(function.input, inputs, strict=False)
+        )
+        versions = {**outer.opsets, **opsets.versions_of(function.opset_import)}
+        inner = _Frame(
+            versions, ChainMap(arguments), outer.nodes, attributes, place, outer.depth + 1
+        )
+        self._translate_all(function.node, function.value_info, inner)
+        for name, result in itertools.zip_longest(call.output, function.output):
+            if name and not inner.names.get(result):
+                raise GraphError(f"{place}: gives nothing for {quoted(name)}")
+            if name:
+                outer.names[name] = inner.names[result]
+
+    def _attribute(self, attribute: AttributeProto, source: str, frame: _Frame) -> Any:
+        match attribute.type:
+            case AttributeProto.FLOAT if attribute.name == "seed":  # ours are integers
+                seed = attribute.f
+                return int(seed) if seed.is_integer() else int(np.float32(seed).view(np.int32))
+            case AttributeProto.INT | AttributeProto.INTS:
+                return attribute.i if attribute.type == AttributeProto.INT else list(attribute.ints)
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.FLOATS:
+                return list(attribute.floats)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+            case AttributeProto.TENSOR:
+                return attribute.t
+            case AttributeProto.GRAPH:
+                return self.graph(attribute.g, frame)
+        kind = AttributeProto.AttributeType.Name(attribute.type).lower()
+        raise GraphError(f"{source}: {quoted(attribute.name)} is of the unsupported kind {kind}")
+
+    def _store(self, stored: Stored, frame: _Frame) -> None:
+        (name,) = self._assign([stored.name], frame)
+        if name:
+            self.stored[name] = stored
+            self._types.declare_constant(name, stored.tensor)
+
+    def _assign(self, names: Iterable[str], frame: _Frame) -> list[str]:
+        """Our subgraphs share the names around them, so none may be used twice.
+
+        The file's own name is kept where it can be, since error messages show it.
+        """
+        ours = []
+        for name in names:
+            if name in frame.names.maps[0]:
+                raise GraphError(f"the model defines {quoted(name)} twice")
+            is_reserved = name.startswith((wire.BLOB_PREFIX, wire.UNNAMED_PREFIX))
+            is_usable = not (is_reserved or name in self._taken or len(name) > _MAX_LABEL_LENGTH)
+            ours.append(name if is_usable else f"{wire.UNNAMED_PREFIX}{len(self._taken)}")
+            if name:
+                self._taken.add(ours[-1])
+                frame.names[name] = ours[-1]
+        return ours
+
+    def _read(self, names: Sequence[str], reader: str, frame: _Frame) -> list[str]:
+        for name in filter(None, names):
+            if name not in frame.names:
+                raise GraphError(f"{reader} needs {quoted(name)}, which the model does not define")
+        return [name and frame.names[name] for name in names]
+
+
+def _bind(
+    attributes: Iterable[AttributeProto], of_call: Mapping[str, AttributeProto]
+) -> dict[str, AttributeProto]:
+    """In a function, an attribute may refer to one of the call's, and is absent if that is."""
+    bound = {}
+    for attribute in attributes:
+        if not attribute.ref_attr_name:
+            bound[attribute.name] = attribute
+        elif attribute.ref_attr_name in of_call:
+            bound[attribute.name] = copy = AttributeProto()
+            copy.CopyFrom(of_call[attribute.ref_attr_name])
+            copy.name = attribute.name
+    return bound
+
+
+def _defaults(schema: OpSchema) -> dict[str, AttributeProto]:
+    defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
+    return {name: default for name, default in defaults.items() if default.type}
+
+
+def _is_plain_constant(node: onnx.NodeProto) -> bool:
+    return len(node.output) == len(node.attribute) == 1 and node.attribute[0].HasField("t")
+
+
+def _trimmed(names: Sequence[str]) -> list[str]:
+    """Without the optional ones at the end that are left out."""
+    return list(itertools.dropwhile(lambda name: not name, reversed(names)))[::-1]
+
+
+def _label(name: str) -> str:
+    return name if name.isprintable() and len(name) <= _MAX_LABEL_LENGTH else quoted(name)
