@@ -1,0 +1,44 @@
+"""What device options mean to an Outboard server."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from outboard.caffe2 import caffe2_pb2
+from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef
+from outboard.errors import DeviceError
+
+_ON_CPU = (caffe2_pb2.CPU, caffe2_pb2.MKLDNN, caffe2_pb2.IDEEP)
+_ARRANGE_OTHERS = ("CreateScope", "Differentiate", "Do", "If", "While")
+
+
+def device_of(option: DeviceOption | None, available: Collection[str]) -> str:
+    """The server's name for the device, or "" if the option is there only for its random seed."""
+    if option is None or (option.HasField("random_seed") and not option.HasField("device_type")):
+        return ""
+    if option.device_type in _ON_CPU:
+        return "cpu"
+    if option.device_type != caffe2_pb2.CUDA:
+        raise DeviceError(f"the device type {option.device_type} is not supported; use CPU or CUDA")
+    device = f"cuda:{option.device_id}"
+    if device not in available:
+        raise DeviceError(f"the server has no {device}, only {' and '.join(available)}")
+    return device
+
+
+def device_for(nets: Iterable[NetDef], available: Collection[str]) -> str:
+    """The device that every operator asks for, or else "": the options are then only hints."""
+    devices = {device for net in nets for device in _requested(net, "", available)}
+    return devices.pop() if len(devices) == 1 else ""
+
+
+def _requested(net: NetDef, outer: str, available: Collection[str]) -> Iterator[str]:
+    def own(message: NetDef | caffe2_pb2.OperatorDef) -> str:
+        option = message.device_option if message.HasField("device_option") else None
+        return device_of(option, available)
+
+    for op in net.op:
+        device = own(op) or own(net) or outer
+        if op.type not in _ARRANGE_OTHERS:
+            yield device
+        for argument in op.arg:
+            if argument.HasField("n"):
+                yield from _requested(argument.n, device, available)

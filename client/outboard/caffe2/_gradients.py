@@ -1,0 +1,125 @@
+"""The Differentiate operator, which stands in a NetDef for its whole backward pass.
+
+Its inputs are the targets, the seeds of those that have one, and the sources. Its outputs are the
+sources' gradients, and then a blob of ones for each target without a seed. `seeded` has a flag for
+each target, and `skip` says how many of the net's first operators to leave out.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from outboard import wire
+from outboard.caffe2._blobs import BlobReference
+from outboard.caffe2._nodes import flattened, graph_name, nodes_by_operator, subgraphs
+from outboard.caffe2._operators import CreateOperator
+from outboard.caffe2._paths import HELD_CONSTANT, find_sources
+from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
+from outboard.errors import GraphError, quoted
+from outboard.graph import Node
+
+DIFFERENTIATE = "Differentiate"
+
+
+def backward_pass(
+    net: NetDef, seeds: Mapping[str, str | None], skip: int
+) -> tuple[OperatorDef, dict[str, str]]:
+    """The operator that differentiates `net` as it is now, and the name of each blob's gradient."""
+    groups = nodes_by_operator(net)
+    found = find_sources(flattened(groups), map(graph_name, seeds), len(flattened(groups[:skip])))
+    sources = [name.removeprefix(wire.BLOB_PREFIX) for name in found]
+    given = {target: seed for target, seed in seeds.items() if seed}
+    ones = {target: f"{target}_autogen_grad" for target in seeds if target not in given}
+    gradients = {source: f"{source}_grad" for source in sources}
+    op = CreateOperator(
+        DIFFERENTIATE,
+        map(BlobReference, [*seeds, *given.values(), *sources]),
+        map(BlobReference, [*gradients.values(), *ones.values()]),
+        seeded=[target in given for target in seeds],
+        skip=skip,
+    )
+    op.is_gradient_op = True
+    return op, given | ones | gradients
+
+
+def shift_skip(op: OperatorDef, offset: int) -> None:
+    """Keep a Differentiate's operators the same when `offset` others are put before them."""
+    for argument in op.arg:
+        if op.type == DIFFERENTIATE and argument.name == "skip":
+            argument.i += offset
+
+
+def with_requests_bound(groups: list[list[Node]]) -> list[Node]:
+    """The nodes of `nodes_by_operator`, with each Differentiate asking for values, not blobs."""
+    nodes = flattened(groups)
+    if any(inner.operator == DIFFERENTIATE for node in nodes for inner in _nested(node)):
+        raise GraphError("a branch or a loop cannot hold gradients; add them to the outermost net")
+    before: defaultdict[int, list[Node]] = defaultdict(list)
+    bound = list(nodes)
+    for position, node in enumerate(nodes):
+        if node.operator == DIFFERENTIATE:
+            start = len(flattened(groups[: node.attributes.get("skip", 0)]))
+            bound[position] = _bind(node, nodes[:position], start, before)
+    if not before:
+        return bound
+    return _holding_constants(
+        [node for position, own in enumerate(bound) for node in (*before[position], own)]
+    )
+
+
+def _bind(
+    request: Node, forward: Sequence[Node], start: int, before: defaultdict[int, list[Node]]
+) -> Node:
+    """Adds to `before` the nodes that give a lasting name to each source's value."""
+    seeded = request.attributes.get("seeded", ())
+    names = iter(request.inputs)
+    targets = [next(names, "") for _ in seeded]
+    seeds = [next(names, "") if has_seed else "" for has_seed in seeded]
+    positions = find_sources(forward, targets, start)
+    watched = []
+    for source in names:
+        if source not in positions:
+            raise GraphError(
+                f"{DIFFERENTIATE} at {request.source}: no operator before it leads from "
+                f"{quoted(source.removeprefix(wire.BLOB_PREFIX))} to a target; it must run in "
+                "the net that it was added to"
+            )
+        watched.append(f"{wire.UNNAMED_PREFIX}{len(forward)}.{len(watched)}")
+        position = positions[source]
+        if start and not any(source in node.outputs for node in forward[start:position]):
+            # A fresh value, so that the skipped operators' use of the old one does not count.
+            before[start].insert(
+                0, Node("onnx", "Identity", [source], [source], {}, request.source)
+            )
+        reader = forward[min(position, len(forward) - 1)]
+        before[position].append(
+            Node("outboard", "Watch", [source], watched[-1:], {}, reader.source)
+        )
+    gradients, ones = request.outputs[: len(watched)], iter(request.outputs[len(watched) :])
+    return request._replace(
+        inputs=[*targets, *seeds, *watched],
+        outputs=[*gradients, *("" if has_seed else next(ones, "") for has_seed in seeded)],
+        attributes={"targets": len(targets)},
+    )
+
+
+def _holding_constants(nodes: Sequence[Node]) -> list[Node]:
+    """Stop gradients where Caffe2 does, though the server could take them: at a soft label, say."""
+    result = []
+    for node in nodes:
+        for graph in subgraphs(node):
+            graph.nodes = _holding_constants(graph.nodes)
+        inputs = list(node.inputs)
+        for index, name in enumerate(node.inputs):
+            if name and index in HELD_CONSTANT.get(node.operator, ()):
+                inputs[index] = f"constant {name.removeprefix(wire.BLOB_PREFIX)}"
+                stop = Node("outboard", "StopGradient", [name], [inputs[index]], {}, node.source)
+                result.append(stop)
+        result.append(node._replace(inputs=inputs))
+    return result
+
+
+def _nested(node: Node) -> Iterator[Node]:
+    for graph in subgraphs(node):
+        for inner in graph.nodes:
+            yield inner
+            yield from _nested(inner)

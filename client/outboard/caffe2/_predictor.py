@@ -1,0 +1,53 @@
+"""Runs a saved model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from outboard import wire
+from outboard.caffe2 import _session
+from outboard.caffe2._blobs import blob_name
+from outboard.caffe2._net import as_net_def
+from outboard.caffe2._session import FrozenNet, OpenWorkspace
+from outboard.caffe2.caffe2_pb2 import NetDef
+from outboard.errors import InvalidArgumentError, quoted, suggestion
+
+
+class Predictor:
+    """A model in a private workspace. Each net is a Net, a NetDef, or one as bytes or text."""
+
+    def __init__(self, init_net: Any, predict_net: Any) -> None:
+        self._net = NetDef()
+        self._net.CopyFrom(as_net_def(predict_net))
+        self._by_inputs: dict[tuple[str, ...], FrozenNet] = {}
+        self._workspace = OpenWorkspace(_session.current().client)
+        self._workspace.run(FrozenNet(as_net_def(init_net)))
+
+    def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[np.ndarray]:
+        """The net's external outputs. A list holds its first external inputs; a dict names them."""
+        feeds = self._by_name(inputs)
+        names = tuple(feeds)
+        if names not in self._by_inputs:
+            self._by_inputs[names] = FrozenNet(self._net, names, self._net.external_output)
+        net = self._by_inputs[names]
+        return self._workspace.run(net, list(map(wire.as_array, feeds.values())), owner=net.owner)
+
+    def _by_name(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> dict[str, Any]:
+        declared = list(self._net.external_input)
+        if isinstance(inputs, Mapping):
+            feeds = {blob_name(blob): value for blob, value in inputs.items()}
+            known = {*declared, *(name for op in self._net.op for name in op.input)}
+            for name in feeds.keys() - known:
+                hint = suggestion(name, known)
+                raise InvalidArgumentError(f"the net has no input {quoted(name)}{hint}")
+            return feeds
+        if not isinstance(inputs, list | tuple):
+            raise InvalidArgumentError(
+                f"give a list or a dict of arrays, not {type(inputs).__name__}"
+            )
+        if len(inputs) > len(declared):
+            raise InvalidArgumentError(
+                f"got {len(inputs)} inputs, but the net has {len(declared)} external inputs"
+            )
+        return dict(zip(declared, inputs, strict=False))
