@@ -7,7 +7,8 @@ from outboard.errors import InvalidArgumentError
 from outboard_kernels import dtypes
 from outboard_kernels.program import Shape
 from outboard_server import primitives as p
-from outboard_server.primitives import Value
+from outboard_server.functions.normalization import scaled_lp_norm
+from outboard_server.primitives import Axes, Value
 
 
 class Window(NamedTuple):
@@ -56,6 +57,13 @@ class Window(NamedTuple):
             padding=tuple((b, t - b) for b, t in zip(befores, totals, strict=True))
         )
 
+    def capped(self, space: Shape) -> "Window":
+        """A step past the end of `space` is never taken, and must not overflow an offset."""
+        return self._replace(
+            strides=tuple(map(min, self.strides, space)),
+            dilations=tuple(map(min, self.dilations, space)),
+        )
+
     def taps(self, x: Value, fill: float, overhang_fill: float | None = None) -> Value:
         """What each window covers, in the shape (*sizes, batch, channels, *positions)."""
         padded = p.pad(x, self.padding, fill)
@@ -63,6 +71,10 @@ class Window(NamedTuple):
             overhang = [(0, self._overhang(axis, x.shape[2 + axis])) for axis in self.tap_axes]
             padded = p.pad(padded, overhang, fill if overhang_fill is None else overhang_fill)
         return p.windows(padded, self.sizes, self.strides, self.dilations)
+
+    def positions(self, x: Value) -> Shape:
+        """How many windows there are along each spatial axis."""
+        return self.taps(x, 0).shape[-len(self.sizes) :]
 
     def _overhang(self, axis: int, extent: int) -> int:
         (before, after), stride = self.padding[axis], self.strides[axis]
@@ -75,6 +87,15 @@ def max_pool(x: Value, window: Window) -> Value:
     return p.reduce_max(window.taps(x, dtypes.lowest(x.dtype)), window.tap_axes, ties="first")
 
 
+def max_pool_positions(x: Value, window: Window) -> Value:
+    """Where each window's first maximum is, in its flattened channel."""
+    area = math.prod(x.shape[2:])
+    taps = window.taps(x, dtypes.lowest(x.dtype))
+    found = p.equal(taps, max_pool(x, window)) | p.not_equal(taps, taps)
+    positions = window.taps(p.iota(area).reshape(1, 1, *x.shape[2:]), area)
+    return p.where(found, positions, area).min(window.tap_axes)
+
+
 def average_pool(x: Value, window: Window, count_padding: bool) -> Value:
     wide = p.widened(x)
     count: p.Operand = math.prod(window.sizes)
@@ -82,3 +103,13 @@ def average_pool(x: Value, window: Window, count_padding: bool) -> Value:
         ones = p.full((1, 1, *x.shape[2:]), 1, wide.dtype)
         count = window.taps(ones, int(count_padding), overhang_fill=0).sum(window.tap_axes)
     return (window.taps(wide, 0).sum(window.tap_axes) / count).astype(p.floating(x).dtype)
+
+
+def lp_pool(x: Value, window: Window, order: float) -> Value:
+    return p.squeeze(lp_pool_over(window.taps(x, 0), window.tap_axes, order), window.tap_axes)
+
+
+def lp_pool_over(x: Value, axes: Axes, order: float) -> Value:
+    """The norm of whole axes, which are kept."""
+    unit, multiple = scaled_lp_norm(x, order, axes)
+    return (unit * multiple).astype(p.floating(x).dtype)
