@@ -15,7 +15,7 @@ from outboard_server.primitives import Axes, Value
 def _reduction(
     name: str, reduce: Callable[[Value, Axes, bool], Value], doc: str, until: int = 17
 ) -> None:
-    """Registers a reduction, and the form with axes as an attribute that it had `until` an opset."""
+    """Registers a reduction, and its form `until` an opset, whose axes were an attribute."""
 
     @operator("onnx", name, doc=f"{doc} With no axes, over all, unless `noop_with_empty_axes`.")
     def lower(
