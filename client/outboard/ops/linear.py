@@ -1,3 +1,71 @@
 """Products and norms."""
 
-__all__: list[str] = []
+import math
+from typing import Literal
+
+from outboard.ops.arguments import Axes, TensorLike, int_tensor, invalid
+from outboard.ops.shapes import moveaxis, reshape
+from outboard.tensor import Tensor, apply
+
+__all__ = ["einsum", "dot", "outer", "norm", "attention"]
+
+
+def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
+    """Sums of products, as in `np.einsum`. Operands are multiplied in pairs, cheapest first."""
+    if not isinstance(subscripts, str):
+        raise invalid("einsum takes its subscripts first, as a string such as 'ij,jk->ik'")
+    return apply("Einsum", *operands, equation=subscripts)
+
+
+def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
+    """Sums of products over the last axis of `a` and the second last, or only, axis of `b`."""
+    left, right = apply("Identity", a).shape, apply("Identity", b).shape
+    if not left or not right:
+        return apply("Mul", a, b)
+    if len(right) <= 2:
+        return apply("MatMul", a, b)
+    *leading, inner, last = right
+    columns = reshape(moveaxis(b, -2, 0), (inner, math.prod(leading) * last))
+    return reshape(apply("MatMul", a, columns), (*left[:-1], *leading, last))
+
+
+def outer(a: TensorLike, b: TensorLike, /) -> Tensor:
+    """The matrix of each element of `a` times each element of `b`."""
+    return reshape(a, (-1, 1)) * reshape(b, -1)
+
+
+def norm(
+    x: TensorLike,
+    ord: float | Literal["fro"] | None = None,
+    axis: Axes = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """As `np.linalg.norm`, but for the matrix norms that need singular values.
+
+    It overflows only if the result does, and its gradient at zero is zero.
+    """
+    axes = None if axis is None else int_tensor(axis, "an axis")
+    return apply("outboard.Norm", x, axes, ord=ord, keepdims=keepdims)
+
+
+def attention(
+    q: TensorLike,
+    k: TensorLike,
+    v: TensorLike,
+    mask: TensorLike = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + mask) @ v`, on (batch, heads, length, width).
+
+    A mask of bools is true where a query may see a key, and one of floats is added. With `causal`,
+    query i sees keys 0 to i. A query that sees none gives zeros. `scale` is `1 / sqrt(width)`
+    unless given. Keys and values may have fewer heads, each shared by neighbouring query heads.
+    """
+    if mask is not None:
+        # ONNX would take a mask that is too short to hide the remaining keys.
+        covered, keys = apply("Identity", mask).shape, apply("Identity", k).shape
+        if covered[-1:] not in ((), (1,), keys[-2:-1]):
+            raise invalid(f"a mask of shape {covered} does not match keys of shape {keys}")
+    return apply("Attention", q, k, v, mask, is_causal=causal, scale=scale)
