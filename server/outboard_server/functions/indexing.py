@@ -1,12 +1,12 @@
-"""NumPy's indexing, on slices and one gather."""
+"""NumPy's and ONNX's ways to name elements, on slices and one gather."""
 
 import math
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from outboard.errors import IndexOutOfRangeError, InvalidArgumentError, ShapeError
-from outboard_kernels.dtypes import BOOL, INT64
+from outboard_kernels.dtypes import BOOL, INT64, INTEGERS
 from outboard_server import primitives as p
 from outboard_server.functions.statistics import positions_along
 from outboard_server.primitives import Value
@@ -39,8 +39,42 @@ def ravel(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
     return flat
 
 
-def take(x: Value, indices: Value, axis: int) -> Value:
-    return p.gather(x, p.checked_indices(indices, x.shape[p.axis_of(x, axis)]), axis)
+def merge_axes(x: Value, start: int, stop: int) -> Value:
+    """The axes from `start` up to `stop` as one. If there are none, it is a new axis."""
+    return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+
+
+def take(x: Value, indices: Value, axis: int, wrap: bool = True) -> Value:
+    """`np.take`. One constant index makes a slice, which fuses and has a cheaper gradient."""
+    axis = p.axis_of(x, axis)
+    extent = x.shape[axis]
+    if indices.size == 1 and indices.known is not None and indices.dtype in INTEGERS:
+        position = indices.known.item()
+        if (-extent if wrap else 0) <= position < extent:
+            part = p.slice_along(x, axis, position, position + 1 or None)
+            return part.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return p.gather(x, p.checked_indices(indices, extent, wrap), axis)
+
+
+def positions_of_tuples(
+    x: Value, tuples: Value, batch_axes: int = 0, wrap: bool = True
+) -> tuple[Value, Value]:
+    """`x` with the axes merged that the last axis of `tuples` indexes, and checked positions there.
+
+    The first `batch_axes` axes of both are not indexed, but paired.
+    """
+    if not 0 <= batch_axes < tuples.ndim or batch_axes + tuples.shape[-1] > x.ndim:
+        raise ShapeError(f"cannot index {x} with the tuples {tuples} and {batch_axes} batch axes")
+    if x.shape[:batch_axes] != tuples.shape[:batch_axes]:
+        raise ShapeError(f"the first {batch_axes} axes of {x} and {tuples} must be equal")
+    *shape, length = tuples.shape
+    extents = x.shape[: batch_axes + length]
+    first = p.full(shape, 0, INT64)
+    coordinates = [positions_along(first, axis) for axis in range(batch_axes)]
+    for column, extent in zip(p.split(tuples, [1] * length, -1), extents[batch_axes:], strict=True):
+        coordinates.append(p.checked_indices(p.reshape(column, shape), extent, wrap))
+    positions = ravel(coordinates, extents) if coordinates else first
+    return merge_axes(x, 0, len(extents)), p.broadcast_to(positions, shape)
 
 
 def positions_of_elements(x: Value, indices: Value, axis: int) -> Value:
@@ -58,8 +92,56 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
     return p.gather(x.reshape(x.size), positions_of_elements(x, indices, axis), 0)
 
 
+class Selection(NamedTuple):
+    """What a NumPy index names: a region, and positions along one axis of it or else all of it."""
+
+    slices: list[slice]
+    shape: list[int]  # of the slices, with new axes, and without those that an int takes
+    picked: list[int]  # the axes of that shape that tensors index
+    axis: int  # where the region has those, merged
+    positions: Value | None
+
+    def region(self, x: Value) -> Value:
+        sliced = p.reshape(p.sliced(x, self.slices), self.shape)
+        if not self.picked:
+            return sliced
+        stop = self.axis + len(self.picked)
+        return merge_axes(p.moveaxis(sliced, self.picked, range(self.axis, stop)), self.axis, stop)
+
+    def with_region(self, x: Value, region: Value) -> Value:
+        """`x`, with this in the place of its own region."""
+        if self.picked:
+            extents = [self.shape[axis] for axis in self.picked]
+            apart = [*region.shape[: self.axis], *extents, *region.shape[self.axis + 1 :]]
+            moved = range(self.axis, self.axis + len(self.picked))
+            region = p.moveaxis(p.reshape(region, apart), moved, self.picked)
+        return with_slices(x, self.slices, region)
+
+
+def with_slices(x: Value, slices: Sequence[slice], contents: Value) -> Value:
+    """`x`, with the elements of `contents` in the place of `x[slices]`."""
+    if contents.size == 0:
+        return x
+    ranges = [range(extent)[part] for extent, part in zip(x.shape, slices, strict=True)]
+    contents = p.reshape(contents, [len(positions) for positions in ranges])
+    starts = tuple(positions.start for positions in ranges)
+    steps = tuple(positions.step if len(positions) > 1 else 1 for positions in ranges)
+    placed = p.embed(contents, starts, steps, x.shape)
+    if contents.size == x.size:
+        return placed
+    return p.where(p.embed(p.full(contents.shape, True, BOOL), starts, steps, x.shape), placed, x)
+
+
 def index(x: Value, key: Sequence[KeyPart]) -> Value:
     """`x[key]`, exactly as NumPy has it."""
+    selection = select(x, key)
+    region = selection.region(x)
+    if selection.positions is None:
+        return region
+    return p.gather(region, selection.positions, selection.axis)
+
+
+def select(x: Value, key: Sequence[KeyPart]) -> Selection:
     has_tensors = any(isinstance(part, Value) for part in key)
     slices: list[slice] = []
     shape: list[int] = []  # after slicing, before gathering
@@ -92,14 +174,11 @@ def index(x: Value, key: Sequence[KeyPart]) -> Value:
             shape.append(math.prod(taken))
             places.append(place)
 
-    x = p.reshape(p.sliced(x, slices), shape)
     if not pickers:
-        return x
-    first = min(pickers) if places[-1] - places[0] < len(places) else 0
-    x = p.moveaxis(x, list(pickers), range(first, first + len(pickers)))
-    picked = x.shape[first : first + len(pickers)]
-    merged = x.reshape(*x.shape[:first], math.prod(picked), *x.shape[first + len(pickers) :])
-    return p.gather(merged, ravel(list(pickers.values()), picked), first)
+        return Selection(slices, shape, [], 0, None)
+    are_adjacent = places[-1] - places[0] < len(places)
+    positions = ravel(list(pickers.values()), [shape[axis] for axis in pickers])
+    return Selection(slices, shape, list(pickers), min(pickers) if are_adjacent else 0, positions)
 
 
 def _axes_taken(part: KeyPart) -> int:

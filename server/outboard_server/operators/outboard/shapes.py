@@ -1,37 +1,11 @@
-"""NumPy's indexing, and shape operators that work at any rank."""
+"""NumPy's ways to rearrange elements, where ONNX has none or needs to know a shape."""
 
-import re
-
-from outboard import limits
-from outboard.errors import GraphError, LimitError, ShapeError, quoted
-from outboard_server import functions as f
+from outboard.errors import ShapeError
 from outboard_server import primitives as p
-from outboard_server.operators.registry import Ints, Texts, operator
+from outboard_server.functions import arranging
+from outboard_server.operators.arguments import require_rank
+from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
-
-_BOUND = r"(-?[0-9]{1,20})"
-_SLICE = re.compile(f"{_BOUND}?:{_BOUND}?:{_BOUND}?")
-
-
-@operator("outboard", "Index")
-def index(x: Value, *tensors: Value, key: Texts) -> Value:
-    """`x[key]`, as in NumPy. A part is "3", "1::2", "...", "None" or "tensor", the next input."""
-    if len(key) > 2 * limits.MAX_RANK:
-        raise LimitError(f"an index of {len(key)} parts is more than any tensor can take")
-    if key.count("tensor") != len(tensors):
-        raise GraphError(f"the key names {key.count('tensor')} tensors, and got {len(tensors)}")
-    remaining = iter(tensors)
-    return f.index(x, [next(remaining) if part == "tensor" else _parse(part) for part in key])
-
-
-def _parse(part: str) -> f.KeyPart:
-    if part in ("None", "..."):
-        return None if part == "None" else ...
-    if re.fullmatch(_BOUND, part):
-        return int(part)
-    if bounds := _SLICE.fullmatch(part):
-        return slice(*(bound and int(bound) for bound in bounds.groups()))
-    raise GraphError(f"{quoted(part)} is not a part of an index")
 
 
 @operator("outboard", "MoveAxis")
@@ -56,19 +30,49 @@ def broadcast_to(x: Value, *, shape: Ints) -> Value:
 @operator("outboard", "SplitEvenly")
 def split_evenly(x: Value, *, axis: int = 0, output_count: int) -> list[Value]:
     """Cuts an axis into equal parts, where ONNX's Split allows a shorter last one."""
-    extent = x.shape[p.axis_of(x, axis)]
-    if output_count < 1 or extent % output_count:
-        raise ShapeError(f"axis {axis} of {x} does not split into {output_count} equal parts")
-    return p.split(x, [extent // output_count] * output_count, axis)
+    return arranging.split_evenly(x, output_count, axis)
 
 
-@operator("outboard", "TakeAlongAxis")
-def take_along_axis(x: Value, indices: Value, *, axis: int = -1) -> Value:
-    """One element along an axis for each index. Unlike in GatherElements, other axes broadcast."""
-    axis = p.axis_of(x, axis)
-    shape = p.broadcast_shapes(*((*v.shape[:axis], 1, *v.shape[axis + 1 :]) for v in (x, indices)))
-    if indices.ndim != x.ndim or shape is None:
-        raise ShapeError(f"cannot index {x} along axis {axis} with {indices}")
-    checked = p.checked_indices(indices, x.shape[axis])
-    coordinates = [checked if k == axis else f.positions_along(x, k) for k in range(x.ndim)]
-    return p.gather(x.reshape(x.size), f.ravel(coordinates, x.shape), 0)
+@operator("outboard", "Tile")
+def tile(x: Value, *, repeats: Ints) -> Value:
+    """`np.tile`. Unlike in ONNX, the shorter of the shape and the repeats gets leading 1s."""
+    rank = max(x.ndim, len(repeats))
+    return arranging.tile(
+        p.expand_dims(x, range(rank - x.ndim)), (1,) * (rank - len(repeats)) + repeats
+    )
+
+
+@operator("outboard", "Repeat")
+def repeat(x: Value, counts: Value, *, axis: int = 0) -> Value:
+    """`np.repeat`: each slice along an axis, as often as one count or its own says."""
+    return arranging.repeat(x, counts, axis)
+
+
+@operator("outboard", "Roll")
+def roll(x: Value, *, shifts: Ints, axes: Ints | None = None) -> Value:
+    """`np.roll`: shifts elements along axes, or else in row-major order, and wraps them around."""
+    if axes is None:
+        return p.reshape(roll(x.reshape(x.size), shifts=shifts, axes=(0,)), x.shape)
+    pairs = p.broadcast_shapes((len(shifts),), (len(axes),))
+    if pairs is None:
+        raise ShapeError(f"cannot pair the shifts {list(shifts)} with the axes {list(axes)}")
+    totals = [0] * x.ndim
+    for k in range(*pairs):
+        totals[p.axis_of(x, axes[k % len(axes)])] += shifts[k % len(shifts)]
+    for axis, (extent, total) in enumerate(zip(x.shape, totals, strict=True)):
+        if extent and (shift := total % extent):
+            x = p.concatenate(p.split(x, [extent - shift, shift], axis)[::-1], axis)
+    return x
+
+
+@operator("outboard", "Diagonal")
+def diagonal(x: Value, *, offset: int = 0, axes: Ints = (0, 1)) -> Value:
+    """`np.diagonal`: the elements [i, i + offset] of two axes, along a new last one."""
+    return arranging.diagonal(p.moveaxis(x, axes, (-2, -1)), offset)
+
+
+@operator("outboard", "Diag")
+def diag(x: Value, *, offset: int = 0) -> Value:
+    """`np.diag`: a diagonal of a matrix, or the square matrix with a vector as that diagonal."""
+    require_rank(x, 1, 2)
+    return arranging.diagonal(x, offset) if x.ndim == 2 else arranging.diagonal_matrix(x, offset)
