@@ -1,1 +1,130 @@
-"""Random numbers, drawn on the device."""
+"""Random numbers, drawn on the device.
+
+Parameters are numbers or tensors, and broadcast to `shape` or, without one, with each other. The
+dtype is by default theirs, and float32 for Python numbers. An operation with a `seed` has a stream
+of its own in its function; the others share the workspace's.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from outboard import wire
+from outboard.ops.arguments import TensorLike, int_tensor, integer
+from outboard.ops.shapes import stack
+from outboard.tensor import Tensor, apply, apply_many
+
+__all__ = [
+    "uniform", "normal", "gamma", "beta", "poisson", "bernoulli", "integers", "permutation",
+    "shuffle", "dropout",
+]  # fmt: skip
+
+
+def uniform(
+    shape: TensorLike = None,
+    low: TensorLike = 0.0,
+    high: TensorLike = 1.0,
+    *,
+    dtype: Any = None,
+    seed: int | None = None,
+) -> Tensor:
+    """Uniform numbers in (low, high]: by default never 0, so that a logarithm is finite."""
+    return _sample("Uniform", [low, high], shape, dtype, seed)
+
+
+def normal(
+    shape: TensorLike = None,
+    mean: TensorLike = 0.0,
+    std: TensorLike = 1.0,
+    *,
+    dtype: Any = None,
+    seed: int | None = None,
+) -> Tensor:
+    """Normal numbers, differentiable in `mean` and `std`."""
+    return _sample("Normal", [mean, std], shape, dtype, seed)
+
+
+def gamma(
+    k: TensorLike,
+    scale: TensorLike = 1.0,
+    shape: TensorLike = None,
+    *,
+    dtype: Any = None,
+    seed: int | None = None,
+) -> Tensor:
+    """Gamma numbers of mean `k * scale`. A gradient flows to `scale`, and none to `k`."""
+    return _sample("Gamma", [k, scale], shape, dtype, seed)
+
+
+def beta(
+    a: TensorLike,
+    b: TensorLike,
+    shape: TensorLike = None,
+    *,
+    dtype: Any = None,
+    seed: int | None = None,
+) -> Tensor:
+    """Beta numbers of mean `a / (a + b)`. No gradient flows through them."""
+    return _sample("Beta", [a, b], shape, dtype, seed)
+
+
+def poisson(
+    lam: TensorLike, shape: TensorLike = None, *, dtype: Any = None, seed: int | None = None
+) -> Tensor:
+    """Poisson counts of mean `lam`, as floats. No gradient flows through them."""
+    return _sample("Poisson", [lam], shape, dtype, seed)
+
+
+def bernoulli(p: TensorLike = 0.5, shape: TensorLike = None, *, seed: int | None = None) -> Tensor:
+    """Bools that are true with probability `p`."""
+    return _sample("Bernoulli", [p], shape, None, seed)
+
+
+def integers(
+    low: TensorLike,
+    high: TensorLike = None,
+    shape: TensorLike = None,
+    *,
+    dtype: Any = np.int64,
+    seed: int | None = None,
+) -> Tensor:
+    """Uniform integers in [low, high); with one bound, from 0 up to that."""
+    return _sample("Integers", [0, low] if high is None else [low, high], shape, dtype, seed)
+
+
+def permutation(n: TensorLike, dtype: Any = np.int32, *, seed: int | None = None) -> Tensor:
+    """0 to n - 1 in a random order. The dtype must hold them all exactly."""
+    length = n if isinstance(n, Tensor) else integer(n, "the length")
+    return _sample("Permutation", [length], None, dtype, seed)
+
+
+def shuffle(x: TensorLike, *, seed: int | None = None) -> tuple[Tensor, Tensor]:
+    """`x[indices]` for a random order of the first axis, and those int32 indices."""
+    shuffled, indices = apply_many("outboard.Shuffle", 2, _draw(seed), x)
+    return shuffled, indices
+
+
+def dropout(x: TensorLike, rate: TensorLike = 0.5, *, seed: int | None = None) -> Tensor:
+    """Zeroes elements with probability `rate`, and divides the others by `1 - rate`."""
+    return _sample("Dropout", [x, rate], None, None, seed)
+
+
+def _draw(seed: int | None) -> Tensor:
+    return apply("outboard.Draw", seed=None if seed is None else integer(seed, "the seed"))
+
+
+def _sample(
+    sampler: str, parameters: list[TensorLike], shape: TensorLike, dtype: Any, seed: int | None
+) -> Tensor:
+    inputs = parameters if shape is None else [*parameters, _shape(shape)]
+    dtype = None if dtype is None else wire.as_dtype(dtype)
+    return apply(f"outboard.{sampler}", _draw(seed), *inputs, dtype=dtype)
+
+
+def _shape(shape: TensorLike) -> TensorLike:
+    """From a tensor of extents, one extent, or several of which some may be tensors."""
+    if isinstance(shape, Tensor):
+        return shape
+    if isinstance(shape, tuple | list) and any(isinstance(extent, Tensor) for extent in shape):
+        return stack(shape)
+    return int_tensor(shape, "an extent")

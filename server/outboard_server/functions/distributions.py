@@ -5,23 +5,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import DtypeError, InvalidArgumentError
 from outboard_kernels import dtypes
-from outboard_kernels.dtypes import FLOAT32, FLOAT64, UINT64, computed_in
+from outboard_kernels.dtypes import FLOAT32, FLOAT64, INT64, UINT64, computed_in
 from outboard_server import primitives as p
+from outboard_server.functions.indexing import take_along_axis
 from outboard_server.primitives import Operand, Value
 
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def part_of(draw: Value, number: int) -> Value:
-    """Another draw for each number from 1 on, for a sampler that needs several."""
-    return draw + p.constant([0, 0, 0, number], UINT64)
+    """Another draw for each number from 1 to 255. A part can have parts of its own."""
+    return draw * p.constant([1, 1, 1, 256], UINT64) + p.constant([0, 0, 0, number], UINT64)
 
 
 def random_words(draw: Value, shape: Sequence[int]) -> Value:
     spec = p.checked_spec(UINT64, shape)
     return p.reshape(p.random_bits(draw, spec.size), spec.shape)
+
+
+def float_dtype(dtype: np.dtype) -> np.dtype:
+    if dtype not in dtypes.FLOATS:
+        raise DtypeError(f"the dtype must be a float, not {dtype}")
+    return dtype
 
 
 def finite_parameter(x: Operand, name: str, dtype: np.dtype) -> Value:
@@ -54,7 +61,7 @@ def uniform(draw: Value, shape: Sequence[int], dtype: np.dtype = FLOAT32) -> Val
 def uniform_between(
     draw: Value, shape: Sequence[int], low: Operand, high: Operand, dtype: np.dtype
 ) -> Value:
-    wide = computed_in(dtype)
+    wide = computed_in(float_dtype(dtype))
     low, high = finite_parameter(low, "low", wide), finite_parameter(high, "high", wide)
     width = nonnegative_parameter(high - low, "high - low", wide)
     result = low + width * uniform(draw, shape, dtype).astype(wide)
@@ -76,7 +83,7 @@ def normal(draw: Value, shape: Sequence[int], dtype: np.dtype = FLOAT32) -> Valu
 def normal_around(
     draw: Value, shape: Sequence[int], mean: Operand, std: Operand, dtype: np.dtype
 ) -> Value:
-    wide = computed_in(dtype)
+    wide = computed_in(float_dtype(dtype))
     mean, std = finite_parameter(mean, "the mean", wide), nonnegative_parameter(std, "std", wide)
     return (mean + std * normal(draw, shape, wide)).astype(dtype)
 
@@ -96,6 +103,8 @@ def integers(
 ) -> Value:
     """From `low` up to `high`, which is included with `endpoint`."""
     low, high = p.as_value(low), p.as_value(high)
+    for bound in (low, high):
+        p.require_dtype(bound, dtypes.INTEGERS, "integer bounds")
     is_ordered = low <= high if endpoint else low < high
     high = p.broadcast_to(high, is_ordered.shape)
     high = p.guard(high, is_ordered, "there is no integer from low up to a high of {}")
@@ -116,6 +125,20 @@ def permutation(draw: Value, length: int, dtype: np.dtype) -> Value:
             f"a permutation of {length:,} is too long for {dtype}, which counts to {largest:,}"
         )
     return p.argsort(random_words(draw, (length,)), 0).astype(dtype)
+
+
+def categorical(draw: Value, logits: Value, count: int) -> Value:
+    """For each row of log-probabilities, `count` int64 classes, by bisecting its running sum."""
+    rows, classes = logits.shape
+    wide = logits.astype(FLOAT64)
+    peak = finite_parameter(wide.max(1, keepdims=True), "a row's largest logit", FLOAT64)
+    sums = p.cumsum(p.exp(wide - peak), 1)
+    targets = uniform(draw, (rows, count), FLOAT64) * p.slice_along(sums, 1, -1, None)
+    chosen = p.full(targets.shape, 0, INT64)
+    for bit in reversed(range((classes - 1).bit_length())):
+        candidate = p.minimum(chosen + 2**bit, classes - 1)
+        chosen = p.where(take_along_axis(sums, candidate - 1, 1) < targets, candidate, chosen)
+    return chosen
 
 
 def dropout(draw: Value, x: Value, ratio: Operand) -> tuple[Value, Value]:

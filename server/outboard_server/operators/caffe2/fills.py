@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from outboard.errors import GraphError, ShapeError
-from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, INTEGERS
+from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from outboard_kernels.program import Shape
 from outboard_server import primitives as p
 from outboard_server.functions import distributions
@@ -85,10 +85,13 @@ def count(start: Value, stop: Value | None = None, step: Value | None = None) ->
 
 
 def _bounds(
-    low: Value | None, high: Value | None, shape: Shape, **attributes: float | None
+    low: Value | None,
+    high: Value | None,
+    shape: Shape,
+    minimum: float | None,
+    maximum: float | None,
 ) -> tuple[Shape, Operand, Operand]:
     """The shape and range of a uniform fill. Inputs with `high < low` make the first axis empty."""
-    minimum, maximum = attributes["min"], attributes["max"]
     if low is None and high is None:
         return shape, 0 if minimum is None else minimum, 1 if maximum is None else maximum
     if low is None or high is None or (minimum, maximum) != (None, None):
@@ -113,7 +116,7 @@ def uniform_fill(
 ) -> Value:
     """Uniform float32 numbers between `min` (0) and `max` (1), which may be inputs."""
     extents = _shape(like, shape, extra_shape, input_as_shape)
-    shape_and_range = _bounds(low, high, extents, min=min, max=max)
+    shape_and_range = _bounds(low, high, extents, min, max)
     return distributions.uniform_between(p.next_draw(), *shape_and_range, FLOAT32)
 
 
@@ -131,10 +134,8 @@ def uniform_int_fill(
 ) -> Value:
     """Uniform int32 numbers from `min` (0) to `max` (1) inclusive, which may be inputs."""
     extents = _shape(like, shape, extra_shape, input_as_shape)
-    extents, first, last = _bounds(low, high, extents, min=min, max=max)
-    for bound in (first, last):
-        p.require_dtype(p.as_value(bound), INTEGERS, "integer bounds")
-    return distributions.integers(p.next_draw(), extents, first, last, INT32, endpoint=True)
+    shape_and_range = _bounds(low, high, extents, min, max)
+    return distributions.integers(p.next_draw(), *shape_and_range, INT32, endpoint=True)
 
 
 @operator("caffe2", "GaussianFill", random=True)

@@ -1,0 +1,89 @@
+"""Random tensors and dropout."""
+
+import numpy as np
+
+from outboard.errors import DtypeError, ShapeError
+from outboard_kernels.dtypes import BOOL, FLOAT32, INT32, INT64
+from outboard_server import primitives as p
+from outboard_server.functions import distributions
+from outboard_server.operators.arguments import require_rank, scalar
+from outboard_server.operators.registry import Ints, operator
+from outboard_server.primitives import Value
+
+
+@operator("onnx", "RandomUniform", random=True)
+def random_uniform(
+    *, shape: Ints, low: float = 0.0, high: float = 1.0, dtype: np.dtype = FLOAT32
+) -> Value:
+    """Uniform numbers between `low` and `high`."""
+    return distributions.uniform_between(p.next_draw(), shape, low, high, dtype)
+
+
+@operator("onnx", "RandomUniformLike", random=True)
+def random_uniform_like(
+    x: Value, *, low: float = 0.0, high: float = 1.0, dtype: np.dtype | None = None
+) -> Value:
+    """Uniform numbers, with the shape and by default the dtype of `x`."""
+    dtype = x.dtype if dtype is None else dtype
+    return random_uniform(shape=x.shape, low=low, high=high, dtype=dtype)
+
+
+@operator("onnx", "RandomNormal", random=True)
+def random_normal(
+    *, shape: Ints, mean: float = 0.0, scale: float = 1.0, dtype: np.dtype = FLOAT32
+) -> Value:
+    """Normal numbers whose standard deviation is `scale`."""
+    return distributions.normal_around(p.next_draw(), shape, mean, scale, dtype)
+
+
+@operator("onnx", "RandomNormalLike", random=True)
+def random_normal_like(
+    x: Value, *, mean: float = 0.0, scale: float = 1.0, dtype: np.dtype | None = None
+) -> Value:
+    """Normal numbers, with the shape and by default the dtype of `x`."""
+    dtype = x.dtype if dtype is None else dtype
+    return random_normal(shape=x.shape, mean=mean, scale=scale, dtype=dtype)
+
+
+@operator("onnx", "Bernoulli", random=True)
+def bernoulli(probability: Value, *, dtype: np.dtype | None = None) -> Value:
+    """1 with each probability, and otherwise 0."""
+    outcomes = distributions.bernoulli(p.next_draw(), probability.shape, probability)
+    return outcomes.astype(probability.dtype if dtype is None else dtype)
+
+
+@operator("onnx", "Multinomial", random=True)
+def multinomial(logits: Value, *, sample_size: int = 1, dtype: np.dtype = INT32) -> Value:
+    """For each row of unnormalised log-probabilities, classes drawn with replacement."""
+    require_rank(logits, 2)
+    if logits.shape[1] == 0:
+        raise ShapeError(f"{logits} has no classes")
+    if dtype not in (INT32, INT64):
+        raise DtypeError(f"the dtype must be int32 or int64, not {dtype}")
+    return distributions.categorical(p.next_draw(), logits, sample_size).astype(dtype)
+
+
+@operator("onnx", "Dropout", random=True)
+def dropout(
+    x: Value, ratio: Value | None = None, training_mode: Value | None = None
+) -> tuple[Value, Value]:
+    """In training, zeroes a `ratio` (0.5) of the elements and scales up the rest. Then the mask."""
+    if training_mode is None:
+        return dropout_11(x)
+    is_training = scalar(training_mode, "training_mode")
+    if is_training.known is not None and not is_training.known:
+        return dropout_11(x)
+    rate = 0.5 if ratio is None else scalar(ratio, "the ratio")
+    return distributions.dropout(p.next_draw(), x, p.where(is_training, rate, 0))
+
+
+@operator("onnx", "Dropout@11")
+def dropout_11(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    """The input and a mask that keeps it all: these opsets have no training mode."""
+    return x, p.full(x.shape, True, BOOL)
+
+
+@operator("onnx", "Dropout@9")
+def dropout_9(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    """The input, and a mask of ones in its dtype."""
+    return x, p.full(x.shape, 1, x.dtype)
