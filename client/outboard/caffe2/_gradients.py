@@ -6,11 +6,18 @@ each target, and `skip` says how many of the net's first operators to leave out.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from outboard import wire
 from outboard.caffe2._blobs import BlobReference
-from outboard.caffe2._nodes import flattened, graph_name, nodes_by_operator, subgraphs
+from outboard.caffe2._nodes import (
+    flattened,
+    graph_name,
+    may_assign,
+    nested,
+    nodes_by_operator,
+    subgraphs,
+)
 from outboard.caffe2._operators import CreateOperator
 from outboard.caffe2._paths import HELD_CONSTANT, find_sources
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
@@ -51,7 +58,7 @@ def shift_skip(op: OperatorDef, offset: int) -> None:
 def with_requests_bound(groups: list[list[Node]]) -> list[Node]:
     """The nodes of `nodes_by_operator`, with each Differentiate asking for values, not blobs."""
     nodes = flattened(groups)
-    if any(inner.operator == DIFFERENTIATE for node in nodes for inner in _nested(node)):
+    if any(inner.operator == DIFFERENTIATE for node in nodes for inner in nested(node)):
         raise GraphError("a branch or a loop cannot hold gradients; add them to the outermost net")
     before: defaultdict[int, list[Node]] = defaultdict(list)
     bound = list(nodes)
@@ -85,7 +92,7 @@ def _bind(
             )
         watched.append(f"{wire.UNNAMED_PREFIX}{len(forward)}.{len(watched)}")
         position = positions[source]
-        if start and not any(source in node.outputs for node in forward[start:position]):
+        if start and not any(may_assign(node, source) for node in forward[start:position]):
             # A fresh value, so that the skipped operators' use of the old one does not count.
             before[start].insert(
                 0, Node("onnx", "Identity", [source], [source], {}, request.source)
@@ -116,10 +123,3 @@ def _holding_constants(nodes: Sequence[Node]) -> list[Node]:
                 result.append(stop)
         result.append(node._replace(inputs=inputs))
     return result
-
-
-def _nested(node: Node) -> Iterator[Node]:
-    for graph in subgraphs(node):
-        for inner in graph.nodes:
-            yield inner
-            yield from _nested(inner)

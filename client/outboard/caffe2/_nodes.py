@@ -6,7 +6,7 @@ outer ones or are local to the run.
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from outboard import wire
@@ -37,6 +37,18 @@ def flattened(groups: list[list[Node]]) -> list[Node]:
 
 def subgraphs(node: Node) -> list[Graph]:
     return [value for value in node.attributes.values() if isinstance(value, Graph)]
+
+
+def nested(node: Node) -> Iterator[Node]:
+    """The nodes in its subgraphs, at any depth."""
+    for graph in subgraphs(node):
+        for inner in graph.nodes:
+            yield inner
+            yield from nested(inner)
+
+
+def may_assign(node: Node, name: str) -> bool:
+    return any(name in inner.outputs for inner in (node, *nested(node)))
 
 
 class _Converter:
@@ -76,7 +88,8 @@ class _Converter:
             case "CreateScope":
                 return []
             case "Do":
-                return body("net", self._inner_names(inputs + outputs, attributes, origin)).nodes
+                outer = inputs[:-1] + outputs[:-1]  # the last of each is from CreateScope
+                return body("net", self._inner_names(outer, attributes, origin)).nodes
             case "If":
                 attributes["then_net"] = body("then_net")
                 attributes["else_net"] = body("else_net") if "else_net" in attributes else Graph()
@@ -91,8 +104,8 @@ class _Converter:
         return [Node(DOMAIN, op.type, inputs, outputs, attributes, source)]
 
     def _inner_names(self, mentioned: list[str], arguments: dict[str, Any], origin: str) -> _Rename:
-        """A Do binds inner names to positions among its inputs and outputs, less their repeats."""
-        outer = dict(enumerate(dict.fromkeys(mentioned)))
+        """A Do binds inner names to positions among its inputs followed by its outputs."""
+        outer = dict(enumerate(mentioned))
         inner, positions = arguments.get("inner_blobs", ()), arguments.get("outer_blobs_idx", ())
         try:
             bound = {name: outer[at] for name, at in zip(inner, positions, strict=True)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from outboard import wire
-from outboard.caffe2._nodes import subgraphs
+from outboard.caffe2._nodes import may_assign, subgraphs
 from outboard.graph import Node
 
 # Operators that pass no gradient to any input, besides the fills.
@@ -115,9 +115,4 @@ def _may_be_missing(name: str, nodes: Sequence[Node], position: int) -> bool:
     earlier = nodes[:position]
     if any(name in (*node.inputs, *node.outputs) for node in earlier):
         return False
-    return any(_assigns(node, name) for node in earlier)
-
-
-def _assigns(node: Node, name: str) -> bool:
-    inner = (inner for graph in subgraphs(node) for inner in graph.nodes)
-    return name in node.outputs or any(_assigns(child, name) for child in inner)
+    return any(may_assign(node, name) for node in earlier)

@@ -84,13 +84,16 @@ class _Block(NetBuilder):
         body = self._net.Proto()
         shared = self._outer._visible() | set(body.external_input)
         assigned = dict.fromkeys(name for op in body.op for name in op.output if name in shared)
-        names = list(dict.fromkeys([*body.external_input, *assigned]))
+        positions = {name: at for at, name in enumerate([*body.external_input, *assigned])}
         subnet = Net(f"{body.name}/do")
         scope = subnet.CreateScope([], subnet.NextBlob(f"{body.name}/scope"))
-        inputs, outputs = _exactly([*body.external_input, scope]), _exactly([*assigned, scope])
-        positions = {blob: at for at, blob in enumerate(dict.fromkeys([*inputs, *outputs]))}
-        indices = [positions[BlobReference(name)] for name in names]
-        subnet.Do(inputs, outputs, net=body, inner_blobs=names, outer_blobs_idx=indices)
+        subnet.Do(
+            _exactly([*body.external_input, scope]),
+            _exactly([*assigned, scope]),
+            net=body,
+            inner_blobs=positions.keys(),
+            outer_blobs_idx=positions.values(),
+        )
         subnet.AddExternalOutput(*assigned)
         return subnet.Proto()
 
