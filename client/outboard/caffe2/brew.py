@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from outboard.caffe2 import optimizer
-from outboard.caffe2.brew_layers import (
+from outboard.caffe2._brew_layers import (
     conv,
     conv_nd,
     conv_transpose,
@@ -16,8 +16,8 @@ from outboard.caffe2.brew_layers import (
     spatial_bn,
     spatial_gn,
 )
+from outboard.caffe2._helper_scope import Helper, arg_scope, helper, with_defaults
 from outboard.caffe2.core import BlobReference, DataType
-from outboard.caffe2.helper_scope import Helper, arg_scope, helper, with_defaults
 from outboard.caffe2.model_helper import Blob, ModelHelper
 from outboard.errors import InvalidArgumentError
 

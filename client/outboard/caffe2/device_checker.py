@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from outboard.caffe2 import core, dataflow, workspace
+from outboard.caffe2._net import as_net_def
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class DeviceChecker:
         ignore: Iterable[Any] | None = None,
     ) -> bool:
         """Whether these blobs agree: by default, all that the net writes."""
-        proto = net.Proto() if isinstance(net, core.Net) else net
+        proto = as_net_def(net)
         if blobs_to_check is None:
             blobs_to_check = [name for op in proto.op for name in op.output]
         names = sorted(set(map(str, blobs_to_check)) - set(map(str, ignore or ())))

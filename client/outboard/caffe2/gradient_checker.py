@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from outboard.caffe2 import core, dataflow, workspace
+from outboard.caffe2._finite_differences import estimate_gradient
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
-from outboard.caffe2.finite_differences import estimate_gradient
 from outboard.errors import InvalidArgumentError, quoted
 
 _log = logging.getLogger(__name__)
@@ -41,14 +41,14 @@ class GradientChecker:
         The loss is half the sum of the squares of the chosen outputs. `grad_ops`, if given, are
         checked in place of our own gradient: they read `Y_grad` and write `X_grad`.
         """
-        forward = NetDef(op=[op], device_option=self._device_option)
+        forward = NetDef(name="gradient_check", op=[op], device_option=self._device_option)
         if self._device_option is not None:
             forward.op[0].device_option.CopyFrom(self._device_option)
         feeds = dict(zip(op.input, map(np.asarray, inputs), strict=True))
         name, outputs = op.input[input_to_check], [op.output[i] for i in outputs_with_grads]
         estimate = estimate_gradient(forward, feeds, name, outputs, self._stepsize, squared=True)
 
-        net = _copy(forward)
+        net = core.Net(forward)
         blobs = list(map(core.BlobReference, outputs))
         if grad_ops is None:
             gradients = net.AddGradientOperators({y: net.Copy(y, y + "_seed") for y in blobs})
@@ -122,12 +122,6 @@ def _inputs(
     return feeds
 
 
-def _copy(proto: NetDef) -> core.Net:
-    net = core.Net("gradient_check")
-    net.Proto().MergeFrom(proto)
-    return net
-
-
 def _differentiate(
     net: core.Net,
     feeds: Mapping[str, np.ndarray],
@@ -135,7 +129,7 @@ def _differentiate(
     losses: Sequence[str],
     sources: Sequence[str],
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    copy = _copy(net.Proto())
+    copy = core.Net(net.Proto())
     gradients = copy.AddGradientOperators(list(map(core.BlobReference, losses)))
     return _run(copy, feeds, outputs, gradients, sources)
 

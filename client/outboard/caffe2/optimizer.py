@@ -11,9 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from outboard.caffe2 import core, workspace
-from outboard.caffe2.initializers import ParameterInfo
-from outboard.caffe2.model_helper import Blob, ModelHelper
-from outboard.caffe2.update_rules import (
+from outboard.caffe2._update_rules import (
     AdadeltaOptimizer,
     AdagradOptimizer,
     AdamOptimizer,
@@ -23,6 +21,8 @@ from outboard.caffe2.update_rules import (
     SgdOptimizer,
     WeightDecayBuilder,
 )
+from outboard.caffe2.initializers import ParameterInfo
+from outboard.caffe2.model_helper import Blob, ModelHelper
 from outboard.errors import InvalidArgumentError
 
 __all__ = [
@@ -119,8 +119,8 @@ def _clipping_factor(net: core.Net, infos: list[ParameterInfo], limit: float) ->
 
 def _device_scope(model: ModelHelper) -> contextlib.AbstractContextManager[Any]:
     """If the whole model names one device, its training step must not make it a mixed net."""
-    ops = model.net.Proto().op
+    ops = [op for op in model.Proto().op if not op.is_gradient_op]
     devices = {(op.device_option.device_type, op.device_option.device_id) for op in ops}
     if len(devices) == 1 and all(op.HasField("device_option") for op in ops):
-        return core.DeviceScope(core.DeviceOption(*devices.pop()))
+        return core.DeviceScope(ops[0].device_option)
     return contextlib.nullcontext()

@@ -90,7 +90,6 @@ class Optimizer:
             param_init_net.ConstantFill(
                 [], iteration, shape=[1], value=iter_val, dtype=core.DataType.INT64
             )
-        if not net.BlobIsDefined(iteration):
             net.Iter(iteration, iteration)
         rate = BlobReference(learning_rate_blob or self.make_unique_blob_name("lr"), net)
         if not net.BlobIsDefined(rate):

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from outboard.caffe2._helper_scope import helper
 from outboard.caffe2.core import BlobReference
-from outboard.caffe2.helper_scope import helper
 from outboard.caffe2.initializers import ExternalInitializer, Fill, Initializer, ParameterTags
 from outboard.caffe2.model_helper import Blob, ModelHelper
 from outboard.errors import InvalidArgumentError, ShapeError

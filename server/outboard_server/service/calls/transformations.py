@@ -1,0 +1,59 @@
+"""The call of protos/outboard/v1/transformations.proto."""
+
+from collections.abc import AsyncIterator, Callable
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from outboard import limits, wire
+from outboard.caffe2.caffe2_pb2 import NetDef
+from outboard.errors import GraphError, InvalidArgumentError, LimitError
+from outboard.v1 import transformations_pb2 as pb
+from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
+from outboard.v1.transformations_pb2_grpc import add_TransformationsServicer_to_server
+from outboard_server.runtime.workspace import Workspace
+from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.transfers import header_of, receive
+from outboard_server.transformations.conv_bn import fuse_conv_bn
+from outboard_server.transformations.nnpack import add_nnpack, fuse_nnpack_conv_relu
+
+_Rewrite = Callable[[NetDef, Workspace], None]
+
+_REWRITES: dict[int, _Rewrite] = {
+    pb.TRANSFORMATION_FUSE_CONV_BN: fuse_conv_bn,
+    pb.TRANSFORMATION_ADD_NNPACK: add_nnpack,
+    pb.TRANSFORMATION_FUSE_NNPACK_CONV_RELU: fuse_nnpack_conv_relu,
+}
+
+
+class Transformations(Service):
+    full_name = "outboard.v1.Transformations"
+    add_to_server = add_TransformationsServicer_to_server
+
+    @rpc
+    async def Transform(
+        self, requests: AsyncIterator[pb.TransformRequest], context: Context
+    ) -> None:
+        workspace = self.workspace(context)
+        header = await header_of(requests)
+        rewrite = _REWRITES.get(header.transformation)
+        if rewrite is None:
+            raise InvalidArgumentError(f"there is no transformation {header.transformation}")
+        limits.check_graph_size(header.net_bytes)
+        as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
+        (given,) = await receive([as_bytes], header, requests)
+        changed = await self.workers.in_order(workspace, lambda: _apply(rewrite, given, workspace))
+        await context.write(pb.TransformResponse(net_bytes=changed.size))
+        for chunk in wire.chunks([changed]):
+            await context.write(pb.TransformResponse(data=chunk))
+
+
+def _apply(rewrite: _Rewrite, serialized: np.ndarray, workspace: Workspace) -> np.ndarray:
+    try:
+        net = NetDef.FromString(serialized.tobytes())
+    except DecodeError as error:
+        raise GraphError(f"the net is not a NetDef: {error}") from None
+    if len(net.op) > limits.MAX_GRAPH_NODES:
+        raise LimitError(f"the net has more than {limits.MAX_GRAPH_NODES:,} operators")
+    rewrite(net, workspace)
+    return np.frombuffer(net.SerializeToString(), np.uint8)
