@@ -33,12 +33,12 @@ def spatial_bn(
     1 / deviation. With `num_batches` above 1, the moments come from sums over all those batches.
     """
     axis, dtype = p.axis_of(x, channel_axis(order)), p.floating(x).dtype
-    running = [running_mean, running_variance]
-    if is_test:
+    if is_test or x.size == 0:  # an empty batch has no moments to learn from
         y = f.batch_norm_inference(x, scale, bias, running_mean, running_variance, epsilon, axis)
-        return [y]
+        zeros = p.full(scale.shape, 0, dtype)
+        return [y] if is_test else [y, running_mean, running_variance, zeros, zeros]
 
-    count = max(1, num_batches) * math.prod(x.shape[:axis] + x.shape[axis + 1 :])
+    count = max(1, num_batches) * x.size // x.shape[axis]
     if num_batches <= 1:
         mean, variance = f.batch_moments(x, axis)
     elif sums is None or sums_of_squares is None:
@@ -47,11 +47,8 @@ def spatial_bn(
         require_shape(sums_of_squares, sums.shape, "the sums of squares")
         mean = p.widened(sums) / count
         variance = p.widened(sums_of_squares) / count - mean * mean
-    y = f.batch_norm_training(x, scale, bias, mean, variance, epsilon, axis)
-    if count == 0:
-        return [y, *running, *[p.full(mean.shape, 0, dtype)] * 2]
     return [
-        y,
+        f.batch_norm_training(x, scale, bias, mean, variance, epsilon, axis),
         f.running_average(running_mean, mean, momentum),
         f.running_average(running_variance, variance * (count / max(1, count - 1)), momentum),
         mean.astype(dtype),

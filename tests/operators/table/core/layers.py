@@ -133,6 +133,14 @@ operator(
         partial(references.pool, np.nanmax, size=2, padding=[(0, 1)]),
         T(1, 2, 5),
     ),
+    *(
+        Sample(
+            node("MaxPool", 2, kernel_shape=[2, 2], pads=[0, 1, 0, 0], storage_order=order),
+            lambda x, found=found: (np.int8([[[[-128, 7]], [[2, 2]]]]), np.array(found)),
+            np.int8([[[[-128, 7], [-128, 7]], [[1, 0], [2, 2]]]]),
+        )
+        for order, found in enumerate([[[[[0, 1]], [[6, 6]]]], [[[[0, 2]], [[5, 5]]]]])
+    ),
     Refusal(ob.ShapeError, "does not fit", partial(ob.max_pool, size=3), T(1, 1, 2)),
 )
 operator(
