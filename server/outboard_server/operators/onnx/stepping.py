@@ -1,0 +1,44 @@
+"""Walks along the first axis of tensors, for operators that take one step after another."""
+
+from collections.abc import Iterator, Sequence
+
+from outboard_server import primitives as p
+from outboard_server.compiler.scope import Scope
+from outboard_server.primitives import Value
+
+
+def pieces(
+    tensors: Sequence[Value], length: int, scope: Scope | None = None
+) -> Iterator[list[Value]]:
+    """Consecutive parts of each tensor, at most `length` long. A scope computes them as they come.
+
+    They are found by halving. The gradient of a slice is as large as what it was cut from, so
+    cutting each from the whole would take quadratic time, and a plan for each position.
+    """
+    pending = [list(tensors)] if tensors[0].shape[0] else []
+    while pending:
+        parts = pending.pop()
+        count = -(-parts[0].shape[0] // length)
+        if count == 1:
+            yield parts
+            continue
+        middle = count // 2 * length
+        earlier = [p.slice_along(part, 0, None, middle) for part in parts]
+        later = [p.slice_along(part, 0, middle, None) for part in parts]
+        if scope is not None:
+            scope.settle(*earlier, *later)
+        pending += [later, earlier]
+
+
+def steps(tensors: Sequence[Value], scope: Scope | None = None) -> Iterator[list[Value]]:
+    """Each tensor's first row, then each one's second, and so on."""
+    for rows in pieces(tensors, 1, scope):
+        yield [p.squeeze(row, 0) for row in rows]
+
+
+def stacked(rows: Sequence[Value]) -> Value:
+    return p.concatenate([p.expand_dims(row, 0) for row in rows], 0)
+
+
+def directed(x: Value, backwards: bool) -> Value:
+    return p.slice_along(x, 0, None, None, -1) if backwards else x

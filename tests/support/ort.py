@@ -1,0 +1,39 @@
+"""ONNX Runtime as the reference for a single operator."""
+
+import numpy as np
+from onnx import helper
+
+from support.servers import need_module
+from support.table import F32, F64, Sample, node
+
+OPSET = helper.make_opsetid("", 21)
+
+
+def reference(name, outputs=1, /, **attributes):
+    """A function like `node`'s, on the host. It computes float64 as float32."""
+
+    def run(*inputs):
+        names = ["" if x is None else f"x{k}" for k, x in enumerate(inputs)]
+        arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+        feeds = {name: x.astype(F32) if x.dtype == F64 else x for name, x in arrays.items()}
+        results = [f"y{k}" for k in range(outputs)]
+        graph = helper.make_graph(
+            [helper.make_node(name, names, results, **attributes)],
+            name,
+            [
+                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+                for n, x in feeds.items()
+            ],
+            [helper.make_empty_tensor_value_info(result) for result in results],
+        )
+        model = helper.make_model_gen_version(graph, opset_imports=[OPSET])
+        session = need_module("onnxruntime").InferenceSession(model.SerializeToString())
+        return session.run(None, feeds)
+
+    return run
+
+
+def agreement(name, *inputs, outputs=1, gradient=False, **attributes):
+    """A sample in float32 whose reference is ONNX Runtime."""
+    ours, theirs = node(name, outputs, **attributes), reference(name, outputs, **attributes)
+    return Sample(ours, theirs, *inputs, dtypes=(F32,), gradient=gradient)
