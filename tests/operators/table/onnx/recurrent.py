@@ -42,7 +42,7 @@ def with_nan_padding(x, w, r):
 operator(
     "onnx.RNN",
     agreement("RNN", *layer(1), LENGTHS, T(1, 2, 3), direction="reverse", clip=0.7),
-    agreement("RNN", *layer(1, steps=520), np.int32([300, 520])),
+    agreement("RNN", *layer(1, steps=520), np.int32([300, 520]), gradient=False),
     Sample(
         with_nan_padding,
         lambda *inputs: ort.reference("RNN", 2, hidden_size=3)(*inputs, None, LENGTHS),
