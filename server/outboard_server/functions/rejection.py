@@ -51,15 +51,16 @@ def _gamma_factors(draw: Value, shape: Sequence[int], k: Value) -> tuple[Value, 
     """`core` and `log(u)`, where `core * u ** (1 / k)` is gamma (Marsaglia and Tsang, 2000)."""
     d = p.where(k < 1, k + 1, k) - 1 / 3
     c = 1 / (3 * p.sqrt(d))
-    excess = p.full(shape, 0, k.dtype)
+    accepted = p.full(shape, 0, k.dtype)
     for number in range(1, _GAMMA_ROUNDS + 1):
         x = normal(part_of(draw, 2 * number), shape, k.dtype)
         t = c * x
-        candidate = t * (3 + t * (3 + t))  # (1 + t) ** 3 - 1, accurate for a large k
-        bound = 0.5 * x * x + d * (3 * p.log1p(t) - candidate)  # NaN rejects t < -1
+        excess = t * (3 + t * (3 + t))  # (1 + t) ** 3 - 1, accurate for a large k
+        bound = 0.5 * x * x + d * (3 * p.log1p(t) - excess)  # NaN rejects t < -1
         height = uniform(part_of(draw, 2 * number + 1), shape, k.dtype)
-        excess = p.where(p.log(height) <= bound, candidate, excess)
-    return d * (1 + excess), p.where(k < 1, p.log(uniform(draw, shape, k.dtype)), 0)
+        accepted = p.where(p.log(height) <= bound, t, accepted)
+    root = 1 + accepted
+    return d * root * root * root, p.where(k < 1, p.log(uniform(draw, shape, k.dtype)), 0)
 
 
 def poisson(draw: Value, shape: Sequence[int], lam: Operand, dtype: np.dtype) -> Value:
