@@ -1,5 +1,6 @@
 """Converts between Python's values and Caffe2's Argument and TensorProto messages."""
 
+import contextlib
 import numbers
 from collections.abc import Iterable
 from typing import Any
@@ -78,7 +79,9 @@ def MakeArgument(key: str, value: Any) -> Argument:
         if all(isinstance(item, kind) for item in items):
             plain = [_plain(item) for item in items]
             fields: dict[str, Any] = {repeated: plain} if is_list else {single: plain[0]}
-            return Argument(name=key, **fields)
+            with contextlib.suppress(ValueError):  # an integer of more than 64 bits
+                return Argument(name=key, **fields)
+            break
     raise InvalidArgumentError(f"the argument {quoted(key)} cannot be {value!r:.80}")
 
 

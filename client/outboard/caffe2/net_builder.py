@@ -134,16 +134,21 @@ class _While(_Block):
 
 
 class _Condition(_Block):
+    def __init__(self, name: str | None) -> None:
+        super().__init__(name)
+        loop = self._outer
+        if not isinstance(loop, _While) or loop.condition:
+            raise GraphError("ops.Condition() belongs in an ops.WhileNet() block, once")
+        self._loop, self._outer = loop, loop._outer  # it cannot see the body's local blobs
+
     def _join(self, parent: NetBuilder) -> None:
-        if not isinstance(parent, _While) or parent.condition or parent._net.Proto().op:
-            raise GraphError("ops.Condition() must come first in an ops.WhileNet() block, once")
         operators = self._net.Proto().op
         if not operators or not operators[-1].output:
             raise GraphError("ops.Condition() must end with the operator that gives the condition")
         blob = BlobReference(operators[-1].output[0])
         if blob not in self._outer._visible():  # declared, so that it is not local to the block
-            parent._outer._net.ConstantFill([], blob, value=False, dtype=TensorProto.BOOL)
-        parent.condition = blob, self._as_subnet()
+            self._outer._net.ConstantFill([], blob, value=False, dtype=TensorProto.BOOL)
+        self._loop.condition = blob, self._as_subnet()
 
 
 def _exactly(names: Iterable[Blob]) -> list[BlobReference]:
@@ -170,7 +175,7 @@ class Operations:
         return _Else(name)
 
     def WhileNet(self, name: str | None = None) -> NetBuilder:
-        """A block that repeats while the Condition with which it starts holds."""
+        """A block that repeats while the Condition within it holds."""
         return _While(name)
 
     def Condition(self, name: str | None = None) -> NetBuilder:

@@ -259,10 +259,12 @@ def InferShapesAndTypes(
         name: wire.TensorSpec(numpy_dtype(types.get(name, TensorProto.FLOAT)), tuple(shape))
         for name, shape in ((blob_name(b), shape) for b, shape in (blob_dimensions or {}).items())
     }
-    made = [name for net in protos for op in net.op for name in op.output if name]
-    graph = translate(protos, _session.current().client.devices, list(given), made)
+    operators = [op for net in protos for op in net.op]
+    scopes = {name for op in operators if op.type == "CreateScope" for name in op.output}
+    names = sorted({name for op in operators for name in (*op.input, *op.output) if name} - scopes)
+    graph = translate(protos, _session.current().client.devices, list(given), names)
     described = current_remote().describe(graph, list(given.values()))
-    specs = (given or current_remote().blobs()) | dict(zip(made, described, strict=True))
+    specs = given | dict(zip(names, described, strict=True))
     return (
         {name: list(spec.shape) for name, spec in specs.items()},
         {name: data_type_of(spec.dtype) for name, spec in specs.items()},
