@@ -1,6 +1,5 @@
 """Branches and loops, from the builder and as saved nets hold them."""
 
-import numpy as np
 import pytest
 
 import outboard as ob
@@ -94,6 +93,15 @@ def test_a_path_may_take_several_trips():
     net.AddGradientOperators(["a"])
     run(net, trips=2, a=1.0, b=2.0, c=3.0)
     assert fetch("a b_grad c_grad") == [9, 0, 6]
+
+
+def test_a_body_shares_what_its_condition_reads():
+    with NetBuilder() as builder, ops.WhileNet():
+        with ops.Condition():
+            ops.Not("done")
+        ops.Const(True, "done")
+    run(builder.get()[0], done=False)
+    assert fetch("done") == [True]
 
 
 def test_blocks_nest_within_a_name_scope():

@@ -97,7 +97,7 @@ def argument_value(argument: Argument) -> Any:
     """A number, a string, a NetDef, an array, or a tuple of one kind."""
     try:
         for _, single, repeated in _KINDS:
-            if argument.HasField(single):  # type: ignore[arg-type]
+            if argument.HasField(single):
                 return _decoded(getattr(argument, single))
             if items := getattr(argument, repeated):
                 return tuple(map(_decoded, items))

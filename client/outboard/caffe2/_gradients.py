@@ -82,7 +82,7 @@ def _bind(
     targets = [next(names, "") for _ in seeded]
     seeds = [next(names, "") if has_seed else "" for has_seed in seeded]
     positions = find_sources(forward, targets, start)
-    watched = []
+    watched: list[str] = []
     for source in names:
         if source not in positions:
             raise GraphError(

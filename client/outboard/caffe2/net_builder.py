@@ -36,7 +36,7 @@ class NetBuilder:
         _use_control_ops: bool = True,
     ) -> None:
         self._parent = _current.get()
-        self.name = name or (self._parent.name if self._parent else "net")
+        self.name: str = name or (self._parent.name if self._parent else "net")
         self._net = Net(self.name)
         self._initial_scope = set(map(blob_name, initial_scope or ()))
 
@@ -82,7 +82,7 @@ class _Block(NetBuilder):
     def _as_subnet(self) -> NetDef:
         """A net of one Do, which shares only the blobs that the block reads or can see."""
         body = self._net.Proto()
-        shared = self._outer._visible() | set(body.external_input)
+        shared = self._outer._visible() | self._initial_scope | set(body.external_input)
         assigned = dict.fromkeys(name for op in body.op for name in op.output if name in shared)
         positions = {name: at for at, name in enumerate([*body.external_input, *assigned])}
         subnet = Net(f"{body.name}/do")
@@ -128,7 +128,7 @@ class _While(_Block):
         if self.condition is None:
             raise GraphError("ops.WhileNet() needs an ops.Condition() block")
         (blob, test), body = self.condition, self._as_subnet()
-        inputs = dict.fromkeys([blob, *test.external_input, *body.external_input])
+        inputs = dict.fromkeys([str(blob), *test.external_input, *body.external_input])
         outputs = dict.fromkeys([*test.external_output, *body.external_output])
         parent._net.While(_exactly(inputs), _exactly(outputs), loop_net=body, cond_net=test)
 
@@ -149,6 +149,7 @@ class _Condition(_Block):
         if blob not in self._outer._visible():  # declared, so that it is not local to the block
             self._outer._net.ConstantFill([], blob, value=False, dtype=TensorProto.BOOL)
         self._loop.condition = blob, self._as_subnet()
+        self._loop._initial_scope.update(self._net.Proto().external_input)
 
 
 def _exactly(names: Iterable[Blob]) -> list[BlobReference]:
