@@ -35,6 +35,13 @@ def read(path: Path) -> dict[str, np.ndarray]:
         raise InvalidArgumentError(f"cannot read {path} as {suffix}: {error}") from None
 
 
+def read_one(path: Path) -> np.ndarray:
+    arrays = list(read(path).values())
+    if len(arrays) != 1:
+        raise InvalidArgumentError(f"{path} holds {len(arrays)} tensors, and one name needs one")
+    return arrays[0]
+
+
 def write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     suffix = check_suffix(path)
     if suffix == ".npy" and len(arrays) != 1:

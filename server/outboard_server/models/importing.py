@@ -15,10 +15,12 @@ from outboard_kernels.cpu.memory import require_host_memory
 from outboard_server.graph.decoding import decode_function
 from outboard_server.models import tensors
 from outboard_server.models.model import Model
-from outboard_server.models.parameters import find_parameters, untie
+from outboard_server.models.parameters import find_parameters
 from outboard_server.models.parsing import describe_port, parse
+from outboard_server.models.pytorch import ExportRecord
 from outboard_server.models.tensors import Location
 from outboard_server.models.translation import translate
+from outboard_server.models.untying import untie
 
 # A constant up to this size stays in the graph, where the compiler can fold it.
 _SMALL_BYTES = 4096
@@ -37,7 +39,8 @@ class Import:
     def prepare(self) -> list[Location]:
         """Translate the model, and say what external data it needs."""
         self._external = self._set_data_aside()
-        untie(self._proto.graph)
+        self._record = ExportRecord(self._proto.graph)
+        untie(self._proto.graph, self._record)
         self._translation = translate(self._proto)
         graph = self._proto.graph
         initialized = {tensor.name for tensor in graph.initializer}
@@ -60,8 +63,7 @@ class Import:
                     node.attributes[name] = self._array(value)  # type: ignore[index]
 
         arrays = {name: self._array(item.tensor) for name, item in stored.items()}
-        initializers = {name: arrays[name] for name in stored if stored[name].is_initializer}
-        parameters = find_parameters(initializers, nodes)
+        parameters = find_parameters(stored, arrays, nodes, self._record)
         blobs = self._name_blobs(
             name for name in stored if name in parameters or arrays[name].nbytes > _SMALL_BYTES
         )

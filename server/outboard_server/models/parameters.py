@@ -1,19 +1,18 @@
-"""Tells a model's parameters from its constants. ONNX does not, so this goes by their use."""
+"""Tells a model's parameters from its constants. ONNX does not, so this mostly goes by use."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from outboard.graph import Node
-from outboard_server.models.ordering import names_read
+from outboard_server.models.pytorch import ExportRecord
+from outboard_server.models.translation import Stored
 
 _NORMALIZATIONS = [f"{k}Normalization" for k in ("Batch", "Group", "Instance", "Layer", "RMS")]
 
 # The inputs that hold a layer's weights.
-_WEIGHTS = {
+WEIGHT_INPUTS = {
     **dict.fromkeys(["MatMul", "Gemm", "Einsum"], (0, 1, 2)),
     **dict.fromkeys(["Conv", "ConvTranspose", *_NORMALIZATIONS], (1, 2)),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
@@ -38,26 +37,25 @@ class _Use(NamedTuple):
     node: Node
 
 
-def untie(graph: onnx.GraphProto) -> None:
-    """Give back their own tensors to initializers that an exporter has merged for being equal.
-
-    It leaves an Identity in place of each, and fine-tuning must be able to move them apart.
-    """
-    initializers = {tensor.name: tensor for tensor in graph.initializer}
-    readers = Counter(name for node in graph.node for name in names_read(node))
-    merged = {name for name in initializers if readers[name] > 1}
-    for position, node in reversed(list(enumerate(graph.node))):
-        form = node.domain, node.op_type, len(node.input), len(node.output)
-        if form == ("", "Identity", 1, 1) and node.input[0] in merged:
-            copy = graph.initializer.add()
-            copy.CopyFrom(initializers[node.input[0]])
-            copy.name = node.output[0]
-            del graph.node[position]
-
-
-def find_parameters(initializers: Mapping[str, np.ndarray], nodes: Iterable[Node]) -> set[str]:
+def find_parameters(
+    stored: Mapping[str, Stored],
+    arrays: Mapping[str, np.ndarray],
+    nodes: Iterable[Node],
+    record: ExportRecord,
+) -> set[str]:
+    """The exporter's word counts, where it has left any."""
     flow = _Flow(nodes)
-    return {name for name, array in initializers.items() if flow.is_parameter(name, array)}
+
+    def is_parameter(value: str) -> bool:
+        array, (name, _, is_initializer) = arrays[value], stored[value]
+        if not (
+            is_initializer and "float" in array.dtype.name and array.size and flow.reads(value)
+        ):
+            return False
+        recorded = record.is_parameter(name)
+        return flow.suggests_parameter(value, array) if recorded is None else recorded
+
+    return set(filter(is_parameter, stored))
 
 
 class _Flow:
@@ -70,14 +68,19 @@ class _Flow:
             for position, name in enumerate(node.inputs):
                 self._uses.setdefault(name, []).append(_Use(operator, position, node))
 
-    def is_parameter(self, name: str, array: np.ndarray) -> bool:
-        if "float" not in array.dtype.name or array.ndim == 0 or array.size == 0:
+    def reads(self, name: str) -> bool:
+        return name in self._uses
+
+    def suggests_parameter(self, name: str, array: np.ndarray) -> bool:
+        if array.ndim == 0:
             return False
         uses = list(self._uses_of(name))
         if any(use.operator == "BatchNormalization" and use.position > 2 for use in uses):
             return False  # running statistics
-        if any(use.position in _WEIGHTS.get(use.operator, ()) for use in uses):
+        if any(use.position in WEIGHT_INPUTS.get(use.operator, ()) for use in uses):
             return True
+        if array.ndim > 1 and any(use.operator == "Gather" and use.position == 0 for use in uses):
+            return not _is_mask(array)  # an embedding
         uses = [use for use in uses if use.position in _ARITHMETIC.get(use.operator, ())]
         if array.size == 1:  # an epsilon or a scale, unless it is the bias of one output
             return any(map(self._adds_to_product, uses))

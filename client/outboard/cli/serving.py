@@ -1,34 +1,19 @@
-"""The `outboard` command."""
+"""The commands for the machine that serves."""
 
 import logging
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import click
 
 from outboard import wire
-from outboard.errors import Error
 from outboard.transport.child_server import require_server_extra
 
 logger = logging.getLogger("outboard")
 
 
-class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
-        try:
-            return super().invoke(context)
-        except (Error, OSError) as error:
-            raise click.ClickException(str(error)) from None
-
-
-@click.group(cls=_Commands)
-@click.version_option(package_name="outboard")
-def main() -> None:
-    """Share one GPU box from anywhere."""
-
-
-@main.command()
+@click.command()
 @click.option(
     "--listen",
     default=f"127.0.0.1:{wire.DEFAULT_PORT}",

@@ -1,0 +1,70 @@
+"""What the commands that talk to a server share."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from outboard import wire
+from outboard.client import Client, connect
+from outboard.errors import WorkspaceNotFoundError, quoted, suggestion
+from outboard.workspace import Workspace
+
+DEFAULT_WORKSPACE = "default"
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+address_option = click.option(
+    "--address",
+    envvar="OUTBOARD_ADDRESS",
+    show_envvar=True,
+    required=True,
+    metavar="HOST:PORT",
+    help="The server. Its token is read from OUTBOARD_TOKEN.",
+)
+workspace_option = click.option(
+    "-w",
+    "--workspace",
+    envvar="OUTBOARD_WORKSPACE",
+    show_envvar=True,
+    metavar="NAME",
+    help=f'The workspace, if not "{DEFAULT_WORKSPACE}".',
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def connected(address: str) -> Client:
+    """A client that lasts as long as the command."""
+    return click.get_current_context().with_resource(connect(address))
+
+
+def open_workspace(client: Client, name: str | None, *, create: bool = False) -> Workspace:
+    """Unless asked to, a mistyped name must not leave an empty workspace behind."""
+    name = DEFAULT_WORKSPACE if name is None else name
+    if not create and name not in (known := client.workspaces()):
+        hint = suggestion(name, known)
+        raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
+    return client.workspace(name)
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def spec_as_json(tensor: wire.HasSpec) -> dict[str, Any]:
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+
+
+def spec_as_text(tensor: wire.HasSpec) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"
+
+
+def printable(name: str) -> str:
+    """Others choose names, so none may reach a terminal as control characters."""
+    return name if name.isprintable() else repr(name)
+
+
+def report(as_json: bool, document: Any, lines: Iterable[str]) -> None:
+    for line in [json.dumps(document, allow_nan=False)] if as_json else lines:
+        click.echo(line)
