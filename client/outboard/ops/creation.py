@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from outboard import wire
-from outboard.ops.arguments import Ints, TensorLike
+from outboard.ops.arguments import Ints, TensorLike, integer
 from outboard.ops.elementwise import astype
-from outboard.ops.shapes import broadcast_to
+from outboard.ops.shapes import broadcast_to, take
 from outboard.tensor import Tensor, apply
 
 __all__ = [
     "asarray", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange",
+    "linspace", "eye", "one_hot",
 ]  # fmt: skip
 
 
@@ -63,3 +64,25 @@ def arange(
         step = astype(step, np.float64)
     counted = apply("Range", start, stop, step)
     return counted if dtype is None else astype(counted, dtype)
+
+
+def linspace(
+    start: TensorLike, stop: TensorLike, num: int = 50, endpoint: bool = True, *, dtype: Any = None
+) -> Tensor:
+    """`num` evenly spaced points from `start` to `stop`, along a new first axis."""
+    dtype = None if dtype is None else wire.as_dtype(dtype)
+    return apply("outboard.Linspace", start, stop, num=num, endpoint=endpoint, dtype=dtype)
+
+
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = np.float32) -> Tensor:
+    """A matrix with ones on the k-th diagonal, and zeros elsewhere."""
+    return apply("EyeLike", zeros((N, N if M is None else M), dtype), k=k)
+
+
+def one_hot(
+    indices: TensorLike, num_classes: int, *, axis: int = -1, dtype: Any = np.float32
+) -> Tensor:
+    """`eye(num_classes)[indices]`, with the classes along `axis`."""
+    depth = integer(num_classes, "the number of classes")
+    checked = take(arange(depth), indices)  # OneHot would give zeros for an index out of range
+    return apply("OneHot", checked, depth, np.array([0, 1], wire.as_dtype(dtype)), axis=axis)

@@ -15,6 +15,7 @@ from outboard.tracing.source import user_line
 __all__ = [
     "reshape", "transpose", "moveaxis", "swapaxes", "expand_dims", "squeeze", "broadcast_to",
     "concatenate", "stack", "split", "flip", "pad", "take", "take_along_axis", "index",
+    "scatter", "nonzero", "tile", "repeat", "roll", "tril", "triu", "diagonal", "diag",
 ]  # fmt: skip
 
 
@@ -54,8 +55,10 @@ def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
     return apply("outboard.BroadcastTo", x, shape=integers(shape, "an extent"))
 
 
-def concatenate(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
-    """Join tensors along an axis."""
+def concatenate(tensors: Sequence[TensorLike], axis: int | None = 0) -> Tensor:
+    """Join tensors along an axis; with `axis=None`, flatten them first."""
+    if axis is None:
+        tensors, axis = [reshape(x, -1) for x in tensors], 0
     return apply("Concat", *tensors, axis=axis)
 
 
@@ -81,6 +84,43 @@ def flip(x: TensorLike, axis: Axes = None) -> Tensor:
     for reversed_axis in range(x.ndim) if axis is None else integers(axis, "an axis"):
         x = index(x, _along(reversed_axis, slice(None, None, -1)))
     return x
+
+
+def roll(x: TensorLike, shift: Ints, axis: Axes = None) -> Tensor:
+    """Shift elements along axes, wrapping around; by default, as if `x` were flat."""
+    axes = None if axis is None else integers(axis, "an axis")
+    return apply("outboard.Roll", x, shifts=integers(shift, "a shift"), axes=axes)
+
+
+def tile(x: TensorLike, reps: Ints) -> Tensor:
+    """Repeat the whole of `x`, a number of times along each of the last axes."""
+    return apply("outboard.Tile", x, repeats=integers(reps, "a count"))
+
+
+def repeat(x: TensorLike, repeats: TensorLike, axis: int | None = None) -> Tensor:
+    """Repeat each slice along an axis, or else each element, by one count or by its own."""
+    flat = reshape(x, -1) if axis is None else x
+    return apply("outboard.Repeat", flat, _indices(repeats), axis=axis)
+
+
+def tril(x: TensorLike, k: TensorLike = 0) -> Tensor:
+    """Zero what is above the k-th diagonal of each matrix."""
+    return apply("Trilu", x, k, upper=False)
+
+
+def triu(x: TensorLike, k: TensorLike = 0) -> Tensor:
+    """Zero what is below the k-th diagonal of each matrix."""
+    return apply("Trilu", x, k, upper=True)
+
+
+def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The elements [i, i + offset] of two axes, along a new last one."""
+    return apply("outboard.Diagonal", x, offset=offset, axes=integers((axis1, axis2), "an axis"))
+
+
+def diag(x: TensorLike, k: int = 0) -> Tensor:
+    """The k-th diagonal of a matrix, or the square matrix that has a vector there."""
+    return apply("outboard.Diag", x, offset=k)
 
 
 def pad(
@@ -115,6 +155,32 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -
 
 def index(x: TensorLike, key: Any) -> Tensor:
     """`x[key]`, with all of NumPy's kinds of index."""
+    parts, tensors = _encode_key(key)
+    return apply("outboard.Index", x, *tensors, key=parts)
+
+
+def scatter(
+    x: TensorLike, key: Any, values: TensorLike, mode: Literal["set", "add", "max", "min"] = "set"
+) -> Tensor:
+    """A copy of `x` with the values written to `x[key]`, or combined with what is there.
+
+    Write slices as `np.s_[1:, 0]`. Where the key names an element twice, "set" keeps the last
+    value, and the other modes combine them all.
+    """
+    parts, tensors = _encode_key(key)
+    return apply("outboard.Scatter", x, values, *tensors, key=parts, mode=mode)
+
+
+def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
+    """For each axis, the coordinates of the elements that are not 0."""
+    x = apply("Identity", x)
+    if x.ndim == 0:
+        raise ShapeError(f"nonzero at {user_line()}: a scalar has no coordinates")
+    coordinates = apply("NonZero", x)
+    return tuple(coordinates[axis] for axis in range(x.ndim))
+
+
+def _encode_key(key: Any) -> tuple[list[str], list[TensorLike]]:
     parts, tensors = [], []
     for part in key if isinstance(key, tuple) else (key,):
         if part is None or part is ...:
@@ -127,7 +193,7 @@ def index(x: TensorLike, key: Any) -> Tensor:
         else:
             parts.append("tensor")
             tensors.append(_indices(part))
-    return apply("outboard.Index", x, *tensors, key=parts)
+    return parts, tensors
 
 
 def _indices(indices: TensorLike) -> TensorLike:

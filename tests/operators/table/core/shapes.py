@@ -32,6 +32,9 @@ operator(
     "onnx.Constant",
     like_numpy(lambda m, x: x + np.float32([1, 2, 3]), T(3)),
     like_numpy(lambda m: m.asarray([1, 2], np.uint8)),
+    Sample(node("Constant", value_float=1.5), lambda: np.float32(1.5)),
+    Sample(node("Constant", value_ints=[1, 2]), lambda: ints(1, 2)),
+    Refusal(ob.GraphError, "exactly one attribute", node("Constant")),
 )
 operator(
     "onnx.Range",
@@ -150,6 +153,8 @@ operator(
         for dtype in INTEGERS[:-1]
     ),
     like_numpy(lambda m, x: m.take(x, [], 0), T(0, 2)),
+    like_numpy(lambda m, x: (m.take(x, -1, 1), m.take(x, [[0]], 0)), T(2, 3)),
+    Refusal(ob.IndexOutOfRangeError, "index 3 is out of range", lambda x: ob.take(x, 3), T(3)),
     Refusal(
         ob.IndexOutOfRangeError,
         "index -4 is out of range for an axis of size 3",
