@@ -27,7 +27,7 @@ def _finite_for_nothing(extreme: _Reduce) -> _Reduce:
         result = extreme(x, axes, keepdims)
         if x.size or x.dtype not in FLOATS:
             return result
-        return p.sign(result) * float(ml_dtypes.finfo(x.dtype).max)
+        return p.sign(result) * float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
 
     return reduce
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from outboard.errors import DtypeError
 from outboard_kernels.dtypes import BOOL, FLOATS
 from outboard_server import functions as f
 from outboard_server import primitives as p
@@ -144,3 +145,13 @@ def cast(x: Operand, *, to: np.dtype, saturate: bool = True, round_mode: str = "
 def cast_like(x: Operand, like: Operand, *, saturate: bool = True, round_mode: str = "up") -> Value:
     """Converts elements to the dtype of another tensor, as Cast does."""
     return p.cast(p.as_value(x), p.strong(like).dtype)
+
+
+@operator("onnx", "BitCast")
+def bit_cast(x: Value, *, to: np.dtype) -> Value:
+    """The same bits as another dtype of the same width. Floats are not supported."""
+    if to.itemsize != x.dtype.itemsize:
+        raise DtypeError(f"{to} is not as wide as the elements of {x}")
+    if to != x.dtype and {to, x.dtype} & FLOATS:
+        raise DtypeError(f"cannot view {x} as {to}: only integers and bools are supported")
+    return x.astype(to)  # integers wrap around, which keeps their bits

@@ -42,3 +42,9 @@ operator(
     Sample(node("Clip@10", min=-0.5, max=1.0), lambda x: x.clip(-0.5, 1), T(9)),
     Sample(node("Clip@10", min=0.0), lambda x: x.clip(0), T(9)),
 )
+operator(
+    "onnx.BitCast",
+    Sample(node("BitCast", to=I32), lambda x: x.view(I32), np.uint32([2**32 - 1, 7]), dtypes=[I32]),
+    Refusal(ob.DtypeError, "not as wide", node("BitCast", to=I32), np.int8(1)),
+    Refusal(ob.DtypeError, "only integers and bools", node("BitCast", to=I32), T(2)),
+)
