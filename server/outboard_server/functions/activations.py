@@ -40,7 +40,11 @@ def softmax(x: Value, axes: Axes) -> Value:
 @in_wide_floats
 def log_softmax(x: Value, axes: Axes) -> Value:
     shifted = _shifted(x, axes)
-    return shifted - p.log(p.exp(shifted).sum(axes, keepdims=True))
+    weights = p.exp(shifted)
+    # Each maximum weighs 1, which would swallow small weights and round a small loss to 0.
+    ones = p.floor(weights)
+    excess = (weights - ones).sum(axes, keepdims=True) + (ones.sum(axes, keepdims=True) - 1)
+    return shifted - p.log1p(excess)
 
 
 @in_wide_floats
