@@ -214,7 +214,7 @@ def layer_norm(
     shape = list(dim_in) if isinstance(dim_in, Sequence) else [dim_in]
     scale = _param(model, blob_out + "_scale", shape, _WEIGHT, _constant(initial_scale))
     bias = _param(model, blob_out + "_bias", shape, _BIAS, _constant(initial_bias))
-    outputs = [blob_out, blob_out + "_mean", blob_out + "_stdev"]
+    outputs = [blob_out, blob_out + "_mean", blob_out + "_std"]
     return model.net.LayerNorm(
         [blob_in, scale, bias], outputs, axis=axis, epsilon=epsilon, elementwise_affine=True
     )

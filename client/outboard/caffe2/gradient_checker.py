@@ -56,7 +56,7 @@ class GradientChecker:
             for y in blobs:
                 net.Copy(y, y + "_grad")
             net.Proto().op.extend(grad_ops)
-            gradients = {name: f"{name}_grad"}
+            gradients = {name: core.BlobReference(name) + "_grad"}
         _, (gradient,) = _run(net, feeds, [], gradients, [name])
         try:
             _require_close(gradient, estimate, self._threshold, f"{op.type}: gradient of {name}")

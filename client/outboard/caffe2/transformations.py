@@ -35,7 +35,7 @@ class Transformer:
 
 
 def _transform(net: core.Net | NetDef, transformation: pb.Transformation) -> None:
-    proto = net.Proto() if isinstance(net, core.Net) else net
+    proto = net if isinstance(net, NetDef) else net.Proto()
     serialized = np.frombuffer(proto.SerializeToString(), np.uint8)
 
     def requests() -> Iterator[pb.TransformRequest]:
