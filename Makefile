@@ -2,13 +2,17 @@
 PYTHON ?= python3
 EXTRA ?= test
 
-.PHONY: demo test lint stubs
+.PHONY: demo test test-models lint stubs
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python examples/digits.py
 
 test: .venv/$(EXTRA)/ready
 	.venv/$(EXTRA)/bin/python -m pytest
+
+# Downloads and exports real models. ONLY is an expression for pytest's -k.
+test-models: .venv/ci/ready
+	.venv/ci/bin/python -m pytest tests/real_models -k '$(ONLY)'
 
 lint: .venv/ci/ready
 	.venv/ci/bin/ruff check .

@@ -98,3 +98,18 @@ def _export(name, path, optimize):
         optimize=optimize,
         verbose=False,
     )
+
+
+def in_onnx_runtime(path):
+    """A function like one of our models."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def assert_same_outputs(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, expected in theirs.items():
+        np.testing.assert_allclose(ours[name], expected, rtol=0, atol=1e-3, strict=True)
