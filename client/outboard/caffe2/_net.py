@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -51,7 +50,7 @@ class Net:
             raise InvalidArgumentError(f"a Net needs a name or a NetDef, not {name_or_proto!r:.80}")
         self._net.name = _unused_net_name(self._net.name)
         self._defined_cache: set[str] | None = None
-        self._issued: set[str] = set()
+        self._names_issued: Counter[str] = Counter()
 
     def Proto(self) -> NetDef:
         """The NetDef itself, which the caller may change."""
@@ -161,21 +160,23 @@ class Net:
         """A name for a new blob, to which the name scope is still to be applied."""
         stem = f"{self.Name()}/{prefix}" if prefix else f"{self.Name()}_blob"
         suffix = "" if output_id is None else f":{output_id}"
-        return self._issue((name + suffix for name in _numbered(stem, "_", 2)), ScopedName)
+        return self._next_name(stem, "_", suffix, ScopedName(""))
 
     def NextBlob(self, prefix: str = "unnamed") -> BlobReference:
-        return BlobReference(self._issue(_numbered(prefix, "_auto_", 0), str), self)
+        return BlobReference(self._next_name(prefix, "_auto_"), self)
 
     def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
         return self.NextBlob(ScopedName(prefix))
 
-    def _issue(self, candidates: Iterator[str], full_name: Callable[[str], str]) -> str:
-        def is_free(name: str) -> bool:
-            return full_name(name) not in self._defined and full_name(name) not in self._issued
-
-        name = next(filter(is_free, candidates))
-        self._issued.add(full_name(name))
-        return name
+    def _next_name(self, stem: str, separator: str, suffix: str = "", scope: str = "") -> str:
+        """The stem itself at first, and later with a number."""
+        key = scope + stem + suffix
+        while True:
+            self._names_issued[key] += 1
+            count = self._names_issued[key]
+            name = f"{stem}{separator}{count}{suffix}" if count > 1 else stem + suffix
+            if scope + name not in self._defined:
+                return name
 
     # Inputs and outputs
 
@@ -268,12 +269,6 @@ def _rename(net: NetDef, new_names: Mapping[str, str]) -> None:
                 _rename(argument.n, new_names)
     for names in lists:
         names[:] = [new_names.get(name, name) for name in names]
-
-
-def _numbered(stem: str, separator: str, first: int) -> Iterator[str]:
-    yield stem
-    for number in itertools.count(first):
-        yield f"{stem}{separator}{number}"
 
 
 def _unused_net_name(stem: str) -> str:
