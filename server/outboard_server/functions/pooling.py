@@ -24,8 +24,13 @@ class Window(NamedTuple):
     def over(
         cls, x: Value, sizes: Shape, strides: Shape, dilations: Shape, pads: Shape
     ) -> "Window":
+        return cls.of_rank(p.spatial_rank(x), sizes, strides, dilations, pads)
+
+    @classmethod
+    def of_rank(
+        cls, rank: int, sizes: Shape, strides: Shape, dilations: Shape, pads: Shape
+    ) -> "Window":
         """From lists that may be empty. `pads` has all the widths before, then all those after."""
-        rank = p.spatial_rank(x)
         strides, dilations, pads = (
             strides or (1,) * rank,
             dilations or (1,) * rank,
@@ -34,7 +39,7 @@ class Window(NamedTuple):
         p.check_window(rank, window=sizes, strides=strides, dilations=dilations)
         if len(pads) != 2 * rank or min(pads) < 0:
             raise InvalidArgumentError(
-                f"{x} needs {rank} pairs of padding, none negative, not {list(pads)}"
+                f"needs {rank} pairs of padding, none negative, not {list(pads)}"
             )
         return cls(sizes, strides, dilations, tuple(zip(pads[:rank], pads[rank:], strict=True)))
 

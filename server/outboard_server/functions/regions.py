@@ -46,7 +46,7 @@ def align(
     for axis, start, end in _sides(p.widened(boxes) * scale - (0.5 if half_pixel else 0.0)):
         extent = x.shape[2 + axis]
         step = (end - start if half_pixel else p.maximum(end - start, 1)) / bins[axis]
-        count = p.full((), samples, step.dtype) if samples > 0 else p.ceil(step)
+        count = p.full(step.shape, samples, step.dtype) if samples > 0 else p.ceil(step)
         sample = _counting(samples if samples > 0 else _most(count), 3 + axis).astype(step.dtype)
         counts.append(p.maximum(count, 1))
         taken.append(sample < count)

@@ -8,6 +8,7 @@ from outboard_kernels.dtypes import FLOAT64, FLOATS
 from outboard_server import functions as f
 from outboard_server import primitives as p
 from outboard_server.functions import convolutions, interpolation
+from outboard_server.functions.products import transposed_if
 from outboard_server.operators.arguments import read_ints, require_rank, require_shape
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
@@ -41,10 +42,9 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    """`alpha * a @ b + beta * c` for matrices, each perhaps transposed first."""
-    require_rank(a, 2)
+    """`alpha * a @ b + beta * c` for a matrix `b`, with `a` and `b` perhaps transposed first."""
     require_rank(b, 2)
-    product = (a.transpose(1, 0) if transA else a) @ (b.transpose(1, 0) if transB else b)
+    product = transposed_if(transA, a) @ transposed_if(transB, b)
     addend = None if c is None or beta == 0 else _times(beta, c)
     return f.affine(_times(alpha, product), None, addend).astype(product.dtype)
 

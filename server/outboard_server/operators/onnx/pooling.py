@@ -13,6 +13,12 @@ from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
 
 
+def _spatial_axes(x: Value) -> range:
+    if x.ndim < 3:
+        raise ShapeError(f"needs (batch, channels) and spatial axes, and got {x}")
+    return range(2, x.ndim)
+
+
 @operator("onnx", "MaxPool")
 def max_pool(
     x: Value,
@@ -54,7 +60,7 @@ def max_unpool(
 ) -> Value:
     """Puts each element at its index in flattened zeros. Of two with one index, the last stays."""
     require_same_shape(x, indices)
-    window = f.Window.over(x, kernel_shape, strides, (), pads)
+    window = f.Window.of_rank(len(_spatial_axes(x)), kernel_shape, strides, (), pads)
     if output_shape is None:
         pairs = zip(convolutions.reach(x, window), window.padding, strict=True)
         shape = (*x.shape[:2], *(extent - sum(widths) for extent, widths in pairs))
@@ -101,12 +107,6 @@ def lp_pool(
     """The p-norm of each window."""
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     return f.lp_pool(x, window._replace(ceil_mode=ceil_mode), p)
-
-
-def _spatial_axes(x: Value) -> range:
-    if x.ndim < 3:
-        raise ShapeError(f"needs (batch, channels) and spatial axes, and got {x}")
-    return range(2, x.ndim)
 
 
 @operator("onnx", "GlobalAveragePool")

@@ -140,6 +140,7 @@ operator(
         OWNERS,
     ),
     like_onnx("RoiAlign", IMAGES, BOXES, OWNERS, mode="max", **BINS),
+    like_onnx("RoiAlign", IMAGES, BOXES, OWNERS, mode="max", sampling_ratio=2),
     Refusal(ob.ShapeError, "an image for each box", node("RoiAlign"), IMAGES, BOXES, OWNERS[1:]),
 )
 operator(

@@ -16,7 +16,8 @@ operator(
         dtypes=FLOATS,
     ),
     Sample(node("Gemm", alpha=2.0), lambda a, b: 2 * a @ b, T(3, 4), T(4, 2), dtypes=[I32]),
-    Refusal(ob.ShapeError, "rank 2", node("Gemm"), T(2, 3, 4), T(4, 2)),
+    Sample(node("Gemm", transA=1), lambda a, b: a.mT @ b, T(2, 4, 3), T(4, 2)),
+    Refusal(ob.ShapeError, "rank 2", node("Gemm"), T(3, 4), T(2, 4, 2)),
     Refusal(ob.ShapeError, "cannot broadcast", node("Gemm"), T(1, 4), T(4, 2), T(3, 2)),
 )
 
