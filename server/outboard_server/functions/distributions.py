@@ -102,15 +102,16 @@ def integers(
     endpoint: bool = False,
 ) -> Value:
     """From `low` up to `high`, which is included with `endpoint`."""
-    low, high = p.as_value(low), p.as_value(high)
+    low, high = p.strong(low), p.strong(high)
     for bound in (low, high):
         p.require_dtype(bound, dtypes.INTEGERS, "integer bounds")
     is_ordered = low <= high if endpoint else low < high
     high = p.broadcast_to(high, is_ordered.shape)
     high = p.guard(high, is_ordered, "there is no integer from low up to a high of {}")
     last = high if endpoint else high - 1
-    low = p.guard(low, low >= dtypes.lowest(dtype), f"{dtype} cannot hold {{}}").astype(UINT64)
-    last = p.guard(last, last <= dtypes.highest(dtype), f"{dtype} cannot hold {{}}").astype(UINT64)
+    lowest, highest = (p.constant(end(dtype), dtype) for end in (dtypes.lowest, dtypes.highest))
+    low = p.guard(low, low >= lowest, f"{dtype} cannot hold {{}}").astype(UINT64)
+    last = p.guard(last, last <= highest, f"{dtype} cannot hold {{}}").astype(UINT64)
     span = last - low + 1  # 0 stands for 2**64
     words = random_words(draw, shape)
     # The remainder favours some results, by at most span / 2**64.

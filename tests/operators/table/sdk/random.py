@@ -83,6 +83,13 @@ operator(
         lambda: ob.random.integers(256, shape=9, dtype=np.uint8, seed=SEED),
         lambda: philox.words(9).astype(np.uint8),
     ),
+    Once(
+        lambda: ob.random.integers(-(2**63), 2**63, 9, seed=SEED),
+        lambda: (philox.words(9) ^ np.uint64(2**63)).astype(I64),
+    ),
+    Once(
+        lambda: ob.random.integers(0, 5, 9, dtype=np.uint64, seed=SEED), lambda: philox.words(9) % 5
+    ),
     Bad("no integer", lambda: ob.random.integers(3, 3)),
     Bad("int8 cannot hold 128", lambda: ob.random.integers(129, dtype=np.int8)),
     Refusal(ob.DtypeError, "integer bounds", lambda: ob.random.integers(0, 2.5)),
