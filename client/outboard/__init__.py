@@ -1,14 +1,20 @@
 """Outboard's client. docs/sdk.md is its reference."""
 
 # ruff: noqa: F403
+from outboard import nn as nn
 from outboard import ops as _ops  # noqa: F401  # first: `tensor` and it import each other
+from outboard import optim as optim
 from outboard import random as random
 from outboard.client import Client as Client
 from outboard.client import OperatorInfo as OperatorInfo
 from outboard.client import connect as connect
 from outboard.client import embedded as embedded
+from outboard.drawing import Drawing as Drawing
 from outboard.errors import *
 from outboard.function import Function as Function
+from outboard.gradient_check import check_gradients as check_gradients
+from outboard.modes import *
+from outboard.ops.control import *
 from outboard.ops.creation import *
 from outboard.ops.elementwise import *
 from outboard.ops.gradients import *

@@ -13,6 +13,7 @@ __all__ = [
     "IndexOutOfRangeError", "InternalError", "InvalidArgumentError", "LimitError", "NotFoundError",
     "OutOfMemoryError", "ProtocolError", "ShapeError", "StaleGraphError", "TracingError",
     "UnavailableError", "WorkspaceNotFoundError",
+    "AutogradError", "CheckError", "FunctionNotFoundError", "TensorNotFoundError",
 ]  # fmt: skip
 
 BY_REASON: dict[str, type["Error"]] = {}
@@ -84,6 +85,22 @@ class BlobNotFoundError(NotFoundError, reason="BLOB_NOT_FOUND"):
 
 class GraphNotFoundError(NotFoundError, reason="GRAPH_NOT_FOUND"):
     """The server has forgotten a graph. The SDK registers it again."""
+
+
+class TensorNotFoundError(NotFoundError, reason="TENSOR_NOT_FOUND"):
+    """An eager tensor has been freed, because its client was out of touch for too long."""
+
+
+class FunctionNotFoundError(NotFoundError, reason="FUNCTION_NOT_FOUND"):
+    """The workspace has no saved function of that name."""
+
+
+class CheckError(Error, reason="CHECK_FAILED", status=StatusCode.ABORTED):
+    """`check`, `check_gradients` or `find_nans` found what it was looking for."""
+
+
+class AutogradError(InvalidArgumentError):
+    """An eager tensor lacks the history that a gradient needs."""
 
 
 class StaleGraphError(Error, reason="STALE_GRAPH", status=StatusCode.FAILED_PRECONDITION):

@@ -6,39 +6,59 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from outboard import graph, saved
+from outboard.drawing import Drawing
+from outboard.eager.executor import Executor
+from outboard.eager.tensor import EagerTensor
 from outboard.errors import Error, InvalidArgumentError, TracingError
+from outboard.modes import current_modes
 from outboard.pipeline import Steps
+from outboard.tensor import Tensor, entered
+from outboard.tracing import trees
 from outboard.tracing.cache import TraceCache
 from outboard.tracing.calls import Call
 from outboard.tracing.trace import current_trace
-from outboard.transport.remote import RemoteWorkspace, check_timeout
+from outboard.transport.remote import check_timeout
+from outboard.transport.session import Held
 
 
 class Function:
-    """What `@ws.function` makes. Arrays go in and come out, and a call is one round trip."""
+    """What `@ws.function` makes. A call is one round trip.
+
+    Arrays go in and come out. If any argument is an eager tensor, so are the results.
+    """
 
     def __init__(
-        self, remote: RemoteWorkspace, body: Callable[..., Any], tf32: bool, timeout: float | None
+        self, executor: Executor, body: Callable[..., Any], tf32: bool, timeout: float | None
     ) -> None:
         if not callable(body):
             raise InvalidArgumentError(f"ws.function takes a function, not {type(body).__name__}")
         functools.update_wrapper(self, body, updated=())
+        self._executor = executor
+        self._remote = executor.remote
         self._body = body
-        self._traces = TraceCache(remote, body, tf32)
-        self._step_fields = {
-            "timeout": remote.timeout if timeout is None else check_timeout(timeout),
+        self._traces = TraceCache(self._remote, body, tf32)
+        self._step_fields: dict[str, Any] = {
+            "timeout": self._remote.timeout if timeout is None else check_timeout(timeout),
             "owner": secrets.token_hex(12),  # of the streams of its seeded operators
         }
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_trace():  # called by another function, whose graph it becomes a part of
             return self._body(*args, **kwargs)
-        call = Call.of(args, kwargs)
+        call = Call.of(self._remote, args, kwargs)
+        is_eager = any(isinstance(feed, Held) for feed in call.feeds)
+        if is_eager and _needs_history((args, kwargs)):
+            with entered(self._executor):
+                return self._body(*args, **kwargs)
         for attempts in itertools.count(1):
             traced = self._traces.get(call)
-            answer = self._traces.remote.run(traced.handle, call.feeds, **self._step_fields)
+            held = sum(leaf is Tensor for leaf in traced.leaves) if is_eager else None
+            inputs = [*call.feeds, *traced.captured]
+            answer = self._remote.run_holding(traced.handle, inputs, held, **self._step_fields)
             if not isinstance(answer, Error):
-                return traced.result(answer)
+                eager = (EagerTensor(self._executor, output) for output in answer)
+                return traced.result(eager if is_eager else answer)
             if not self._traces.recover(call, traced, answer, attempts):
                 raise answer
 
@@ -47,3 +67,24 @@ class Function:
         if current_trace():
             raise TracingError("map cannot be used inside a traced function")
         return Steps(self._traces, batches, self._step_fields)
+
+    def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Keep the function in its workspace, as traced for these arguments. It does not run."""
+        call = Call.of(self._remote, args, kwargs)
+        saved.save(self._executor, name, call, call.names(self._body), self._traces.get(call))
+
+    def draw(self, *args: Any, **kwargs: Any) -> Drawing:
+        """A picture of the function's graph for these arguments. It does not run."""
+        return Drawing(graph.decode(self._traces.get(Call.of(self._remote, args, kwargs)).graph))
+
+    def _rehearsal(self, body: Callable[..., Any]) -> "Function":
+        """Another function of this workspace, whose calls change nothing and draw alike."""
+        function = Function(self._executor, body, False, self._step_fields["timeout"])
+        function._step_fields |= {"owner": "", "dry_run": True}
+        return function
+
+
+def _needs_history(arguments: Any) -> bool:
+    leaves, _ = trees.flatten(arguments)
+    is_tracked = any(isinstance(leaf, EagerTensor) and leaf.requires_grad for leaf in leaves)
+    return is_tracked and current_modes.get().tracks_gradients

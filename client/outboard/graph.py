@@ -26,12 +26,29 @@ class Node(NamedTuple):
     source: str = ""
     autocast: np.dtype | None = None
 
+    @property
+    def subgraphs(self) -> list["Graph"]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def names_read(self) -> list[str]:
+        """Its inputs, and what its subgraphs take from around them."""
+        shared = [] if self.operator == "Call" else self.subgraphs
+        return [*self.inputs, *(name for graph in shared for name in graph.free_names())]
+
 
 @dataclass(eq=False)
 class Graph:
     inputs: list[Input] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+
+    def names_assigned(self) -> set[str]:
+        return {name for name, _ in self.inputs}.union(*(node.outputs for node in self.nodes))
+
+    def free_names(self) -> list[str]:
+        assigned = self.names_assigned()
+        read = [name for node in self.nodes for name in node.names_read()] + self.outputs
+        return [name for name in read if name not in assigned]
 
 
 class EncodedGraph(NamedTuple):

@@ -7,11 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import grpc
+import numpy as np
 
 from outboard.errors import Error
 from outboard.tracing.cache import TraceCache, Traced
 from outboard.tracing.calls import Call
 from outboard.transport import forking
+from outboard.transport.remote import split_held
 from outboard.transport.steps import Answer, StepStream
 
 _MAX_STEPS_IN_FLIGHT = 32
@@ -108,10 +110,9 @@ class _Pipeline:
             traced = self._traces.get(call)
             follows_another = bool(self._in_flight)
             self._in_flight.append((call, traced))
-            self._bytes_in_flight += sum(feed.nbytes for feed in call.feeds)
-            stream.send(
-                traced.handle, call.feeds, after_success=follows_another, **self._step_fields
-            )
+            self._bytes_in_flight += _host_bytes(call)
+            feeds, fields = split_held([*call.feeds, *traced.captured], self._step_fields)
+            stream.send(traced.handle, feeds, after_success=follows_another, **fields)
         return bool(self._in_flight)
 
     def _has_room(self) -> bool:
@@ -124,14 +125,17 @@ class _Pipeline:
             return False
         try:
             batch = next(self._batches)
-            call = Call.of(batch if isinstance(batch, tuple | list) else (batch,), {})
+            call = Call.of(
+                self._traces.remote, batch if isinstance(batch, tuple | list) else (batch,), {}
+            )
         except Exception as error:
             # The steps before it still run, as they would in a plain loop.
             self._input_failure = None if isinstance(error, StopIteration) else error
             self._batches = None
             return False
         # Copies, since the source of batches may fill the same arrays again.
-        self._waiting.append(call._replace(feeds=[feed.copy() for feed in call.feeds]))
+        feeds = [x.copy() if isinstance(x, np.ndarray) else x for x in call.feeds]
+        self._waiting.append(call._replace(feeds=feeds))
         return True
 
     def _receive(self, stream: StepStream) -> tuple[Call, Traced, Answer]:
@@ -139,7 +143,7 @@ class _Pipeline:
         answer = self._next_answer.result()
         self._next_answer = None
         call, traced = self._in_flight.popleft()
-        self._bytes_in_flight -= sum(feed.nbytes for feed in call.feeds)
+        self._bytes_in_flight -= _host_bytes(call)
         self.committed += not isinstance(answer, Error)
         return call, traced, answer
 
@@ -149,3 +153,7 @@ class _Pipeline:
             with contextlib.suppress(grpc.RpcError, RuntimeError):  # gone, or exiting
                 while self._in_flight:
                     self._receive(stream)
+
+
+def _host_bytes(call: Call) -> int:
+    return sum(feed.nbytes for feed in call.feeds if isinstance(feed, np.ndarray))

@@ -2,39 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
 
 import outboard.ops as ops
-from outboard.errors import ShapeError, TracingError
+from outboard import wire
+from outboard.errors import InvalidArgumentError, ShapeError, TracingError
+from outboard.modes import current_modes
 from outboard.tracing.source import user_line
-from outboard.tracing.trace import Trace, require_trace
+from outboard.tracing.trace import Trace, current_trace
 
 
 class Tensor:
-    """A value inside a traced function. It has no data on the client."""
+    """A value on the server: traced inside a function, and eager outside one."""
 
-    __slots__ = ("_name", "_trace")
-    __array_ufunc__ = None  # so that `array * tensor` comes to us
-
-    def __init__(self, trace: Trace, name: str) -> None:
-        self._trace = trace
-        self._name = name
+    __slots__ = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._trace.spec(self._name).shape
+        return self._spec(with_extents=True).shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._trace.spec(self._name).dtype
+        return self._spec().dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._spec().shape)
 
     @property
     def size(self) -> int:
@@ -56,20 +55,29 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
-    def __repr__(self) -> str:
-        return f"<traced Tensor {self._name}>"
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """Makes `array * tensor` and `np.exp(tensor)` ours."""
+        operation = getattr(ops, ufunc.__name__, None)
+        if operation is None or method != "__call__" or options:
+            return NotImplemented
+        return operation(*operands)
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TracingError(
-            f"at {user_line()}: a traced tensor has no value yet, so it cannot decide a Python "
-            "`if` or become a number or an array; use ob.where, or return it from the function"
-        )
+    def requires_grad_(self, required: bool = True) -> Self:
+        """Let an eager tensor be a gradient's source. Any traced one can be."""
+        return self
 
-    __bool__ = __float__ = __int__ = __index__ = __array__
+    def detach(self) -> Tensor:
+        return ops.stop_gradient(self)
+
+    def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
+        raise NotImplementedError
+
+    def _name_in(self, trace: Trace) -> str:
+        raise NotImplementedError
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TracingError(
-            f"at {user_line()}: tensors cannot be changed in place; compute a new one with ob.where"
+            f"at {user_line()}: tensors cannot be changed in place; make a new one with ob.scatter"
         )
 
     def reshape(self, *shape: Any) -> Tensor:
@@ -142,32 +150,111 @@ class Tensor:
     # fmt: on
 
 
+class TracedTensor(Tensor):
+    """A name in the graph that a function is being traced into."""
+
+    __slots__ = ("_name", "_trace")
+
+    def __init__(self, trace: Trace, name: str) -> None:
+        self._trace = trace
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<traced Tensor {self._name}>"
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TracingError(
+            f"at {user_line()}: a traced tensor has no value yet, so it cannot decide a Python "
+            "`if` or `while`, or become a number or an array; use ob.cond, ob.while_loop or "
+            "ob.where, or return it from the function"
+        )
+
+    __bool__ = __float__ = __int__ = __index__ = item = numpy = __array__
+
+    def backward(self, *_: Any, **__: Any) -> NoReturn:
+        raise TracingError(f"at {user_line()}: inside a function, use ob.grad(loss, sources)")
+
+    def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
+        self._trace.has_read_shapes |= with_extents
+        return self._trace.specs.of(self._name)
+
+    def _name_in(self, trace: Trace) -> str:
+        if self._trace is not trace:
+            raise TracingError(
+                f"at {user_line()}: this tensor belongs to another traced function; pass values "
+                "between functions as arguments, results or blobs"
+            )
+        trace.require_in_scope(self._name)
+        return self._name
+
+
+class Executor(Protocol):
+    """Runs operations at once, in one workspace."""
+
+    def apply(
+        self,
+        domain: str,
+        operator: str,
+        operands: Sequence[Any],
+        attributes: Mapping[str, Any],
+        count: int,
+    ) -> list[Tensor]: ...
+
+
+# Of the enclosing `with ws:` blocks.
+entered_executors: ContextVar[tuple[Executor, ...]] = ContextVar("executors", default=())
+
+
+@contextlib.contextmanager
+def entered(executor: Executor) -> Iterator[None]:
+    token = entered_executors.set((*entered_executors.get(), executor))
+    try:
+        yield
+    finally:
+        entered_executors.reset(token)
+
+
 def name_in(trace: Trace, operand: Any) -> str:
     """The graph's name for a tensor, a number or an array; "" for None."""
-    if not isinstance(operand, Tensor):
-        return "" if operand is None else trace.literal(operand)
-    if operand._trace is not trace:
-        raise TracingError(
-            f"at {user_line()}: this tensor belongs to another traced function; pass values "
-            "between functions as arguments, results or blobs"
-        )
-    return operand._name
+    if isinstance(operand, Tensor):
+        return operand._name_in(trace)
+    return "" if operand is None else trace.literal(operand)
 
 
 def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> list[Tensor]:
     """Apply an operator with `count` outputs. It is ONNX's, unless named as in "outboard.Index"."""
-    trace = require_trace("an operation on tensors")
+    domain, _, name = operator.rpartition(".")
+    trace = current_trace()
     for setting, value in attributes.items():
         if isinstance(value, Tensor):
             raise TracingError(
-                f"at {user_line()}: {setting} must be fixed while tracing, and a float argument "
-                "of the function is not; take it from the enclosing scope instead"
+                f"at {user_line()}: {setting} must be a Python value, and a float argument of a "
+                "function is a tensor; take it from the enclosing scope instead"
             )
-    domain, _, name = operator.rpartition(".")
+    if trace is None:
+        return executor_for(operands).apply(domain or "onnx", name, operands, attributes, count)
     inputs = [name_in(trace, operand) for operand in operands]
     outputs = trace.add_node(domain or "onnx", name, inputs, attributes, count)
-    return [Tensor(trace, output) for output in outputs]
+    if not current_modes.get().tracks_gradients:
+        outputs = [
+            trace.add_node("outboard", "StopGradient", [output], {})[0] for output in outputs
+        ]
+    return [TracedTensor(trace, output) for output in outputs]
 
 
 def apply(operator: str, *operands: Any, **attributes: Any) -> Tensor:
     return apply_many(operator, 1, *operands, **attributes)[0]
+
+
+def executor_for(operands: Sequence[Any]) -> Executor:
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            if not hasattr(operand, "_executor"):
+                raise TracingError(f"at {user_line()}: a traced tensor exists only in its function")
+            return operand._executor
+    if not entered_executors.get():
+        raise InvalidArgumentError(
+            f"at {user_line()}: no operand is a tensor, so it is not clear where to run this; "
+            "put it inside `with ws:`, or make a tensor with ws.tensor(array)"
+        )
+    return entered_executors.get()[-1]

@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +22,7 @@ REASON_KEY = "outboard-reason"
 BLOB_PREFIX = "@"
 UNNAMED_PREFIX = "%"
 CHUNK_BYTES = 1 << 20
+SESSION_GRACE_SECONDS = 10
 
 # Both sides ping, so that a silent run outlives firewalls and a vanished peer is noticed.
 CHANNEL_OPTIONS: tuple[tuple[str, int], ...] = (
@@ -77,13 +79,33 @@ def as_array(value: Any) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgumentError("a masked array would lose its mask; send x.filled(...)")
     try:
-        array = np.asarray(value)
+        array = (
+            _from_pytorch(value)
+            if type(value).__module__.startswith("torch")
+            else np.asarray(value)
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"not an array: {error}") from None
     as_dtype(array.dtype)
     if array.dtype == np.float64 and not _holds_float64_array(value):
         return array.astype(np.float32)
     return array
+
+
+def as_operand(value: Any) -> tuple[np.ndarray, bool]:
+    """An operand's array, and whether it is a Python number, which adopts its partner's dtype."""
+    if isinstance(value, bool) or not isinstance(value, float | int):
+        return as_array(value), False
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise InvalidArgumentError(f"the integer {value} does not fit in 64 bits")
+    return np.asarray(value), True
+
+
+def _from_pytorch(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if getattr(tensor, "dtype", None) is torch.bfloat16:  # which NumPy lacks
+        return tensor.detach().view(torch.int16).numpy().view(bfloat16)
+    return np.asarray(tensor.detach() if torch.is_tensor(tensor) else tensor)
 
 
 def _holds_float64_array(value: Any) -> bool:

@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
-from outboard import wire
+from outboard import limits, modes, ops, saved, wire
+from outboard.eager.executor import Executor
+from outboard.eager.tensor import EagerTensor
 from outboard.errors import TracingError, quoted
 from outboard.function import Function
 from outboard.models.methods import ModelMethods
-from outboard.tensor import Tensor, name_in
+from outboard.ops.arguments import integer
+from outboard.tensor import Tensor, TracedTensor, apply_many, entered_executors, name_in
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
 from outboard.transport.remote import RemoteWorkspace
@@ -21,6 +24,7 @@ class Workspace(ModelMethods):
 
     def __init__(self, remote: RemoteWorkspace) -> None:
         self._remote = remote
+        self._executor = Executor(remote)
 
     @property
     def name(self) -> str:
@@ -31,10 +35,12 @@ class Workspace(ModelMethods):
         self._require_untraced("feed", "ws[name] = value")
         self._remote.feed(name, wire.as_array(array))
 
-    def fetch(self, name: str) -> np.ndarray:
-        """A blob's value, as a new array."""
+    def fetch(self, name: str, index: Any = None) -> np.ndarray:
+        """A blob's value as a new array or, with an index such as `np.s_[:10]`, only that part."""
         self._require_untraced("fetch", "ws[name]")
-        return self._remote.fetch(name)
+        if index is None:
+            return self._remote.fetch(name)
+        return self.function(lambda: self[name][index])()
 
     def blobs(self) -> dict[str, wire.TensorSpec]:
         """Each blob's dtype and shape, by name."""
@@ -61,28 +67,72 @@ class Workspace(ModelMethods):
         `tf32` lets a GPU round float32 operands of matrix products and convolutions for speed.
         A call that takes more than `timeout` seconds is stopped.
         """
-        make = functools.partial(Function, self._remote, tf32=tf32, timeout=timeout)
+        make = functools.partial(Function, self._executor, tf32=tf32, timeout=timeout)
         return make if body is None else make(body)
 
+    def load_function(self, name: str) -> Function:
+        """A function that any client has saved here with `Function.save`."""
+        body, tf32 = saved.load(self._remote, name, self)
+        return self.function(body, tf32=tf32)
+
+    def functions(self) -> list[str]:
+        """The names of the saved functions."""
+        return saved.names(self._remote)
+
+    def delete_function(self, name: str) -> None:
+        saved.delete(self._remote, name)
+
+    def seed(self, value: int) -> None:
+        """Restart the stream that unseeded random operations draw on."""
+        with self:
+            apply_many("outboard.Seed", 0, value=integer(value, "the seed"))
+
+    def tensor(self, array: Any, dtype: Any = None, *, requires_grad: bool = False) -> EagerTensor:
+        """An eager tensor with a copy of the array. It is freed when it is dropped."""
+        self._require_untraced("tensor", "ob.asarray")
+        with self, modes.no_grad():
+            tensor = ops.asarray(np.asarray(array) if isinstance(array, Tensor) else array, dtype)
+        assert isinstance(tensor, EagerTensor)
+        return tensor.requires_grad_(requires_grad)
+
+    def parameter(self, name: str) -> Tensor:
+        """`ws[name]` as something to train: outside a function, it requires a gradient."""
+        tensor = self[name]
+        if isinstance(tensor, EagerTensor):
+            tensor.requires_grad_(blob=name)
+        return tensor
+
     def __getitem__(self, name: str) -> Tensor:
-        trace = self._trace("ws.fetch(name)")
-        return Tensor(trace, trace.read_blob(name))
+        """A blob's present value, which stays as it is when the blob is assigned."""
+        if trace := self._trace():
+            return TracedTensor(trace, trace.read_blob(name))
+        return EagerTensor(
+            self._executor, self._executor.read_blob(limits.check_name(name, "blob"))
+        )
 
     def __setitem__(self, name: str, value: Any) -> None:
-        trace = self._trace("ws.feed(name, array)")
-        trace.assign_blob(name, name_in(trace, value))
+        if trace := self._trace():
+            trace.assign_blob(name, name_in(trace, value))
+        else:
+            self._executor.assign_blob(limits.check_name(name, "blob"), value)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.blobs()
+        return bool(self._remote.blobs([name]))
+
+    def __enter__(self) -> Self:
+        """Within, eager operations that have no tensor operand run here."""
+        entered_executors.set((*entered_executors.get(), self._executor))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        entered_executors.set(entered_executors.get()[:-1])
 
     def __repr__(self) -> str:
         return f"<Workspace {self.name!r}>"
 
-    def _trace(self, instead: str) -> Trace:
+    def _trace(self) -> Trace | None:
         trace = current_trace()
-        if trace is None:
-            raise TracingError(f"ws[name] works only inside a @ws.function; use {instead} here")
-        if not trace.remote.is_same(self._remote):
+        if trace and not trace.remote.is_same(self._remote):
             raise TracingError(
                 f"at {user_line()}: a function of the workspace {quoted(trace.remote.name)} "
                 f"cannot use the blobs of {quoted(self.name)}"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from outboard import graph, wire
-from outboard.tensor import Tensor, name_in
+from outboard.tensor import TracedTensor, name_in
 from outboard.tracing.trace import Trace
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_server.graph.decoding import decode_function
@@ -28,7 +28,9 @@ class Engine:
             specs = [wire.TensorSpec(feed.dtype, feed.shape) for feed in feeds]
             with trace.active():
                 names = [trace.add_input(f"x{k}", spec, False) for k, spec in enumerate(specs)]
-                trace.graph.outputs = [name_in(trace, body(*(Tensor(trace, n) for n in names)))]
+                trace.graph.outputs = [
+                    name_in(trace, body(*(TracedTensor(trace, n) for n in names)))
+                ]
             body = trace.graph
         function = decode_function(*graph.encode(body))
         self.workspace.register(function)

@@ -1,6 +1,7 @@
 """Operations on tensors. Each only names an operator: shapes and dtypes are the server's affair."""
 
 from outboard.ops.arguments import Axes as Axes
+from outboard.ops.control import *  # noqa: F403
 from outboard.ops.creation import *  # noqa: F403
 from outboard.ops.elementwise import *  # noqa: F403
 from outboard.ops.gradients import *  # noqa: F403

@@ -3,12 +3,13 @@
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from outboard import modes
 from outboard.errors import Error, GraphNotFoundError, StaleGraphError
 from outboard.graph import EncodedGraph
 from outboard.tensor import Tensor, name_in
@@ -16,6 +17,7 @@ from outboard.tracing import trees
 from outboard.tracing.calls import Call
 from outboard.tracing.trace import Trace
 from outboard.transport.remote import RemoteWorkspace
+from outboard.transport.session import Held
 
 _MAX_TRACES = 256
 _MAX_ATTEMPTS = 8  # each needs another client to change a blob's shape between trace and run
@@ -27,10 +29,12 @@ class Traced:
 
     graph: EncodedGraph
     handle: str
+    captured: list[Held]  # eager tensors, which follow the arguments among its inputs
+    needs_exact_shapes: bool
     structure: trees.Structure
     leaves: list[Any]  # of the result; `Tensor`, the class, marks an output of the graph
 
-    def result(self, outputs: Sequence[np.ndarray]) -> Any:
+    def result(self, outputs: Iterable[Any]) -> Any:
         arrays = iter(outputs)
         leaves = (next(arrays) if leaf is Tensor else leaf for leaf in self.leaves)
         return trees.unflatten(self.structure, leaves)
@@ -39,7 +43,7 @@ class Traced:
 class TraceCache:
     def __init__(self, remote: RemoteWorkspace, body: Callable[..., Any], tf32: bool) -> None:
         self.remote = remote
-        self._body = body
+        self.body = body
         self._tf32 = tf32
         self._traces: OrderedDict[Hashable, Traced] = OrderedDict()
         self._tracing = threading.RLock()
@@ -60,15 +64,16 @@ class TraceCache:
 
     def _trace(self, call: Call) -> Traced:
         trace = Trace(self.remote)
-        with trace.active():
-            leaves, structure = trees.flatten(call.record(self._body, trace))
+        with trace.active(), modes.changed(tracks_gradients=True):
+            leaves, structure = trees.flatten(call.record(self.body, trace))
             is_output = [isinstance(leaf, Tensor | np.ndarray) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
         graph = trace.finish(outputs, self._tf32)
         marked = [
             Tensor if output else leaf for leaf, output in zip(leaves, is_output, strict=True)
         ]
-        return Traced(graph, self.remote.register(graph), structure, marked)
+        handle = self.remote.register(graph)
+        return Traced(graph, handle, list(trace.captured), trace.has_read_shapes, structure, marked)
 
     def recover(self, call: Call, traced: Traced, error: Error, attempts: int) -> bool:
         """Deal with a failure that only means "send it again", and say whether this was one."""

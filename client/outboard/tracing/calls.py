@@ -9,20 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outboard import wire
+from outboard.eager.tensor import EagerTensor
 from outboard.errors import Error, InvalidArgumentError
-from outboard.tensor import Tensor
+from outboard.modes import Modes, current_modes
+from outboard.tensor import TracedTensor
 from outboard.tracing import trees
 from outboard.tracing.trace import Trace
+from outboard.transport.remote import RemoteWorkspace
+from outboard.transport.session import Held
 
 _STATIC = (bool, int, str, type(None), np.dtype, type, enum.Enum)
 
 
-class _Static(NamedTuple):
+class Static(NamedTuple):
     kind: type  # since True == 1
     value: Hashable
 
 
-class _Fed(NamedTuple):
+class Fed(NamedTuple):
     spec: wire.TensorSpec
     weak: bool
 
@@ -30,35 +34,48 @@ class _Fed(NamedTuple):
 class Call(NamedTuple):
     keywords: tuple[str, ...]  # the names of the last arguments
     structures: tuple[trees.Structure, ...]  # one for each argument
-    leaves: tuple[_Static | _Fed, ...]
-    feeds: list[np.ndarray]
+    leaves: tuple[Static | Fed, ...]
+    feeds: list[np.ndarray | Held]
+    modes: Modes
 
     @classmethod
-    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
+    def of(cls, remote: RemoteWorkspace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
         flattened = [trees.flatten(argument) for argument in (*args, *kwargs.values())]
-        leaves: list[_Static | _Fed] = []
-        feeds = []
+        leaves: list[Static | Fed] = []
+        feeds: list[np.ndarray | Held] = []
         for value in (value for values, _ in flattened for value in values):
             if isinstance(value, _STATIC):
-                leaves.append(_Static(type(value), value))
+                leaves.append(Static(type(value), value))
+            elif isinstance(value, EagerTensor):
+                value.require_workspace(remote)
+                feeds.append(value._held)
+                leaves.append(Fed(value._held.spec, False))
             else:
                 weak = isinstance(value, float)
                 feeds.append(feed := np.asarray(value) if weak else _as_feed(value))
-                leaves.append(_Fed(wire.TensorSpec(wire.as_dtype(feed.dtype), feed.shape), weak))
+                leaves.append(Fed(wire.TensorSpec(wire.as_dtype(feed.dtype), feed.shape), weak))
+        # An eager caller's no_grad() is not meant for the gradients within a function.
+        modes = current_modes.get()._replace(tracks_gradients=True)
         structures = tuple(structure for _, structure in flattened)
-        return cls(tuple(kwargs), structures, tuple(leaves), feeds)
+        return cls(tuple(kwargs), structures, tuple(leaves), feeds, modes)
 
     @property
     def signature(self) -> Hashable:
-        return self.keywords, self.structures, self.leaves
+        return self.keywords, self.structures, self.leaves, self.modes
+
+    def names(self, function: Callable[..., Any]) -> list[str]:
+        """Of the parameters that the arguments go to."""
+        count = len(self.structures) - len(self.keywords)
+        return [*_positional_names(function, count, self.keywords), *self.keywords]
 
     def record(self, function: Callable[..., Any], trace: Trace) -> Any:
         """Call `function` with an input of the trace in place of each feed."""
-        count = len(self.structures) - len(self.keywords)
-        names = [*_positional_names(function, count, self.keywords), *self.keywords]
+        count, names = len(self.structures) - len(self.keywords), self.names(function)
         paths = itertools.chain.from_iterable(map(trees.paths, self.structures, names))
         stand_ins = (
-            leaf.value if isinstance(leaf, _Static) else Tensor(trace, trace.add_input(path, *leaf))
+            leaf.value
+            if isinstance(leaf, Static)
+            else TracedTensor(trace, trace.add_input(path, *leaf))
             for leaf, path in zip(self.leaves, paths, strict=True)
         )
         arguments = [trees.unflatten(structure, stand_ins) for structure in self.structures]

@@ -4,18 +4,20 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from outboard import graph as graphs
 from outboard import limits, wire
-from outboard.errors import InvalidArgumentError, LimitError, TracingError
+from outboard.errors import LimitError, TracingError
 from outboard.graph import EncodedGraph, Graph, Input, Node
+from outboard.modes import current_modes
 from outboard.tracing.source import user_line
+from outboard.tracing.specs import Specs
 from outboard.transport.remote import RemoteWorkspace
-
-_CHEAP_TO_SEND_BYTES = 1 << 16
+from outboard.transport.session import Held
 
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -24,19 +26,37 @@ def current_trace() -> "Trace | None":
     return _current.get()
 
 
+@dataclass
+class Block:
+    """The function's own graph, or a branch or loop body that is being traced within it.
+
+    Only the outermost block touches blobs. The others work on values that stand for them.
+    """
+
+    is_loop: bool = False
+    graph: Graph = field(default_factory=Graph)
+    blobs_at_start: dict[str, str] = field(default_factory=dict)  # of those that it has read
+    blobs_assigned: dict[str, str] = field(default_factory=dict)
+
+
 class Trace:
-    """Knows values by name only. It has no shape rules: for a spec, it asks the server."""
+    """Knows values by name only. It has no shape rules: `specs` asks the server."""
 
     def __init__(self, remote: RemoteWorkspace) -> None:
         self.remote = remote
-        self.graph = Graph()
+        self.specs = Specs(remote)
+        self.captured: dict[Held, str] = {}  # eager tensors, which become the last inputs
+        self.has_read_shapes = False
+        self.find_nans = False
+        self._blocks = [Block()]
         self._names = (f"{wire.UNNAMED_PREFIX}{number}" for number in itertools.count())
-        self._inputs: dict[str, tuple[Input, wire.TensorSpec]] = {}
-        self._producers: dict[str, int] = {}
-        self._specs: dict[str, wire.TensorSpec] = {}
+        self._node_count = 0
         self._literals: dict[tuple[object, ...], str] = {}
-        self._blobs: dict[str, str] = {}  # the value that each blob holds at this point
-        self._blob_reads: dict[str, str] = {}  # the value that each held at the start
+        self._out_of_scope: set[str] = set()
+
+    @property
+    def graph(self) -> Graph:
+        return self._blocks[0].graph
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -46,14 +66,41 @@ class Trace:
         finally:
             _current.reset(token)
 
-    def add_input(self, label: str, spec: wire.TensorSpec, weak: bool) -> str:
-        is_usable = label.isprintable() and len(label) < 200 and label not in self._inputs
-        name = label if is_usable else next(self._names)
-        self.graph.inputs.append(Input(name, weak))
-        self._inputs[name] = self.graph.inputs[-1], spec
-        if not weak:
-            self._specs[name] = spec
+    @contextlib.contextmanager
+    def nested(self, is_loop: bool = False) -> Iterator[Block]:
+        if len(self._blocks) > limits.MAX_GRAPH_NESTING:
+            raise LimitError(f"branches and loops may nest only {limits.MAX_GRAPH_NESTING} deep")
+        self._blocks.append(block := Block(is_loop))
+        try:
+            yield block
+        finally:
+            self._blocks.pop()
+            self._out_of_scope |= block.graph.names_assigned()
+
+    def require_in_scope(self, name: str) -> None:
+        if name in self._out_of_scope:
+            raise TracingError(
+                f"at {user_line()}: this tensor exists only in a branch or a loop body; return it"
+            )
+
+    def fresh_name(self, like: str | None = None) -> str:
+        """A name that no node assigns. It may have the spec of another."""
+        name = next(self._names)
+        if like:
+            self.specs.note_node(Node("onnx", "Identity", [like], [name], {}))
         return name
+
+    def add_input(self, label: str, spec: wire.TensorSpec, weak: bool) -> str:
+        is_usable = 0 < len(label) < 200 and label.isprintable() and label not in self.specs
+        name = label if is_usable and label[0] not in "@%" else self.fresh_name()
+        self.graph.inputs.append(Input(name, weak))
+        self.specs.note_input(self.graph.inputs[-1], spec)
+        return name
+
+    def capture(self, held: Held) -> str:
+        if held not in self.captured:
+            self.captured[held] = self.add_input("", held.spec, weak=False)
+        return self.captured[held]
 
     def add_node(
         self,
@@ -62,91 +109,54 @@ class Trace:
         inputs: Sequence[str],
         attributes: Mapping[str, Any],
         count: int = 1,
+        depth: int = -1,
     ) -> list[str]:
-        """Gives the names of its `count` outputs."""
-        if max(len(self.graph.nodes) + 1, count) > limits.MAX_GRAPH_NODES:
+        """Append to the block at `depth`, and give the names of the `count` outputs."""
+        self._node_count += 1
+        if max(self._node_count, count) > limits.MAX_GRAPH_NODES:
             raise LimitError(f"a graph may have only {limits.MAX_GRAPH_NODES:,} operators")
+        modes = current_modes.get()
+        self.find_nans |= modes.find_nans
         outputs = list(itertools.islice(self._names, count))
-        self._producers.update(dict.fromkeys(outputs, len(self.graph.nodes)))
-        self.graph.nodes.append(Node(domain, operator, inputs, outputs, attributes, user_line()))
+        node = Node(domain, operator, inputs, outputs, attributes, user_line(), modes.autocast)
+        self._blocks[depth].graph.nodes.append(node)
+        self.specs.note_node(node)
         return outputs
 
     def literal(self, value: Any) -> str:
         """A Python number or an array, as it is now, as a part of the graph."""
-        if isinstance(value, float | int) and not isinstance(value, bool):
-            if isinstance(value, int) and not -(2**63) <= value < 2**64:
-                raise InvalidArgumentError(f"the integer {value} does not fit in 64 bits")
-            domain, operator, array = "outboard", "Number", np.asarray(value)
-        else:
-            domain, operator, array = "onnx", "Constant", wire.as_array(value)
+        array, weak = wire.as_operand(value)
+        domain, operator = ("outboard", "Number") if weak else ("onnx", "Constant")
         data = array.tobytes()
         key = (operator, array.dtype, array.shape, data)
         if key not in self._literals:
             frozen = np.frombuffer(data, array.dtype).reshape(array.shape)
-            (self._literals[key],) = self.add_node(domain, operator, [], {"value": frozen})
+            (self._literals[key],) = self.add_node(domain, operator, [], {"value": frozen}, depth=0)
         return self._literals[key]
 
-    def read_blob(self, blob: str) -> str:
-        if limits.check_name(blob, "blob") not in self._blobs:
-            (name,) = self.add_node("outboard", "Read", [wire.BLOB_PREFIX + blob], {})
-            self._blobs[blob] = self._blob_reads[blob] = name
-        return self._blobs[blob]
+    def read_blob(self, blob: str, depth: int | None = None) -> str:
+        """The value that a blob holds at this point."""
+        depth = len(self._blocks) - 1 if depth is None else depth
+        block = self._blocks[depth]
+        if limits.check_name(blob, "blob") in block.blobs_assigned:
+            return block.blobs_assigned[blob]
+        if blob not in block.blobs_at_start:
+            if depth == 0:
+                (name,) = self.add_node("outboard", "Read", [wire.BLOB_PREFIX + blob], {}, depth=0)
+            else:
+                name = self.read_blob(blob, depth - 1)
+            # In a loop, an earlier trip may have assigned it.
+            block.blobs_at_start[blob] = self.fresh_name(like=name) if block.is_loop else name
+        return block.blobs_at_start[blob]
 
     def assign_blob(self, blob: str, name: str) -> None:
         target = wire.BLOB_PREFIX + limits.check_name(blob, "blob")
-        (self._blobs[blob],) = self.add_node("outboard", "Assign", [name], {})
-        self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
-
-    def spec(self, name: str) -> wire.TensorSpec:
-        if name not in self._specs:
-            self._describe([name])
-        return self._specs[name]
+        (self._blocks[-1].blobs_assigned[blob],) = self.add_node("outboard", "Assign", [name], {})
+        if len(self._blocks) == 1:
+            self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
 
     def finish(self, outputs: Sequence[str], tf32: bool) -> EncodedGraph:
-        if unknown := [name for name in self._blob_reads.values() if name not in self._specs]:
-            self._describe(unknown)
+        reads = self._blocks[0].blobs_at_start
+        assumed = dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
         self.graph.outputs = list(outputs)
-        return graphs.encode(self.graph, self._assumed_blobs(), tf32=tf32)
-
-    def _assumed_blobs(self) -> dict[str, wire.TensorSpec]:
-        reads = self._blob_reads.items()
-        return {blob: self._specs[name] for blob, name in reads if name in self._specs}
-
-    def _describe(self, names: Sequence[str]) -> None:
-        """Send only the nodes since the values whose specs are known, and learn all of theirs."""
-        inputs: dict[str, tuple[Input, wire.TensorSpec]] = {}
-        positions: set[int] = set()
-        pending = list(names)
-        while pending:
-            name = pending.pop()
-            if name in self._inputs:
-                inputs[name] = self._inputs[name]
-            elif self._is_summed_up(name):
-                inputs[name] = Input(name), self._specs[name]
-            elif name in self._producers and self._producers[name] not in positions:
-                positions.add(self._producers[name])
-                pending += self.graph.nodes[self._producers[name]].inputs
-        nodes = [self.graph.nodes[position] for position in sorted(positions)]
-        outputs = [name for node in nodes for name in node.outputs] + list(names)
-        part = Graph([declared for declared, _ in inputs.values()], nodes, outputs)
-        specs = [spec for _, spec in inputs.values()]
-        described = self.remote.describe(graphs.encode(part), specs)
-        for name, spec in zip(outputs, described, strict=True):
-            self._specs.setdefault(name, spec)
-
-    def _is_summed_up(self, name: str) -> bool:
-        """Whether a spec is all that rules may need: a scalar may be weak, and a shape be read."""
-        spec = self._specs.get(name)
-        if spec is None or not spec.shape:
-            return False
-        if spec.dtype.kind in "iu" and spec.nbytes <= 16 * limits.MAX_RANK:
-            return False
-        is_constant = self.graph.nodes[self._producers[name]].operator == "Constant"
-        return not is_constant or spec.nbytes > _CHEAP_TO_SEND_BYTES
-
-
-def require_trace(what: str) -> Trace:
-    trace = current_trace()
-    if trace is None:
-        raise TracingError(f"{what} works only inside a function decorated with @ws.function")
-    return trace
+        return graphs.encode(self.graph, assumed, tf32=tf32, find_nans=self.find_nans)

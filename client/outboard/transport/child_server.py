@@ -48,6 +48,9 @@ class ChildServer:
     def suspend(self) -> bool:
         return True
 
+    def resume(self) -> None:
+        pass
+
     def disown(self) -> None:
         if self._process.stdin:
             self._process.stdin.close()

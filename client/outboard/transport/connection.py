@@ -2,6 +2,7 @@
 
 import contextlib
 import urllib.parse
+import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -27,6 +28,15 @@ class OwnedServer(Protocol):
     def stop(self) -> None: ...
 
 
+class LongCall(Protocol):
+    """A call that stays open while the channel is otherwise idle."""
+
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def end(self) -> None: ...
+    def start_afresh(self) -> None: ...
+
+
 class Connection:
     def __init__(self, address: str, token: str | None, server: OwnedServer | None = None) -> None:
         host, port = wire.split_address(address)
@@ -47,6 +57,7 @@ class Connection:
         self._channel: grpc.Channel | None = None
         self._stubs: dict[type, Any] = {}
         self._idle: list[StepStream] = []
+        self._long_calls: weakref.WeakSet[LongCall] = weakref.WeakSet()
         self._calls = 0
         self._is_closed = False
         forking.watch(self)
@@ -102,10 +113,23 @@ class Connection:
             self._close_channel()
         return self._calls == 0
 
+    def resume(self) -> None:
+        for call in list(self._long_calls):
+            with contextlib.suppress(errors.Error):  # its next use will try again, and say why not
+                call.resume()
+
     def disown(self) -> None:
-        """A suspended connection holds nothing, and a busy one is never touched again."""
+        if not forking.is_broken():  # or even dropping a call would reach into gRPC
+            for call in list(self._long_calls):
+                call.start_afresh()
+
+    def attach(self, call: LongCall) -> None:
+        with forking.lock:
+            self._long_calls.add(call)
 
     def close(self) -> None:
+        for call in [] if forking.is_broken() else list(self._long_calls):
+            call.end()
         with forking.lock:
             self._is_closed = True
             self._close_channel()
@@ -133,6 +157,8 @@ class Connection:
 
     def _close_channel(self) -> None:
         if self._channel is not None and not forking.is_broken():
+            for call in list(self._long_calls):
+                call.pause()
             while self._idle:
                 self._idle.pop().close()
             self._channel.close()

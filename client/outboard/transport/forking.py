@@ -16,6 +16,9 @@ class ForkAware(Protocol):
     def suspend(self) -> bool:
         """Close what gRPC has open, to be reopened on demand. False if it is in use."""
 
+    def resume(self) -> None:
+        """In the parent: reopen what cannot wait to be needed."""
+
     def disown(self) -> None:
         """In the child: let go of what only the parent may use or end."""
 
@@ -74,6 +77,12 @@ def _grpc_has_threads() -> bool:
     return False
 
 
+def _in_parent() -> None:
+    lock.release()
+    for member in list(_members):
+        member.resume()
+
+
 def _in_child() -> None:
     global lock, _is_broken
     lock, _is_broken = threading.RLock(), _was_busy
@@ -82,6 +91,4 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before, after_in_parent=lambda: lock.release(), after_in_child=_in_child
-    )
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,19 +1,22 @@
 """The calls that concern one workspace, in terms of arrays and graphs."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from outboard import limits, wire
-from outboard.errors import InvalidArgumentError, ProtocolError, quoted
+from outboard.errors import Error, InvalidArgumentError, ProtocolError, quoted
 from outboard.graph import EncodedGraph
 from outboard.transport import transfers
 from outboard.transport.connection import Connection
+from outboard.transport.session import Held, Session
 from outboard.transport.steps import Answer, StepStream
 from outboard.v1 import service_pb2 as pb
+from outboard.v1.service_pb2_grpc import OutboardStub
 
 # For calls that never wait behind a run.
 PROMPT_SECONDS = 30.0
@@ -32,6 +35,10 @@ class RemoteWorkspace:
         self.connection = connection
         self.metadata = connection.metadata(name)
 
+    @functools.cached_property
+    def session(self) -> Session:
+        return Session(self.connection, self.metadata)
+
     def is_same(self, other: "RemoteWorkspace") -> bool:
         return (self.connection.address, self.name) == (other.connection.address, other.name)
 
@@ -45,7 +52,7 @@ class RemoteWorkspace:
 
     def feed(self, name: str, array: np.ndarray) -> None:
         header = pb.FeedRequest(name=limits.check_name(name, "blob"), spec=wire.encode_spec(array))
-        self._upload("Feed", header, quoted(name), [array])
+        self.upload("Feed", header, quoted(name), [array])
 
     def fetch(self, name: str) -> np.ndarray:
         request = pb.FetchRequest(name=limits.check_name(name, "blob"))
@@ -59,9 +66,11 @@ class RemoteWorkspace:
                 next(responses, None)  # the status
         return array
 
-    def blobs(self) -> dict[str, wire.TensorSpec]:
+    def blobs(self, names: Sequence[str] = ()) -> dict[str, wire.TensorSpec]:
+        """Of those that exist among `names`, or of all."""
+        request = pb.ListBlobsRequest(names=[limits.check_name(name, "blob") for name in names])
         with self.connection.stub() as stub:
-            pages = list(stub.ListBlobs(pb.ListBlobsRequest(), PROMPT_SECONDS, self.metadata))
+            pages = list(stub.ListBlobs(request, PROMPT_SECONDS, self.metadata))
         specs = {name: wire.decode_spec(spec) for p in pages for name, spec in p.blobs.items()}
         return dict(sorted(specs.items()))
 
@@ -88,6 +97,21 @@ class RemoteWorkspace:
             stream.send(handle, feeds, **{"timeout": self.timeout} | fields)
             return stream.receive()
 
+    def run_holding(
+        self, handle: str, inputs: Sequence[np.ndarray | Held], outputs: int | None, **fields: Any
+    ) -> Answer:
+        """A step with held inputs. Given the number of its outputs, the server holds them too."""
+        feeds, fields = split_held(inputs, fields)
+        if outputs is None:
+            return self.run(handle, feeds, **fields)
+        held, holding = self.session.new_tensors(outputs)
+        answer = self.run(handle, feeds, **fields, **holding)
+        if isinstance(answer, Error):
+            return answer
+        for tensor, spec in zip(held, answer, strict=True):
+            tensor.spec = spec
+        return held
+
     def _upload_graph(self, call: str, graph: EncodedGraph, inputs: Sequence[wire.HasSpec]) -> Any:
         header = pb.GraphUpload(
             graph_bytes=len(graph.serialized),
@@ -95,9 +119,18 @@ class RemoteWorkspace:
             inputs=map(wire.encode_spec, inputs),
         )
         arrays = [np.frombuffer(graph.serialized, np.uint8), *graph.constants]
-        return self._upload(call, header, "a graph", arrays)
+        return self.upload(call, header, "a graph", arrays)
 
-    def _upload(self, call: str, header: Any, label: str, arrays: Sequence[np.ndarray]) -> Any:
+    def upload(
+        self,
+        call: str,
+        header: Any,
+        label: str,
+        arrays: Sequence[np.ndarray],
+        service: type = OutboardStub,
+    ) -> Any:
+        """Make a call whose requests are `header` and the arrays' chunks."""
+
         def requests() -> Iterator[Any]:
             chunks = transfers.upload(label, arrays)
             header.data = next(chunks)
@@ -105,10 +138,18 @@ class RemoteWorkspace:
             for chunk in chunks:
                 yield type(header)(data=chunk)
 
-        with self.connection.stub() as stub:
+        with self.connection.stub(service) as stub:
             pending = getattr(stub, call).future(requests(), self.timeout, self.metadata)
             with cancelled_after(pending):
                 return pending.result()
+
+
+def split_held(
+    inputs: Sequence[np.ndarray | Held], fields: Mapping[str, Any]
+) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """A step's feeds, and its fields with the held inputs among them."""
+    held = {position: x.message for position, x in enumerate(inputs) if isinstance(x, Held)}
+    return [x for x in inputs if not isinstance(x, Held)], {**fields, "held_inputs": held}
 
 
 @contextlib.contextmanager

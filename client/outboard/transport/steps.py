@@ -3,6 +3,7 @@
 import itertools
 import queue
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from outboard import errors, wire
 from outboard.transport import transfers
 from outboard.v1.service_pb2 import Reason, RunRequest
 
-# A step's outputs, or why it failed.
-Answer = list[np.ndarray] | errors.Error
+# A step's outputs (only their specs, if the server holds them), or why it failed.
+Answer = list[Any] | errors.Error
 
 
 class StepStream:
@@ -21,7 +22,7 @@ class StepStream:
 
     def __init__(self, run: Any, workspace: str, metadata: Any) -> None:
         self.workspace = workspace
-        self._unanswered: list[None] = []  # a list, since two threads may count on it
+        self._unanswered: deque[bool] = deque()  # whether each step's outputs stay on the server
         self._outbox: queue.SimpleQueue[Iterable[RunRequest] | None] = queue.SimpleQueue()
         self._end_requests = weakref.finalize(self, self._outbox.put, None)
         requests = itertools.chain.from_iterable(iter(self._outbox.get, None))
@@ -34,7 +35,7 @@ class StepStream:
     def send(self, handle: str, feeds: Sequence[np.ndarray], **fields: Any) -> None:
         """`fields` are RunRequest.Step's. The feeds must not change until the answer comes."""
         step = RunRequest.Step(handle=handle, feeds=map(wire.encode_spec, feeds), **fields)
-        self._unanswered.append(None)
+        self._unanswered.append(step.HasField("hold_outputs"))
         self._outbox.put(_requests(step, feeds))
 
     def cancel(self) -> None:
@@ -51,9 +52,11 @@ class StepStream:
             reason = Reason.Name(header.failure.reason) if is_known else ""
             kind = errors.BY_REASON.get(reason.removeprefix("REASON_"), errors.Error)
             answer = kind(header.failure.message)
+        elif self._unanswered[0]:
+            answer = [wire.decode_spec(spec) for spec in header.outputs]
         else:
             answer = transfers.download("outputs", header.outputs, header, self._call)
-        self._unanswered.pop()
+        self._unanswered.popleft()
         return answer
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Tensors in chunks, both ways."""
 
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,12 +11,26 @@ from outboard.errors import OutOfMemoryError, ProtocolError
 from outboard.transport.progress import progress_bar
 from outboard.v1.graph_pb2 import TensorSpec
 
+_CHUNKS_RESIDENT = 16
+
 
 def upload(label: str, arrays: Sequence[np.ndarray]) -> Iterator[bytes]:
     with progress_bar(f"sending {label}", sum(array.nbytes for array in arrays)) as advance:
-        for chunk in wire.chunks(arrays):
+        mappings = list(filter(None, map(_mapping_behind, arrays)))
+        for number, chunk in enumerate(wire.chunks(arrays), 1):
             yield chunk
             advance(len(chunk))
+            for mapping in mappings if number % _CHUNKS_RESIDENT == 0 else ():
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _mapping_behind(array: Any) -> mmap.mmap | None:
+    """The file mapping of a memmap, if its pages can be dropped and read again."""
+    while isinstance(array, np.ndarray) and hasattr(mmap, "MADV_DONTNEED"):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return None if array.mode == "c" else array.base  # "c" has changes only in memory
+        array = array.base
+    return None
 
 
 def download(

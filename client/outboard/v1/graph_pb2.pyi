@@ -46,7 +46,7 @@ class TensorSpec(_message.Message):
     def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("inputs", "nodes", "outputs", "assumed_blobs", "tf32", "may_change_dtypes", "device")
+    __slots__ = ("inputs", "nodes", "outputs", "assumed_blobs", "tf32", "may_change_dtypes", "device", "find_nans")
     class AssumedBlobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +61,7 @@ class Graph(_message.Message):
     TF32_FIELD_NUMBER: _ClassVar[int]
     MAY_CHANGE_DTYPES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    FIND_NANS_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     outputs: _containers.RepeatedScalarFieldContainer[str]
@@ -68,7 +69,8 @@ class Graph(_message.Message):
     tf32: bool
     may_change_dtypes: bool
     device: str
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., assumed_blobs: _Optional[_Mapping[str, TensorSpec]] = ..., tf32: bool = ..., may_change_dtypes: bool = ..., device: _Optional[str] = ...) -> None: ...
+    find_nans: bool
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., assumed_blobs: _Optional[_Mapping[str, TensorSpec]] = ..., tf32: bool = ..., may_change_dtypes: bool = ..., device: _Optional[str] = ..., find_nans: bool = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("name", "weak")

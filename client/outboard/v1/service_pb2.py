@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard.v1 import graph_pb2 as outboard_dot_v1_dot_graph__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/service.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/graph.proto\"\x16\n\x14GetServerInfoRequest\"l\n\nServerInfo\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x1a\n\x12\x64\x65vice_description\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\t\"\x16\n\x14ListOperatorsRequest\"\xab\x01\n\x15ListOperatorsResponse\x12>\n\toperators\x18\x01 \x03(\x0b\x32+.outboard.v1.ListOperatorsResponse.Operator\x1aR\n\x08Operator\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tsignature\x18\x03 \x01(\t\x12\x15\n\rdocumentation\x18\x04 \x01(\t\"\x16\n\x14OpenWorkspaceRequest\"\x17\n\x15OpenWorkspaceResponse\"\x17\n\x15ListWorkspacesRequest\"\'\n\x16ListWorkspacesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x18\n\x16\x44\x65leteWorkspaceRequest\"\x19\n\x17\x44\x65leteWorkspaceResponse\"P\n\x0b\x46\x65\x65\x64Request\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04spec\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x0e\n\x0c\x46\x65\x65\x64Response\"\x1c\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"D\n\rFetchResponse\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x12\n\x10ListBlobsRequest\"\x94\x01\n\x11ListBlobsResponse\x12\x38\n\x05\x62lobs\x18\x01 \x03(\x0b\x32).outboard.v1.ListBlobsResponse.BlobsEntry\x1a\x45\n\nBlobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec:\x02\x38\x01\"!\n\x11\x44\x65leteBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteBlobResponse\"\x85\x01\n\x0bGraphUpload\x12\x13\n\x0bgraph_bytes\x18\x01 \x01(\x04\x12*\n\tconstants\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\'\n\x15RegisterGraphResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\"A\n\x15\x44\x65scribeGraphResponse\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"\xed\x01\n\nRunRequest\x12,\n\x04step\x18\x01 \x01(\x0b\x32\x1c.outboard.v1.RunRequest.StepH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x08H\x00\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a\x86\x01\n\x04Step\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12&\n\x05\x66\x65\x65\x64s\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x12\x15\n\rafter_success\x18\x04 \x01(\x08\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x0f\n\x07repeats\x18\x06 \x01(\x04\x42\x08\n\x06header\"\xb9\x01\n\x0bRunResponse\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x31\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32 .outboard.v1.RunResponse.Failure\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a?\n\x07\x46\x61ilure\x12#\n\x06reason\x18\x01 \x01(\x0e\x32\x13.outboard.v1.Reason\x12\x0f\n\x07message\x18\x02 \x01(\t*\xfe\x03\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_INTERNAL\x10\x01\x12\x1b\n\x17REASON_INVALID_ARGUMENT\x10\x02\x12\x18\n\x14REASON_INVALID_GRAPH\x10\x03\x12\x10\n\x0cREASON_SHAPE\x10\x04\x12\x10\n\x0cREASON_DTYPE\x10\x05\x12\x1d\n\x19REASON_INDEX_OUT_OF_RANGE\x10\x06\x12\x19\n\x15REASON_LIMIT_EXCEEDED\x10\x07\x12\x18\n\x14REASON_OUT_OF_MEMORY\x10\x08\x12\x1e\n\x1aREASON_WORKSPACE_NOT_FOUND\x10\t\x12\x19\n\x15REASON_BLOB_NOT_FOUND\x10\n\x12\x1a\n\x16REASON_GRAPH_NOT_FOUND\x10\x0b\x12\x16\n\x12REASON_STALE_GRAPH\x10\x0c\x12\x19\n\x15REASON_DATA_DEPENDENT\x10\r\x12\x14\n\x10REASON_CANCELLED\x10\x0e\x12\x1c\n\x18REASON_DEADLINE_EXCEEDED\x10\x0f\x12\x13\n\x0fREASON_PROTOCOL\x10\x10\x12\x1a\n\x16REASON_UNAUTHENTICATED\x10\x11\x12\x16\n\x12REASON_UNAVAILABLE\x10\x12\x12\x11\n\rREASON_DEVICE\x10\x13\x32\xe6\x07\n\x08Outboard\x12P\n\rGetServerInfo\x12!.outboard.v1.GetServerInfoRequest\x1a\x17.outboard.v1.ServerInfo\"\x03\x90\x02\x01\x12[\n\rListOperators\x12!.outboard.v1.ListOperatorsRequest\x1a\".outboard.v1.ListOperatorsResponse\"\x03\x90\x02\x01\x12[\n\rOpenWorkspace\x12!.outboard.v1.OpenWorkspaceRequest\x1a\".outboard.v1.OpenWorkspaceResponse\"\x03\x90\x02\x02\x12^\n\x0eListWorkspaces\x12\".outboard.v1.ListWorkspacesRequest\x1a#.outboard.v1.ListWorkspacesResponse\"\x03\x90\x02\x01\x12\\\n\x0f\x44\x65leteWorkspace\x12#.outboard.v1.DeleteWorkspaceRequest\x1a$.outboard.v1.DeleteWorkspaceResponse\x12=\n\x04\x46\x65\x65\x64\x12\x18.outboard.v1.FeedRequest\x1a\x19.outboard.v1.FeedResponse(\x01\x12\x45\n\x05\x46\x65tch\x12\x19.outboard.v1.FetchRequest\x1a\x1a.outboard.v1.FetchResponse\"\x03\x90\x02\x01\x30\x01\x12Q\n\tListBlobs\x12\x1d.outboard.v1.ListBlobsRequest\x1a\x1e.outboard.v1.ListBlobsResponse\"\x03\x90\x02\x01\x30\x01\x12M\n\nDeleteBlob\x12\x1e.outboard.v1.DeleteBlobRequest\x1a\x1f.outboard.v1.DeleteBlobResponse\x12T\n\rRegisterGraph\x12\x18.outboard.v1.GraphUpload\x1a\".outboard.v1.RegisterGraphResponse\"\x03\x90\x02\x02(\x01\x12T\n\rDescribeGraph\x12\x18.outboard.v1.GraphUpload\x1a\".outboard.v1.DescribeGraphResponse\"\x03\x90\x02\x01(\x01\x12<\n\x03Run\x12\x17.outboard.v1.RunRequest\x1a\x18.outboard.v1.RunResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/service.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/graph.proto\"\x16\n\x14GetServerInfoRequest\"l\n\nServerInfo\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x1a\n\x12\x64\x65vice_description\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\t\"\x16\n\x14ListOperatorsRequest\"\xab\x01\n\x15ListOperatorsResponse\x12>\n\toperators\x18\x01 \x03(\x0b\x32+.outboard.v1.ListOperatorsResponse.Operator\x1aR\n\x08Operator\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tsignature\x18\x03 \x01(\t\x12\x15\n\rdocumentation\x18\x04 \x01(\t\"\x16\n\x14OpenWorkspaceRequest\"\x17\n\x15OpenWorkspaceResponse\"\x17\n\x15ListWorkspacesRequest\"\'\n\x16ListWorkspacesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x18\n\x16\x44\x65leteWorkspaceRequest\"\x19\n\x17\x44\x65leteWorkspaceResponse\"P\n\x0b\x46\x65\x65\x64Request\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04spec\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x0e\n\x0c\x46\x65\x65\x64Response\"\x1c\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"D\n\rFetchResponse\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"!\n\x10ListBlobsRequest\x12\r\n\x05names\x18\x01 \x03(\t\"\x94\x01\n\x11ListBlobsResponse\x12\x38\n\x05\x62lobs\x18\x01 \x03(\x0b\x32).outboard.v1.ListBlobsResponse.BlobsEntry\x1a\x45\n\nBlobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec:\x02\x38\x01\"!\n\x11\x44\x65leteBlobRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteBlobResponse\"\x85\x01\n\x0bGraphUpload\x12\x13\n\x0bgraph_bytes\x18\x01 \x01(\x04\x12*\n\tconstants\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\'\n\x15RegisterGraphResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\"A\n\x15\x44\x65scribeGraphResponse\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"\xce\x03\n\nRunRequest\x12,\n\x04step\x18\x01 \x01(\x0b\x32\x1c.outboard.v1.RunRequest.StepH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x08H\x00\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a\xe7\x02\n\x04Step\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12&\n\x05\x66\x65\x65\x64s\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x12\x15\n\rafter_success\x18\x04 \x01(\x08\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x0f\n\x07repeats\x18\x06 \x01(\x04\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\x12\x41\n\x0bheld_inputs\x18\x08 \x03(\x0b\x32,.outboard.v1.RunRequest.Step.HeldInputsEntry\x12-\n\x0chold_outputs\x18\t \x01(\x0b\x32\x17.outboard.v1.HeldTensor\x12\x10\n\x08released\x18\n \x03(\x04\x1aJ\n\x0fHeldInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.HeldTensor:\x02\x38\x01\x42\x08\n\x06header\"\xb9\x01\n\x0bRunResponse\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x31\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32 .outboard.v1.RunResponse.Failure\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a?\n\x07\x46\x61ilure\x12#\n\x06reason\x18\x01 \x01(\x0e\x32\x13.outboard.v1.Reason\x12\x0f\n\x07message\x18\x02 \x01(\t\"-\n\nHeldTensor\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\"=\n\x0bHoldRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x08released\x18\x02 \x03(\x04\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\"\x0e\n\x0cHoldResponse*\xd3\x04\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_INTERNAL\x10\x01\x12\x1b\n\x17REASON_INVALID_ARGUMENT\x10\x02\x12\x18\n\x14REASON_INVALID_GRAPH\x10\x03\x12\x10\n\x0cREASON_SHAPE\x10\x04\x12\x10\n\x0cREASON_DTYPE\x10\x05\x12\x1d\n\x19REASON_INDEX_OUT_OF_RANGE\x10\x06\x12\x19\n\x15REASON_LIMIT_EXCEEDED\x10\x07\x12\x18\n\x14REASON_OUT_OF_MEMORY\x10\x08\x12\x1e\n\x1aREASON_WORKSPACE_NOT_FOUND\x10\t\x12\x19\n\x15REASON_BLOB_NOT_FOUND\x10\n\x12\x1a\n\x16REASON_GRAPH_NOT_FOUND\x10\x0b\x12\x16\n\x12REASON_STALE_GRAPH\x10\x0c\x12\x19\n\x15REASON_DATA_DEPENDENT\x10\r\x12\x14\n\x10REASON_CANCELLED\x10\x0e\x12\x1c\n\x18REASON_DEADLINE_EXCEEDED\x10\x0f\x12\x13\n\x0fREASON_PROTOCOL\x10\x10\x12\x1a\n\x16REASON_UNAUTHENTICATED\x10\x11\x12\x16\n\x12REASON_UNAVAILABLE\x10\x12\x12\x11\n\rREASON_DEVICE\x10\x13\x12\x1b\n\x17REASON_TENSOR_NOT_FOUND\x10\x14\x12\x1d\n\x19REASON_FUNCTION_NOT_FOUND\x10\x15\x12\x17\n\x13REASON_CHECK_FAILED\x10\x16\x32\xa7\x08\n\x08Outboard\x12P\n\rGetServerInfo\x12!.outboard.v1.GetServerInfoRequest\x1a\x17.outboard.v1.ServerInfo\"\x03\x90\x02\x01\x12[\n\rListOperators\x12!.outboard.v1.ListOperatorsRequest\x1a\".outboard.v1.ListOperatorsResponse\"\x03\x90\x02\x01\x12[\n\rOpenWorkspace\x12!.outboard.v1.OpenWorkspaceRequest\x1a\".outboard.v1.OpenWorkspaceResponse\"\x03\x90\x02\x02\x12^\n\x0eListWorkspaces\x12\".outboard.v1.ListWorkspacesRequest\x1a#.outboard.v1.ListWorkspacesResponse\"\x03\x90\x02\x01\x12\\\n\x0f\x44\x65leteWorkspace\x12#.outboard.v1.DeleteWorkspaceRequest\x1a$.outboard.v1.DeleteWorkspaceResponse\x12=\n\x04\x46\x65\x65\x64\x12\x18.outboard.v1.FeedRequest\x1a\x19.outboard.v1.FeedResponse(\x01\x12\x45\n\x05\x46\x65tch\x12\x19.outboard.v1.FetchRequest\x1a\x1a.outboard.v1.FetchResponse\"\x03\x90\x02\x01\x30\x01\x12Q\n\tListBlobs\x12\x1d.outboard.v1.ListBlobsRequest\x1a\x1e.outboard.v1.ListBlobsResponse\"\x03\x90\x02\x01\x30\x01\x12M\n\nDeleteBlob\x12\x1e.outboard.v1.DeleteBlobRequest\x1a\x1f.outboard.v1.DeleteBlobResponse\x12T\n\rRegisterGraph\x12\x18.outboard.v1.GraphUpload\x1a\".outboard.v1.RegisterGraphResponse\"\x03\x90\x02\x02(\x01\x12T\n\rDescribeGraph\x12\x18.outboard.v1.GraphUpload\x1a\".outboard.v1.DescribeGraphResponse\"\x03\x90\x02\x01(\x01\x12<\n\x03Run\x12\x17.outboard.v1.RunRequest\x1a\x18.outboard.v1.RunResponse(\x01\x30\x01\x12?\n\x04Hold\x12\x18.outboard.v1.HoldRequest\x1a\x19.outboard.v1.HoldResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LISTBLOBSRESPONSE_BLOBSENTRY']._loaded_options = None
   _globals['_LISTBLOBSRESPONSE_BLOBSENTRY']._serialized_options = b'8\001'
+  _globals['_RUNREQUEST_STEP_HELDINPUTSENTRY']._loaded_options = None
+  _globals['_RUNREQUEST_STEP_HELDINPUTSENTRY']._serialized_options = b'8\001'
   _globals['_OUTBOARD'].methods_by_name['GetServerInfo']._loaded_options = None
   _globals['_OUTBOARD'].methods_by_name['GetServerInfo']._serialized_options = b'\220\002\001'
   _globals['_OUTBOARD'].methods_by_name['ListOperators']._loaded_options = None
@@ -50,8 +52,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OUTBOARD'].methods_by_name['RegisterGraph']._serialized_options = b'\220\002\002'
   _globals['_OUTBOARD'].methods_by_name['DescribeGraph']._loaded_options = None
   _globals['_OUTBOARD'].methods_by_name['DescribeGraph']._serialized_options = b'\220\002\001'
-  _globals['_REASON']._serialized_start=1666
-  _globals['_REASON']._serialized_end=2176
+  _globals['_REASON']._serialized_start=2032
+  _globals['_REASON']._serialized_end=2627
   _globals['_GETSERVERINFOREQUEST']._serialized_start=67
   _globals['_GETSERVERINFOREQUEST']._serialized_end=89
   _globals['_SERVERINFO']._serialized_start=91
@@ -83,29 +85,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FETCHRESPONSE']._serialized_start=695
   _globals['_FETCHRESPONSE']._serialized_end=763
   _globals['_LISTBLOBSREQUEST']._serialized_start=765
-  _globals['_LISTBLOBSREQUEST']._serialized_end=783
-  _globals['_LISTBLOBSRESPONSE']._serialized_start=786
-  _globals['_LISTBLOBSRESPONSE']._serialized_end=934
-  _globals['_LISTBLOBSRESPONSE_BLOBSENTRY']._serialized_start=865
-  _globals['_LISTBLOBSRESPONSE_BLOBSENTRY']._serialized_end=934
-  _globals['_DELETEBLOBREQUEST']._serialized_start=936
-  _globals['_DELETEBLOBREQUEST']._serialized_end=969
-  _globals['_DELETEBLOBRESPONSE']._serialized_start=971
-  _globals['_DELETEBLOBRESPONSE']._serialized_end=991
-  _globals['_GRAPHUPLOAD']._serialized_start=994
-  _globals['_GRAPHUPLOAD']._serialized_end=1127
-  _globals['_REGISTERGRAPHRESPONSE']._serialized_start=1129
-  _globals['_REGISTERGRAPHRESPONSE']._serialized_end=1168
-  _globals['_DESCRIBEGRAPHRESPONSE']._serialized_start=1170
-  _globals['_DESCRIBEGRAPHRESPONSE']._serialized_end=1235
-  _globals['_RUNREQUEST']._serialized_start=1238
-  _globals['_RUNREQUEST']._serialized_end=1475
-  _globals['_RUNREQUEST_STEP']._serialized_start=1331
-  _globals['_RUNREQUEST_STEP']._serialized_end=1465
-  _globals['_RUNRESPONSE']._serialized_start=1478
-  _globals['_RUNRESPONSE']._serialized_end=1663
-  _globals['_RUNRESPONSE_FAILURE']._serialized_start=1600
-  _globals['_RUNRESPONSE_FAILURE']._serialized_end=1663
-  _globals['_OUTBOARD']._serialized_start=2179
-  _globals['_OUTBOARD']._serialized_end=3177
+  _globals['_LISTBLOBSREQUEST']._serialized_end=798
+  _globals['_LISTBLOBSRESPONSE']._serialized_start=801
+  _globals['_LISTBLOBSRESPONSE']._serialized_end=949
+  _globals['_LISTBLOBSRESPONSE_BLOBSENTRY']._serialized_start=880
+  _globals['_LISTBLOBSRESPONSE_BLOBSENTRY']._serialized_end=949
+  _globals['_DELETEBLOBREQUEST']._serialized_start=951
+  _globals['_DELETEBLOBREQUEST']._serialized_end=984
+  _globals['_DELETEBLOBRESPONSE']._serialized_start=986
+  _globals['_DELETEBLOBRESPONSE']._serialized_end=1006
+  _globals['_GRAPHUPLOAD']._serialized_start=1009
+  _globals['_GRAPHUPLOAD']._serialized_end=1142
+  _globals['_REGISTERGRAPHRESPONSE']._serialized_start=1144
+  _globals['_REGISTERGRAPHRESPONSE']._serialized_end=1183
+  _globals['_DESCRIBEGRAPHRESPONSE']._serialized_start=1185
+  _globals['_DESCRIBEGRAPHRESPONSE']._serialized_end=1250
+  _globals['_RUNREQUEST']._serialized_start=1253
+  _globals['_RUNREQUEST']._serialized_end=1715
+  _globals['_RUNREQUEST_STEP']._serialized_start=1346
+  _globals['_RUNREQUEST_STEP']._serialized_end=1705
+  _globals['_RUNREQUEST_STEP_HELDINPUTSENTRY']._serialized_start=1631
+  _globals['_RUNREQUEST_STEP_HELDINPUTSENTRY']._serialized_end=1705
+  _globals['_RUNRESPONSE']._serialized_start=1718
+  _globals['_RUNRESPONSE']._serialized_end=1903
+  _globals['_RUNRESPONSE_FAILURE']._serialized_start=1840
+  _globals['_RUNRESPONSE_FAILURE']._serialized_end=1903
+  _globals['_HELDTENSOR']._serialized_start=1905
+  _globals['_HELDTENSOR']._serialized_end=1950
+  _globals['_HOLDREQUEST']._serialized_start=1952
+  _globals['_HOLDREQUEST']._serialized_end=2013
+  _globals['_HOLDRESPONSE']._serialized_start=2015
+  _globals['_HOLDRESPONSE']._serialized_end=2029
+  _globals['_OUTBOARD']._serialized_start=2630
+  _globals['_OUTBOARD']._serialized_end=3693
 # @@protoc_insertion_point(module_scope)

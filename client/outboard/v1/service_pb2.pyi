@@ -29,6 +29,9 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_UNAUTHENTICATED: _ClassVar[Reason]
     REASON_UNAVAILABLE: _ClassVar[Reason]
     REASON_DEVICE: _ClassVar[Reason]
+    REASON_TENSOR_NOT_FOUND: _ClassVar[Reason]
+    REASON_FUNCTION_NOT_FOUND: _ClassVar[Reason]
+    REASON_CHECK_FAILED: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INTERNAL: Reason
 REASON_INVALID_ARGUMENT: Reason
@@ -49,6 +52,9 @@ REASON_PROTOCOL: Reason
 REASON_UNAUTHENTICATED: Reason
 REASON_UNAVAILABLE: Reason
 REASON_DEVICE: Reason
+REASON_TENSOR_NOT_FOUND: Reason
+REASON_FUNCTION_NOT_FOUND: Reason
+REASON_CHECK_FAILED: Reason
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()
@@ -144,8 +150,10 @@ class FetchResponse(_message.Message):
     def __init__(self, spec: _Optional[_Union[_graph_pb2.TensorSpec, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ListBlobsRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListBlobsResponse(_message.Message):
     __slots__ = ("blobs",)
@@ -197,20 +205,35 @@ class DescribeGraphResponse(_message.Message):
 class RunRequest(_message.Message):
     __slots__ = ("step", "cancel", "data")
     class Step(_message.Message):
-        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats")
+        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released")
+        class HeldInputsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: int
+            value: HeldTensor
+            def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[HeldTensor, _Mapping]] = ...) -> None: ...
         HANDLE_FIELD_NUMBER: _ClassVar[int]
         FEEDS_FIELD_NUMBER: _ClassVar[int]
         TIMEOUT_FIELD_NUMBER: _ClassVar[int]
         AFTER_SUCCESS_FIELD_NUMBER: _ClassVar[int]
         OWNER_FIELD_NUMBER: _ClassVar[int]
         REPEATS_FIELD_NUMBER: _ClassVar[int]
+        DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+        HELD_INPUTS_FIELD_NUMBER: _ClassVar[int]
+        HOLD_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+        RELEASED_FIELD_NUMBER: _ClassVar[int]
         handle: str
         feeds: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
         timeout: float
         after_success: bool
         owner: str
         repeats: int
-        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ...) -> None: ...
+        dry_run: bool
+        held_inputs: _containers.MessageMap[int, HeldTensor]
+        hold_outputs: HeldTensor
+        released: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ..., dry_run: bool = ..., held_inputs: _Optional[_Mapping[int, HeldTensor]] = ..., hold_outputs: _Optional[_Union[HeldTensor, _Mapping]] = ..., released: _Optional[_Iterable[int]] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -235,3 +258,25 @@ class RunResponse(_message.Message):
     failure: RunResponse.Failure
     data: bytes
     def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., failure: _Optional[_Union[RunResponse.Failure, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class HeldTensor(_message.Message):
+    __slots__ = ("session", "number")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    number: int
+    def __init__(self, session: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
+
+class HoldRequest(_message.Message):
+    __slots__ = ("session", "released", "end")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    released: _containers.RepeatedScalarFieldContainer[int]
+    end: bool
+    def __init__(self, session: _Optional[str] = ..., released: _Optional[_Iterable[int]] = ..., end: bool = ...) -> None: ...
+
+class HoldResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

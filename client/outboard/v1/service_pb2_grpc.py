@@ -94,6 +94,11 @@ class OutboardStub(object):
                 request_serializer=outboard_dot_v1_dot_service__pb2.RunRequest.SerializeToString,
                 response_deserializer=outboard_dot_v1_dot_service__pb2.RunResponse.FromString,
                 _registered_method=True)
+        self.Hold = channel.stream_stream(
+                '/outboard.v1.Outboard/Hold',
+                request_serializer=outboard_dot_v1_dot_service__pb2.HoldRequest.SerializeToString,
+                response_deserializer=outboard_dot_v1_dot_service__pb2.HoldResponse.FromString,
+                _registered_method=True)
 
 
 class OutboardServicer(object):
@@ -180,6 +185,14 @@ class OutboardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Hold(self, request_iterator, context):
+        """Keeps a session's tensors, which steps make and use, on the device. The server answers the
+        first message, once. If the call breaks, the tensors wait 10 seconds for another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OutboardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -242,6 +255,11 @@ def add_OutboardServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=outboard_dot_v1_dot_service__pb2.RunRequest.FromString,
                     response_serializer=outboard_dot_v1_dot_service__pb2.RunResponse.SerializeToString,
+            ),
+            'Hold': grpc.stream_stream_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=outboard_dot_v1_dot_service__pb2.HoldRequest.FromString,
+                    response_serializer=outboard_dot_v1_dot_service__pb2.HoldResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -568,6 +586,33 @@ class Outboard(object):
             '/outboard.v1.Outboard/Run',
             outboard_dot_v1_dot_service__pb2.RunRequest.SerializeToString,
             outboard_dot_v1_dot_service__pb2.RunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hold(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/outboard.v1.Outboard/Hold',
+            outboard_dot_v1_dot_service__pb2.HoldRequest.SerializeToString,
+            outboard_dot_v1_dot_service__pb2.HoldResponse.FromString,
             options,
             channel_credentials,
             insecure,

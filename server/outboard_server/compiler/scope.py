@@ -1,6 +1,7 @@
 """Lowering: follows a graph's nodes, and turns names that can be reassigned into values."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from outboard.errors import (
     suggestion,
 )
 from outboard_kernels.backend import Buffer
-from outboard_kernels.dtypes import FLOAT64, UINT64
+from outboard_kernels.dtypes import FLOAT64, INT64, UINT64
 from outboard_kernels.program import Spec
 from outboard_server import primitives as p
-from outboard_server.compiler.stretches import Cutter
+from outboard_server.compiler.checks import Checks
+from outboard_server.compiler.stretches import Cutter, Feed, Lowered
 from outboard_server.graph.model import Function, Graph, Node
 from outboard_server.graph.origins import locate
 from outboard_server.primitives import Key, Place, Stream, Value
@@ -53,14 +55,20 @@ class Scope:
         self._state: dict[Key, Value] = {}  # blobs and streams
         self._changed: dict[Key, None] = {}
         self._applied = 0
+        self._replayed_draw: Value | None = None
+        self.checks = Checks()
 
-    def lower(self, feeds: Sequence[Spec]) -> tuple[list[Value], dict[Key, Value]]:
-        """The function's outputs, and the last value of each blob and stream that it changes."""
+    @property
+    def is_describing(self) -> bool:
+        """Whether only specs are wanted, and nothing can be read."""
+        return self._cutter.is_describing
+
+    def lower(self, feeds: Sequence[Feed]) -> Lowered:
         token = p.current_trace.set(self)
         try:
             outputs = self.call_privately(self._function.graph, self._feeds(feeds))
             changes = {key: self._state[key] for key in self._changed}
-            return [p.strong(output) for output in outputs], changes
+            return Lowered([p.strong(output) for output in outputs], changes, self.checks.roots)
         finally:
             p.current_trace.reset(token)
 
@@ -95,6 +103,9 @@ class Scope:
         self._cutter.settle([*values, *self._named()])
 
     def next_draw(self) -> Value:
+        if (draw := self._replayed_draw) is not None:
+            self._replayed_draw = draw + p.constant([0, 0, 0, 2**32], UINT64)
+            return draw
         stream = self._stream
         assert stream is not None, f"{self.origin} is not declared random"
         if stream not in self._state:
@@ -102,6 +113,17 @@ class Scope:
         draw = self._state[stream]
         self.set_stream(stream, draw + p.constant([0, 0, 1, 0], UINT64))
         return draw
+
+    @contextlib.contextmanager
+    def drawing_from(self, draw: Value) -> Iterator[None]:
+        """Derive all draws within from this one, so that giving it again repeats them."""
+        outer, self._replayed_draw = self._replayed_draw, draw
+        yield
+        self._replayed_draw = outer
+
+    def look_for_nan(self, value: Value, what: str) -> None:
+        if self._function.find_nans:
+            self.checks.refuse_nan(value, what)
 
     def set_stream(self, stream: Stream, next_draw: Value) -> None:
         self._state[stream], self._changed[stream] = next_draw, None
@@ -127,7 +149,8 @@ class Scope:
             value.label = _label(name)
 
     def _named(self) -> list[Value]:
-        return [*self._state.values(), *(v for names in self._frames for v in names.values())]
+        local = (value for names in self._frames for value in names.values())
+        return [*self._state.values(), *local, *self.checks.roots]
 
     def _load(self, blob: str) -> Value:
         buffer = self._blobs.get(blob)
@@ -140,13 +163,15 @@ class Scope:
         value.label = _label(wire.BLOB_PREFIX + blob)
         return value
 
-    def _feeds(self, specs: Sequence[Spec]) -> list[Value]:
-        feeds = [_input(spec, self._cutter.feed_place()) for spec in specs]
-        for feed, (name, weak) in zip(feeds, self._function.graph.inputs, strict=False):
-            if weak and feed.spec != Spec(FLOAT64, ()):
-                raise DtypeError(f"the weak input {quoted(name)} must be float64[], not {feed}")
-            feed.weak = weak
-        return feeds
+    def _feeds(self, feeds: Sequence[Feed]) -> list[Value]:
+        values = [_input(spec, self._cutter.feed_place(on_host)) for spec, on_host in feeds]
+        for value, (name, weak) in zip(values, self._function.graph.inputs, strict=False):
+            if weak and (value.shape or value.dtype not in (FLOAT64, INT64, UINT64)):
+                raise DtypeError(f"the weak input {quoted(name)} is {value}, not a 64-bit scalar")
+            value.weak = weak
+            self.origin = f"the argument {_label(name)}"
+            self.look_for_nan(value, "its data")
+        return values
 
     def _bind(self, graph: Graph, arguments: Sequence[Value]) -> None:
         if len(arguments) != len(graph.inputs):
@@ -179,6 +204,7 @@ class Scope:
                 is_distinct = node.operator.aliases or (value.serial > start and not is_shared)
                 if name:
                     self[name] = value if is_distinct else p.copy(value)
+                    self.look_for_nan(value, "its result")
         except Error as error:
             raise locate(error, node.origin) from None
         self.origin, self.autocast, self._stream = outer

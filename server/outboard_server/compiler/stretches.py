@@ -2,15 +2,29 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from outboard_kernels.program import Program
+from outboard.errors import DataDependentError
+from outboard_kernels.program import Program, Spec
 from outboard_server.compiler.simplify import build_program, needed_for
 from outboard_server.graph.model import Function
 from outboard_server.primitives import ALIASES, Key, Place, Value
+
+
+class Feed(NamedTuple):
+    spec: Spec
+    on_host: bool = True
+
+
+class Lowered(NamedTuple):
+    """What is left to compute when lowering ends."""
+
+    outputs: list[Value]
+    changes: dict[Key, Value]  # the last value of each blob and stream that the run changes
+    checks: list[Value]
 
 
 class Stretch(NamedTuple):
@@ -28,17 +42,18 @@ class Stretch(NamedTuple):
 
 
 class Cutter:
-    """Hands stretches to `run`, which gives back their fetches."""
+    """Hands stretches to `run`, which gives back their fetches. With none, it only describes."""
 
-    def __init__(self, function: Function, run: Callable[[Stretch], list[np.ndarray]]) -> None:
+    def __init__(self, function: Function, run: Callable[[Stretch], list[Any]] | None) -> None:
+        self.is_describing = run is None
         self._function = function
-        self._run = run
+        self._run = run or _refuse
         self._registers = itertools.count()
         self._released: list[int] = []
 
-    def feed_place(self) -> Place:
+    def feed_place(self, on_host: bool) -> Place:
         """The place of the next feed: they fill the first registers."""
-        return Place(next(self._registers), on_host=True)
+        return Place(next(self._registers), on_host)
 
     def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
         """Compute only what `value` needs, and keep whatever of that has a name."""
@@ -56,10 +71,16 @@ class Cutter:
         if pending:
             self._cut(pending, [])
 
-    def finish(self, outputs: Sequence[Value], changes: Mapping[Key, Value]) -> list[np.ndarray]:
-        """Run the last stretch, which alone writes to blobs and streams."""
-        stretch = self._stretch(list(changes.values()), tuple(changes), outputs)
-        return self._run(stretch._replace(origins=tuple(v.origin for v in changes.values())))
+    def finish(self, lowered: Lowered, hold: bool) -> list[Any]:
+        """Run the last stretch, which alone writes to blobs and streams.
+
+        With `hold`, the outputs are its last stores; otherwise they are its first fetches.
+        """
+        outputs, changes, checks = lowered
+        stored = changes | {next(self._registers): output for output in outputs if hold}
+        fetched = checks if hold else outputs + checks
+        stretch = self._stretch(list(stored.values()), tuple(stored), fetched)
+        return self._run(stretch._replace(origins=tuple(v.origin for v in stored.values())))
 
     def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
         bases = {value: _base(value) for value in kept}
@@ -81,6 +102,10 @@ class Cutter:
         program, places = build_program(stored, fetched, self._function.tf32)
         released = tuple(self._released.pop() for _ in range(len(self._released)))
         return Stretch(program, tuple(place.key for place in places), keys, released)
+
+
+def _refuse(stretch: Stretch) -> NoReturn:
+    raise DataDependentError("its shape depends on data, so it is not known while tracing")
 
 
 def _base(value: Value) -> Value:

@@ -42,6 +42,7 @@ def gradients(
         partials = rule(sums[value], value, *value.operands, **value.params)
         for operand, partial in zip(value.operands, partials, strict=False):
             if partial is not None and operand in path:
+                trace.look_for_nan(partial, "its gradient")
                 accumulate(operand, partial)
     trace.origin, trace.autocast = request
     return [sums[source] if source in sums else p.zeros_like(source) for source in sources]

@@ -42,6 +42,7 @@ def decode_function(serialized: bytes, constants: Sequence[np.ndarray]) -> Funct
         },
         tf32=message.tf32,
         may_change_dtypes=message.may_change_dtypes,
+        find_nans=message.find_nans,
         device=message.device,
         blobs_read=tuple(decoder.blobs_read),
         differentiates=decoder.differentiates,

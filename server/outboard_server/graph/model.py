@@ -72,6 +72,7 @@ class Function:
     assumed_blobs: Mapping[str, Spec]
     tf32: bool
     may_change_dtypes: bool
+    find_nans: bool
     device: str  # or "" for the workspace's own
     blobs_read: tuple[str, ...]  # those whose stored value a run may need
     differentiates: bool

@@ -178,14 +178,16 @@ def guard(
     valid: Value,
     message: str,
     error: type[errors.Error] = errors.InvalidArgumentError,
+    verbatim: bool = False,
 ) -> Value:
     """`x`, in a run that fails unless `valid` is true throughout.
 
-    The first "{}" in the message stands for an offending element. Only a guard that a result
-    depends on is checked.
+    Unless `verbatim`, "{}" in the message stands for an offending element. Only a guard that a
+    result depends on is checked.
     """
     operands = (x, broadcast_to(valid, x.shape))
-    result = emit("guard", operands, x.spec, message=message, reason=error.reason)
+    parts = (message,) if verbatim else tuple(message.split("{}"))
+    result = emit("guard", operands, x.spec, message=parts, reason=error.reason)
     result.weak = x.weak
     return result
 

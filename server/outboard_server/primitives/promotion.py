@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+import outboard_server.primitives as p
 from outboard.errors import DtypeError, ShapeError
 from outboard_kernels import dtypes
 from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64
@@ -67,14 +68,20 @@ def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
 def convert(value: Value, dtype: np.dtype) -> Value:
     """Cast an operand to the common dtype, refusing a Python integer that would wrap around."""
     if not fits(value, dtype):
-        raise DtypeError(f"the Python integer {value.known} is out of range for {dtype}")
+        message = f"the Python integer {{}} is out of range for {dtype}"
+        if value.known is not None:
+            raise DtypeError(message.format(value.known))
+        valid = (value >= dtypes.lowest(dtype)) & (value <= min(dtypes.highest(dtype), 2**63 - 1))
+        value = p.guard(value, valid, message, DtypeError)
     return value if value.dtype == dtype else cast(value, dtype)
 
 
 def fits(value: Value, dtype: np.dtype) -> bool:
-    if not value.weak or value.known is None or dtype not in INTEGERS:
+    """False if the value is a Python integer that `dtype` cannot be shown to hold."""
+    if not value.weak or value.dtype == dtype or not {value.dtype, dtype} <= INTEGERS:
         return True
-    return dtypes.lowest(dtype) <= value.known.item() <= dtypes.highest(dtype)
+    known = value.known
+    return known is not None and dtypes.lowest(dtype) <= known.item() <= dtypes.highest(dtype)
 
 
 def promote(*operands: Operand) -> list[Value]:

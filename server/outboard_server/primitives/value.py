@@ -32,6 +32,8 @@ class Trace(Protocol):
 
     def next_draw(self) -> Value: ...
 
+    def look_for_nan(self, value: Value, what: str) -> None: ...
+
 
 current_trace: ContextVar[Trace] = ContextVar("current_trace")
 

@@ -15,6 +15,7 @@ from outboard_server.compiler.stretches import Stretch
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 _CACHE_BYTES = 512 << 20
+_MAX_CACHE_ENTRIES = 1024
 _BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its executable
 
 
@@ -71,7 +72,12 @@ class Devices:
 def _weight(compiled: Compiled) -> int:
     instructions = compiled.stretch.program.instructions
     constants = sum(i.spec.nbytes for i in instructions if i.primitive == "constant")
-    return min(_CACHE_BYTES, 8192 + constants + _BYTES_PER_INSTRUCTION * len(instructions))
+    return cache_weight(constants + _BYTES_PER_INSTRUCTION * len(instructions), _CACHE_BYTES)
+
+
+def cache_weight(nbytes: int, capacity: int) -> int:
+    """Bounds a cache's entries in number as well as in bytes, yet lets any single one in."""
+    return min(capacity, max(nbytes, capacity // _MAX_CACHE_ENTRIES))
 
 
 def open_device(choice: DeviceChoice) -> tuple[Device, str]:

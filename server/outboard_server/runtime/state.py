@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from outboard_kernels.backend import Backend, Buffer
-from outboard_server.primitives import Stream
+from outboard_server.primitives import Key, Stream
 
 
 class State:
@@ -19,9 +19,12 @@ class State:
         """A blob, if it exists, or a stream. Each `owner` has seeded streams of its own."""
         if isinstance(key, str):
             return self.blobs.get(key)
-        return self._streams.get(_stream_key(key, owner)) or self.home.upload(_start_of(key))
+        stream = self._streams.get(_stream_key(key, owner)) or self.home.upload(_start_of(key))
+        self.commit({key: stream}, owner)
+        return stream
 
-    def commit(self, changes: Mapping[str | Stream, Buffer], owner: str) -> None:
+    def commit(self, changes: Mapping[Key, Buffer], owner: str) -> None:
+        """Keep the changes to blobs and streams. Those of no owner last for one run."""
         self.blobs.update({key: new for key, new in changes.items() if isinstance(key, str)})
         for key, new in changes.items():
             if isinstance(key, Stream) and (owner or key.seed is None):

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -13,11 +14,19 @@ from outboard_server.compiler.scope import missing_blob
 from outboard_server.graph.model import Function
 from outboard_server.models.model import Model
 from outboard_server.runtime import run
-from outboard_server.runtime.device import Device, Devices
+from outboard_server.runtime.device import Device, Devices, cache_weight
 from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.sessions import Sessions
 from outboard_server.runtime.state import State
 
 _FUNCTION_BYTES = 256 << 20
+
+
+class SavedFunction(NamedTuple):
+    """As its client sent it."""
+
+    interface: bytes
+    arrays: list[np.ndarray]  # the serialized graph, then its constants
 
 
 class Workspace:
@@ -26,17 +35,21 @@ class Workspace:
     def __init__(self, name: str, devices: Devices) -> None:
         self.name = name
         self.is_deleted = False
+        self.sessions = Sessions()
+        self.saved_functions: dict[str, SavedFunction] = {}
         self.models: dict[str, Model] = {}
         self._devices = devices
         self._state = State(devices.default.backend)
         self._blobs = self._state.blobs
         self._functions_lock = threading.Lock()
         self._functions: LRUCache[str, Function] = LRUCache(
-            _FUNCTION_BYTES, lambda function: min(_FUNCTION_BYTES, 4096 + function.nbytes)
+            _FUNCTION_BYTES, lambda function: cache_weight(function.nbytes, _FUNCTION_BYTES)
         )
 
-    def specs(self) -> dict[str, Spec]:
-        return {name: buffer.spec for name, buffer in self._blobs.copy().items()}
+    def specs(self, names: Sequence[str] = ()) -> dict[str, Spec]:
+        """Of those blobs that exist among `names`, or of all."""
+        found = ((name, self._blobs.get(name)) for name in names or list(self._blobs))
+        return {name: buffer.spec for name, buffer in found if buffer}
 
     def feed(self, name: str, array: np.ndarray) -> None:
         self._require_existence()
@@ -68,11 +81,11 @@ class Workspace:
     def run(
         self,
         handle: str,
-        feeds: Sequence[np.ndarray],
+        inputs: Sequence[np.ndarray | Buffer],
         interrupt: Interrupt,
-        owner: str = "",
+        options: run.Options = run.Options(),  # noqa: B008  # it is immutable
         repeats: int = 0,
-    ) -> list[np.ndarray]:
+    ) -> list[Any]:
         def checkpoint() -> None:
             self._require_existence()
             interrupt.check()
@@ -84,8 +97,13 @@ class Workspace:
         device = self._devices.named(function.device)
         for _ in range(1 + repeats):
             checkpoint()
-            outputs = run.Run(device, self._state, function, feeds, owner, checkpoint).execute()
+            outputs = run.Run(device, self._state, function, inputs, options, checkpoint).execute()
         return outputs
+
+    def close(self) -> None:
+        """Stop its runs, and free what open streams would otherwise keep."""
+        self.is_deleted = True
+        self.sessions.clear()
 
     def _blob(self, name: str) -> Buffer:
         self._require_existence()
@@ -119,5 +137,5 @@ class Workspaces:
         return self._by_name[name]
 
     def delete(self, name: str) -> None:
-        self.find(name).is_deleted = True
+        self.find(name).close()
         del self._by_name[name]

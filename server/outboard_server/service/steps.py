@@ -6,13 +6,16 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from outboard import limits, wire
 from outboard.errors import CancelledError, InvalidArgumentError
 from outboard.v1.service_pb2 import RunRequest, RunResponse
+from outboard_kernels.backend import Buffer
 from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.run import Options
 from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.failures import as_error, bounded_message
 from outboard_server.service.transfers import assembler_for
@@ -92,16 +95,7 @@ class StepStream:
     async def _answer(self, step: _Step) -> bool:
         try:
             workspace = self._find_workspace()
-            header = step.header
-            run = functools.partial(
-                workspace.run,
-                header.handle,
-                step.feeds,
-                step.interrupt,
-                header.owner,
-                header.repeats,
-            )
-            outputs = await self._workers.in_order(workspace, run, step.interrupt)
+            specs, arrays = await self._run(workspace, step)
         except Exception as exception:
             error = as_error(exception)
             failure = RunResponse.Failure(
@@ -109,11 +103,32 @@ class StepStream:
             )
             await self._send(RunResponse(failure=failure))
             return False
-        chunks = wire.chunks(outputs)
-        await self._send(RunResponse(outputs=map(wire.encode_spec, outputs), data=next(chunks)))
+        chunks = wire.chunks(arrays)
+        await self._send(RunResponse(outputs=map(wire.encode_spec, specs), data=next(chunks)))
         for chunk in chunks:
             await self._send(RunResponse(data=chunk))
         return True
+
+    async def _run(self, workspace: Workspace, step: _Step) -> tuple[list[Any], list[np.ndarray]]:
+        """The outputs' specs, and those that are to be sent."""
+        header, sessions = step.header, workspace.sessions
+        inputs: list[np.ndarray | Buffer] = list(step.feeds)
+        for position, held in sorted(header.held_inputs.items()):
+            inputs.insert(position, sessions.find(held.session).get(held.number))
+        holder = (
+            sessions.find(header.hold_outputs.session) if header.HasField("hold_outputs") else None
+        )
+        if holder:
+            holder.release(header.released)
+        options = Options(header.owner, holder is not None, header.dry_run)
+        run = functools.partial(
+            workspace.run, header.handle, inputs, step.interrupt, options, header.repeats
+        )
+        outputs = await self._workers.in_order(workspace, run, step.interrupt)
+        if holder is None:
+            return outputs, outputs
+        holder.hold(header.hold_outputs.number, outputs)
+        return [buffer.spec for buffer in outputs], []
 
     def _is_full(self) -> bool:
         nbytes = sum(step.nbytes for step in self._unanswered)

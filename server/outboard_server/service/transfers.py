@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from outboard import wire
+from outboard import limits, wire
 from outboard.errors import InvalidArgumentError
 from outboard.v1 import graph_pb2
 from outboard_kernels.cpu.memory import require_host_memory
@@ -35,3 +35,10 @@ async def receive(
     async for message in rest:
         assembler.add(message.data)
     return assembler.arrays()
+
+
+async def receive_graph(header: Any, rest: AsyncIterator[Any]) -> list[np.ndarray]:
+    """The bytes of a serialized graph, and then its constants."""
+    limits.check_graph_size(header.graph_bytes)
+    as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
+    return await receive([as_bytes, *header.constants], header, rest)

@@ -1,6 +1,8 @@
 """Branches and loops. They run as they are lowered, so gradients follow the path taken."""
 
-from outboard.errors import GraphError, ShapeError
+from collections.abc import Sequence
+
+from outboard.errors import DataDependentError, GraphError, ShapeError
 from outboard_kernels.dtypes import BOOL, INT64
 from outboard_server import primitives as p
 from outboard_server.compiler.scope import Scope
@@ -14,12 +16,27 @@ def _holds(condition: Value) -> bool:
     return bool(scalar(condition, "the condition").read())
 
 
+def _unknown(values: Sequence[Value]) -> list[Value]:
+    return [Value("input", (), {}, value.spec) for value in values]
+
+
+def _either(these: Sequence[Value], those: Sequence[Value]) -> list[Value]:
+    """Stand-ins for results that may come from two paths, for a run that only describes."""
+    first, second = ([p.strong(value) for value in path] for path in (these, those))
+    if [value.spec for value in first] != [value.spec for value in second]:
+        raise DataDependentError("its results' shapes or dtypes depend on the path that it takes")
+    return _unknown(first)
+
+
 @operator("onnx", "If")
 def branch(
     condition: Value, *, then_branch: Graph, else_branch: Graph, scope: Scope
 ) -> list[Value]:
     """The outputs of one branch. Only that branch runs."""
-    return scope.call(then_branch if _holds(condition) else else_branch, [])
+    if scope.is_describing and scalar(condition, "the condition").known is None:
+        return _either(scope.call(then_branch, []), scope.call(else_branch, []))
+    taken = then_branch if _holds(condition) else else_branch
+    return [p.strong(output) for output in scope.call(taken, [])]
 
 
 @operator("onnx", "Loop")
@@ -39,6 +56,8 @@ def loop(
     limit = None if max_trips is None else read_int(max_trips, "the number of trips")
     going_on = p.constant(True, BOOL) if condition is None else condition
     trip, carried = p.constant(0, INT64), list(initial)
+    if scope.is_describing:
+        return _either(carried, scope.call(body, _unknown([trip, going_on, *carried]))[1:])
     trips = 0
     columns: list[list[Value]] = [[] for _ in body.outputs[1 + len(initial) :]]
     while (limit is None or trips < limit) and (condition is None or _holds(going_on)):

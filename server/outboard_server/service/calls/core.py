@@ -1,10 +1,11 @@
 """The calls of protos/outboard/v1/service.proto."""
 
+import asyncio
+import functools
 import importlib.metadata
 from collections.abc import AsyncIterator
 
 from outboard import limits, wire
-from outboard.v1 import graph_pb2
 from outboard.v1 import service_pb2 as pb
 from outboard.v1.service_pb2_grpc import add_OutboardServicer_to_server
 from outboard_kernels.program import Spec
@@ -14,7 +15,7 @@ from outboard_server.operators import all_operators
 from outboard_server.runtime.interrupt import Interrupt
 from outboard_server.service.base import Context, Service, rpc, workspace_name
 from outboard_server.service.steps import StepStream
-from outboard_server.service.transfers import header_of, receive
+from outboard_server.service.transfers import header_of, receive, receive_graph
 
 _BLOBS_PER_PAGE = 500  # with the longest names, still within one message
 
@@ -84,8 +85,8 @@ class Core(Service):
             await context.write(pb.FetchResponse(data=chunk))
 
     @rpc
-    async def ListBlobs(self, request: object, context: Context) -> None:
-        specs = sorted(self.workspace(context).specs().items())
+    async def ListBlobs(self, request: pb.ListBlobsRequest, context: Context) -> None:
+        specs = sorted(self.workspace(context).specs(request.names).items())
         for start in range(0, len(specs), _BLOBS_PER_PAGE):
             page = specs[start : start + _BLOBS_PER_PAGE]
             blobs = {name: wire.encode_spec(spec) for name, spec in page}
@@ -130,10 +131,23 @@ class Core(Service):
         stream = StepStream(lambda: self.workspaces.find(name), self.workers, context.write)
         await stream.serve(requests)
 
+    @rpc
+    async def Hold(self, requests: AsyncIterator[pb.HoldRequest], context: Context) -> None:
+        sessions = self.workspace(context).sessions
+        name = limits.check_name((await header_of(requests)).session, "session")
+        session = sessions.attach(name)
+        end = functools.partial(sessions.end, name, session.attachments)
+        try:
+            await context.write(pb.HoldResponse())
+            async for request in requests:
+                session.release(request.released)
+                if request.end:
+                    return end()
+        finally:
+            asyncio.get_running_loop().call_later(wire.SESSION_GRACE_SECONDS, end)
+
     async def _receive_function(
         self, header: pb.GraphUpload, rest: AsyncIterator[pb.GraphUpload]
     ) -> Function:
-        limits.check_graph_size(header.graph_bytes)
-        as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
-        serialized, *constants = await receive([as_bytes, *header.constants], header, rest)
+        serialized, *constants = await receive_graph(header, rest)
         return await self.workers.start(lambda: decode_function(serialized.tobytes(), constants))

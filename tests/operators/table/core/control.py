@@ -59,3 +59,8 @@ operator(
     Sample(lambda x, y: (z := -x) * DIFFERENCE(z, y), lambda x, y: x * (x + y), T(3), T(3)),
     Refusal(ob.GraphError, "has 2 inputs, and got 1", DIFFERENCE, T(3)),
 )
+operator(
+    "outboard.Check",
+    Sample(lambda x: (ob.check(x < 9), -x)[1], np.negative, T(3)),
+    Refusal(ob.CheckError, "too small: {}$", lambda x: ob.check(x > 9, "too small: {}"), T(3)),
+)

@@ -1,0 +1,134 @@
+"""Draws a graph as SVG: one row for each depth, and an edge for each value that is passed."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+from outboard import wire
+from outboard.graph import Graph, Node
+
+_WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 150, 38, 16, 34
+_FILLS = {"input": "#dbeafe", "blob": "#fef3c7", "operator": "#f3f4f6", "output": "#dcfce7"}
+
+
+@dataclass(eq=False)
+class _Box:
+    kind: str
+    title: str
+    detail: str = ""
+    parents: list["_Box"] = field(default_factory=list)
+    row: int = 0
+    x: float = 0
+
+    @property
+    def y(self) -> int:
+        return _GAP_X + self.row * (_HEIGHT + _GAP_Y)
+
+
+class Drawing:
+    """A picture of a function. A notebook shows it, and `save` writes it to a file."""
+
+    def __init__(self, graph: Graph) -> None:
+        boxes = _boxes(graph)
+        _arrange(boxes)
+        self.svg = ElementTree.tostring(_picture(boxes), encoding="unicode")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.svg, "utf-8")
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+
+def _boxes(graph: Graph) -> list[_Box]:
+    """In order. Constants and mere copies would only be clutter."""
+    boxes = [_Box("input", name, "argument") for name, _ in graph.inputs]
+    by_name = {box.title: box for box in boxes}
+    for node in graph.nodes:
+        parents = list({by_name[name]: None for name in node.names_read() if name in by_name})
+        if (box := _box_of(node)) is not None:
+            box.parents = parents
+            boxes.append(box)
+        if shown := box or next(iter(parents), None):
+            by_name.update(dict.fromkeys(node.outputs, shown))
+    for position, name in enumerate(graph.outputs):
+        parents = [by_name[name]] if name in by_name else []
+        boxes.append(_Box("output", f"result {position}", "", parents))
+    return boxes
+
+
+def _box_of(node: Node) -> _Box | None:
+    for names, verb in ((node.inputs, "read"), (node.outputs, "assigned")):
+        if names and names[0].startswith(wire.BLOB_PREFIX):
+            return _Box("blob", names[0].removeprefix(wire.BLOB_PREFIX), f"blob, {verb}")
+    if node.operator in ("Constant", "Number", "Read", "Assign", "Identity", "Promote"):
+        return None
+    return _Box("operator", node.operator, node.source)
+
+
+def _arrange(boxes: list[_Box]) -> None:
+    """Each box goes below its parents, and as near to under them as its neighbours allow."""
+    for box in boxes:
+        box.row = max((parent.row + 1 for parent in box.parents), default=0)
+    first_use = {
+        parent: box.row for box in sorted(boxes, key=lambda b: -b.row) for parent in box.parents
+    }
+    rows = defaultdict(list)
+    for box in boxes:
+        if not box.parents:  # just above its first use
+            box.row = first_use.get(box, 1) - 1
+        rows[box.row].append(box)
+    for _, row in sorted(rows.items()):
+        for box in row:
+            box.x = min((parent.x for parent in box.parents), default=0)
+        free = _GAP_X
+        for box in sorted(row, key=lambda box: (not box.parents, box.x)):
+            box.x = max(box.x, free)
+            free = int(box.x) + _WIDTH + _GAP_X
+
+
+def _picture(boxes: list[_Box]) -> ElementTree.Element:
+    width = max((box.x for box in boxes), default=0) + _WIDTH + 4 * _GAP_X
+    height = max((box.y for box in boxes), default=0) + _HEIGHT + _GAP_X
+    svg = _element(None, "svg", xmlns="http://www.w3.org/2000/svg", width=width, height=height)
+    _element(svg, "rect", width="100%", height="100%", fill="white")
+    for box in boxes:
+        for parent in box.parents:
+            _element(svg, "path", d=_edge(parent, box), fill="none", stroke="#9ca3af")
+    for box in boxes:
+        group = _element(
+            svg, "g", transform=f"translate({box.x},{box.y})", font_family="sans-serif"
+        )
+        _element(group, "title").text = _printable(f"{box.title} {box.detail}")
+        fill = _FILLS[box.kind]
+        _element(group, "rect", width=_WIDTH, height=_HEIGHT, rx=6, fill=fill, stroke="#6b7280")
+        for text, y, size, room in ((box.title, 16, 12, 21), (box.detail, 31, 9, 28)):
+            label = _element(group, "text", x=_WIDTH / 2, y=y, font_size=size, text_anchor="middle")
+            label.text = _printable(text if len(text) <= room else f"…{text[1 - room :]}")
+    return svg
+
+
+def _edge(parent: _Box, child: _Box) -> str:
+    """A long edge bows out, or the boxes that it passes would hide it."""
+    (x0, y0), (x1, y1) = (
+        (parent.x + _WIDTH / 2, parent.y + _HEIGHT),
+        (child.x + _WIDTH / 2, child.y),
+    )
+    bow = 0 if child.row - parent.row == 1 else 0.9 * _WIDTH
+    return f"M{x0},{y0} C{x0 + bow},{y0 + _GAP_Y / 2} {x1 + bow},{y1 - _GAP_Y / 2} {x1},{y1}"
+
+
+def _element(
+    parent: ElementTree.Element | None, tag: str, **settings: object
+) -> ElementTree.Element:
+    element = ElementTree.Element(tag, {k.replace("_", "-"): str(v) for k, v in settings.items()})
+    if parent is not None:
+        parent.append(element)
+    return element
+
+
+def _printable(text: str) -> str:
+    """XML has no way to write most control characters."""
+    return text if text.isprintable() else repr(text)

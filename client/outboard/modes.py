@@ -1,0 +1,52 @@
+"""Settings that hold for all operations within a `with` block."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outboard import wire
+from outboard.errors import DtypeError
+
+__all__ = ["autocast", "find_nans", "no_grad"]
+
+
+class Modes(NamedTuple):
+    autocast: np.dtype | None = None
+    find_nans: bool = False
+    tracks_gradients: bool = True
+
+
+current_modes: ContextVar[Modes] = ContextVar("modes", default=Modes())  # noqa: B039  # immutable
+
+
+@contextlib.contextmanager
+def changed(**settings: Any) -> Iterator[None]:
+    token = current_modes.set(current_modes.get()._replace(**settings))
+    try:
+        yield
+    finally:
+        current_modes.reset(token)
+
+
+def autocast(dtype: Any = "bfloat16") -> contextlib._GeneratorContextManager[None]:
+    """Round the float32 operands of matrix products and convolutions to 16 bits.
+
+    Sums, results and gradients stay float32. None switches it off again.
+    """
+    rounded = None if dtype is None else wire.as_dtype(dtype)
+    if rounded is not None and rounded.name not in ("bfloat16", "float16"):
+        raise DtypeError(f"autocast takes 'bfloat16', 'float16' or None, not {rounded}")
+    return changed(autocast=rounded)
+
+
+def find_nans() -> contextlib._GeneratorContextManager[None]:
+    """Fail at the first operation or gradient that gives a NaN, and name its line. It is slow."""
+    return changed(find_nans=True)
+
+
+def no_grad() -> contextlib._GeneratorContextManager[None]:
+    """Let no gradient flow through the operations within, and keep no history for one."""
+    return changed(tracks_gradients=False)

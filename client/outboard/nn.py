@@ -1,0 +1,205 @@
+"""Layers whose weights are named blobs. A layer whose blobs exist takes them as they are."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from outboard import ops, random
+from outboard.errors import InvalidArgumentError
+from outboard.ops.arguments import Ints, TensorLike, integers
+from outboard.ops.layers import Padding
+from outboard.state import Initial, create_or_resume
+from outboard.tensor import Tensor
+from outboard.workspace import Workspace
+
+__all__ = [
+    "Attention", "BatchNorm", "Conv", "Dropout", "Embedding", "LayerNorm", "Linear", "Module",
+]  # fmt: skip
+
+
+class Module:
+    """A base for models. It finds the layers in its attributes, and in lists and dicts there."""
+
+    @property
+    def parameters(self) -> list[str]:
+        """The names of the blobs to train."""
+        return list({name: None for part in _modules_in(vars(self)) for name in part.parameters})
+
+
+def _modules_in(value: Any) -> Iterator[Module]:
+    if isinstance(value, Module):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _modules_in(item)
+
+
+class _Layer(Module):
+    """Has the blobs "name.weight" and, if `bias` is given, "name.bias"; and maybe statistics."""
+
+    def __init__(
+        self, ws: Workspace, name: str, weight: Initial, bias: Initial | None, **statistics: Initial
+    ) -> None:
+        self.name = name
+        self._ws = ws
+        self._trained = {"weight": weight} | ({"bias": bias} if bias else {})
+        blobs = {f"{name}.{part}": how for part, how in (self._trained | statistics).items()}
+        self.resumed = create_or_resume(ws, f"the layer {name!r}", blobs)
+
+    @property
+    def parameters(self) -> list[str]:
+        return [f"{self.name}.{part}" for part in self._trained]
+
+    @property
+    def weight(self) -> Tensor:
+        return self._ws.parameter(f"{self.name}.weight")
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self._ws.parameter(f"{self.name}.bias") if "bias" in self._trained else None
+
+
+def _within(fan_in: int) -> Callable[[tuple[int, ...]], Tensor]:
+    """PyTorch's default: uniform within 1 / sqrt(fan_in) of 0."""
+    return lambda shape: (2 * random.uniform(shape) - 1) / math.sqrt(max(1, fan_in))
+
+
+class Linear(_Layer):
+    """`x @ weight.T + bias`."""
+
+    def __init__(
+        self, ws: Workspace, name: str, inputs: int, outputs: int, bias: bool = True
+    ) -> None:
+        draw = _within(inputs)
+        super().__init__(
+            ws, name, Initial((outputs, inputs), draw), Initial((outputs,), draw) if bias else None
+        )
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        y, bias = x @ self.weight.T, self.bias
+        return y if bias is None else y + bias
+
+
+class Conv(_Layer):
+    """`ob.conv`. A size such as (3,) or (3, 3, 3) gives the spatial axes; a number means two."""
+
+    def __init__(
+        self,
+        ws: Workspace,
+        name: str,
+        channels: int,
+        filters: int,
+        size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        if groups < 1 or channels % groups or filters % groups:
+            raise InvalidArgumentError(
+                f"{channels} channels and {filters} filters do not make {groups} groups"
+            )
+        window = [size, size] if isinstance(size, int) else integers(size, "the size")
+        shape = (filters, channels // groups, *window)
+        draw = _within(math.prod(shape[1:]))
+        super().__init__(
+            ws, name, Initial(shape, draw), Initial((filters,), draw) if bias else None
+        )
+        self._settings = stride, padding, dilation, groups
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        return ops.conv(x, self.weight, self.bias, *self._settings)
+
+
+class Embedding(_Layer):
+    """Rows of a table, which start as normal numbers of deviation `std`."""
+
+    def __init__(self, ws: Workspace, name: str, count: int, width: int, std: float = 1.0) -> None:
+        super().__init__(ws, name, Initial((count, width), lambda s: std * random.normal(s)), None)
+
+    def __call__(self, indices: TensorLike) -> Tensor:
+        return ops.take(self.weight, indices, axis=0)
+
+
+class LayerNorm(_Layer):
+    """Standardises the last axis, then scales and shifts it."""
+
+    def __init__(self, ws: Workspace, name: str, width: int, eps: float = 1e-5) -> None:
+        super().__init__(ws, name, Initial((width,), ops.ones), Initial((width,)))
+        self._eps = eps
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, eps=self._eps)
+
+
+class BatchNorm(_Layer):
+    """Standardises each channel, and keeps running statistics as PyTorch does."""
+
+    def __init__(
+        self, ws: Workspace, name: str, channels: int, momentum: float = 0.1, eps: float = 1e-5
+    ) -> None:
+        zeros, ones = Initial((channels,)), Initial((channels,), ops.ones)
+        super().__init__(ws, name, ones, zeros, running_mean=zeros, running_var=ones)
+        self._momentum, self._eps = momentum, eps
+
+    def __call__(self, x: TensorLike, *, training: bool) -> Tensor:
+        names = f"{self.name}.running_mean", f"{self.name}.running_var"
+        old = [self._ws[name] for name in names]
+        # With a momentum of 1, the statistics that come back are the batch's own.
+        y, mean, variance = ops.batch_norm(
+            x, self.weight, self.bias, *old, training=training, momentum=1.0, eps=self._eps
+        )
+        if training:
+            count = y.shape[0] * math.prod(y.shape[2:])
+            if count < 2:
+                raise InvalidArgumentError(
+                    f"training {self.name!r} needs 2 values for each channel"
+                )
+            batch = mean.detach(), variance.detach() * (count / (count - 1))
+            for name, running, new in zip(names, old, batch, strict=True):
+                self._ws[name] = running + self._momentum * (new - running)
+        return y
+
+
+class Dropout(Module):
+    """In training, zeroes elements with probability `rate` and scales up the rest."""
+
+    def __init__(self, rate: float = 0.5) -> None:
+        if not 0 <= rate <= 1:
+            raise InvalidArgumentError(f"a dropout rate of {rate} is not in [0, 1]")
+        self._rate = rate
+
+    def __call__(self, x: Tensor, *, training: bool) -> Tensor:
+        return random.dropout(x, self._rate) if training and self._rate else x
+
+
+class Attention(Module):
+    """Multi-head attention over (batch, length, width), of `x` to itself or to a context."""
+
+    def __init__(self, ws: Workspace, name: str, width: int, heads: int, bias: bool = True) -> None:
+        if heads < 1 or width % heads:
+            raise InvalidArgumentError(f"a width of {width} does not split into {heads} heads")
+        self._heads = heads
+        self.query, self.key, self.value, self.output = (
+            Linear(ws, f"{name}.{part}", width, width, bias)
+            for part in ("query", "key", "value", "output")
+        )
+
+    def __call__(
+        self,
+        x: TensorLike,
+        context: TensorLike = None,
+        *,
+        mask: TensorLike = None,
+        causal: bool = False,
+    ) -> Tensor:
+        """A mask of bools is true where attention is allowed, and one of floats is added."""
+        context = x if context is None else context
+        queries = self.query(x)
+        q, k, v = map(self._split, (queries, self.key(context), self.value(context)))
+        attended = ops.attention(q, k, v, mask, causal=causal)
+        return self.output(attended.swapaxes(1, 2).reshape(queries.shape))
+
+    def _split(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:-1], self._heads, x.shape[-1] // self._heads).swapaxes(1, 2)

@@ -1,0 +1,65 @@
+"""The calls of protos/outboard/v1/functions.proto."""
+
+from collections.abc import AsyncIterator
+
+from outboard import limits, wire
+from outboard.errors import FunctionNotFoundError, quoted, suggestion
+from outboard.v1 import functions_pb2 as pb
+from outboard.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
+from outboard_server.graph.decoding import decode_function
+from outboard_server.runtime.workspace import SavedFunction
+from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.transfers import header_of, receive_graph
+
+
+class Functions(Service):
+    full_name = "outboard.v1.Functions"
+    add_to_server = add_FunctionsServicer_to_server
+
+    @rpc
+    async def SaveFunction(
+        self, requests: AsyncIterator[pb.SavedFunction], context: Context
+    ) -> pb.SaveFunctionResponse:
+        workspace = self.workspace(context)
+        header = await header_of(requests)
+        name = limits.check_name(header.name, "function")
+        arrays = await receive_graph(header, requests)
+        await self.workers.start(lambda: decode_function(arrays[0].tobytes(), arrays[1:]))
+        workspace.saved_functions[name] = SavedFunction(
+            header.interface.SerializeToString(), arrays
+        )
+        return pb.SaveFunctionResponse()
+
+    @rpc
+    async def LoadFunction(self, request: pb.FunctionName, context: Context) -> None:
+        interface, arrays = self._find(request.name, context)
+        chunks = wire.chunks(arrays)
+        header = pb.SavedFunction(
+            name=request.name,
+            interface=pb.Interface.FromString(interface),
+            graph_bytes=arrays[0].size,
+            constants=map(wire.encode_spec, arrays[1:]),
+            data=next(chunks),
+        )
+        await context.write(header)
+        for chunk in chunks:
+            await context.write(pb.SavedFunction(data=chunk))
+
+    @rpc
+    async def ListFunctions(self, request: object, context: Context) -> pb.ListFunctionsResponse:
+        return pb.ListFunctionsResponse(names=sorted(self.workspace(context).saved_functions))
+
+    @rpc
+    async def DeleteFunction(
+        self, request: pb.FunctionName, context: Context
+    ) -> pb.DeleteFunctionResponse:
+        self._find(request.name, context)
+        del self.workspace(context).saved_functions[request.name]
+        return pb.DeleteFunctionResponse()
+
+    def _find(self, name: str, context: Context) -> SavedFunction:
+        saved = self.workspace(context).saved_functions
+        if name not in saved:
+            hint = suggestion(name, saved)
+            raise FunctionNotFoundError(f"there is no saved function {quoted(name)}{hint}")
+        return saved[name]

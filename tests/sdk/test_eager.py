@@ -1,0 +1,305 @@
+import gc
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import outboard as ob
+from support import servers
+
+X = np.float32([[1, 2, 3], [4, 5, 6]])
+
+
+def assert_equal(tensor, expected):
+    np.testing.assert_allclose(np.asarray(tensor), expected, rtol=1e-6)
+
+
+def test_operations_run_at_once_and_convert(ws):
+    x = ws.tensor(X)
+    y = np.exp(X - x) + 2 * x.T.sum(0, keepdims=True).T
+    assert (y.shape, y.dtype, len(y)) == ((2, 3), np.float32, 2)
+    assert_equal(y, [[13] * 3, [31] * 3])
+    assert x[x > 4].tolist() == [5, 6]
+    assert (float(x[0, 1]), int(x.argmax()), bool(x.min() > 1), f"{x.mean():.1f}") == (
+        2,
+        5,
+        False,
+        "3.5",
+    )
+    assert [row.tolist() for row in x] == X.tolist()
+    assert ws.tensor([0.1], np.float64).item() == 0.1
+
+
+def test_an_operation_raises_at_the_call_that_is_wrong(ws):
+    x = ws.tensor(X)
+    for wrong, error, message in [
+        (lambda: x @ x, ob.ShapeError, "3 != 2"),
+        (lambda: x[np.array([2])], ob.IndexOutOfRangeError, "index 2"),
+        (lambda: x.astype(np.uint8) + 300, ob.DtypeError, "300 is out of range for uint8"),
+        (lambda: bool(x), ob.ShapeError, "not one number"),
+        (lambda: ob.zeros(3), ob.InvalidArgumentError, "with ws:"),
+        (lambda: ob.check(x < 6, "too large"), ob.CheckError, "too large"),
+    ]:
+        with pytest.raises(error, match=message):
+            wrong()
+    assert np.asarray(x.astype(np.uint8) < 300).all()
+
+
+def test_an_operation_without_a_tensor_runs_in_the_enclosing_workspace(ws, client):
+    other = client.workspace("other")
+    with other, ws:
+        x = ob.arange(3) + ob.ones(3)
+    ws["x"] = x
+    assert_equal(ws.fetch("x"), [1, 2, 3])
+    with pytest.raises(ob.InvalidArgumentError, match="cannot be used in 'other'"):
+        other.tensor(1) + x
+
+
+def test_tensors_print_as_arrays_do(ws):
+    assert repr(ws.tensor([1.5, 2], requires_grad=True)) == (
+        "Tensor([1.5, 2. ], dtype=float32, requires_grad=True)"
+    )
+    large = np.arange(3 * 40 * 50).reshape(3, 40, 50)
+    shown = np.array2string(large, separator=", ", prefix="Tensor(")
+    assert repr(ws.tensor(large)) == f"Tensor({shown}, shape=(3, 40, 50), dtype=int64)"
+
+
+def test_a_tensor_keeps_its_value_when_its_blob_changes(ws):
+    ws.feed("w", X)
+    before = ws["w"]
+    ws["w"] = before + 1
+    middle = ws["w"]
+    ws.function(lambda: ws.__setitem__("w", 2 * ws["w"]))()
+    assert_equal(ws.fetch("w"), 2 * X + 2)
+    ws.feed("w", -X)
+    ws.delete("w")
+    assert_equal(before, X)
+    assert_equal(middle, X + 1)
+
+
+def test_backward_accumulates_into_leaves(ws):
+    x, unused = ws.tensor(X, requires_grad=True), ws.tensor(1.0, requires_grad=True)
+    hidden = x * x
+    y = (hidden * x.detach() + hidden).sum()
+    y.backward(retain_graph=True)
+    assert_equal(x.grad, 2 * X * X + 2 * X)
+    y.backward()
+    assert_equal(x.grad, 4 * X * X + 4 * X)
+    assert (hidden.grad, unused.grad, x.grad.requires_grad) == (None, None, False)
+    with pytest.raises(ob.AutogradError, match="retain_graph=True"):
+        y.backward()
+    x.grad = None
+    (3 * x).backward(X)
+    assert_equal(x.grad, 3 * X)
+
+
+def test_misuse_of_autograd_is_explained(ws):
+    x = ws.tensor(X, requires_grad=True)
+    with ob.no_grad():
+        untracked = x.sum()
+    for wrong, error, message in [
+        (untracked.backward, ob.AutogradError, "no_grad"),
+        ((x * 2).backward, ob.ShapeError, "not a scalar"),
+        (lambda: ob.grad(x.sum(), ws.tensor(X)), ob.AutogradError, "requires_grad_"),
+        (lambda: ws.tensor([1], requires_grad=True), ob.DtypeError, "only floats"),
+        (lambda: x.__iadd__(1), ob.AutogradError, "no_grad"),
+    ]:
+        with pytest.raises(error, match=message):
+            wrong()
+
+
+def test_an_update_in_place_trains_and_spares_earlier_histories(ws):
+    parameters = [ws.tensor(3.0, requires_grad=True)]
+    earlier = parameters[0] ** 2
+    for _ in range(2):
+        (parameters[0] ** 2).backward()
+        with ob.no_grad():
+            for w in parameters:
+                w -= 0.25 * w.grad
+                w.grad = None
+    assert parameters[0].item() == 0.75
+    earlier.backward()
+    assert parameters[0].grad.item() == 6
+
+
+def test_a_history_keeps_the_host_arrays_as_they_were(ws):
+    x, factor = ws.tensor(X, requires_grad=True), X.copy()
+    y = (x * factor).sum()
+    factor[:] = 0
+    y.backward()
+    assert_equal(x.grad, X)
+
+
+def test_the_same_code_runs_eagerly_and_as_a_graph(ws):
+    def curvature(x):
+        hidden = ob.sin(x.requires_grad_())
+        with ob.no_grad():
+            scale = x * 2
+        slope = ob.grad((scale * hidden**3)[x > 2].sum(), hidden)
+        return ob.grad(slope.sum(), [hidden, x])
+
+    by_hidden = 12 * X * np.sin(X) * (X > 2)
+    for result in (curvature(ws.tensor(X)), ws.function(curvature)(X)):
+        assert_equal(result[0], by_hidden)
+        assert_equal(result[1], by_hidden * np.cos(X))
+
+
+def test_functions_take_capture_and_give_eager_tensors(ws):
+    offset = ws.tensor(X)
+    shifted = ws.function(lambda x: {"y": x * x + offset})
+    assert isinstance(shifted(X)["y"], np.ndarray)
+    y = shifted(ws.tensor(X))["y"]
+    assert isinstance(y, ob.Tensor)
+    assert_equal(y, X * X + X)
+    assert_equal(next(iter(shifted.map([(offset,)])))["y"], X * X + X)
+    x = ws.tensor(X, requires_grad=True)
+    shifted(x)["y"].sum().backward()
+    assert_equal(x.grad, 2 * X)
+
+
+def test_a_gradient_through_dropout_uses_the_forward_mask(ws):
+    x = ws.tensor(np.ones(200, np.float32), requires_grad=True)
+    y = ob.random.dropout(x, 0.5)
+    y.sum().backward()
+    traced = ws.function(lambda x: (y := ob.random.dropout(x, 0.5), ob.grad(y.sum(), x)))
+    for result, gradient in [(y, x.grad), traced(np.ones(200, np.float32))]:
+        assert set(np.asarray(result)) == {0, 2}
+        assert_equal(gradient, np.asarray(result))
+
+
+def test_seeding_a_workspace_repeats_its_draws(ws):
+    def draws():
+        ws.seed(7)
+        with ws:
+            return [ob.random.normal(3).tolist(), ob.random.normal(3).tolist()]
+
+    first = draws()
+    assert first == draws()
+    assert first[0] != first[1]
+
+
+def test_renorm_eagerly(ws):
+    x = ws.tensor([[[2, 2, -2], [3, 0.3, 3]], [[2, -8, 2], [3.1, 3.7, 3]]], requires_grad=True)
+    values = np.asarray(x).astype(np.float64)
+    norms = np.abs(values).sum((0, 1))
+    for axis in (2, -1):
+        y = ob.renorm(x, 1.0, axis, 2.05)
+        np.testing.assert_allclose(y, values * 2.05 / norms, rtol=1e-5)
+    y.mean().backward(retain_graph=True)
+    expected = 2.05 / norms * (1 - values.sum((0, 1)) * np.sign(values) / norms) / 12
+    np.testing.assert_allclose(x.grad, expected, rtol=1e-5, atol=1e-8)
+    for axis in (8, -4):
+        with pytest.raises(ob.ShapeError, match="out of range"):
+            ob.renorm(x, 1.0, axis, 2.05)
+    empty = ws.tensor(np.zeros((2, 0, 3)), requires_grad=True)
+    ob.renorm(empty, 1.0, 2, 2.05).mean().backward(retain_graph=True)
+    assert empty.grad.shape == (2, 0, 3)
+
+
+def test_pytorch_tensors_can_be_fed(ws):
+    torch = servers.need_module("torch")
+    tracked = torch.tensor(X, requires_grad=True).T
+    ws.feed("x", tracked)
+    assert_equal(ws.tensor(tracked) + ws.function(lambda x: x + ws["x"])(tracked), 3 * X.T)
+    assert ws.tensor(tracked.bfloat16()).numpy().tolist() == X.T.tolist()
+
+
+def test_a_part_of_a_blob_is_fetched(ws):
+    ws.feed("x", X)
+    assert ws.fetch("x", np.s_[1:, ::-2]).tolist() == [[6, 4]]
+    assert ws.fetch("x", 0).tolist() == [1, 2, 3]
+
+
+@pytest.fixture(scope="module")
+def lone_server():
+    with servers.running() as server:
+        yield server
+
+
+def resident(server):
+    return psutil.Process(server.process.pid).memory_info().rss
+
+
+def eventually(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def test_10_000_operations_leave_memory_flat(lone_server):
+    with ob.connect(lone_server.address, lone_server.token) as client:
+        x = client.workspace("flat").tensor(np.zeros(25_000, np.float32))
+        for count in range(5_500):
+            if count == 500:
+                before = resident(lone_server)
+            x = x * 1.0 + count
+        assert resident(lone_server) - before < 5 << 20
+        assert x[0].item() == sum(range(5_500))
+
+
+def test_a_tensor_is_freed_when_dropped_or_when_its_client_closes(lone_server):
+    before = resident(lone_server)
+
+    def is_freed():
+        return resident(lone_server) < before + (40 << 20)
+
+    with ob.connect(lone_server.address, lone_server.token) as client, client.workspace("w"):
+        large = ob.ones(1 << 25) + 1
+        assert not is_freed()
+        del large
+        assert eventually(is_freed, 5)
+        kept = ob.ones(1 << 25) + 1
+    assert eventually(is_freed, 5)
+    assert kept.shape == (1 << 25,)
+
+
+def test_tensors_are_freed_when_their_client_dies(lone_server):
+    code = """
+import os, outboard as ob
+with ob.connect().workspace("w"):
+    large = ob.ones(1 << 25) + 1
+os.kill(os.getpid(), 9)
+"""
+    gc.collect()
+    limit = resident(lone_server) + (40 << 20)
+    subprocess.run([sys.executable, "-c", code], env=lone_server.environment, check=False)
+    assert resident(lone_server) > limit
+    assert eventually(lambda: resident(lone_server) < limit, 30)
+
+
+def test_tensors_outlive_a_fork_and_the_child_can_read_them(lone_server):
+    code = """
+import os, time, outboard as ob
+x = ob.connect().workspace("w").tensor(2)
+if os.fork() == 0:
+    print((x + 1).item(), flush=True)
+    del x
+    time.sleep(0.2)
+    os._exit(0)
+os.wait()
+time.sleep(ob.wire.SESSION_GRACE_SECONDS + 1)
+print((x * x).item())
+"""
+    assert servers.run_python(code, env=lone_server.environment) == "3\n4\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts memory as Linux does")
+def test_a_memmap_is_fed_without_being_held(lone_server, tmp_path):
+    code = """
+import sys, numpy as np, outboard as ob
+ws = ob.connect().workspace("memmap")
+def peak():
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+before = peak()
+ws.feed("data", np.load(sys.argv[1], mmap_mode="r"))
+print(*ws.fetch("data", np.s_[-2:]), peak() - before)
+"""
+    np.save(tmp_path / "data.npy", np.arange(1 << 26, dtype=np.int32))
+    printed = servers.run_python(code, tmp_path / "data.npy", env=lone_server.environment)
+    *last, kib = map(int, printed.split())
+    assert last == [2**26 - 2, 2**26 - 1]
+    assert kib < 80 << 10
