@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from outboard.errors import InvalidArgumentError, ShapeError, TracingError
 from outboard.modes import current_modes
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 class Tensor:
@@ -212,6 +216,22 @@ def entered(executor: Executor) -> Iterator[None]:
         yield
     finally:
         entered_executors.reset(token)
+
+
+def operation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """For a function of several operators: an eager argument says where all of them run."""
+
+    @functools.wraps(function)
+    def located(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if not current_trace():
+            for argument in (*args, *kwargs.values()):
+                for item in argument if isinstance(argument, list | tuple) else [argument]:
+                    if isinstance(item, Tensor):
+                        with entered(executor_for([item])):
+                            return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return located
 
 
 def name_in(trace: Trace, operand: Any) -> str:

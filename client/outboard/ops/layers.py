@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from outboard.ops.arguments import Ints, TensorLike, integers, invalid
 from outboard.ops.shapes import moveaxis
-from outboard.tensor import Tensor, apply, apply_many
+from outboard.tensor import Tensor, apply, apply_many, operation
 
 __all__ = [
     "matmul", "conv", "max_pool", "avg_pool", "softmax", "log_softmax", "cross_entropy",
@@ -39,6 +39,7 @@ def _window(x: TensorLike, padding: Padding, **per_axis: Ints) -> dict[str, Any]
     return settings | {"pads": [pair[0] for pair in pairs] + [pair[-1] for pair in pairs]}
 
 
+@operation
 def conv(
     x: TensorLike,
     weight: TensorLike,
@@ -94,6 +95,7 @@ def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     return apply("LogSoftmax", x, axis=axis)
 
 
+@operation
 def cross_entropy(
     logits: TensorLike,
     labels: TensorLike,

@@ -121,6 +121,7 @@ class Session:
         self._releases.signals = queue.SimpleQueue()
         self._releases.signal("release")
         with self._connection.stub() as stub:
-            call = stub.Hold(self._releases.requests(self._releases.signals), metadata=self._metadata)
+            requests = self._releases.requests(self._releases.signals)
+            call = stub.Hold(requests, metadata=self._metadata)
             next(call)
         self._call, self._is_paused = call, False
