@@ -37,14 +37,14 @@ def cubic(a: float) -> Filter:
 class Tap(NamedTuple):
     """For each position along one axis, an element that contributes, and how much."""
 
-    index: Value
+    element: Value
     weight: Value
 
     def only_where(self, kept: Value) -> "Tap":
         return self._replace(weight=p.where(kept, self.weight, 0))
 
     def only_within(self, extent: int) -> "Tap":
-        return self.only_where((self.index >= 0) & (self.index < extent))
+        return self.only_where((self.element >= 0) & (self.element < extent))
 
 
 def taps_around(position: Value, kernel: Filter) -> list[Tap]:
@@ -73,7 +73,7 @@ def weighted_corners(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> l
     pixels = p.moveaxis(p.widened(x), 1, -1).reshape(batch * math.prod(space), channels)
     terms = []
     for corner in itertools.product(*taps):
-        indices = [clamped(tap.index, extent) for tap, extent in zip(corner, space, strict=True)]
+        indices = [clamped(tap.element, extent) for tap, extent in zip(corner, space, strict=True)]
         weight = functools.reduce(p.multiply, (tap.weight for tap in corner))
         picked = p.gather(pixels, ravel([image, *indices], [batch, *space]), 0)
         terms.append(picked * p.expand_dims(weight.astype(pixels.dtype), -1))

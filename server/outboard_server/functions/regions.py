@@ -75,7 +75,8 @@ def max_pool(x: Value, boxes: Value, images: Value, bins: tuple[int, int], scale
         extent, length = x.shape[2 + axis], p.maximum(end - start + 1, 1)
         number = _counting(bins[axis], 1 + axis)
         first = interpolation.clamped(start + number * length // bins[axis], extent + 1)
-        stop = interpolation.clamped(start - -(number + 1) * length // bins[axis], extent + 1)
+        rounded_up = ((number + 1) * length + bins[axis] - 1) // bins[axis]
+        stop = interpolation.clamped(start + rounded_up, extent + 1)
         index = first + _counting(_most(stop - first), 3 + axis)
         indices.append(interpolation.clamped(index, extent))
         taken.append(index < stop)

@@ -54,8 +54,8 @@ def _padded(tap: Tap, extent: int, mode: PaddingMode, align_corners: bool) -> Ta
         return tap
     # The mirrors stand on the centres of the end elements, or else on their outer edges.
     period = max(1, 2 * (extent - align_corners))
-    phase = tap.index % period
-    return tap._replace(index=p.minimum(phase, period - phase - (0 if align_corners else 1)))
+    phase = tap.element % period
+    return tap._replace(element=p.minimum(phase, period - phase - (0 if align_corners else 1)))
 
 
 @operator("onnx", "AffineGrid")
