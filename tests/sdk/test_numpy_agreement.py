@@ -241,6 +241,15 @@ def test_nonzero_and_masks(ws, x, data):
     assert_agrees(ws, lambda m, x, mask: (*m.nonzero(x), x[mask], x[x > 0]), x, mask)
 
 
+def test_operations_need_no_shape_while_tracing(ws):
+    def expression(m, x):
+        kept = x[x > 1]
+        rearranged = m.pad(kept, 1), m.flip(kept), m.roll(kept, 1), m.tile(kept, (2, 2))
+        return *rearranged, m.sort(-kept), m.repeat(kept, 2), m.tril(m.diag(kept, -1))
+
+    assert_agrees(ws, expression, counted((2, 3)))
+
+
 @quickly
 @given(
     st.sampled_from([(2, 3, 2, 3), (3, 2, 3), (2,)]),

@@ -80,10 +80,11 @@ def split(x: TensorLike, indices_or_sections: Ints, axis: int = 0) -> list[Tenso
 
 def flip(x: TensorLike, axis: Axes = None) -> Tensor:
     """Reverse the order along some axes; by default, along all."""
-    x = apply("Identity", x)
-    for reversed_axis in range(x.ndim) if axis is None else integers(axis, "an axis"):
-        x = index(x, _along(reversed_axis, slice(None, None, -1)))
-    return x
+    if axis is None:
+        return apply("Reshape", flip(reshape(x, -1), 0), apply("Shape", x), allowzero=True)
+    axes = int_tensor(axis, "an axis")
+    backwards = np.full_like(axes, -1)
+    return apply("Slice", x, backwards, np.full_like(axes, -(2**63)), axes, backwards)
 
 
 def roll(x: TensorLike, shift: Ints, axis: Axes = None) -> Tensor:
@@ -130,14 +131,16 @@ def pad(
     constant_values: TensorLike = 0,
 ) -> Tensor:
     """Add elements around `x`: one width, one (before, after) pair, or a pair for each axis."""
-    x = apply("Identity", x)
     try:
-        widths = np.broadcast_to(pad_width, (x.ndim, 2))
+        pairs = np.broadcast_to(pad_width, (len(np.atleast_2d(pad_width)), 2))
     except ValueError:
-        raise ShapeError(f"pad at {user_line()}: {pad_width} does not fit {x.ndim} axes") from None
-    amounts = int_tensor(widths.T.reshape(-1), "a width")
+        raise ShapeError(f"pad at {user_line()}: {pad_width} is not a list of pairs") from None
+    amounts: TensorLike = int_tensor(pairs.T.reshape(-1), "a width")
     if (amounts < 0).any():
         raise invalid(f"a width cannot be negative: {pad_width}")
+    if len(pairs) == 1:
+        rank = apply("Shape", apply("Shape", x))
+        amounts = reshape(apply("Expand", amounts[:, None], rank), -1)
     return apply("Pad", x, amounts, constant_values, mode=mode)
 
 

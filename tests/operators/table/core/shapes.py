@@ -143,6 +143,7 @@ operator(
     ),
     Sample(node("Pad"), lambda x, _: np.pad(x[1:], (0, 2)), T(4), ints(-1, 2)),
     Refusal(ob.ShapeError, "empty axis", lambda x: ob.pad(x, 1, "edge"), T(0)),
+    Refusal(ob.ShapeError, "not a list of pairs", lambda x: ob.pad(x, (1, 2, 3)), T(2)),
     Refusal(ob.ShapeError, "twice as many", node("Pad"), T(2), ints(1)),
 )
 operator(
@@ -192,7 +193,6 @@ operator(
     like_numpy(lambda m, x: x[5:2], T(3)),
     like_numpy(lambda m, x: x[()], T()),
     like_numpy(lambda m, x: m.split(x, [1, 9], -1), T(2, 3)),
-    like_numpy(lambda m, x: m.flip(x), T(2, 3)),
     like_numpy(lambda m, x, i: x[:, i, 1], T(2, 3, 4), ints(0, 0, -1)),
     like_numpy(lambda m, x, i: x[0, :, i], T(2, 3, 4), ints(3, 1)),
     like_numpy(lambda m, x, i, j: x[i, ..., j], T(2, 3, 4), ints([0], [1]), ints(1, 2, 3)),

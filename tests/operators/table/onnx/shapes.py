@@ -28,7 +28,20 @@ def stacked(x, mode):
     return np.stack(corners, 1 if mode == "DCR" else 2).reshape(len(x), -1, *corners[0].shape[2:])
 
 
-operator("onnx.Size", Sample(node("Size"), lambda x: x.size, T(2, 3), gradient=False))
+def computed_shape(x):
+    """Works out a shape as exported models do. Only one that folds is known while tracing."""
+    extents = node("Shape")(x)
+    rows = node("Unsqueeze@12", axes=[0])(node("Gather")(extents, np.int64(-1)))
+    shape = ob.concatenate([rows, node("Slice")(extents, *ints([0], [1])), *ints([-1])])
+    spare = node("Size")(x) // ob.prod(shape[:2])
+    return np.int64(node("Reshape")(x, ob.where(shape == -1, spare, shape)).shape)
+
+
+operator(
+    "onnx.Size",
+    Sample(node("Size"), lambda x: x.size, T(2, 3), gradient=False),
+    Sample(lambda x: ob.asarray(computed_shape(x)), lambda x: np.int64([40, 2, 30]), T(2, 30, 40)),
+)
 operator(
     "onnx.Flatten",
     Sample(node("Flatten", axis=-1), lambda x: x.reshape(6, 4), T(2, 3, 4)),
@@ -63,6 +76,7 @@ operator(
         *(T(3, 5), *ints([-1, -9], [-(2**63), -1], [-1, 0], [-2, 1])),
     ),
     Sample(node("Slice"), lambda x, *_: x[:1], T(3), *ints([-9], [-9], [0], [-1])),
+    Sample(ob.flip, np.flip, T(2, 3)),
     Refusal(ob.ShapeError, "as many of each", node("Slice"), T(3, 3), *ints([0, 0], [1])),
     Refusal(ob.InvalidArgumentError, "cannot be 0", node("Slice"), T(3), *ints([0], [1], [0], [0])),
 )
