@@ -303,3 +303,9 @@ print(*ws.fetch("data", np.s_[-2:]), peak() - before)
     *last, kib = map(int, printed.split())
     assert last == [2**26 - 2, 2**26 - 1]
     assert kib < 80 << 10
+
+
+def test_python_integers_compare_exactly_with_any_dtype(ws):
+    x = np.int64([-1, 2**63 - 1])
+    for compare in (ws.function(lambda x: x < 2**63), lambda x: ws.tensor(x) < 2**63):
+        assert compare(x).tolist() == [True, True]

@@ -1,7 +1,7 @@
 """Convolutions of (batch, channels, *space), with their biases."""
 
 from outboard.errors import InvalidArgumentError, ShapeError
-from outboard_kernels.dtypes import FLOAT32, FLOATS
+from outboard_kernels.dtypes import FLOATS
 from outboard_kernels.program import Convolution, Shape
 from outboard_server import primitives as p
 from outboard_server.functions.normalization import per_channel
@@ -55,13 +55,11 @@ def convolve_transposed(x: Value, weight: Value, window: Window, groups: int) ->
     space = [extent - sum(widths) for extent, widths in zip(whole, window.padding, strict=True)]
     if min(space) < 1:
         raise ShapeError(f"the padding leaves nothing of the {list(whole)} that {x} spreads to")
-    x, weight = p.promote(x, weight)
+    dtype, (x, weight) = p.multiplicands(x, weight)
     p.require_dtype(x, FLOATS, "floats")
-    dtype, leading = x.dtype, (x.shape[0], weight.shape[1] * groups)
+    leading = (x.shape[0], weight.shape[1] * groups)
     if x.size == 0 or weight.size == 0:
         return p.full((*leading, *space), 0, dtype)
-    if dtype == FLOAT32 and (rounded := p.current_trace.get().autocast) is not None:
-        x, weight = x.astype(rounded), weight.astype(rounded)
 
     # The primitive crops both sides alike, so the excess on either is cropped afterwards.
     shared = tuple(max(0, min(widths)) for widths in window.padding)

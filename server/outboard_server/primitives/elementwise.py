@@ -94,7 +94,8 @@ def _comparison(primitive: str) -> Callable[[Operand, Operand], Value]:
         if dtype == FLOAT64 and x.dtype in INTEGERS and y.dtype in INTEGERS:
             # No dtype holds both uint64 and int64. Where signs differ, any float compares right.
             unsigned = compare(cast(x, UINT64), cast(y, UINT64))
-            return where((x < 0) | (y < 0), compare(cast(x, dtype), cast(y, dtype)), unsigned)
+            signed = x if x.dtype.kind == "i" else y
+            return where(signed < 0, compare(cast(x, dtype), cast(y, dtype)), unsigned)
         return _emit(primitive, [x, y], dtype, BOOL)
 
     return compare

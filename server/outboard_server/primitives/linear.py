@@ -32,13 +32,13 @@ def matmul(a: Value, b: Value) -> Value:
     if b.ndim == 2 and a.ndim > 2:  # one tall product, so the gradient of b needs no batch either
         rows = a.reshape(math.prod(a.shape[:-1]), inner)
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[-1])
-    dtype, operands = _multiplicands(a, b)
+    dtype, operands = multiplicands(a, b)
     a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in operands)
     spec = checked_spec(a.dtype, (*batch, a.shape[-2], b.shape[-1]))
     return emit("matmul", (a, b), spec).astype(dtype) if inner else full(spec.shape, 0, dtype)
 
 
-def _multiplicands(a: Value, b: Value) -> tuple[np.dtype, list[Value]]:
+def multiplicands(a: Value, b: Value) -> tuple[np.dtype, list[Value]]:
     """A product's dtype, and its operands in the dtype that it is computed from."""
     operands = promote(a, b)
     dtype, rounded = operands[0].dtype, current_trace.get().autocast
@@ -108,7 +108,7 @@ def conv(
     space = tuple(n + sum(widths) for n, widths in zip(x.shape[2:], padding, strict=True))
     checked_spec(x.dtype, (*x.shape[:2], *space))
     positions = _positions(x, space, weight.shape[2:], strides, dilations)
-    dtype, (x, weight) = _multiplicands(x, weight)
+    dtype, (x, weight) = multiplicands(x, weight)
     require_dtype(x, FLOATS, "floats")
     spec = checked_spec(x.dtype, (x.shape[0], weight.shape[0], *positions))
     if x.size == 0 or weight.size == 0:
