@@ -79,6 +79,8 @@ def test_a_new_pytorch_module_trains_as_in_pytorch(ws, tmp_path, options):
             super().__init__()
             self.linears = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
             self.norms = torch.nn.ModuleList(torch.nn.LayerNorm(4) for _ in range(2))
+            self.batch_norm, self.group_norms = torch.nn.BatchNorm1d(3), torch.nn.ModuleList()
+            self.group_norms.extend(torch.nn.GroupNorm(1, 3) for _ in range(2))
             self.register_buffer("fixed", torch.rand(4))
             for linear in self.linears:
                 torch.nn.init.zeros_(linear.bias)
@@ -86,6 +88,8 @@ def test_a_new_pytorch_module_trains_as_in_pytorch(ws, tmp_path, options):
         def forward(self, x):
             for linear, norm in zip(self.linears, self.norms, strict=True):
                 x = norm(linear(x)).tanh()
+            for norm in (self.batch_norm, *self.group_norms):
+                x = norm(x).sin()
             return x / self.fixed
 
     torch.manual_seed(0)

@@ -1,7 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
 import outboard as ob
+from support.onnx_models import save
 from support.pretrained import assert_same_outputs, images, in_onnx_runtime, in_pytorch, tokens
 
 pytestmark = pytest.mark.timeout(1200)
@@ -39,20 +41,30 @@ def test_gradients_of_all_of_bert_agree_with_pytorch(ws, onnx_file):
     assert relative_error(ours, list(theirs.values())) < 1e-3
 
 
-def test_the_input_gradient_of_resnet_agrees_with_pytorch(ws, onnx_file):
+def test_the_input_gradient_of_resnet_agrees_with_pytorch(ws, onnx_file, tmp_path):
+    """In float64: in float32, rounding flips enough ReLUs that PyTorch is 1e-3 off by itself."""
     import torch
 
-    model, x = ws.load_onnx(onnx_file("resnet")), images(1, 224)["pixel_values"]
+    proto = onnx.load(onnx_file("resnet", optimize=False))
+    for tensor in proto.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            wide = onnx.numpy_helper.to_array(tensor).astype(np.float64)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(wide, tensor.name))
+    proto.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    model = ws.load_onnx(save(proto, tmp_path / "resnet.onnx"))
+
+    x = images(1, 224)["pixel_values"].astype(np.float64)
     ours = ws.function(lambda x: ob.grad(ob.cross_entropy(model(x)["logits"], [7]), [x]))(x)
-    x = torch.tensor(x, requires_grad=True)
-    torch.nn.functional.cross_entropy(in_pytorch("resnet")(x).logits, torch.tensor([7])).backward()
-    assert relative_error(ours, [x.grad.numpy()]) < 1e-3
+    logits = in_pytorch("resnet").double()(x := torch.tensor(x, requires_grad=True)).logits
+    torch.nn.functional.cross_entropy(logits, torch.tensor([7])).backward()
+    assert relative_error(ours, [x.grad.numpy()]) < 1e-6
 
 
 def test_fine_tuning_bert_follows_pytorch_and_exports(ws, onnx_file, tmp_path):
+    """PyTorch's side is in float64, so that only our rounding errors add up over the steps."""
     import torch
 
-    model, module, rate = ws.load_onnx(onnx_file("bert")), in_pytorch("bert"), 0.002
+    model, module, rate = ws.load_onnx(onnx_file("bert")), in_pytorch("bert").double(), 0.001
     before = model(**INPUTS)["pooler_output"]
     ws.feed("head", HEAD)
 
@@ -64,7 +76,7 @@ def test_fine_tuning_bert_follows_pytorch_and_exports(ws, onnx_file, tmp_path):
             ws[name] = weights[name] - rate * slope
         return loss
 
-    head = torch.tensor(HEAD, requires_grad=True)
+    head = torch.tensor(HEAD, dtype=torch.float64, requires_grad=True)
     optimizer = torch.optim.SGD([*module.parameters(), head], rate)
     for _ in range(5):
         optimizer.zero_grad()

@@ -26,7 +26,7 @@ _CARRIERS = {
     "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
     "Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements", "Pad", "Resize",
     "Dropout", "Neg", "Exp", "Sigmoid", "Softplus", "Softmax", "Tanh", "LayerNormalization",
-    "LpNormalization",
+    "LpNormalization", "Piece",
 }  # fmt: skip
 _MASKING_VALUE = -1e4  # or less: what attention adds to the scores that it hides
 

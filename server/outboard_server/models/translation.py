@@ -64,6 +64,8 @@ class _Translator:
         self.unsupported: set[str] = set()
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._types = Types()
+        # We have no sequences, but can take a part from what one would be split from.
+        self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self._taken: set[str] = set()
         self._visits = itertools.count()
 
@@ -109,6 +111,7 @@ class _Translator:
         version = frame.opsets.get(domain, 0)
         schema = opsets.find_schema(domain, node.op_type, version)
         ours = None if domain else opsets.find_ours(node.op_type, version)
+        form = domain, node.op_type, len(node.output)
 
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
@@ -116,13 +119,19 @@ class _Translator:
         elif ours == "Constant" and _is_plain_constant(node) and not frame.caller:
             self._store(Stored(node.output[0], node.attribute[0].t, is_initializer=False), frame)
         elif ours:
-            values = {name: self._attribute(a, source, frame) for name, a in attributes.items()}
-            outputs = self._assign(node.output, frame)
-            ours_node = Node("onnx", ours, _trimmed(inputs), _trimmed(outputs), values, source)
-            frame.nodes.append(ours_node)
-            self.nodes.append(ours_node)
+            if not self._splits.keys().isdisjoint(inputs):
+                self.unsupported.add(f"{node.op_type} of a sequence")
+            values = self._attributes(attributes, source, frame)
+            added = self._add(Node("onnx", ours, inputs, node.output, values, source), frame)
             if schema:
-                self._types.note(schema, frame.opsets, list(attributes.values()), ours_node)
+                self._types.note(schema, frame.opsets, list(attributes.values()), added)
+        elif form == ("", "SplitToSequence", 1) and inputs:
+            (sequence,) = self._assign(node.output, frame)
+            self._splits[sequence] = inputs, self._attributes(attributes, source, frame)
+        elif form == ("", "SequenceAt", 1) and len(inputs) == 2 and inputs[0] in self._splits:
+            (whole, *sizes), values = self._splits[inputs[0]]
+            operands = [whole, inputs[1], *sizes]
+            self._add(Node("outboard", "Piece", operands, node.output, values, source), frame)
         elif schema and (body := self._body(schema, version, node, inputs, attributes)):
             self._expand(body, node, inputs, _defaults(schema) | attributes, source, frame)
         else:
@@ -133,6 +142,14 @@ class _Translator:
                 if attribute.HasField("g"):  # it may have more of them
                     self.graph(attribute.g, frame)
             self._assign(node.output, frame)
+
+    def _add(self, node: Node, frame: _Frame) -> Node:
+        """Its outputs still have the file's names."""
+        outputs = self._assign(node.outputs, frame)
+        node = node._replace(inputs=_trimmed(node.inputs), outputs=_trimmed(outputs))
+        frame.nodes.append(node)
+        self.nodes.append(node)
+        return node
 
     def _body(
         self,
@@ -180,13 +197,20 @@ class _Translator:
             if name:
                 outer.names[name] = inner.names[result]
 
+    def _attributes(
+        self, attributes: Mapping[str, AttributeProto], source: str, frame: _Frame
+    ) -> dict[str, Any]:
+        return {name: self._attribute(value, source, frame) for name, value in attributes.items()}
+
     def _attribute(self, attribute: AttributeProto, source: str, frame: _Frame) -> Any:
         match attribute.type:
             case AttributeProto.FLOAT if attribute.name == "seed":  # ours are integers
                 seed = attribute.f
                 return int(seed) if seed.is_integer() else int(np.float32(seed).view(np.int32))
-            case AttributeProto.INT | AttributeProto.INTS:
-                return attribute.i if attribute.type == AttributeProto.INT else list(attribute.ints)
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.INTS:
+                return list(attribute.ints)
             case AttributeProto.FLOAT:
                 return attribute.f
             case AttributeProto.FLOATS:

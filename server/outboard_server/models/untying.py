@@ -56,18 +56,20 @@ def _originals(
 ) -> Iterator[tuple[int, str]]:
     """The name in PyTorch of each stored input that is not called by it."""
     given = record.state_given_to(node)
-    stored = [position for position, name in enumerate(node.input) if name in initializers]
-    if not given:
-        return
-    for index, position in enumerate(stored):
-        if node.input[position] in given:
-            continue
-        if len(stored) == len(given):
-            yield position, given[index]
-        elif node.op_type == "Add":  # the end of a layer that became several nodes
-            yield position, given[-1]
-        elif position in WEIGHT_INPUTS.get(node.op_type, ()):  # layers that were fused
-            yield position, f"{given[0]}:{position}"
+    unclaimed, strangers = list(given), []
+    for position, name in enumerate(node.input):
+        if name in unclaimed:
+            unclaimed.remove(name)
+        elif name in initializers:
+            strangers.append(position)
+    if len(strangers) == len(unclaimed):
+        yield from zip(strangers, unclaimed, strict=True)
+    elif given and node.op_type in ("Mul", "Add"):  # a layer that became several nodes
+        scale_or_bias = given[0 if node.op_type == "Mul" else -1]
+        yield from ((position, scale_or_bias) for position in strangers)
+    elif given:  # layers that were fused
+        weights = WEIGHT_INPUTS.get(node.op_type, ())
+        yield from ((i, f"{given[0]}:{i}") for i in strangers if i in weights)
 
 
 def _may_be_merged(tensor: onnx.TensorProto, record: ExportRecord) -> bool:
