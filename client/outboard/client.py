@@ -7,8 +7,11 @@ from outboard import wire
 from outboard.errors import DeadlineError, InvalidArgumentError, ProtocolError, UnavailableError
 from outboard.transport.child_server import ChildServer
 from outboard.transport.connection import Connection
+from outboard.transport.credentials import Credentials
 from outboard.transport.remote import PROMPT_SECONDS, RemoteWorkspace, check_timeout
 from outboard.v1 import service_pb2 as pb
+from outboard.v1 import workspaces_pb2
+from outboard.v1.workspaces_pb2_grpc import WorkspacesStub
 from outboard.workspace import Workspace
 
 _CONNECT_SECONDS = 10.0
@@ -59,8 +62,8 @@ class Client:
 
     def workspaces(self) -> list[str]:
         """The names of the server's workspaces."""
-        with self._connection.stub() as stub:
-            request, metadata = pb.ListWorkspacesRequest(), self._connection.metadata()
+        with self._connection.stub(WorkspacesStub) as stub:
+            request, metadata = workspaces_pb2.ListWorkspacesRequest(), self._connection.metadata()
             return list(stub.ListWorkspaces(request, PROMPT_SECONDS, metadata).names)
 
     def delete_workspace(self, name: str) -> None:
@@ -104,11 +107,16 @@ class Client:
 
 
 def connect(
-    address: str | None = None, token: str | None = None, *, timeout: float | None = None
+    address: str | None = None,
+    token: str | None = None,
+    *,
+    timeout: float | None = None,
+    reconnect: float = 30.0,
 ) -> Client:
     """Connect to "HOST:PORT". The defaults are OUTBOARD_ADDRESS and OUTBOARD_TOKEN.
 
-    `timeout` limits each run and each transfer, in seconds.
+    `timeout` limits each run and each transfer, in seconds. A call that loses its connection goes
+    on if the server is back within `reconnect` seconds.
     """
     address = address or os.environ.get("OUTBOARD_ADDRESS")
     if not isinstance(address, str) or not address:
@@ -117,7 +125,7 @@ def connect(
             "for a private server, use outboard.embedded()"
         )
     token = (token or os.environ.get("OUTBOARD_TOKEN", "")).strip()
-    return Client(Connection(address, token), timeout)
+    return Client(Connection(Credentials(*wire.split_address(address), token), reconnect), timeout)
 
 
 def embedded(
@@ -127,4 +135,5 @@ def embedded(
     if device not in ("auto", "cpu", "cuda"):
         raise InvalidArgumentError(f"device must be 'auto', 'cpu' or 'cuda', not {device!r}")
     server = ChildServer(device)
-    return Client(Connection(server.address, server.token, server), timeout)
+    credentials = Credentials(*wire.split_address(server.address), server.token)
+    return Client(Connection(credentials, server=server), timeout)

@@ -14,6 +14,8 @@ __all__ = [
     "OutOfMemoryError", "ProtocolError", "ShapeError", "StaleGraphError", "TracingError",
     "UnavailableError", "WorkspaceNotFoundError",
     "AutogradError", "CheckError", "FunctionNotFoundError", "TensorNotFoundError",
+    "CheckpointNotFoundError", "JobNotFoundError", "ModelNotFoundError", "PermissionDeniedError",
+    "QuotaError", "ResultLostError", "RolledBackError", "StorageError",
 ]  # fmt: skip
 
 BY_REASON: dict[str, type["Error"]] = {}
@@ -71,6 +73,10 @@ class OutOfMemoryError(Error, reason="OUT_OF_MEMORY", status=StatusCode.RESOURCE
     """The server's host or device has no room."""
 
 
+class QuotaError(OutOfMemoryError, reason="QUOTA_EXCEEDED"):
+    """The user's share of memory or disk has no room."""
+
+
 class NotFoundError(Error, status=StatusCode.NOT_FOUND):
     """The server has nothing of that name."""
 
@@ -93,6 +99,18 @@ class TensorNotFoundError(NotFoundError, reason="TENSOR_NOT_FOUND"):
 
 class FunctionNotFoundError(NotFoundError, reason="FUNCTION_NOT_FOUND"):
     """The workspace has no saved function of that name."""
+
+
+class ModelNotFoundError(NotFoundError, reason="MODEL_NOT_FOUND"):
+    """The workspace has no model of that name."""
+
+
+class CheckpointNotFoundError(NotFoundError, reason="CHECKPOINT_NOT_FOUND"):
+    """The workspace has no checkpoint of that name."""
+
+
+class JobNotFoundError(NotFoundError, reason="JOB_NOT_FOUND"):
+    """The workspace has no such job."""
 
 
 class CheckError(Error, reason="CHECK_FAILED", status=StatusCode.ABORTED):
@@ -121,6 +139,22 @@ class ProtocolError(Error, reason="PROTOCOL", status=StatusCode.FAILED_PRECONDIT
 
 class AuthenticationError(Error, reason="UNAUTHENTICATED", status=StatusCode.UNAUTHENTICATED):
     """The token is missing or wrong."""
+
+
+class PermissionDeniedError(Error, reason="PERMISSION_DENIED", status=StatusCode.PERMISSION_DENIED):
+    """It is another user's, and not shared for this."""
+
+
+class RolledBackError(Error, reason="ROLLED_BACK", status=StatusCode.DATA_LOSS):
+    """A crash undid changes that this client had seen succeed. It is raised once."""
+
+
+class ResultLostError(Error, reason="RESULT_LOST", status=StatusCode.DATA_LOSS):
+    """The call did take effect, but the client was away for too long to get its result."""
+
+
+class StorageError(Error, reason="STORAGE", status=StatusCode.DATA_LOSS):
+    """A snapshot is damaged, or could not be written."""
 
 
 class UnavailableError(Error, reason="UNAVAILABLE", status=StatusCode.UNAVAILABLE):

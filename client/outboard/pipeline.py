@@ -4,7 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import grpc
 import numpy as np
@@ -14,7 +14,9 @@ from outboard.tracing.cache import TraceCache, Traced
 from outboard.tracing.calls import Call
 from outboard.transport import forking
 from outboard.transport.remote import split_held
+from outboard.transport.retries import ConnectionLost, Lane, Patience
 from outboard.transport.steps import Answer, StepStream
+from outboard.v1.service_pb2 import CallId
 
 _MAX_STEPS_IN_FLIGHT = 32
 _MAX_BYTES_IN_FLIGHT = 64 << 20  # of arguments; two steps are let through whatever their size
@@ -54,6 +56,11 @@ class Steps:
         self.close()
 
 
+class _Numbered(NamedTuple):
+    call: Call
+    number: int  # in the lane; it stays the same when the step is sent again
+
+
 class _Pipeline:
     def __init__(
         self, traces: TraceCache, batches: Iterable[Any], step_fields: Mapping[str, Any]
@@ -62,8 +69,10 @@ class _Pipeline:
         self._traces = traces
         self._batches: Iterator[Any] | None = iter(batches)
         self._step_fields = step_fields
-        self._waiting: deque[Call] = deque()
-        self._in_flight: deque[tuple[Call, Traced]] = deque()
+        self._lane = Lane()
+        self._patience = Patience(traces.remote.connection.reconnect)
+        self._waiting: deque[_Numbered] = deque()
+        self._in_flight: deque[tuple[_Numbered, Traced]] = deque()
         self._bytes_in_flight = 0
         self._input_failure: Exception | None = None
         # Ctrl-C in the middle of a read would lose the stream, and the count with it.
@@ -71,13 +80,14 @@ class _Pipeline:
         self._next_answer: Future[Answer] | None = None
 
     def results(self) -> Generator[Any, None, None]:
-        self._take_batch()  # before the stream opens: a data loader may fork for its first batch
         try:
-            with self._traces.remote.steps() as stream:
-                try:
-                    yield from self._exchange(stream)
-                finally:
-                    self._abandon(stream)
+            with self._traces.remote.connection.lanes.borrowed() as self._lane:
+                self._take_batch()  # before a stream opens: a data loader may fork for its first
+                while self._waiting:
+                    try:
+                        yield from self._over_one_stream()
+                    except ConnectionLost as error:
+                        self._patience.wait(error)
         except Error as error:
             raise type(error)(f"step {self.committed}: {error}") from None
         finally:
@@ -87,32 +97,52 @@ class _Pipeline:
         if self._input_failure:
             raise self._input_failure
 
+    def _over_one_stream(self) -> Iterator[Any]:
+        try:
+            with self._traces.remote.steps() as stream:
+                try:
+                    yield from self._exchange(stream)
+                except BaseException as error:
+                    if not isinstance(error, grpc.RpcError | ConnectionLost):
+                        self._abandon(stream)
+                    raise
+        finally:  # if the stream broke, what it did not answer goes again on the next
+            self._waiting.extendleft(step for step, _ in reversed(self._in_flight))
+            self._in_flight.clear()
+            self._bytes_in_flight, self._next_answer = 0, None
+
     def _exchange(self, stream: StepStream) -> Iterator[Any]:
         attempts = 0
         while self._send_ahead(stream):
-            call, traced, answer = self._receive(stream)
+            step, traced, answer = self._receive(stream)
+            self._patience.reset()
             if not isinstance(answer, Error):
                 attempts = 0
                 yield traced.result(answer)
                 continue
-            dropped = [self._receive(stream)[0] for _ in range(len(self._in_flight))]
+            behind = [later for later, _ in self._in_flight]
+            self._abandon(stream)  # the server drops them anyway
             attempts += 1
-            if not self._traces.recover(call, traced, answer, attempts):
+            if not self._traces.recover(step.call, traced, answer, attempts):
                 raise answer
-            self._waiting.extendleft(reversed([call, *dropped]))
+            self._waiting.extendleft(reversed([step, *behind]))
+            if self._in_flight:
+                self._in_flight.clear()
+                raise ConnectionLost("the stream broke")
 
     def _send_ahead(self, stream: StepStream) -> bool:
         """Fill the window, and say whether anything is in flight."""
         while self._has_room() and (self._waiting or self._take_batch()):
-            if self._in_flight and not self._traces.has(self._waiting[0]):
+            call, number = self._waiting[0]
+            if self._in_flight and not self._traces.has(call):
                 break  # a trace must see the blobs as the earlier steps leave them
-            call = self._waiting.popleft()
             traced = self._traces.get(call)
-            follows_another = bool(self._in_flight)
-            self._in_flight.append((call, traced))
+            self._in_flight.append((self._waiting.popleft(), traced))
             self._bytes_in_flight += _host_bytes(call)
+            oldest = self._in_flight[0][0].number
+            call_id = CallId(lane=self._lane.name, number=number, acknowledged=oldest)
             feeds, fields = split_held([*call.feeds, *traced.captured], self._step_fields)
-            stream.send(traced.handle, feeds, after_success=follows_another, **fields)
+            stream.send(traced.handle, feeds, call=call_id, after_success=number > oldest, **fields)
         return bool(self._in_flight)
 
     def _has_room(self) -> bool:
@@ -135,17 +165,17 @@ class _Pipeline:
             return False
         # Copies, since the source of batches may fill the same arrays again.
         feeds = [x.copy() if isinstance(x, np.ndarray) else x for x in call.feeds]
-        self._waiting.append(call._replace(feeds=feeds))
+        self._waiting.append(_Numbered(call._replace(feeds=feeds), self._lane.next_number()))
         return True
 
-    def _receive(self, stream: StepStream) -> tuple[Call, Traced, Answer]:
+    def _receive(self, stream: StepStream) -> tuple[_Numbered, Traced, Answer]:
         self._next_answer = self._next_answer or self._reader.submit(stream.receive)
         answer = self._next_answer.result()
         self._next_answer = None
-        call, traced = self._in_flight.popleft()
-        self._bytes_in_flight -= _host_bytes(call)
+        step, traced = self._in_flight.popleft()
+        self._bytes_in_flight -= _host_bytes(step.call)
         self.committed += not isinstance(answer, Error)
-        return call, traced, answer
+        return step, traced, answer
 
     def _abandon(self, stream: StepStream) -> None:
         if self._in_flight and not forking.is_broken():

@@ -7,19 +7,22 @@ from typing import Any, Self, overload
 import numpy as np
 
 from outboard import limits, modes, ops, saved, wire
+from outboard.durability import DurabilityMethods
 from outboard.eager.executor import Executor
 from outboard.eager.tensor import EagerTensor
 from outboard.errors import TracingError, quoted
 from outboard.function import Function
+from outboard.jobs import JobMethods
 from outboard.models.methods import ModelMethods
 from outboard.ops.arguments import integer
+from outboard.sharing import SharingMethods
 from outboard.tensor import Tensor, TracedTensor, apply_many, entered_executors, name_in
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
 from outboard.transport.remote import RemoteWorkspace
 
 
-class Workspace(ModelMethods):
+class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
     """From `Client.workspace`. It outlives the client, and other clients may use it at once."""
 
     def __init__(self, remote: RemoteWorkspace) -> None:

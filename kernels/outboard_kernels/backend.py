@@ -32,6 +32,8 @@ class DeviceFailed(Exception):
 class Executable(Protocol):
     """A program, made ready for one device."""
 
+    peak_bytes: int  # of device memory that a run takes, beside its arguments
+
     def run(
         self,
         arguments: Sequence[Buffer | np.ndarray],
@@ -59,3 +61,12 @@ class Backend(Protocol):
         """The buffer's present value, which later runs do not change. Not to be written."""
 
     def compile(self, program: Program) -> Executable: ...
+
+    def limit_memory(self, nbytes: int | None) -> int:
+        """Take no more than this, or than the device has; give what that leaves for tensors."""
+
+    def trim(self) -> None:
+        """Give unused memory back to the system."""
+
+    def is_usable(self) -> bool:
+        """False after a fault that lasts as long as the process."""

@@ -12,14 +12,19 @@ import threading
 from typing import cast
 
 from outboard.errors import Error
-from outboard_server.runtime.device import Device, DeviceChoice, open_device
+from outboard_server.runtime.box import UNLIMITED, Box, Settings
+from outboard_server.runtime.device import DeviceChoice, Devices, open_devices
+from outboard_server.service.admission import Gate
 from outboard_server.service.server import serve
 
 
-def serve_parent(device: Device) -> None:
+def serve_parent(devices: Devices) -> None:
     token = secrets.token_urlsafe(32)  # other accounts on this machine can reach loopback too
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    serve("127.0.0.1:0", device, token, lambda address: _report(address=address, token=token))
+    box = Box(devices, Settings(memory_quota=UNLIMITED))
+    serve(
+        "127.0.0.1:0", box, Gate(box, token), lambda address: _report(address=address, token=token)
+    )
 
 
 def _exit_with_parent() -> None:
@@ -33,7 +38,7 @@ def _report(**fields: str) -> None:
 
 if __name__ == "__main__":
     try:
-        serve_parent(open_device(cast(DeviceChoice, sys.argv[1]))[0])
+        serve_parent(open_devices(cast(DeviceChoice, sys.argv[1]))[0])
     except Error as error:
         _report(reason=error.reason, message=str(error))
         os._exit(1)

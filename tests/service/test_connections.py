@@ -41,7 +41,7 @@ def reserved():
 def test_serve_says_which_device_and_stops_on_sigterm_during_a_run(tmp_path, monkeypatch):
     with serving("--data", tmp_path / "data") as (process, address):
         monkeypatch.setenv("OUTBOARD_ADDRESS", address)
-        with ob.connect() as client, concurrent.futures.ThreadPoolExecutor() as threads:
+        with ob.connect(reconnect=0) as client, concurrent.futures.ThreadPoolExecutor() as threads:
             ws = client.workspace("w")
             ws.feed("count", 0)
             spinning = threads.submit(registered(ws, endless_loop()))
@@ -70,7 +70,7 @@ def test_serve_refuses_with_a_reason(reserved, monkeypatch):
 
 def test_a_client_gets_an_error_while_the_server_is_down_and_works_once_it_is_back():
     with serving() as (_, address):
-        client = ob.connect(address, token="ignored")
+        client = ob.connect(address, token="ignored", reconnect=0)
         double = client.workspace("w").function(lambda x: 2 * x)
         assert double(1.0) == 2
     with pytest.raises(ob.UnavailableError, match=address):

@@ -7,18 +7,24 @@ from outboard.tensor import TracedTensor, name_in
 from outboard.tracing.trace import Trace
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_server.graph.decoding import decode_function
+from outboard_server.runtime.accounts import Account, Caller, current_caller
+from outboard_server.runtime.box import UNLIMITED
+from outboard_server.runtime.contents import Image
 from outboard_server.runtime.device import Device, Devices
 from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.transaction import Options
 from outboard_server.runtime.workspace import Workspace
 
 
 class Engine:
-    def __init__(self, backend=None):
+    def __init__(self, backend=None, memory=None):
         self.programs = []
         backend = backend or CpuBackend()
         compile = backend.compile
         backend.compile = lambda program: self.programs.append(program) or compile(program)
-        self.workspace = Workspace("test", Devices(Device(backend)))
+        self.device, account = Device(backend, memory), Account("test", UNLIMITED, UNLIMITED)
+        current_caller.set(Caller(account))
+        self.workspace = Workspace(account, "test", Devices([self.device]), self.device, Image())
 
     def run(self, body, *feeds):
         """Run a hand-written graph, or a function of tensors that asks for no shapes."""
@@ -33,8 +39,7 @@ class Engine:
                 ]
             body = trace.graph
         function = decode_function(*graph.encode(body))
-        self.workspace.register(function)
-        return self.workspace.run(function.handle, feeds, Interrupt())
+        return self.workspace.run(function, feeds, Interrupt(), Options())
 
     @property
     def primitives(self):

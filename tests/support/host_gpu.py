@@ -47,6 +47,13 @@ class HostDriver:
     def current(self):
         return contextlib.nullcontext()
 
+    def limit_memory(self, nbytes):
+        return nbytes or 8 << 30
+
+    def trim(self):
+        self.counts["trims"] += 1
+        self._pool.clear()
+
     def allocate(self, nbytes):
         assert self._captured is None
         require_host_memory(nbytes)
@@ -154,6 +161,6 @@ def _convolve(problem, addresses, workspace):
 
 if __name__ == "__main__":
     from outboard_server.embedded import serve_parent
-    from outboard_server.runtime.device import Device
+    from outboard_server.runtime.device import Device, Devices
 
-    serve_parent(Device(CudaBackend(HostDriver())))
+    serve_parent(Devices([Device(CudaBackend(HostDriver()))]))

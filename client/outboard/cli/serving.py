@@ -41,10 +41,15 @@ def serve(listen: str, data: Path | None, device: Literal["auto", "cpu", "cuda"]
         data.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.environ["CUPY_CACHE_DIR"] = str(data / "kernels")
 
-    from outboard_server.runtime.device import open_device
+    from outboard_server.runtime.box import Box, Settings
+    from outboard_server.runtime.device import open_devices
     from outboard_server.service import server
+    from outboard_server.service.admission import Gate
 
-    opened, explanation = open_device(device)
+    opened, explanation = open_devices(device)
     logger.info("%s", explanation)
     logger.info("workspaces are kept in memory, and end with this process")
-    server.serve(listen, opened, None, lambda address: click.echo(f"listening on {address}"))
+    box = Box(opened, Settings(data))
+    server.serve(
+        listen, box, Gate(box, None), lambda address: click.echo(f"listening on {address}")
+    )

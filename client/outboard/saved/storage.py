@@ -1,6 +1,6 @@
 """Sends saved functions to the server, and fetches them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from outboard.tracing import trees
 from outboard.tracing.cache import Traced
 from outboard.tracing.calls import Call
 from outboard.transport import transfers
-from outboard.transport.remote import PROMPT_SECONDS, RemoteWorkspace, cancelled_after
+from outboard.transport.remote import RemoteWorkspace
 from outboard.v1 import functions_pb2 as pb
 from outboard.v1 import graph_pb2
 from outboard.v1.functions_pb2_grpc import FunctionsStub
@@ -49,26 +49,23 @@ def save(executor: Executor, name: str, call: Call, parameters: list[str], trace
 def load(remote: RemoteWorkspace, name: str, blobs: Any) -> tuple[Callable[..., Any], bool]:
     """A Python function that applies the saved graph to `blobs[...]`, and whether it uses TF32."""
     request = pb.FunctionName(name=limits.check_name(name, "function"))
-    with remote.connection.stub(FunctionsStub) as stub:
-        responses = stub.LoadFunction(request, remote.timeout, remote.metadata)
-        with cancelled_after(responses):
-            header = next(responses)
-            as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
-            specs = [as_bytes, *header.constants]
-            serialized, *constants = transfers.download(quoted(name), specs, header, responses)
-    function = LoadedFunction(
-        name, header.interface, EncodedGraph(serialized.tobytes(), constants), blobs
-    )
+
+    def read(responses: Iterator[pb.SavedFunction]) -> LoadedFunction:
+        header = transfers.header_of(responses)
+        as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
+        specs = [as_bytes, *header.constants]
+        serialized, *constants = transfers.download(quoted(name), specs, header, responses)
+        encoded = EncodedGraph(serialized.tobytes(), constants)
+        return LoadedFunction(name, header.interface, encoded, blobs)
+
+    function = remote.download(FunctionsStub, "LoadFunction", request, read)
     return function, function.tf32
 
 
 def names(remote: RemoteWorkspace) -> list[str]:
-    with remote.connection.stub(FunctionsStub) as stub:
-        request = pb.ListFunctionsRequest()
-        return list(stub.ListFunctions(request, PROMPT_SECONDS, remote.metadata).names)
+    return list(remote.call(FunctionsStub, "ListFunctions", pb.ListFunctionsRequest()).names)
 
 
 def delete(remote: RemoteWorkspace, name: str) -> None:
     request = pb.FunctionName(name=limits.check_name(name, "function"))
-    with remote.connection.stub(FunctionsStub) as stub:
-        stub.DeleteFunction(request, PROMPT_SECONDS, remote.metadata)
+    remote.call(FunctionsStub, "DeleteFunction", request, waits=True)

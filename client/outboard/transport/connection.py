@@ -3,19 +3,29 @@
 import contextlib
 import urllib.parse
 import weakref
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
 from outboard import errors, wire
 from outboard.transport import forking
+from outboard.transport.credentials import Credentials
+from outboard.transport.retries import ConnectionLost, Lanes, Marks, Patience
 from outboard.transport.steps import StepStream
 from outboard.v1.service_pb2_grpc import OutboardStub
 
 Metadata = tuple[tuple[str, str], ...]
 
+_Result = TypeVar("_Result")
+
 _MAX_IDLE_STREAMS = 16
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # share no other client's failed attempts
+)
 _BY_STATUS = {
     grpc.StatusCode.CANCELLED: errors.CancelledError,
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineError,
@@ -38,22 +48,17 @@ class LongCall(Protocol):
 
 
 class Connection:
-    def __init__(self, address: str, token: str | None, server: OwnedServer | None = None) -> None:
-        host, port = wire.split_address(address)
-        self.address = f"{host}:{port}"
+    def __init__(
+        self, credentials: Credentials, reconnect: float = 0, server: OwnedServer | None = None
+    ) -> None:
+        """After a lost connection, calls try again for `reconnect` seconds."""
+        self.credentials = credentials
+        self.address = credentials.address
+        self.reconnect = reconnect
+        self.lanes = Lanes()
+        self.marks = Marks()
         self._server = server
-        self._options = [
-            *wire.CHANNEL_OPTIONS,
-            ("grpc.max_receive_message_length", -1),
-            ("grpc.max_reconnect_backoff_ms", 1000),
-            ("grpc.use_local_subchannel_pool", 1),  # share no other client's failed attempts
-            ("grpc.enable_http_proxy", int(not wire.is_loopback(host))),
-        ]
-        self._metadata: Metadata = ((wire.PROTOCOL_KEY, str(wire.PROTOCOL)),)
-        if token and not (token.isascii() and token.isprintable()):
-            raise errors.InvalidArgumentError("a token consists of printable ASCII characters")
-        if token and wire.is_loopback(host):  # elsewhere it would travel unencrypted
-            self._metadata += (("authorization", f"Bearer {token}"),)
+        self._metadata = ((wire.PROTOCOL_KEY, str(wire.PROTOCOL)), *credentials.metadata())
         self._channel: grpc.Channel | None = None
         self._stubs: dict[type, Any] = {}
         self._idle: list[StepStream] = []
@@ -65,7 +70,22 @@ class Connection:
     def metadata(self, workspace: str | None = None) -> Metadata:
         if workspace is None:
             return self._metadata
-        return (*self._metadata, (wire.WORKSPACE_KEY, urllib.parse.quote(workspace, safe="")))
+        named = (wire.WORKSPACE_KEY, urllib.parse.quote(workspace, safe=""))
+        return (*self._metadata, named, (wire.SEEN_KEY, self.marks.of(workspace)))
+
+    def retrying(self, attempt: Callable[[], _Result]) -> _Result:
+        """For what is safe to repeat: make it again for as long as the connection is lost."""
+        patience = None
+        while True:
+            try:
+                result = attempt()
+            except ConnectionLost as error:
+                patience = patience or Patience(self.reconnect)
+                patience.wait(error)
+                continue
+            if patience:
+                self.resume()
+            return result
 
     @contextlib.contextmanager
     def stub(self, kind: type = OutboardStub) -> Iterator[Any]:
@@ -75,7 +95,7 @@ class Connection:
             if self._is_closed:
                 raise errors.UnavailableError("the client has been closed")
             if self._channel is None:
-                self._channel = grpc.insecure_channel(f"dns:///{self.address}", self._options)
+                self._channel = self.credentials.open_channel([*wire.CHANNEL_OPTIONS, *_OPTIONS])
             if kind not in self._stubs:
                 self._stubs[kind] = kind(self._channel)
             stub = self._stubs[kind]
@@ -84,8 +104,9 @@ class Connection:
         try:
             yield stub
         except grpc.RpcError as failure:
-            is_lost = failure.code() == grpc.StatusCode.UNAVAILABLE
-            raise self._translate(failure) from None
+            error = self._translate(failure)
+            is_lost = isinstance(error, ConnectionLost)
+            raise error from None
         except ValueError:
             if not self._is_closed:
                 raise
@@ -101,7 +122,7 @@ class Connection:
         """A Run stream for the caller alone. It is kept for the next if all has been answered."""
         with self.stub() as stub:
             stream = self._take_idle(workspace) or StepStream(
-                stub.Run, workspace, self.metadata(workspace)
+                stub.Run, workspace, self.metadata(workspace), self.marks
             )
             try:
                 yield stream
@@ -119,6 +140,7 @@ class Connection:
                 call.resume()
 
     def disown(self) -> None:
+        self.lanes = Lanes()
         if not forking.is_broken():  # or even dropping a call would reach into gRPC
             for call in list(self._long_calls):
                 call.start_afresh()
@@ -167,11 +189,15 @@ class Connection:
 
     def _translate(self, failure: Any) -> errors.Error:
         code, details = failure.code(), failure.details() or ""
-        reason = dict(failure.trailing_metadata() or ()).get(wire.REASON_KEY)
+        trailers = dict(failure.trailing_metadata() or ())
+        reason = trailers.get(wire.REASON_KEY)
+        if reason == errors.RolledBackError.reason:
+            self.marks.forget(urllib.parse.unquote(trailers.get(wire.WORKSPACE_KEY, "")))
         if reason is not None:
             return errors.BY_REASON.get(reason, errors.Error)(details)
-        if code == grpc.StatusCode.UNAVAILABLE:
-            return errors.UnavailableError(f"cannot reach the server at {self.address}: {details}")
+        is_cut_off = code == grpc.StatusCode.CANCELLED and not self._is_closed
+        if code == grpc.StatusCode.UNAVAILABLE or is_cut_off:
+            return ConnectionLost(f"cannot reach the server at {self.address}: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return errors.ProtocolError(
                 f"the server at {self.address} does not speak Outboard's protocol {wire.PROTOCOL}"

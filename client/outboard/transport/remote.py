@@ -2,21 +2,32 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from outboard import limits, wire
-from outboard.errors import Error, InvalidArgumentError, ProtocolError, quoted
+from outboard.errors import (
+    Error,
+    InvalidArgumentError,
+    TensorNotFoundError,
+    WorkspaceNotFoundError,
+    quoted,
+)
 from outboard.graph import EncodedGraph
 from outboard.transport import transfers
-from outboard.transport.connection import Connection
+from outboard.transport.connection import Connection, Metadata
 from outboard.transport.session import Held, Session
 from outboard.transport.steps import Answer, StepStream
 from outboard.v1 import service_pb2 as pb
+from outboard.v1 import workspaces_pb2
 from outboard.v1.service_pb2_grpc import OutboardStub
+from outboard.v1.workspaces_pb2_grpc import WorkspacesStub
+
+_Result = TypeVar("_Result")
 
 # For calls that never wait behind a run.
 PROMPT_SECONDS = 30.0
@@ -33,51 +44,99 @@ class RemoteWorkspace:
         self.name = limits.check_workspace_name(name)
         self.timeout = timeout
         self.connection = connection
-        self.metadata = connection.metadata(name)
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.connection.metadata(self.name)
 
     @functools.cached_property
     def session(self) -> Session:
-        return Session(self.connection, self.metadata)
+        return Session(self.connection, self.name)
 
     def is_same(self, other: "RemoteWorkspace") -> bool:
         return (self.connection.address, self.name) == (other.connection.address, other.name)
 
-    def open(self) -> None:
-        with self.connection.stub() as stub:
-            stub.OpenWorkspace(pb.OpenWorkspaceRequest(), PROMPT_SECONDS, self.metadata)
+    def call(
+        self, service: type, method: str, request: Any, *, waits: bool = False, retry: bool = True
+    ) -> Any:
+        """A unary call. `waits` if it may queue behind a run; `retry` if it is safe to repeat."""
+        timeout = self.timeout if waits else PROMPT_SECONDS
+        return self._complete(service, method, lambda: request, timeout, retry)
+
+    def upload(
+        self,
+        method: str,
+        header: Any,
+        label: str,
+        arrays: Sequence[np.ndarray],
+        service: type = OutboardStub,
+        retry: bool = True,
+    ) -> Any:
+        """A call whose requests are `header` and the arrays' chunks."""
+
+        def requests() -> Iterator[Any]:
+            chunks = transfers.upload(label, arrays)
+            first = type(header)(data=next(chunks))
+            first.MergeFrom(header)
+            yield first
+            for chunk in chunks:
+                yield type(header)(data=chunk)
+
+        return self._complete(service, method, requests, self.timeout, retry)
+
+    def download(
+        self, service: type, method: str, request: Any, read: Callable[[Iterator[Any]], _Result]
+    ) -> _Result:
+        """A call that changes nothing and answers with a stream, which `read` takes."""
+
+        def attempt() -> _Result:
+            with self.connection.stub(service) as stub:
+                responses = getattr(stub, method)(request, self.timeout, self.metadata)
+                with cancelled_after(responses):
+                    result = read(responses)
+                    next(responses, None)  # the status
+                    return result
+
+        return self.connection.retrying(attempt)
+
+    def open(self, device: str = "") -> str:
+        """Gives the device that the workspace lives on."""
+        request = workspaces_pb2.OpenWorkspaceRequest(device=device)
+        return self.call(WorkspacesStub, "OpenWorkspace", request, waits=True).device
 
     def delete(self) -> None:
-        with self.connection.stub() as stub:
-            stub.DeleteWorkspace(pb.DeleteWorkspaceRequest(), PROMPT_SECONDS, self.metadata)
+        attempts = itertools.count()
+
+        def attempt() -> None:
+            is_again = next(attempts)  # then the first may have got through
+            with contextlib.suppress(*[WorkspaceNotFoundError] * bool(is_again)):
+                request = workspaces_pb2.DeleteWorkspaceRequest()
+                self.call(WorkspacesStub, "DeleteWorkspace", request, waits=True, retry=False)
+
+        self.connection.retrying(attempt)
 
     def feed(self, name: str, array: np.ndarray) -> None:
         header = pb.FeedRequest(name=limits.check_name(name, "blob"), spec=wire.encode_spec(array))
         self.upload("Feed", header, quoted(name), [array])
 
     def fetch(self, name: str) -> np.ndarray:
+        def read(responses: Iterator[pb.FetchResponse]) -> np.ndarray:
+            header = transfers.header_of(responses)
+            return transfers.download(quoted(name), [header.spec], header, responses)[0]
+
         request = pb.FetchRequest(name=limits.check_name(name, "blob"))
-        with self.connection.stub() as stub:
-            responses = stub.Fetch(request, self.timeout, self.metadata)
-            with cancelled_after(responses):
-                header = next(responses, None)
-                if header is None:
-                    raise ProtocolError("the server answered a fetch with nothing")
-                (array,) = transfers.download(quoted(name), [header.spec], header, responses)
-                next(responses, None)  # the status
-        return array
+        return self.download(OutboardStub, "Fetch", request, read)
 
     def blobs(self, names: Sequence[str] = ()) -> dict[str, wire.TensorSpec]:
         """Of those that exist among `names`, or of all."""
         request = pb.ListBlobsRequest(names=[limits.check_name(name, "blob") for name in names])
-        with self.connection.stub() as stub:
-            pages = list(stub.ListBlobs(request, PROMPT_SECONDS, self.metadata))
+        pages: list[pb.ListBlobsResponse] = self.download(OutboardStub, "ListBlobs", request, list)
         specs = {name: wire.decode_spec(spec) for p in pages for name, spec in p.blobs.items()}
         return dict(sorted(specs.items()))
 
     def delete_blob(self, name: str) -> None:
         request = pb.DeleteBlobRequest(name=limits.check_name(name, "blob"))
-        with self.connection.stub() as stub:
-            stub.DeleteBlob(request, self.timeout, self.metadata)
+        self.call(OutboardStub, "DeleteBlob", request, waits=True)
 
     def register(self, graph: EncodedGraph) -> str:
         return self._upload_graph("RegisterGraph", graph, []).handle
@@ -93,9 +152,16 @@ class RemoteWorkspace:
 
     def run(self, handle: str, feeds: Sequence[np.ndarray], **fields: Any) -> Answer:
         """One step. `fields` are RunRequest.Step's."""
-        with self.steps() as stream:
-            stream.send(handle, feeds, **{"timeout": self.timeout} | fields)
-            return stream.receive()
+
+        def attempt() -> Answer:
+            with self.steps() as stream:
+                stream.send(handle, feeds, call=call, **{"timeout": self.timeout} | fields)
+                return stream.receive()
+
+        with self.connection.lanes.borrowed() as lane:
+            number = lane.next_number()
+            call = pb.CallId(lane=lane.name, number=number, acknowledged=number)
+            return self.connection.retrying(attempt)
 
     def run_holding(
         self, handle: str, inputs: Sequence[np.ndarray | Held], outputs: int | None, **fields: Any
@@ -106,6 +172,9 @@ class RemoteWorkspace:
             return self.run(handle, feeds, **fields)
         held, holding = self.session.new_tensors(outputs)
         answer = self.run(handle, feeds, **fields, **holding)
+        if isinstance(answer, TensorNotFoundError):  # perhaps only the session, with its workspace
+            self.session.reopen()
+            answer = self.run(handle, feeds, **fields, **holding)
         if isinstance(answer, Error):
             return answer
         for tensor, spec in zip(held, answer, strict=True):
@@ -121,27 +190,32 @@ class RemoteWorkspace:
         arrays = [np.frombuffer(graph.serialized, np.uint8), *graph.constants]
         return self.upload(call, header, "a graph", arrays)
 
-    def upload(
+    def _complete(
         self,
-        call: str,
-        header: Any,
-        label: str,
-        arrays: Sequence[np.ndarray],
-        service: type = OutboardStub,
+        service: type,
+        method: str,
+        request: Callable[[], Any],
+        timeout: float | None,
+        retry: bool,
     ) -> Any:
-        """Make a call whose requests are `header` and the arrays' chunks."""
+        """Make a call that has one response. Its id lets the server apply it only once."""
 
-        def requests() -> Iterator[Any]:
-            chunks = transfers.upload(label, arrays)
-            header.data = next(chunks)
-            yield header
-            for chunk in chunks:
-                yield type(header)(data=chunk)
+        def attempt() -> Any:
+            with self.connection.stub(service) as stub:
+                metadata = (*self.metadata, (wire.CALL_KEY, call_id))
+                pending = getattr(stub, method).future(request(), timeout, metadata)
+                with cancelled_after(pending):
+                    response = pending.result()
+                self.note_mark(pending)
+                return response
 
-        with self.connection.stub(service) as stub:
-            pending = getattr(stub, call).future(requests(), self.timeout, self.metadata)
-            with cancelled_after(pending):
-                return pending.result()
+        with self.connection.lanes.borrowed() as lane:
+            call_id = f"{lane.name}.{lane.next_number()}"
+            return self.connection.retrying(attempt) if retry else attempt()
+
+    def note_mark(self, finished_call: Any) -> None:
+        trailers = dict(finished_call.trailing_metadata() or ())
+        self.connection.marks.note(self.name, trailers.get(wire.SEEN_KEY, ""))
 
 
 def split_held(

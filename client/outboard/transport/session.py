@@ -1,6 +1,7 @@
 """Keeps eager tensors on the server for exactly as long as this process refers to them."""
 
 import contextlib
+import functools
 import queue
 import secrets
 import threading
@@ -13,7 +14,8 @@ from typing import Any
 import grpc
 
 from outboard import wire
-from outboard.transport.connection import Connection, Metadata
+from outboard.errors import Error
+from outboard.transport.connection import Connection
 from outboard.v1.service_pb2 import HeldTensor, HoldRequest
 
 _RELEASES_PER_MESSAGE = 100_000
@@ -74,38 +76,42 @@ class Session:
     _call: Any
     _next_number: int
 
-    def __init__(self, connection: Connection, metadata: Metadata) -> None:
+    def __init__(self, connection: Connection, workspace: str) -> None:
         self._connection = connection
-        self._metadata = metadata
+        self._workspace = workspace
         self.start_afresh()
         connection.attach(self)
 
     def new_tensors(self, count: int) -> tuple[list[Held], dict[str, Any]]:
         """Handles for a step's outputs, and the step's fields that have the server hold them."""
+        if self._call is None or not self._call.is_active():
+            self.reopen()
         with self._lock:
-            if self._call is None or not self._call.is_active():
-                self._open()
             first, self._next_number = self._next_number, self._next_number + count
         held = [Held(self, self._releases, number) for number in range(first, first + count)]
         start = HeldTensor(session=self._releases.session_name, number=first)
         return held, {"hold_outputs": start, "released": self._releases.take()}
 
+    def reopen(self) -> None:
+        self._connection.retrying(self._open)
+
     def pause(self) -> None:
         """End the stream but not the session, since the channel is about to close."""
-        if self._call is not None:
-            self._call.cancel()
-            self._releases.signal("pause")
+        if (call := self._call) is not None:
             self._call, self._is_paused = None, True
+            call.cancel()
+            self._releases.signal("pause")
 
     def resume(self) -> None:
         if self._is_paused:
             self._open()
 
     def end(self) -> None:
-        if self._call is not None:
+        call, self._call = self._call, None
+        if call is not None:
             self._releases.signal("end")
             with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
-                self._call.exception(timeout=1)
+                call.exception(timeout=1)
 
     def start_afresh(self) -> None:
         """Also in a forked child, which may read its parent's tensors but never frees them."""
@@ -117,11 +123,25 @@ class Session:
         weakref.finalize(self, self._releases.signal, "end")
 
     def _open(self) -> None:
-        self._releases.signal("pause")  # to the thread of a stream that broke
-        self._releases.signals = queue.SimpleQueue()
-        self._releases.signal("release")
-        with self._connection.stub() as stub:
+        with self._connection.stub() as stub, self._lock:
+            self._releases.signal("pause")  # to the thread of the stream before
+            self._releases.signals = queue.SimpleQueue()
+            self._releases.signal("release")
             requests = self._releases.requests(self._releases.signals)
-            call = stub.Hold(requests, metadata=self._metadata)
+            call = stub.Hold(requests, metadata=self._connection.metadata(self._workspace))
             next(call)
-        self._call, self._is_paused = call, False
+            self._call, self._is_paused = call, False
+        call.add_done_callback(functools.partial(_on_end, weakref.ref(self)))
+
+
+def _on_end(reference: weakref.ref[Session], call: Any) -> None:
+    """The server keeps tensors only briefly, so an idle client must not wait for its next call."""
+
+    def reconnect() -> None:
+        if session := reference():
+            with contextlib.suppress(Error):
+                session.reopen()
+
+    session = reference()
+    if session and session._call is call and call.code() == grpc.StatusCode.UNAVAILABLE:
+        threading.Thread(target=reconnect, daemon=True).start()

@@ -11,6 +11,7 @@ import numpy as np
 
 from outboard import errors, wire
 from outboard.transport import transfers
+from outboard.transport.retries import ConnectionLost, Marks
 from outboard.v1.service_pb2 import Reason, RunRequest
 
 # A step's outputs (only their specs, if the server holds them), or why it failed.
@@ -20,8 +21,9 @@ Answer = list[Any] | errors.Error
 class StepStream:
     """Steps go in and their answers come out, in order. Sending never blocks."""
 
-    def __init__(self, run: Any, workspace: str, metadata: Any) -> None:
+    def __init__(self, run: Any, workspace: str, metadata: Any, marks: Marks) -> None:
         self.workspace = workspace
+        self._marks = marks
         self._unanswered: deque[bool] = deque()  # whether each step's outputs stay on the server
         self._outbox: queue.SimpleQueue[Iterable[RunRequest] | None] = queue.SimpleQueue()
         self._end_requests = weakref.finalize(self, self._outbox.put, None)
@@ -34,7 +36,8 @@ class StepStream:
 
     def send(self, handle: str, feeds: Sequence[np.ndarray], **fields: Any) -> None:
         """`fields` are RunRequest.Step's. The feeds must not change until the answer comes."""
-        step = RunRequest.Step(handle=handle, feeds=map(wire.encode_spec, feeds), **fields)
+        specs, seen = map(wire.encode_spec, feeds), self._marks.of(self.workspace)
+        step = RunRequest.Step(handle=handle, feeds=specs, seen=seen, **fields)
         self._unanswered.append(step.HasField("hold_outputs"))
         self._outbox.put(_requests(step, feeds))
 
@@ -45,7 +48,7 @@ class StepStream:
         """The answer to the oldest step that has had none. Raises if the stream itself broke."""
         header = next(self._call, None)
         if header is None:
-            raise errors.UnavailableError("the server ended the stream without an answer")
+            raise ConnectionLost("the server ended the stream without an answer")
         answer: Answer
         if header.HasField("failure"):
             is_known = header.failure.reason in Reason.values()
@@ -57,6 +60,9 @@ class StepStream:
         else:
             answer = transfers.download("outputs", header.outputs, header, self._call)
         self._unanswered.popleft()
+        self._marks.note(self.workspace, header.seen)
+        if isinstance(answer, errors.RolledBackError):
+            self._marks.forget(self.workspace)
         return answer
 
     def close(self) -> None:

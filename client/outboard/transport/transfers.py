@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from outboard import wire
 from outboard.errors import OutOfMemoryError, ProtocolError
 from outboard.transport.progress import progress_bar
 from outboard.v1.graph_pb2 import TensorSpec
+
+_Message = TypeVar("_Message")
 
 _CHUNKS_RESIDENT = 16
 
@@ -31,6 +33,12 @@ def _mapping_behind(array: Any) -> mmap.mmap | None:
             return None if array.mode == "c" else array.base  # "c" has changes only in memory
         array = array.base
     return None
+
+
+def header_of(responses: Iterator[_Message]) -> _Message:
+    for header in responses:
+        return header
+    raise ProtocolError("the server answered with nothing")
 
 
 def download(

@@ -32,6 +32,14 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_TENSOR_NOT_FOUND: _ClassVar[Reason]
     REASON_FUNCTION_NOT_FOUND: _ClassVar[Reason]
     REASON_CHECK_FAILED: _ClassVar[Reason]
+    REASON_PERMISSION_DENIED: _ClassVar[Reason]
+    REASON_QUOTA_EXCEEDED: _ClassVar[Reason]
+    REASON_ROLLED_BACK: _ClassVar[Reason]
+    REASON_RESULT_LOST: _ClassVar[Reason]
+    REASON_STORAGE: _ClassVar[Reason]
+    REASON_CHECKPOINT_NOT_FOUND: _ClassVar[Reason]
+    REASON_JOB_NOT_FOUND: _ClassVar[Reason]
+    REASON_MODEL_NOT_FOUND: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INTERNAL: Reason
 REASON_INVALID_ARGUMENT: Reason
@@ -55,6 +63,14 @@ REASON_DEVICE: Reason
 REASON_TENSOR_NOT_FOUND: Reason
 REASON_FUNCTION_NOT_FOUND: Reason
 REASON_CHECK_FAILED: Reason
+REASON_PERMISSION_DENIED: Reason
+REASON_QUOTA_EXCEEDED: Reason
+REASON_ROLLED_BACK: Reason
+REASON_RESULT_LOST: Reason
+REASON_STORAGE: Reason
+REASON_CHECKPOINT_NOT_FOUND: Reason
+REASON_JOB_NOT_FOUND: Reason
+REASON_MODEL_NOT_FOUND: Reason
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()
@@ -94,32 +110,6 @@ class ListOperatorsResponse(_message.Message):
     OPERATORS_FIELD_NUMBER: _ClassVar[int]
     operators: _containers.RepeatedCompositeFieldContainer[ListOperatorsResponse.Operator]
     def __init__(self, operators: _Optional[_Iterable[_Union[ListOperatorsResponse.Operator, _Mapping]]] = ...) -> None: ...
-
-class OpenWorkspaceRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class OpenWorkspaceResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class ListWorkspacesRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class ListWorkspacesResponse(_message.Message):
-    __slots__ = ("names",)
-    NAMES_FIELD_NUMBER: _ClassVar[int]
-    names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
-
-class DeleteWorkspaceRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class DeleteWorkspaceResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
 
 class FeedRequest(_message.Message):
     __slots__ = ("name", "spec", "data")
@@ -205,7 +195,7 @@ class DescribeGraphResponse(_message.Message):
 class RunRequest(_message.Message):
     __slots__ = ("step", "cancel", "data")
     class Step(_message.Message):
-        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released")
+        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released", "call", "seen")
         class HeldInputsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +213,8 @@ class RunRequest(_message.Message):
         HELD_INPUTS_FIELD_NUMBER: _ClassVar[int]
         HOLD_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
         RELEASED_FIELD_NUMBER: _ClassVar[int]
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        SEEN_FIELD_NUMBER: _ClassVar[int]
         handle: str
         feeds: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
         timeout: float
@@ -233,7 +225,9 @@ class RunRequest(_message.Message):
         held_inputs: _containers.MessageMap[int, HeldTensor]
         hold_outputs: HeldTensor
         released: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ..., dry_run: bool = ..., held_inputs: _Optional[_Mapping[int, HeldTensor]] = ..., hold_outputs: _Optional[_Union[HeldTensor, _Mapping]] = ..., released: _Optional[_Iterable[int]] = ...) -> None: ...
+        call: CallId
+        seen: str
+        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ..., dry_run: bool = ..., held_inputs: _Optional[_Mapping[int, HeldTensor]] = ..., hold_outputs: _Optional[_Union[HeldTensor, _Mapping]] = ..., released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[CallId, _Mapping]] = ..., seen: _Optional[str] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -243,7 +237,7 @@ class RunRequest(_message.Message):
     def __init__(self, step: _Optional[_Union[RunRequest.Step, _Mapping]] = ..., cancel: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "failure", "data")
+    __slots__ = ("outputs", "failure", "data", "seen")
     class Failure(_message.Message):
         __slots__ = ("reason", "message")
         REASON_FIELD_NUMBER: _ClassVar[int]
@@ -254,10 +248,12 @@ class RunResponse(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
     failure: RunResponse.Failure
     data: bytes
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., failure: _Optional[_Union[RunResponse.Failure, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    seen: str
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., failure: _Optional[_Union[RunResponse.Failure, _Mapping]] = ..., data: _Optional[bytes] = ..., seen: _Optional[str] = ...) -> None: ...
 
 class HeldTensor(_message.Message):
     __slots__ = ("session", "number")
@@ -280,3 +276,13 @@ class HoldRequest(_message.Message):
 class HoldResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class CallId(_message.Message):
+    __slots__ = ("lane", "number", "acknowledged")
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    lane: str
+    number: int
+    acknowledged: int
+    def __init__(self, lane: _Optional[str] = ..., number: _Optional[int] = ..., acknowledged: _Optional[int] = ...) -> None: ...

@@ -44,21 +44,6 @@ class OutboardStub(object):
                 request_serializer=outboard_dot_v1_dot_service__pb2.ListOperatorsRequest.SerializeToString,
                 response_deserializer=outboard_dot_v1_dot_service__pb2.ListOperatorsResponse.FromString,
                 _registered_method=True)
-        self.OpenWorkspace = channel.unary_unary(
-                '/outboard.v1.Outboard/OpenWorkspace',
-                request_serializer=outboard_dot_v1_dot_service__pb2.OpenWorkspaceRequest.SerializeToString,
-                response_deserializer=outboard_dot_v1_dot_service__pb2.OpenWorkspaceResponse.FromString,
-                _registered_method=True)
-        self.ListWorkspaces = channel.unary_unary(
-                '/outboard.v1.Outboard/ListWorkspaces',
-                request_serializer=outboard_dot_v1_dot_service__pb2.ListWorkspacesRequest.SerializeToString,
-                response_deserializer=outboard_dot_v1_dot_service__pb2.ListWorkspacesResponse.FromString,
-                _registered_method=True)
-        self.DeleteWorkspace = channel.unary_unary(
-                '/outboard.v1.Outboard/DeleteWorkspace',
-                request_serializer=outboard_dot_v1_dot_service__pb2.DeleteWorkspaceRequest.SerializeToString,
-                response_deserializer=outboard_dot_v1_dot_service__pb2.DeleteWorkspaceResponse.FromString,
-                _registered_method=True)
         self.Feed = channel.stream_unary(
                 '/outboard.v1.Outboard/Feed',
                 request_serializer=outboard_dot_v1_dot_service__pb2.FeedRequest.SerializeToString,
@@ -112,26 +97,6 @@ class OutboardServicer(object):
 
     def ListOperators(self, request, context):
         """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def OpenWorkspace(self, request, context):
-        """Creates the workspace unless it exists.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ListWorkspaces(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def DeleteWorkspace(self, request, context):
-        """Deletes the workspace with its blobs and graphs, and stops its runs.
-        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -205,21 +170,6 @@ def add_OutboardServicer_to_server(servicer, server):
                     servicer.ListOperators,
                     request_deserializer=outboard_dot_v1_dot_service__pb2.ListOperatorsRequest.FromString,
                     response_serializer=outboard_dot_v1_dot_service__pb2.ListOperatorsResponse.SerializeToString,
-            ),
-            'OpenWorkspace': grpc.unary_unary_rpc_method_handler(
-                    servicer.OpenWorkspace,
-                    request_deserializer=outboard_dot_v1_dot_service__pb2.OpenWorkspaceRequest.FromString,
-                    response_serializer=outboard_dot_v1_dot_service__pb2.OpenWorkspaceResponse.SerializeToString,
-            ),
-            'ListWorkspaces': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListWorkspaces,
-                    request_deserializer=outboard_dot_v1_dot_service__pb2.ListWorkspacesRequest.FromString,
-                    response_serializer=outboard_dot_v1_dot_service__pb2.ListWorkspacesResponse.SerializeToString,
-            ),
-            'DeleteWorkspace': grpc.unary_unary_rpc_method_handler(
-                    servicer.DeleteWorkspace,
-                    request_deserializer=outboard_dot_v1_dot_service__pb2.DeleteWorkspaceRequest.FromString,
-                    response_serializer=outboard_dot_v1_dot_service__pb2.DeleteWorkspaceResponse.SerializeToString,
             ),
             'Feed': grpc.stream_unary_rpc_method_handler(
                     servicer.Feed,
@@ -316,87 +266,6 @@ class Outboard(object):
             '/outboard.v1.Outboard/ListOperators',
             outboard_dot_v1_dot_service__pb2.ListOperatorsRequest.SerializeToString,
             outboard_dot_v1_dot_service__pb2.ListOperatorsResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def OpenWorkspace(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/outboard.v1.Outboard/OpenWorkspace',
-            outboard_dot_v1_dot_service__pb2.OpenWorkspaceRequest.SerializeToString,
-            outboard_dot_v1_dot_service__pb2.OpenWorkspaceResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def ListWorkspaces(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/outboard.v1.Outboard/ListWorkspaces',
-            outboard_dot_v1_dot_service__pb2.ListWorkspacesRequest.SerializeToString,
-            outboard_dot_v1_dot_service__pb2.ListWorkspacesResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def DeleteWorkspace(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/outboard.v1.Outboard/DeleteWorkspace',
-            outboard_dot_v1_dot_service__pb2.DeleteWorkspaceRequest.SerializeToString,
-            outboard_dot_v1_dot_service__pb2.DeleteWorkspaceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,16 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from outboard_kernels.backend import Buffer
 from outboard_kernels.cpu.kernels import VIEWS, kernel_for
-from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cpu.memory import keep_free_memory, require_host_memory, return_free_memory
 from outboard_kernels.program import Program, Spec
 
 
 class CpuBackend:
     name = "cpu"
     description = f"NumPy {np.__version__}"
+
+    def __init__(self) -> None:
+        keep_free_memory()
 
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
         return Buffer(Spec(array.dtype, array.shape), array)
@@ -24,6 +28,15 @@ class CpuBackend:
 
     def compile(self, program: Program) -> "CpuExecutable":
         return CpuExecutable(program)
+
+    def limit_memory(self, nbytes: int | None) -> int:
+        return nbytes or psutil.virtual_memory().total
+
+    def trim(self) -> None:
+        return_free_memory()
+
+    def is_usable(self) -> bool:
+        return True
 
 
 class _Step(NamedTuple):

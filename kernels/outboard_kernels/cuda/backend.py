@@ -9,7 +9,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from outboard_kernels import dtypes
-from outboard_kernels.backend import Buffer, GuardFailed
+from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda import planner
 from outboard_kernels.cuda.driver import Driver, Memory
@@ -44,6 +44,23 @@ class CudaBackend:
     def compile(self, program: Program) -> "CudaExecutable":
         return CudaExecutable(self, planner.plan(program))
 
+    def limit_memory(self, nbytes: int | None) -> int:
+        with self.exclusive():
+            return self.driver.limit_memory(nbytes)
+
+    def trim(self) -> None:
+        with self.exclusive():
+            self._arena = None
+            self.driver.trim()
+
+    def is_usable(self) -> bool:
+        try:
+            with self.exclusive():
+                self.driver.synchronize()
+        except DeviceFailed:
+            return False
+        return True
+
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Hold the stream and the arena. The methods below need it."""
@@ -54,7 +71,11 @@ class CudaBackend:
         """Memory for a new value. Keeping the old address keeps captured graphs valid."""
         if replaced is not None and replaced.spec == spec:
             return replaced
-        return Buffer(spec, self.driver.allocate(spec.nbytes))
+        try:
+            return Buffer(spec, self.driver.allocate(spec.nbytes))
+        except MemoryError:
+            self._arena = None  # which an earlier plan may have grown beyond present needs
+            return Buffer(spec, self.driver.allocate(spec.nbytes))
 
     def read(self, address: int, spec: Spec) -> np.ndarray:
         require_host_memory(spec.nbytes)
@@ -86,12 +107,14 @@ class CudaExecutable:
                 step.direct if isinstance(step, Convolve) and not engines[step.problem] else step
                 for step in plan.steps
             ]
-            sources = list({step.source: 0 for step in self._steps if isinstance(step, Launch)})
-            self._kernels = dict(zip(sources, driver.compile(sources), strict=True))
             self._constants = driver.allocate(len(plan.constants))
             driver.write(self._constants.ptr, np.frombuffer(plan.constants, np.uint8))
+        sources = list({step.source: 0 for step in self._steps if isinstance(step, Launch)})
+        with driver.current():  # it takes seconds, and needs no stream
+            self._kernels = dict(zip(sources, driver.compile(sources), strict=True))
         workspaces = (engine.workspace_bytes for engine in self._engines.values())
         self._arena_bytes = plan.scratch_bytes + max(workspaces, default=0)
+        self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in plan.stores)
 
     def run(
         self,
@@ -100,9 +123,9 @@ class CudaExecutable:
         checkpoint: Callable[[], None],
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         backend, plan = self._backend, self._plan
+        checkpoint()
         with backend.exclusive():
             # Whatever can fail comes before the launch, which commits.
-            checkpoint()
             require_host_memory(sum(fetch.spec.nbytes for fetch in plan.fetches))
             stores = list(map(backend.buffer, plan.stores, replaced))
             arena = backend.arena(self._arena_bytes)

@@ -13,6 +13,9 @@ from outboard_kernels.cuda.driver import NVRTC_OPTIONS, PRELUDE, Memory
 from outboard_kernels.cuda.libraries import Cublas, Cudnn
 from outboard_kernels.cuda.plan import THREADS
 
+# An allowance for the CUDA context, the libraries and loaded kernels, which the pool cannot see.
+_OUTSIDE_POOL_BYTES = 1 << 30
+
 
 class CupyDriver:
     def __init__(self, index: int = 0) -> None:
@@ -34,6 +37,15 @@ class CupyDriver:
                 yield
         except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
             raise DeviceFailed(str(error)) from error
+
+    def limit_memory(self, nbytes: int | None) -> int:
+        total = runtime.memGetInfo()[1]
+        usable = max(min(nbytes or total, total) - _OUTSIDE_POOL_BYTES, 64 << 20)
+        self._pool.set_limit(size=usable)
+        return usable - self._pool.used_bytes()
+
+    def trim(self) -> None:
+        self._pool.free_all_blocks()
 
     def allocate(self, nbytes: int) -> Memory:
         return self._pool.malloc(nbytes)  # CuPy's OutOfMemoryError is a MemoryError

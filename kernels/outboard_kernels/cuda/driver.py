@@ -29,13 +29,19 @@ class Engine(NamedTuple):
 
 
 class Driver(Protocol):
-    """One GPU and one stream, on which all work is ordered. Used by one thread at a time."""
+    """One GPU and one stream, on which all work is ordered. All but `compile` need a lock."""
 
     name: str
     description: str
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's device. Its errors become MemoryError or DeviceFailed."""
+
+    def limit_memory(self, nbytes: int | None) -> int:
+        """Cap this process's use of the GPU, and give the bytes that `allocate` may hand out."""
+
+    def trim(self) -> None:
+        """Give freed allocations back to the driver."""
 
     def allocate(self, nbytes: int) -> Memory: ...
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from outboard.errors import (
     quoted,
     suggestion,
 )
-from outboard_kernels.backend import Buffer
 from outboard_kernels.dtypes import FLOAT64, INT64, UINT64
 from outboard_kernels.program import Spec
 from outboard_server import primitives as p
@@ -30,6 +30,11 @@ from outboard_server.primitives import Key, Place, Stream, Value
 MAX_DIFFERENTIATED_OPERATORS = 1_000_000
 
 
+class HasSpec(Protocol):
+    @property
+    def spec(self) -> Spec: ...
+
+
 def missing_blob(name: str, known: Mapping[str, object]) -> BlobNotFoundError:
     return BlobNotFoundError(f"there is no blob {quoted(name)}{suggestion(name, list(known))}")
 
@@ -40,7 +45,7 @@ class Scope:
     def __init__(
         self,
         function: Function,
-        blobs: Mapping[str, Buffer],
+        blobs: Mapping[str, HasSpec],
         cutter: Cutter,
         checkpoint: Callable[[], None],
     ) -> None:
@@ -94,12 +99,15 @@ class Scope:
             self._apply(node)
         return [self[name] for name in graph.outputs]
 
+    def checkpoint(self) -> None:
+        self._checkpoint()
+
     def read(self, value: Value) -> np.ndarray:
         return self._cutter.read(value, self._named())
 
     def settle(self, *values: Value) -> None:
         """Run all that is pending. A loop does so each trip, so that its trips share one plan."""
-        self._checkpoint()
+        self.checkpoint()
         self._cutter.settle([*values, *self._named()])
 
     def next_draw(self) -> Value:
@@ -153,13 +161,13 @@ class Scope:
         return [*self._state.values(), *local, *self.checks.roots]
 
     def _load(self, blob: str) -> Value:
-        buffer = self._blobs.get(blob)
-        if buffer is None:
+        stored = self._blobs.get(blob)
+        if stored is None:
             raise missing_blob(blob, self._blobs)
-        assumed = self._function.assumed_blobs.get(blob, buffer.spec)
-        if assumed != buffer.spec:
-            raise StaleGraphError(f"the blob {quoted(blob)} is {buffer.spec}, not {assumed}")
-        value = _input(buffer.spec, Place(blob))
+        assumed = self._function.assumed_blobs.get(blob, stored.spec)
+        if assumed != stored.spec:
+            raise StaleGraphError(f"the blob {quoted(blob)} is {stored.spec}, not {assumed}")
+        value = _input(stored.spec, Place(blob))
         value.label = _label(wire.BLOB_PREFIX + blob)
         return value
 
@@ -180,7 +188,7 @@ class Scope:
             self[name] = p.copy(argument)
 
     def _apply(self, node: Node) -> None:
-        self._checkpoint()
+        self.checkpoint()
         self._applied += 1
         outer = self.origin, self.autocast, self._stream
         self.origin, self._stream = node.origin, node.stream

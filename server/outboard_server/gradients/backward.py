@@ -37,6 +37,7 @@ def gradients(
     for value in reversed(path):
         if value not in sums or not any(operand in path for operand in value.operands):
             continue
+        trace.checkpoint()
         trace.origin = value.origin  # so that errors and profiles point at the forward line
         rule = RULES[value.primitive]
         partials = rule(sums[value], value, *value.operands, **value.params)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,17 @@ from outboard_server.primitives import Stream
 _BYTES_PER_NODE = 600  # of Python objects
 
 
-def decode_function(serialized: bytes, constants: Sequence[np.ndarray]) -> Function:
+def decode_function(
+    serialized: bytes,
+    constants: Sequence[np.ndarray],
+    checkpoint: Callable[[], None] = lambda: None,
+) -> Function:
     try:
         message = graph_pb2.Graph.FromString(serialized)
     except DecodeError:
         depth = limits.MAX_GRAPH_NESTING
         raise GraphError(f"the bytes are not a Graph that nests at most {depth} deep") from None
-    decoder = _Decoder(constants)
+    decoder = _Decoder(constants, checkpoint)
     graph = decoder.graph(message, depth=0)
 
     digest = hashlib.sha256(f"{len(serialized)} {[(c.dtype, c.shape) for c in constants]}".encode())
@@ -51,11 +55,12 @@ def decode_function(serialized: bytes, constants: Sequence[np.ndarray]) -> Funct
 
 
 class _Decoder:
-    def __init__(self, constants: Sequence[np.ndarray]) -> None:
+    def __init__(self, constants: Sequence[np.ndarray], checkpoint: Callable[[], None]) -> None:
         self.nodes = 0
         self.differentiates = False
         self.blobs_read: dict[str, None] = {}
         self._constants = constants
+        self._checkpoint = checkpoint
         self._seeds: Counter[int] = Counter()
         self._assigned: set[str] = set()  # on some path
         self._surely_assigned: set[str] = set()
@@ -79,6 +84,7 @@ class _Decoder:
         return Graph(inputs, nodes, tuple(message.outputs))
 
     def _node(self, message: graph_pb2.Node, depth: int) -> Node:
+        self._checkpoint()
         origin = describe_origin(message.operator, message.source)
         try:
             operator = find_operator(message.domain, message.operator)

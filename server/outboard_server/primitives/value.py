@@ -28,6 +28,9 @@ class Trace(Protocol):
     origin: str  # of the operator that is being lowered
     autocast: np.dtype | None  # what its float32 products round their operands to
 
+    def checkpoint(self) -> None:
+        """Where long work may be stopped, or give others a turn."""
+
     def read(self, value: Value) -> np.ndarray: ...
 
     def next_draw(self) -> Value: ...

@@ -1,108 +1,116 @@
-"""A device: a back end, and the plans that have been made for it."""
+"""A device: a back end, its memory and its turns, and the plans that have been made for it."""
 
-import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
-
-from cachetools import LRUCache
 
 from outboard.errors import DeviceError, quoted
 from outboard_kernels.backend import Backend, Executable
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Program
 from outboard_server.compiler.stretches import Stretch
+from outboard_server.runtime.accounts import Account
+from outboard_server.runtime.budget import Charge
+from outboard_server.runtime.caches import ChargedCache
+from outboard_server.runtime.residency import DeviceMemory
+from outboard_server.runtime.turns import Turn, Turns
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 _CACHE_BYTES = 512 << 20
-_MAX_CACHE_ENTRIES = 1024
 _BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its executable
 
 
 class Compiled(NamedTuple):
     stretch: Stretch
     executable: Executable
+    charge: Charge
 
 
 class Device:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, memory: int | None = None) -> None:
+        """`memory` caps the bytes that the server takes there."""
         self.backend = backend
-        self._lock = threading.Lock()
-        self._by_program: LRUCache[Program, Compiled] = LRUCache(_CACHE_BYTES, _weight)
-        self._by_route: LRUCache[Hashable, Compiled] = LRUCache(_CACHE_BYTES, _weight)
+        self.name = backend.name
+        self.memory = DeviceMemory(backend, backend.limit_memory(memory))
+        self.turns = Turns()
+        self.on_fatal_error: Callable[[Exception], None] = lambda error: None
+        self._by_program: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
+        self._by_route: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
 
-    def compile(self, stretch: Stretch) -> Compiled:
+    def compile(self, stretch: Stretch, account: Account, turn: Turn) -> Compiled:
         """Equal programs share an executable, whichever graph or loop trip they come from."""
-        with self._lock:
-            earlier = self._by_program.get(stretch.program)
-        if earlier:
-            return Compiled(stretch._replace(program=earlier.stretch.program), earlier.executable)
-        compiled = Compiled(stretch, self.backend.compile(stretch.program))
-        with self._lock:
-            self._by_program[stretch.program] = compiled
+        if earlier := self._by_program.get(stretch.program):
+            return earlier._replace(stretch=stretch._replace(program=earlier.stretch.program))
+        charge = account.memory.charge(_nbytes(stretch.program), "the plan")
+        with turn.set_aside():
+            compiled = Compiled(stretch, self.backend.compile(stretch.program), charge)
+        self._by_program.put(stretch.program, compiled, account, charge)
         return compiled
 
     def recall(self, route: Hashable) -> Compiled | None:
         """The stretch that an earlier run came to by the same route."""
-        with self._lock:
-            return self._by_route.get(route)
+        return self._by_route.get(route)
 
-    def remember(self, route: Hashable, compiled: Compiled) -> None:
-        with self._lock:
-            self._by_route[route] = compiled
+    def remember(self, route: Hashable, compiled: Compiled, account: Account) -> None:
+        self._by_route.put(route, compiled, account, compiled.charge)
+
+    def free_all(self) -> None:
+        """When the driver has less than our budget says, as when another program took some."""
+        self._by_program.forget()
+        self._by_route.forget()
+        self.memory.evict_idle()
+        self.backend.trim()
 
 
 class Devices:
-    """A server's default device and, if that is a GPU, the CPU beside it."""
+    """A server's GPUs and its CPU. Workspaces live on the GPUs, if there are any."""
 
-    def __init__(self, default: Device) -> None:
-        self.default = default
-        self._by_name = {"cpu": Device(CpuBackend()), default.backend.name: default}
+    def __init__(self, homes: Sequence[Device]) -> None:
+        self.homes = list(homes)
+        self._by_name = {"cpu": Device(CpuBackend())} | {device.name: device for device in homes}
 
-    def names(self) -> list[str]:
-        return list(self._by_name)
+    @property
+    def default(self) -> Device:
+        return self.homes[0]
+
+    def all(self) -> list[Device]:
+        return list(self._by_name.values())
 
     def named(self, name: str) -> Device:
-        """The empty name is the default's."""
-        if name and name not in self._by_name:
+        if name not in self._by_name:
             raise DeviceError(f"the server has no {quoted(name)}, only {', '.join(self._by_name)}")
-        return self._by_name.get(name, self.default)
+        return self._by_name[name]
 
 
-def _weight(compiled: Compiled) -> int:
-    instructions = compiled.stretch.program.instructions
-    constants = sum(i.spec.nbytes for i in instructions if i.primitive == "constant")
-    return cache_weight(constants + _BYTES_PER_INSTRUCTION * len(instructions), _CACHE_BYTES)
+def _nbytes(program: Program) -> int:
+    constants = sum(i.spec.nbytes for i in program.instructions if i.primitive == "constant")
+    return constants + _BYTES_PER_INSTRUCTION * len(program.instructions)
 
 
-def cache_weight(nbytes: int, capacity: int) -> int:
-    """Bounds a cache's entries in number as well as in bytes, yet lets any single one in."""
-    return min(capacity, max(nbytes, capacity // _MAX_CACHE_ENTRIES))
-
-
-def open_device(choice: DeviceChoice) -> tuple[Device, str]:
-    """The device, and a sentence on which it is and why."""
-    backend: Backend = CpuBackend()
+def open_devices(choice: DeviceChoice, memory: int | None = None) -> tuple[Devices, str]:
+    """The devices, and a sentence on which they are and why."""
+    backends: list[Backend] = [CpuBackend()]
     why = ""
     if choice != "cpu":
         try:
-            backend = _open_gpu()
+            backends = _open_gpus()
         except DeviceError as error:
             if choice == "cuda":
                 raise
             why = f", because {error}"
-    return Device(backend), f"using {backend.name} ({backend.description}){why}"
+    listed = ", ".join(f"{backend.name} ({backend.description})" for backend in backends)
+    return Devices([Device(backend, memory) for backend in backends]), f"using {listed}{why}"
 
 
-def _open_gpu() -> Backend:
+def _open_gpus() -> list[Backend]:
     try:
         import cupy
 
-        cupy.cuda.runtime.getDeviceCount()  # fails with the reason, before larger imports
+        count = cupy.cuda.runtime.getDeviceCount()  # fails with the reason, before larger imports
         from outboard_kernels.cuda.backend import CudaBackend
         from outboard_kernels.cuda.cupy_driver import CupyDriver
 
-        return CudaBackend(CupyDriver())
+        return [CudaBackend(CupyDriver(index)) for index in range(count)]
     except ModuleNotFoundError as error:
         raise DeviceError(
             f"no GPU can be used: {error.name} is not installed (it comes with Outboard's "

@@ -3,48 +3,49 @@
 from collections.abc import Iterable, Sequence
 
 from outboard.errors import TensorNotFoundError
-from outboard_kernels.backend import Buffer
+from outboard_server.runtime.residency import Stored
 
 
 class Session:
     def __init__(self) -> None:
         self.attachments = 0  # how often a client has taken it up
-        self._buffers: dict[int, Buffer] = {}
+        self._tensors: dict[int, Stored] = {}
 
-    def get(self, number: int) -> Buffer:
-        if number not in self._buffers:
+    def get(self, number: int) -> Stored:
+        if number not in self._tensors:
             raise _lost()
-        return self._buffers[number]
+        return self._tensors[number]
 
-    def hold(self, first_number: int, buffers: Sequence[Buffer]) -> None:
-        self._buffers.update(enumerate(buffers, first_number))
+    def hold(self, first_number: int, tensors: Sequence[Stored]) -> None:
+        self._tensors.update(enumerate(tensors, first_number))
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            self._buffers.pop(number, None)
+            self._tensors.pop(number, None)
 
     def clear(self) -> None:
-        self._buffers.clear()
+        self._tensors.clear()
 
 
 class Sessions:
     def __init__(self) -> None:
-        self._by_name: dict[str, Session] = {}
+        self._by_name: dict[tuple[str, str], Session] = {}
 
-    def attach(self, name: str) -> Session:
-        session = self._by_name.setdefault(name, Session())
+    def attach(self, user: str, name: str) -> Session:
+        session = self._by_name.setdefault((user, name), Session())
         session.attachments += 1
         return session
 
-    def end(self, name: str, attachments: int) -> None:
+    def end(self, user: str, name: str, attachments: int) -> None:
         """Free a session, unless it has been attached again since it counted `attachments`."""
-        if name in self._by_name and self._by_name[name].attachments == attachments:
-            self._by_name.pop(name).clear()
+        session = self._by_name.get((user, name))
+        if session and session.attachments == attachments:
+            self._by_name.pop((user, name)).clear()
 
-    def find(self, name: str) -> Session:
-        if name not in self._by_name:
+    def find(self, user: str, name: str) -> Session:
+        if (user, name) not in self._by_name:
             raise _lost()
-        return self._by_name[name]
+        return self._by_name[user, name]
 
     def clear(self) -> None:
         while self._by_name:
@@ -53,5 +54,6 @@ class Sessions:
 
 def _lost() -> TensorNotFoundError:
     return TensorNotFoundError(
-        "this eager tensor is gone: its client was out of touch, or its workspace was deleted"
+        "this eager tensor is gone: its client was out of touch, the server restarted, or its "
+        "workspace was deleted"
     )

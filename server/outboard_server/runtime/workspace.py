@@ -1,111 +1,237 @@
-"""Workspaces: named blobs on a device, and the graphs registered to run on them."""
+"""A workspace: named blobs, and the graphs that are registered to run on them."""
 
-import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from cachetools import LRUCache
 
-from outboard.errors import GraphNotFoundError, WorkspaceNotFoundError, quoted, suggestion
-from outboard_kernels.backend import Buffer
+from outboard.errors import (
+    GraphNotFoundError,
+    ResultLostError,
+    WorkspaceNotFoundError,
+    quoted,
+)
 from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import missing_blob
 from outboard_server.graph.model import Function
-from outboard_server.models.model import Model
+from outboard_server.primitives import Stream
 from outboard_server.runtime import run
-from outboard_server.runtime.device import Device, Devices, cache_weight
+from outboard_server.runtime.accounts import Account, current_caller
+from outboard_server.runtime.caches import ChargedCache
+from outboard_server.runtime.contents import Contents, Image
+from outboard_server.runtime.device import Device, Devices
 from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.receipts import CallId, Receipt, Receipts
+from outboard_server.runtime.residency import Stored
 from outboard_server.runtime.sessions import Sessions
-from outboard_server.runtime.state import State
+from outboard_server.runtime.streams import Streams
+from outboard_server.runtime.transaction import Options, Transaction, stored_bytes
+from outboard_server.runtime.turns import Turn
 
 _FUNCTION_BYTES = 256 << 20
-
-
-class SavedFunction(NamedTuple):
-    """As its client sent it."""
-
-    interface: bytes
-    arrays: list[np.ndarray]  # the serialized graph, then its constants
+_BYTES_PER_WORKSPACE = 8192
 
 
 class Workspace:
-    """The caller keeps `feed`, `fetch`, `delete` and `run` to one at a time."""
+    """Whatever reads or changes what it holds does so in its order: see `Workers.in_order`."""
 
-    def __init__(self, name: str, devices: Devices) -> None:
+    def __init__(
+        self, owner: Account, name: str, devices: Devices, home: Device, image: Image
+    ) -> None:
+        """Takes the image over. It is charged to its owner, past their quotas if need be."""
+        self.owner = owner
         self.name = name
-        self.is_deleted = False
+        self.path = f"{owner.user}/{name}"
+        self.home = home
+        self.named_device = image.device
+        self.history = image.history
+        self.grants = image.grants  # after changing these, `jobs`, `models` or
+        self.jobs = image.jobs  # `saved_functions`, call `note_change`
+        self.receipts = Receipts(image.lanes)
         self.sessions = Sessions()
-        self.saved_functions: dict[str, SavedFunction] = {}
-        self.models: dict[str, Model] = {}
+        self.is_deleted = False
         self._devices = devices
-        self._state = State(devices.default.backend)
-        self._blobs = self._state.blobs
-        self._functions_lock = threading.Lock()
-        self._functions: LRUCache[str, Function] = LRUCache(
-            _FUNCTION_BYTES, lambda function: cache_weight(function.nbytes, _FUNCTION_BYTES)
-        )
+        self._functions: ChargedCache[Function] = ChargedCache(_FUNCTION_BYTES)
+        self._readers_streams: dict[str, Streams] = {}
+        self._charges = owner.memory.charge(0), owner.disk.charge(0)
+        self._take(image.contents)
+
+    @property
+    def nbytes(self) -> int:
+        """What it counts for in its owner's quotas."""
+        return self._charges[0].nbytes
 
     def specs(self, names: Sequence[str] = ()) -> dict[str, Spec]:
-        """Of those blobs that exist among `names`, or of all."""
+        """Of those blobs that exist among `names`, or of all. Needs no order."""
         found = ((name, self._blobs.get(name)) for name in names or list(self._blobs))
-        return {name: buffer.spec for name, buffer in found if buffer}
+        return {name: blob.spec for name, blob in found if blob}
 
     def feed(self, name: str, array: np.ndarray) -> None:
+        """A new blob waits in host memory for the first run that needs it."""
         self._require_existence()
-        self._blobs[name] = self._state.home.upload(array, self._blobs.get(name))
+        buffer = self.home.memory.writable(self._blobs.get(name))
+        if buffer and buffer.spec == Spec(array.dtype, array.shape):  # keep its address
+            self._commit({name: self.home.memory.adopt(self.home.backend.upload(array, buffer))})
+        else:
+            self.feed_together({name: array})
 
     def feed_together(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """All of the blobs, or none if one does not fit."""
+        """All of the blobs, or none if they do not fit."""
         self._require_existence()
-        self._blobs.update({name: self._state.home.upload(a) for name, a in arrays.items()})
+        blobs = {name: Stored(array) for name, array in arrays.items()}
+        self.require_room(self._growth(blobs), "the data")
+        self._commit(blobs)
 
     def fetch(self, name: str) -> np.ndarray:
         """A version that later changes leave alone."""
-        return self._state.home.download(self._blob(name))
+        return self._blob(name).read()
 
     def delete(self, name: str) -> None:
-        self._blob(name)
+        self._resize(-stored_bytes(name, self._blob(name).spec))
         del self._blobs[name]
+        self.history.advance()
+
+    def once(self, call: CallId | None, change: Callable[[], None]) -> None:
+        """Make a change, unless this call has made it before."""
+        if not self.receipts.find(call):
+            change()
+            self.receipts.record(call, Receipt(1, []))
+
+    def require_room(self, nbytes: int, what: str) -> None:
+        """For growth whose memory the caller has been charged for already."""
+        self.owner.disk.require(nbytes, what)
+        if current_caller.get().account is not self.owner:
+            self.owner.memory.require(nbytes, what)
+
+    def note_change(self, recount: bool = True) -> None:
+        """Without `recount` if nothing has grown or shrunk, which is quicker."""
+        if recount:
+            self._recount()
+        self.history.advance()
 
     def register(self, function: Function) -> None:
-        self._devices.named(function.device)
-        with self._functions_lock:
-            self._functions[function.handle] = function
+        """Needs no order."""
+        self._device_for(function)
+        account = current_caller.get().account
+        charge = account.memory.charge(function.nbytes, "the graph")
+        self._functions.put(function.handle, function, account, charge)
 
-    def describe(
-        self, function: Function, feeds: Sequence[Spec], interrupt: Interrupt
-    ) -> list[Spec]:
-        return run.describe(self._state, function, feeds, interrupt.check)
+    def describe(self, function: Function, feeds: Sequence[Spec], turn: Turn) -> list[Spec]:
+        """Needs no order."""
+        return run.describe(self._blobs, function, feeds, turn)
 
-    def run(
-        self,
-        handle: str,
-        inputs: Sequence[np.ndarray | Buffer],
-        interrupt: Interrupt,
-        options: run.Options = run.Options(),  # noqa: B008  # it is immutable
-        repeats: int = 0,
-    ) -> list[Any]:
-        def checkpoint() -> None:
+    def function(self, handle: str) -> Function:
+        if (function := self._functions.get(handle)) is None:
+            raise GraphNotFoundError(f"no graph is registered as {quoted(handle)}")
+        return function
+
+    def turn(self, interrupt: Interrupt, device: Device | None = None) -> Turn:
+        """The caller's turn on a device, by default this workspace's."""
+
+        def check() -> None:
             self._require_existence()
             interrupt.check()
 
-        with self._functions_lock:
-            function = self._functions.get(handle)
-        if function is None:
-            raise GraphNotFoundError(f"no graph is registered as {quoted(handle)}")
-        device = self._devices.named(function.device)
-        for _ in range(1 + repeats):
-            checkpoint()
-            outputs = run.Run(device, self._state, function, inputs, options, checkpoint).execute()
+        return Turn((device or self.home).turns, current_caller.get().account.user, check)
+
+    def step(
+        self, handle: str, inputs: Sequence[run.Tensor], interrupt: Interrupt, options: Options
+    ) -> list[run.Tensor]:
+        """Run a registered graph, as far as an earlier copy of this call has not."""
+        receipt = self.receipts.find(options.call) or Receipt(0, None)
+        if receipt.runs > options.repeats:
+            if receipt.outputs is None:
+                raise ResultLostError(
+                    "the call took effect, but so long ago that its result is gone"
+                )
+            return [output if options.hold else output.read() for output in receipt.outputs]
+        function = self.function(handle)
+        for runs in range(receipt.runs + 1, options.repeats + 2):
+            revision = self.history.revision
+            outputs = self.run(function, inputs, interrupt, options)
+            if options.call and self.history.revision != revision:
+                self.receipts.record(options.call, Receipt(runs, list(map(_kept, outputs))))
         return outputs
 
+    def run(
+        self,
+        function: Function,
+        inputs: Sequence[run.Tensor],
+        interrupt: Interrupt,
+        options: Options,
+    ) -> list[run.Tensor]:
+        """One run, all or nothing, at the current caller's expense."""
+        account, device = current_caller.get().account, self._device_for(function)
+        streams = self._streams
+        if options.read_only:
+            streams = self._readers_streams.setdefault(account.user, Streams())
+        state = Transaction(self._blobs, streams, self.require_room, function, options)
+        with self.turn(interrupt, device) as turn:
+            running = run.Run(device, turn, account, state, function, inputs, options.hold)
+            outputs, changes = running.execute()
+        if changes and not options.dry:
+            for key, new in changes.items():
+                if isinstance(key, Stream):
+                    streams.set(key, options.owner, new)
+            if not options.read_only:
+                self._commit({key: new for key, new in changes.items() if isinstance(key, str)})
+        return outputs
+
+    def capture(self) -> Image:
+        """The workspace as it is now. It copies no tensor, and later changes leave it alone."""
+        contents = Contents(self._blobs, self._streams.states, self.saved_functions, self.models)
+        return Image(
+            *(contents.copy(), self.history.copy(), dict(self.grants), dict(self.jobs)),
+            *(self.receipts.copy(), self.named_device),
+        )
+
+    def replace_contents(self, contents: Contents) -> None:
+        """As restoring a checkpoint does. It takes them over."""
+        self._require_existence()
+        self._take(contents)
+        self.history.advance()
+
     def close(self) -> None:
-        """Stop its runs, and free what open streams would otherwise keep."""
+        """Stop its runs, and free what open streams would otherwise keep. Needs no order."""
         self.is_deleted = True
         self.sessions.clear()
+        self._functions.forget()
+        for charge in self._charges:
+            charge.resize(0)
 
-    def _blob(self, name: str) -> Buffer:
+    def _take(self, contents: Contents) -> None:
+        self._blobs, self._streams = contents.blobs, Streams(contents.streams)
+        self.saved_functions, self.models = contents.saved_functions, contents.models
+        self._recount()
+
+    def _commit(self, blobs: Mapping[str, Stored]) -> None:
+        self._resize(self._growth(blobs))
+        self._blobs.update(blobs)
+        self.history.advance()
+
+    def _growth(self, blobs: Mapping[str, Stored]) -> int:
+        pairs = ((name, self._blobs.get(name), new) for name, new in blobs.items())
+        return sum(
+            stored_bytes(name, new.spec) - (stored_bytes(name, old.spec) if old else 0)
+            for name, old, new in pairs
+            if not old or old.spec != new.spec
+        )
+
+    def _recount(self) -> None:
+        parts = [stored_bytes(name, blob.spec) for name, blob in self._blobs.items()]
+        parts += [a.nbytes for saved in self.saved_functions.values() for a in saved.arrays]
+        parts += [len(m.skeleton) + len(m.graph.serialized) for m in self.models.values()]
+        parts += [a.nbytes for model in self.models.values() for a in model.graph.constants]
+        parts += [t.spec.nbytes for job in self.jobs.values() for t in job.tensors]
+        self._resize(_BYTES_PER_WORKSPACE + sum(parts) - self.nbytes)
+
+    def _resize(self, growth: int) -> None:
+        for charge in self._charges if not self.is_deleted else ():
+            charge.resize(charge.nbytes + growth)
+
+    def _device_for(self, function: Function) -> Device:
+        return self._devices.named(function.device) if function.device else self.home
+
+    def _blob(self, name: str) -> Stored:
         self._require_existence()
         if name not in self._blobs:
             raise missing_blob(name, self._blobs)
@@ -116,26 +242,9 @@ class Workspace:
             raise WorkspaceNotFoundError(f"the workspace {quoted(self.name)} has been deleted")
 
 
-class Workspaces:
-    """A server's workspaces, and the one place that decides which device each lives on."""
-
-    def __init__(self, device: Device) -> None:
-        self.devices = Devices(device)
-        self._by_name: dict[str, Workspace] = {}
-
-    def names(self) -> list[str]:
-        return sorted(self._by_name)
-
-    def open(self, name: str) -> None:
-        if name not in self._by_name:
-            self._by_name[name] = Workspace(name, self.devices)
-
-    def find(self, name: str) -> Workspace:
-        if name not in self._by_name:
-            hint = suggestion(name, self._by_name)
-            raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
-        return self._by_name[name]
-
-    def delete(self, name: str) -> None:
-        self.find(name).close()
-        del self._by_name[name]
+def _kept(output: run.Tensor) -> Stored:
+    if isinstance(output, Stored):
+        return output
+    kept = Stored(output)
+    kept.paid_by = current_caller.get().account.memory.charge(output.nbytes)
+    return kept

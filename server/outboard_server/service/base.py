@@ -1,18 +1,20 @@
 """What the calls of every service share: admission, error reports and finding the workspace."""
 
+import contextlib
 import functools
-import hmac
-import urllib.parse
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, ClassVar, TypeAlias
 
 import grpc
 
-from outboard import limits, wire
-from outboard.errors import AuthenticationError, InvalidArgumentError, ProtocolError, quoted
-from outboard_server.runtime.workspace import Workspace, Workspaces
+from outboard import wire
+from outboard_server.runtime.accounts import Caller, current_caller
+from outboard_server.runtime.box import Box
+from outboard_server.runtime.contents import Access
+from outboard_server.runtime.receipts import CallId
+from outboard_server.runtime.workspace import Workspace
+from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.failures import reported_to
-from outboard_server.service.workers import Workers
 
 Context: TypeAlias = grpc.aio.ServicerContext
 Handler = Callable[[Any, Any, Context], Awaitable[Any]]
@@ -22,24 +24,41 @@ class Service:
     full_name: ClassVar[str]
     add_to_server: ClassVar[Callable[[Any, grpc.aio.Server], None]]  # from the generated stubs
 
-    def __init__(self, workspaces: Workspaces, workers: Workers, token: str | None) -> None:
-        self.workspaces = workspaces
-        self.workers = workers
-        self._token = token
+    def __init__(self, box: Box, gate: Gate) -> None:
+        self.box = box
+        self.gate = gate
+        self.workers = box.workers
 
-    def admit(self, metadata: dict[str, str]) -> None:
-        protocol = metadata.get(wire.PROTOCOL_KEY, str(wire.PROTOCOL))
-        if protocol != str(wire.PROTOCOL):
-            raise ProtocolError(
-                f"the client speaks protocol {quoted(protocol)} and the server {wire.PROTOCOL}; "
-                "install the same release of Outboard on both"
-            )
-        offered = metadata.get("authorization", "").encode()
-        if self._token and not hmac.compare_digest(offered, f"Bearer {self._token}".encode()):
-            raise AuthenticationError("this server is private, and the token is missing or wrong")
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Entered before the first call is served, and left after the last has ended."""
+        yield
 
-    def workspace(self, context: Context) -> Workspace:
-        return self.workspaces.find(workspace_name(context))
+    def ticket(self, context: Context) -> Ticket:
+        """Admit the caller. A stream does so again for each step, as a token may be revoked."""
+        return self.gate.admit(dict(context.invocation_metadata()))
+
+    def workspace(self, context: Context, needs: Access = "write") -> Workspace:
+        """The call's workspace, if the caller may use it so, and has seen nothing that it lost."""
+        workspace = self.ticket(context).workspace(needs)
+        workspace.history.require_includes(_metadata(context, wire.SEEN_KEY))
+        return workspace
+
+    async def change(
+        self, context: Context, workspace: Workspace, work: Callable[[], None]
+    ) -> None:
+        """Change a workspace in its order, once however often the call is sent, and acknowledge."""
+        self.workspace(context)  # an upload may have outlasted the right to make it
+        lane, _, number = _metadata(context, wire.CALL_KEY)[:200].rpartition(".")
+        call = None
+        if lane and number.isascii() and number.isdigit():
+            call = CallId(f"{current_caller.get().account.user}/{lane}", int(number), int(number))
+        await self.workers.in_order(workspace, lambda: workspace.once(call, work))
+        self.acknowledge(context, workspace)
+
+    def acknowledge(self, context: Context, workspace: Workspace) -> None:
+        """Tell the client which state its change has brought the workspace to."""
+        context.set_trailing_metadata(((wire.SEEN_KEY, workspace.history.mark),))
 
 
 def rpc(handler: Handler) -> Handler:
@@ -48,14 +67,14 @@ def rpc(handler: Handler) -> Handler:
     @functools.wraps(handler)
     async def guarded(self: Service, request: Any, context: Context) -> Any:
         async with reported_to(context):
-            self.admit(dict(context.invocation_metadata()))
-            return await handler(self, request, context)
+            ticket = self.ticket(context)
+            current_caller.set(caller := Caller(ticket.account))
+            with caller.held:
+                await ticket.load_workspace()
+                return await handler(self, request, context)
 
     return guarded
 
 
-def workspace_name(context: Context) -> str:
-    encoded = dict(context.invocation_metadata()).get(wire.WORKSPACE_KEY)
-    if encoded is None:
-        raise InvalidArgumentError(f"the call's metadata must name its {wire.WORKSPACE_KEY}")
-    return limits.check_workspace_name(urllib.parse.unquote(encoded))
+def _metadata(context: Context, key: str) -> str:
+    return dict(context.invocation_metadata()).get(key, "")

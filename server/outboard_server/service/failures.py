@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import grpc
 
 from outboard import limits, wire
-from outboard.errors import DeviceError, Error, InternalError, OutOfMemoryError
+from outboard.errors import DeviceError, Error, InternalError, OutOfMemoryError, RolledBackError
 from outboard_kernels.backend import DeviceFailed
 
 logger = logging.getLogger("outboard")
@@ -39,6 +39,9 @@ async def reported_to(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
         if context.done():  # the client has gone, which is why reading or writing failed
             return
         error = as_error(exception)
-        await context.abort(
-            error.status, bounded_message(error), ((wire.REASON_KEY, error.reason),)
-        )
+        trailers = [(wire.REASON_KEY, error.reason)]
+        if isinstance(error, RolledBackError):  # so that the client knows which mark to drop
+            trailers += [
+                (k, v) for k, v in context.invocation_metadata() if k == wire.WORKSPACE_KEY
+            ]
+        await context.abort(error.status, bounded_message(error), tuple(trailers))

@@ -6,6 +6,7 @@ import gc
 import importlib
 import pkgutil
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
 
 import grpc
@@ -13,12 +14,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from outboard import wire
-from outboard.errors import InvalidArgumentError, UnavailableError
-from outboard_server.runtime.device import Device
-from outboard_server.runtime.workspace import Workspaces
+from outboard.errors import DeviceError, InvalidArgumentError, UnavailableError
+from outboard_server.runtime.box import Box
 from outboard_server.service import calls
+from outboard_server.service.admission import Gate
 from outboard_server.service.base import Service
-from outboard_server.service.workers import Workers
+from outboard_server.service.upkeep import keep_up
 
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
@@ -28,7 +29,7 @@ _GRACE_SECONDS = 1.0
 
 
 @contextlib.asynccontextmanager
-async def listening(address: str, device: Device, token: str | None) -> AsyncIterator[str]:
+async def listening(address: str, box: Box, gate: Gate) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the address with its actual port."""
     host, port = wire.split_address(address)
     if not wire.is_loopback(host):
@@ -38,45 +39,64 @@ async def listening(address: str, device: Device, token: str | None) -> AsyncIte
         )
     server = grpc.aio.server(options=_OPTIONS)
     status = health.aio.HealthServicer()
-    _add_services(server, status, device, token)
-    for service in Service.__subclasses__():
+    services = _add_services(server, status, box, gate)
+    for service in services:
         await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
     try:
         port = server.add_insecure_port(f"{host}:{port}")
     except RuntimeError:
         raise UnavailableError(f"cannot listen on {host}:{port}; is the port in use?") from None
-    await server.start()
-    try:
-        yield f"{host}:{port}"
-    finally:
-        await status.enter_graceful_shutdown()
-        await server.stop(_GRACE_SECONDS)
+    async with contextlib.AsyncExitStack() as running:
+        await running.enter_async_context(box.workspaces.running())
+        for service in services:
+            await running.enter_async_context(service.running())
+        running.callback(asyncio.create_task(keep_up(box)).cancel)
+        await server.start()
+        try:
+            yield f"{host}:{port}"
+        finally:
+            await status.enter_graceful_shutdown()
+            await server.stop(_GRACE_SECONDS)
 
 
 def _add_services(
-    server: grpc.aio.Server, status: health.aio.HealthServicer, device: Device, token: str | None
-) -> None:
+    server: grpc.aio.Server, status: health.aio.HealthServicer, box: Box, gate: Gate
+) -> list[Service]:
     for module in pkgutil.iter_modules(calls.__path__, f"{calls.__name__}."):
         importlib.import_module(module.name)
-    workspaces, workers = Workspaces(device), Workers()
-    for service in Service.__subclasses__():
-        service.add_to_server(service(workspaces, workers, token), server)
+    services = [kind(box, gate) for kind in Service.__subclasses__()]
+    for service in services:
+        type(service).add_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    ours = [service.full_name for service in Service.__subclasses__()]
-    names = [*ours, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    names = [*(service.full_name for service in services), health.SERVICE_NAME]
+    reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
+    return services
 
 
-def serve(address: str, device: Device, token: str | None, ready: Callable[[str], None]) -> None:
-    """Serve until SIGINT or SIGTERM."""
+def serve(address: str, box: Box, gate: Gate, ready: Callable[[str], None]) -> None:
+    """Serve until SIGINT or SIGTERM; or raise if a device fails for good, to be restarted."""
+    failures: list[Exception] = []
 
-    async def until_signalled() -> None:
-        loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+    async def until_stopped() -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+        def fail(error: Exception) -> None:
+            failures.append(error)
+            loop.call_soon_threadsafe(stop.set)
+
+        for device in box.devices.all():
+            device.on_fatal_error = fail
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, signalled.set)
-        async with listening(address, device, token) as bound:
+            loop.add_signal_handler(number, stop.set)
+        async with listening(address, box, gate) as bound:
             ready(bound)
-            await signalled.wait()
+            await stop.wait()
 
-    gc.freeze()  # so that collections during a compilation skip all that was imported
-    asyncio.run(until_signalled())
+    # A compilation's objects would otherwise set off long collections, and its Python would keep
+    # the event loop waiting for 5 ms at each of the many handovers that a step takes.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
+    sys.setswitchinterval(0.0005)
+    asyncio.run(until_stopped())
+    if failures:
+        raise DeviceError(f"the GPU has failed, and only a new process can use it: {failures[0]}")

@@ -1,25 +1,27 @@
 """One Run stream: reads steps ahead, so that a cancellation gets through, and answers in order."""
 
 import asyncio
-import functools
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from outboard import limits, wire
 from outboard.errors import CancelledError, InvalidArgumentError
 from outboard.v1.service_pb2 import RunRequest, RunResponse
-from outboard_kernels.backend import Buffer
+from outboard_server.runtime.accounts import current_caller
+from outboard_server.runtime.box import Box
+from outboard_server.runtime.budget import Charge
 from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.run import Options
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.runtime.receipts import CallId
+from outboard_server.runtime.residency import Stored
+from outboard_server.runtime.run import Tensor
+from outboard_server.runtime.transaction import Options
+from outboard_server.service.admission import Ticket
 from outboard_server.service.failures import as_error, bounded_message
-from outboard_server.service.transfers import assembler_for
-from outboard_server.service.workers import Workers
+from outboard_server.service.transfers import charged_assembler
 
 # With this much unanswered we stop reading, and flow control holds the client back.
 _MAX_STEPS_AHEAD = 128
@@ -30,19 +32,16 @@ _MAX_BYTES_AHEAD = 256 << 20
 class _Step:
     header: RunRequest.Step
     interrupt: Interrupt
-    feeds: list[np.ndarray] = field(default_factory=list)
-    nbytes: int = 0
+    feeds: list[np.ndarray]
+    charge: Charge
 
 
 class StepStream:
     def __init__(
-        self,
-        find_workspace: Callable[[], Workspace],
-        workers: Workers,
-        send: Callable[[RunResponse], Awaitable[None]],
+        self, box: Box, admit: Callable[[], Ticket], send: Callable[[RunResponse], Awaitable[None]]
     ) -> None:
-        self._find_workspace = find_workspace  # for each step: a stream may outlive a workspace
-        self._workers = workers
+        self._box = box
+        self._admit = admit  # for each step: a stream may outlive a token, a grant or a workspace
         self._send = send
         self._arrived: asyncio.Queue[_Step | None] = asyncio.Queue()
         self._unanswered: deque[_Step] = deque()
@@ -74,28 +73,32 @@ class StepStream:
                 raise InvalidArgumentError("more bytes arrived than the declared shapes hold")
             self._unanswered.append(await self._receive(request, requests))
             self._arrived.put_nowait(self._unanswered[-1])
-            while self._is_full():
-                self._answered.clear()
-                await self._answered.wait()
+            await self._until(lambda: not self._is_full())
 
     async def _receive(self, first: RunRequest, rest: AsyncIterator[RunRequest]) -> _Step:
-        if not first.step.timeout >= 0:
-            raise InvalidArgumentError(f"a timeout cannot be {first.step.timeout}")
-        if first.step.owner:
-            limits.check_name(first.step.owner, "step owner")
-        assembler = assembler_for(first.step.feeds)
+        header = first.step
+        if not header.timeout >= 0:
+            raise InvalidArgumentError(f"a timeout cannot be {header.timeout}")
+        for name in filter(None, (header.owner, header.call.lane)):
+            limits.check_name(name, "step's owner or lane")
+        # Steps that merely wait must not take the quota that the one before them needs to run.
+        nbytes = sum(wire.decode_spec(spec).nbytes for spec in header.feeds)
+        quota = current_caller.get().account.memory
+        await self._until(
+            lambda: not self._unanswered or self._bytes_ahead() + nbytes < quota.limit // 8
+        )
+        assembler, charge = charged_assembler(header.feeds)
         assembler.add(first.data)
         while assembler.missing and (request := await anext(rest, None)):
             if request.WhichOneof("header"):
                 break
             assembler.add(request.data)
-        interrupt = Interrupt(first.step.timeout or math.inf)
-        return _Step(first.step, interrupt, assembler.arrays(), assembler.nbytes)
+        return _Step(header, Interrupt(header.timeout or math.inf), assembler.arrays(), charge)
 
     async def _answer(self, step: _Step) -> bool:
         try:
-            workspace = self._find_workspace()
-            specs, arrays = await self._run(workspace, step)
+            with step.charge:
+                outputs, seen = await self._run(step)
         except Exception as exception:
             error = as_error(exception)
             failure = RunResponse.Failure(
@@ -103,37 +106,56 @@ class StepStream:
             )
             await self._send(RunResponse(failure=failure))
             return False
-        chunks = wire.chunks(arrays)
-        await self._send(RunResponse(outputs=map(wire.encode_spec, specs), data=next(chunks)))
+        specs = (wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs)
+        chunks = wire.chunks(x for x in outputs if not isinstance(x, Stored))
+        await self._send(RunResponse(outputs=specs, seen=seen, data=next(chunks)))
         for chunk in chunks:
             await self._send(RunResponse(data=chunk))
         return True
 
-    async def _run(self, workspace: Workspace, step: _Step) -> tuple[list[Any], list[np.ndarray]]:
-        """The outputs' specs, and those that are to be sent."""
-        header, sessions = step.header, workspace.sessions
-        inputs: list[np.ndarray | Buffer] = list(step.feeds)
+    async def _run(self, step: _Step) -> tuple[list[Tensor], str]:
+        """The outputs, and the mark of the workspace's state after the step."""
+        header, ticket = step.header, self._admit()
+        user, workspace = ticket.account.user, ticket.workspace("read")
+        workspace.history.require_includes(header.seen)
+        inputs: list[Tensor] = list(step.feeds)
         for position, held in sorted(header.held_inputs.items()):
-            inputs.insert(position, sessions.find(held.session).get(held.number))
-        holder = (
-            sessions.find(header.hold_outputs.session) if header.HasField("hold_outputs") else None
-        )
-        if holder:
+            inputs.insert(position, workspace.sessions.find(user, held.session).get(held.number))
+        holder = None
+        if header.HasField("hold_outputs"):
+            holder = workspace.sessions.find(user, header.hold_outputs.session)
             holder.release(header.released)
-        options = Options(header.owner, holder is not None, header.dry_run)
-        run = functools.partial(
-            workspace.run, header.handle, inputs, step.interrupt, options, header.repeats
+        lane, number, acknowledged = header.call.lane, header.call.number, header.call.acknowledged
+        options = Options(
+            owner=header.owner,
+            hold=holder is not None,
+            dry=header.dry_run,
+            repeats=header.repeats,
+            call=CallId(f"{user}/{lane}", number, acknowledged) if lane else None,
+            read_only=not ticket.may_write(workspace),
         )
-        outputs = await self._workers.in_order(workspace, run, step.interrupt)
-        if holder is None:
-            return outputs, outputs
-        holder.hold(header.hold_outputs.number, outputs)
-        return [buffer.spec for buffer in outputs], []
+
+        def run() -> tuple[list[Tensor], str]:
+            outputs = workspace.step(header.handle, inputs, step.interrupt, options)
+            return outputs, workspace.history.mark
+
+        with self._box.activities.tracking(user, workspace.path, step.interrupt):
+            outputs, seen = await self._box.workers.in_order(workspace, run, step.interrupt)
+        if holder:
+            holder.hold(header.hold_outputs.number, [x for x in outputs if isinstance(x, Stored)])
+        return outputs, seen
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._answered.clear()
+            await self._answered.wait()
+
+    def _bytes_ahead(self) -> int:
+        return sum(step.charge.nbytes for step in self._unanswered)
 
     def _is_full(self) -> bool:
-        nbytes = sum(step.nbytes for step in self._unanswered)
         count = len(self._unanswered)
-        return count >= _MAX_STEPS_AHEAD or (count > 1 and nbytes > _MAX_BYTES_AHEAD)
+        return count >= _MAX_STEPS_AHEAD or (count > 1 and self._bytes_ahead() > _MAX_BYTES_AHEAD)
 
     def _cancel_all(self) -> None:
         for step in self._unanswered:

@@ -9,6 +9,8 @@ from outboard import limits, wire
 from outboard.errors import InvalidArgumentError
 from outboard.v1 import graph_pb2
 from outboard_kernels.cpu.memory import require_host_memory
+from outboard_server.runtime.accounts import current_caller
+from outboard_server.runtime.budget import Charge
 
 _Message = TypeVar("_Message")
 
@@ -19,11 +21,20 @@ async def header_of(messages: AsyncIterator[_Message]) -> _Message:
     raise InvalidArgumentError("the upload has no message")
 
 
-def assembler_for(specs: Sequence[graph_pb2.TensorSpec]) -> wire.Assembler:
+def charged_assembler(specs: Sequence[graph_pb2.TensorSpec]) -> tuple[wire.Assembler, Charge]:
     """Refuses what cannot fit before a byte of it has been sent."""
     decoded = [wire.decode_spec(spec) for spec in specs]
-    require_host_memory(sum(spec.nbytes for spec in decoded))
-    return wire.Assembler(decoded)
+    nbytes = sum(spec.nbytes for spec in decoded)
+    charge = current_caller.get().account.memory.charge(nbytes, "the upload")
+    require_host_memory(nbytes)
+    return wire.Assembler(decoded), charge
+
+
+def assembler_for(specs: Sequence[graph_pb2.TensorSpec]) -> wire.Assembler:
+    """One that counts against the caller's quota until the call ends."""
+    assembler, charge = charged_assembler(specs)
+    current_caller.get().held.enter_context(charge)
+    return assembler
 
 
 async def receive(

@@ -1,6 +1,5 @@
 """Operators that make tensors from little or nothing."""
 
-
 import numpy as np
 
 from outboard.errors import GraphError, ShapeError

@@ -3,7 +3,10 @@
 import asyncio
 import functools
 import importlib.metadata
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
 
 from outboard import limits, wire
 from outboard.v1 import service_pb2 as pb
@@ -12,10 +15,15 @@ from outboard_kernels.program import Spec
 from outboard_server.graph.decoding import decode_function
 from outboard_server.graph.model import Function
 from outboard_server.operators import all_operators
+from outboard_server.runtime.accounts import current_caller
 from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.service.base import Context, Service, rpc, workspace_name
+from outboard_server.runtime.turns import Turn
+from outboard_server.runtime.workspace import Workspace
+from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.steps import StepStream
 from outboard_server.service.transfers import header_of, receive, receive_graph
+
+_Result = TypeVar("_Result")
 
 _BLOBS_PER_PAGE = 500  # with the longest names, still within one message
 
@@ -26,13 +34,13 @@ class Core(Service):
 
     @rpc
     async def GetServerInfo(self, request: object, context: Context) -> pb.ServerInfo:
-        backend = self.workspaces.devices.default.backend
+        backend = self.box.devices.default.backend
         return pb.ServerInfo(
             protocol=wire.PROTOCOL,
             version=importlib.metadata.version("outboard"),
             device=backend.name,
             device_description=backend.description,
-            devices=self.workspaces.devices.names(),
+            devices=[device.name for device in self.box.devices.all()],
         )
 
     @rpc
@@ -48,22 +56,6 @@ class Core(Service):
         return response
 
     @rpc
-    async def OpenWorkspace(self, request: object, context: Context) -> pb.OpenWorkspaceResponse:
-        self.workspaces.open(workspace_name(context))
-        return pb.OpenWorkspaceResponse()
-
-    @rpc
-    async def ListWorkspaces(self, request: object, context: Context) -> pb.ListWorkspacesResponse:
-        return pb.ListWorkspacesResponse(names=self.workspaces.names())
-
-    @rpc
-    async def DeleteWorkspace(
-        self, request: object, context: Context
-    ) -> pb.DeleteWorkspaceResponse:
-        self.workspaces.delete(workspace_name(context))
-        return pb.DeleteWorkspaceResponse()
-
-    @rpc
     async def Feed(
         self, requests: AsyncIterator[pb.FeedRequest], context: Context
     ) -> pb.FeedResponse:
@@ -71,12 +63,12 @@ class Core(Service):
         header = await header_of(requests)
         name = limits.check_name(header.name, "blob")
         (array,) = await receive([header.spec], header, requests)
-        await self.workers.in_order(workspace, lambda: workspace.feed(name, array))
+        await self.change(context, workspace, lambda: workspace.feed(name, array))
         return pb.FeedResponse()
 
     @rpc
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
-        workspace = self.workspace(context)
+        workspace = self.workspace(context, "read")
         name = limits.check_name(request.name, "blob")
         array = await self.workers.in_order(workspace, lambda: workspace.fetch(name))
         chunks = wire.chunks([array])
@@ -86,7 +78,7 @@ class Core(Service):
 
     @rpc
     async def ListBlobs(self, request: pb.ListBlobsRequest, context: Context) -> None:
-        specs = sorted(self.workspace(context).specs(request.names).items())
+        specs = sorted(self.workspace(context, "read").specs(request.names).items())
         for start in range(0, len(specs), _BLOBS_PER_PAGE):
             page = specs[start : start + _BLOBS_PER_PAGE]
             blobs = {name: wire.encode_spec(spec) for name, spec in page}
@@ -98,15 +90,17 @@ class Core(Service):
     ) -> pb.DeleteBlobResponse:
         workspace = self.workspace(context)
         name = limits.check_name(request.name, "blob")
-        await self.workers.in_order(workspace, lambda: workspace.delete(name))
+        await self.change(context, workspace, lambda: workspace.delete(name))
         return pb.DeleteBlobResponse()
 
     @rpc
     async def RegisterGraph(
         self, requests: AsyncIterator[pb.GraphUpload], context: Context
     ) -> pb.RegisterGraphResponse:
-        workspace = self.workspace(context)
-        function = await self._receive_function(await header_of(requests), requests)
+        workspace = self.workspace(context, "read")
+        arrays = await receive_graph(await header_of(requests), requests)
+        function = await self._in_turn(workspace, lambda turn: _decode(arrays, turn))
+        current_caller.get().held.close()  # the upload's charge gives way to the graph's
         workspace.register(function)
         return pb.RegisterGraphResponse(handle=function.handle)
 
@@ -114,40 +108,50 @@ class Core(Service):
     async def DescribeGraph(
         self, requests: AsyncIterator[pb.GraphUpload], context: Context
     ) -> pb.DescribeGraphResponse:
-        workspace = self.workspace(context)
+        workspace = self.workspace(context, "read")
         header = await header_of(requests)
         feeds = [Spec(*wire.decode_spec(spec)) for spec in header.inputs]
-        function = await self._receive_function(header, requests)
-        interrupt = Interrupt()
-        try:
-            specs = await self.workers.start(lambda: workspace.describe(function, feeds, interrupt))
-        finally:
-            interrupt.cancel()
+        arrays = await receive_graph(header, requests)
+        specs = await self._in_turn(
+            workspace, lambda turn: workspace.describe(_decode(arrays, turn), feeds, turn)
+        )
         return pb.DescribeGraphResponse(outputs=map(wire.encode_spec, specs))
 
     @rpc
     async def Run(self, requests: AsyncIterator[pb.RunRequest], context: Context) -> None:
-        name = workspace_name(context)
-        stream = StepStream(lambda: self.workspaces.find(name), self.workers, context.write)
-        await stream.serve(requests)
+        self.ticket(context).workspace("read")
+        await StepStream(self.box, lambda: self.ticket(context), context.write).serve(requests)
 
     @rpc
     async def Hold(self, requests: AsyncIterator[pb.HoldRequest], context: Context) -> None:
-        sessions = self.workspace(context).sessions
+        ticket = self.ticket(context)
+        sessions, user = ticket.workspace("read").sessions, ticket.account.user
         name = limits.check_name((await header_of(requests)).session, "session")
-        session = sessions.attach(name)
-        end = functools.partial(sessions.end, name, session.attachments)
+        session = sessions.attach(user, name)
+        end = functools.partial(sessions.end, user, name, session.attachments)
         try:
             await context.write(pb.HoldResponse())
             async for request in requests:
+                self.ticket(context).workspace("read")
                 session.release(request.released)
                 if request.end:
                     return end()
         finally:
             asyncio.get_running_loop().call_later(wire.SESSION_GRACE_SECONDS, end)
 
-    async def _receive_function(
-        self, header: pb.GraphUpload, rest: AsyncIterator[pb.GraphUpload]
-    ) -> Function:
-        serialized, *constants = await receive_graph(header, rest)
-        return await self.workers.start(lambda: decode_function(serialized.tobytes(), constants))
+    async def _in_turn(self, workspace: Workspace, work: Callable[[Turn], _Result]) -> _Result:
+        """Python keeps other threads waiting, so even work on the host takes its turn."""
+        interrupt = Interrupt()
+
+        def in_turn() -> _Result:
+            with workspace.turn(interrupt) as turn:
+                return work(turn)
+
+        try:
+            return await self.workers.start(in_turn)
+        finally:
+            interrupt.cancel()
+
+
+def _decode(arrays: Sequence[np.ndarray], turn: Turn) -> Function:
+    return decode_function(arrays[0].tobytes(), arrays[1:], turn.checkpoint)

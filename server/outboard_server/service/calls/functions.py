@@ -7,7 +7,8 @@ from outboard.errors import FunctionNotFoundError, quoted, suggestion
 from outboard.v1 import functions_pb2 as pb
 from outboard.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
 from outboard_server.graph.decoding import decode_function
-from outboard_server.runtime.workspace import SavedFunction
+from outboard_server.runtime.contents import SavedFunction
+from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of, receive_graph
 
@@ -25,14 +26,19 @@ class Functions(Service):
         name = limits.check_name(header.name, "function")
         arrays = await receive_graph(header, requests)
         await self.workers.start(lambda: decode_function(arrays[0].tobytes(), arrays[1:]))
-        workspace.saved_functions[name] = SavedFunction(
-            header.interface.SerializeToString(), arrays
-        )
+        saved = SavedFunction(header.interface.SerializeToString(), arrays)
+
+        def save() -> None:
+            workspace.require_room(sum(array.nbytes for array in arrays), "the function")
+            workspace.saved_functions[name] = saved
+            workspace.note_change()
+
+        await self.change(context, workspace, save)
         return pb.SaveFunctionResponse()
 
     @rpc
     async def LoadFunction(self, request: pb.FunctionName, context: Context) -> None:
-        interface, arrays = self._find(request.name, context)
+        interface, arrays = _find(self.workspace(context, "read"), request.name)
         chunks = wire.chunks(arrays)
         header = pb.SavedFunction(
             name=request.name,
@@ -47,19 +53,27 @@ class Functions(Service):
 
     @rpc
     async def ListFunctions(self, request: object, context: Context) -> pb.ListFunctionsResponse:
-        return pb.ListFunctionsResponse(names=sorted(self.workspace(context).saved_functions))
+        return pb.ListFunctionsResponse(
+            names=sorted(self.workspace(context, "read").saved_functions)
+        )
 
     @rpc
     async def DeleteFunction(
         self, request: pb.FunctionName, context: Context
     ) -> pb.DeleteFunctionResponse:
-        self._find(request.name, context)
-        del self.workspace(context).saved_functions[request.name]
+        workspace = self.workspace(context)
+
+        def delete() -> None:
+            _find(workspace, request.name)
+            del workspace.saved_functions[request.name]
+            workspace.note_change()
+
+        await self.change(context, workspace, delete)
         return pb.DeleteFunctionResponse()
 
-    def _find(self, name: str, context: Context) -> SavedFunction:
-        saved = self.workspace(context).saved_functions
-        if name not in saved:
-            hint = suggestion(name, saved)
-            raise FunctionNotFoundError(f"there is no saved function {quoted(name)}{hint}")
-        return saved[name]
+
+def _find(workspace: Workspace, name: str) -> SavedFunction:
+    if (saved := workspace.saved_functions.get(name)) is None:
+        hint = suggestion(name, list(workspace.saved_functions))
+        raise FunctionNotFoundError(f"there is no saved function {quoted(name)}{hint}")
+    return saved

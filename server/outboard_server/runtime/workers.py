@@ -1,43 +1,61 @@
 """Takes work off the event loop, keeping each workspace's calls in order."""
 
 import asyncio
+import contextvars
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from outboard_server.runtime.accounts import current_caller
 from outboard_server.runtime.interrupt import Interrupt
 from outboard_server.runtime.workspace import Workspace
 
 _Result = TypeVar("_Result")
 
 # Threads are made on demand, and a workspace runs on one at a time.
-_MAX_THREADS = 256
+_MAX_THREADS = 1024
+_THREADS_PER_USER = 32
 _POLL_SECONDS = 0.05
 
 
 class Workers:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "outboard-worker")
+        self._shares: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_THREADS_PER_USER)
+        )
         self._queues: weakref.WeakKeyDictionary[Workspace, asyncio.Lock] = (
             weakref.WeakKeyDictionary()
         )
 
     def start(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, work)
+        in_context = contextvars.copy_context().run  # which says who is calling
+        return asyncio.get_running_loop().run_in_executor(self._threads, in_context, work)
+
+    def is_idle(self, workspace: Workspace) -> bool:
+        """Then code on the event loop may touch it, until it next awaits."""
+        return workspace not in self._queues or not self._queues[workspace].locked()
 
     async def in_order(
         self, workspace: Workspace, work: Callable[[], _Result], interrupt: Interrupt | None = None
     ) -> _Result:
         """Do `work` after the workspace's earlier calls, unless interrupted while waiting."""
         queue = self._queues.get(workspace) or self._queues.setdefault(workspace, asyncio.Lock())
-        if interrupt and queue.locked():
-            await _acquire(queue, interrupt)
-        else:
-            await queue.acquire()
+        # One user's many workspaces wait here, not on threads that other users need.
+        caller = current_caller.get(None)
+        share = self._shares[caller.account.user if caller else ""]
+        await _acquire(queue, interrupt)
+        try:
+            await _acquire(share, interrupt)
+        except BaseException:
+            queue.release()
+            raise
         result = self.start(work)
 
         def release(_: object) -> None:
+            share.release()
             queue.release()
             result.exception()  # counts as seen, in case the caller has gone
 
@@ -46,7 +64,10 @@ class Workers:
         return await asyncio.shield(result)
 
 
-async def _acquire(queue: asyncio.Lock, interrupt: Interrupt) -> None:
+async def _acquire(queue: asyncio.Lock | asyncio.Semaphore, interrupt: Interrupt | None) -> None:
+    if interrupt is None or not queue.locked():
+        await queue.acquire()
+        return
     turn = asyncio.create_task(queue.acquire())
     try:
         while not (await asyncio.wait([turn], timeout=_POLL_SECONDS))[0]:

@@ -1,0 +1,54 @@
+"""What each user may hold, and who is calling."""
+
+import contextlib
+import weakref
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from outboard.errors import QuotaError
+from outboard_server.runtime.budget import Budget
+
+
+class Cache(Protocol):
+    def forget(self, account: "Account") -> None:
+        """Drop the entries that are charged to this account."""
+
+
+class Account:
+    def __init__(self, user: str, memory_quota: int, disk_quota: int) -> None:
+        self.user = user
+        self.memory = Budget(f"{user}'s memory quota", memory_quota, QuotaError)
+        self.disk = Budget(f"{user}'s disk quota", disk_quota, QuotaError)
+        self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+        self.memory.reclaim = self._empty_caches
+
+    def _empty_caches(self) -> None:
+        for cache in list(self.caches):
+            cache.forget(self)
+
+
+class Accounts:
+    def __init__(self, memory_quota: int, disk_quota: int) -> None:
+        """With the quotas of users who have none of their own."""
+        self.memory_quota, self.disk_quota = memory_quota, disk_quota
+        self._by_user: dict[str, Account] = {}
+
+    def of(self, user: str) -> Account:
+        return self._by_user.get(user) or self._by_user.setdefault(
+            user, Account(user, self.memory_quota, self.disk_quota)
+        )
+
+    def all(self) -> list[Account]:
+        return list(self._by_user.values())
+
+
+@dataclass
+class Caller:
+    """Who pays for the work in progress. What `held` holds is given back when the call ends."""
+
+    account: Account
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+current_caller: ContextVar[Caller] = ContextVar("current_caller")

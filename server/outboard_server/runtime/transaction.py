@@ -1,0 +1,81 @@
+"""A step's view of a workspace's state, and the rules on what it may change."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from outboard.errors import DtypeError, PermissionDeniedError, quoted
+from outboard_kernels.program import Spec
+from outboard_server.compiler.stretches import Stretch
+from outboard_server.graph.model import Function
+from outboard_server.primitives import Key, Stream
+from outboard_server.runtime.receipts import CallId
+from outboard_server.runtime.residency import Stored
+from outboard_server.runtime.streams import Streams
+
+
+class Options(NamedTuple):
+    """How to run a step. RunRequest.Step says more."""
+
+    owner: str = ""  # of the seeded random streams
+    hold: bool = False  # whether the outputs stay on the device
+    dry: bool = False  # whether to commit nothing
+    repeats: int = 0
+    call: CallId | None = None
+    read_only: bool = False  # the caller may assign no blob, and draws on streams of their own
+
+
+class Transaction:
+    def __init__(
+        self,
+        blobs: Mapping[str, Stored],
+        streams: Streams,
+        require_room: Callable[[int, str], None],
+        function: Function,
+        options: Options,
+    ) -> None:
+        self.blobs = blobs
+        self._streams = streams
+        self._require_room = require_room
+        self._function = function
+        self._options = options
+
+    def get(self, key: Key) -> Stored:
+        if isinstance(key, Stream):
+            return self._streams.get(key, self._options.owner)
+        return self.blobs[str(key)]
+
+    def to_be_replaced(self, last: Stretch) -> list[Stored | None]:
+        old: list[Stored | None] = [None] * len(last.stores)
+        if self._options.dry:
+            return old
+        growth = 0
+        for index, key in enumerate(last.stores):
+            if isinstance(key, Stream):
+                old[index] = self.get(key)
+            elif isinstance(key, str):
+                old[index] = blob = self.blobs.get(key)
+                new = last.program.instructions[last.program.stores[index]].spec
+                if self._options.read_only or not blob or blob.spec != new:
+                    growth += stored_bytes(key, new) - (stored_bytes(key, blob.spec) if blob else 0)
+                    self._require_allowed(key, blob, new, (last.origins or ())[index])
+        if growth > 0:
+            self._require_room(growth, "the run")
+        return old
+
+    def _require_allowed(self, name: str, old: Stored | None, new: Spec, origin: str) -> None:
+        if self._options.read_only:
+            raise PermissionDeniedError(
+                f"{origin}: cannot assign {quoted(name)} in a workspace that is shared with you "
+                "only for reading; fork it to train"
+            )
+        # It is nearly always an accident of promotion, and would lose or waste bits.
+        if old and old.spec.dtype != new.dtype and not self._function.may_change_dtypes:
+            raise DtypeError(
+                f"{origin}: would change the blob {quoted(name)} from {old.spec.dtype} to "
+                f"{new.dtype}; cast the new value, or feed the blob anew"
+            )
+
+
+def stored_bytes(name: str, spec: Spec) -> int:
+    """What a blob counts for in quotas. Even an empty one takes something."""
+    return spec.nbytes + len(name) + 256

@@ -1,0 +1,113 @@
+"""Fair turns on a device: of the users who wait, the one who has had least time goes next."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
+
+_SLICE_SECONDS = 0.004  # after which a turn is offered to others, at its next checkpoint
+_CREDIT_SECONDS = 0.05  # the most that a user gains by having been idle
+_POLL_SECONDS = 0.05  # how soon a waiting run notices that it was cancelled
+# Between two steps of a pipeline the user is briefly not waiting, and would lose each such turn.
+_RETURN_SECONDS = 0.003
+
+
+class _Waiter(NamedTuple):
+    user: str
+    wake: threading.Condition
+
+
+class Turns:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}  # that each user has had in all
+        self._lock = threading.Lock()
+        self._waiting: list[_Waiter] = []
+        self._is_taken = False
+        self._clocks: dict[str, float] = {}  # like `seconds`, but idleness does not pile up
+        self._front = 0.0
+        self._left_at: dict[str, float] = {}
+        self._prompt: set[str] = set()  # who came straight back last time
+
+    def waiting(self) -> Counter[str]:
+        """How many runs each user has in the queue."""
+        return Counter(waiter.user for waiter in list(self._waiting))
+
+    def acquire(self, user: str, check: Callable[[], None]) -> None:
+        """Wait for the device. `check` raises to give up."""
+        with self._lock:
+            self._clocks[user] = max(self._clocks.get(user, 0), self._front - _CREDIT_SECONDS)
+            away = time.monotonic() - self._left_at.pop(user, 0)
+            if user in self._prompt and self._waiting and not self._is_taken:
+                self._clocks[user] += min(away, _RETURN_SECONDS)  # the device was kept for them
+            (self._prompt.add if away < _RETURN_SECONDS else self._prompt.discard)(user)
+            if self._is_taken or self._waiting or self._delay_for(user):
+                self._wait(_Waiter(user, threading.Condition(self._lock)), check)
+            self._is_taken, self._front = True, max(self._front, self._clocks[user])
+
+    def release(self, user: str, seconds: float) -> None:
+        with self._lock:
+            self._clocks[user] += seconds
+            self.seconds[user] = self.seconds.get(user, 0) + seconds
+            self._is_taken, self._left_at[user] = False, time.monotonic()
+            self._wake_next()
+
+    def _wait(self, me: _Waiter, check: Callable[[], None]) -> None:
+        self._waiting.append(me)
+        try:
+            while True:
+                is_next = not self._is_taken and self._next() is me
+                if is_next and not (delay := self._delay_for(me.user)):
+                    return
+                me.wake.wait(delay if is_next else _POLL_SECONDS)
+                check()
+        finally:
+            self._waiting.remove(me)
+
+    def _delay_for(self, user: str) -> float:
+        """How long to leave the device free for a user who is owed time and about to return."""
+        now, clock = time.monotonic(), self._clocks[user]
+        owed = (other for other in self._prompt if self._clocks[other] < clock)
+        return max((0, *(self._left_at.get(other, 0) + _RETURN_SECONDS - now for other in owed)))
+
+    def _next(self) -> _Waiter:
+        return min(self._waiting, key=lambda waiter: self._clocks[waiter.user])
+
+    def _wake_next(self) -> None:
+        if self._waiting:
+            self._next().wake.notify()
+
+
+class Turn:
+    """One piece of work's hold on a device, which it offers to others at each `checkpoint`."""
+
+    def __init__(self, turns: Turns, user: str, check: Callable[[], None]) -> None:
+        self._turns = turns
+        self._user = user
+        self._check = check
+        self._since: float | None = None
+
+    def __enter__(self) -> Self:
+        self._check()
+        self._turns.acquire(self._user, self._check)
+        self._since = time.monotonic()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._since is not None:
+            self._turns.release(self._user, time.monotonic() - self._since)
+            self._since = None
+
+    def checkpoint(self) -> None:
+        self._check()
+        if self._since is not None and time.monotonic() - self._since > _SLICE_SECONDS:
+            self.__exit__()
+            self.__enter__()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For work, or a wait, that does not need the device."""
+        self.__exit__()
+        yield
+        self.__enter__()
