@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from outboard.cli import contents, running, serving
+from outboard.cli import contents, health, running, serving, top, users
 from outboard.errors import Error
 
 
@@ -20,7 +20,10 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serving.serve, contents.ls, contents.put, contents.get, contents.rm, running.run],
+    commands=[
+        *(serving.serve, contents.ls, contents.put, contents.get, contents.rm, running.run),
+        *(*users.COMMANDS, *top.COMMANDS, *health.COMMANDS),
+    ],
 )
 @click.version_option(package_name="outboard")
 def main() -> None:

@@ -10,7 +10,17 @@ import weakref
 from outboard import errors
 from outboard.transport import forking
 
-_SERVER_MODULES = ("cachetools", "grpc_health", "grpc_reflection", "onnx", "psutil", "scipy")
+_SERVER_MODULES = (
+    "cachetools",
+    "cryptography",
+    "filelock",
+    "prometheus_client",
+    "grpc_health",
+    "grpc_reflection",
+    "onnx",
+    "psutil",
+    "scipy",
+)
 
 
 def require_server_extra() -> None:

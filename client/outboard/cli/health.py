@@ -1,0 +1,5 @@
+"""The command that a supervisor checks a server with."""
+
+import click
+
+COMMANDS: list[click.Command] = []
