@@ -1,16 +1,20 @@
 """Clients, of a server somewhere or of a private one."""
 
+import functools
 import os
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from outboard import wire
+from outboard import limits, wire
 from outboard.errors import DeadlineError, InvalidArgumentError, ProtocolError, UnavailableError
+from outboard.transport import login
 from outboard.transport.child_server import ChildServer
 from outboard.transport.connection import Connection
 from outboard.transport.credentials import Credentials
 from outboard.transport.remote import PROMPT_SECONDS, RemoteWorkspace, check_timeout
+from outboard.transport.retries import ConnectionLost
 from outboard.v1 import service_pb2 as pb
 from outboard.v1 import workspaces_pb2
+from outboard.v1.service_pb2_grpc import OutboardStub
 from outboard.v1.workspaces_pb2_grpc import WorkspacesStub
 from outboard.workspace import Workspace
 
@@ -54,27 +58,34 @@ class Client:
         """That one and, beside a GPU, "cpu": where a Caffe2 net may ask to run."""
         return list(self._info.devices)
 
-    def workspace(self, name: str) -> Workspace:
-        """Open a workspace, creating it if need be."""
-        remote = RemoteWorkspace(self._connection, name, self._timeout)
-        remote.open()
+    @functools.cached_property
+    def user(self) -> str:
+        """Whose token this client has."""
+        return self._ask(WorkspacesStub, "GetUser", workspaces_pb2.GetUserRequest()).name
+
+    def workspace(self, name: str, device: str | None = None) -> Workspace:
+        """Open your own "name", creating it if need be, or an "owner/name" that is shared with you.
+
+        A new one lives on `device`, by default the emptiest GPU.
+        """
+        if not isinstance(device, str | None):
+            raise InvalidArgumentError(f"a device is a name such as 'cuda:0', not {device!r}")
+        remote = self._remote(name)
+        remote.open(device or "")
         return Workspace(remote)
 
     def workspaces(self) -> list[str]:
-        """The names of the server's workspaces."""
-        with self._connection.stub(WorkspacesStub) as stub:
-            request, metadata = workspaces_pb2.ListWorkspacesRequest(), self._connection.metadata()
-            return list(stub.ListWorkspaces(request, PROMPT_SECONDS, metadata).names)
+        """Your own workspaces by name, then those shared with you as "owner/name"."""
+        request = workspaces_pb2.ListWorkspacesRequest()
+        return list(self._ask(WorkspacesStub, "ListWorkspaces", request).names)
 
     def delete_workspace(self, name: str) -> None:
-        """Delete a workspace with all that it holds, and stop its runs."""
-        RemoteWorkspace(self._connection, name, self._timeout).delete()
+        """Delete a workspace of your own with all that it holds, and stop its runs."""
+        self._remote(name).delete()
 
     def operators(self) -> list[OperatorInfo]:
         """The operators that the server's graphs may use."""
-        with self._connection.stub() as stub:
-            request, metadata = pb.ListOperatorsRequest(), self._connection.metadata()
-            listed = stub.ListOperators(request, PROMPT_SECONDS, metadata).operators
+        listed = self._ask(OutboardStub, "ListOperators", pb.ListOperatorsRequest()).operators
         return [OperatorInfo(o.domain, o.name, o.signature, o.documentation) for o in listed]
 
     def close(self) -> None:
@@ -90,6 +101,19 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client of {self.address} ({self.device})>"
 
+    def _remote(self, path: str) -> RemoteWorkspace:
+        """One workspace has one name here, however it was typed."""
+        owner, name = limits.split_workspace_name(path)
+        is_own = not owner or owner == self.user
+        return RemoteWorkspace(self._connection, name if is_own else path, self._timeout)
+
+    def _ask(self, service: type, method: str, request: Any) -> Any:
+        def attempt() -> Any:
+            with self._connection.stub(service) as stub:
+                return getattr(stub, method)(request, PROMPT_SECONDS, self._connection.metadata())
+
+        return self._connection.retrying(attempt)
+
     def _greet(self) -> pb.ServerInfo:
         seconds = min(_CONNECT_SECONDS, self._timeout or _CONNECT_SECONDS)
         try:
@@ -98,6 +122,8 @@ class Client:
                 info = stub.GetServerInfo(request, seconds, metadata)
         except DeadlineError:
             raise UnavailableError(f"{self.address} did not answer within {seconds:g} s") from None
+        except ConnectionLost as error:
+            raise self._connection.credentials.explain(str(error)) from None
         if info.protocol != wire.PROTOCOL:
             raise ProtocolError(
                 f"the server at {self.address} speaks protocol {info.protocol} and this client "
@@ -110,30 +136,36 @@ def connect(
     address: str | None = None,
     token: str | None = None,
     *,
+    trust: str | os.PathLike[str] | None = None,
+    insecure: bool | None = None,
     timeout: float | None = None,
     reconnect: float = 30.0,
 ) -> Client:
-    """Connect to "HOST:PORT". The defaults are OUTBOARD_ADDRESS and OUTBOARD_TOKEN.
+    """Connect to "HOST:PORT", with TLS unless that is a loopback address.
+
+    `trust` is a file with the server's certificate or its authority's, and asks for TLS on
+    loopback too. `insecure` sends plain text, token included, to any address. These four default
+    to OUTBOARD_ADDRESS, OUTBOARD_TOKEN, OUTBOARD_TRUST and OUTBOARD_INSECURE, and then to what
+    `outboard login` has stored for that address.
 
     `timeout` limits each run and each transfer, in seconds. A call that loses its connection goes
     on if the server is back within `reconnect` seconds.
     """
-    address = address or os.environ.get("OUTBOARD_ADDRESS")
-    if not isinstance(address, str) or not address:
-        raise InvalidArgumentError(
-            "give an address as 'HOST:PORT' or set OUTBOARD_ADDRESS; "
-            "for a private server, use outboard.embedded()"
-        )
-    token = (token or os.environ.get("OUTBOARD_TOKEN", "")).strip()
-    return Client(Connection(Credentials(*wire.split_address(address), token), reconnect), timeout)
+    return Client(Connection(login.resolve(address, token, trust, insecure), reconnect), timeout)
 
 
 def embedded(
-    *, device: Literal["auto", "cpu", "cuda"] = "auto", timeout: float | None = None
+    *,
+    data: str | os.PathLike[str] | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    timeout: float | None = None,
 ) -> Client:
-    """Start a private server in a child process. It ends with the client, and keeps nothing."""
+    """Start a private server in a child process, which ends with the client.
+
+    It keeps its workspaces in the folder `data`, and without one keeps nothing.
+    """
     if device not in ("auto", "cpu", "cuda"):
         raise InvalidArgumentError(f"device must be 'auto', 'cpu' or 'cuda', not {device!r}")
-    server = ChildServer(device)
+    server = ChildServer(device, data)
     credentials = Credentials(*wire.split_address(server.address), server.token)
     return Client(Connection(credentials, server=server), timeout)

@@ -1,15 +1,20 @@
 """The limits on what a client may send. The server enforces them; the client checks early."""
 
+import re
+
 from outboard.errors import InvalidArgumentError, LimitError, quoted
 
 MAX_NAME_LENGTH = 1024  # characters, of a blob or of anything in a graph
 MAX_WORKSPACE_NAME_LENGTH = 128
+MAX_USER_NAME_LENGTH = 64
 MAX_RANK = 16
 MAX_ELEMENTS = 2**56  # far beyond any memory, but it keeps byte counts within 64 bits
 MAX_GRAPH_NODES = 200_000  # subgraphs included
 MAX_GRAPH_BYTES = 32 << 20  # not counting constants, which only memory limits
 MAX_GRAPH_NESTING = 16
 MAX_ERROR_BYTES = 1500  # percent-encoded, it must stay below gRPC's 8 KB of metadata
+
+_USER_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
 
 
 def check_name(name: object, kind: str, max_length: int = MAX_NAME_LENGTH) -> str:
@@ -26,13 +31,30 @@ def check_name(name: object, kind: str, max_length: int = MAX_NAME_LENGTH) -> st
     return name
 
 
-def check_workspace_name(name: object) -> str:
-    name = check_name(name, "workspace", MAX_WORKSPACE_NAME_LENGTH)
-    if "/" in name or not name.isprintable():
+def check_user_name(name: object) -> str:
+    name = check_name(name, "user", MAX_USER_NAME_LENGTH)
+    if not _USER_NAME.fullmatch(name):
         raise InvalidArgumentError(
-            f"the workspace name {quoted(name)} must be printable and have no '/'"
+            f"the user name {quoted(name)} must start with a-z or 0-9, and have only those, "
+            "'.', '_' and '-'"
         )
     return name
+
+
+def split_workspace_name(path: object) -> tuple[str, str]:
+    """The owner and the name in "owner/name". A name alone has the owner ""."""
+    owner, slash, name = check_name(path, "workspace").rpartition("/")
+    check_name(name, "workspace", MAX_WORKSPACE_NAME_LENGTH)
+    if not name.isprintable() or (slash and not _USER_NAME.fullmatch(owner)):
+        raise InvalidArgumentError(
+            f"the workspace name {quoted(owner + slash + name)} must be printable and have no '/', "
+            "except after its owner's name"
+        )
+    return owner, name
+
+
+def check_workspace_name(path: object) -> str:
+    return "/".join(filter(None, split_workspace_name(path)))
 
 
 def check_graph_size(nbytes: int) -> None:

@@ -1,22 +1,32 @@
 """Real servers, in processes of their own on loopback."""
 
+import atexit
 import contextlib
 import functools
 import importlib.util
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 import outboard as ob
+from outboard_server.access.users import User, Users
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
+
+# No test, nor any process that one starts, may touch the real login or data folder.
+_home = tempfile.TemporaryDirectory(prefix="outboard-tests-")
+atexit.register(_home.cleanup)
+os.environ["OUTBOARD_LOGIN_FILE"] = f"{_home.name}/login"
+os.environ["OUTBOARD_DATA"] = f"{_home.name}/data"
 
 
 class Server(NamedTuple):
@@ -27,6 +37,67 @@ class Server(NamedTuple):
     @property
     def environment(self):
         return os.environ | {"OUTBOARD_ADDRESS": self.address, "OUTBOARD_TOKEN": self.token}
+
+
+class TeamServer:
+    """`outboard serve` on loopback, with users. It keeps its address when started again."""
+
+    def __init__(self, data, *options, **popen_options):
+        self.data = Path(data)
+        self.data.mkdir(parents=True, exist_ok=True)
+        self.address = "127.0.0.1:0"
+        self.process = None
+        self._options = [str(option) for option in options]
+        self._popen_options = popen_options
+        self._tokens = {}
+        self._clients = contextlib.ExitStack()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._clients.close()
+        self.kill()
+
+    def start(self):
+        command = [sys.executable, "-m", "outboard", "serve", "--device", "cpu"]
+        command += ["--listen", self.address, "--data", self.data, *self._options]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, **self._popen_options
+        )
+        with self.process.stdout as output:
+            line = output.readline()
+        assert line.startswith("listening on "), f"the server ended with {self.process.wait()}"
+        self.address = line.split()[-1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """Gives the exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait()
+
+    def users(self):
+        return contextlib.closing(Users(self.data))
+
+    def token(self, user, **settings):
+        """Adds the user if need be. The settings are `User`'s."""
+        if user not in self._tokens:
+            with self.users() as users:
+                exists = any(user == known.name for known in users.by_token_hash().values())
+                token = users.rotate(user) if exists else users.add(User(user, **settings))
+            self._tokens[user] = token
+        return self._tokens[user]
+
+    def environment(self, user):
+        return os.environ | {"OUTBOARD_ADDRESS": self.address, "OUTBOARD_TOKEN": self.token(user)}
+
+    def connect(self, user, **options):
+        """A client that is closed with the server, if not before."""
+        return self._clients.enter_context(ob.connect(self.address, self.token(user), **options))
 
 
 def need(available, what):

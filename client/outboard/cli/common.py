@@ -17,11 +17,8 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 
 address_option = click.option(
     "--address",
-    envvar="OUTBOARD_ADDRESS",
-    show_envvar=True,
-    required=True,
     metavar="HOST:PORT",
-    help="The server. Its token is read from OUTBOARD_TOKEN.",
+    help="The server, if not that of OUTBOARD_ADDRESS or of `outboard login`.",
 )
 workspace_option = click.option(
     "-w",
@@ -34,7 +31,7 @@ workspace_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def connected(address: str) -> Client:
+def connected(address: str | None) -> Client:
     """A client that lasts as long as the command."""
     return click.get_current_context().with_resource(connect(address))
 
@@ -42,7 +39,7 @@ def connected(address: str) -> Client:
 def open_workspace(client: Client, name: str | None, *, create: bool = False) -> Workspace:
     """Unless asked to, a mistyped name must not leave an empty workspace behind."""
     name = DEFAULT_WORKSPACE if name is None else name
-    if not create and name not in (known := client.workspaces()):
+    if not create and name.removeprefix(f"{client.user}/") not in (known := client.workspaces()):
         hint = suggestion(name, known)
         raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
     return client.workspace(name)

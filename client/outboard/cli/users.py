@@ -1,5 +1,190 @@
-"""The commands that manage who may use a server."""
+"""The commands that manage who may use a server, and the one that joins it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
+from rich.filesize import decimal
 
-COMMANDS: list[click.Command] = []
+from outboard import wire
+from outboard.cli import common, serving
+from outboard.client import Client
+from outboard.transport import login as logins
+from outboard.transport.child_server import require_server_extra
+from outboard.transport.connection import Connection
+from outboard.transport.credentials import Credentials
+
+if TYPE_CHECKING:
+    from outboard_server.access.users import Users
+
+
+def _quota(text: str) -> int:
+    return 0 if text == "default" else serving.size(text)
+
+
+def _quota_options(command: Any) -> Any:
+    for name, what in (("--disk-quota", "disk"), ("--quota", "memory")):
+        explanation = f"Their {what}, such as 8GB, or 'default' for the server's quota."
+        command = click.option(name, type=_quota, metavar="SIZE", help=explanation)(command)
+    return command
+
+
+def _invitation_options(command: Any) -> Any:
+    invite = click.option(
+        "--invite",
+        metavar="HOST:PORT",
+        help="Print a line that logs them in at this address. "
+        "Give --cert, --tls or --insecure if the server has it.",
+    )
+    return invite(serving.cert_option(serving.tls_option(serving.insecure_option(command))))
+
+
+@click.group()
+def user() -> None:
+    """Manage a server's users, on its machine. Changes apply at once."""
+    require_server_extra()
+
+
+@user.command()
+@click.argument("name")
+@serving.data_option
+@click.option("--admin", is_flag=True, help="Let them see and cancel everyone's calls.")
+@_quota_options
+@click.option("--restore", is_flag=True, help="Bring a removed user back, with their workspaces.")
+@_invitation_options
+def add(
+    name: str,
+    data: Path,
+    admin: bool,
+    quota: int | None,
+    disk_quota: int | None,
+    restore: bool,
+    **invitation: Any,
+) -> None:
+    """Add a user, and print their token. It cannot be shown again."""
+    from outboard_server.access.users import User
+
+    data.mkdir(mode=0o700, parents=True, exist_ok=True)
+    present = _presenter(data, **invitation)
+    added = User(name, admin, quota or None, disk_quota or None)
+    click.echo(present(_users(data).add(added, restore=restore)))
+
+
+@user.command()
+@click.argument("name")
+@serving.data_option
+@_invitation_options
+def rotate(name: str, data: Path, **invitation: Any) -> None:
+    """Print a new token for a user, and revoke the old one."""
+    users, present = _users(data), _presenter(data, **invitation)
+    click.echo(present(users.rotate(name)))
+
+
+@user.command("set")
+@click.argument("name")
+@serving.data_option
+@click.option("--admin/--no-admin", default=None)
+@_quota_options
+def set_(
+    name: str, data: Path, admin: bool | None, quota: int | None, disk_quota: int | None
+) -> None:
+    """Change a user's quotas, or whether they are an admin."""
+    users = _users(data)
+    old = users.find(name)
+    users.update(
+        old._replace(
+            is_admin=old.is_admin if admin is None else admin,
+            memory_quota=old.memory_quota if quota is None else quota or None,
+            disk_quota=old.disk_quota if disk_quota is None else disk_quota or None,
+        )
+    )
+
+
+@user.command()
+@click.argument("name")
+@serving.data_option
+def remove(name: str, data: Path) -> None:
+    """Revoke a user's token, and stop their calls and jobs. Their workspaces stay."""
+    _users(data).remove(name)
+
+
+@user.command("list")
+@serving.data_option
+@common.json_option
+def list_(data: Path, as_json: bool) -> None:
+    """List the users."""
+    users, lines = _users(data).by_token_hash().values(), []
+    for name, is_admin, memory, disk in users:
+        notes = [
+            is_admin and "admin",
+            memory and f"{decimal(memory)} of memory",
+            disk and f"{decimal(disk)} of disk",
+        ]
+        lines.append("  ".join([name, *(note for note in notes if isinstance(note, str))]))
+    common.report(as_json, [each._asdict() for each in users], lines)
+
+
+@click.command()
+@click.argument("invitation", required=False)
+@click.option("--trust", type=common.FILE, help="The certificate of a private authority.")
+@click.option("--insecure", is_flag=True, help="Accept a server that uses plain text.")
+def login(invitation: str | None, trust: Path | None, insecure: bool) -> None:
+    """Join a server with the line that `outboard user add --invite` printed.
+
+    Without INVITATION it asks for one, which keeps the token out of the shell's history.
+    """
+    credentials = logins.from_invitation(invitation or click.prompt("Invitation", hide_input=True))
+    if credentials.insecure and not insecure:
+        raise click.UsageError(
+            f"{credentials.address} uses plain text, so whoever is on the network can read your "
+            "token and data. To accept that, add --insecure"
+        )
+    if trust:
+        credentials = dataclasses.replace(credentials, trusted=logins.read_trusted(trust))
+    with Client(Connection(credentials), None) as client:
+        name = client.user
+    logins.store(credentials)
+    click.echo(f"logged in to {credentials.address} as {common.printable(name)}")
+
+
+@click.command()
+def logout() -> None:
+    """Forget the stored login. Its token stays valid until it is rotated."""
+    logins.path().unlink(missing_ok=True)
+
+
+def _users(data: Path) -> "Users":
+    from outboard_server.access.users import Users
+
+    if not data.is_dir():
+        raise click.ClickException(f"there is no data folder {data}")
+    return click.get_current_context().with_resource(contextlib.closing(Users(data)))
+
+
+def _presenter(
+    data: Path, invite: str | None, cert: Path | None, tls: bool, insecure: bool
+) -> Callable[[str], str]:
+    """How to print a token. Whatever can fail does so here, before there is a token to lose."""
+    from outboard_server.access import certificates
+
+    if invite is None:
+        return str
+    trusted = ""
+    if serving.uses_tls(invite, tls, cert, insecure):
+        trusted = (
+            certificates.to_pin(cert) if cert else certificates.own_identity(data).chain.decode()
+        )
+    host, port = wire.split_address(invite)
+    command = "outboard login --insecure" if insecure else "outboard login"
+
+    def as_line(token: str) -> str:
+        credentials = Credentials(host, port, token, trusted, insecure)
+        return f"{command} {logins.as_invitation(credentials)}"
+
+    return as_line
+
+
+COMMANDS: list[click.Command] = [user, login, logout]

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 from outboard import errors
 from outboard.transport import forking
@@ -34,21 +35,23 @@ def require_server_extra() -> None:
 class ChildServer:
     """It ends when its standard input closes, so it cannot outlive this process."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, data: str | os.PathLike[str] | None) -> None:
         require_server_extra()
+        folder = [] if data is None else [Path(data).expanduser().absolute()]
         self._process = process = subprocess.Popen(
             # -P: a user's own signal.py or queue.py must not shadow the server's imports.
-            [sys.executable, "-P", "-m", "outboard_server.embedded", device],
+            [sys.executable, "-P", "-m", "outboard_server.embedded", device, *folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the user's call, not for the workspaces
         )
-        self.stop = weakref.finalize(self, _stop, process, os.getpid())
+        self.stop = weakref.finalize(self, _stop, process, os.getpid(), bool(folder))
         forking.watch(self)
         assert process.stdout
         with process.stdout:
             report = json.loads(process.stdout.readline() or "{}")
         if "address" not in report:
+            process.wait()
             self.stop()
             kind = errors.BY_REASON[report.get("reason", "UNAVAILABLE")]
             raise kind(report.get("message", "the embedded server failed to start; see above"))
@@ -66,8 +69,11 @@ class ChildServer:
             self._process.stdin.close()
 
 
-def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
+def _stop(process: subprocess.Popen[bytes], owner: int, keeps_data: bool) -> None:
     if os.getpid() == owner and process.stdin:
+        was_serving = process.poll() is None
         process.stdin.close()
-        process.kill()  # it has nothing to save, and may be deep in a computation
-        process.wait()
+        if not keeps_data:
+            process.kill()  # it may be deep in a computation
+        if process.wait() and keeps_data and was_serving:
+            raise errors.StorageError("the embedded server failed while saving; see above")

@@ -1,12 +1,20 @@
 """Whom a client talks to, how it knows them, and how it says who it is."""
 
+import base64
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import grpc
 
 from outboard import wire
-from outboard.errors import InvalidArgumentError
+from outboard.errors import AuthenticationError, Error, InvalidArgumentError, UnavailableError
+
+# The host in a certificate that a server makes for itself. Trusting that one certificate is what
+# identifies the server, so a client may reach it by any name, address or tunnel.
+PINNED_NAME = "outboard.invalid"
+
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([\sA-Za-z0-9+/=]+)-----END CERTIFICATE")
 
 
 @dataclass(frozen=True)
@@ -14,19 +22,57 @@ class Credentials:
     host: str
     port: int
     token: str = field(repr=False)
+    trusted: str = field(default="", repr=False)  # certificates in PEM; else public authorities
+    insecure: bool = False
 
     def __post_init__(self) -> None:
-        if not (self.token.isascii() and self.token.isprintable()):
+        if not (isinstance(self.token, str) and self.token.isascii() and self.token.isprintable()):
             raise InvalidArgumentError("a token consists of printable ASCII characters")
+        if self.trusted and not _CERTIFICATE.search(self.trusted):
+            raise InvalidArgumentError("the certificate to trust is not in PEM")
+        if self.trusted and self.insecure:
+            raise InvalidArgumentError("an insecure connection has no certificate to trust")
 
     @property
     def address(self) -> str:
         return f"{self.host}:{self.port}"
 
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        is_safe = self.token and wire.is_loopback(self.host)
-        return (("authorization", f"Bearer {self.token}"),) if is_safe else ()
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.trusted) or not (self.insecure or wire.is_loopback(self.host))
 
-    def open_channel(self, options: Sequence[tuple[str, int]]) -> grpc.Channel:
-        proxy = ("grpc.enable_http_proxy", int(not wire.is_loopback(self.host)))
-        return grpc.insecure_channel(f"dns:///{self.address}", [*options, proxy])
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+    def open_channel(self, options: Sequence[tuple[str, int | str]]) -> grpc.Channel:
+        target = f"dns:///{self.address}"
+        options = [*options, ("grpc.enable_http_proxy", int(not wire.is_loopback(self.host)))]
+        if not self.uses_tls:
+            return grpc.insecure_channel(target, options)
+        if self._is_pinned():
+            options.append(("grpc.ssl_target_name_override", PINNED_NAME))
+        trusted = grpc.ssl_channel_credentials(self.trusted.encode() or None)
+        return grpc.secure_channel(target, trusted, options)
+
+    def explain(self, failure: str) -> Error:
+        """Why a first connection failed. gRPC tells only in words, which the result keeps."""
+        if re.search("CERTIFICATE_VERIFY_FAILED|Hostname Verification|Peer name", failure):
+            return AuthenticationError(
+                f"the certificate of {self.address} is not one that this client trusts for it, so "
+                f"the token was not sent. Ask its operator for a new invitation ({failure})"
+            )
+        if "WRONG_VERSION_NUMBER" in failure:
+            return UnavailableError(
+                f"{self.address} answers in plain text, and this client expects TLS; if the server "
+                f"is meant to run with --insecure, set OUTBOARD_INSECURE=1 ({failure})"
+            )
+        if not self.uses_tls and re.search("Socket closed|reset by peer|Broken pipe", failure):
+            return UnavailableError(
+                f"{self.address} hung up on plain text, and may expect TLS: join with "
+                f"`outboard login`, or set OUTBOARD_TRUST to its certificate ({failure})"
+            )
+        return UnavailableError(failure)
+
+    def _is_pinned(self) -> bool:
+        first = _CERTIFICATE.search(self.trusted)
+        return bool(first and PINNED_NAME.encode() in base64.b64decode(first[1] + "=="))

@@ -34,10 +34,20 @@ class WorkspacesStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.GetUser = channel.unary_unary(
+                '/outboard.v1.Workspaces/GetUser',
+                request_serializer=outboard_dot_v1_dot_workspaces__pb2.GetUserRequest.SerializeToString,
+                response_deserializer=outboard_dot_v1_dot_workspaces__pb2.User.FromString,
+                _registered_method=True)
         self.OpenWorkspace = channel.unary_unary(
                 '/outboard.v1.Workspaces/OpenWorkspace',
                 request_serializer=outboard_dot_v1_dot_workspaces__pb2.OpenWorkspaceRequest.SerializeToString,
                 response_deserializer=outboard_dot_v1_dot_workspaces__pb2.OpenWorkspaceResponse.FromString,
+                _registered_method=True)
+        self.DescribeWorkspace = channel.unary_unary(
+                '/outboard.v1.Workspaces/DescribeWorkspace',
+                request_serializer=outboard_dot_v1_dot_workspaces__pb2.DescribeWorkspaceRequest.SerializeToString,
+                response_deserializer=outboard_dot_v1_dot_workspaces__pb2.WorkspaceInfo.FromString,
                 _registered_method=True)
         self.ListWorkspaces = channel.unary_unary(
                 '/outboard.v1.Workspaces/ListWorkspaces',
@@ -49,14 +59,37 @@ class WorkspacesStub(object):
                 request_serializer=outboard_dot_v1_dot_workspaces__pb2.DeleteWorkspaceRequest.SerializeToString,
                 response_deserializer=outboard_dot_v1_dot_workspaces__pb2.DeleteWorkspaceResponse.FromString,
                 _registered_method=True)
+        self.Share = channel.unary_unary(
+                '/outboard.v1.Workspaces/Share',
+                request_serializer=outboard_dot_v1_dot_workspaces__pb2.ShareRequest.SerializeToString,
+                response_deserializer=outboard_dot_v1_dot_workspaces__pb2.ShareResponse.FromString,
+                _registered_method=True)
+        self.Fork = channel.unary_unary(
+                '/outboard.v1.Workspaces/Fork',
+                request_serializer=outboard_dot_v1_dot_workspaces__pb2.ForkRequest.SerializeToString,
+                response_deserializer=outboard_dot_v1_dot_workspaces__pb2.ForkResponse.FromString,
+                _registered_method=True)
 
 
 class WorkspacesServicer(object):
     """Missing associated documentation comment in .proto file."""
 
-    def OpenWorkspace(self, request, context):
-        """Creates the workspace unless it exists.
+    def GetUser(self, request, context):
+        """Whose token the call has. It needs no workspace.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenWorkspace(self, request, context):
+        """Creates the workspace unless it exists. Only its owner can create it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeWorkspace(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -68,7 +101,23 @@ class WorkspacesServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteWorkspace(self, request, context):
-        """Deletes the workspace with its blobs and graphs, and stops its runs.
+        """Deletes the workspace with its blobs and graphs, and stops its runs. For its owner only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Share(self, request, context):
+        """Sets what another user may do, and answers once that is on disk. If it is less than before,
+        their runs in the workspace are stopped. For its owner only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fork(self, request, context):
+        """Gives the caller a private copy of the workspace's blobs, saved functions, models and random
+        streams. It never replaces a workspace, and is safe to repeat with the same outboard-call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,10 +126,20 @@ class WorkspacesServicer(object):
 
 def add_WorkspacesServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUser,
+                    request_deserializer=outboard_dot_v1_dot_workspaces__pb2.GetUserRequest.FromString,
+                    response_serializer=outboard_dot_v1_dot_workspaces__pb2.User.SerializeToString,
+            ),
             'OpenWorkspace': grpc.unary_unary_rpc_method_handler(
                     servicer.OpenWorkspace,
                     request_deserializer=outboard_dot_v1_dot_workspaces__pb2.OpenWorkspaceRequest.FromString,
                     response_serializer=outboard_dot_v1_dot_workspaces__pb2.OpenWorkspaceResponse.SerializeToString,
+            ),
+            'DescribeWorkspace': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeWorkspace,
+                    request_deserializer=outboard_dot_v1_dot_workspaces__pb2.DescribeWorkspaceRequest.FromString,
+                    response_serializer=outboard_dot_v1_dot_workspaces__pb2.WorkspaceInfo.SerializeToString,
             ),
             'ListWorkspaces': grpc.unary_unary_rpc_method_handler(
                     servicer.ListWorkspaces,
@@ -92,6 +151,16 @@ def add_WorkspacesServicer_to_server(servicer, server):
                     request_deserializer=outboard_dot_v1_dot_workspaces__pb2.DeleteWorkspaceRequest.FromString,
                     response_serializer=outboard_dot_v1_dot_workspaces__pb2.DeleteWorkspaceResponse.SerializeToString,
             ),
+            'Share': grpc.unary_unary_rpc_method_handler(
+                    servicer.Share,
+                    request_deserializer=outboard_dot_v1_dot_workspaces__pb2.ShareRequest.FromString,
+                    response_serializer=outboard_dot_v1_dot_workspaces__pb2.ShareResponse.SerializeToString,
+            ),
+            'Fork': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fork,
+                    request_deserializer=outboard_dot_v1_dot_workspaces__pb2.ForkRequest.FromString,
+                    response_serializer=outboard_dot_v1_dot_workspaces__pb2.ForkResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'outboard.v1.Workspaces', rpc_method_handlers)
@@ -102,6 +171,33 @@ def add_WorkspacesServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Workspaces(object):
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def GetUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outboard.v1.Workspaces/GetUser',
+            outboard_dot_v1_dot_workspaces__pb2.GetUserRequest.SerializeToString,
+            outboard_dot_v1_dot_workspaces__pb2.User.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def OpenWorkspace(request,
@@ -120,6 +216,33 @@ class Workspaces(object):
             '/outboard.v1.Workspaces/OpenWorkspace',
             outboard_dot_v1_dot_workspaces__pb2.OpenWorkspaceRequest.SerializeToString,
             outboard_dot_v1_dot_workspaces__pb2.OpenWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeWorkspace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outboard.v1.Workspaces/DescribeWorkspace',
+            outboard_dot_v1_dot_workspaces__pb2.DescribeWorkspaceRequest.SerializeToString,
+            outboard_dot_v1_dot_workspaces__pb2.WorkspaceInfo.FromString,
             options,
             channel_credentials,
             insecure,
@@ -174,6 +297,60 @@ class Workspaces(object):
             '/outboard.v1.Workspaces/DeleteWorkspace',
             outboard_dot_v1_dot_workspaces__pb2.DeleteWorkspaceRequest.SerializeToString,
             outboard_dot_v1_dot_workspaces__pb2.DeleteWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Share(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outboard.v1.Workspaces/Share',
+            outboard_dot_v1_dot_workspaces__pb2.ShareRequest.SerializeToString,
+            outboard_dot_v1_dot_workspaces__pb2.ShareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outboard.v1.Workspaces/Fork',
+            outboard_dot_v1_dot_workspaces__pb2.ForkRequest.SerializeToString,
+            outboard_dot_v1_dot_workspaces__pb2.ForkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,14 +11,16 @@ from collections.abc import AsyncIterator, Callable
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from outboard import wire
-from outboard.errors import DeviceError, InvalidArgumentError, UnavailableError
+from outboard.errors import DeviceError, UnavailableError
+from outboard_server.access.certificates import Identity
 from outboard_server.runtime.box import Box
 from outboard_server.service import calls
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Service
+from outboard_server.service.reflection import Reflection
 from outboard_server.service.upkeep import keep_up
 
 _OPTIONS = (
@@ -29,21 +31,21 @@ _GRACE_SECONDS = 1.0
 
 
 @contextlib.asynccontextmanager
-async def listening(address: str, box: Box, gate: Gate) -> AsyncIterator[str]:
+async def listening(
+    address: str, box: Box, gate: Gate, identity: Identity | None = None
+) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the address with its actual port."""
     host, port = wire.split_address(address)
-    if not wire.is_loopback(host):
-        raise InvalidArgumentError(
-            f"will not listen on {host}: the server has no users or TLS, so it serves only "
-            "loopback addresses; reach it from elsewhere through an SSH tunnel"
-        )
     server = grpc.aio.server(options=_OPTIONS)
     status = health.aio.HealthServicer()
     services = _add_services(server, status, box, gate)
     for service in services:
         await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
     try:
-        port = server.add_insecure_port(f"{host}:{port}")
+        if identity:
+            port = server.add_secure_port(f"{host}:{port}", grpc.ssl_server_credentials([identity]))
+        else:
+            port = server.add_insecure_port(f"{host}:{port}")
     except RuntimeError:
         raise UnavailableError(f"cannot listen on {host}:{port}; is the port in use?") from None
     async with contextlib.AsyncExitStack() as running:
@@ -51,6 +53,7 @@ async def listening(address: str, box: Box, gate: Gate) -> AsyncIterator[str]:
         for service in services:
             await running.enter_async_context(service.running())
         running.callback(asyncio.create_task(keep_up(box)).cancel)
+        running.callback(asyncio.create_task(gate.watch()).cancel)
         await server.start()
         try:
             yield f"{host}:{port}"
@@ -69,11 +72,17 @@ def _add_services(
         type(service).add_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     names = [*(service.full_name for service in services), health.SERVICE_NAME]
-    reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(Reflection(gate, names), server)
     return services
 
 
-def serve(address: str, box: Box, gate: Gate, ready: Callable[[str], None]) -> None:
+def serve(
+    address: str,
+    box: Box,
+    gate: Gate,
+    ready: Callable[[str], None],
+    identity: Identity | None = None,
+) -> None:
     """Serve until SIGINT or SIGTERM; or raise if a device fails for good, to be restarted."""
     failures: list[Exception] = []
 
@@ -88,7 +97,7 @@ def serve(address: str, box: Box, gate: Gate, ready: Callable[[str], None]) -> N
             device.on_fatal_error = fail
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
-        async with listening(address, box, gate) as bound:
+        async with listening(address, box, gate, identity) as bound:
             ready(bound)
             await stop.wait()
 

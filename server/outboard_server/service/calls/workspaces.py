@@ -1,9 +1,22 @@
 """The calls of protos/outboard/v1/workspaces.proto."""
 
+import hashlib
+import secrets
+
+from outboard import limits, wire
+from outboard.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from outboard.v1 import workspaces_pb2 as pb
 from outboard.v1.workspaces_pb2_grpc import add_WorkspacesServicer_to_server
-from outboard_server.runtime.contents import Image
+from outboard_server.runtime.contents import Access, Image
+from outboard_server.runtime.history import History
+from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.base import Context, Service, rpc
+
+_ACCESS: dict[int, Access | None] = {
+    pb.ACCESS_NONE: None,
+    pb.ACCESS_READ: "read",
+    pb.ACCESS_WRITE: "write",
+}
 
 
 class Workspaces(Service):
@@ -11,23 +24,101 @@ class Workspaces(Service):
     add_to_server = add_WorkspacesServicer_to_server
 
     @rpc
+    async def GetUser(self, request: object, context: Context) -> pb.User:
+        ticket = self.ticket(context)
+        return pb.User(name=ticket.account.user, is_admin=ticket.is_admin)
+
+    @rpc
     async def OpenWorkspace(
         self, request: pb.OpenWorkspaceRequest, context: Context
     ) -> pb.OpenWorkspaceResponse:
-        await self.box.workspaces.create(*self.ticket(context).path, Image(device=request.device))
+        ticket = self.ticket(context)
+        if ticket.is_owner:
+            await self.box.workspaces.create(*ticket.path, Image(device=request.device))
         workspace = self.workspace(context, "read")
+        if request.device not in ("", workspace.home.name):
+            raise InvalidArgumentError(
+                f"the workspace {quoted(workspace.name)} exists already on {workspace.home.name}, "
+                f"not on {quoted(request.device)}"
+            )
         self.acknowledge(context, workspace)
         return pb.OpenWorkspaceResponse(device=workspace.home.name)
 
     @rpc
+    async def DescribeWorkspace(self, request: object, context: Context) -> pb.WorkspaceInfo:
+        ticket, workspace = self.ticket(context), self.workspace(context, "read")
+        grants = {
+            user: f"ACCESS_{access.upper()}"
+            for user, access in workspace.grants.copy().items()
+            if ticket.is_owner or user == ticket.account.user
+        }
+        return pb.WorkspaceInfo(device=workspace.home.name, grants=grants)
+
+    @rpc
     async def ListWorkspaces(self, request: object, context: Context) -> pb.ListWorkspacesResponse:
-        return pb.ListWorkspacesResponse(
-            names=sorted(name for _, name in self.box.workspaces.grants())
-        )
+        user, listed = self.ticket(context).account.user, self.box.workspaces.grants()
+        own = [name for owner, name in listed if owner == user]
+        shared = ["/".join(path) for path, grants in listed.items() if user in grants]
+        return pb.ListWorkspacesResponse(names=[*sorted(own), *sorted(shared)])
 
     @rpc
     async def DeleteWorkspace(
         self, request: object, context: Context
     ) -> pb.DeleteWorkspaceResponse:
-        await self.box.workspaces.delete(*self.ticket(context).path)
+        ticket = self.ticket(context)
+        ticket.require_owner("delete")
+        await self.box.workspaces.delete(*ticket.path)
         return pb.DeleteWorkspaceResponse()
+
+    @rpc
+    async def Share(self, request: pb.ShareRequest, context: Context) -> pb.ShareResponse:
+        self.ticket(context).require_owner("share")
+        workspace, user = self.workspace(context), limits.check_user_name(request.user)
+        if request.access not in _ACCESS:
+            raise InvalidArgumentError(f"{request.access} is not the number of an Access")
+        if user == workspace.owner.user:
+            raise InvalidArgumentError(f"{quoted(user)} owns the workspace")
+        if user not in workspace.grants and not self.gate.is_user(user):
+            raise InvalidArgumentError(f"there is no user {quoted(user)}")
+        access = _ACCESS[request.access]
+
+        def grant() -> None:
+            self._stop_runs_beyond(workspace, user, access)  # those that arrived meanwhile
+            if access:
+                workspace.grants[user] = access
+            else:
+                workspace.grants.pop(user, None)
+            workspace.note_change(recount=False)
+
+        self._stop_runs_beyond(workspace, user, access)  # or an endless one would keep its grant
+        await self.change(context, workspace, grant)
+        await self.box.workspaces.save(workspace)  # a crash must not give a right back
+        return pb.ShareResponse()
+
+    @rpc
+    async def Fork(self, request: pb.ForkRequest, context: Context) -> pb.ForkResponse:
+        user, source = self.ticket(context).account.user, self.workspace(context, "read")
+        owner, name = limits.split_workspace_name(request.name)
+        if owner not in ("", user):
+            raise PermissionDeniedError(f"a fork is your own, so it cannot be {quoted(owner)}'s")
+        # Named after the call, so that a retry knows its own fork, even after a restart.
+        call = dict(context.invocation_metadata()).get(wire.CALL_KEY) or secrets.token_hex()
+        identity = hashlib.sha256(call.encode()).hexdigest()[:12]
+        contents = await self.workers.in_order(source, lambda: source.capture().contents)
+        self.workspace(context, "read")  # it may have been unshared or deleted meanwhile
+        # Memory is shared only on one device.
+        device = source.home.name if len(self.box.devices.homes) > 1 else source.named_device
+        image = Image(contents, History(identity), device=device)
+        fork = await self.box.workspaces.create(user, name, image)
+        if fork.history.identity != identity:
+            raise InvalidArgumentError(f"there is a workspace {quoted(name)} already")
+        return pb.ForkResponse(name=name)
+
+    def _stop_runs_beyond(self, workspace: Workspace, user: str, access: Access | None) -> None:
+        """Stop the user's runs there, if this is less than they were admitted with."""
+        if access in ("write", workspace.grants.get(user, access)):
+            return
+        for activity in list(self.box.activities.current.values()):
+            if (activity.user, activity.workspace) == (user, workspace.path):
+                error = PermissionDeniedError(f"your access to {quoted(workspace.path)} has ended")
+                activity.interrupt.cancel(error)

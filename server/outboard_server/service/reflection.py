@@ -1,0 +1,24 @@
+"""gRPC's reflection service, for those who have a token."""
+
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from grpc_reflection.v1alpha import reflection
+
+from outboard_server.service.admission import Gate
+from outboard_server.service.base import Context
+from outboard_server.service.failures import reported_to
+
+
+class Reflection:
+    def __init__(self, gate: Gate, services: Iterable[str]) -> None:
+        self._gate = gate
+        self._standard = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
+
+    async def ServerReflectionInfo(self, requests: AsyncIterator[Any], context: Context) -> None:
+        metadata = dict(context.invocation_metadata())
+        async with reported_to(context):
+            self._gate.admit(metadata)
+            async for response in self._standard.ServerReflectionInfo(requests, context):
+                self._gate.admit(metadata)
+                await context.write(response)
