@@ -11,7 +11,7 @@ from outboard_server import functions as f
 from outboard_server import primitives as p
 from outboard_server.compiler.scope import Scope
 from outboard_server.operators.arguments import require_rank, require_shape
-from outboard_server.operators.onnx.stepping import directed, pieces, stacked, steps
+from outboard_server.operators.onnx.stepping import directed, pieces, settle, stacked, steps
 from outboard_server.operators.registry import Floats, Texts, operator
 from outboard_server.primitives import Value
 
@@ -189,7 +189,7 @@ def _recur(
             outputs.append(state[0])
         parts.append(stacked(outputs))
         if inputs[0].shape[0] > _UNROLLED_STEPS:
-            scope.settle(parts[-1], *state)
+            settle(scope, parts[-1], *state)
     y = p.concatenate(parts, 0) if parts else p.full((0, *state[0].shape), 0, state[0].dtype)
     return (p.where(inputs[1], y, 0) if inputs[1:] else y), state
 

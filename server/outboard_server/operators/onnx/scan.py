@@ -8,7 +8,7 @@ from outboard_server import primitives as p
 from outboard_server.compiler.scope import Scope
 from outboard_server.graph.model import Graph
 from outboard_server.operators.arguments import read_int, require_shape
-from outboard_server.operators.onnx.stepping import directed, stacked, steps
+from outboard_server.operators.onnx.stepping import directed, settle, stacked, steps
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
 
@@ -41,7 +41,7 @@ def scan(
     carried = list(inputs[:kept])
     for rows in steps(scanned, scope):
         results = [p.strong(result) for result in scope.call(body, [*carried, *rows])]
-        scope.settle(*results)
+        settle(scope, *results)
         carried = results[:kept]
         for column, collected in zip(columns, results[kept:], strict=True):
             column.append(collected)
@@ -74,7 +74,8 @@ def scan_batches(
 
     examples = []
     for length, *example in steps([lengths, *inputs], scope):
-        trips = read_int(length, "sequence_lens")
+        # The results are padded, so their shapes are the same for any length.
+        trips = longest if scope.is_describing else read_int(length, "sequence_lens")
         if not 0 <= trips <= longest:
             raise InvalidArgumentError(f"a sequence length of {trips} is not in [0, {longest}]")
         results = scan(

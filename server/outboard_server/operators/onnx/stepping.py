@@ -7,6 +7,12 @@ from outboard_server.compiler.scope import Scope
 from outboard_server.primitives import Value
 
 
+def settle(scope: Scope, *values: Value) -> None:
+    """Run what is pending, unless only shapes are wanted: these walks need no data for those."""
+    if not scope.is_describing:
+        scope.settle(*values)
+
+
 def pieces(
     tensors: Sequence[Value], length: int, scope: Scope | None = None
 ) -> Iterator[list[Value]]:
@@ -26,7 +32,7 @@ def pieces(
         earlier = [p.slice_along(part, 0, None, middle) for part in parts]
         later = [p.slice_along(part, 0, middle, None) for part in parts]
         if scope is not None:
-            scope.settle(*earlier, *later)
+            settle(scope, *earlier, *later)
         pending += [later, earlier]
 
 

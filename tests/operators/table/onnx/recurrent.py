@@ -44,6 +44,12 @@ operator(
     agreement("RNN", *layer(1), LENGTHS, T(1, 2, 3), direction="reverse", clip=0.7),
     agreement("RNN", *layer(1, steps=520), np.int32([300, 520]), gradient=False),
     Sample(
+        lambda *inputs: ob.zeros(node("RNN")(*inputs).shape),
+        lambda *_: np.zeros((300, 1, 2, 3), F32),
+        *layer(1, steps=300),
+        gradient=False,
+    ),
+    Sample(
         with_nan_padding,
         lambda *inputs: ort.reference("RNN", 2, hidden_size=3)(*inputs, None, LENGTHS),
         *layer(1)[:3],

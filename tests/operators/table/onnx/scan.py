@@ -19,24 +19,10 @@ def from_the_last_column(first, x):
     return first * x.prod(1), first[:, None] * np.cumprod(x[:, ::-1], 1)[:, ::-1]
 
 
-def sample(function, reference, *inputs):
-    """Finite differences would need the results' dtypes, which tracing cannot ask a loop for."""
-    return Sample(function, reference, *inputs, gradient=False)
-
-
-def slopes(first, x):
-    return ob.grad(products()(first, x)[1].sum(), [first, x])
-
-
-def slopes_by_hand(first, x):
-    running = first * np.cumprod(x, 0)
-    return running.sum(0) / first, np.cumsum(running[::-1], 0)[::-1] / x
-
-
 operator(
     "onnx.Scan",
-    sample(products(), lambda a, x: (a * x.prod(0), a * np.cumprod(x, 0)), T(2), T(5, 2)),
-    sample(
+    Sample(products(), lambda a, x: (a * x.prod(0), a * np.cumprod(x, 0)), T(2), T(5, 2)),
+    Sample(
         products(
             scan_input_axes=[-1],
             scan_input_directions=[1],
@@ -46,7 +32,6 @@ operator(
         from_the_last_column,
         *(T(2), T(2, 3)),
     ),
-    sample(slopes, slopes_by_hand, T(2), T(5, 2)),
     Refusal(ob.ShapeError, "no trip", products(), T(2), T(0, 2)),
     Refusal(ob.ShapeError, "equal extent", products(num_scan_inputs=2), T(2), T(3)),
     Refusal(ob.GraphError, "from 1 to 2, not 3", products(num_scan_inputs=3), T(2), T(2)),
@@ -63,8 +48,8 @@ def within_lengths(lengths, first, x):
 BATCHED = products("Scan@8")
 operator(
     "onnx.Scan@8",
-    sample(BATCHED, within_lengths, np.array([3, 2]), T(2), T(2, 3)),
-    sample(partial(BATCHED, None), partial(within_lengths, np.array([3])), T(1), T(1, 3)),
+    Sample(BATCHED, within_lengths, np.array([3, 2]), T(2), T(2, 3)),
+    Sample(partial(BATCHED, None), partial(within_lengths, np.array([3])), T(1), T(1, 3)),
     Refusal(ob.InvalidArgumentError, "length of 4", BATCHED, np.array([4]), T(1), T(1, 3)),
     Refusal(ob.ShapeError, "batch axes", BATCHED, None, T(1), T(2, 3)),
 )
