@@ -1,0 +1,1 @@
+"""Workspaces on disk. docs/durability.md describes the format."""

@@ -1,0 +1,82 @@
+"""Private files that survive a power cut, and the ways in which reading them fails."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from outboard.errors import StorageError
+
+
+class Unreadable(Exception):
+    """A file is not as this release would have written it."""
+
+    def __init__(self, path: Path, why: str) -> None:
+        super().__init__(f"{Path(*path.parts[-3:])} {why}")  # within the data folder
+
+
+class TooNew(Unreadable):
+    """A later release wrote it."""
+
+
+def disguise(name: str) -> str:
+    """A file name for a user's text that is safe and distinct on every file system."""
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[BinaryIO]:
+    """Its contents are safe when the block ends, and its name once its folder is synced."""
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Whatever happens, the file is either as it was or whole. Its folder remains to be synced."""
+    draft = path.with_suffix(".tmp")
+    try:
+        with creating(draft) as file:
+            file.write(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def size_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file for whatever goes wrong in reading or making sense of it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise Unreadable(path, "is missing") from None
+    except OSError as error:
+        raise Unreadable(path, f"cannot be read ({error.strerror})") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Unreadable(path, "is malformed") from error
+
+
+@contextlib.contextmanager
+def failing_to(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"the server cannot {action}: {error.strerror or error}") from error
