@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from outboard import ops, random
 from outboard.errors import InvalidArgumentError
 from outboard.ops.arguments import Ints, TensorLike, integers
@@ -100,7 +102,7 @@ class Conv(_Layer):
             raise InvalidArgumentError(
                 f"{channels} channels and {filters} filters do not make {groups} groups"
             )
-        window = [size, size] if isinstance(size, int) else integers(size, "the size")
+        window = integers(size, "the size") * (1 if np.ndim(size) else 2)
         shape = (filters, channels // groups, *window)
         draw = _within(math.prod(shape[1:]))
         super().__init__(

@@ -8,11 +8,21 @@ import numpy as np
 
 from outboard import modes, ops
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import BlobNotFoundError, DtypeError, InvalidArgumentError, quoted, suggestion
+from outboard.errors import (
+    AutogradError,
+    BlobNotFoundError,
+    DtypeError,
+    InvalidArgumentError,
+    quoted,
+    suggestion,
+)
 from outboard.ops.arguments import TensorLike
 from outboard.state import Initial, create_or_resume
-from outboard.tensor import Tensor, apply
+from outboard.tensor import Tensor, apply, name_in
 from outboard.tracing import trees
+from outboard.tracing.source import user_line
+from outboard.tracing.trace import current_trace
+from outboard.wire import TensorSpec
 from outboard.workspace import Workspace
 
 __all__ = [
@@ -49,7 +59,7 @@ class Optimizer:
         self._name = name or type(self).__name__.lower()
         self._schedule, self._max_grad_norm = schedule, max_grad_norm
         self._moments = moments
-        self._dtypes: dict[str, np.dtype] = {}  # to compute in
+        self._specs: dict[str, TensorSpec] = {}  # with the dtypes to compute in
         _require_range("lr", lr)
         if not self.parameters:
             raise InvalidArgumentError("an optimizer needs the names of blobs to train")
@@ -74,8 +84,18 @@ class Optimizer:
 
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         """By parameter name."""
-        if not isinstance(loss, EagerTensor):
+        if trace := current_trace():
+            if outdated := trace.outdated_blobs(name_in(trace, loss), self.parameters):
+                raise AutogradError(
+                    f"at {user_line()}: {quoted(outdated[0])} has been assigned since the loss "
+                    "used it; compute the loss again, or take all gradients before any step"
+                )
             return ops.grad(loss, {name: self._ws[name] for name in self.parameters})
+        if not isinstance(loss, EagerTensor):
+            raise InvalidArgumentError(
+                f"the loss must be a tensor, not {type(loss).__name__}; a function gives arrays, "
+                "so call the optimizer inside it"
+            )
         names = set(self.parameters)
         leaves = [leaf for leaf in loss.leaves() if leaf.blob in names]
         if not leaves:
@@ -112,9 +132,10 @@ class Optimizer:
             rate = rate * self._schedule(taken)
         if self._max_grad_norm is not None:
             gradients = clip_by_norm(gradients, self._max_grad_norm)
-        for name, dtype in self._dtypes.items():
+        for name, (dtype, shape) in self._specs.items():
             blobs = [self._blob(name, moment) for moment in self._moments]
-            value, gradient = ws[name].astype(dtype), ops.astype(gradients[name], dtype)
+            value = ws[name].astype(dtype)
+            gradient = ops.broadcast_to(ops.astype(gradients[name], dtype), shape)
             value, moments = self._update(value, gradient, [ws[b] for b in blobs], rate, taken + 1)
             ws[name] = _like(value, ws[name])
             for blob, moment in zip(blobs, moments, strict=True):
@@ -133,8 +154,9 @@ class Optimizer:
             dtype, shape = specs[name]
             if dtype.kind in "biu":
                 raise DtypeError(f"only floats can be trained, and {quoted(name)} is {dtype}")
-            self._dtypes[name] = np.dtype(np.float64 if dtype == np.float64 else np.float32)
-            zeros = Initial(shape, dtype=self._dtypes[name])
+            wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
+            self._specs[name] = TensorSpec(wide, shape)
+            zeros = Initial(shape, dtype=wide)
             state |= {self._blob(name, moment): zeros for moment in self._moments}
         return state
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from outboard import wire
 from outboard.ops.arguments import TensorLike, int_tensor, integer
-from outboard.ops.shapes import stack
-from outboard.tensor import Tensor, apply, apply_many
+from outboard.tensor import Tensor, apply, apply_many, first_tensor, operation
 
 __all__ = [
     "uniform", "normal", "gamma", "beta", "poisson", "bernoulli", "integers", "permutation",
@@ -98,6 +97,7 @@ def permutation(n: TensorLike, dtype: Any = np.int32, *, seed: int | None = None
     return _sample("Permutation", [length], None, dtype, seed)
 
 
+@operation
 def shuffle(x: TensorLike, *, seed: int | None = None) -> tuple[Tensor, Tensor]:
     """`x[indices]` for a random order of the first axis, and those int32 indices."""
     shuffled, indices = apply_many("outboard.Shuffle", 2, _draw(seed), x)
@@ -113,6 +113,7 @@ def _draw(seed: int | None) -> Tensor:
     return apply("outboard.Draw", seed=None if seed is None else integer(seed, "the seed"))
 
 
+@operation
 def _sample(
     sampler: str, parameters: list[TensorLike], shape: TensorLike, dtype: Any, seed: int | None
 ) -> Tensor:
@@ -123,8 +124,4 @@ def _sample(
 
 def _shape(shape: TensorLike) -> TensorLike:
     """From a tensor of extents, one extent, or several of which some may be tensors."""
-    if isinstance(shape, Tensor):
-        return shape
-    if isinstance(shape, tuple | list) and any(isinstance(extent, Tensor) for extent in shape):
-        return stack(shape)
-    return int_tensor(shape, "an extent")
+    return int_tensor(shape, "an extent") if first_tensor([shape]) is None else shape

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
@@ -21,11 +22,29 @@ from outboard.tracing.trace import Trace, current_trace
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+# `np.sum(tensor)` and its like call our methods, and pass None for options that we lack.
+_NUMPY_OPTIONS = ("out", "dtype", "kind", "order", "stable")
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        given = {k: v for k, v in kwargs.items() if v is not None or k not in _NUMPY_OPTIONS}
+        return getattr(ops, name)(self, *args, **given)
+
+    method.__doc__ = f"`ob.{name}` of this tensor."
+    return method
+
 
 class Tensor:
-    """A value on the server: traced inside a function, and eager outside one."""
+    """A value on the server: traced inside a function, and eager outside one.
+
+    Only an eager tensor can give its value, change in place or go `backward`.
+    """
 
     __slots__ = ()
+
+    grad: Tensor | None  # of a leaf: the sum of what `backward` has given it
+    requires_grad: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,18 +92,58 @@ class Tensor:
     def detach(self) -> Tensor:
         return ops.stop_gradient(self)
 
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it has no history, so that `backward` stops here."""
+        raise _use_grad()
+
+    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
+        """Add this tensor's gradient, or that of `sum(self * gradient)`, to each leaf's `grad`."""
+        raise _use_grad()
+
+    def numpy(self) -> np.ndarray:
+        """Fetch the value, as a new array."""
+        raise _has_no_value()
+
+    def item(self) -> Any:
+        """Fetch the only element, as a Python number."""
+        raise _has_no_value()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
         raise NotImplementedError
 
     def _name_in(self, trace: Trace) -> str:
         raise NotImplementedError
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: Any, value: Any) -> None:
         raise TracingError(
-            f"at {user_line()}: tensors cannot be changed in place; make a new one with ob.scatter"
+            f"at {user_line()}: a function cannot change a tensor in place; use ob.scatter"
         )
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: Any, order: str = "C") -> Tensor:
+        if order != "C":
+            raise InvalidArgumentError(f"at {user_line()}: the only order is 'C', not {order!r}")
         return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
@@ -94,29 +153,33 @@ class Tensor:
         return ops.reshape(self, -1)
 
     ravel = flatten
+    clip = _method("clip")
+    sum = _method("sum")
+    mean = _method("mean")
+    prod = _method("prod")
+    max = _method("max")
+    min = _method("min")
+    any = _method("any")
+    all = _method("all")
+    var = _method("var")
+    std = _method("std")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    cumsum = _method("cumsum")
+    argsort = _method("argsort")
+    repeat = _method("repeat")
+    diagonal = _method("diagonal")
     __hash__ = object.__hash__
 
     # fmt: off
     def astype(self, dtype: Any) -> Tensor: return ops.astype(self, dtype)
     def squeeze(self, axis: ops.Axes = None) -> Tensor: return ops.squeeze(self, axis)
     def swapaxes(self, a: int, b: int) -> Tensor: return ops.swapaxes(self, a, b)
-    def clip(self, min: Any = None, max: Any = None) -> Tensor: return ops.clip(self, min, max)
-    def sum(self, *args: Any, **kwargs: Any) -> Tensor: return ops.sum(self, *args, **kwargs)
-    def mean(self, *args: Any, **kwargs: Any) -> Tensor: return ops.mean(self, *args, **kwargs)
-    def prod(self, *args: Any, **kwargs: Any) -> Tensor: return ops.prod(self, *args, **kwargs)
-    def max(self, *args: Any, **kwargs: Any) -> Tensor: return ops.max(self, *args, **kwargs)
-    def min(self, *args: Any, **kwargs: Any) -> Tensor: return ops.min(self, *args, **kwargs)
-    def any(self, *args: Any, **kwargs: Any) -> Tensor: return ops.any(self, *args, **kwargs)
-    def all(self, *args: Any, **kwargs: Any) -> Tensor: return ops.all(self, *args, **kwargs)
-    def var(self, *args: Any, **kwargs: Any) -> Tensor: return ops.var(self, *args, **kwargs)
-    def std(self, *args: Any, **kwargs: Any) -> Tensor: return ops.std(self, *args, **kwargs)
-    def argmax(self, *args: Any, **kwargs: Any) -> Tensor: return ops.argmax(self, *args, **kwargs)
-    def argmin(self, *args: Any, **kwargs: Any) -> Tensor: return ops.argmin(self, *args, **kwargs)
-    def cumsum(self, axis: int | None = None) -> Tensor: return ops.cumsum(self, axis)
+    def nonzero(self) -> tuple[Tensor, ...]: return ops.nonzero(self)
 
     def __getitem__(self, key: Any) -> Tensor: return ops.index(self, key)
     def __neg__(self) -> Tensor: return ops.negative(self)
-    def __pos__(self) -> Tensor: return self
+    def __pos__(self) -> Tensor: return apply("Identity", self)
     def __abs__(self) -> Tensor: return ops.abs(self)
     def __invert__(self) -> Tensor: return ops.invert(self)
     def __add__(self, other: Any) -> Tensor: return ops.add(self, other)
@@ -166,17 +229,10 @@ class TracedTensor(Tensor):
     def __repr__(self) -> str:
         return f"<traced Tensor {self._name}>"
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TracingError(
-            f"at {user_line()}: a traced tensor has no value yet, so it cannot decide a Python "
-            "`if` or `while`, or become a number or an array; use ob.cond, ob.while_loop or "
-            "ob.where, or return it from the function"
-        )
+    def _lacks_history(self, *_: Any) -> NoReturn:
+        raise _use_grad()
 
-    __bool__ = __float__ = __int__ = __index__ = item = numpy = __array__
-
-    def backward(self, *_: Any, **__: Any) -> NoReturn:
-        raise TracingError(f"at {user_line()}: inside a function, use ob.grad(loss, sources)")
+    grad = requires_grad = property(_lacks_history, _lacks_history)  # type: ignore[assignment]
 
     def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
         self._trace.has_read_shapes |= with_extents
@@ -190,6 +246,18 @@ class TracedTensor(Tensor):
             )
         trace.require_in_scope(self._name)
         return self._name
+
+
+def _has_no_value() -> TracingError:
+    return TracingError(
+        f"at {user_line()}: a traced tensor has no value yet, so it cannot decide a Python "
+        "`if` or `while`, or become a number or an array; use ob.cond, ob.while_loop or "
+        "ob.where, or return it from the function"
+    )
+
+
+def _use_grad() -> TracingError:
+    return TracingError(f"at {user_line()}: inside a function, use ob.grad(loss, sources)")
 
 
 class Executor(Protocol):
@@ -223,15 +291,26 @@ def operation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters,
 
     @functools.wraps(function)
     def located(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if not current_trace():
-            for argument in (*args, *kwargs.values()):
-                for item in argument if isinstance(argument, list | tuple) else [argument]:
-                    if isinstance(item, Tensor):
-                        with entered(executor_for([item])):
-                            return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        tensor = None if current_trace() else first_tensor([*args, *kwargs.values()])
+        with contextlib.nullcontext() if tensor is None else entered(executor_for([tensor])):
+            return function(*args, **kwargs)
 
     return located
+
+
+def first_tensor(values: Sequence[Any]) -> Tensor | None:
+    """Looks into nested lists and tuples too."""
+    for value in values:
+        found = first_tensor(value) if isinstance(value, list | tuple) else value
+        if isinstance(found, Tensor):
+            return found
+    return None
+
+
+def _stacked(operand: Any) -> Any:
+    """A list of tensors as one. As an array, it would be fetched and lose its gradient."""
+    holds_tensors = isinstance(operand, list | tuple) and first_tensor(operand) is not None
+    return ops.stack(operand) if holds_tensors else operand
 
 
 def name_in(trace: Trace, operand: Any) -> str:
@@ -245,6 +324,7 @@ def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> 
     """Apply an operator with `count` outputs. It is ONNX's, unless named as in "outboard.Index"."""
     domain, _, name = operator.rpartition(".")
     trace = current_trace()
+    operands = tuple(map(_stacked, operands))
     for setting, value in attributes.items():
         if isinstance(value, Tensor):
             raise TracingError(
@@ -259,6 +339,7 @@ def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> 
         outputs = [
             trace.add_node("outboard", "StopGradient", [output], {})[0] for output in outputs
         ]
+        trace.made_without_gradients.update(outputs)
     return [TracedTensor(trace, output) for output in outputs]
 
 

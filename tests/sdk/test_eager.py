@@ -309,3 +309,54 @@ def test_python_integers_compare_exactly_with_any_dtype(ws):
     x = np.int64([-1, 2**63 - 1])
     for compare in (ws.function(lambda x: x < 2**63), lambda x: ws.tensor(x) < 2**63):
         assert compare(x).tolist() == [True, True]
+
+
+def test_assigning_to_a_part_changes_the_tensor_and_its_gradient(ws):
+    x, value = ws.tensor(X, requires_grad=True), ws.tensor(9.0, requires_grad=True)
+    y = alias = x * 1
+    y[0, 1:] = value
+    y[y == 4] *= 2
+    y **= 2
+    assert_equal(alias, [[1, 81, 81], [64, 25, 36]])
+    y.sum().backward()
+    assert_equal(x.grad, [[2, 0, 0], [32, 10, 12]])
+    assert value.grad.item() == 36
+    with pytest.raises(ob.AutogradError, match="update a leaf"):
+        x[0] = 0
+    with ob.no_grad():
+        x[0] = 0
+        with pytest.raises(ob.AutogradError, match="would cut"):
+            y += 1
+    assert x[:, 0].tolist() == [0, 4]
+    with pytest.raises(ob.TracingError, match=r"ob\.scatter"):
+        ws.function(lambda: x.__setitem__(0, 1))()
+
+
+def test_a_tensor_like_another_does_not_share_its_history(ws):
+    start = ob.zeros_like(ws.tensor(X, requires_grad=True)).requires_grad_()
+    (start * X).sum().backward()
+    assert_equal(start.grad, X)
+
+
+def test_a_list_of_tensors_keeps_their_gradients(ws):
+    x = ws.tensor(2.0, requires_grad=True)
+    (x * [x, 3.0]).sum().backward()
+    assert x.grad.item() == 7
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["sum", "mean", "prod", "max", "min", "any", "all", "var", "std", "argmax", "argmin", "cumsum",
+     "argsort", "squeeze", "transpose"],
+)  # fmt: skip
+def test_numpys_functions_call_the_methods(ws, name):
+    function = getattr(np, name)
+    assert_equal(ws.function(lambda x: function(x))(X), function(X))
+
+
+def test_methods_are_numpys(ws):
+    def use(x):
+        return x.repeat(2, 1), x.diagonal(1), (-x).argsort(0), *x.nonzero(), np.reshape(x, (3, 2))
+
+    for result, expected in zip(use(ws.tensor(X)), use(X), strict=True):
+        assert_equal(result.numpy(), expected)

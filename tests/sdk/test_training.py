@@ -210,3 +210,40 @@ def test_the_language_model_learns_a_file_and_resumes(server, device, ws, tmp_pa
     assert start > 4
     assert max(end, resumed) < 0.5
     assert "lazy dog" in runs[1]
+
+
+def test_a_loss_from_before_the_last_step_is_refused(ws):
+    ws.feed("w", np.float32([1, 2]))
+    optimizer = ob.optim.SGD(ws, ["w"], lr=0.25)
+
+    @ws.function
+    def twice(recomputes):
+        loss = (ws["w"] ** 2).sum()
+        optimizer.minimize(loss)
+        optimizer.minimize((ws["w"] ** 2).sum() if recomputes else loss)
+
+    with pytest.raises(ob.AutogradError, match="'w' has been assigned since"):
+        twice(False)
+    twice(True)
+    assert ws.fetch("w").tolist() == [0.25, 0.5]
+
+
+def test_a_gradient_cannot_change_its_parameters_shape(ws):
+    ws.feed("w", np.float32([1, 2]))
+    with pytest.raises(ob.ShapeError):
+        ob.optim.SGD(ws, ["w"], lr=1).apply({"w": np.ones((2, 1), np.float32)})
+
+
+def test_a_loss_made_under_no_grad_is_refused(ws):
+    @ws.function
+    def slope(x):
+        with ob.no_grad():
+            loss = x.sum()
+        return ob.grad(loss, x)
+
+    with pytest.raises(ob.AutogradError, match="no_grad"):
+        slope(np.float32([1]))
+
+
+def test_a_numpy_integer_is_a_square_window(ws):
+    assert ob.nn.Conv(ws, "conv", 1, 2, np.int64(3)).weight.shape == (2, 1, 3, 3)

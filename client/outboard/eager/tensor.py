@@ -39,7 +39,7 @@ class EagerTensor(Tensor):
         self._executor = executor
         self._held = held
         self._source: Result | Leaf | None = source
-        self.grad: Tensor | None = None
+        self.grad = None
 
     @property
     def requires_grad(self) -> bool:
@@ -66,7 +66,6 @@ class EagerTensor(Tensor):
         return super().detach() if current_trace() else EagerTensor(self._executor, self._held)
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
-        """Add this tensor's gradient, or that of `sum(self * gradient)`, to each leaf's `grad`."""
         leaves = [leaf for leaf in self.leaves() if leaf.tensor() is not None]
         with modes.no_grad():
             for leaf, part in zip(leaves, self.gradients_by(leaves, gradient), strict=True):
@@ -105,27 +104,6 @@ class EagerTensor(Tensor):
             raise ShapeError(f"a tensor of shape {self.shape} is not one number")
         return self.numpy().item()
 
-    def tolist(self) -> Any:
-        return self.numpy().tolist()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.numpy(), dtype)
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __index__(self) -> int:
-        return operator.index(self.item())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
-
     def __repr__(self) -> str:
         """As NumPy prints it. Of a large tensor, only the corners that are shown are fetched."""
         options = np.get_printoptions()
@@ -147,25 +125,42 @@ class EagerTensor(Tensor):
             "an eager tensor lives on the server; copy np.asarray(x) instead"
         )
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if current_trace():
+            return super().__setitem__(key, value)
+        self._become(ops.scatter(self, key, value))
+
     __iadd__ = _in_place(operator.add)
     __isub__ = _in_place(operator.sub)
     __imul__ = _in_place(operator.mul)
     __itruediv__ = _in_place(operator.truediv)
+    __ifloordiv__ = _in_place(operator.floordiv)
+    __imod__ = _in_place(operator.mod)
+    __ipow__ = _in_place(operator.pow)
+    __iand__ = _in_place(operator.and_)
+    __ior__ = _in_place(operator.or_)
+    __ixor__ = _in_place(operator.xor)
+    __ilshift__ = _in_place(operator.lshift)
+    __irshift__ = _in_place(operator.rshift)
 
-    def _become(self, new: EagerTensor) -> Self:
+    def _become(self, new: Tensor) -> Self:
         """Take another value. Histories keep the old one, so their gradients stay right."""
+        assert isinstance(new, EagerTensor)
         if new.shape != self.shape:
             raise ShapeError(f"an update in place cannot turn shape {self.shape} into {new.shape}")
         if new.dtype != self.dtype:
             if new.dtype.kind not in "biu" and self.dtype.kind in "biu":
                 raise DtypeError(f"an update in place cannot store {new.dtype} in {self.dtype}")
-            return self._become(new.astype(self.dtype))  # type: ignore[arg-type]
-        if not isinstance(self._source, Leaf):
-            self._held, self._source = new._held, new._source
-        elif modes.current_modes.get().tracks_gradients:
-            raise AutogradError("update a leaf that requires a gradient under `with ob.no_grad():`")
-        else:
+            return self._become(new.astype(self.dtype))
+        is_tracking = modes.current_modes.get().tracks_gradients
+        if isinstance(self._source, Leaf):
+            if is_tracking:
+                raise AutogradError("update a leaf that requires a gradient under ob.no_grad()")
             self._held, self._source = new._held, Leaf(new._held, weakref.ref(self))
+        elif self._source and not is_tracking:
+            raise AutogradError("an update under no_grad() would cut this tensor's history")
+        else:
+            self._held, self._source = new._held, new._source
         return self
 
     def _spec(self, with_extents: bool = False) -> wire.TensorSpec:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from outboard import wire
-from outboard.ops.arguments import Ints, TensorLike, integer
+from outboard.ops.arguments import Ints, TensorLike, integer, invalid
 from outboard.ops.elementwise import astype
 from outboard.ops.shapes import broadcast_to, take
-from outboard.tensor import Tensor, apply
+from outboard.tensor import Tensor, apply, first_tensor, operation
 
 __all__ = [
     "asarray", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange",
@@ -19,8 +19,17 @@ __all__ = [
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor with the contents of a number or an array, which become part of the graph."""
     if dtype is not None:
-        return astype(x if isinstance(x, Tensor) else np.asarray(x), dtype)
+        is_nested = isinstance(x, list | tuple) and first_tensor(x) is None
+        return astype(_in_full_precision(x) if is_nested else x, dtype)
     return x if isinstance(x, Tensor) else apply("outboard.Read", x)
+
+
+def _in_full_precision(numbers: Any) -> np.ndarray:
+    """Without the rounding to float32 that a list of floats gets as an operand."""
+    try:
+        return np.asarray(numbers)
+    except ValueError as error:
+        raise invalid(f"not an array: {error}") from None
 
 
 def full(shape: Ints, fill_value: TensorLike, dtype: Any = None) -> Tensor:
@@ -38,8 +47,10 @@ def ones(shape: Ints, dtype: Any = np.float32) -> Tensor:
     return full(shape, 1, dtype)
 
 
+@operation
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor of one value, with the shape and by default the dtype of `x`."""
+    x = x.detach() if isinstance(x, Tensor) else x  # or the result would require a gradient
     value = apply("CastLike", fill_value, x) if dtype is None else astype(fill_value, dtype)
     return apply("Expand", value, apply("Shape", x))
 
@@ -54,6 +65,7 @@ def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
     return full_like(x, 1, dtype)
 
 
+@operation
 def arange(
     start: TensorLike, stop: TensorLike = None, step: TensorLike = 1, dtype: Any = None
 ) -> Tensor:
@@ -79,6 +91,7 @@ def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = np.float32) -> Te
     return apply("EyeLike", zeros((N, N if M is None else M), dtype), k=k)
 
 
+@operation
 def one_hot(
     indices: TensorLike, num_classes: int, *, axis: int = -1, dtype: Any = np.float32
 ) -> Tensor:

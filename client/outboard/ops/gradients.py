@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from outboard.errors import AutogradError
 from outboard.ops.arguments import TensorLike, invalid
-from outboard.tensor import Tensor, apply, apply_many
+from outboard.tensor import Tensor, apply, apply_many, name_in
 from outboard.tracing import trees
+from outboard.tracing.source import user_line
+from outboard.tracing.trace import current_trace
 
-__all__ = [
-    "grad", "stop_gradient",
-]  # fmt: skip
+__all__ = ["grad", "stop_gradient"]
 
 
 def grad(target: Any, sources: Any, seed: Any = None) -> Any:
@@ -27,6 +28,10 @@ def grad(target: Any, sources: Any, seed: Any = None) -> Any:
     for value in (*targets, *leaves):
         if not isinstance(value, Tensor):
             raise invalid(f"targets and sources must be tensors, not {type(value).__name__}")
+    if (trace := current_trace()) and all(
+        name_in(trace, value) in trace.made_without_gradients for value in targets
+    ):
+        raise AutogradError(f"at {user_line()}: the target was made under no_grad()")
     results = apply_many(
         "outboard.Gradient",
         len(leaves),

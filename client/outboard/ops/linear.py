@@ -5,7 +5,7 @@ from typing import Literal
 
 from outboard.ops.arguments import Axes, TensorLike, int_tensor, invalid
 from outboard.ops.shapes import moveaxis, reshape
-from outboard.tensor import Tensor, apply
+from outboard.tensor import Tensor, apply, operation
 
 __all__ = ["einsum", "dot", "outer", "norm", "attention"]
 
@@ -17,6 +17,7 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
     return apply("Einsum", *operands, equation=subscripts)
 
 
+@operation
 def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
     """Sums of products over the last axis of `a` and the second last, or only, axis of `b`."""
     left, right = apply("Identity", a).shape, apply("Identity", b).shape
@@ -29,6 +30,7 @@ def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
     return reshape(apply("MatMul", a, columns), (*left[:-1], *leading, last))
 
 
+@operation
 def outer(a: TensorLike, b: TensorLike, /) -> Tensor:
     """The matrix of each element of `a` times each element of `b`."""
     return reshape(a, (-1, 1)) * reshape(b, -1)
@@ -48,6 +50,7 @@ def norm(
     return apply("outboard.Norm", x, axes, ord=ord, keepdims=keepdims)
 
 
+@operation
 def attention(
     q: TensorLike,
     k: TensorLike,

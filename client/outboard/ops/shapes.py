@@ -9,7 +9,8 @@ import numpy as np
 
 from outboard.errors import ShapeError
 from outboard.ops.arguments import Axes, Ints, TensorLike, int_tensor, integer, integers, invalid
-from outboard.tensor import Tensor, apply, apply_many
+from outboard.tensor import Tensor, apply, apply_many, operation
+from outboard.tracing import trees
 from outboard.tracing.source import user_line
 
 __all__ = [
@@ -55,6 +56,7 @@ def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
     return apply("outboard.BroadcastTo", x, shape=integers(shape, "an extent"))
 
 
+@operation
 def concatenate(tensors: Sequence[TensorLike], axis: int | None = 0) -> Tensor:
     """Join tensors along an axis; with `axis=None`, flatten them first."""
     if axis is None:
@@ -62,6 +64,7 @@ def concatenate(tensors: Sequence[TensorLike], axis: int | None = 0) -> Tensor:
     return apply("Concat", *tensors, axis=axis)
 
 
+@operation
 def stack(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors along a new axis."""
     return concatenate([expand_dims(x, axis) for x in tensors], axis)
@@ -98,6 +101,7 @@ def tile(x: TensorLike, reps: Ints) -> Tensor:
     return apply("outboard.Tile", x, repeats=integers(reps, "a count"))
 
 
+@operation
 def repeat(x: TensorLike, repeats: TensorLike, axis: int | None = None) -> Tensor:
     """Repeat each slice along an axis, or else each element, by one count or by its own."""
     flat = reshape(x, -1) if axis is None else x
@@ -124,6 +128,7 @@ def diag(x: TensorLike, k: int = 0) -> Tensor:
     return apply("outboard.Diag", x, offset=k)
 
 
+@operation
 def pad(
     x: TensorLike,
     pad_width: Any,
@@ -144,11 +149,13 @@ def pad(
     return apply("Pad", x, amounts, constant_values, mode=mode)
 
 
+@operation
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     """The slices at these positions along an axis; by default, elements of flattened `x`."""
     return apply("Gather", reshape(x, -1) if axis is None else x, _indices(indices), axis=axis)
 
 
+@operation
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
     """One element along an axis for each index. The other axes broadcast."""
     if axis is None:
@@ -200,7 +207,7 @@ def _encode_key(key: Any) -> tuple[list[str], list[TensorLike]]:
 
 
 def _indices(indices: TensorLike) -> TensorLike:
-    is_empty_list = isinstance(indices, list | tuple) and np.size(indices) == 0
+    is_empty_list = isinstance(indices, list | tuple) and not trees.flatten(indices)[0]
     return np.array(indices, np.int64) if is_empty_list else indices
 
 

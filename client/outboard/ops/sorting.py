@@ -7,9 +7,7 @@ from outboard.ops.arguments import TensorLike
 from outboard.ops.shapes import reshape
 from outboard.tensor import Tensor, apply, apply_many
 
-__all__ = [
-    "sort", "argsort", "top_k", "unique",
-]  # fmt: skip
+__all__ = ["sort", "argsort", "top_k", "unique"]
 
 
 def _order(operator: str, x: TensorLike, axis: int | None, descending: bool) -> Tensor:

@@ -38,6 +38,14 @@ class Specs:
             self._ask(unknown)
         return [self._known[name] for name in names]
 
+    def names_behind(self, name: str) -> set[str]:
+        """The name, and all that its value is computed from."""
+        names = {name}
+        for node in reversed(self._nodes):
+            if not names.isdisjoint(node.outputs):
+                names.update(node.names_read())
+        return names
+
     def _ask(self, names: Sequence[str]) -> None:
         """Send only the nodes since the values whose specs are known, and learn all of theirs."""
         inputs: dict[str, tuple[Input, wire.TensorSpec]] = {}

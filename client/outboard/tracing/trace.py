@@ -48,6 +48,8 @@ class Trace:
         self.captured: dict[Held, str] = {}  # eager tensors, which become the last inputs
         self.has_read_shapes = False
         self.find_nans = False
+        self.made_without_gradients: set[str] = set()
+        self._replaced: dict[str, list[str]] = {}  # the values that each blob held before
         self._blocks = [Block()]
         self._names = (f"{wire.UNNAMED_PREFIX}{number}" for number in itertools.count())
         self._node_count = 0
@@ -151,9 +153,22 @@ class Trace:
 
     def assign_blob(self, blob: str, name: str) -> None:
         target = wire.BLOB_PREFIX + limits.check_name(blob, "blob")
+        for block in self._blocks:
+            if old := block.blobs_assigned.get(blob) or block.blobs_at_start.get(blob):
+                self._replaced.setdefault(blob, []).append(old)
         (self._blocks[-1].blobs_assigned[blob],) = self.add_node("outboard", "Assign", [name], {})
         if len(self._blocks) == 1:
             self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
+
+    def outdated_blobs(self, name: str, blobs: Sequence[str]) -> list[str]:
+        """Those of the blobs that a value was computed from before they were last assigned."""
+        assigned = [blob for blob in blobs if blob in self._replaced]
+        used = self.specs.names_behind(name) if assigned else set()
+        return [
+            blob
+            for blob in assigned
+            if self.read_blob(blob) not in used and not used.isdisjoint(self._replaced[blob])
+        ]
 
     def finish(self, outputs: Sequence[str], tf32: bool) -> EncodedGraph:
         reads = self._blocks[0].blobs_at_start
