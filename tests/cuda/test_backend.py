@@ -1,7 +1,10 @@
 """The CUDA back end: on the host's stand-in for a GPU, and on a real one if there is one."""
 
 import collections
+import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -124,3 +127,58 @@ def test_asking_for_a_missing_gpu_is_an_error_that_says_why(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(ob.DeviceError, match=r"no GPU can be used: \S+"):
         ob.embedded(device="cuda")
+
+
+def test_a_copy_keeps_its_value_while_steps_go_on_in_place(driver):
+    engine = Engine(CudaBackend(driver))
+    double = block("", [op("@x", "Add", "@x @x")], "")
+    engine.workspace.feed("x", np.ones(9, np.float32))
+    copies = []
+    for _ in range(3):
+        for _ in range(3):
+            engine.run(double)
+        copies.append(engine.workspace.capture().contents.blobs["x"])
+    engine.workspace.feed("x", np.zeros(9, np.float32))
+    assert [copy.read()[0] for copy in copies] == [8, 64, 512]
+
+
+def test_idle_blobs_move_to_the_host_and_come_back(driver):
+    engine = Engine(CudaBackend(driver))
+    budget = engine.device.memory.budget
+    budget.limit = 4 * 40_000
+    for name in "abcdef":
+        engine.workspace.feed(name, np.ones(10_000, np.float32))
+    for name in "abcdef" * 3:
+        engine.run(block("", [op(f"@{name}", "Add", f"@{name} @{name}")], ""))
+        assert 0 < budget.used <= budget.limit
+    engine.device.backend.trim()
+    assert {float(engine.workspace.fetch(name).mean()) for name in "abcdef"} == {8}
+
+
+BROKEN_GPU = """
+from outboard_kernels.backend import DeviceFailed
+from outboard_kernels.cuda.backend import CudaBackend
+from outboard_server.embedded import serve_parent
+from outboard_server.runtime.device import Device, Devices
+from support.host_gpu import HostDriver
+
+class Broken(HostDriver):
+    def synchronize(self):
+        raise DeviceFailed("an illegal memory access was encountered")
+
+serve_parent(Devices([Device(CudaBackend(Broken()))]))
+"""
+
+
+def test_a_gpu_that_fails_for_good_ends_the_server():
+    servers.need(shutil.which("g++"), "g++")
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, "-c", BROKEN_GPU], cwd=servers.TESTS, **pipes
+    ) as process:
+        report = json.loads(process.stdout.readline())
+        with ob.connect(report["address"], report["token"]) as client:
+            with pytest.raises(ob.DeviceError, match="illegal memory access"):
+                client.workspace("w").function(ob.exp)(1.0)
+        assert process.wait(30) != 0
+        assert b"only a new process can use it" in process.stderr.read()

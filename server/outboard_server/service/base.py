@@ -66,7 +66,7 @@ def rpc(handler: Handler) -> Handler:
 
     @functools.wraps(handler)
     async def guarded(self: Service, request: Any, context: Context) -> Any:
-        async with reported_to(context):
+        async with reported_to(context, handler.__name__):
             ticket = self.ticket(context)
             current_caller.set(caller := Caller(ticket.account))
             with caller.held:

@@ -9,11 +9,25 @@ import grpc
 from outboard import limits, wire
 from outboard.errors import DeviceError, Error, InternalError, OutOfMemoryError, RolledBackError
 from outboard_kernels.backend import DeviceFailed
+from outboard_server.runtime.accounts import current_caller
 
 logger = logging.getLogger("outboard")
 
 
-def as_error(exception: Exception) -> Error:
+def as_error(exception: Exception, method: str) -> Error:
+    """Also logs it. The log has no message, which could show one user's names to another."""
+    error = _translated(exception)
+    caller = current_caller.get(None)
+    fields = {
+        "user": caller.account.user if caller else "",
+        "method": method,
+        "reason": error.reason,
+    }
+    logger.info("a call failed", extra={"event": "call_failed", **fields})
+    return error
+
+
+def _translated(exception: Exception) -> Error:
     if isinstance(exception, Error):
         return exception
     if isinstance(exception, MemoryError):
@@ -32,13 +46,13 @@ def bounded_message(error: Error) -> str:
 
 
 @contextlib.asynccontextmanager
-async def reported_to(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+async def reported_to(context: grpc.aio.ServicerContext, method: str) -> AsyncIterator[None]:
     try:
         yield
     except Exception as exception:
         if context.done():  # the client has gone, which is why reading or writing failed
             return
-        error = as_error(exception)
+        error = as_error(exception, method)
         trailers = [(wire.REASON_KEY, error.reason)]
         if isinstance(error, RolledBackError):  # so that the client knows which mark to drop
             trailers += [

@@ -100,7 +100,7 @@ class StepStream:
             with step.charge:
                 outputs, seen = await self._run(step)
         except Exception as exception:
-            error = as_error(exception)
+            error = as_error(exception, "Run")
             failure = RunResponse.Failure(
                 reason=f"REASON_{error.reason}", message=bounded_message(error)
             )
