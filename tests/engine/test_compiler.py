@@ -2,6 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.special
 
 import outboard as ob
 from outboard_kernels.cpu.backend import CpuExecutable
@@ -69,6 +70,27 @@ def test_buffers_are_released_at_their_last_use(engine):
     tracemalloc.stop()
     assert peak < 4 * x.nbytes
     assert CpuExecutable(engine.programs[-1]).peak_bytes == 2 * x.nbytes
+
+
+def test_writing_over_a_dead_operand_spares_all_that_lives(engine):
+    def tangled(m, x):
+        doubled = 2 * x
+        view, flat = doubled.T, (x + 1).reshape(-1)
+        later = m.exp(doubled) + m.where(x > 0, view, -1) * flat.reshape(80, 80).T
+        return (later + later.T) * m.broadcast_to((-x)[0], (80, 80)) - view + x
+
+    x = np.random.default_rng(0).normal(size=(80, 80))
+    np.testing.assert_allclose(engine.run(lambda x: tangled(ob, x), x)[0], tangled(np, x))
+
+
+def test_kernels_for_large_tensors_are_as_right_as_those_for_small(engine):
+    x = np.float32([np.nan, np.inf, -np.inf, 1e30, -1e-30, 0, *np.linspace(-9, 9, 99_994)])
+    x = x.reshape(100, 1000).T
+    (erf,) = engine.run(lambda x: ob.erf(-x), x)
+    np.testing.assert_allclose(erf, scipy.special.erf(-x.astype(np.float64)), rtol=4e-7)
+    for other in (0, -0.0, np.nan):
+        (chosen,) = engine.run(lambda x, other=other: ob.where(x < 1, x, other), x)
+        assert chosen.tobytes() == np.where(x < 1, x, other).tobytes()
 
 
 def test_a_chain_of_10_000_operators_differentiates(ws):

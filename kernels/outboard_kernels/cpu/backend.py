@@ -1,4 +1,4 @@
-"""Runs programs with NumPy. No array is ever written twice, so values can share memory."""
+"""Runs programs with NumPy. Only its own temporaries are ever written twice."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,9 +8,13 @@ import numpy as np
 import psutil
 
 from outboard_kernels.backend import Buffer
-from outboard_kernels.cpu.kernels import VIEWS, kernel_for
+from outboard_kernels.cpu.kernels import kernel_for, takes_out
+from outboard_kernels.cpu.lifetimes import Lifetimes
 from outboard_kernels.cpu.memory import keep_free_memory, require_host_memory, return_free_memory
 from outboard_kernels.program import Program, Spec
+
+# From this size on, a result is written over a dying operand, whose memory is in the cache.
+_REUSED_BYTES = 1 << 14
 
 
 class CpuBackend:
@@ -51,16 +55,17 @@ class CpuExecutable:
         self._program = program
         self._arguments: list[tuple[int, int]] = []
         self._steps: list[_Step] = []
-        self.peak_bytes = _peak_bytes(program)
-        released = _by_position(program.last_uses())
+        lifetimes = Lifetimes(program)
+        self.peak_bytes = lifetimes.peak_bytes()
         for position, instruction in enumerate(program.instructions):
             if instruction.primitive in ("feed", "load"):
                 self._arguments.append((position, instruction.param("index")))
-            else:
-                kernel = kernel_for(instruction)
-                self._steps.append(
-                    _Step(position, kernel, instruction.operands, released[position])
-                )
+                continue
+            kernel, operands = kernel_for(instruction), instruction.operands
+            is_worth_it = instruction.spec.nbytes >= _REUSED_BYTES and takes_out(instruction)
+            if is_worth_it and (spare := lifetimes.spare_operand(position)) is not None:
+                kernel, operands = functools.partial(_into, kernel), (spare, *operands)
+            self._steps.append(_Step(position, kernel, operands, lifetimes.released[position]))
 
     def run(
         self,
@@ -84,45 +89,12 @@ class CpuExecutable:
         return stores, [np.asarray(values[i]) for i in program.fetches]
 
 
+def _into(kernel: Callable[..., np.ndarray], out: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+    return kernel(*operands, out=out)
+
+
 def _compact(value: np.ndarray) -> np.ndarray:
     """A row-major array that keeps no larger one alive."""
     array = np.asarray(value, order="C")
     is_excerpt = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
     return array.copy() if is_excerpt else array
-
-
-def _by_position(last_uses: list[int]) -> list[list[int]]:
-    released: list[list[int]] = [[] for _ in range(len(last_uses) + 1)]
-    for result, position in enumerate(last_uses):
-        released[position].append(result)
-    return released
-
-
-def _peak_bytes(program: Program) -> int:
-    """The most memory that the program's own arrays take at one time, or somewhat more."""
-    instructions = program.instructions
-    last_uses = program.last_uses()
-    stores = set(program.stores)
-    for position in reversed(range(len(instructions))):
-        if instructions[position].primitive in VIEWS:  # which keeps its base alive
-            base = instructions[position].operands[0]
-            last_uses[base] = max(last_uses[base], last_uses[position])
-
-    @functools.cache
-    def allocated(position: int) -> int:
-        primitive = instructions[position].primitive
-        if primitive == "reshape":  # copies only what is not row-major
-            copies = instructions[instructions[position].operands[0]].primitive in VIEWS
-        else:
-            copies = primitive not in ("feed", "load", "constant") and primitive not in VIEWS
-        is_stored_view = position in stores and primitive in VIEWS
-        return instructions[position].spec.nbytes if copies or is_stored_view else 0
-
-    # A view takes no memory, but one larger than memory would take an age to read.
-    peak = max((i.spec.nbytes for i in instructions if i.primitive == "broadcast"), default=0)
-    held = 0
-    for position, released in enumerate(_by_position(last_uses)[:-1]):
-        held += allocated(position)
-        peak = max(peak, held)
-        held -= sum(map(allocated, released))
-    return peak

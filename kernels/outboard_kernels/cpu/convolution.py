@@ -1,6 +1,8 @@
 """Convolution and its two gradients as matrix products over unfolded windows.
 
-Inputs are (batch, channels, *space) and weights (filters, channels / groups, *window).
+Inputs are (batch, channels, *space) and weights (filters, channels / groups, *window). In memory
+the batch goes last, where it makes every copy's inner loop long even if the images are small.
+Results keep that layout, and NumPy's elementwise operations hand it on to the next convolution.
 """
 
 import math
@@ -9,81 +11,96 @@ from collections.abc import Iterator
 import numpy as np
 
 from outboard_kernels.cpu.memory import require_host_memory
-from outboard_kernels.cpu.movement import overlap_add, windows
+from outboard_kernels.cpu.movement import windows
 from outboard_kernels.program import Convolution, Shape
 
-# Unfolding multiplies the input by the window's size, so take a few samples at a time.
-_BATCH_BYTES = 4 << 20
+# Unfolding multiplies the input by the window's size, so take a few rows of positions at a time.
+_SLAB_BYTES = 4 << 20
+_MIN_COLUMNS = 512  # below which a product spends its time packing the weights
 
 
 def forward(x: np.ndarray, weight: np.ndarray, *, conv: Convolution) -> np.ndarray:
-    filters = _as_matrices(weight, conv)
-    result = np.empty(conv.output, x.dtype)
-    for samples in _batches(conv, x.itemsize):
-        np.matmul(filters, _unfold(x[samples], conv), out=_grouped(result[samples], conv))
-    return result
+    taps, filters = _taps(_padded(x, conv), conv), _grouped(weight, conv)
+    result = np.empty(_batch_last(conv.output), x.dtype)
+    for rows, columns in _slabs(conv, x.itemsize):
+        np.matmul(filters, _unfold(taps, rows, conv), out=_grouped(result, conv)[..., columns])
+    return np.moveaxis(result, -1, 0)
 
 
 def input_gradient(gradient: np.ndarray, weight: np.ndarray, *, conv: Convolution) -> np.ndarray:
-    filters = _as_matrices(weight, conv).swapaxes(1, 2)
-    result = np.empty(conv.input, gradient.dtype)
-    for samples in _batches(conv, gradient.itemsize):
-        result[samples] = _fold(filters @ _grouped(gradient[samples], conv), conv)
-    return result
+    filters = _grouped(weight, conv).swapaxes(1, 2)
+    outputs = _grouped(np.moveaxis(gradient, 0, -1), conv)
+    padded = _zeros_with_padding(conv, gradient.dtype)
+    taps = _taps(padded, conv)
+    for rows, columns in _slabs(conv, gradient.itemsize):
+        targets = _rows_of(taps, rows, conv)
+        parts = (filters @ outputs[..., columns]).reshape(targets.shape)
+        for tap in np.ndindex(*conv.window):  # windows overlap, but one tap of them all does not
+            target = targets[:, *tap]
+            target += parts[:, *tap]
+    return np.moveaxis(padded[_interior(conv)], -1, 0)
 
 
 def weight_gradient(x: np.ndarray, gradient: np.ndarray, *, conv: Convolution) -> np.ndarray:
+    taps, outputs = _taps(_padded(x, conv), conv), _grouped(np.moveaxis(gradient, 0, -1), conv)
     result = np.zeros(conv.weight, x.dtype)
-    for samples in _batches(conv, x.itemsize):
-        columns = _unfold(x[samples], conv).swapaxes(2, 3)
-        result += (_grouped(gradient[samples], conv) @ columns).sum(0).reshape(conv.weight)
+    for rows, columns in _slabs(conv, x.itemsize):
+        part = outputs[..., columns] @ _unfold(taps, rows, conv).swapaxes(1, 2)
+        result += part.reshape(conv.weight)
     return result
 
 
-def _batches(conv: Convolution, itemsize: int) -> Iterator[slice]:
-    unfolded = conv.input[1] * math.prod(conv.window) * math.prod(conv.output[2:])
-    sample_bytes = (unfolded + math.prod(_padded(conv)) + math.prod(conv.weight)) * itemsize
-    require_host_memory(sample_bytes)
-    count = max(1, _BATCH_BYTES // sample_bytes)
-    return (slice(start, start + count) for start in range(0, conv.input[0], count))
+def _slabs(conv: Convolution, itemsize: int) -> Iterator[tuple[slice, slice]]:
+    """Parts of the first axis of positions, and the columns that each makes when unfolded."""
+    columns = conv.output[0] * math.prod(conv.output[3:])
+    row_bytes = conv.input[1] * math.prod(conv.window) * columns * itemsize
+    count = max(_SLAB_BYTES // row_bytes, -(-_MIN_COLUMNS // columns))
+    require_host_memory(min(count, conv.output[2]) * row_bytes)
+    for start in range(0, conv.output[2], count):
+        yield slice(start, start + count), slice(start * columns, (start + count) * columns)
 
 
-def _as_matrices(weight: np.ndarray, conv: Convolution) -> np.ndarray:
-    return weight.reshape(conv.groups, len(weight) // conv.groups, -1)
+def _batch_last(shape: Shape) -> Shape:
+    return (*shape[1:], shape[0])
 
 
-def _grouped(y: np.ndarray, conv: Convolution) -> np.ndarray:
-    return y.reshape(len(y), conv.groups, y.shape[1] // conv.groups, -1)
+def _grouped(x: np.ndarray, conv: Convolution) -> np.ndarray:
+    """The first axis split into groups, and all others merged."""
+    return x.reshape(conv.groups, len(x) // conv.groups, -1)
 
 
-def _padded(conv: Convolution) -> Shape:
-    """The shape of one sample with its padding."""
-    space = zip(conv.input[2:], conv.padding, strict=True)
-    return (conv.input[1], *(extent + 2 * padding for extent, padding in space))
+def _zeros_with_padding(conv: Convolution, dtype: np.dtype) -> np.ndarray:
+    space = (n + 2 * padding for n, padding in zip(conv.input[2:], conv.padding, strict=True))
+    shape = _batch_last((*conv.input[:2], *space))
+    require_host_memory(math.prod(shape) * dtype.itemsize)
+    return np.zeros(shape, dtype)
 
 
 def _interior(conv: Convolution) -> tuple[slice, ...]:
     space = zip(conv.input[2:], conv.padding, strict=True)
-    return (slice(None), slice(None), *(slice(pad, pad + extent) for extent, pad in space))
+    return (slice(None), *(slice(padding, padding + extent) for extent, padding in space))
 
 
-def _unfold(x: np.ndarray, conv: Convolution) -> np.ndarray:
-    """(samples, groups, a group's channels * window, positions)."""
-    if any(conv.padding):
-        padded = np.zeros((len(x), *_padded(conv)), x.dtype)
-        padded[_interior(conv)] = x
-        x = padded
+def _padded(x: np.ndarray, conv: Convolution) -> np.ndarray:
+    if not any(conv.padding):
+        return np.ascontiguousarray(np.moveaxis(x, 0, -1))
+    padded = _zeros_with_padding(conv, x.dtype)
+    padded[_interior(conv)] = np.moveaxis(x, 0, -1)
+    return padded
+
+
+def _taps(padded: np.ndarray, conv: Convolution) -> np.ndarray:
+    """A view in the shape (channels, *window, *positions, batch)."""
     rank = len(conv.window)
-    view = windows(x, sizes=conv.window, strides=conv.strides, dilations=conv.dilations)
-    view = np.moveaxis(view, (rank, rank + 1), (0, 1))
-    return view.reshape(len(x), conv.groups, -1, math.prod(conv.output[2:]))
+    geometry = {"sizes": conv.window, "strides": conv.strides, "dilations": conv.dilations}
+    view = windows(np.moveaxis(padded, -1, 0), **geometry)
+    return np.moveaxis(view, (rank, rank + 1), (-1, 0))
 
 
-def _fold(columns: np.ndarray, conv: Convolution) -> np.ndarray:
-    """The adjoint of `_unfold`."""
-    rank, count = len(conv.window), len(columns)
-    view = columns.reshape(count, conv.input[1], *conv.window, *conv.output[2:])
-    view = np.moveaxis(view, (0, 1), (rank, rank + 1))
-    shape = (count, *_padded(conv))
-    padded = overlap_add(view, shape=shape, strides=conv.strides, dilations=conv.dilations)
-    return padded[_interior(conv)]
+def _rows_of(taps: np.ndarray, rows: slice, conv: Convolution) -> np.ndarray:
+    return taps[(*[slice(None)] * (1 + len(conv.window)), rows)]
+
+
+def _unfold(taps: np.ndarray, rows: slice, conv: Convolution) -> np.ndarray:
+    """(groups, a group's channels * window, some positions * batch)."""
+    return _rows_of(taps, rows, conv).reshape(conv.groups, math.prod(conv.weight[1:]), -1)

@@ -1,11 +1,12 @@
 """Elementwise primitives on NumPy."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy.special
 
-from outboard_kernels.dtypes import FLOATS, INTEGERS, computed_in
+from outboard_kernels.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, computed_in
 
 _NAMED_AS_IN_NUMPY = (
     *("negative", "absolute", "sign", "floor", "ceil", "rint", "sqrt", "cbrt"),
@@ -16,12 +17,58 @@ _NAMED_AS_IN_NUMPY = (
     *("invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
 )
 
+# Below this many elements, one NumPy call beats several faster ones.
+_MANY = 4096
+_BLOCK = 1 << 15  # elements that stay in the cache through many passes
+# Fitted so that tanh(x * polynomial(x * x)) is erf(x) to 3e-7, relatively, in float32.
+_ERF_POLYNOMIAL = (
+    *(1.42021392e-07, -5.67080906e-06, 8.76484264e-05, -6.19806815e-04),
+    *(-1.91812651e-04, 1.02769054e-01, 1.12837923),
+)
+
+
+def erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """SciPy's goes one element at a time, which is a fifth of a transformer's work."""
+    if x.dtype != FLOAT32 or x.size < _MANY:
+        return scipy.special.erf(x, out=out)
+    flags: Any = ["external_loop", "buffered"]
+    with np.nditer(
+        [x, out], flags, [["readonly"], ["writeonly", "allocate"]], buffersize=_BLOCK
+    ) as blocks:
+        for block, result in blocks:
+            square = block * block
+            total = _ERF_POLYNOMIAL[0] * square
+            for coefficient in _ERF_POLYNOMIAL[1:-1]:
+                total += coefficient
+                total *= square
+            total += _ERF_POLYNOMIAL[-1]
+            np.tanh(np.multiply(total, block, out=total), out=result)
+        return blocks.operands[1]
+
+
+def sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return np.divide(1, 1 + np.exp(-x), out=out)
+
+
 KERNELS: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY},
-    "erf": scipy.special.erf,
-    "sigmoid": scipy.special.expit,
-    "relu": lambda x: np.maximum(x, 0),
+    "erf": erf,
+    "sigmoid": sigmoid,
+    "relu": lambda x, out=None: np.maximum(x, 0, out=out),
 }
+
+
+def where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """By arithmetic on the bits: np.where branches, and a mask is seldom predictable."""
+    if condition.size < _MANY or a.dtype == BOOL:
+        return np.where(condition, a, b)
+    word = f"u{a.itemsize}"
+    chosen, other = a.view(word), b.view(word)
+    if other.ndim == 0 and other == 0:
+        return (chosen * condition).view(a.dtype)
+    result = (chosen ^ other) * condition
+    result ^= other
+    return result.view(a.dtype)
 
 
 def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:

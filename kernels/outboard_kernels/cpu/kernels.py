@@ -12,15 +12,13 @@ from outboard_kernels.program import Instruction
 
 Kernel = Callable[..., np.ndarray]
 
-VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows"})
-
 # These only pick or move elements, or see to the precision themselves.
 _EXACT: dict[str, Kernel] = {
     "constant": movement.constant,
     "iota": lambda *, length, dtype: np.arange(length, dtype=dtype),
     "random_bits": movement.random_bits,
     "cast": elementwise.cast,
-    "where": np.where,
+    "where": elementwise.where,
     "reshape": lambda x, *, shape: x.reshape(shape),
     "transpose": lambda x, *, axes: x.transpose(axes),
     "broadcast": lambda x, *, shape: np.broadcast_to(x, shape),
@@ -52,10 +50,17 @@ def kernel_for(instruction: Instruction) -> Kernel:
         return functools.partial(_guard, instruction)
     if primitive in _EXACT:
         return functools.partial(_EXACT[primitive], **params)
-    kernel = functools.partial(_ARITHMETIC[primitive], **params)
+    kernel = (
+        functools.partial(_ARITHMETIC[primitive], **params) if params else _ARITHMETIC[primitive]
+    )
     if instruction.spec.dtype in HALVES:
         return functools.partial(_in_float32, kernel, instruction.spec.dtype)
     return kernel
+
+
+def takes_out(instruction: Instruction) -> bool:
+    """Whether the kernel, like a ufunc, can write to an array given as `out`."""
+    return instruction.primitive in elementwise.KERNELS and instruction.spec.dtype not in HALVES
 
 
 def _in_float32(kernel: Kernel, dtype: np.dtype, *operands: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ def strided_slice(x: np.ndarray, *, starts: Shape, steps: Shape, shape: Shape) -
 def pad(
     x: np.ndarray, fill: np.ndarray, *, starts: Shape, steps: Shape, shape: Shape
 ) -> np.ndarray:
-    result = np.full(shape, fill, x.dtype)
+    result = np.full_like(x, fill, shape=shape)
     result[_slices(starts, steps, x.shape)] = x
     return result
 
@@ -55,8 +55,8 @@ def windows(x: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape) ->
 
 def overlap_add(x: np.ndarray, *, shape: Shape, strides: Shape, dilations: Shape) -> np.ndarray:
     """Add each element of the windows `x` into the place that `windows` took it from."""
-    result = np.zeros(shape, x.dtype)
     sizes = x.shape[: len(strides)]
+    result = np.zeros_like(x[(0,) * len(sizes)], shape=shape)  # and in the same layout
     targets = windows(result, sizes=sizes, strides=strides, dilations=dilations)
     for tap in np.ndindex(*sizes):  # windows overlap, but one tap of them all does not
         target = targets[tap]

@@ -16,7 +16,7 @@ def reduce(x: np.ndarray, *, operation: str, axes: tuple[int, ...], ties: str) -
     terms = [x.shape[axis] for axis in axes]
     if axes == tuple(range(len(axes))) and 1 < math.prod(terms) <= min(_FEW_TERMS, x.size // 256):
         first, second, *others = (x[term] for term in np.ndindex(*terms))
-        result = combine(first, second, order="C")
+        result = combine(first, second)
         for slab in others:
             combine(result, slab, out=result)
         return result.reshape((1,) * len(axes) + result.shape)
