@@ -177,8 +177,8 @@ def test_a_gpu_that_fails_for_good_ends_the_server():
         [sys.executable, "-c", BROKEN_GPU], cwd=servers.TESTS, **pipes
     ) as process:
         report = json.loads(process.stdout.readline())
-        with ob.connect(report["address"], report["token"]) as client:
-            with pytest.raises(ob.DeviceError, match="illegal memory access"):
-                client.workspace("w").function(ob.exp)(1.0)
+        client = ob.connect(report["address"], report["token"])
+        with client, pytest.raises(ob.DeviceError, match="illegal memory access"):
+            client.workspace("w").function(ob.exp)(1.0)
         assert process.wait(30) != 0
         assert b"only a new process can use it" in process.stderr.read()

@@ -53,12 +53,15 @@ def test_transfers_and_eager_tensors_survive_cuts(flaky):
 
 
 def test_an_idle_client_keeps_its_tensors_through_a_cut():
-    with servers.running() as server, Proxy(server.address) as proxy:
-        with ob.connect(proxy.address, server.token) as client:
-            x = client.workspace("w").tensor(2)
-            proxy.cut()
-            time.sleep(wire.SESSION_GRACE_SECONDS + 1)
-            assert x.item() == 2
+    with (
+        servers.running() as server,
+        Proxy(server.address) as proxy,
+        ob.connect(proxy.address, server.token) as client,
+    ):
+        x = client.workspace("w").tensor(2)
+        proxy.cut()
+        time.sleep(wire.SESSION_GRACE_SECONDS + 1)
+        assert x.item() == 2
 
 
 def test_repeats_go_on_where_a_cut_left_them(flaky):
