@@ -26,7 +26,10 @@ __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supp
 @functools.cache
 def _client(address: str | None, process: int) -> Client:
     """A forked process gets its own."""
-    return connect(address) if address else embedded()
+    client = connect(address) if address else embedded()
+    # At exit, finalizers run newest first: this one after the models', and before the server's.
+    weakref.finalize(client, client.close)
+    return client
 
 
 def _current_client() -> Client:

@@ -81,6 +81,39 @@ def test_calls_see_what_training_has_changed(ws, load):
     assert (model(X)["y"] ** 2).mean() < losses[-1] < losses[0]
 
 
+def test_eager_tensors_give_tensors_with_gradients(ws, load):
+    model, x = load(dense()), ws.tensor(X, requires_grad=True)
+    y = model(x=x)["y"]
+    y.sum().backward()
+    assert_allclose(np.asarray(y), dense_output(X), atol=1e-5)
+    expected = (1 - dense_output(X) ** 2) @ ws.fetch("m/w").T
+    assert_allclose(np.asarray(x.grad), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_an_optimizer_trains_it(ws, load, traced):
+    model, before = load(dense()), normal(32, seed=1)
+    optimizer = ob.optim.SGD(ws, model.parameters, lr=0.1)
+
+    def step(x):
+        optimizer.minimize(model(x)["y"].sum())
+
+    ws.function(step)(X) if traced else step(ws.tensor(X))
+    assert_allclose(ws.fetch("m/b"), before - 0.1 * (1 - dense_output(X) ** 2).sum(0), atol=1e-5)
+
+
+def test_autocast_reaches_inside(ws, load):
+    model = load(dense())
+
+    @ws.function
+    def rounded(x):
+        with ob.autocast("bfloat16"):
+            return model(x)["y"]
+
+    assert rounded(X).dtype == np.float32
+    assert 1e-4 < np.abs(rounded(X) - dense_output(X)).max() < 0.05
+
+
 def test_loading_inside_a_function_is_refused(ws, dense_file):
     with pytest.raises(ob.TracingError, match="only once"):
         ws.function(lambda: ws.load_onnx(dense_file))()

@@ -66,7 +66,8 @@ class Model:
 
     def _apply(self, *inputs: Any) -> dict[str, Tensor]:
         names = [port.name for port in self._description.outputs]
-        weights = [self._workspace[blob] for blob in self._description.blobs]
+        ws, trained = self._workspace, set(self.parameters)
+        weights = [ws.parameter(blob) if blob in trained else ws[blob] for blob in self.blobs]
         outputs = apply_many("outboard.Call", len(names), *inputs, *weights, body=self._graph)
         return dict(zip(names, outputs, strict=True))
 

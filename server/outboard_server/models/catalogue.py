@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from outboard.errors import BlobNotFoundError, InvalidArgumentError, quoted, suggestion
+from outboard.errors import InvalidArgumentError, ModelNotFoundError, quoted, suggestion
 from outboard_server.models.model import Model
 from outboard_server.runtime.workspace import Workspace
 
@@ -12,7 +12,7 @@ from outboard_server.runtime.workspace import Workspace
 def find(workspace: Workspace, name: str) -> Model:
     if (model := workspace.models.get(name)) is None:
         hint = suggestion(name, list(workspace.models))
-        raise BlobNotFoundError(f"there is no model {quoted(name)}{hint}")
+        raise ModelNotFoundError(f"there is no model {quoted(name)}{hint}")
     return model
 
 

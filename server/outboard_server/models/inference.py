@@ -9,6 +9,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from outboard.graph import Graph, Node
+from outboard_server.models.opsets import REFUSALS
 from outboard_server.models.tensors import is_external
 
 
@@ -70,7 +71,7 @@ class Types:
             op_type=schema.name, input=node.inputs, output=node.outputs, attribute=attributes
         )
         # What is wrong with a node is for its operator to say, when it runs.
-        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        with contextlib.suppress(*REFUSALS):
             inferred = onnx.shape_inference.infer_node_outputs(
                 schema,
                 renamed,

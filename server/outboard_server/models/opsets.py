@@ -10,6 +10,11 @@ from outboard.errors import GraphError
 from outboard_server.operators import all_operators
 
 OLDEST = 7
+# What onnx raises for a node that it makes no sense of.
+REFUSALS = (
+    onnx.checker.ValidationError, onnx.shape_inference.InferenceError, IndexError, RuntimeError,
+    ValueError,
+)  # fmt: skip
 
 
 def domain_of(name: str) -> str:
@@ -71,7 +76,7 @@ def body_for(
             node.SerializeToString(),
             [kind.SerializeToString() for kind in types],
         )
-    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError):
+    except REFUSALS:
         return None
     body = onnx.FunctionProto.FromString(serialized)
     return body if body.node else None

@@ -135,9 +135,7 @@ class _Translator:
         elif schema and (body := self._body(schema, version, node, inputs, attributes)):
             self._expand(body, node, inputs, _defaults(schema) | attributes, source, frame)
         else:
-            name = _label(".".join(filter(None, (domain, node.op_type))))
-            is_old = not domain and version < opsets.OLDEST
-            self.unsupported.add(f"{name} (at opset {version})" if is_old else name)
+            self.unsupported.add(_describe_unsupported(domain, node.op_type, version, schema))
             for attribute in attributes.values():
                 if attribute.HasField("g"):  # it may have more of them
                     self.graph(attribute.g, frame)
@@ -274,6 +272,15 @@ def _bind(
 def _defaults(schema: OpSchema) -> dict[str, AttributeProto]:
     defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
     return {name: default for name, default in defaults.items() if default.type}
+
+
+def _describe_unsupported(domain: str, operator: str, version: int, schema: OpSchema | None) -> str:
+    name = _label(f"{domain}.{operator}" if domain else operator)
+    if not domain and version < opsets.OLDEST:
+        return f"{name} (at opset {version})"
+    if schema and schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        return f"{name} (with these attributes, or with inputs of unknown type)"
+    return name
 
 
 def _is_plain_constant(node: onnx.NodeProto) -> bool:
