@@ -13,6 +13,7 @@ from outboard.drawing import Drawing as Drawing
 from outboard.errors import *
 from outboard.function import Function as Function
 from outboard.gradient_check import check_gradients as check_gradients
+from outboard.jobs import Job as Job
 from outboard.modes import *
 from outboard.ops.control import *
 from outboard.ops.creation import *

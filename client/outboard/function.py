@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from outboard import graph, saved
+from outboard import graph, jobs, saved
 from outboard.drawing import Drawing
 from outboard.eager.executor import Executor
 from outboard.eager.tensor import EagerTensor
@@ -67,6 +67,26 @@ class Function:
         if current_trace():
             raise TracingError("map cannot be used inside a traced function")
         return Steps(self._traces, batches, self._step_fields)
+
+    def start(self, /, *args: Any, steps: int, every: int = 1, **kwargs: Any) -> jobs.Job:
+        """Have the server call the function `steps` times, with these arguments each time.
+
+        The job goes on through disconnects and restarts. It keeps the result of one step in
+        `every`, and of the last.
+        """
+        if current_trace():
+            raise TracingError("start cannot be used inside a traced function")
+        call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "")
+        attempts = itertools.count(1)
+        while True:
+            traced = self._traces.get(call)
+            try:
+                return jobs.start(
+                    self._remote, name, traced, call.feeds, self._step_fields, steps, every
+                )
+            except Error as error:
+                if not self._traces.recover(call, traced, error, next(attempts)):
+                    raise
 
     def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Keep the function in its workspace, as traced for these arguments. It does not run."""

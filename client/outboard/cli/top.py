@@ -1,5 +1,84 @@
-"""The commands that show what a server is doing."""
+"""The commands that show what a server is doing, and stop some of it."""
+
+import json
+import sys
+import time
+from typing import Any
 
 import click
+from google.protobuf.message import Message
 
-COMMANDS: list[click.Command] = []
+from outboard.cli import common
+from outboard.client import Client
+from outboard.transport.remote import PROMPT_SECONDS
+from outboard.v1 import monitoring_pb2 as pb
+from outboard.v1.monitoring_pb2_grpc import MonitoringStub
+
+_REFRESH_SECONDS = 1.0
+
+
+@click.command()
+@click.option("--once", is_flag=True, help="Print one view and end, as it does into a pipe.")
+@common.address_option
+@common.json_option
+def top(once: bool, address: str, as_json: bool) -> None:
+    """Show the server's devices, users, calls and jobs, until Ctrl-C."""
+    client = common.connected(address)
+    overview = _look(client)
+    if as_json:
+        click.echo(json.dumps(_as_json(overview)))
+        return
+
+    from rich import console, live  # slow to import, and other commands need none of it
+
+    from outboard.cli.top_view import view
+
+    if once or not sys.stdout.isatty():
+        console.Console(width=None if sys.stdout.isatty() else 200).print(view(overview))
+        return
+    with live.Live(view(overview), screen=True, auto_refresh=False) as display:
+        try:
+            while True:
+                display.refresh()
+                before, looked_at = overview, time.monotonic()
+                time.sleep(_REFRESH_SECONDS)
+                overview = _look(client)
+                display.update(view(overview, before, time.monotonic() - looked_at))
+        except KeyboardInterrupt:
+            return
+
+
+@click.command()
+@click.argument("number", type=click.IntRange(1, 2**63))
+@common.address_option
+def cancel(number: int, address: str) -> None:
+    """Cancel a call or a job, by its NUMBER in `outboard top`.
+
+    An admin may cancel anyone's.
+    """
+    _call(common.connected(address), "CancelActivity", pb.CancelActivityRequest(number=number))
+
+
+def _look(client: Client) -> pb.Overview:
+    request = pb.GetOverviewRequest()
+    return client._connection.retrying(lambda: _call(client, "GetOverview", request))
+
+
+def _call(client: Client, method: str, request: Message) -> Any:
+    with client._connection.stub(MonitoringStub) as stub:
+        return getattr(stub, method)(request, PROMPT_SECONDS, client._connection.metadata())
+
+
+def _as_json(value: Any) -> Any:
+    """Protobuf's own JSON would make strings of the 64-bit numbers."""
+    if isinstance(value, Message):
+        fields = (
+            f for f in value.DESCRIPTOR.fields if not f.has_presence or value.HasField(f.name)
+        )
+        return {field.name: _as_json(getattr(value, field.name)) for field in fields}
+    if isinstance(value, str | int | float):
+        return value
+    return dict(value) if hasattr(value, "keys") else list(map(_as_json, value))
+
+
+COMMANDS: list[click.Command] = [top, cancel]

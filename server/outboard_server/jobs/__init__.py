@@ -1,0 +1,1 @@
+"""Jobs: functions that the server repeats by itself. See protos/outboard/v1/jobs.proto."""

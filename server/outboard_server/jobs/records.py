@@ -1,0 +1,83 @@
+"""How a job lies in its workspace, and so in snapshots.
+
+A record's state is a line with the format's version, then a Job message. Its tensors are the
+request that started it, then the graph, constants and inputs (until it ends), then its results.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from outboard.errors import CancelledError, Error, JobNotFoundError, StorageError, quoted
+from outboard.v1 import jobs_pb2 as pb
+from outboard.v1.service_pb2 import RunResponse
+from outboard_server.runtime.contents import JobRecord
+from outboard_server.runtime.residency import Stored
+from outboard_server.runtime.workspace import Workspace
+from outboard_server.service.failures import bounded_message
+
+_RUNNING, _ENDED = b"running 1\n", b"ended 1\n"  # the catalogue looks for the first word
+
+
+class Parts(NamedTuple):
+    request: Stored  # a serialized StartJobRequest, without its data
+    graph: Sequence[Stored]  # its bytes, then its constants
+    inputs: Sequence[Stored]
+    pages: Sequence[Stored]  # of results
+
+
+def pack(job: pb.Job, parts: Parts) -> JobRecord:
+    heading = _RUNNING if job.status == pb.Job.STATUS_RUNNING else _ENDED
+    tensors = (parts.request, *parts.graph, *parts.inputs, *parts.pages)
+    return JobRecord(heading + job.SerializeToString(), tensors)
+
+
+def is_running(record: JobRecord) -> bool:
+    return record.state.startswith(_RUNNING)
+
+
+def job_of(record: JobRecord) -> pb.Job:
+    if not record.state.startswith((_RUNNING, _ENDED)):
+        raise StorageError("the job was saved by a newer release of Outboard")
+    return pb.Job.FromString(record.state.partition(b"\n")[2])
+
+
+def request_of(record: JobRecord) -> pb.StartJobRequest:
+    return pb.StartJobRequest.FromString(record.tensors[0].read().tobytes())
+
+
+def parts_of(record: JobRecord) -> Parts:
+    first, *rest = record.tensors
+    if not is_running(record):
+        return Parts(first, (), (), rest)
+    request = request_of(record)
+    inputs_at = 1 + len(request.constants)
+    pages_at = inputs_at + len(request.feeds) + len(request.held_inputs)
+    return Parts(first, rest[:inputs_at], rest[inputs_at:pages_at], rest[pages_at:])
+
+
+def ended(record: JobRecord, error: Error | None) -> JobRecord:
+    """Without what only further steps would need."""
+    job, parts = job_of(record), parts_of(record)
+    job.status = pb.Job.STATUS_DONE
+    if error:
+        is_cancelled = isinstance(error, CancelledError)
+        job.status = pb.Job.STATUS_CANCELLED if is_cancelled else pb.Job.STATUS_FAILED
+        reason, message = f"REASON_{error.reason}", bounded_message(error)
+        job.failure.CopyFrom(RunResponse.Failure(reason=reason, message=message))
+    trimmed = [frozen(page.read().copy()) for page in parts.pages[-1:]]
+    return pack(job, Parts(parts.request, (), (), [*parts.pages[:-1], *trimmed]))
+
+
+def find(workspace: Workspace, job_id: str) -> JobRecord:
+    if (record := workspace.jobs.get(job_id)) is None:
+        raise JobNotFoundError(f"there is no job {quoted(job_id)}")
+    return record
+
+
+def frozen(array: np.ndarray) -> Stored:
+    """A tensor that no run may write, so that it can be read at any time."""
+    tensor = Stored(array)
+    tensor.is_shared = True
+    return tensor

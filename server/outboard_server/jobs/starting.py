@@ -1,0 +1,79 @@
+"""Checks a request for a job, and adds the job to its workspace."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from outboard import limits, wire
+from outboard.errors import DataDependentError, InvalidArgumentError, LimitError, quoted
+from outboard.v1 import jobs_pb2 as pb
+from outboard_kernels.program import Spec
+from outboard_server.graph.decoding import decode_function
+from outboard_server.jobs import records
+from outboard_server.jobs.records import Parts, frozen
+from outboard_server.jobs.results import entry_bytes
+from outboard_server.runtime.accounts import current_caller
+from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.workspace import Workspace
+
+MAX_JOBS_PER_WORKSPACE = 100
+_MAX_ID_LENGTH = 64
+
+
+def check_request(request: pb.StartJobRequest) -> None:
+    """What can be refused before the data arrives."""
+    limits.check_name(request.id, "job", _MAX_ID_LENGTH)
+    for name in filter(None, (request.function, request.owner)):
+        limits.check_name(name, "job's function or owner")
+    if not (request.steps and request.every):
+        raise InvalidArgumentError("a job's steps and every must be at least 1")
+    if not request.timeout >= 0:
+        raise InvalidArgumentError(f"a timeout cannot be {request.timeout}")
+    limits.check_graph_size(request.graph_bytes)
+
+
+def add_job(workspace: Workspace, request: pb.StartJobRequest, data: Sequence[np.ndarray]) -> None:
+    """In the workspace's order. `data` is what came with the request."""
+    if request.id in workspace.jobs:
+        raise InvalidArgumentError(f"there is a job {quoted(request.id)} already")
+    if len(workspace.jobs) >= MAX_JOBS_PER_WORKSPACE:
+        raise LimitError(f"a workspace may keep {MAX_JOBS_PER_WORKSPACE} jobs; delete some")
+    user = current_caller.get().account.user
+    graph, feeds = data[: 1 + len(request.constants)], data[1 + len(request.constants) :]
+    inputs = list(map(frozen, feeds))
+    for position, held in sorted(request.held_inputs.items()):
+        tensor = workspace.sessions.find(user, held.session).get(held.number)
+        workspace.owner.memory.require(tensor.spec.nbytes, "the job's copy of an eager tensor")
+        inputs.insert(position, frozen(tensor.read()))
+    request.ClearField("data")
+    serialized = np.frombuffer(request.SerializeToString(), np.uint8)
+    job = pb.Job(
+        id=request.id,
+        function=request.function,
+        user=user,
+        status=pb.Job.STATUS_RUNNING,
+        steps=request.steps,
+        started_at=time.time(),
+    )
+    record = records.pack(job, Parts(frozen(serialized), list(map(frozen, graph)), inputs, ()))
+
+    kept = -(-request.steps // request.every)
+    results = kept * entry_bytes(_describe(workspace, graph, [x.spec for x in inputs]))
+    what = f"a job that keeps {kept:,} results (every= keeps fewer)"
+    workspace.owner.memory.require(results, what)
+    workspace.require_room(results + sum(tensor.spec.nbytes for tensor in record.tensors), what)
+    workspace.jobs[request.id] = record
+    workspace.note_change()
+
+
+def _describe(
+    workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
+) -> list[wire.TensorSpec]:
+    """The outputs, or none if only a run can tell. It raises whatever lowering finds wrong."""
+    with workspace.turn(Interrupt()) as turn:
+        function = decode_function(graph[0].tobytes(), graph[1:], turn.checkpoint)
+        try:
+            return [wire.TensorSpec(*spec) for spec in workspace.describe(function, inputs, turn)]
+        except DataDependentError:
+            return []

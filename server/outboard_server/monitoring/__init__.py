@@ -1,0 +1,1 @@
+"""What the server is doing, for `outboard top` and for Prometheus."""

@@ -1,0 +1,58 @@
+"""The server's devices, users and activities at one moment."""
+
+import time
+
+from outboard.v1.monitoring_pb2 import Overview
+from outboard_server.jobs import records
+from outboard_server.jobs.runner import JobInterrupt
+from outboard_server.runtime.activity import Activity
+from outboard_server.runtime.box import Box
+
+
+def overview_of(box: Box) -> Overview:
+    """On the event loop."""
+    overview = Overview(workspaces_loaded=len(box.workspaces.loaded()))
+    for device in box.devices.all():
+        overview.devices.add(
+            name=device.name,
+            description=device.backend.description,
+            memory_used=device.memory.budget.used,
+            memory_limit=device.memory.budget.limit,
+            seconds=device.turns.seconds.copy(),
+            waiting=device.turns.waiting(),
+        )
+    for account in sorted(box.accounts.all(), key=lambda account: account.user):
+        overview.users.add(
+            name=account.user,
+            memory_used=account.memory.used,
+            memory_quota=account.memory.limit,
+            disk_used=account.disk.used,
+            disk_quota=account.disk.limit,
+        )
+    for row in map(_row, box.activities.current.values()):
+        (overview.jobs if row.HasField("job") else overview.calls).append(row)
+    return overview
+
+
+def hide_others_names(overview: Overview, viewer: str) -> None:
+    for row in (*overview.calls, *overview.jobs):
+        if viewer not in (row.user, row.workspace.partition("/")[0]):
+            row.workspace = ""
+            if row.HasField("job"):
+                row.job.id = row.job.function = ""
+
+
+def _row(activity: Activity) -> Overview.Activity:
+    progress = None
+    if isinstance(interrupt := activity.interrupt, JobInterrupt):
+        job = records.job_of(interrupt.workspace.jobs[interrupt.job_id])
+        progress = Overview.Progress(
+            id=job.id, function=job.function, steps=job.steps, steps_done=job.steps_done
+        )
+    return Overview.Activity(
+        number=activity.number,
+        user=activity.user,
+        workspace=activity.workspace,
+        seconds=time.monotonic() - activity.started_at,
+        job=progress,
+    )

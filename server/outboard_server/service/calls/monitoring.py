@@ -1,0 +1,49 @@
+"""The calls of protos/outboard/v1/monitoring.proto, and the metrics page."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from outboard.errors import CancelledError, InvalidArgumentError, PermissionDeniedError
+from outboard.v1 import monitoring_pb2 as pb
+from outboard.v1.monitoring_pb2_grpc import add_MonitoringServicer_to_server
+from outboard_server.monitoring.metrics import serving_metrics
+from outboard_server.monitoring.overview import hide_others_names, overview_of
+from outboard_server.service.base import Context, Service, rpc
+
+logger = logging.getLogger("outboard")
+
+
+class Monitoring(Service):
+    full_name = "outboard.v1.Monitoring"
+    add_to_server = add_MonitoringServicer_to_server
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        address = self.box.settings.metrics
+        async with serving_metrics(self.box, address) if address else contextlib.nullcontext():
+            yield
+
+    @rpc
+    async def GetOverview(self, request: object, context: Context) -> pb.Overview:
+        ticket, overview = self.ticket(context), overview_of(self.box)
+        if not ticket.is_admin:
+            hide_others_names(overview, ticket.account.user)
+        return overview
+
+    @rpc
+    async def CancelActivity(
+        self, request: pb.CancelActivityRequest, context: Context
+    ) -> pb.CancelActivityResponse:
+        ticket, number = self.ticket(context), request.number
+        user = ticket.account.user
+        if (activity := self.box.activities.current.get(number)) is None:
+            raise InvalidArgumentError(f"nothing is running as number {number}; it may have ended")
+        if activity.user != user and not ticket.is_admin:
+            raise PermissionDeniedError(
+                f"number {number} is {activity.user}'s, and only they or an admin may cancel it"
+            )
+        activity.interrupt.cancel(CancelledError(f"cancelled by {user}"))
+        fields = {"event": "cancelled", "user": activity.user, "by": user, "number": number}
+        logger.info("cancelled on request", extra=fields)
+        return pb.CancelActivityResponse()
