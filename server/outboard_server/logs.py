@@ -27,7 +27,7 @@ def configure(format: Format) -> None:
 
 class JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = {"time": _time(record), "level": record.levelname.lower()}
+        line: dict[str, object] = {"time": _time(record), "level": record.levelname.lower()}
         line |= {"message": record.getMessage(), **_fields(record)}
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
