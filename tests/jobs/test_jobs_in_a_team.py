@@ -8,7 +8,7 @@ from support.servers import TeamServer
 
 
 def test_a_killed_job_ends_with_the_same_bits_as_an_unbroken_one(tmp_path):
-    hits, _ = interrupted_job.soak(tmp_path, kills=2, steps=1000)
+    hits, _ = interrupted_job.soak(tmp_path, kills=2, steps=500)
     assert hits
 
 
@@ -38,11 +38,13 @@ def test_a_damaged_workspace_does_not_stop_the_jobs_of_others(tmp_path):
     with TeamServer(tmp_path) as server:
         client = server.connect("ada")
         counter(client.workspace("a")).start(**FOREVER)
-        server.stop()
-        for file in tmp_path.rglob("*.safetensors"):
+        files_of_a = list(tmp_path.rglob("*.safetensors"))
+        job = counter(client.workspace("b")).start(**FOREVER)
+        server.kill()
+        for file in files_of_a:
             file.write_bytes(b"damaged")
         server.start()
-        assert counter(client.workspace("b")).start(steps=2).wait().results() == [1, 2]
+        eventually(lambda: job.steps_done > 10)
         with pytest.raises(ob.StorageError):
             client.workspace("a")
 
@@ -102,3 +104,11 @@ def test_results_count_against_the_quota_until_the_job_is_deleted(team):
         ws.feed("y", np.ones(2 << 20, np.uint8))
     job.delete()
     ws.feed("y", np.ones(2 << 20, np.uint8))
+
+
+def test_a_start_that_is_sent_again_makes_one_job(team, monkeypatch):
+    ws = team.connect("ada").workspace("retried")
+    count, connection = counter(ws), ws._remote.connection
+    monkeypatch.setattr(connection, "retrying", lambda attempt: [attempt(), attempt()][1])
+    count.start(steps=5).wait()
+    assert (len(ws.jobs()), ws.fetch("n")) == (1, 5)

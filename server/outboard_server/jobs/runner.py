@@ -98,11 +98,12 @@ class Runner:
         return (workspace, job_id) in self._active
 
     async def wait(self, workspace: Workspace, job_id: str, seconds: float | None = None) -> None:
+        self.launch(workspace, job_id)  # in case it is still to be resumed
         if self.has(workspace, job_id):
             await asyncio.wait([self._active[workspace, job_id][1]], timeout=seconds)
 
     async def cancel(self, workspace: Workspace, job_id: str, by: str) -> None:
-        self.launch(workspace, job_id)  # in case it is still to be resumed
+        self.launch(workspace, job_id)
         if self.has(workspace, job_id):
             self._active[workspace, job_id][0].cancel(CancelledError(f"cancelled by {by}"))
             await self.wait(workspace, job_id)
