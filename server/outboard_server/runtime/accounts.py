@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from outboard.errors import QuotaError
-from outboard_server.runtime.budget import Budget
+from outboard_server.runtime.budget import Budget, Charge
 
 
 class Cache(Protocol):
@@ -22,6 +22,15 @@ class Account:
         self.disk = Budget(f"{user}'s disk quota", disk_quota, QuotaError)
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self.memory.reclaim = self._empty_caches
+        self._runs: weakref.WeakSet[Charge] = weakref.WeakSet()
+
+    def charge_for_run(self, nbytes: int) -> Charge | None:
+        """None if it will fit once the user's other runs have ended."""
+        excess = self.memory.used + nbytes - self.memory.limit
+        if excess > 0 and excess <= sum(charge.nbytes for charge in list(self._runs)):
+            return None
+        self._runs.add(charge := self.memory.charge(nbytes, "the run"))
+        return charge
 
     def _empty_caches(self) -> None:
         for cache in list(self.caches):

@@ -42,7 +42,7 @@ class Budget:
 
 
 class Charge:
-    __slots__ = ("budget", "nbytes")
+    __slots__ = ("__weakref__", "budget", "nbytes")
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget

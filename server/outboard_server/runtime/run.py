@@ -5,8 +5,8 @@ is deterministic, so the route decides the next stretch.
 """
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from outboard_server.runtime.turns import Turn
 _MAX_ROUTE_STRETCHES = 64
 _MAX_ROUTE_VALUE_BYTES = 4096
 _WAIT_FOR_ROOM_SECONDS = 0.005
+
+_Room = TypeVar("_Room")
 
 Route = tuple[Hashable, ...]
 Tensor = np.ndarray | Stored
@@ -109,7 +111,7 @@ class Run:
         stretch = compiled.stretch
         for register in stretch.released:
             del self._registers[register]
-        with self._account.memory.charge(compiled.executable.peak_bytes, "the run"):
+        with self._wait_for(lambda: self._account.charge_for_run(compiled.executable.peak_bytes)):
             stores, fetches = self._launch_or_explain(compiled)
         registers = []
         for key, tensor in zip(stretch.stores, stores, strict=True):
@@ -149,14 +151,17 @@ class Run:
             self._state.to_be_replaced(stretch) if stretch.is_last else [None] * len(stretch.stores)
         )
         stored = [argument for argument in arguments if isinstance(argument, Stored)]
-        while not (reservation := memory.reserve(stored, executable.peak_bytes)):
-            with self._turn.set_aside():
-                time.sleep(_WAIT_FOR_ROOM_SECONDS)
-        with reservation:
+        with self._wait_for(lambda: memory.reserve(stored, executable.peak_bytes)) as reservation:
             buffers = [reservation.buffer(x) if isinstance(x, Stored) else x for x in arguments]
             replaced = list(map(memory.writable, old))
             stores, fetches = executable.run(buffers, replaced, self._turn.checkpoint)
             return list(map(memory.adopt, stores)), fetches
+
+    def _wait_for(self, take_room: Callable[[], _Room | None]) -> _Room:
+        while (room := take_room()) is None:
+            with self._turn.set_aside():
+                time.sleep(_WAIT_FOR_ROOM_SECONDS)
+        return room
 
 
 def describe(
