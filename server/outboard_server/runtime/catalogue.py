@@ -5,11 +5,19 @@ import contextlib
 import logging
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
-from outboard.errors import DeviceError, StorageError, WorkspaceNotFoundError, quoted, suggestion
+from outboard.errors import (
+    DeviceError,
+    QuotaError,
+    StorageError,
+    WorkspaceNotFoundError,
+    quoted,
+    suggestion,
+)
 from outboard_server.runtime.accounts import Accounts
 from outboard_server.runtime.contents import Access, Image
 from outboard_server.runtime.device import Device, Devices
@@ -25,6 +33,7 @@ logger = logging.getLogger("outboard")
 _Result = TypeVar("_Result")
 _Key = tuple[str, str]  # the owner and the name
 
+_DISK_THREADS_PER_USER = 8
 _UNWINDING_SECONDS = 20.0  # for a run to notice that the server is stopping
 
 
@@ -43,6 +52,9 @@ class Workspaces:
         self._nameless: dict[str, Folder] = {}  # so damaged that only asking for them finds them
         self._locks = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._shares: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_DISK_THREADS_PER_USER)
+        )
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -86,16 +98,19 @@ class Workspaces:
         return list(self._loaded.values())
 
     async def load(self, owner: str, name: str) -> None:
-        """Make `find` work for this workspace, if it exists; or say why it cannot be read."""
+        """Make `find` work for this workspace, if it exists; or else say why it cannot."""
         if (owner, name) not in self._loaded and self._keeper_if_any(owner, name):
             await self._alone(owner, name, lambda: self._load(owner, name))
 
     def find(self, owner: str, name: str) -> Workspace:
         if workspace := self._loaded.get((owner, name)):
             return workspace
-        if (keeper := self._keepers.get((owner, name))) and keeper.problem:
+        if not (keeper := self._keepers.get((owner, name))):
+            raise self._missing(owner, name)
+        if keeper.problem:
             raise StorageError(str(keeper.problem))
-        raise self._missing(owner, name)
+        what = f"loading the workspace {quoted(name)}"
+        raise self._accounts.of(owner).memory.refusal(keeper.folder.summary.nbytes, what)
 
     async def create(self, owner: str, name: str, image: Image) -> Workspace:
         """A new workspace. If there is one of that name, gives that and leaves the image unused."""
@@ -127,14 +142,16 @@ class Workspaces:
         if self._store:
             await self.finish(self.keeper_of(workspace).save(workspace))
 
-    async def recover(self, owner: str, name: str, checkpoint: str) -> None:
-        """Load a workspace from a checkpoint, unless it has been possible from its snapshot."""
+    async def recover(self, owner: str, name: str, checkpoint: str) -> bool:
+        """Load a damaged workspace from a checkpoint. False if it is not damaged after all."""
 
-        async def recover() -> None:
-            if (owner, name) not in self._loaded:
-                self._open(owner, name, await self.keeper(owner, name).recover(checkpoint))
+        async def recover() -> bool:
+            if not (keeper := self.keeper(owner, name)).problem:
+                return False
+            self._open(owner, name, await keeper.recover(checkpoint))
+            return True
 
-        await self._alone(owner, name, recover)
+        return await self._alone(owner, name, recover)
 
     def keeper(self, owner: str, name: str) -> Keeper:
         if not self._store:
@@ -176,9 +193,17 @@ class Workspaces:
         return await self.finish(in_turn())
 
     async def _load(self, owner: str, name: str) -> None:
-        keeper = self._keepers.get((owner, name))
-        if keeper and (owner, name) not in self._loaded and (image := await keeper.load()):
-            self._open(owner, name, image)
+        if (owner, name) in self._loaded or not (keeper := self._keepers.get((owner, name))):
+            return
+        # Any one workspace opens, even past a quota that has been lowered; but then no more do.
+        memory = self._accounts.of(owner).memory
+        try:
+            memory.require(1, "the workspace")
+        except QuotaError:
+            return
+        with memory.charge(keeper.folder.summary.nbytes):
+            if image := await keeper.load():
+                self._open(owner, name, image)
 
     def _open(self, owner: str, name: str, image: Image) -> None:
         try:
@@ -199,8 +224,9 @@ class Workspaces:
             if store := self._store:
                 others = [keeper.folder for keeper in self._keepers.values()]
                 first = workspace.path, workspace.capture(), workspace.nbytes
-                with files.failing_to(f"create the workspace {quoted(name)}"):
-                    folder = await self._workers.start(lambda: store.create(*first, others))
+                async with self._shares[owner]:
+                    with files.failing_to(f"create the workspace {quoted(name)}"):
+                        folder = await self._workers.start(lambda: store.create(*first, others))
                 self._keep(owner, name, folder).hand_over(workspace)
         except BaseException:
             workspace.close()
@@ -209,7 +235,8 @@ class Workspaces:
 
     def _keep(self, owner: str, name: str, folder: Folder) -> Keeper:
         assert self._store
-        keeper = Keeper(self._accounts.of(owner), name, folder, self._store, self._workers)
+        account, share = self._accounts.of(owner), self._shares[owner]
+        keeper = Keeper(account, name, folder, self._store, self._workers, share)
         self._keepers[owner, name] = keeper
         return keeper
 

@@ -80,7 +80,7 @@ class Folder:
         for piece in pieces:
             piece.place = self._ledger.find(piece)
         for relative in relatives:
-            self._borrow(relative, pieces)
+            self._borrow(relative, [piece for piece in pieces if not piece.place])
         packing.displace(pieces, self._lacks)
         packing.compact(pieces, _kept_by(self.checkpoints))
         try:

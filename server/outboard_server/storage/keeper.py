@@ -26,13 +26,20 @@ class Keeper:
     """A thread cannot be cancelled, so neither may these coroutines be: callers shield them."""
 
     def __init__(
-        self, owner: Account, name: str, folder: Folder, store: Store, workers: Workers
+        self,
+        owner: Account,
+        name: str,
+        folder: Folder,
+        store: Store,
+        workers: Workers,
+        share: asyncio.Semaphore,
     ) -> None:
+        """`share` bounds the threads that all of the owner's workspaces take for the disk."""
         self.folder = folder
         self.schedule = Schedule(0)
         self.problem: StorageError | None = None  # why it could not be loaded
         self._owner, self._name = owner, name
-        self._store, self._workers = store, workers
+        self._store, self._workers, self._share = store, workers, share
         self._is_deleted = False
         self._unloaded = owner.disk.charge(folder.summary.nbytes)
         # In full, since the snapshot may stop sharing their files, and a save is never refused.
@@ -141,7 +148,7 @@ class Keeper:
         return image, nbytes
 
     async def _use_folder(self, verb: str, work: Callable[[], _Result]) -> _Result:
-        async with self._using_folder:
+        async with self._using_folder, self._share:
             if self._is_deleted:
                 raise WorkspaceNotFoundError(f"the workspace {quoted(self._name)} has been deleted")
             try:

@@ -1,6 +1,9 @@
 """The calls of protos/outboard/v1/snapshots.proto."""
 
+import contextlib
+
 from outboard import limits
+from outboard.errors import StorageError
 from outboard.v1 import snapshots_pb2 as pb
 from outboard.v1.snapshots_pb2_grpc import add_SnapshotsServicer_to_server
 from outboard_server.runtime.workspace import Workspace
@@ -48,8 +51,7 @@ class Snapshots(Service):
         self, request: pb.CheckpointName, context: Context
     ) -> pb.RestoreCheckpointResponse:
         workspaces, path = self.box.workspaces, self.ticket(context).path
-        if self._damaged(context):
-            await workspaces.recover(*path, request.name)
+        if self._damaged(context) and await workspaces.recover(*path, request.name):
             self.acknowledge(context, workspaces.find(*path))
             return pb.RestoreCheckpointResponse()
 
@@ -60,6 +62,9 @@ class Snapshots(Service):
         with workspace.owner.memory.charge(growth, what):
             contents = await workspaces.finish(keeper.read_checkpoint(request.name))
             await self.change(context, workspace, lambda: workspace.replace_contents(contents))
+        # The checkpoint may be deleted next. But the change is made, even if the disk is full.
+        with contextlib.suppress(StorageError):
+            await workspaces.save(workspace)
         return pb.RestoreCheckpointResponse()
 
     @rpc
