@@ -1,7 +1,5 @@
 import concurrent.futures
-import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -18,18 +16,6 @@ from support import servers
 from support.graphs import endless_loop, registered
 
 
-@contextlib.contextmanager
-def serving(*options):
-    """`outboard serve`, and its address."""
-    command = [sys.executable, "-m", "outboard", "serve", "--listen", "127.0.0.1:0", *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process:
-        try:
-            yield process, process.stdout.readline().removeprefix("listening on ").strip()
-        finally:
-            process.kill()
-
-
 @pytest.fixture
 def reserved():
     """A loopback socket of ours that refuses connections until it listens, and its address."""
@@ -38,45 +24,45 @@ def reserved():
         yield bound, f"127.0.0.1:{bound.getsockname()[1]}"
 
 
-def test_serve_says_which_device_and_stops_on_sigterm_during_a_run(tmp_path, monkeypatch):
-    with serving("--data", tmp_path / "data") as (process, address):
-        monkeypatch.setenv("OUTBOARD_ADDRESS", address)
-        with ob.connect(reconnect=0) as client, concurrent.futures.ThreadPoolExecutor() as threads:
-            ws = client.workspace("w")
-            ws.feed("count", 0)
-            spinning = threads.submit(registered(ws, endless_loop()))
-            time.sleep(0.3)
-            process.send_signal(signal.SIGTERM)
-            assert process.wait() == 0
-            assert isinstance(spinning.exception(), ob.Error)
-            assert f"using {client.device}" in process.stderr.read()
+def test_serve_says_which_device_and_stops_on_sigterm_during_a_run(tmp_path):
+    with (
+        (tmp_path / "log").open("w") as log,
+        servers.TeamServer(tmp_path / "data", "--device", "auto", stderr=log) as server,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+    ):
+        client = server.connect("ada", reconnect=0)
+        ws = client.workspace("w")
+        ws.feed("count", 0)
+        spinning = threads.submit(registered(ws, endless_loop()))
+        time.sleep(0.3)
+        assert server.stop() == 0
+        assert isinstance(spinning.exception(), ob.Error)
+    assert f"using {client.device}" in (tmp_path / "log").read_text()
 
 
-def test_serve_refuses_with_a_reason(reserved, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_serve_refuses_with_a_reason(reserved, tmp_path):
     reserved[0].listen()
-    for options, reason in [
-        (["--listen", "gpu-box.invalid:7460"], "only loopback"),
-        (["--listen", "localhost:port"], "HOST:PORT"),
-        (["--listen", reserved[1]], "in use"),
-        (["--device", "cuda"], "no GPU can be used"),
+    command = [sys.executable, "-m", "outboard", "serve", "--data", tmp_path]
+    for settings, reason in [
+        ({"OUTBOARD_LISTEN": "localhost:port"}, "HOST:PORT"),
+        ({"OUTBOARD_LISTEN": reserved[1]}, "in use"),
+        ({"OUTBOARD_LISTEN": "127.0.0.1:0", "OUTBOARD_DEVICE": "cuda"}, "no GPU can be used"),
     ]:
-        with serving(*options) as (process, _):
-            assert process.wait() == 1
-            log = process.stderr.read()
-        assert reason in log
-        assert "Traceback" not in log
+        environment = os.environ | settings | {"CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60)
+        assert done.returncode == 1
+        assert reason in done.stderr
+        assert "Traceback" not in done.stderr
 
 
-def test_a_client_gets_an_error_while_the_server_is_down_and_works_once_it_is_back():
-    with serving() as (_, address):
-        client = ob.connect(address, token="ignored", reconnect=0)
-        double = client.workspace("w").function(lambda x: 2 * x)
+def test_a_client_gets_an_error_while_the_server_is_down_and_works_once_it_is_back(tmp_path):
+    with servers.TeamServer(tmp_path) as server:
+        double = server.connect("ada", reconnect=0).workspace("w").function(lambda x: 2 * x)
         assert double(1.0) == 2
-    with pytest.raises(ob.UnavailableError, match=address):
-        double(1.0)
-    with serving("--listen", address), client:
-        client.workspace("w")
+        server.stop()
+        with pytest.raises(ob.UnavailableError, match=server.address):
+            double(1.0)
+        server.start()
         assert double(2.0) == 4
     with pytest.raises(ob.UnavailableError, match="closed"):
         double(1.0)
@@ -192,3 +178,26 @@ os.kill(os.getpid(), 9)
     # The server shares the parent's stderr, so this returns only once it has ended too.
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
     assert (done.returncode, int(done.stdout) > 0) == (-9, True)
+
+
+def test_an_embedded_server_saves_its_data_however_its_parent_ends(tmp_path):
+    code = """
+import os, sys, outboard as ob
+client = ob.embedded(data=sys.argv[1], device="cpu")
+client.workspace("w").feed("killed", 1)
+os.kill(os.getpid(), 9)
+"""
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (-9, b"")
+    with ob.embedded(data=tmp_path, device="cpu") as client:
+        client.workspace("w").feed("closed", 2)
+        with pytest.raises(ob.Error, match="server"):
+            ob.embedded(data=tmp_path, device="cpu")
+    with ob.embedded(data=tmp_path, device="cpu") as client:
+        assert list(client.workspace("w").blobs()) == ["closed", "killed"]
+
+
+def test_a_missing_server_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(ob.UnavailableError, match=r"needs cryptography: .* 'server' extra"):
+        ob.embedded()

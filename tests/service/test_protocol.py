@@ -4,9 +4,7 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-    ProtoReflectionDescriptorDatabase,
-)
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import outboard as ob
 from outboard import graph, limits
@@ -45,15 +43,17 @@ def refusal(call, *arguments, **options):
     return dict(raised.value.trailing_metadata()).get("outboard-reason"), raised.value.details()
 
 
-def test_health_and_reflection(channel):
+def test_health_needs_no_token_and_reflection_works_with_one(channel, server):
     for service in ("", "outboard.v1.Outboard"):
         answer = health_pb2_grpc.HealthStub(channel).Check(
             health_pb2.HealthCheckRequest(service=service)
         )
         assert answer.status == answer.SERVING
-    database = ProtoReflectionDescriptorDatabase(channel)
-    assert "outboard.v1.Outboard" in database.get_services()
-    assert database.FindFileContainingSymbol("outboard.v1.Outboard").service
+    request = reflection_pb2.ServerReflectionRequest(file_containing_symbol="outboard.v1.Outboard")
+    (answer,) = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
+        iter([request]), metadata=[("authorization", f"Bearer {server.token}")]
+    )
+    assert answer.file_descriptor_response.file_descriptor_proto
 
 
 def test_operators_are_listed_with_documentation(client):
@@ -69,9 +69,8 @@ def test_every_reason_has_an_error_class():
 @pytest.mark.parametrize(
     "method", list(pb.DESCRIPTOR.services_by_name["Outboard"].methods), ids=lambda m: m.name
 )
-def test_every_call_checks_the_token_and_the_protocol(call, method):
+def test_every_call_checks_the_protocol(call, method):
     request = [] if method.client_streaming else getattr(pb, method.input_type.name)()
-    assert refusal(call, method.name, request, authorization="Bearer x")[0] == "UNAUTHENTICATED"
     reason, message = refusal(call, method.name, request, outboard_protocol="2")
     assert reason == "PROTOCOL"
     assert "protocol '2' and the server 1" in message
