@@ -32,7 +32,8 @@ OPEN_TO_READERS = {
     *("GetServerInfo", "ListOperators", "GetUser", "ListWorkspaces", "Transform"),
     *("OpenWorkspace", "DescribeWorkspace", "Fork", "Fetch", "FetchBlobs", "ListBlobs"),
     *("RegisterGraph", "DescribeGraph", "Run", "Hold", "LoadFunction", "ListFunctions"),
-    *("GetModel", "ListModels", "ExportModel"),
+    *("GetModel", "ListModels", "ExportModel", "ListCheckpoints", "GetOverview"),
+    *("GetJob", "ListJobs", "FetchJobResults"),
 }
 
 

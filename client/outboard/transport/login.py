@@ -64,7 +64,7 @@ def resolve(
         trust = os.environ.get("OUTBOARD_TRUST")
         insecure = os.environ.get("OUTBOARD_INSECURE", "").lower() in ("1", "true", "yes") or None
     found = stored()
-    address = address or (found and found.address)
+    address = address or (found.address if found else None)
     if not isinstance(address, str):
         raise InvalidArgumentError(
             "give an address as 'HOST:PORT', set OUTBOARD_ADDRESS or run `outboard login`; "

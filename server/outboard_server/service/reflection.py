@@ -17,7 +17,7 @@ class Reflection:
 
     async def ServerReflectionInfo(self, requests: AsyncIterator[Any], context: Context) -> None:
         metadata = dict(context.invocation_metadata())
-        async with reported_to(context):
+        async with reported_to(context, "ServerReflectionInfo"):
             self._gate.admit(metadata)
             async for response in self._standard.ServerReflectionInfo(requests, context):
                 self._gate.admit(metadata)

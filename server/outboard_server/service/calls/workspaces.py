@@ -48,8 +48,8 @@ class Workspaces(Service):
     async def DescribeWorkspace(self, request: object, context: Context) -> pb.WorkspaceInfo:
         ticket, workspace = self.ticket(context), self.workspace(context, "read")
         grants = {
-            user: f"ACCESS_{access.upper()}"
-            for user, access in workspace.grants.copy().items()
+            user: pb.ACCESS_WRITE if access == "write" else pb.ACCESS_READ
+            for user, access in workspace.grants.items()
             if ticket.is_owner or user == ticket.account.user
         }
         return pb.WorkspaceInfo(device=workspace.home.name, grants=grants)
@@ -80,19 +80,14 @@ class Workspaces(Service):
             raise InvalidArgumentError(f"{quoted(user)} owns the workspace")
         if user not in workspace.grants and not self.gate.is_user(user):
             raise InvalidArgumentError(f"there is no user {quoted(user)}")
-        access = _ACCESS[request.access]
-
-        def grant() -> None:
-            self._stop_runs_beyond(workspace, user, access)  # those that arrived meanwhile
-            if access:
-                workspace.grants[user] = access
-            else:
-                workspace.grants.pop(user, None)
-            workspace.note_change(recount=False)
-
-        self._stop_runs_beyond(workspace, user, access)  # or an endless one would keep its grant
-        await self.change(context, workspace, grant)
-        await self.box.workspaces.save(workspace)  # a crash must not give a right back
+        # At once, so that whatever was admitted under the old grant is ahead of us in the queue.
+        before, access = workspace.grants.get(user), _ACCESS[request.access]
+        others = {name: granted for name, granted in workspace.grants.items() if name != user}
+        workspace.grants = (others | {user: access}) if access else others
+        if before and access not in (before, "write"):
+            self._stop_runs(workspace, user)
+        await self.box.workspaces.finish(self._save_grants(workspace))
+        self.acknowledge(context, workspace)
         return pb.ShareResponse()
 
     @rpc
@@ -114,10 +109,12 @@ class Workspaces(Service):
             raise InvalidArgumentError(f"there is a workspace {quoted(name)} already")
         return pb.ForkResponse(name=name)
 
-    def _stop_runs_beyond(self, workspace: Workspace, user: str, access: Access | None) -> None:
-        """Stop the user's runs there, if this is less than they were admitted with."""
-        if access in ("write", workspace.grants.get(user, access)):
-            return
+    async def _save_grants(self, workspace: Workspace) -> None:
+        """A crash must not give back a right that was taken away."""
+        await self.workers.in_order(workspace, lambda: workspace.note_change(recount=False))
+        await self.box.workspaces.save(workspace)
+
+    def _stop_runs(self, workspace: Workspace, user: str) -> None:
         for activity in list(self.box.activities.current.values()):
             if (activity.user, activity.workspace) == (user, workspace.path):
                 error = PermissionDeniedError(f"your access to {quoted(workspace.path)} has ended")
