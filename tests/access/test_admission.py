@@ -33,7 +33,7 @@ OPEN_TO_READERS = {
     *("OpenWorkspace", "DescribeWorkspace", "Fork", "Fetch", "FetchBlobs", "ListBlobs"),
     *("RegisterGraph", "DescribeGraph", "Run", "Hold", "LoadFunction", "ListFunctions"),
     *("GetModel", "ListModels", "ExportModel", "ListCheckpoints", "GetOverview"),
-    *("GetJob", "ListJobs", "FetchJobResults"),
+    *("GetJob", "ListJobs", "FetchJobResults", "CancelActivity"),
 }
 
 

@@ -9,6 +9,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 import outboard as ob
 from outboard.cli.serving import uses_tls
@@ -101,6 +104,26 @@ def test_a_given_certificate_must_name_the_host(outboard, invite, tmp_path):
         assert "logged in" in outboard(*invite(server, "--cert", cert, address=by_name))
         with pytest.raises(ob.AuthenticationError, match="not one that this client trusts"):
             server.connect("ada", trust=cert)
+
+
+def test_a_certificate_from_an_authority_is_not_pinned(outboard, invite, tmp_path):
+    key, cert = write_identity(tmp_path, "localhost")
+    unsigned = x509.load_pem_x509_certificate(cert.read_bytes())
+    authority_key, authority = ec.generate_private_key(ec.SECP256R1()), tmp_path / "authority.pem"
+    issuer = x509.Name.from_rfc4514_string("CN=authority")
+    validity = unsigned.not_valid_before_utc, unsigned.not_valid_after_utc
+    for file, subject, public_key, extension in [
+        (authority, issuer, authority_key.public_key(), x509.BasicConstraints(True, None)),
+        (cert, unsigned.subject, unsigned.public_key(), unsigned.extensions[0].value),
+    ]:
+        builder = x509.CertificateBuilder(issuer, subject, public_key, 1, *validity)
+        signed = builder.add_extension(extension, False).sign(authority_key, hashes.SHA256())
+        file.write_bytes(signed.public_bytes(serialization.Encoding.PEM))
+    with servers.TeamServer(tmp_path / "data", "--cert", cert, "--key", key) as server:
+        by_name = server.address.replace("127.0.0.1", "localhost")
+        line = invite(server, "--cert", cert, address=by_name)
+        assert login.from_invitation(line[-1]).trusted == ""
+        assert "logged in" in outboard(*line, "--trust", authority)
 
 
 def test_a_login_is_checked_before_it_is_stored(team, outboard, invite):
