@@ -9,7 +9,6 @@ import numpy as np
 from outboard import modes, ops
 from outboard.eager.tensor import EagerTensor
 from outboard.errors import (
-    AutogradError,
     BlobNotFoundError,
     DtypeError,
     InvalidArgumentError,
@@ -18,9 +17,8 @@ from outboard.errors import (
 )
 from outboard.ops.arguments import TensorLike
 from outboard.state import Initial, create_or_resume
-from outboard.tensor import Tensor, apply, name_in
+from outboard.tensor import Tensor, apply
 from outboard.tracing import trees
-from outboard.tracing.source import user_line
 from outboard.tracing.trace import current_trace
 from outboard.wire import TensorSpec
 from outboard.workspace import Workspace
@@ -52,17 +50,13 @@ class Optimizer:
         max_grad_norm: float | None = None,
         name: str | None = None,
     ) -> None:
-        self.parameters = list(
-            dict.fromkeys([parameters] if isinstance(parameters, str) else parameters)
-        )
+        self.parameters = _names(parameters)
         self._ws = ws
         self._name = name or type(self).__name__.lower()
         self._schedule, self._max_grad_norm = schedule, max_grad_norm
         self._moments = moments
         self._specs: dict[str, TensorSpec] = {}  # with the dtypes to compute in
         _require_range("lr", lr)
-        if not self.parameters:
-            raise InvalidArgumentError("an optimizer needs the names of blobs to train")
         self._steps, self._lr = (self._blob(min(self.parameters), part) for part in ("steps", "lr"))
         self.resumed = create_or_resume(ws, f"the optimizer {self._name!r}", self._state())
         self.lr = lr
@@ -84,12 +78,7 @@ class Optimizer:
 
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         """By parameter name."""
-        if trace := current_trace():
-            if outdated := trace.outdated_blobs(name_in(trace, loss), self.parameters):
-                raise AutogradError(
-                    f"at {user_line()}: {quoted(outdated[0])} has been assigned since the loss "
-                    "used it; compute the loss again, or take all gradients before any step"
-                )
+        if current_trace():
             return ops.grad(loss, {name: self._ws[name] for name in self.parameters})
         if not isinstance(loss, EagerTensor):
             raise InvalidArgumentError(
@@ -246,6 +235,8 @@ def clip_by_norm(gradients: Any, max_norm: TensorLike) -> Any:
 def clip_by_value(gradients: Any, limit: TensorLike) -> Any:
     """Limit each element of nested gradients to [-limit, limit]."""
     leaves, structure = trees.flatten(gradients)
+    if not isinstance(limit, Tensor) and not np.all(limit >= 0):
+        raise InvalidArgumentError(f"the limit must be 0 or more, not {limit}")
     return trees.unflatten(structure, (ops.clip(leaf, -limit, limit) for leaf in leaves))
 
 
@@ -272,6 +263,16 @@ def with_warmup(steps: int, then: Schedule | None = None) -> Schedule:
     _require_range("steps", steps, least=1)
     later = then or (lambda taken: 1.0)
     return lambda taken: ops.minimum((taken + 1) / steps, 1) * later(ops.maximum(taken - steps, 0))
+
+
+def _names(parameters: Any) -> list[str]:
+    is_several = isinstance(parameters, Iterable) and not isinstance(parameters, str)
+    names = list(parameters) if is_several else [parameters]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InvalidArgumentError(
+            "an optimizer needs the names of blobs to train, such as a module's `parameters`"
+        )
+    return list(dict.fromkeys(names))
 
 
 def _like(value: TensorLike, other: TensorLike) -> Tensor:

@@ -78,6 +78,9 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(ops.any(self == value))
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         """Makes `array * tensor` and `np.exp(tensor)` ours."""
         operation = getattr(ops, ufunc.__name__, None)
@@ -166,6 +169,7 @@ class Tensor:
     argmax = _method("argmax")
     argmin = _method("argmin")
     cumsum = _method("cumsum")
+    cumprod = _method("cumprod")
     argsort = _method("argsort")
     repeat = _method("repeat")
     diagonal = _method("diagonal")
@@ -307,7 +311,7 @@ def first_tensor(values: Sequence[Any]) -> Tensor | None:
     return None
 
 
-def _stacked(operand: Any) -> Any:
+def stacked(operand: Any) -> Any:
     """A list of tensors as one. As an array, it would be fetched and lose its gradient."""
     holds_tensors = isinstance(operand, list | tuple) and first_tensor(operand) is not None
     return ops.stack(operand) if holds_tensors else operand
@@ -315,6 +319,7 @@ def _stacked(operand: Any) -> Any:
 
 def name_in(trace: Trace, operand: Any) -> str:
     """The graph's name for a tensor, a number or an array; "" for None."""
+    operand = stacked(operand)
     if isinstance(operand, Tensor):
         return operand._name_in(trace)
     return "" if operand is None else trace.literal(operand)
@@ -324,7 +329,6 @@ def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> 
     """Apply an operator with `count` outputs. It is ONNX's, unless named as in "outboard.Index"."""
     domain, _, name = operator.rpartition(".")
     trace = current_trace()
-    operands = tuple(map(_stacked, operands))
     for setting, value in attributes.items():
         if isinstance(value, Tensor):
             raise TracingError(
@@ -332,6 +336,7 @@ def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> 
                 "function is a tensor; take it from the enclosing scope instead"
             )
     if trace is None:
+        operands = tuple(map(stacked, operands))
         return executor_for(operands).apply(domain or "onnx", name, operands, attributes, count)
     inputs = [name_in(trace, operand) for operand in operands]
     outputs = trace.add_node(domain or "onnx", name, inputs, attributes, count)

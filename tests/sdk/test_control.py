@@ -125,3 +125,38 @@ def escaping(x):
 def test_mistakes_are_explained(ws, body, error, message):
     with pytest.raises(error, match=message):
         ws.function(body, timeout=3)(np.float32(1))
+
+
+def test_a_body_cannot_change_a_shape_that_depends_on_data(ws):
+    def drop_least(x):
+        return x[x > x.min()] / len(x)
+
+    shrink = ws.function(lambda x: ob.while_loop(lambda x: x.sum() > 1, drop_least, x))
+    with pytest.raises(ob.CheckError, match="changes the state's shape"):
+        shrink(np.float32([1, 2, 3]))
+    add = ws.function(lambda x: ob.while_loop(lambda s: s < 9, lambda s: s + x[x > 1].sum(), 0.0))
+    assert add(np.float32([1, 2, 3])) == 10
+
+
+def test_a_gradient_by_a_blob_that_may_have_changed_is_refused(ws):
+    ws.feed("w", np.float32([1, 2]))
+
+    def descend(loss):
+        ws["w"] -= ob.grad(loss, ws["w"])
+        return True
+
+    def after_a_branch(loss):
+        ob.cond(loss > 9, lambda: ws.__setitem__("w", -ws["w"]))
+        descend(loss)
+
+    def in_a_loop(loss):
+        ob.while_loop(lambda is_done: ~is_done, lambda _: descend(loss), False)
+
+    for misuse in (after_a_branch, in_a_loop):
+        with pytest.raises(ob.AutogradError, match="'w' may have been assigned"):
+            ws.function(lambda misuse=misuse: misuse(ws["w"].sum()))()
+
+
+def test_a_branch_must_be_a_function(ws):
+    with pytest.raises(ob.InvalidArgumentError, match="lambda: x"):
+        ws.function(lambda x: ob.cond(x > 0, x, -x))(1.0)

@@ -347,7 +347,7 @@ def test_a_list_of_tensors_keeps_their_gradients(ws):
 @pytest.mark.parametrize(
     "name",
     ["sum", "mean", "prod", "max", "min", "any", "all", "var", "std", "argmax", "argmin", "cumsum",
-     "argsort", "squeeze", "transpose"],
+     "cumprod", "argsort", "squeeze", "transpose"],
 )  # fmt: skip
 def test_numpys_functions_call_the_methods(ws, name):
     function = getattr(np, name)
@@ -360,3 +360,16 @@ def test_methods_are_numpys(ws):
 
     for result, expected in zip(use(ws.tensor(X)), use(X), strict=True):
         assert_equal(result.numpy(), expected)
+
+
+def test_a_function_sees_an_enclosed_tensor_change(ws):
+    w = ws.tensor(X)
+    total = ws.function(lambda: w.sum())
+    assert total() == 21
+    w *= 2
+    assert total() == 42
+
+
+def test_a_blob_cannot_be_given_another_workspaces_tensor(ws, client):
+    with pytest.raises(ob.InvalidArgumentError, match="cannot be used in 'other'"):
+        client.workspace("other")["x"] = ws.tensor(X)

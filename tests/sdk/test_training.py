@@ -222,7 +222,7 @@ def test_a_loss_from_before_the_last_step_is_refused(ws):
         optimizer.minimize(loss)
         optimizer.minimize((ws["w"] ** 2).sum() if recomputes else loss)
 
-    with pytest.raises(ob.AutogradError, match="'w' has been assigned since"):
+    with pytest.raises(ob.AutogradError, match="'w' may have been assigned since"):
         twice(False)
     twice(True)
     assert ws.fetch("w").tolist() == [0.25, 0.5]

@@ -14,7 +14,7 @@ from outboard.eager.tensor import EagerTensor
 from outboard.errors import AutogradError, Error, GraphNotFoundError, TracingError
 from outboard.graph import EncodedGraph, Graph, Input, Node
 from outboard.modes import current_modes
-from outboard.tensor import Tensor
+from outboard.tensor import Tensor, stacked
 from outboard.tracing.source import user_line
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
@@ -82,7 +82,9 @@ class Executor:
 
     def assign_blob(self, blob: str, value: Any) -> None:
         node = Node("outboard", "Assign", [], [wire.BLOB_PREFIX + blob], {})
-        self._run_alone(node, [getattr(value, "_held", None) or self.source_of(value)], 0)
+        value = stacked(value)
+        source = self.source_of(value)  # refuses a tensor of another workspace
+        self._run_alone(node, [getattr(value, "_held", source)], 0)
 
     def source_of(self, operand: Any) -> Source:
         if operand is None:

@@ -168,4 +168,4 @@ class EagerTensor(Tensor):
 
     def _name_in(self, trace: Trace) -> str:
         self.require_workspace(trace.remote)
-        return trace.capture(self._held)
+        return trace.capture(self)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, TracingError
 from outboard.tracing.source import user_line
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -21,6 +21,11 @@ def invalid(cause: str) -> InvalidArgumentError:
 def integer(value: Any, what: str) -> int:
     try:
         number = operator.index(value)
+    except TracingError:
+        raise TracingError(
+            f"at {user_line()}: {what} cannot be a traced tensor; a function's argument stays a "
+            "Python value only as an int or a tuple of ints, not as a list or a NumPy scalar"
+        ) from None
     except TypeError:
         raise invalid(f"{what} must be an integer, not {value!r:.80}") from None
     if not -(2**63) <= number < 2**63:
@@ -28,10 +33,13 @@ def integer(value: Any, what: str) -> int:
     return number
 
 
+def is_several(values: Any) -> bool:
+    return isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+
+
 def integers(values: Any, what: str) -> list[int]:
     """One integer or several, as a list."""
-    is_several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
-    return [integer(value, what) for value in (values if is_several else [values])]
+    return [integer(value, what) for value in (values if is_several(values) else [values])]
 
 
 def int_tensor(values: Any, what: str) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 from outboard.errors import DataDependentError, ShapeError, TracingError
 from outboard.graph import Input, Node
-from outboard.ops.arguments import TensorLike
+from outboard.ops.arguments import TensorLike, invalid
 from outboard.tensor import Tensor, TracedTensor, apply, apply_many, name_in
 from outboard.tracing import trees
 from outboard.tracing.source import user_line
@@ -29,6 +29,7 @@ def cond(
 
     Both must nest their results alike. They may use any tensor in scope, and assign blobs.
     """
+    _require_functions(if_true, if_false)
     trace = current_trace()
     if trace is None or not isinstance(predicate, Tensor):
         return (if_true if predicate else if_false)(*operands)
@@ -58,6 +59,7 @@ def while_loop(condition: Callable[..., TensorLike], body: Callable[..., Any], s
     A tuple is passed as several arguments. The body must keep the state's nesting, dtypes and
     shapes. It may use any tensor in scope, and assign blobs.
     """
+    _require_functions(condition, body)
     is_several = type(state) is tuple
 
     def call(function: Callable[..., Any], state: Any) -> Any:
@@ -75,7 +77,6 @@ def while_loop(condition: Callable[..., TensorLike], body: Callable[..., Any], s
     enters = name_in(trace, call(condition, trees.unflatten(structure, iter(tensors))))
     with trace.nested(is_loop=True) as block:
         carried = [trace.fresh_name(like=name) for name in initial]
-        block.graph.inputs = list(map(Input, [trace.fresh_name(), trace.fresh_name(), *carried]))
         before = trees.unflatten(structure, (TracedTensor(trace, name) for name in carried))
         leaves, new_structure = trees.flatten(call(body, before))
         if new_structure != structure:
@@ -83,22 +84,30 @@ def while_loop(condition: Callable[..., TensorLike], body: Callable[..., Any], s
         tensors = [apply("outboard.Read", leaf) for leaf in leaves]
         goes_on = name_in(trace, call(condition, trees.unflatten(structure, iter(tensors))))
         updated = [name_in(trace, tensor) for tensor in tensors]
+        blobs = list(block.blobs_assigned)
+        carried += [trace.blob_at_start(blob) for blob in blobs]
+        updated += block.blobs_assigned.values()
+        _require_same_specs(trace, carried, updated)
+        trip, went_on = trace.fresh_name(), trace.fresh_name()
+        block.graph.inputs = list(map(Input, [trip, went_on, *carried]))
 
-    blobs = list(block.blobs_assigned)
-    for blob in blobs:
-        initial.append(trace.read_blob(blob))
-        block.graph.inputs.append(Input(block.blobs_at_start.pop(blob, "") or trace.fresh_name()))
-        updated.append(block.blobs_assigned[blob])
+    initial += map(trace.read_blob, blobs)
     block.graph.nodes[:0] = [  # the blobs that it only reads
         Node("outboard", "Watch", [trace.read_blob(blob)], [name], {})
         for blob, name in block.blobs_at_start.items()
+        if blob not in blobs
     ]
-    _require_same_specs(trace, initial, updated)
     block.graph.outputs = [goes_on, *updated]
     names = trace.add_node(
         "onnx", "Loop", ["", enters, *initial], {"body": block.graph}, len(initial)
     )
     return trees.unflatten(structure, iter(_assign_last(trace, blobs, names)))
+
+
+def _require_functions(*functions: Any) -> None:
+    for function in functions:
+        if not callable(function):
+            raise invalid(f"needs a function such as `lambda: x`, not {type(function).__name__}")
 
 
 def _assign_last(trace: Trace, blobs: Sequence[str], names: Sequence[str]) -> list[Tensor]:
@@ -114,10 +123,18 @@ def _require_same_specs(trace: Trace, before: Sequence[str], after: Sequence[str
     try:
         specs = trace.specs.of_all([*before, *after])
     except DataDependentError:
-        return  # then it cannot have learnt anything
+        for names in zip(before, after, strict=True):
+            old_shape, new_shape = (_rank_and_shape(TracedTensor(trace, name)) for name in names)
+            check(old_shape == new_shape, "the body of a while_loop changes the state's shape")
+        return
     for old, new in zip(specs, specs[len(before) :], strict=False):
         if old != new:
             raise ShapeError(
                 f"while_loop at {user_line()}: the body turns {old.dtype}{list(old.shape)} into "
                 f"{new.dtype}{list(new.shape)}"
             )
+
+
+def _rank_and_shape(x: Tensor) -> Tensor:
+    shape = apply("Shape", x)
+    return apply("Concat", apply("Shape", shape), shape, axis=0)

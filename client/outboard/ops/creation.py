@@ -18,40 +18,36 @@ __all__ = [
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor with the contents of a number or an array, which become part of the graph."""
-    if dtype is not None:
-        is_nested = isinstance(x, list | tuple) and first_tensor(x) is None
-        return astype(_in_full_precision(x) if is_nested else x, dtype)
-    return x if isinstance(x, Tensor) else apply("outboard.Read", x)
-
-
-def _in_full_precision(numbers: Any) -> np.ndarray:
-    """Without the rounding to float32 that a list of floats gets as an operand."""
-    try:
-        return np.asarray(numbers)
-    except ValueError as error:
-        raise invalid(f"not an array: {error}") from None
+    if dtype is None:
+        return x if isinstance(x, Tensor) else apply("outboard.Read", x)
+    if isinstance(x, int | list | tuple) and first_tensor([x]) is None:
+        try:  # here, since the server would wrap a large int, and get floats as float32
+            x = np.asarray(x, wire.as_dtype(dtype))
+        except (OverflowError, TypeError, ValueError) as error:
+            raise invalid(f"not an array of {wire.as_dtype(dtype)}: {error}") from None
+    return astype(x, dtype)
 
 
 def full(shape: Ints, fill_value: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor of one value."""
-    return broadcast_to(fill_value if dtype is None else astype(fill_value, dtype), shape)
+    return broadcast_to(asarray(fill_value, dtype), shape)
 
 
-def zeros(shape: Ints, dtype: Any = np.float32) -> Tensor:
+def zeros(shape: Ints, dtype: Any = None) -> Tensor:
     """A tensor of zeros."""
-    return full(shape, 0, dtype)
+    return full(shape, 0.0, dtype)
 
 
-def ones(shape: Ints, dtype: Any = np.float32) -> Tensor:
+def ones(shape: Ints, dtype: Any = None) -> Tensor:
     """A tensor of ones."""
-    return full(shape, 1, dtype)
+    return full(shape, 1.0, dtype)
 
 
 @operation
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> Tensor:
     """A tensor of one value, with the shape and by default the dtype of `x`."""
     x = x.detach() if isinstance(x, Tensor) else x  # or the result would require a gradient
-    value = apply("CastLike", fill_value, x) if dtype is None else astype(fill_value, dtype)
+    value = apply("CastLike", fill_value, x) if dtype is None else asarray(fill_value, dtype)
     return apply("Expand", value, apply("Shape", x))
 
 

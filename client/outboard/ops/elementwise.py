@@ -1,11 +1,15 @@
 """Elementwise operations, named as in NumPy. All of them broadcast."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 from outboard import wire
 from outboard.ops.arguments import TensorLike
-from outboard.tensor import Tensor, apply
+from outboard.tensor import Tensor, apply, operation
 
 __all__ = [
     "negative", "abs", "absolute", "sign", "floor", "ceil", "round", "rint", "reciprocal", "sqrt",
@@ -15,26 +19,27 @@ __all__ = [
     "floor_divide", "remainder", "mod", "fmod", "power", "arctan2", "maximum", "minimum", "equal",
     "less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or", "logical_xor",
     "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "not_equal", "square",
-    "isfinite", "where", "clip", "astype", "leaky_relu", "elu", "gelu",
+    "isfinite", "where", "clip", "astype", "leaky_relu", "elu", "gelu", "log2", "log10",
+    "nan_to_num",
 ]  # fmt: skip
 
 
 def _unary(operator: str, doc: str) -> Callable[[TensorLike], Tensor]:
-    def operation(x: TensorLike, /) -> Tensor:
+    def function(x: TensorLike, /) -> Tensor:
         return apply(operator, x)
 
-    operation.__doc__ = doc
-    return operation
+    function.__doc__ = doc
+    return function
 
 
 def _binary(
     operator: str, doc: str, **attributes: Any
 ) -> Callable[[TensorLike, TensorLike], Tensor]:
-    def operation(a: TensorLike, b: TensorLike, /) -> Tensor:
+    def function(a: TensorLike, b: TensorLike, /) -> Tensor:
         return apply(operator, a, b, **attributes)
 
-    operation.__doc__ = doc
-    return operation
+    function.__doc__ = doc
+    return function
 
 
 negative = _unary("Neg", "`-x`.")
@@ -111,6 +116,36 @@ def square(x: TensorLike, /) -> Tensor:
 def isfinite(x: TensorLike, /) -> Tensor:
     """Whether each element is neither NaN nor infinite."""
     return logical_not(isnan(x) | isinf(x))
+
+
+def log2(x: TensorLike, /) -> Tensor:
+    """The logarithm to base 2."""
+    return _logarithm(x, 2)
+
+
+def log10(x: TensorLike, /) -> Tensor:
+    """The logarithm to base 10."""
+    return _logarithm(x, 10)
+
+
+def _logarithm(x: TensorLike, base: int) -> Tensor:
+    """In float64, so that a power of the base rounds to a whole number."""
+    quotient = log(astype(x, np.float64)) / math.log(base)
+    return apply("CastLike", quotient, apply("outboard.Promote", x, to="float"))
+
+
+@operation
+def nan_to_num(
+    x: TensorLike, *, nan: TensorLike = 0, posinf: TensorLike = None, neginf: TensorLike = None
+) -> Tensor:
+    """Replace NaN and the infinities; by default, with 0 and the dtype's extremes."""
+    x = apply("Identity", x)
+    if x.dtype.kind in "biu":
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    result = where(x == math.inf, largest if posinf is None else posinf, x)
+    result = where(x == -math.inf, -largest if neginf is None else neginf, result)
+    return where(isnan(x), nan, result)
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike, /) -> Tensor:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from outboard.errors import AutogradError
+from outboard.errors import AutogradError, quoted
 from outboard.ops.arguments import TensorLike, invalid
 from outboard.tensor import Tensor, apply, apply_many, name_in
 from outboard.tracing import trees
 from outboard.tracing.source import user_line
-from outboard.tracing.trace import current_trace
+from outboard.tracing.trace import Trace, current_trace
 
 __all__ = ["grad", "stop_gradient"]
 
@@ -28,10 +28,8 @@ def grad(target: Any, sources: Any, seed: Any = None) -> Any:
     for value in (*targets, *leaves):
         if not isinstance(value, Tensor):
             raise invalid(f"targets and sources must be tensors, not {type(value).__name__}")
-    if (trace := current_trace()) and all(
-        name_in(trace, value) in trace.made_without_gradients for value in targets
-    ):
-        raise AutogradError(f"at {user_line()}: the target was made under no_grad()")
+    if trace := current_trace():
+        _refuse_cut_paths(trace, targets, leaves)
     results = apply_many(
         "outboard.Gradient",
         len(leaves),
@@ -40,6 +38,18 @@ def grad(target: Any, sources: Any, seed: Any = None) -> Any:
         scalar_targets=True,
     )
     return trees.unflatten(structure, iter(results))
+
+
+def _refuse_cut_paths(trace: Trace, targets: list[Tensor], sources: list[Tensor]) -> None:
+    """These mistakes would give zeros, and training would silently stand still."""
+    ends, starts = ([name_in(trace, value) for value in values] for values in (targets, sources))
+    if ends and trace.made_without_gradients.issuperset(ends):
+        raise AutogradError(f"at {user_line()}: the target was made under no_grad()")
+    if (blob := trace.blob_changed_since(ends, starts)) is not None:
+        raise AutogradError(
+            f"at {user_line()}: {quoted(blob)} may have been assigned since the target used it; "
+            "take the gradient first, or compute the target again"
+        )
 
 
 def stop_gradient(x: TensorLike) -> Tensor:

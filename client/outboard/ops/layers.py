@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+from outboard.errors import ShapeError
 from outboard.ops.arguments import Ints, TensorLike, integers, invalid
+from outboard.ops.elementwise import softplus
 from outboard.ops.shapes import moveaxis
 from outboard.tensor import Tensor, apply, apply_many, operation
+from outboard.tracing.source import user_line
 
 __all__ = [
     "matmul", "conv", "max_pool", "avg_pool", "softmax", "log_softmax", "cross_entropy",
-    "layer_norm", "rms_norm", "batch_norm",
+    "layer_norm", "rms_norm", "batch_norm", "binary_cross_entropy",
 ]  # fmt: skip
 
 Padding: TypeAlias = int | Sequence[int | tuple[int, int]] | Literal["same", "valid"]
@@ -115,6 +118,23 @@ def cross_entropy(
         ignore_index=ignore_index,
         reduction=reduction,
     )
+
+
+@operation
+def binary_cross_entropy(
+    logits: TensorLike, targets: TensorLike, *, reduction: Literal["mean", "sum", "none"] = "mean"
+) -> Tensor:
+    """The loss of scores before their sigmoid, for bools or probabilities of the same shape."""
+    if reduction not in ("mean", "sum", "none"):
+        raise invalid(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r:.80}")
+    logits = apply("outboard.Promote", logits, to="float")
+    targets = apply("CastLike", targets, logits)
+    if logits.shape != targets.shape:  # (n, 1) against (n,) would broadcast to nonsense
+        raise ShapeError(
+            f"at {user_line()}: the logits are {logits.shape}, and the targets {targets.shape}"
+        )
+    losses = targets * softplus(-logits) + (1 - targets) * softplus(logits)
+    return losses if reduction == "none" else getattr(losses, reduction)()
 
 
 def layer_norm(

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from outboard.ops.arguments import Axes, TensorLike, int_tensor, integer
-from outboard.ops.elementwise import astype, sqrt
+from outboard.ops.elementwise import astype, sqrt, where
 from outboard.ops.shapes import reshape
 from outboard.tensor import Tensor, apply
 
 __all__ = [
     "sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "logsumexp", "argmax",
-    "argmin", "cumsum",
+    "argmin", "cumsum", "cumprod",
 ]  # fmt: skip
 
 
@@ -46,8 +46,10 @@ def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fal
 
 
 def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`."""
-    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+    """The square root of `var`. Where that is 0, so is the gradient."""
+    variance = var(x, axis, ddof=ddof, keepdims=keepdims)
+    is_zero = variance == 0
+    return where(is_zero, 0, sqrt(where(is_zero, 1, variance)))
 
 
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -92,8 +94,17 @@ def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
     return _position("ArgMin", x, axis, keepdims)
 
 
-def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """Running sums along an axis; by default, of flattened `x`."""
+def _accumulate(operator: str, x: TensorLike, axis: int | None, dtype: Any) -> Tensor:
     if axis is None:
         x, axis = reshape(x, -1), 0
-    return apply("CumSum", _promoted(x, "sum", dtype), np.int64(integer(axis, "the axis")))
+    return apply(operator, _promoted(x, "sum", dtype), np.int64(integer(axis, "the axis")))
+
+
+def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running sums along an axis; by default, of flattened `x`."""
+    return _accumulate("CumSum", x, axis, dtype)
+
+
+def cumprod(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running products along an axis; by default, of flattened `x`."""
+    return _accumulate("CumProd", x, axis, dtype)

@@ -8,8 +8,17 @@ from typing import Any, Literal
 import numpy as np
 
 from outboard.errors import ShapeError
-from outboard.ops.arguments import Axes, Ints, TensorLike, int_tensor, integer, integers, invalid
-from outboard.tensor import Tensor, apply, apply_many, operation
+from outboard.ops.arguments import (
+    Axes,
+    Ints,
+    TensorLike,
+    int_tensor,
+    integer,
+    integers,
+    invalid,
+    is_several,
+)
+from outboard.tensor import Tensor, TracedTensor, apply, apply_many, operation
 from outboard.tracing import trees
 from outboard.tracing.source import user_line
 
@@ -60,22 +69,22 @@ def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
 def concatenate(tensors: Sequence[TensorLike], axis: int | None = 0) -> Tensor:
     """Join tensors along an axis; with `axis=None`, flatten them first."""
     if axis is None:
-        tensors, axis = [reshape(x, -1) for x in tensors], 0
-    return apply("Concat", *tensors, axis=axis)
+        tensors, axis = [reshape(x, -1) for x in _listed(tensors)], 0
+    return apply("Concat", *_listed(tensors), axis=axis)
 
 
 @operation
 def stack(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors along a new axis."""
-    return concatenate([expand_dims(x, axis) for x in tensors], axis)
+    return concatenate([expand_dims(x, axis) for x in _listed(tensors)], axis)
 
 
 def split(x: TensorLike, indices_or_sections: Ints, axis: int = 0) -> list[Tensor]:
     """Cut an axis into a number of equal parts, or at the given positions."""
-    if not isinstance(indices_or_sections, numbers.Integral):
+    if is_several(indices_or_sections):
         cuts = [None, *integers(indices_or_sections, "a position"), None]
         return [index(x, _along(axis, slice(*ends))) for ends in itertools.pairwise(cuts)]
-    sections = int(indices_or_sections)
+    sections = integer(indices_or_sections, "the number of parts")
     if sections < 1:
         raise invalid(f"cannot split into {sections} parts")
     return apply_many("outboard.SplitEvenly", sections, x, axis=axis)
@@ -190,6 +199,12 @@ def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
     return tuple(coordinates[axis] for axis in range(x.ndim))
 
 
+def _listed(tensors: Any) -> list[TensorLike]:
+    if not is_several(tensors):
+        raise invalid(f"needs a list of tensors to join, not {tensors!r:.80}")
+    return list(tensors)
+
+
 def _encode_key(key: Any) -> tuple[list[str], list[TensorLike]]:
     parts, tensors = [], []
     for part in key if isinstance(key, tuple) else (key,):
@@ -212,7 +227,7 @@ def _indices(indices: TensorLike) -> TensorLike:
 
 
 def _bound(bound: Any) -> int:
-    if isinstance(bound, Tensor):
+    if isinstance(bound, TracedTensor):
         raise invalid("a slice's bounds must be Python ints; use x[start + ob.arange(length)]")
     return integer(bound, "a slice's bound")
 

@@ -1,6 +1,7 @@
 """The graphs that one Python function has been traced into."""
 
 import itertools
+import numbers
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from outboard import modes
-from outboard.errors import Error, GraphNotFoundError, StaleGraphError
+from outboard.eager.tensor import EagerTensor
+from outboard.errors import Error, GraphNotFoundError, StaleGraphError, TracingError
 from outboard.graph import EncodedGraph
 from outboard.tensor import Tensor, name_in
 from outboard.tracing import trees
-from outboard.tracing.calls import Call
+from outboard.tracing.calls import STATIC, Call
 from outboard.tracing.trace import Trace
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
@@ -29,10 +31,15 @@ class Traced:
 
     graph: EncodedGraph
     handle: str
-    captured: list[Held]  # eager tensors, which follow the arguments among its inputs
+    enclosed: list[EagerTensor]
     needs_exact_shapes: bool
     structure: trees.Structure
     leaves: list[Any]  # of the result; `Tensor`, the class, marks an output of the graph
+
+    @property
+    def captured(self) -> list[Held]:
+        """The enclosed tensors' present values, which follow the arguments among the inputs."""
+        return [tensor._held for tensor in self.enclosed]
 
     def result(self, outputs: Iterable[Any]) -> Any:
         arrays = iter(outputs)
@@ -66,7 +73,7 @@ class TraceCache:
         trace = Trace(self.remote)
         with trace.active(), modes.changed(tracks_gradients=True):
             leaves, structure = trees.flatten(call.record(self.body, trace))
-            is_output = [isinstance(leaf, Tensor | np.ndarray) for leaf in leaves]
+            is_output = [_is_output(leaf) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
         graph = trace.finish(outputs, self._tf32)
         marked = [
@@ -85,3 +92,13 @@ class TraceCache:
                 self._traces.pop(call.signature, None)
             return True
         return False
+
+
+def _is_output(result: Any) -> bool:
+    if isinstance(result, Tensor | np.ndarray):
+        return True
+    if isinstance(result, (*STATIC, numbers.Number, np.generic)) or trees.is_numbers(result):
+        return False
+    raise TracingError(  # it could hide traced tensors, which no call would fill in
+        f"a function cannot give a {type(result).__name__}; use tuples, lists and dicts"
+    )

@@ -18,7 +18,7 @@ from outboard.tracing.trace import Trace
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
 
-_STATIC = (bool, int, str, type(None), np.dtype, type, enum.Enum)
+STATIC = (bool, int, str, type(None), np.dtype, type, enum.Enum)
 
 
 class Static(NamedTuple):
@@ -44,7 +44,7 @@ class Call(NamedTuple):
         leaves: list[Static | Fed] = []
         feeds: list[np.ndarray | Held] = []
         for value in (value for values, _ in flattened for value in values):
-            if isinstance(value, _STATIC):
+            if isinstance(value, STATIC):
                 leaves.append(Static(type(value), value))
             elif isinstance(value, EagerTensor):
                 value.require_workspace(remote)

@@ -38,9 +38,9 @@ class Specs:
             self._ask(unknown)
         return [self._known[name] for name in names]
 
-    def names_behind(self, name: str) -> set[str]:
-        """The name, and all that its value is computed from."""
-        names = {name}
+    def names_behind(self, results: Sequence[str]) -> set[str]:
+        """These names, and all that their values are computed from."""
+        names = set(results)
         for node in reversed(self._nodes):
             if not names.isdisjoint(node.outputs):
                 names.update(node.names_read())

@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +18,9 @@ from outboard.modes import current_modes
 from outboard.tracing.source import user_line
 from outboard.tracing.specs import Specs
 from outboard.transport.remote import RemoteWorkspace
-from outboard.transport.session import Held
+
+if TYPE_CHECKING:
+    from outboard.eager.tensor import EagerTensor
 
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -45,11 +48,11 @@ class Trace:
     def __init__(self, remote: RemoteWorkspace) -> None:
         self.remote = remote
         self.specs = Specs(remote)
-        self.captured: dict[Held, str] = {}  # eager tensors, which become the last inputs
+        self.captured: dict[EagerTensor, str] = {}  # which become the last inputs
         self.has_read_shapes = False
         self.find_nans = False
         self.made_without_gradients: set[str] = set()
-        self._replaced: dict[str, list[str]] = {}  # the values that each blob held before
+        self._blob_values: defaultdict[str, list[str]] = defaultdict(list)  # in order
         self._blocks = [Block()]
         self._names = (f"{wire.UNNAMED_PREFIX}{number}" for number in itertools.count())
         self._node_count = 0
@@ -99,10 +102,10 @@ class Trace:
         self.specs.note_input(self.graph.inputs[-1], spec)
         return name
 
-    def capture(self, held: Held) -> str:
-        if held not in self.captured:
-            self.captured[held] = self.add_input("", held.spec, weak=False)
-        return self.captured[held]
+    def capture(self, tensor: "EagerTensor") -> str:
+        if tensor not in self.captured:
+            self.captured[tensor] = self.add_input("", tensor._held.spec, weak=False)
+        return self.captured[tensor]
 
     def add_node(
         self,
@@ -136,39 +139,46 @@ class Trace:
             (self._literals[key],) = self.add_node(domain, operator, [], {"value": frozen}, depth=0)
         return self._literals[key]
 
-    def read_blob(self, blob: str, depth: int | None = None) -> str:
+    def read_blob(self, blob: str, depth: int = -1) -> str:
         """The value that a blob holds at this point."""
-        depth = len(self._blocks) - 1 if depth is None else depth
+        assigned = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
+        return assigned or self.blob_at_start(blob, depth)
+
+    def blob_at_start(self, blob: str, depth: int = -1) -> str:
+        """The value that a blob held when the block at `depth` began."""
         block = self._blocks[depth]
-        if limits.check_name(blob, "blob") in block.blobs_assigned:
-            return block.blobs_assigned[blob]
         if blob not in block.blobs_at_start:
-            if depth == 0:
+            is_outermost = block is self._blocks[0]
+            if is_outermost:
                 (name,) = self.add_node("outboard", "Read", [wire.BLOB_PREFIX + blob], {}, depth=0)
             else:
                 name = self.read_blob(blob, depth - 1)
             # In a loop, an earlier trip may have assigned it.
             block.blobs_at_start[blob] = self.fresh_name(like=name) if block.is_loop else name
+            if block.is_loop or is_outermost:
+                self._blob_values[blob].append(block.blobs_at_start[blob])
         return block.blobs_at_start[blob]
 
     def assign_blob(self, blob: str, name: str) -> None:
         target = wire.BLOB_PREFIX + limits.check_name(blob, "blob")
-        for block in self._blocks:
-            if old := block.blobs_assigned.get(blob) or block.blobs_at_start.get(blob):
-                self._replaced.setdefault(blob, []).append(old)
-        (self._blocks[-1].blobs_assigned[blob],) = self.add_node("outboard", "Assign", [name], {})
+        (value,) = self.add_node("outboard", "Assign", [name], {})
+        self._blocks[-1].blobs_assigned[blob] = value
+        self._blob_values[blob].append(value)
         if len(self._blocks) == 1:
             self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
 
-    def outdated_blobs(self, name: str, blobs: Sequence[str]) -> list[str]:
-        """Those of the blobs that a value was computed from before they were last assigned."""
-        assigned = [blob for blob in blobs if blob in self._replaced]
-        used = self.specs.names_behind(name) if assigned else set()
-        return [
-            blob
-            for blob in assigned
-            if self.read_blob(blob) not in used and not used.isdisjoint(self._replaced[blob])
+    def blob_changed_since(self, targets: Sequence[str], sources: Sequence[str]) -> str | None:
+        """A blob that the targets use, but not in the value of it that is among the sources."""
+        suspects = [
+            (blob, source)
+            for blob, values in self._blob_values.items()
+            for source in set(values[1:]).intersection(sources)
         ]
+        used = self.specs.names_behind(targets) if suspects else set()
+        for blob, source in suspects:
+            if source not in used and not used.isdisjoint(self._blob_values[blob]):
+                return blob
+        return None
 
     def finish(self, outputs: Sequence[str], tf32: bool) -> EncodedGraph:
         reads = self._blocks[0].blobs_at_start
