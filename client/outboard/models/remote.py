@@ -1,6 +1,7 @@
 """The calls of the Models service, in terms of files, arrays and graphs."""
 
 import contextlib
+import functools
 import itertools
 import queue
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from outboard.models.names import check_model_name
 from outboard.models.onnx_file import OnnxFile
 from outboard.transport import transfers
 from outboard.transport.progress import progress_bar
-from outboard.transport.remote import PROMPT_SECONDS, RemoteWorkspace, cancelled_after
+from outboard.transport.remote import RemoteWorkspace, cancelled_after
 from outboard.v1 import graph_pb2
 from outboard.v1 import models_pb2 as pb
 from outboard.v1.models_pb2_grpc import ModelsStub
@@ -28,9 +29,7 @@ class RemoteModels:
         self._workspace = workspace
 
     def names(self) -> list[str]:
-        with self._workspace.connection.stub(ModelsStub) as stub:
-            request, metadata = pb.ListModelsRequest(), self._workspace.metadata
-            return list(stub.ListModels(request, PROMPT_SECONDS, metadata).names)
+        return list(self._workspace.call(ModelsStub, "ListModels", pb.ListModelsRequest()).names)
 
     def load(self, name: str, file: OnnxFile, replace: bool) -> None:
         wanted: queue.SimpleQueue[tuple[int, Iterable[bytes]]] = queue.SimpleQueue()
@@ -48,86 +47,75 @@ class RemoteModels:
             for chunk in _with_progress(f"sending {label}", nbytes, chunks):
                 yield pb.LoadModelRequest(data=chunk)
 
+        workspace = self._workspace
         try:
-            with self._call("LoadModel", requests()) as responses:
-                ranges = _header_of(responses).external
-                wanted.put((sum(part.length for part in ranges), file.external_chunks(ranges)))
-                next(responses, None)  # the status
+            with workspace.connection.stub(ModelsStub) as stub:
+                call = stub.LoadModel(requests(), workspace.timeout, workspace.metadata)
+                with cancelled_after(call):
+                    ranges = transfers.header_of(call).external
+                    wanted.put((sum(part.length for part in ranges), file.external_chunks(ranges)))
+                    next(call, None)  # the status
+                workspace.note_mark(call)
         except Error as error:
             raise failures[0] if failures else error from None
         finally:
             wanted.put((0, []))  # or gRPC's thread would wait for ever
 
     def get(self, name: str) -> tuple[pb.ModelDescription, graphs.Graph]:
-        with self._call("GetModel", pb.GetModelRequest(name=check_model_name(name))) as responses:
-            header = _header_of(responses)
+        def read(responses: Iterator[Any]) -> tuple[pb.ModelDescription, graphs.Graph]:
+            header = transfers.header_of(responses)
             as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
             specs = [as_bytes, *header.constants]
             serialized, *constants = transfers.download(quoted(name), specs, header, responses)
-            next(responses, None)
-        return header.description, graphs.decode(
-            graphs.EncodedGraph(serialized.tobytes(), constants)
-        )
+            encoded = graphs.EncodedGraph(serialized.tobytes(), constants)
+            return header.description, graphs.decode(encoded)
+
+        request = pb.GetModelRequest(name=check_model_name(name))
+        return self._workspace.download(ModelsStub, "GetModel", request, read)
 
     def delete(self, name: str) -> None:
         request = pb.DeleteModelRequest(name=check_model_name(name))
-        with self._workspace.connection.stub(ModelsStub) as stub:
-            stub.DeleteModel(request, self._workspace.timeout, self._workspace.metadata)
+        self._workspace.call(ModelsStub, "DeleteModel", request, waits=True)
 
     def export(self, name: str, path: Path, external_data: bool) -> None:
         data_path = path.parent / f"{path.name}.data"
         request = pb.ExportModelRequest(
             name=name, external_path=data_path.name, external_data=external_data
         )
-        # Both files are whole before either is renamed, and the model's comes last.
-        with contextlib.ExitStack() as renames, contextlib.ExitStack() as files:
-            responses = files.enter_context(self._call("ExportModel", request))
-            header = _header_of(responses)
-            file = files.enter_context(renames.enter_context(replacing(path)).open("wb"))
-            data = file
-            if header.external_bytes:
-                data = files.enter_context(renames.enter_context(replacing(data_path)).open("wb"))
-            chunks = (message.data for message in itertools.chain([header], responses))
-            nbytes, written = header.file_bytes + header.external_bytes, 0
-            for chunk in _with_progress(f"receiving {path.name}", nbytes, chunks):
-                boundary = max(0, header.file_bytes - written)
-                written += file.write(chunk[:boundary]) + data.write(chunk[boundary:])
-            if written != nbytes:
-                raise ProtocolError(f"the server sent {written:,} bytes of {nbytes:,}")
+        write = functools.partial(_write_export, path, data_path)
+        self._workspace.download(ModelsStub, "ExportModel", request, write)
 
     def feed(self, arrays: Mapping[str, np.ndarray], label: str) -> None:
         header = pb.Blobs(
             names=[limits.check_name(name, "blob") for name in arrays],
             specs=map(wire.encode_spec, arrays.values()),
         )
-        chunks = transfers.upload(label, list(arrays.values()))
-        requests = itertools.chain([header], (pb.Blobs(data=chunk) for chunk in chunks))
-        with self._workspace.connection.stub(ModelsStub) as stub:
-            timeout, metadata = self._workspace.timeout, self._workspace.metadata
-            with cancelled_after(pending := stub.FeedBlobs.future(requests, timeout, metadata)):
-                pending.result()
+        self._workspace.upload("FeedBlobs", header, label, list(arrays.values()), ModelsStub)
 
     def fetch(self, names: Sequence[str], label: str) -> dict[str, np.ndarray]:
-        request = pb.FetchBlobsRequest(names=[limits.check_name(name, "blob") for name in names])
-        with self._call("FetchBlobs", request) as responses:
-            header = _header_of(responses)
+        def read(responses: Iterator[Any]) -> dict[str, np.ndarray]:
+            header = transfers.header_of(responses)
             arrays = transfers.download(label, header.specs, header, responses)
-            next(responses, None)
-        return dict(zip(header.names, arrays, strict=True))
+            return dict(zip(header.names, arrays, strict=True))
 
-    @contextlib.contextmanager
-    def _call(self, method: str, request: Any) -> Iterator[Iterator[Any]]:
-        """A call that answers with a stream."""
-        with self._workspace.connection.stub(ModelsStub) as stub:
-            call = getattr(stub, method)(request, self._workspace.timeout, self._workspace.metadata)
-            with cancelled_after(call):
-                yield call
+        request = pb.FetchBlobsRequest(names=[limits.check_name(name, "blob") for name in names])
+        return self._workspace.download(ModelsStub, "FetchBlobs", request, read)
 
 
-def _header_of(responses: Iterator[Any]) -> Any:
-    if (header := next(responses, None)) is None:
-        raise ProtocolError("the server answered with nothing")
-    return header
+def _write_export(path: Path, data_path: Path, responses: Iterator[Any]) -> None:
+    """Both files are whole before either is renamed, and the model's is renamed last."""
+    header = transfers.header_of(responses)
+    with contextlib.ExitStack() as renames, contextlib.ExitStack() as files:
+        data = file = files.enter_context(renames.enter_context(replacing(path)).open("wb"))
+        if header.external_bytes:
+            data = files.enter_context(renames.enter_context(replacing(data_path)).open("wb"))
+        chunks = (message.data for message in itertools.chain([header], responses))
+        nbytes, written = header.file_bytes + header.external_bytes, 0
+        for chunk in _with_progress(f"receiving {path.name}", nbytes, chunks):
+            boundary = max(0, header.file_bytes - written)
+            written += file.write(chunk[:boundary]) + data.write(chunk[boundary:])
+        if written != nbytes:
+            raise ProtocolError(f"the server sent {written:,} bytes of {nbytes:,}")
 
 
 def _with_progress(label: str, nbytes: int, chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -28,15 +28,21 @@ def add(
             raise InvalidArgumentError(
                 f"the name {quoted(name)} is taken by {taken}; choose another, or ask to replace"
             )
+    constants = sum(array.nbytes for array in model.graph.constants)
+    workspace.require_room(
+        len(model.skeleton) + len(model.graph.serialized) + constants, "the model"
+    )
     workspace.feed_together(blobs)
     workspace.models[name] = model
     if old:
         _delete_blobs(workspace, set(old.description.blobs) - blobs.keys())
+    workspace.note_change()
 
 
 def delete(workspace: Workspace, name: str) -> None:
     _delete_blobs(workspace, find(workspace, name).description.blobs)
     del workspace.models[name]
+    workspace.note_change()
 
 
 def _digests(model: Model) -> tuple[bytes, bytes]:

@@ -1,7 +1,7 @@
 """From an ONNX file to a graph and its weights."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -11,7 +11,6 @@ from outboard import limits, wire
 from outboard.errors import InvalidArgumentError, quoted
 from outboard.graph import Graph, Input, Node
 from outboard.v1.models_pb2 import ExternalRange, ModelDescription
-from outboard_kernels.cpu.memory import require_host_memory
 from outboard_server.graph.decoding import decode_function
 from outboard_server.models import tensors
 from outboard_server.models.model import Model
@@ -52,15 +51,23 @@ class Import:
         )
         return self._external
 
-    def finish(self, external: Sequence[np.ndarray]) -> tuple[Model, dict[str, np.ndarray]]:
-        """The model, and its blobs by name."""
+    def finish(
+        self, external: Sequence[np.ndarray], reserve: Callable[[int], None]
+    ) -> tuple[Model, dict[str, np.ndarray]]:
+        """The model, and its blobs by name. `reserve` first gets the size of all its tensors."""
         self._data.update(zip(self._external, external, strict=True))
         self._description.external_digest = _digest(external)
         body, stored, nodes = self._translation
-        for node in nodes:
-            for name, value in node.attributes.items():
-                if isinstance(value, onnx.TensorProto):
-                    node.attributes[name] = self._array(value)  # type: ignore[index]
+        attributes = [
+            (node, name, value)
+            for node in nodes
+            for name, value in node.attributes.items()
+            if isinstance(value, onnx.TensorProto)
+        ]
+        used = [value for _, _, value in attributes] + [item.tensor for item in stored.values()]
+        reserve(sum(tensors.spec_of(tensor).nbytes for tensor in used))
+        for node, name, value in attributes:
+            node.attributes[name] = self._array(value)  # type: ignore[index]
 
         arrays = {name: self._array(item.tensor) for name, item in stored.items()}
         parameters = find_parameters(stored, arrays, nodes, self._record)
@@ -108,7 +115,7 @@ class Import:
     def _name_blobs(self, values: Iterable[str]) -> dict[str, str]:
         """Subgraphs may each have a tensor of the same name."""
         blobs: dict[str, str] = {}
-        taken = set()
+        taken: set[str] = set()
         for value in values:
             blob = f"{self._name}/{self._translation.stored[value].name}"
             while blob in taken:
@@ -139,6 +146,4 @@ def _digest(arrays: Iterable[np.ndarray]) -> bytes:
 def _unshared(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Several tensors may have the same data, but each blob owns its memory."""
     owners = {id(array): name for name, array in arrays.items()}
-    copied = {name: array for name, array in arrays.items() if owners[id(array)] != name}
-    require_host_memory(sum(array.nbytes for array in copied.values()))
-    return arrays | {name: array.copy() for name, array in copied.items()}
+    return {name: a if owners[id(a)] == name else a.copy() for name, a in arrays.items()}

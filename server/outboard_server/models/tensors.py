@@ -49,7 +49,7 @@ def dtype_of(code: int, owner: str) -> np.dtype:
         return wire.decode_dtype(code)
     except DtypeError:
         known = code in TensorProto.DataType.values()
-        name = TensorProto.DataType.Name(code).lower() if known else code  # type: ignore[arg-type]
+        name = TensorProto.DataType.Name(code).lower() if known else code
         raise DtypeError(f"{owner} has the type {name}, which is not supported") from None
 
 
@@ -113,4 +113,4 @@ def blob_of(tensor: TensorProto) -> str | None:
 
 def _clear_data(tensor: TensorProto) -> None:
     for field in _DATA_FIELDS:
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)

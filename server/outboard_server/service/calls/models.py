@@ -11,10 +11,12 @@ from outboard.models.names import check_model_name
 from outboard.v1 import graph_pb2
 from outboard.v1 import models_pb2 as pb
 from outboard.v1.models_pb2_grpc import add_ModelsServicer_to_server
+from outboard_kernels.cpu.memory import require_host_memory
 from outboard_server.models import catalogue
 from outboard_server.models.exporting import export
 from outboard_server.models.importing import Import, as_range
 from outboard_server.models.model import Model
+from outboard_server.runtime.accounts import current_caller
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import assembler_for, header_of, receive
 
@@ -36,14 +38,22 @@ class Models(Service):
 
         specs = [wire.encode_spec(location.spec) for location in locations]
         external = await receive(specs, pb.LoadModelRequest(), requests)
-        model, blobs = await self.workers.start(lambda: importing.finish(external))
-        await self.workers.in_order(
-            workspace, lambda: catalogue.add(workspace, name, model, blobs, header.replace)
+        caller, paid = current_caller.get(), header.file_bytes + sum(a.nbytes for a in external)
+
+        def reserve(nbytes: int) -> None:
+            """A model may use the same bytes for many tensors."""
+            excess = max(0, nbytes - paid)
+            caller.held.enter_context(caller.account.memory.charge(excess, "the model"))
+            require_host_memory(excess)
+
+        model, blobs = await self.workers.start(lambda: importing.finish(external, reserve))
+        await self.change(
+            context, workspace, lambda: catalogue.add(workspace, name, model, blobs, header.replace)
         )
 
     @rpc
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> None:
-        model = catalogue.find(self.workspace(context), request.name)
+        model = catalogue.find(self.workspace(context, "read"), request.name)
         serialized, constants = model.graph
         header = pb.GetModelResponse(
             description=model.description,
@@ -54,19 +64,19 @@ class Models(Service):
 
     @rpc
     async def ListModels(self, request: object, context: Context) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(names=sorted(self.workspace(context).models))
+        return pb.ListModelsResponse(names=sorted(self.workspace(context, "read").models))
 
     @rpc
     async def DeleteModel(
         self, request: pb.DeleteModelRequest, context: Context
     ) -> pb.DeleteModelResponse:
         workspace = self.workspace(context)
-        await self.workers.in_order(workspace, lambda: catalogue.delete(workspace, request.name))
+        await self.change(context, workspace, lambda: catalogue.delete(workspace, request.name))
         return pb.DeleteModelResponse()
 
     @rpc
     async def ExportModel(self, request: pb.ExportModelRequest, context: Context) -> None:
-        workspace = self.workspace(context)
+        workspace = self.workspace(context, "read")
         path = limits.check_name(request.external_path, "data file")
 
         def fetch() -> tuple[Model, dict[str, np.ndarray]]:
@@ -92,12 +102,12 @@ class Models(Service):
         if not len(set(names)) == len(names) == len(header.specs):
             raise InvalidArgumentError("each blob needs a name of its own, and one spec")
         arrays = dict(zip(names, await receive(header.specs, header, requests), strict=True))
-        await self.workers.in_order(workspace, lambda: workspace.feed_together(arrays))
+        await self.change(context, workspace, lambda: workspace.feed_together(arrays))
         return pb.FeedBlobsResponse()
 
     @rpc
     async def FetchBlobs(self, request: pb.FetchBlobsRequest, context: Context) -> None:
-        workspace = self.workspace(context)
+        workspace = self.workspace(context, "read")
         names = list(dict.fromkeys(request.names))
         arrays = await self.workers.in_order(workspace, lambda: list(map(workspace.fetch, names)))
         await _send(context, pb.Blobs(names=names, specs=map(wire.encode_spec, arrays)), arrays)
