@@ -110,3 +110,15 @@ def test_a_client_is_told_once_if_a_crash_undid_what_it_saw(tmp_path, next_call)
             calls.get(next_call, lambda: list(increment.map([()] * 5)))()
         assert untouched.blobs() == {}
         assert increment() == 2
+
+
+def test_a_step_with_many_repeats_lets_other_calls_in(ws):
+    increment = counter(ws)
+    increment()
+    (traced,) = increment._traces._traces.values()
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        running = threads.submit(ws._remote.run, traced.handle, [], repeats=2**60, timeout=3)
+        while ws.fetch("count") == 1:
+            pass
+        assert not running.done()
+        assert isinstance(running.result(), ob.DeadlineError)

@@ -39,7 +39,9 @@ class CudaBackend:
 
     def download(self, buffer: Buffer) -> np.ndarray:
         with self.exclusive():
-            return self.read(buffer.memory.ptr, buffer.spec)
+            (array,) = _host_arrays([buffer.spec])
+            self.driver.read(buffer.memory.ptr, array)
+        return array
 
     def compile(self, program: Program) -> "CudaExecutable":
         return CudaExecutable(self, planner.plan(program))
@@ -76,12 +78,6 @@ class CudaBackend:
         except MemoryError:
             self._arena = None  # which an earlier plan may have grown beyond present needs
             return Buffer(spec, self.driver.allocate(spec.nbytes))
-
-    def read(self, address: int, spec: Spec) -> np.ndarray:
-        require_host_memory(spec.nbytes)
-        array = np.empty(spec.shape, spec.dtype)
-        self.driver.read(address, array)
-        return array
 
     def arena(self, nbytes: int) -> int:
         """The address of scratch memory that all plans share, grown to at least `nbytes`."""
@@ -126,7 +122,7 @@ class CudaExecutable:
         checkpoint()
         with backend.exclusive():
             # Whatever can fail comes before the launch, which commits.
-            require_host_memory(sum(fetch.spec.nbytes for fetch in plan.fetches))
+            fetches = _host_arrays([fetch.spec for fetch in plan.fetches])
             stores = list(map(backend.buffer, plan.stores, replaced))
             arena = backend.arena(self._arena_bytes)
             loads = [a.memory.ptr if isinstance(a, Buffer) else 0 for a in arguments]
@@ -140,7 +136,9 @@ class CudaExecutable:
             backend.driver.synchronize()
             if plan.status:
                 self._raise_failed_guard(plan.status, locate)
-            return stores, [backend.read(locate(f.pointer), f.spec) for f in plan.fetches]
+            for fetch, array in zip(plan.fetches, fetches, strict=True):
+                backend.driver.read(locate(fetch.pointer), array)
+            return stores, fetches
 
     def _launch(self, addresses: tuple[int, ...], enqueue: Callable[[], None]) -> None:
         """Capture on the second visit: the first has let the libraries set themselves up."""
@@ -172,9 +170,15 @@ class CudaExecutable:
                 self._engines[step.problem].launch(list(map(locate, step.pointers)), workspace)
 
     def _raise_failed_guard(self, status: Transfer, locate: Locate) -> None:
-        report = self._backend.read(locate(status.pointer), status.spec)
+        (report,) = _host_arrays([status.spec])
+        self._backend.driver.read(locate(status.pointer), report)
         if number := int(report[0]):
             guard = self._plan.guards[number - 1]
             dtype = guard.spec.dtype
             as_reported = "f8" if dtype in dtypes.FLOATS else "i8" if dtype.kind == "i" else "u8"
             raise GuardFailed(guard, report.view(as_reported)[1].item())
+
+
+def _host_arrays(specs: Sequence[Spec]) -> list[np.ndarray]:
+    require_host_memory(sum(spec.nbytes for spec in specs))
+    return [np.empty(spec.shape, spec.dtype) for spec in specs]

@@ -2,12 +2,15 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from outboard.errors import QuotaError
+from outboard.errors import LimitError, QuotaError
 from outboard_server.runtime.budget import Budget, Charge
+
+MAX_OPEN_CALLS = 4096  # of one user
 
 
 class Cache(Protocol):
@@ -20,9 +23,20 @@ class Account:
         self.user = user
         self.memory = Budget(f"{user}'s memory quota", memory_quota, QuotaError)
         self.disk = Budget(f"{user}'s disk quota", disk_quota, QuotaError)
+        self.open_calls = 0
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self.memory.reclaim = self._empty_caches
         self._runs: weakref.WeakSet[Charge] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def counting_call(self) -> Iterator[None]:
+        if self.open_calls >= MAX_OPEN_CALLS:
+            raise LimitError(f"{self.user} has {MAX_OPEN_CALLS:,} calls and streams open already")
+        self.open_calls += 1
+        try:
+            yield
+        finally:
+            self.open_calls -= 1
 
     def charge_for_run(self, nbytes: int) -> Charge | None:
         """None if it will fit once the user's other runs have ended."""

@@ -1,10 +1,11 @@
 """Takes work off the event loop, keeping each workspace's calls in order."""
 
 import asyncio
+import contextlib
 import contextvars
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from outboard_server.runtime.interrupt import Interrupt
 from outboard_server.runtime.workspace import Workspace
 
 _Result = TypeVar("_Result")
+_Lock = asyncio.Lock | asyncio.Semaphore
 
 # Threads are made on demand, and a workspace runs on one at a time.
 _MAX_THREADS = 1024
@@ -43,20 +45,28 @@ class Workers:
     ) -> _Result:
         """Do `work` after the workspace's earlier calls, unless interrupted while waiting."""
         queue = self._queues.get(workspace) or self._queues.setdefault(workspace, asyncio.Lock())
-        # One user's many workspaces wait here, not on threads that other users need.
+        return await self._holding([queue, self._callers_share()], work, interrupt)
+
+    async def in_share(self, work: Callable[[], _Result]) -> _Result:
+        """Do work that needs no order, but that a caller could ask for any amount of."""
+        return await self._holding([self._callers_share()], work, None)
+
+    def _callers_share(self) -> asyncio.Semaphore:
+        """One user's many calls wait for this, not on threads that other users need."""
         caller = current_caller.get(None)
-        share = self._shares[caller.account.user if caller else ""]
-        await _acquire(queue, interrupt)
-        try:
-            await _acquire(share, interrupt)
-        except BaseException:
-            queue.release()
-            raise
-        result = self.start(work)
+        return self._shares[caller.account.user if caller else ""]
+
+    async def _holding(
+        self, locks: Sequence[_Lock], work: Callable[[], _Result], interrupt: Interrupt | None
+    ) -> _Result:
+        with contextlib.ExitStack() as acquired:
+            for lock in locks:
+                await _acquire(lock, interrupt)
+                acquired.callback(lock.release)
+            result, held = self.start(work), acquired.pop_all()
 
         def release(_: object) -> None:
-            share.release()
-            queue.release()
+            held.close()
             result.exception()  # counts as seen, in case the caller has gone
 
         # A thread cannot be cancelled, so the next call waits for it even if this one is.
@@ -64,7 +74,7 @@ class Workers:
         return await asyncio.shield(result)
 
 
-async def _acquire(queue: asyncio.Lock | asyncio.Semaphore, interrupt: Interrupt | None) -> None:
+async def _acquire(queue: _Lock, interrupt: Interrupt | None) -> None:
     if interrupt is None or not queue.locked():
         await queue.acquire()
         return

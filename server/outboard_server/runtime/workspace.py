@@ -1,5 +1,6 @@
 """A workspace: named blobs, and the graphs that are registered to run on them."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -29,6 +30,7 @@ from outboard_server.runtime.turns import Turn
 
 _FUNCTION_BYTES = 256 << 20
 _BYTES_PER_WORKSPACE = 8192
+_REPEAT_SECONDS = 0.5
 
 
 class Workspace:
@@ -134,23 +136,34 @@ class Workspace:
         return Turn((device or self.home).turns, current_caller.get().account.user, check)
 
     def step(
-        self, handle: str, inputs: Sequence[run.Tensor], interrupt: Interrupt, options: Options
-    ) -> list[run.Tensor]:
-        """Run a registered graph, as far as an earlier copy of this call has not."""
+        self,
+        handle: str,
+        inputs: Sequence[run.Tensor],
+        interrupt: Interrupt,
+        options: Options,
+        done: int = 0,
+    ) -> tuple[int, list[run.Tensor]]:
+        """Run a registered graph, as far as an earlier copy of this call has not.
+
+        Gives how many of its runs are `done`, and the last one's outputs. Many repeats take
+        several calls, so that snapshots and other clients get their turn in between.
+        """
         receipt = self.receipts.find(options.call) or Receipt(0, None)
         if receipt.runs > options.repeats:
             if receipt.outputs is None:
                 raise ResultLostError(
                     "the call took effect, but so long ago that its result is gone"
                 )
-            return [output if options.hold else output.read() for output in receipt.outputs]
-        function = self.function(handle)
-        for runs in range(receipt.runs + 1, options.repeats + 2):
+            return receipt.runs, [x if options.hold else x.read() for x in receipt.outputs]
+        function, done = self.function(handle), max(done, receipt.runs)
+        pause_at = time.monotonic() + _REPEAT_SECONDS
+        while True:
             revision = self.history.revision
-            outputs = self.run(function, inputs, interrupt, options)
+            outputs, done = self.run(function, inputs, interrupt, options), done + 1
             if options.call and self.history.revision != revision:
-                self.receipts.record(options.call, Receipt(runs, list(map(_kept, outputs))))
-        return outputs
+                self.receipts.record(options.call, Receipt(done, list(map(_kept, outputs))))
+            if done > options.repeats or time.monotonic() > pause_at:
+                return done, outputs
 
     def run(
         self,

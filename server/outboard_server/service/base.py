@@ -69,7 +69,7 @@ def rpc(handler: Handler) -> Handler:
         async with reported_to(context, handler.__name__):
             ticket = self.ticket(context)
             current_caller.set(caller := Caller(ticket.account))
-            with caller.held:
+            with ticket.account.counting_call(), caller.held:
                 await ticket.load_workspace()
                 return await handler(self, request, context)
 

@@ -1,6 +1,7 @@
 """One Run stream: reads steps ahead, so that a cancellation gets through, and answers in order."""
 
 import asyncio
+import functools
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -135,12 +136,17 @@ class StepStream:
             read_only=not ticket.may_write(workspace),
         )
 
-        def run() -> tuple[list[Tensor], str]:
-            outputs = workspace.step(header.handle, inputs, step.interrupt, options)
-            return outputs, workspace.history.mark
+        def run(done: int) -> tuple[int, list[Tensor], str]:
+            progress = workspace.step(header.handle, inputs, step.interrupt, options, done)
+            return *progress, workspace.history.mark
 
+        done = 0
         with self._box.activities.tracking(user, workspace.path, step.interrupt):
-            outputs, seen = await self._box.workers.in_order(workspace, run, step.interrupt)
+            while done <= header.repeats:
+                work = functools.partial(run, done)
+                done, outputs, seen = await self._box.workers.in_order(
+                    workspace, work, step.interrupt
+                )
         if holder:
             holder.hold(header.hold_outputs.number, [x for x in outputs if isinstance(x, Stored)])
         return outputs, seen

@@ -148,7 +148,7 @@ class Core(Service):
                 return work(turn)
 
         try:
-            return await self.workers.start(in_turn)
+            return await self.workers.in_share(in_turn)
         finally:
             interrupt.cancel()
 

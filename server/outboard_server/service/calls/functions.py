@@ -25,7 +25,7 @@ class Functions(Service):
         header = await header_of(requests)
         name = limits.check_name(header.name, "function")
         arrays = await receive_graph(header, requests)
-        await self.workers.start(lambda: decode_function(arrays[0].tobytes(), arrays[1:]))
+        await self.workers.in_share(lambda: decode_function(arrays[0].tobytes(), arrays[1:]))
         saved = SavedFunction(header.interface.SerializeToString(), arrays)
 
         def save() -> None:
