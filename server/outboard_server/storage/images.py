@@ -114,15 +114,14 @@ class _Encoder:
         return {"state": _text(job.state), "tensors": [self._stored("job", t) for t in job.tensors]}
 
     def _lane(self, lane: Lane) -> Document:
-        receipts = [
-            {
-                "call": number,
-                "runs": receipt.runs,
-                "outputs": receipt.outputs and [self._stored("output", t) for t in receipt.outputs],
-            }
-            for number, receipt in lane.receipts.items()
-        ]
+        receipts = [self._receipt(number, receipt) for number, receipt in lane.receipts.items()]
         return {"acknowledged": lane.acknowledged, "receipts": receipts}
+
+    def _receipt(self, number: int, receipt: Receipt) -> Document:
+        outputs = None
+        if receipt.outputs is not None:
+            outputs = [self._stored("output", tensor) for tensor in receipt.outputs]
+        return {"call": number, "runs": receipt.runs, "outputs": outputs}
 
     def _stored(self, kind: str, tensor: Stored) -> Piece:
         return self._piece(tensor, "", self._key(kind), Source(tensor.spec, tensor.read))
