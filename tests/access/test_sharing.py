@@ -189,3 +189,18 @@ def test_a_fork_that_is_sent_again_is_made_once(ada, owned):
             stub.Fork(ForkRequest(name="f"), 30, metadata)
         owned.feed("w", value)
     assert ada.workspace("f").fetch("w").tolist() == [1, 2]
+
+
+def test_a_readers_endless_run_does_not_hold_up_the_owner(owned, shared):
+    ws = shared("read")
+    spin = ws.function(
+        lambda: ob.while_loop(lambda w: w[0] > 0, lambda w: w * 1, ws["w"]), timeout=3
+    )
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        spinning = threads.submit(spin)
+        time.sleep(1)
+        owned.feed("w", np.float32([0, 0]))
+        owned.save()
+        assert not spinning.done()
+        assert isinstance(spinning.exception(), ob.DeadlineError)
+    assert spin().tolist() == [0, 0]

@@ -141,7 +141,7 @@ def test_a_bad_feed_is_refused_and_changes_nothing(ws, name, value, error, messa
     assert (list(ws.blobs()), ws.fetch("x")) == (["x"], 5)
 
 
-@pytest.mark.parametrize("name", ["", "a/b", "line\n", "x" * 20_000], ids=len)
+@pytest.mark.parametrize("name", ["", "a/b/c", "line\n", "x" * 20_000], ids=len)
 def test_a_bad_workspace_name_is_refused(client, name):
     with pytest.raises(ob.InvalidArgumentError, match="workspace"):
         client.workspace(name)

@@ -21,7 +21,6 @@ class Options(NamedTuple):
     dry: bool = False  # whether to commit nothing
     repeats: int = 0
     call: CallId | None = None
-    read_only: bool = False  # the caller may assign no blob, and draws on streams of their own
 
 
 class Transaction:
@@ -32,8 +31,10 @@ class Transaction:
         require_room: Callable[[int, str], None],
         function: Function,
         options: Options,
+        read_only: bool = False,
     ) -> None:
         self.blobs = blobs
+        self._read_only = read_only
         self._streams = streams
         self._require_room = require_room
         self._function = function
@@ -55,15 +56,20 @@ class Transaction:
             elif isinstance(key, str):
                 old[index] = blob = self.blobs.get(key)
                 new = last.program.instructions[last.program.stores[index]].spec
-                if self._options.read_only or not blob or blob.spec != new:
+                if self._read_only or not blob or blob.spec != new:
                     growth += stored_bytes(key, new) - (stored_bytes(key, blob.spec) if blob else 0)
                     self._require_allowed(key, blob, new, (last.origins or ())[index])
         if growth > 0:
             self._require_room(growth, "the run")
         return old
 
+    def keep_streams(self, changes: Mapping[Key, Stored]) -> None:
+        for key, new in changes.items():
+            if isinstance(key, Stream) and not self._options.dry:
+                self._streams.set(key, self._options.owner, new)
+
     def _require_allowed(self, name: str, old: Stored | None, new: Spec, origin: str) -> None:
-        if self._options.read_only:
+        if self._read_only:
             raise PermissionDeniedError(
                 f"{origin}: cannot assign {quoted(name)} in a workspace that is shared with you "
                 "only for reading; fork it to train"

@@ -5,13 +5,12 @@ import contextlib
 import contextvars
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from outboard_server.runtime.accounts import current_caller
 from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.workspace import Workspace
 
 _Result = TypeVar("_Result")
 _Lock = asyncio.Lock | asyncio.Semaphore
@@ -28,7 +27,7 @@ class Workers:
         self._shares: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_THREADS_PER_USER)
         )
-        self._queues: weakref.WeakKeyDictionary[Workspace, asyncio.Lock] = (
+        self._queues: weakref.WeakKeyDictionary[Hashable, asyncio.Lock] = (
             weakref.WeakKeyDictionary()
         )
 
@@ -36,15 +35,15 @@ class Workers:
         in_context = contextvars.copy_context().run  # which says who is calling
         return asyncio.get_running_loop().run_in_executor(self._threads, in_context, work)
 
-    def is_idle(self, workspace: Workspace) -> bool:
+    def is_idle(self, subject: Hashable) -> bool:
         """Then code on the event loop may touch it, until it next awaits."""
-        return workspace not in self._queues or not self._queues[workspace].locked()
+        return subject not in self._queues or not self._queues[subject].locked()
 
     async def in_order(
-        self, workspace: Workspace, work: Callable[[], _Result], interrupt: Interrupt | None = None
+        self, subject: Hashable, work: Callable[[], _Result], interrupt: Interrupt | None = None
     ) -> _Result:
-        """Do `work` after the workspace's earlier calls, unless interrupted while waiting."""
-        queue = self._queues.get(workspace) or self._queues.setdefault(workspace, asyncio.Lock())
+        """Do `work` after the earlier work on a subject, such as a workspace; or be interrupted."""
+        queue = self._queues.get(subject) or self._queues.setdefault(subject, asyncio.Lock())
         return await self._holding([queue, self._callers_share()], work, interrupt)
 
     async def in_share(self, work: Callable[[], _Result]) -> _Result:

@@ -14,8 +14,6 @@ from outboard.errors import (
 from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import missing_blob
 from outboard_server.graph.model import Function
-from outboard_server.primitives import Stream
-from outboard_server.runtime import run
 from outboard_server.runtime.accounts import Account, current_caller
 from outboard_server.runtime.caches import ChargedCache
 from outboard_server.runtime.contents import Contents, Image
@@ -23,10 +21,13 @@ from outboard_server.runtime.device import Device, Devices
 from outboard_server.runtime.interrupt import Interrupt
 from outboard_server.runtime.receipts import CallId, Receipt, Receipts
 from outboard_server.runtime.residency import Stored
+from outboard_server.runtime.run import Outcome, Run, Tensor, describe
 from outboard_server.runtime.sessions import Sessions
 from outboard_server.runtime.streams import Streams
 from outboard_server.runtime.transaction import Options, Transaction, stored_bytes
 from outboard_server.runtime.turns import Turn
+
+Loan = Callable[[Sequence[Tensor], Interrupt], list[Tensor]]
 
 _FUNCTION_BYTES = 256 << 20
 _BYTES_PER_WORKSPACE = 8192
@@ -119,7 +120,7 @@ class Workspace:
 
     def describe(self, function: Function, feeds: Sequence[Spec], turn: Turn) -> list[Spec]:
         """Needs no order."""
-        return run.describe(self._blobs, function, feeds, turn)
+        return describe(self._blobs, function, feeds, turn)
 
     def function(self, handle: str) -> Function:
         if (function := self._functions.get(handle)) is None:
@@ -138,11 +139,11 @@ class Workspace:
     def step(
         self,
         handle: str,
-        inputs: Sequence[run.Tensor],
+        inputs: Sequence[Tensor],
         interrupt: Interrupt,
         options: Options,
         done: int = 0,
-    ) -> tuple[int, list[run.Tensor]]:
+    ) -> tuple[int, list[Tensor]]:
         """Run a registered graph, as far as an earlier copy of this call has not.
 
         Gives how many of its runs are `done`, and the last one's outputs. Many repeats take
@@ -168,26 +169,34 @@ class Workspace:
     def run(
         self,
         function: Function,
-        inputs: Sequence[run.Tensor],
+        inputs: Sequence[Tensor],
         interrupt: Interrupt,
         options: Options,
-    ) -> list[run.Tensor]:
+    ) -> list[Tensor]:
         """One run, all or nothing, at the current caller's expense."""
-        account, device = current_caller.get().account, self._device_for(function)
-        streams = self._streams
-        if options.read_only:
-            streams = self._readers_streams.setdefault(account.user, Streams())
-        state = Transaction(self._blobs, streams, self.require_room, function, options)
-        with self.turn(interrupt, device) as turn:
-            running = run.Run(device, turn, account, state, function, inputs, options.hold)
-            outputs, changes = running.execute()
+        state = Transaction(self._blobs, self._streams, self.require_room, function, options)
+        outputs, changes = self._execute(state, function, inputs, interrupt, options)
         if changes and not options.dry:
-            for key, new in changes.items():
-                if isinstance(key, Stream):
-                    streams.set(key, options.owner, new)
-            if not options.read_only:
-                self._commit({key: new for key, new in changes.items() if isinstance(key, str)})
+            self._commit({key: new for key, new in changes.items() if isinstance(key, str)})
         return outputs
+
+    def streams_of_reader(self, user: str) -> Streams:
+        """A reader's draws must not change what the owner draws next. Needs no order."""
+        return self._readers_streams.setdefault(user, Streams())
+
+    def lend(self, handle: str, streams: Streams, options: Options) -> Loan:
+        """A run for a reader, on the blobs as they are now. It needs no order, so delays nobody."""
+        function, blobs = self.function(handle), self._blobs.copy()
+        for name in blobs.keys() & function.blobs_read:
+            blobs[name].is_shared = True
+        state = Transaction(blobs, streams, self.require_room, function, options, read_only=True)
+
+        def run_on_loan(inputs: Sequence[Tensor], interrupt: Interrupt) -> list[Tensor]:
+            for _ in range(1 + options.repeats):
+                outputs = self._execute(state, function, inputs, interrupt, options).outputs
+            return outputs
+
+        return run_on_loan
 
     def capture(self) -> Image:
         """The workspace as it is now. It copies no tensor, and later changes leave it alone."""
@@ -210,6 +219,20 @@ class Workspace:
         self._functions.forget()
         for charge in self._charges:
             charge.resize(0)
+
+    def _execute(
+        self,
+        state: Transaction,
+        function: Function,
+        inputs: Sequence[Tensor],
+        interrupt: Interrupt,
+        options: Options,
+    ) -> Outcome:
+        account, device = current_caller.get().account, self._device_for(function)
+        with self.turn(interrupt, device) as turn:
+            outcome = Run(device, turn, account, state, function, inputs, options.hold).execute()
+        state.keep_streams(outcome.changes)
+        return outcome
 
     def _take(self, contents: Contents) -> None:
         self._blobs, self._streams = contents.blobs, Streams(contents.streams)
@@ -255,7 +278,7 @@ class Workspace:
             raise WorkspaceNotFoundError(f"the workspace {quoted(self.name)} has been deleted")
 
 
-def _kept(output: run.Tensor) -> Stored:
+def _kept(output: Tensor) -> Stored:
     if isinstance(output, Stored):
         return output
     kept = Stored(output)

@@ -20,6 +20,7 @@ from outboard_server.runtime.receipts import CallId
 from outboard_server.runtime.residency import Stored
 from outboard_server.runtime.run import Tensor
 from outboard_server.runtime.transaction import Options
+from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.admission import Ticket
 from outboard_server.service.failures import as_error, bounded_message
 from outboard_server.service.transfers import charged_assembler
@@ -133,23 +134,38 @@ class StepStream:
             dry=header.dry_run,
             repeats=header.repeats,
             call=CallId(f"{user}/{lane}", number, acknowledged) if lane else None,
-            read_only=not ticket.may_write(workspace),
         )
-
-        def run(done: int) -> tuple[int, list[Tensor], str]:
-            progress = workspace.step(header.handle, inputs, step.interrupt, options, done)
-            return *progress, workspace.history.mark
-
-        done = 0
+        run = self._run_in_order if ticket.may_write(workspace) else self._run_as_reader
         with self._box.activities.tracking(user, workspace.path, step.interrupt):
-            while done <= header.repeats:
-                work = functools.partial(run, done)
-                done, outputs, seen = await self._box.workers.in_order(
-                    workspace, work, step.interrupt
-                )
+            outputs, seen = await run(workspace, step, inputs, options)
         if holder:
             holder.hold(header.hold_outputs.number, [x for x in outputs if isinstance(x, Stored)])
         return outputs, seen
+
+    async def _run_in_order(
+        self, workspace: Workspace, step: _Step, inputs: list[Tensor], options: Options
+    ) -> tuple[list[Tensor], str]:
+        def run(done: int) -> tuple[int, list[Tensor], str]:
+            progress = workspace.step(step.header.handle, inputs, step.interrupt, options, done)
+            return *progress, workspace.history.mark
+
+        done = 0
+        while done <= options.repeats:
+            work = functools.partial(run, done)
+            done, outputs, seen = await self._box.workers.in_order(workspace, work, step.interrupt)
+        return outputs, seen
+
+    async def _run_as_reader(
+        self, workspace: Workspace, step: _Step, inputs: list[Tensor], options: Options
+    ) -> tuple[list[Tensor], str]:
+        in_order, interrupt = self._box.workers.in_order, step.interrupt
+        streams = workspace.streams_of_reader(current_caller.get().account.user)
+        loan, seen = await in_order(
+            workspace,
+            lambda: (workspace.lend(step.header.handle, streams, options), workspace.history.mark),
+            interrupt,
+        )
+        return await in_order(streams, lambda: loan(inputs, interrupt), interrupt), seen
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
