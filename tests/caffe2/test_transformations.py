@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 import outboard as ob
 from outboard.caffe2 import caffe2_pb2, core, workspace
 from outboard.caffe2.transformations import Transformer
+from outboard.transport import transfers
+from outboard.transport.retries import ConnectionLost
 
 pytestmark = pytest.mark.usefixtures("caffe2")
 
@@ -182,6 +184,20 @@ def test_which_convolutions_suit_nnpack(inputs, arguments, engine):
     net = net_of(op("Conv", ["X", "w", "b"][:inputs], "Y", **arguments))
     transformer.AddNNPACK(net)
     assert net.op[0].engine == engine
+
+
+def test_folding_is_repeated_if_its_answer_is_lost(monkeypatch):
+    def lose_once(responses):
+        monkeypatch.undo()
+        transfers.header_of(responses)
+        raise ConnectionLost("cut")
+
+    x, net = feed()["X"], net_of(conv("X", "Y"), norm("Y", "Z"))
+    expected = results(net, x, "Z")
+    monkeypatch.setattr(transfers, "header_of", lose_once)
+    transformer.FuseConvBN(net)
+    assert types(net) == ["Conv"]
+    assert_same(results(net, x, "Z"), expected)
 
 
 def fuse_relus(net):

@@ -192,8 +192,19 @@ def test_shapes_and_types_are_inferred_without_running():
     assert workspace.Blobs() == ["w"]
 
 
+def saved_on_windows(encoding):
+    return lambda net: ("\ufeff" + str(net).replace("\n", "\r\n")).encode(encoding)
+
+
 @pytest.mark.parametrize(
-    "save", [lambda net: net, caffe2_pb2.NetDef.SerializeToString, text_format.MessageToString]
+    "save",
+    [
+        lambda net: net,
+        caffe2_pb2.NetDef.SerializeToString,
+        text_format.MessageToString,
+        saved_on_windows("utf-8"),
+        saved_on_windows("utf-16-le"),
+    ],
 )
 def test_a_predictor_has_a_workspace_of_its_own(client, save):
     init, predict = core.Net("init"), core.Net("predict")
@@ -208,3 +219,18 @@ def test_a_predictor_has_a_workspace_of_its_own(client, save):
     assert workspace.Blobs() == []
     del predictor
     assert client.workspaces() == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda saved: saved[:-1], "neither a whole binary NetDef"),
+        (lambda saved: b"", "no external outputs"),
+        (lambda saved: "predict_net.pb", "contents, not its name"),
+    ],
+)
+def test_a_predictor_refuses_what_is_not_a_whole_net(damage, message):
+    net = core.Net("predict")
+    net.AddExternalOutput(net.Relu("x", "y"))
+    with pytest.raises(ob.InvalidArgumentError, match=message):
+        workspace.Predictor(b"", damage(net.Proto().SerializeToString()))

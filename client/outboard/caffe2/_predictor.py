@@ -20,6 +20,11 @@ class Predictor:
     def __init__(self, init_net: Any, predict_net: Any) -> None:
         self._net = NetDef()
         self._net.CopyFrom(as_net_def(predict_net))
+        if not self._net.external_output:
+            raise InvalidArgumentError(
+                "the predict net has no external outputs; give the whole net, after the init "
+                "net, and declare its results with AddExternalOutput"
+            )
         self._by_inputs: dict[tuple[str, ...], FrozenNet] = {}
         self._workspace = OpenWorkspace(_session.current().client)
         self._workspace.run(FrozenNet(as_net_def(init_net)))

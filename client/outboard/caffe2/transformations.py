@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from outboard import wire
+from outboard import limits, wire
 from outboard.caffe2 import core, workspace
 from outboard.caffe2.caffe2_pb2 import NetDef
-from outboard.errors import ProtocolError
 from outboard.transport import transfers
 from outboard.transport.remote import cancelled_after
 from outboard.v1 import transformations_pb2 as pb
@@ -37,20 +36,24 @@ class Transformer:
 def _transform(net: core.Net | NetDef, transformation: pb.Transformation) -> None:
     proto = net if isinstance(net, NetDef) else net.Proto()
     serialized = np.frombuffer(proto.SerializeToString(), np.uint8)
+    limits.check_graph_size(serialized.size)
+    remote = workspace.current_remote()
 
     def requests() -> Iterator[pb.TransformRequest]:
         yield pb.TransformRequest(transformation=transformation, net_bytes=serialized.size)
         for chunk in wire.chunks([serialized]):
             yield pb.TransformRequest(data=chunk)
 
-    remote = workspace.current_remote()
-    with remote.connection.stub(TransformationsStub) as stub:
-        responses = stub.Transform(requests(), remote.timeout, remote.metadata)
-        with cancelled_after(responses):
-            header = next(responses, None)
-            if header is None:
-                raise ProtocolError("the server answered a transformation with nothing")
-            as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
-            (changed,) = transfers.download("a net", [as_bytes], header, responses)
-            next(responses, None)  # the status
-    proto.ParseFromString(changed.tobytes())
+    def attempt() -> np.ndarray:
+        with remote.connection.stub(TransformationsStub) as stub:
+            responses = stub.Transform(requests(), remote.timeout, remote.metadata)
+            with cancelled_after(responses):
+                header = transfers.header_of(responses)
+                as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
+                (changed,) = transfers.download("a net", [as_bytes], header, responses)
+                next(responses, None)  # the status
+                remote.note_mark(responses)
+                return changed
+
+    # Safe to repeat: no blob is overwritten, so at worst some folded weights go unused.
+    proto.ParseFromString(remote.connection.retrying(attempt).tobytes())

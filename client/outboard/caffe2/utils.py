@@ -1,5 +1,6 @@
 """Helpers for Caffe2's messages."""
 
+import codecs
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,17 +34,26 @@ def GetArgumentByName(owner: NetDef | OperatorDef, arg_name: str) -> Argument | 
 def TryReadProtoWithClass(cls: type[_M], s: str | bytes) -> _M:
     """Parse a message from the text format or the binary one."""
     try:
-        return text_format.Parse(s, cls())
+        return text_format.Parse(_as_text(s), cls())
     except (text_format.ParseError, UnicodeDecodeError) as error:
-        as_text = str(error)
+        problem = "".join(filter(str.isprintable, str(error)[:200]))
     if isinstance(s, str):
-        raise InvalidArgumentError(f"the text is not a {cls.__name__}: {as_text:.200}")
+        raise InvalidArgumentError(
+            f"the str is not a {cls.__name__} (give a file's contents, not its name): {problem}"
+        )
     try:
         return cls.FromString(s)
     except DecodeError:
         raise InvalidArgumentError(
-            f"the bytes are not a binary {cls.__name__}, nor one in text ({as_text:.200})"
+            f"the bytes are neither a whole binary {cls.__name__} nor one in text ({problem})"
         ) from None
+
+
+def _as_text(s: str | bytes) -> str:
+    """Without the byte-order mark that programs on Windows put first."""
+    if isinstance(s, bytes):
+        s = s.decode("utf-16" if s.startswith(codecs.BOM_UTF16_LE) else "utf-8")
+    return s.removeprefix("\ufeff")
 
 
 def ReadProtoFromFile(cls: type[_M], filename: str | Path) -> _M:

@@ -146,7 +146,7 @@ def Blobs() -> list[str]:
 
 
 def HasBlob(name: Blob) -> bool:
-    return blob_name(name) in Blobs()
+    return bool(current_remote().blobs([blob_name(name)]))
 
 
 def CreateBlob(name: Blob) -> bool:

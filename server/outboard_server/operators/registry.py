@@ -7,13 +7,16 @@ checked against their annotations, except these two, which the lowering supplies
     output_count: int    how many outputs the node names
     scope: Scope         the names in force, for operators that run subgraphs
 
+`**given: Unpack[...]` has an optional attribute for each key of a TypedDict. With another
+annotation it takes attributes of any name, and must itself refuse those that mean nothing.
+
 The result is a value, or a sequence of them of which a node may name only the first few.
 """
 
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -63,6 +66,10 @@ class Operator:
             for name, p in parameters.items()
             if p.kind == p.KEYWORD_ONLY and name not in _SUPPLIED
         }
+        self._others = next((p for p in parameters.values() if p.kind == p.VAR_KEYWORD), None)
+        if self._others and typing.get_origin(self._others.annotation) is typing.Unpack:
+            self._attributes |= _keys_of(*typing.get_args(self._others.annotation))
+            self._others = None
         self._takes_weak = any(
             float in typing.get_args(p.annotation) for p in [*self._inputs, self._rest] if p
         )
@@ -77,6 +84,8 @@ class Operator:
             + ("" if p.default is p.empty else f" = {p.default!r}")
             for name, p in self._attributes.items()
         ]
+        if self._others:
+            attributes.append(f"**{self._others.name}")
         if self.is_random:
             attributes.append("seed: int = None")
         return f"({'; '.join(', '.join(part) for part in (inputs, attributes) if part)})"
@@ -94,17 +103,12 @@ class Operator:
     def check_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         checked = {}
         for name, value in given.items():
-            if name not in self._attributes:
-                if (self.domain, name) in _tolerated:
-                    continue
-                hint = suggestion(name, self._attributes)
-                raise GraphError(f"has no attribute {quoted(name)}{hint}")
-            annotation = self._attributes[name].annotation
-            checked[name] = _convert(value, annotation)
-            if checked[name] is None:
-                raise GraphError(
-                    f"the attribute {name!r} must be {_describe(annotation)}, not {_show(value)}"
-                )
+            if name not in self._attributes and (self.domain, name) in _tolerated:
+                continue
+            declared = self._attributes.get(name, self._others)
+            if declared is None:
+                raise unknown_attribute(name, self._attributes)
+            checked[name] = checked_attribute(name, value, declared.annotation)
         for name, parameter in self._attributes.items():
             if parameter.default is parameter.empty and name not in given:
                 raise GraphError(f"the attribute {name!r} is missing from {self.signature}")
@@ -149,6 +153,26 @@ def find_operator(domain: str, name: str) -> Operator:
 def all_operators() -> list[Operator]:
     found = (operator for catalogue in _operators.values() for operator in catalogue.values())
     return sorted(found, key=lambda operator: (operator.domain, operator.name))
+
+
+def unknown_attribute(name: str, known: Iterable[str]) -> GraphError:
+    return GraphError(f"has no attribute {quoted(name)}{suggestion(name, known)}")
+
+
+def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
+    converted = _convert(value, annotation)
+    if converted is None:
+        raise GraphError(
+            f"the attribute {quoted(name)} must be {_describe(annotation)}, not {_show(value)}"
+        )
+    return converted
+
+
+def _keys_of(typed_dict: type) -> dict[str, inspect.Parameter]:
+    return {
+        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in typing.get_type_hints(typed_dict).items()
+    }
 
 
 def _alternatives(annotation: Any) -> list[Any]:

@@ -1,10 +1,9 @@
 """Activation functions."""
 
-from typing import Literal
-
 from outboard.errors import InvalidArgumentError, ShapeError
 from outboard_server import functions as f
 from outboard_server import primitives as p
+from outboard_server.operators.caffe2.windows import Order, channel_axis
 from outboard_server.operators.registry import operator
 from outboard_server.operators.tables import unary_operators
 from outboard_server.primitives import Value
@@ -41,11 +40,11 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 
 @operator("caffe2", "PRelu")
-def prelu(x: Value, slope: Value, *, order: Literal["NCHW", "NHWC"] = "NCHW") -> Value:
+def prelu(x: Value, slope: Value, *, order: Order = "NCHW") -> Value:
     """`x` where it is positive, and `slope * x` elsewhere: one slope, or one for each channel."""
     if slope.size == 1:
         return f.leaky_relu(x, slope.reshape())
-    channels = p.axis_of(x, 1 if order == "NCHW" else -1)
+    channels = p.axis_of(x, channel_axis(order))
     if slope.size != x.shape[channels]:
         raise ShapeError(f"{slope} does not have one slope for each channel of {x} in {order}")
     return f.leaky_relu(x, slope.reshape(slope.size, *[1] * (x.ndim - channels - 1)))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal, TypeAlias
 
 from outboard.errors import GraphError, ShapeError, quoted
 from outboard_kernels.dtypes import BOOL
@@ -11,11 +10,11 @@ from outboard_server import primitives as p
 from outboard_server.functions import arithmetic
 from outboard_server.functions.arithmetic import accumulating
 from outboard_server.operators.arguments import require_same_shape, require_shape, scalar
+from outboard_server.operators.caffe2.windows import Order
 from outboard_server.operators.registry import operator
 from outboard_server.operators.tables import Binary
 from outboard_server.primitives import Value
 
-_Order: TypeAlias = Literal["NCHW", "NHWC"]
 _TRAILING = -1
 _BROADCASTING = "Broadcasts as NumPy does or, with `broadcast`, lines `b` up with `a` from `axis`."
 
@@ -51,7 +50,7 @@ def _binary(name: str, function: Binary, doc: str) -> None:
         broadcast: bool = False,
         axis: int = _TRAILING,
         axis_str: str = "",
-        order: _Order = "NCHW",
+        order: Order = "NCHW",
     ) -> Value:
         return function(a, _lined_up(b, a, broadcast, axis, axis_str, order))
 
@@ -83,7 +82,7 @@ def power(
     broadcast: bool = False,
     axis: int = _TRAILING,
     axis_str: str = "",
-    order: _Order = "NCHW",
+    order: Order = "NCHW",
 ) -> Value:
     if b is not None and exponent is None:
         return arithmetic.power_as_base(a, _lined_up(b, a, broadcast, axis, axis_str, order))

@@ -16,7 +16,6 @@ from outboard_server.operators.caffe2.windows import (
     setting,
     sliding_window,
     stated_window,
-    unpacked,
 )
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
@@ -34,7 +33,6 @@ def _with_ranks(name: str) -> list[str]:
 
 
 @operator("caffe2", *_with_ranks("Conv"))
-@unpacked
 def conv(
     x: Value,
     weight: Value,
@@ -43,10 +41,9 @@ def conv(
     order: Order = "NCHW",
     group: int = 1,
     activation: Literal["identity", "Relu"] = "identity",
-    no_bias: bool = False,
     **given: Unpack[WindowArguments],
 ) -> Value:
-    """Correlates `x` with filters in the same order. A bias is added if there is that input."""
+    """Correlates `x` with filters in the same order."""
     x, weight = channels_first(x, order), channels_first(weight, order)
     sizes = convolutions.window_sizes(x, weight, kernel_sizes(x, given))
     y = convolutions.convolve(x, weight, sliding_window(x, sizes, given), group)
@@ -55,7 +52,6 @@ def conv(
 
 
 @operator("caffe2", "ConvTranspose")
-@unpacked
 def conv_transpose(
     x: Value,
     weight: Value,
@@ -63,7 +59,6 @@ def conv_transpose(
     *,
     order: Order = "NCHW",
     group: int = 1,
-    no_bias: bool = False,
     **given: Unpack[TransposedArguments],
 ) -> Value:
     """The adjoint of Conv. `adj` lengthens the result, and `legacy_pad` means no padding."""
@@ -86,7 +81,6 @@ def _pooling_window(x: Value, given: WindowArguments, whole: bool) -> f.Window:
 
 
 @operator("caffe2", *_with_ranks("MaxPool"))
-@unpacked
 def max_pool(
     x: Value,
     *,
@@ -100,7 +94,6 @@ def max_pool(
 
 
 @operator("caffe2", *_with_ranks("AveragePool"))
-@unpacked
 def average_pool(
     x: Value,
     *,
@@ -116,7 +109,6 @@ def average_pool(
 
 
 @operator("caffe2", "LpPool")
-@unpacked
 def lp_pool(
     x: Value,
     *,

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from outboard.errors import GraphError, ShapeError
-from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from outboard_kernels.program import Shape
 from outboard_server import primitives as p
 from outboard_server.functions import distributions
@@ -81,7 +81,12 @@ def count(start: Value, stop: Value | None = None, step: Value | None = None) ->
     """start, start + step and so on, short of stop. One input is the stop."""
     if stop is None:
         start, stop = p.zeros_like(start), start
-    return arange(start, stop, 1 if step is None else step)
+    bounds = start, stop, p.full((), 1, start.dtype) if step is None else step
+    start, stop, step = p.promote(*(scalar(bound, "a bound") for bound in bounds))
+    if start.dtype not in FLOATS or step.read() == 0:
+        return arange(start, stop, step)
+    # Caffe2 counts in the bounds' own precision, in which 0.3 is three steps of 0.1 and no more.
+    return start + step * arange(0, p.ceil((stop - start) / step), 1)
 
 
 def _bounds(

@@ -4,8 +4,10 @@ A policy maps the iteration, a float64 that stays on the device, to a multiple o
 Its keyword parameters are the operator's attributes.
 """
 
-import inspect
+import itertools
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,10 +15,10 @@ from outboard.errors import GraphError, InvalidArgumentError, quoted, suggestion
 from outboard_kernels.dtypes import FLOAT32, FLOAT64
 from outboard_server import primitives as p
 from outboard_server.operators.caffe2.optimizers import iteration_of
-from outboard_server.operators.registry import Ints, operator
+from outboard_server.operators.registry import Ints, checked_attribute, operator, unknown_attribute
 from outboard_server.primitives import Operand, Value
 
-_MAX_SUB_POLICIES = 4
+_OF_SUB_POLICY = re.compile(r"sub_policy_([0-9]{1,6})_(.+)")
 
 
 def _switch(i: Value, at: int, before: Operand, after: Operand) -> Value:
@@ -235,60 +237,63 @@ def _settings_of(policy: Callable[..., Value]) -> dict[str, Any]:
     return {n: kind for n, kind in policy.__annotations__.items() if n not in ("i", "return")}
 
 
-def _multiplier(i: Value, name: str, settings: Mapping[str, Any]) -> Value:
+_KINDS = {"policy": str, "lr_scale": float} | {
+    name: kind for policy in _POLICIES.values() for name, kind in _settings_of(policy).items()
+}
+
+
+def _by_stage(settings: Mapping[str, Any]) -> defaultdict[int | None, dict[str, Any]]:
+    """Checked settings: each sub-policy's under its number, and the others under None."""
+    stages: defaultdict[int | None, dict[str, Any]] = defaultdict(dict)
+    for key, value in settings.items():
+        match = _OF_SUB_POLICY.fullmatch(key)
+        stage, name = (int(match[1]), match[2]) if match else (None, key)
+        if name not in _KINDS or key == "lr_scale":  # which only a sub-policy has
+            raise unknown_attribute(key, _KINDS.keys() - {key})
+        stages[stage][name] = checked_attribute(key, value, _KINDS[name])
+    return stages
+
+
+def _multiplier(i: Value, name: str, base_lr: float, settings: Mapping[str, Any]) -> Value:
     if name not in _POLICIES:
         raise InvalidArgumentError(
             f"there is no policy {quoted(name)}{suggestion(name, _POLICIES)}"
         )
-    policy = _POLICIES[name]
+    policy, settings = _POLICIES[name], {**settings, "base_lr": base_lr}
     return policy(i, **{key: settings[key] for key in _settings_of(policy) if key in settings})
 
 
-def _composite(i: Value, lengths: Ints, settings: Mapping[str, Any]) -> Value:
+def _composite(
+    i: Value, lengths: Ints, base_lr: float, stages: Mapping[int | None, Mapping[str, Any]]
+) -> Value:
     """Each sub-policy in turn, counting from iteration 1. The last one goes on for ever."""
-    if not 0 < len(lengths) <= _MAX_SUB_POLICIES or min(lengths) <= 0:
-        raise GraphError(f"sub_policy_num_iters must be 1 to {_MAX_SUB_POLICIES} counts above 0")
-    stages = []
-    for number in range(len(lengths)):
-        prefix = f"sub_policy_{number}_"
-        own = {key.removeprefix(prefix): x for key, x in settings.items() if key.startswith(prefix)}
-        own["base_lr"] = settings["base_lr"]
-        stages.append(own.get("lr_scale", 1.0) * _multiplier(i, own.get("policy", ""), own))
-    result = stages.pop()
-    while stages:
-        result = p.where(i <= float(sum(lengths[: len(stages)])), stages.pop(), result)
+    if not lengths or min(lengths) <= 0:
+        raise GraphError("sub_policy_num_iters must be counts above 0")
+    result = _fixed(i)
+    for number, start in enumerate(itertools.accumulate(lengths[:-1], initial=0)):
+        own = stages.get(number, {})
+        if "policy" not in own:
+            raise GraphError(f"the attribute 'sub_policy_{number}_policy' is missing")
+        stage = own.get("lr_scale", 1.0) * _multiplier(i, own["policy"], base_lr, own)
+        result = p.where(i > float(start), stage, result) if number else stage
     return result
 
 
-def _with_policy_settings(lower: Callable[..., Value]) -> Callable[..., Value]:
-    """Spell out `**settings`, since the registry checks attributes against a signature."""
-    kinds = {n: kind for policy in _POLICIES.values() for n, kind in _settings_of(policy).items()}
-    del kinds["base_lr"]
-    of_sub_policy = {"policy": str, "lr_scale": float, **kinds}
-    for number in range(_MAX_SUB_POLICIES):
-        kinds |= {f"sub_policy_{number}_{name}": kind for name, kind in of_sub_policy.items()}
-    *declared, _ = inspect.signature(lower).parameters.values()
-    declared += [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-        for name, kind in kinds.items()
-    ]
-    lower.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
-    return lower
-
-
-@operator("caffe2", "LearningRate")
-@_with_policy_settings
+@operator(
+    "caffe2",
+    "LearningRate",
+    doc="`base_lr` times what the policy gives for this iteration, as a float32 scalar. The "
+    f"policies, with Caffe2's settings, are {', '.join(_POLICIES)} and composite.",
+)
 def learning_rate(
     iteration: Value,
     *,
     base_lr: float,
     policy: str,
     sub_policy_num_iters: Ints = (),
-    **settings: Any,
+    **settings: int | float | str,
 ) -> Value:
-    """`base_lr` times what the policy gives for this iteration, as a float32 scalar."""
-    i = iteration_of(iteration).astype(FLOAT64)
-    settings["base_lr"] = base_lr
+    i, stages = iteration_of(iteration).astype(FLOAT64), _by_stage(settings)
     if policy == "composite":
-        return (base_lr * _composite(i, sub_policy_num_iters, settings)).astype(FLOAT32)
-    return (base_lr * _multiplier(i, policy, settings)).astype(FLOAT32)
+        return (base_lr * _composite(i, sub_policy_num_iters, base_lr, stages)).astype(FLOAT32)
+    return (base_lr * _multiplier(i, policy, base_lr, stages[None])).astype(FLOAT32)

@@ -65,7 +65,6 @@ def group_norm(
     group: int = 32,
     epsilon: float = 1e-5,
     order: Order = "NCHW",
-    is_test: bool = False,
 ) -> list[Value]:
     """Standardises each sample's groups of channels; also gives their mean and 1 / deviation."""
     y, *statistics = f.group_norm(channels_first(x, order), scale, bias, group, epsilon)
@@ -74,13 +73,7 @@ def group_norm(
 
 @operator("caffe2", "InstanceNorm")
 def instance_norm(
-    x: Value,
-    scale: Value,
-    bias: Value,
-    *,
-    epsilon: float = 1e-5,
-    order: Order = "NCHW",
-    is_test: bool = False,
+    x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, order: Order = "NCHW"
 ) -> list[Value]:
     """Standardises each channel of each sample; also gives their mean and 1 / deviation."""
     channels = f.channel_count(channels_first(x, order))
@@ -118,8 +111,8 @@ def lrn(
     x: Value,
     *,
     size: int,
-    alpha: float,
-    beta: float,
+    alpha: float = 0.0,
+    beta: float = 0.0,
     bias: float = 1.0,
     order: Order = "NCHW",
 ) -> list[Value]:

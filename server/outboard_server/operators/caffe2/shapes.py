@@ -1,6 +1,6 @@
 """Operators that rearrange elements, whatever their values."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, Unpack
 
 from outboard import limits
 from outboard.errors import GraphError, InvalidArgumentError, ShapeError
@@ -9,10 +9,9 @@ from outboard_server import functions as f
 from outboard_server import primitives as p
 from outboard_server.functions import arranging
 from outboard_server.operators.arguments import read_int, read_ints, require_rank
+from outboard_server.operators.caffe2.windows import Order, PadArguments, setting
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
-
-Order: TypeAlias = Literal["NCHW", "NHWC"]
 
 
 def _input_or_argument(tensor: Value | None, argument: Ints | None, name: str) -> Ints:
@@ -224,12 +223,6 @@ def slice_of(
 def pad_image(
     x: Value,
     *,
-    pad: int | None = None,
-    pads: Ints | None = None,
-    pad_t: int = 0,
-    pad_l: int = 0,
-    pad_b: int = 0,
-    pad_r: int = 0,
     mode: Literal["constant", "reflect", "edge"] = "constant",
     value: float = 0.0,
     order: Order = "NCHW",
@@ -237,10 +230,11 @@ def pad_image(
     stride: Literal[1] = 1,
     dilation: Literal[1] = 1,
     legacy_pad: Literal[0] = 0,
+    **given: Unpack[PadArguments],
 ) -> Value:
     """Adds rows and columns: `pads` is top, left, bottom, right. A negative width crops."""
     require_rank(x, 4)
-    sides = (pad,) * 4 if pad is not None else pads or (pad_t, pad_l, pad_b, pad_r)
+    sides = setting(given, "pad", 4, sides="tlbr") or (0, 0, 0, 0)
     if len(sides) != 4:
         raise InvalidArgumentError(f"pads must be top, left, bottom and right, not {list(sides)}")
     top, left, bottom, right = sides

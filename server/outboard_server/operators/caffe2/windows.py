@@ -4,10 +4,8 @@ Caffe2 takes each setting in three forms: a list (`strides`), one number for eve
 and a number for each side of an image (`stride_h` and `stride_w`). The first one given counts.
 """
 
-import inspect
-import typing
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from outboard.errors import InvalidArgumentError
 from outboard_server import functions as f
@@ -20,10 +18,17 @@ Order: TypeAlias = Literal["NCHW", "NHWC"]
 # The values of `legacy_pad`.
 EXPLICIT, VALID, SAME, CAFFE_LEGACY_POOLING = range(4)
 
-_Lower = TypeVar("_Lower", bound=Callable[..., Value])
+
+class PadArguments(TypedDict, total=False):
+    pads: Ints
+    pad: int
+    pad_t: int
+    pad_l: int
+    pad_b: int
+    pad_r: int
 
 
-class WindowArguments(TypedDict, total=False):
+class WindowArguments(PadArguments, total=False):
     kernels: Ints
     kernel: int
     kernel_h: int
@@ -36,26 +41,7 @@ class WindowArguments(TypedDict, total=False):
     dilation: int
     dilation_h: int
     dilation_w: int
-    pads: Ints
-    pad: int
-    pad_t: int
-    pad_l: int
-    pad_b: int
-    pad_r: int
     legacy_pad: Literal[0, 1, 2, 3]
-
-
-def unpacked(lower: _Lower) -> _Lower:
-    """Show each key of `**arguments: Unpack[...]` in the signature, where `@operator` looks."""
-    signature = inspect.signature(lower)
-    *named, rest = signature.parameters.values()
-    (arguments,) = typing.get_args(rest.annotation)
-    keys = [
-        inspect.Parameter(name, rest.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in typing.get_type_hints(arguments).items()
-    ]
-    vars(lower)["__signature__"] = signature.replace(parameters=[*named, *keys])
-    return lower
 
 
 def channels_first(x: Value, order: Order) -> Value:
@@ -80,7 +66,10 @@ def setting(given: Mapping[str, Any], name: str, count: int, sides: str = "hw") 
     keys = [f"{name}_{side}" for side in sides]
     numbers = tuple(given[key] for key in keys if key in given)
     if 0 < len(numbers) < len(keys):
-        raise InvalidArgumentError(f"needs all of {', '.join(keys)}, or none of them")
+        raise InvalidArgumentError(
+            f"needs all of {', '.join(keys)}; Caffe2 ignores an incomplete set, so remove it to "
+            "get Caffe2's result"
+        )
     return numbers
 
 

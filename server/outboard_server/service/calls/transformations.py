@@ -42,7 +42,9 @@ class Transformations(Service):
         limits.check_graph_size(header.net_bytes)
         as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
         (given,) = await receive([as_bytes], header, requests)
+        self.workspace(context)  # the upload may have outlasted the right to make it
         changed = await self.workers.in_order(workspace, lambda: _apply(rewrite, given, workspace))
+        self.acknowledge(context, workspace)
         await context.write(pb.TransformResponse(net_bytes=changed.size))
         for chunk in wire.chunks([changed]):
             await context.write(pb.TransformResponse(data=chunk))

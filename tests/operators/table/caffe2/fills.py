@@ -43,6 +43,13 @@ operator(
     "caffe2.Range",
     Sample(RANGE, lambda _: np.arange(4, dtype=I32), np.array(4, I32)),
     Sample(RANGE, np.arange, Given(2), Given(-1.25), Given(-0.5), gradient=False),
+    Sample(
+        RANGE,
+        lambda *_: np.float32([0, 0.1, 0.2]),
+        *map(Given, (0, 0.3, 0.1)),
+        gradient=False,
+        dtypes=[np.dtype(np.float32)],
+    ),
     Refusal(ob.InvalidArgumentError, "steps of 0", RANGE, Given(0), Given(1), Given(0)),
 )
 

@@ -114,6 +114,7 @@ operator(
         lrn,
         T(2, 2, 3, 4),
     ),
+    Sample(node("caffe2.LRN", size=3), lambda x: x, T(1, 2, 2, 2)),
     Refusal(
         ob.InvalidArgumentError, "odd", node("caffe2.LRN", size=2, alpha=1, beta=1), T(1, 2, 2, 2)
     ),

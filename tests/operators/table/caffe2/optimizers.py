@@ -181,7 +181,7 @@ WARMUP = {
 }
 operator(
     "caffe2.LearningRate",
-    schedule("fixed", {9: 1}),
+    schedule("fixed", {9: 1}, stepsize=2, run_once=0),
     schedule("step", {2: 1, 3: 0.5, 7: 0.25}, stepsize=3, gamma=0.5),
     schedule("exp", {0: 1, 3: 0.125}, gamma=0.5),
     schedule("inv", {2: 0.25}, gamma=0.5, power=2.0),
@@ -214,6 +214,9 @@ operator(
         sub_policy_1_gamma=0.5,
         sub_policy_2_policy="fixed",
     ),
+    bad_schedule("no attribute 'step_size'; did you mean 'stepsize'", "fixed", step_size=1),
+    bad_schedule("'sub_policy_0_gamma' must be float", "fixed", sub_policy_0_gamma="x"),
+    bad_schedule("'sub_policy_0_policy' is missing", "composite", sub_policy_num_iters=[1]),
     bad_schedule("no policy 'steps'", "steps"),
     bad_schedule("stepsize above 0", "step", gamma=0.5),
     bad_schedule("sub_policy_num_iters must be", "composite"),

@@ -142,10 +142,11 @@ operator(
         T(1, 2, 3, 2),
     ),
     Sample(
-        c2("PadImage", pad_l=2, pad_r=-1, mode="reflect"),
+        c2("PadImage", pad_t=0, pad_l=2, pad_b=0, pad_r=-1, mode="reflect"),
         lambda x: x[..., [2, 1, 0, 1]],
         T(1, 1, 2, 3),
     ),
+    Refusal(ob.InvalidArgumentError, "Caffe2 ignores", c2("PadImage", pad_t=1), T(1, 1, 2, 2)),
     Refusal(ob.GraphError, "'stride' must be 1", c2("PadImage", stride=2), T(1, 1, 2, 2)),
     Refusal(ob.InvalidArgumentError, "top, left", c2("PadImage", pads=[1, 1]), T(1, 1, 2, 2)),
 )
