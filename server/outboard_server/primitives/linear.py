@@ -35,7 +35,9 @@ def matmul(a: Value, b: Value) -> Value:
     dtype, operands = multiplicands(a, b)
     a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in operands)
     spec = checked_spec(a.dtype, (*batch, a.shape[-2], b.shape[-1]))
-    return emit("matmul", (a, b), spec).astype(dtype) if inner else full(spec.shape, 0, dtype)
+    if not inner or not spec.size:  # a kernel would still walk through a huge, empty batch
+        return full(spec.shape, 0, dtype)
+    return emit("matmul", (a, b), spec).astype(dtype)
 
 
 def multiplicands(a: Value, b: Value) -> tuple[np.dtype, list[Value]]:

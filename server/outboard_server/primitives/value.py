@@ -12,6 +12,7 @@ import numpy as np
 
 import outboard_server.primitives as p
 from outboard import wire
+from outboard.errors import LimitError
 from outboard_kernels.backend import GuardFailed
 from outboard_kernels.cpu.kernels import kernel_for
 from outboard_kernels.program import Instruction, Shape, Spec
@@ -161,6 +162,7 @@ def next_serial() -> int:
 
 def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params: Any) -> Value:
     """Apply a primitive whose operands the caller has checked, and fold it if it is constant."""
+    current_trace.get().checkpoint()  # one operator may unroll into very many primitives
     value = Value(primitive, operands, params, result)
     contents = [operand.known for operand in operands]
     if all(known is not None for known in contents) and value.size <= _FOLDED_ELEMENTS:
@@ -182,8 +184,11 @@ def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
 
 
 def constant(contents: Any, dtype: np.dtype | None = None) -> Value:
-    with np.errstate(over="ignore"):
-        array = np.asarray(contents, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(contents, dtype)
+    except OverflowError as error:  # an extent or an attribute, too large for the operator's dtype
+        raise LimitError(str(error)) from None
     value = Value("constant", (), {}, Spec(array.dtype, array.shape))
     value.known = array
     return value

@@ -1,12 +1,14 @@
 """Einstein summation and determinants."""
 
-from outboard.errors import ShapeError
+from outboard.errors import LimitError, ShapeError
 from outboard_kernels.dtypes import INT64
 from outboard_server import functions as f
 from outboard_server import primitives as p
 from outboard_server.functions import contraction
 from outboard_server.operators.registry import operator
 from outboard_server.primitives import Value
+
+_MAX_DETERMINANT_ROWS = 4096  # each unrolls into primitives, which take host memory
 
 
 @operator("onnx", "Einsum")
@@ -20,6 +22,8 @@ def determinant(x: Value) -> Value:
     """The determinant of the last two axes, by elimination with full pivoting."""
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ShapeError(f"needs square matrices, and got {x}")
+    if x.shape[-1] > _MAX_DETERMINANT_ROWS:
+        raise LimitError(f"takes at most {_MAX_DETERMINANT_ROWS:,} rows, and got {x}")
     rest = p.widened(x)
     result = p.full((*x.shape[:-2], 1, 1), 1, rest.dtype)
     for size in range(x.shape[-1], 0, -1):

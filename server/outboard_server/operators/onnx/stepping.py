@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from outboard.errors import DataDependentError, LimitError
 from outboard_server import primitives as p
 from outboard_server.compiler.scope import Scope
 from outboard_server.primitives import Value
+
+# Each step takes host memory that no quota counts, and far more of it if nothing is being run.
+_MAX_STEPS = 1_000_000
+_MAX_DESCRIBED_STEPS = 10_000
 
 
 def settle(scope: Scope, *values: Value) -> None:
@@ -21,7 +26,12 @@ def pieces(
     They are found by halving. The gradient of a slice is as large as what it was cut from, so
     cutting each from the whole would take quadratic time, and a plan for each position.
     """
-    pending = [list(tensors)] if tensors[0].shape[0] else []
+    rows = tensors[0].shape[0]
+    if rows > _MAX_STEPS:
+        raise LimitError(f"takes at most {_MAX_STEPS:,} steps, and {tensors[0]} has {rows:,}")
+    if rows > _MAX_DESCRIBED_STEPS and scope is not None and scope.is_describing:
+        raise DataDependentError(f"only a run tells the shapes after {rows:,} steps")
+    pending = [list(tensors)] if rows else []
     while pending:
         parts = pending.pop()
         count = -(-parts[0].shape[0] // length)
