@@ -11,6 +11,10 @@ from outboard.graph import Graph, Node
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 150, 38, 16, 34
 _FILLS = {"input": "#dbeafe", "blob": "#fef3c7", "operator": "#f3f4f6", "output": "#dcfce7"}
+_PLUMBING = {
+    "Constant", "Number", "Read", "Assign", "Identity", "Promote", "Cast", "CastLike", "Draw",
+    "StopGradient",
+}  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -20,7 +24,7 @@ class _Box:
     detail: str = ""
     parents: list["_Box"] = field(default_factory=list)
     row: int = 0
-    x: float = 0
+    x: int = 0
 
     @property
     def y(self) -> int:
@@ -43,7 +47,7 @@ class Drawing:
 
 
 def _boxes(graph: Graph) -> list[_Box]:
-    """In order. Constants and mere copies would only be clutter."""
+    """In order. Constants, copies and casts would only be clutter."""
     boxes = [_Box("input", name, "argument") for name, _ in graph.inputs]
     by_name = {box.title: box for box in boxes}
     for node in graph.nodes:
@@ -63,30 +67,29 @@ def _box_of(node: Node) -> _Box | None:
     for names, verb in ((node.inputs, "read"), (node.outputs, "assigned")):
         if names and names[0].startswith(wire.BLOB_PREFIX):
             return _Box("blob", names[0].removeprefix(wire.BLOB_PREFIX), f"blob, {verb}")
-    if node.operator in ("Constant", "Number", "Read", "Assign", "Identity", "Promote"):
+    if node.operator in _PLUMBING:
         return None
     return _Box("operator", node.operator, node.source)
 
 
 def _arrange(boxes: list[_Box]) -> None:
-    """Each box goes below its parents, and as near to under them as its neighbours allow."""
+    """Each box goes just above its first use, and as near to over it as its neighbours allow."""
+    users = defaultdict(list)
     for box in boxes:
         box.row = max((parent.row + 1 for parent in box.parents), default=0)
-    first_use = {
-        parent: box.row for box in sorted(boxes, key=lambda b: -b.row) for parent in box.parents
-    }
+        for parent in box.parents:
+            users[parent].append(box)
     rows = defaultdict(list)
-    for box in boxes:
-        if not box.parents:  # just above its first use
-            box.row = first_use.get(box, 1) - 1
-        rows[box.row].append(box)
-    for _, row in sorted(rows.items()):
+    for box in reversed(boxes):
+        box.row = min((user.row - 1 for user in users[box]), default=box.row)
+        rows[box.row].insert(0, box)
+    for _, row in sorted(rows.items(), reverse=True):
         for box in row:
-            box.x = min((parent.x for parent in box.parents), default=0)
+            box.x = min(((user.row, user.x) for user in users[box]), default=(0, 0))[1]
         free = _GAP_X
-        for box in sorted(row, key=lambda box: (not box.parents, box.x)):
+        for box in sorted(row, key=lambda box: (not users[box], box.x)):
             box.x = max(box.x, free)
-            free = int(box.x) + _WIDTH + _GAP_X
+            free = box.x + _WIDTH + _GAP_X
 
 
 def _picture(boxes: list[_Box]) -> ElementTree.Element:

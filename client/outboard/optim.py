@@ -100,7 +100,8 @@ class Optimizer:
         if gradients.keys() != set(self.parameters):
             odd = min(gradients.keys() ^ set(self.parameters))
             raise InvalidArgumentError(f"gradients and parameters differ in {quoted(odd)}")
-        with modes.no_grad():
+        # Eagerly, no history must split the step; in a function, detaching its results is enough.
+        with modes.changed(tracks_gradients=current_trace() is not None):
             self._apply(dict(gradients), lr)
 
     def minimize(self, loss: Tensor, lr: TensorLike = None) -> None:
@@ -119,16 +120,17 @@ class Optimizer:
         rate = ops.astype(ws[self._lr] if lr is None else lr, np.float64)
         if self._schedule:
             rate = rate * self._schedule(taken)
+        count = taken + 1
         if self._max_grad_norm is not None:
             gradients = clip_by_norm(gradients, self._max_grad_norm)
         for name, (dtype, shape) in self._specs.items():
             blobs = [self._blob(name, moment) for moment in self._moments]
             value = ws[name].astype(dtype)
             gradient = ops.broadcast_to(ops.astype(gradients[name], dtype), shape)
-            value, moments = self._update(value, gradient, [ws[b] for b in blobs], rate, taken + 1)
-            ws[name] = _like(value, ws[name])
+            value, moments = self._update(value, gradient, [ws[b] for b in blobs], rate, count)
+            ws[name] = _like(value, ws[name]).detach()
             for blob, moment in zip(blobs, moments, strict=True):
-                ws[blob] = moment
+                ws[blob] = moment.detach()
         ws[self._steps] += 1
 
     def _blob(self, parameter: str, part: str) -> str:

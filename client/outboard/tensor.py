@@ -236,7 +236,7 @@ class TracedTensor(Tensor):
     def _lacks_history(self, *_: Any) -> NoReturn:
         raise _use_grad()
 
-    grad = requires_grad = property(_lacks_history, _lacks_history)  # type: ignore[assignment]
+    grad = requires_grad = property(_lacks_history, _lacks_history)
 
     def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
         self._trace.has_read_shapes |= with_extents

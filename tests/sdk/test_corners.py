@@ -23,6 +23,7 @@ ODD = np.float32([np.nan, np.inf, -np.inf, 1])
         lambda m: m.log10(m.asarray([1, 10, 1000], np.int16)),
         lambda m: m.nan_to_num(ODD),
         lambda m: m.nan_to_num(ODD, nan=2, posinf=3, neginf=-3),
+        lambda m: m.nan_to_num(ODD.astype(np.float16)),
         lambda m: m.nan_to_num(np.int8([1])),
     ],
 )

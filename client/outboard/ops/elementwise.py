@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from outboard import wire
@@ -142,7 +141,7 @@ def nan_to_num(
     x = apply("Identity", x)
     if x.dtype.kind in "biu":
         return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    largest = float(np.nextafter(x.dtype.type(np.inf), x.dtype.type(0)))
     result = where(x == math.inf, largest if posinf is None else posinf, x)
     result = where(x == -math.inf, -largest if neginf is None else neginf, result)
     return where(isnan(x), nan, result)
