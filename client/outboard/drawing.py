@@ -87,7 +87,7 @@ def _arrange(boxes: list[_Box]) -> None:
         for box in row:
             box.x = min(((user.row, user.x) for user in users[box]), default=(0, 0))[1]
         free = _GAP_X
-        for box in sorted(row, key=lambda box: (not users[box], box.x)):
+        for box in sorted(row, key=lambda box: (not users[box], box.x, not box.parents)):
             box.x = max(box.x, free)
             free = box.x + _WIDTH + _GAP_X
 
