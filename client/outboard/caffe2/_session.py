@@ -127,7 +127,10 @@ def current() -> Session:
     global _session
     with _lock:
         if _session is None:
-            _session = Session(connect() if os.environ.get("OUTBOARD_ADDRESS") else embedded())
+            client = connect() if os.environ.get("OUTBOARD_ADDRESS") else embedded()
+            # At exit, after the private workspaces have gone. gRPC complains of open streams.
+            weakref.finalize(client, client.close)
+            _session = Session(client)
         return _session
 
 
