@@ -14,6 +14,7 @@ from outboard.errors import *
 from outboard.function import Function as Function
 from outboard.gradient_check import check_gradients as check_gradients
 from outboard.jobs import Job as Job
+from outboard.models.model import Model as Model
 from outboard.modes import *
 from outboard.ops.control import *
 from outboard.ops.creation import *

@@ -174,5 +174,5 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, if any is near."""
     # Comparing takes quadratic time, so look at the tails of a bounded number of names.
     by_tail = {candidate[-64:].lower(): candidate for candidate in itertools.islice(known, 5000)}
-    nearest = difflib.get_close_matches(name[-64:].lower(), by_tail, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name[-64:].lower(), by_tail, n=1, cutoff=0.65)
     return f"; did you mean {quoted(by_tail[nearest[0]])}?" if nearest else ""

@@ -19,7 +19,6 @@ from outboard.models.onnx_file import OnnxFile
 from outboard.transport import transfers
 from outboard.transport.progress import progress_bar
 from outboard.transport.remote import RemoteWorkspace, cancelled_after
-from outboard.v1 import graph_pb2
 from outboard.v1 import models_pb2 as pb
 from outboard.v1.models_pb2_grpc import ModelsStub
 
@@ -32,6 +31,9 @@ class RemoteModels:
         return list(self._workspace.call(ModelsStub, "ListModels", pb.ListModelsRequest()).names)
 
     def load(self, name: str, file: OnnxFile, replace: bool) -> None:
+        self._workspace.connection.retrying(lambda: self._load(name, file, replace))
+
+    def _load(self, name: str, file: OnnxFile, replace: bool) -> None:
         wanted: queue.SimpleQueue[tuple[int, Iterable[bytes]]] = queue.SimpleQueue()
         failures: list[Error] = []
 
@@ -62,16 +64,10 @@ class RemoteModels:
             wanted.put((0, []))  # or gRPC's thread would wait for ever
 
     def get(self, name: str) -> tuple[pb.ModelDescription, graphs.Graph]:
-        def read(responses: Iterator[Any]) -> tuple[pb.ModelDescription, graphs.Graph]:
-            header = transfers.header_of(responses)
-            as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
-            specs = [as_bytes, *header.constants]
-            serialized, *constants = transfers.download(quoted(name), specs, header, responses)
-            encoded = graphs.EncodedGraph(serialized.tobytes(), constants)
-            return header.description, graphs.decode(encoded)
-
         request = pb.GetModelRequest(name=check_model_name(name))
-        return self._workspace.download(ModelsStub, "GetModel", request, read)
+        read = functools.partial(transfers.download_graph, quoted(name))
+        header, graph = self._workspace.download(ModelsStub, "GetModel", request, read)
+        return header.description, graphs.decode(graph)
 
     def delete(self, name: str) -> None:
         request = pb.DeleteModelRequest(name=check_model_name(name))

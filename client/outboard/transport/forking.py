@@ -1,5 +1,6 @@
-"""Keeps gRPC usable after fork(), which it survives only while no channel is open."""
+"""Closes idle channels around fork() and at exit, which gRPC survives only with none open."""
 
+import atexit
 import contextlib
 import math
 import os
@@ -92,3 +93,11 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+@atexit.register
+def _before_exit() -> None:
+    """A call that is collected after gRPC's threads have been frozen can wait for them for ever."""
+    with lock:
+        for member in list(_members):
+            member.suspend()

@@ -8,8 +8,9 @@ import numpy as np
 
 from outboard import wire
 from outboard.errors import OutOfMemoryError, ProtocolError
+from outboard.graph import EncodedGraph
 from outboard.transport.progress import progress_bar
-from outboard.v1.graph_pb2 import TensorSpec
+from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 
 _Message = TypeVar("_Message")
 
@@ -59,3 +60,11 @@ def download(
                 assembler.add(chunk)
                 advance(len(chunk))
     return assembler.arrays()
+
+
+def download_graph(label: str, responses: Iterator[Any]) -> tuple[Any, EncodedGraph]:
+    """The header, which has `graph_bytes` and `constants`, and the graph that follows it."""
+    header = header_of(responses)
+    as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.graph_bytes])
+    serialized, *constants = download(label, [as_bytes, *header.constants], header, responses)
+    return header, EncodedGraph(serialized.tobytes(), constants)

@@ -13,8 +13,6 @@ from outboard_server.primitives import Value
 
 unary_operators(
     "outboard",
-    Expm1=(p.expm1, "`exp(x) - 1`, accurate near 0."),
-    Log1p=(p.log1p, "`log(1 + x)`, accurate near 0."),
     Cbrt=(p.cbrt, "The cube root."),
 )
 binary_operators(

@@ -33,7 +33,7 @@ class Models(Service):
         header = await header_of(requests)
         name = check_model_name(header.name)
         importing = await self._receive_file(header, requests)
-        locations = await self.workers.start(importing.prepare)
+        locations = await self.workers.in_share(importing.prepare)
         await context.write(pb.LoadModelResponse(external=map(as_range, locations)))
 
         specs = [wire.encode_spec(location.spec) for location in locations]
@@ -46,7 +46,7 @@ class Models(Service):
             caller.held.enter_context(caller.account.memory.charge(excess, "the model"))
             require_host_memory(excess)
 
-        model, blobs = await self.workers.start(lambda: importing.finish(external, reserve))
+        model, blobs = await self.workers.in_share(lambda: importing.finish(external, reserve))
         await self.change(
             context, workspace, lambda: catalogue.add(workspace, name, model, blobs, header.replace)
         )
@@ -84,7 +84,7 @@ class Models(Service):
             return model, {blob: workspace.fetch(blob) for blob in model.description.blobs}
 
         model, blobs = await self.workers.in_order(workspace, fetch)
-        file, external = await self.workers.start(
+        file, external = await self.workers.in_share(
             lambda: export(model, blobs, path, request.external_data)
         )
         header = pb.ExportModelResponse(
@@ -123,7 +123,7 @@ class Models(Service):
         assembler.add(header.data)
         while assembler.missing and (message := await anext(aiter(rest), None)):
             assembler.add(message.data)
-        return await self.workers.start(lambda: Import(header.name, *assembler.arrays()))
+        return await self.workers.in_share(lambda: Import(header.name, *assembler.arrays()))
 
 
 async def _send(context: Context, header: Any, arrays: Sequence[np.ndarray]) -> None:
