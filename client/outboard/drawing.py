@@ -79,7 +79,7 @@ def _arrange(boxes: list[_Box]) -> None:
         box.row = max((parent.row + 1 for parent in box.parents), default=0)
         for parent in box.parents:
             users[parent].append(box)
-    rows = defaultdict(list)
+    rows: defaultdict[int, list[_Box]] = defaultdict(list)
     for box in reversed(boxes):
         box.row = min((user.row - 1 for user in users[box]), default=box.row)
         rows[box.row].insert(0, box)
