@@ -11,7 +11,7 @@ from outboard.drawing import Drawing
 from outboard.eager.executor import Executor
 from outboard.eager.tensor import EagerTensor
 from outboard.errors import Error, InvalidArgumentError, TracingError
-from outboard.modes import current_modes
+from outboard.modes import changed, current_modes
 from outboard.pipeline import Steps
 from outboard.tensor import Tensor, entered
 from outboard.tracing import trees
@@ -48,8 +48,10 @@ class Function:
             return self._body(*args, **kwargs)
         call = Call.of(self._remote, args, kwargs)
         is_eager = any(isinstance(feed, Held) for feed in call.feeds)
-        if is_eager and _needs_history((args, kwargs)):
-            with entered(self._executor):
+        if is_eager and (
+            _needs_history((args, kwargs)) or _needs_history(self._traces.get(call).enclosed)
+        ):
+            with entered(self._executor), changed(stream_owner=self._step_fields["owner"]):
                 return self._body(*args, **kwargs)
         for attempts in itertools.count(1):
             traced = self._traces.get(call)

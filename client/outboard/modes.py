@@ -17,6 +17,7 @@ class Modes(NamedTuple):
     autocast: np.dtype | None = None
     find_nans: bool = False
     tracks_gradients: bool = True
+    stream_owner: str = ""  # the function whose code is running eagerly, for its seeded streams
 
 
 current_modes: ContextVar[Modes] = ContextVar("modes", default=Modes())  # noqa: B039  # immutable

@@ -275,3 +275,21 @@ def test_a_function_sees_an_enclosed_tensor_change(ws):
 def test_a_blob_cannot_be_given_another_workspaces_tensor(ws, client):
     with pytest.raises(ob.InvalidArgumentError, match="cannot be used in 'other'"):
         client.workspace("other")["x"] = ws.tensor(X)
+
+
+def test_a_history_goes_through_what_a_function_encloses_and_its_seeded_draws_go_on(ws):
+    w = ws.tensor(X, requires_grad=True)
+
+    def noisy(x):
+        return x * w * ob.random.uniform(3, seed=1)
+
+    function, traced = ws.function(noisy), ws.function(noisy)
+    for _ in range(2):
+        w.grad = None
+        function(ws.tensor(X)).sum().backward()
+        assert_equal(w.grad * w, traced(X))
+
+
+def test_the_gradient_of_an_angle_is_finite_near_the_origin(ws):
+    a = ws.tensor(np.float32([0, 1e-30, 1e30]), requires_grad=True)
+    assert_equal(ob.grad(ob.arctan2(a, a.detach()).sum(), a), [0, 5e29, 5e-31])

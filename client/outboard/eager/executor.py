@@ -121,14 +121,14 @@ class Executor:
     ) -> list[Any]:
         """Run the graph that `key` stands for, registering it if the server does not know it."""
         feeds = [value.array if isinstance(value, Fed) else value for value in inputs]
-        handle = self._handles.get(key) if key else None
+        handle, owner = self._handles.get(key) if key else None, current_modes.get().stream_owner
         if handle:
-            answer = self.remote.run_holding(handle, feeds, held_outputs)
+            answer = self.remote.run_holding(handle, feeds, held_outputs, owner=owner)
         if not handle or isinstance(answer, GraphNotFoundError):
             if len(self._handles) >= _MAX_HANDLES:
                 self._handles.clear()
             self._handles[key] = handle = self.remote.register(encode())
-            answer = self.remote.run_holding(handle, feeds, held_outputs)
+            answer = self.remote.run_holding(handle, feeds, held_outputs, owner=owner)
         if isinstance(answer, Error):
             raise answer
         return answer

@@ -55,7 +55,7 @@ class Call(NamedTuple):
                 feeds.append(feed := np.asarray(value) if weak else _as_feed(value))
                 leaves.append(Fed(wire.TensorSpec(wire.as_dtype(feed.dtype), feed.shape), weak))
         # An eager caller's no_grad() is not meant for the gradients within a function.
-        modes = current_modes.get()._replace(tracks_gradients=True)
+        modes = current_modes.get()._replace(tracks_gradients=True, stream_owner="")
         structures = tuple(structure for _, structure in flattened)
         return cls(tuple(kwargs), structures, tuple(leaves), feeds, modes)
 

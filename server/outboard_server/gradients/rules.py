@@ -23,6 +23,15 @@ def _power(g: Value, y: Value, base: Value, exponent: Value) -> Partials:
     return g * exponent * base**lowered, g * y * p.log(p.where(p.equal(base, 0), 1, base))
 
 
+def _arctan2(g: Value, y: Value, a: Value, b: Value) -> Partials:
+    # Scaled, since the squares would underflow or overflow. The origin gets 0.
+    scale = p.stop_gradient(p.maximum(abs(a), abs(b)))
+    scale = p.where(p.equal(scale, 0), 1, scale)
+    a, b = a / scale, b / scale
+    factor = g / scale / p.where(p.equal(a * a + b * b, 0), 1, a * a + b * b)
+    return factor * b, -factor * a
+
+
 def _extremum(g: Value, y: Value, a: Value, b: Value) -> Partials:
     share = p.where(p.equal(a, b), 0.5 * g, g)
     return p.where(_attains(a, y), share, 0), p.where(_attains(b, y), share, 0)
@@ -115,7 +124,7 @@ RULES: dict[str, Callable[..., Partials]] = {
     "arcsinh": lambda g, y, x: [g / p.cosh(y)],
     "arccosh": lambda g, y, x: [g / p.sinh(y)],
     "arctanh": lambda g, y, x: [g / ((1 - x) * (1 + x))],
-    "arctan2": lambda g, y, a, b: [g * b / (a * a + b * b), -g * a / (a * a + b * b)],
+    "arctan2": _arctan2,
     "add": lambda g, y, a, b: [g, g],
     "subtract": lambda g, y, a, b: [g, -g],
     "multiply": lambda g, y, a, b: [g * b, g * a],
