@@ -117,7 +117,7 @@ class Runner:
                     self.launch(workspace, job_id)
             except Exception as exception:
                 fields = {"event": "jobs_not_resumed", "workspace": f"{owner}/{name}"}
-                logger.error("cannot resume jobs: %s", as_error(exception), extra=fields)
+                logger.error("cannot resume jobs: %s", as_error(exception, "Job"), extra=fields)
 
     async def _run(self, job: JobInterrupt) -> None:
         workspace = job.workspace
@@ -140,7 +140,7 @@ class Runner:
                 job.cancel_if_user_is_gone()
                 await in_order(workspace, stepper.step, job)
         except Exception as exception:
-            return as_error(exception).with_traceback(None)
+            return as_error(exception, "Job").with_traceback(None)
         return None
 
     async def _end(self, job: JobInterrupt, error: Error | None) -> None:
