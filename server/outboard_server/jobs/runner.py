@@ -139,6 +139,8 @@ class Runner:
             while not stepper.is_done:
                 job.cancel_if_user_is_gone()
                 await in_order(workspace, stepper.step, job)
+        except (_Suspended, CancelledError) as stop:  # which is no failure for the log to count
+            return stop.with_traceback(None)
         except Exception as exception:
             return as_error(exception, "Job").with_traceback(None)
         return None
