@@ -41,7 +41,6 @@ class Workspaces(Service):
                 f"the workspace {quoted(workspace.name)} exists already on {workspace.home.name}, "
                 f"not on {quoted(request.device)}"
             )
-        self.acknowledge(context, workspace)
         return pb.OpenWorkspaceResponse(device=workspace.home.name)
 
     @rpc
