@@ -10,10 +10,12 @@ import argparse
 import collections
 import contextlib
 import itertools
+import multiprocessing
+import os
 import random
-import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +23,7 @@ from pathlib import Path
 import numpy as np
 
 import outboard as ob
+from outboard import cli
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -30,6 +33,44 @@ SIZES = {"count": 1, "weights": 300_000, "bias": 1000} | {f"small{n}": 3 for n i
 FROZEN = np.arange(200_000)
 ACTIONS = {"step": 8, "save": 6, "checkpoint": 2, "restore": 1, "forget": 1, "fork": 1}
 WRITING = {"save", "checkpoint", "restore", "fork"}
+
+
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        "pytest",
+        "outboard.cli",
+        "outboard_server.service.server",
+        "outboard_server.service.calls.models",
+    ]
+)
+
+
+def serve(arguments, output):
+    os.dup2(output.fileno(), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    sys.argv[1:] = arguments
+    cli.main()
+
+
+class ForkedServer(TeamServer):
+    """Forked from a process that has done the imports, which are most of a start's time."""
+
+    def start(self):
+        arguments = ["serve", "--device", "cpu", "--listen", self.address, "--data", str(self.data)]
+        ours, theirs = PROCESSES.Pipe(duplex=False)
+        with ours, theirs:
+            self.process = PROCESSES.Process(target=serve, args=(arguments, theirs), daemon=True)
+            self.process.start()
+            theirs.close()
+            with open(ours.fileno(), closefd=False) as output:
+                line = output.readline()
+        assert line.startswith("listening on "), "the server does not start"
+        self.address = line.split()[-1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
 
 
 def count_in(ws):
@@ -68,7 +109,7 @@ class User:
 
         self.add = add
 
-    def work(self):
+    def work(self, progress):
         """Until the server dies."""
         while True:
             (action,) = self.chance.choices(list(ACTIONS), list(ACTIONS.values()))
@@ -78,6 +119,7 @@ class User:
                 self.tally["calls that write, cut short"] += action in WRITING
                 return
             self.tally[f"acknowledged {action}s"] += 1
+            progress.release()
 
     def step(self, _):
         self.coming = next(self.fresh)
@@ -161,12 +203,15 @@ def main():
     with (
         tempfile.TemporaryDirectory() as data,
         ThreadPoolExecutor() as threads,
-        TeamServer(data, stderr=subprocess.DEVNULL) as server,
+        ForkedServer(data) as server,
     ):
         users = [User(server, f"user{n}", random.Random(chance.random())) for n in range(3)]
         for _ in range(options.kills):
-            working = [threads.submit(user.work) for user in users]
-            time.sleep(chance.uniform(0.02, 0.5))
+            progress = threading.Semaphore(0)
+            working = [threads.submit(user.work, progress) for user in users]
+            for _ in range(chance.randrange(25)):  # as much happens on a slow machine
+                progress.acquire(timeout=5)
+            time.sleep(chance.uniform(0, 0.05))
             server.kill()
             for each in working:
                 each.result()

@@ -224,6 +224,6 @@ def test_a_full_disk_keeps_the_last_snapshot_and_leaves_no_litter(tmp_path):
 
 
 def test_a_few_kills_tear_and_lose_nothing():
-    command = [sys.executable, TESTS / "soak/kills.py", "--kills", "2"]
+    command = [sys.executable, TESTS / "soak/kills.py", "--kills", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
