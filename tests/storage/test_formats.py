@@ -18,7 +18,9 @@ DTYPES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 6
 def ada(request, tmp_path_factory):
     data = tmp_path_factory.mktemp("data")
     shutil.copytree(Path(__file__).parent / f"formats/{request.param}", data / "workspaces")
-    with TeamServer(data) as server:
+    server = TeamServer(data)
+    server.token("ada")  # before the start, which ends the jobs of users who are gone
+    with server:
         yield server.connect("ada")
 
 
@@ -50,9 +52,8 @@ def test_a_finished_job_has_its_results_and_an_unfinished_one_goes_on(ada):
     ws = ada.workspace("jobs")
     finished, endless = ws.jobs()
     assert finished.results() == [1, 2, 3]
-    assert endless.status == "running"
     before = endless.steps_done
     while endless.steps_done == before:
-        pass
+        assert endless.status == "running"
     endless.cancel()
     assert ws.fetch("count") == 3 + endless.steps_done
