@@ -144,6 +144,25 @@ def test_sigterm_saves_even_a_workspace_that_is_in_an_endless_run(team):
     assert team.connect("ada").workspace("endless").fetch("x") == 5
 
 
+def test_an_endless_run_does_not_keep_earlier_changes_from_the_disk(team):
+    ws = team.connect("ada", reconnect=0).workspace("spinning")
+    ws.feed("x", 5.0)
+
+    @ws.function
+    def forever():
+        ws["x"] += 1
+        ob.while_loop(lambda x: x > 0, lambda x: x * 1, ws["x"])
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        run = threads.submit(forever)
+        time.sleep(0.5)
+        ws.save()
+        assert not run.done()
+        team.kill()
+    team.start()
+    assert team.connect("ada").workspace("spinning").fetch("x") == 5
+
+
 def test_damage_is_reported_kept_and_mended_while_other_workspaces_go_on(team):
     team.token("bo")
     client = team.connect("eve")

@@ -41,6 +41,9 @@ class State(Protocol):
 
     def get(self, key: Key) -> Stored: ...
 
+    def pause(self) -> None:
+        """Called now and then while lowering, when no write is under way."""
+
     def to_be_replaced(self, last: Stretch) -> list[Stored | None]:
         """For each store, the tensor that it will replace. Raises if they may not be made."""
 
@@ -94,8 +97,12 @@ class Run:
         # Off the known routes. Only a last stretch changes anything, so simply start again.
         self._start(signature)
         cutter = Cutter(self._function, self._compile_and_advance)
-        scope = Scope(self._function, self._state.blobs, cutter, self._turn.checkpoint)
+        scope = Scope(self._function, self._state.blobs, cutter, self._checkpoint)
         return Outcome(cutter.finish(scope.lower(feeds), self._hold), self._changes)
+
+    def _checkpoint(self) -> None:
+        self._turn.checkpoint()
+        self._state.pause()
 
     def _start(self, signature: Hashable) -> None:
         self._registers = dict(enumerate(self._inputs))

@@ -1,6 +1,6 @@
 """A step's view of a workspace's state, and the rules on what it may change."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from outboard.errors import DtypeError, PermissionDeniedError, quoted
@@ -32,9 +32,11 @@ class Transaction:
         function: Function,
         options: Options,
         read_only: bool = False,
+        interludes: Sequence[Callable[[], None]] = (),
     ) -> None:
         self.blobs = blobs
         self._read_only = read_only
+        self._interludes = interludes
         self._streams = streams
         self._require_room = require_room
         self._function = function
@@ -44,6 +46,10 @@ class Transaction:
         if isinstance(key, Stream):
             return self._streams.get(key, self._options.owner)
         return self.blobs[str(key)]
+
+    def pause(self) -> None:
+        for interlude in tuple(self._interludes):
+            interlude()
 
     def to_be_replaced(self, last: Stretch) -> list[Stored | None]:
         old: list[Stored | None] = [None] * len(last.stores)

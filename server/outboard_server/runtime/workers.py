@@ -6,11 +6,12 @@ import contextvars
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from outboard_server.runtime.accounts import current_caller
 from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.runtime.workspace import Workspace
 
 _Result = TypeVar("_Result")
 _Lock = asyncio.Lock | asyncio.Semaphore
@@ -45,6 +46,25 @@ class Workers:
         """Do `work` after the earlier work on a subject, such as a workspace; or be interrupted."""
         queue = self._queues.get(subject) or self._queues.setdefault(subject, asyncio.Lock())
         return await self._holding([queue, self._callers_share()], work, interrupt)
+
+    async def between_changes(self, workspace: Workspace, look: Callable[[], _Result]) -> _Result:
+        """Look at a workspace in its order or, if that comes first, in a pause of a long run."""
+        result: Future[_Result] = Future()
+
+        def look_once() -> None:
+            if not result.done() and result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(look())
+                except Exception as error:
+                    result.set_exception(error)
+
+        workspace.interludes.append(look_once)
+        queued = asyncio.create_task(self.in_order(workspace, look_once))
+        try:
+            return await asyncio.wrap_future(result)
+        finally:
+            workspace.interludes.remove(look_once)
+            queued.cancel()
 
     async def in_share(self, work: Callable[[], _Result]) -> _Result:
         """Do work that needs no order, but that a caller could ask for any amount of."""

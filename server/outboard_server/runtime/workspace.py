@@ -52,6 +52,7 @@ class Workspace:
         self.receipts = Receipts(image.lanes)
         self.sessions = Sessions()
         self.is_deleted = False
+        self.interludes: list[Callable[[], None]] = []  # see `Workers.between_changes`
         self._devices = devices
         self._functions: ChargedCache[Function] = ChargedCache(_FUNCTION_BYTES)
         self._readers_streams: dict[str, Streams] = {}
@@ -174,7 +175,14 @@ class Workspace:
         options: Options,
     ) -> list[Tensor]:
         """One run, all or nothing, at the current caller's expense."""
-        state = Transaction(self._blobs, self._streams, self.require_room, function, options)
+        state = Transaction(
+            self._blobs,
+            self._streams,
+            self.require_room,
+            function,
+            options,
+            interludes=self.interludes,
+        )
         outputs, changes = self._execute(state, function, inputs, interrupt, options)
         if changes and not options.dry:
             self._commit({key: new for key, new in changes.items() if isinstance(key, str)})

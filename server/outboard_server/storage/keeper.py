@@ -45,7 +45,7 @@ class Keeper:
         # In full, since the snapshot may stop sharing their files, and a save is never refused.
         self._checkpoints = owner.disk.charge(folder.checkpoint_bytes)
         self._using_folder = asyncio.Lock()
-        # Held from a capture until it is written. A capture may wait for an endless run, which
+        # Held from a capture until it is written. A capture may wait for a long kernel, which
         # must not stop anyone from using the folder, least of all to delete it.
         self._saving = asyncio.Lock()
 
@@ -134,7 +134,7 @@ class Keeper:
             return started
 
         try:
-            image, nbytes = await self._workers.in_order(
+            image, nbytes = await self._workers.between_changes(
                 workspace, lambda: (workspace.capture(), workspace.nbytes)
             )
             started = await self._use_folder("save", write)
