@@ -64,13 +64,11 @@ def _host_in(certificate: Path) -> str:
     try:
         first = x509.load_pem_x509_certificate(certificate.read_bytes())
         names = first.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        host, *_ = (
-            *names.get_values_for_type(x509.DNSName),
-            *names.get_values_for_type(x509.IPAddress),
-        )
+        hosts = names.get_values_for_type(x509.DNSName)
+        host, *_ = hosts or map(str, names.get_values_for_type(x509.IPAddress))
     except (ValueError, x509.ExtensionNotFound):
         raise InvalidArgumentError(f"{certificate} is not a host's certificate in PEM") from None
-    return str(host).replace("*", "any")
+    return host.replace("*", "any")
 
 
 COMMANDS: list[click.Command] = [health]
