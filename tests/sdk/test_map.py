@@ -92,7 +92,9 @@ def test_leaving_the_loop_cancels_the_rest_and_tells_how_many_committed(ws, add)
     assert add([0]) == steps.committed + 1
 
 
-def test_ctrl_c_leaves_the_count_exact(ws, add):
+def test_ctrl_c_leaves_the_count_exact(ws, add, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # it may be "ignore"
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     add([0])
     steps = add.map(ones())
     threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
