@@ -63,6 +63,14 @@ def test_a_quota_counts_uploads_runs_tensors_and_disk_and_only_its_users(client,
             "the run",
         ),
         (lambda: [ws.tensor(megabytes(8)) + 1 for _ in range(4)], "memory quota"),
+        (
+            ws.function(
+                lambda: ob.conv(
+                    ob.ones((1, 1, 6)), ob.ones((1, 1, 3)), padding="same", dilation=2**28
+                )
+            ),
+            "the run .* memory quota",
+        ),
         (lambda: ws.feed("b", megabytes(15)), "the data .* disk quota"),
         (ws.function(lambda: ws.__setitem__("b", ob.ones(3 * MB))), "the run .* disk quota"),
     ]:

@@ -24,7 +24,6 @@ def test_mutated_graphs_get_results_or_typed_errors():
     assert {"result", "GraphError", "ShapeError"} <= set(tally.outcomes)
 
 
-@pytest.mark.xfail(strict=True, reason="bytes that are no message get an untyped error")
 def test_mutated_requests_get_results_or_typed_errors():
     tally = mutations.soak(cases=100, request_share=1)
     assert tally.faults == []

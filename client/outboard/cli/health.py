@@ -65,7 +65,7 @@ def _host_in(certificate: Path) -> str:
         first = x509.load_pem_x509_certificate(certificate.read_bytes())
         names = first.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         hosts = names.get_values_for_type(x509.DNSName)
-        host, *_ = hosts or map(str, names.get_values_for_type(x509.IPAddress))
+        host, *_ = hosts or [str(ip) for ip in names.get_values_for_type(x509.IPAddress)]
     except (ValueError, x509.ExtensionNotFound):
         raise InvalidArgumentError(f"{certificate} is not a host's certificate in PEM") from None
     return host.replace("*", "any")

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cpu.movement import windows
 from outboard_kernels.program import Convolution, Shape
 
@@ -30,7 +29,7 @@ def forward(x: np.ndarray, weight: np.ndarray, *, conv: Convolution) -> np.ndarr
 def input_gradient(gradient: np.ndarray, weight: np.ndarray, *, conv: Convolution) -> np.ndarray:
     filters = _grouped(weight, conv).swapaxes(1, 2)
     outputs = _grouped(np.moveaxis(gradient, 0, -1), conv)
-    padded = _zeros_with_padding(conv, gradient.dtype)
+    padded = np.zeros(_padded_shape(conv), gradient.dtype)
     taps = _taps(padded, conv)
     for rows, columns in _slabs(conv, gradient.itemsize):
         targets = _rows_of(taps, rows, conv)
@@ -50,12 +49,23 @@ def weight_gradient(x: np.ndarray, gradient: np.ndarray, *, conv: Convolution) -
     return result
 
 
-def _slabs(conv: Convolution, itemsize: int) -> Iterator[tuple[slice, slice]]:
-    """Parts of the first axis of positions, and the columns that each makes when unfolded."""
+def scratch_bytes(conv: Convolution, itemsize: int) -> int:
+    """What any of the three takes beside its operands and its result."""
+    rows, columns = _slab_shape(conv, itemsize)
+    unfolded = conv.input[1] * math.prod(conv.window) * min(rows, conv.output[2]) * columns
+    return (math.prod(_padded_shape(conv)) + unfolded) * itemsize
+
+
+def _slab_shape(conv: Convolution, itemsize: int) -> tuple[int, int]:
+    """How many rows of positions to take at a time, and how many columns each row unfolds to."""
     columns = conv.output[0] * math.prod(conv.output[3:])
     row_bytes = conv.input[1] * math.prod(conv.window) * columns * itemsize
-    count = max(_SLAB_BYTES // row_bytes, -(-_MIN_COLUMNS // columns))
-    require_host_memory(min(count, conv.output[2]) * row_bytes)
+    return max(_SLAB_BYTES // row_bytes, -(-_MIN_COLUMNS // columns)), columns
+
+
+def _slabs(conv: Convolution, itemsize: int) -> Iterator[tuple[slice, slice]]:
+    """Parts of the first axis of positions, and the columns that each makes when unfolded."""
+    count, columns = _slab_shape(conv, itemsize)
     for start in range(0, conv.output[2], count):
         yield slice(start, start + count), slice(start * columns, (start + count) * columns)
 
@@ -69,11 +79,9 @@ def _grouped(x: np.ndarray, conv: Convolution) -> np.ndarray:
     return x.reshape(conv.groups, len(x) // conv.groups, -1)
 
 
-def _zeros_with_padding(conv: Convolution, dtype: np.dtype) -> np.ndarray:
+def _padded_shape(conv: Convolution) -> Shape:
     space = (n + 2 * padding for n, padding in zip(conv.input[2:], conv.padding, strict=True))
-    shape = _batch_last((*conv.input[:2], *space))
-    require_host_memory(math.prod(shape) * dtype.itemsize)
-    return np.zeros(shape, dtype)
+    return _batch_last((*conv.input[:2], *space))
 
 
 def _interior(conv: Convolution) -> tuple[slice, ...]:
@@ -84,7 +92,7 @@ def _interior(conv: Convolution) -> tuple[slice, ...]:
 def _padded(x: np.ndarray, conv: Convolution) -> np.ndarray:
     if not any(conv.padding):
         return np.ascontiguousarray(np.moveaxis(x, 0, -1))
-    padded = _zeros_with_padding(conv, x.dtype)
+    padded = np.zeros(_padded_shape(conv), x.dtype)
     padded[_interior(conv)] = np.moveaxis(x, 0, -1)
     return padded
 

@@ -1,6 +1,8 @@
 """When each of a program's arrays dies, how much memory that takes, and which may be reused."""
 
-from outboard_kernels.program import Program
+from outboard_kernels.cpu import convolution
+from outboard_kernels.dtypes import computed_in
+from outboard_kernels.program import Instruction, Program
 
 # Their results may share memory with their first operand.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows", "guard"})
@@ -54,7 +56,7 @@ class Lifetimes:
         ends = [self._memory_last_uses[base] for base in self._bases]
         for position, released in enumerate(_by_position(ends)[:-1]):
             held += sizes[position]
-            peak = max(peak, held)
+            peak = max(peak, held + _scratch_bytes(self._instructions[position]))
             held -= sum(sizes[result] for result in released)
         return peak
 
@@ -65,6 +67,13 @@ class Lifetimes:
         else:
             is_free = instruction.primitive in _VIEWS | _ARGUMENTS
         return 0 if is_free and not is_stored else instruction.spec.nbytes
+
+
+def _scratch_bytes(instruction: Instruction) -> int:
+    if not instruction.primitive.startswith("conv"):
+        return 0
+    itemsize = computed_in(instruction.spec.dtype).itemsize
+    return convolution.scratch_bytes(instruction.param("conv"), itemsize)
 
 
 def _by_position(last_uses: list[int]) -> list[list[int]]:

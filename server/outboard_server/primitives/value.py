@@ -173,7 +173,8 @@ def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params:
 def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
     if value.primitive in p.ALIASES:
         return contents[0]
-    if any(operand.size > _FOLDED_ELEMENTS for operand in value.operands):
+    is_large = any(operand.size > _FOLDED_ELEMENTS for operand in value.operands)
+    if is_large or "conv" in value.params:  # whose padding may be huge, and is not charged here
         return None
     kernel = kernel_for(Instruction(value.primitive, (), tuple(value.params.items()), value.spec))
     try:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 import grpc
 
 from outboard import wire
+from outboard.errors import InvalidArgumentError
 from outboard_server.runtime.accounts import Caller, current_caller
 from outboard_server.runtime.box import Box
 from outboard_server.runtime.contents import Access
@@ -68,6 +69,8 @@ def rpc(handler: Handler) -> Handler:
     async def guarded(self: Service, request: Any, context: Context) -> Any:
         async with reported_to(context, handler.__name__):
             ticket = self.ticket(context)
+            if isinstance(request, InvalidArgumentError):  # from `Parsing`
+                raise request
             current_caller.set(caller := Caller(ticket.account))
             with ticket.account.counting_call(), caller.held:
                 await ticket.load_workspace()

@@ -20,6 +20,7 @@ from outboard_server.runtime.box import Box
 from outboard_server.service import calls
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Service
+from outboard_server.service.parsing import Parsing
 from outboard_server.service.reflection import Reflection
 from outboard_server.service.upkeep import keep_up
 
@@ -36,7 +37,7 @@ async def listening(
 ) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the address with its actual port."""
     host, port = wire.split_address(address)
-    server = grpc.aio.server(options=_OPTIONS)
+    server = grpc.aio.server(interceptors=[Parsing()], options=_OPTIONS)
     status = health.aio.HealthServicer()
     services = _add_services(server, status, box, gate)
     for service in services:

@@ -34,7 +34,7 @@ def _lined_up(b: Value, a: Value, broadcast: bool, axis: int, axis_str: str, ord
     if b.size == 1:
         return b.reshape()
     start = a.ndim - b.ndim if axis == _TRAILING else axis
-    shape = b.shape + (1,) * (a.ndim - b.ndim - start)
+    shape = b.shape + (1,) * (a.ndim - b.ndim - max(start, 0))
     if not 0 <= start <= a.ndim - b.ndim or p.broadcast_shapes(a.shape, shape) != a.shape:
         place = "the last axes" if axis == _TRAILING else f"the axes from {axis} on"
         raise ShapeError(f"cannot line {b} up with {place} of {a}")
