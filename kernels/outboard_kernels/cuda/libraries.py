@@ -1,5 +1,6 @@
 """cuBLAS and cuDNN, through bindings that work during stream capture, as CuPy's own do not."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, compute
 
 load_nvidia_dynamic_lib("cudnn")  # from its wheel, where the front end would not look
 import cudnn  # noqa: E402
+
+logger = logging.getLogger("outboard")
 
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper, and more than others need
 _CUBLAS_TYPES = {
@@ -99,7 +102,8 @@ class Cudnn:
             graph.deselect_numeric_notes(lossy)
             graph.check_support()
             graph.build_plans()
-        except cudnn.cudnnGraphNotSupportedError:
+        except cudnn.cudnnGraphNotSupportedError as refusal:
+            logger.warning("using a slower kernel for %s, since cuDNN says: %s", problem, refusal)
             return None
 
         def launch(addresses: Sequence[int], workspace: int) -> None:
