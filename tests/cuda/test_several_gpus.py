@@ -1,0 +1,62 @@
+"""A server with two of the host's stand-ins for a GPU."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import outboard as ob
+from support import servers
+
+TWO_GPUS = """
+from outboard_kernels.cuda.backend import CudaBackend
+from outboard_server.embedded import serve_parent
+from outboard_server.runtime.device import Device, Devices
+from support.host_gpu import HostDriver
+
+drivers = HostDriver(), HostDriver()
+drivers[1].name = "cuda:1"
+serve_parent(Devices([Device(CudaBackend(driver)) for driver in drivers]))
+"""
+
+
+@pytest.fixture
+def client():
+    servers.need(shutil.which("g++"), "g++")
+    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", TWO_GPUS], cwd=servers.TESTS, **pipes) as process:
+        report = json.loads(process.stdout.readline())
+        with ob.connect(report["address"], report["token"]) as connected:
+            yield connected
+
+
+def test_a_new_workspace_goes_to_the_emptiest_unless_one_is_named(client):
+    large = client.workspace("large")
+    large.feed("x", np.zeros(1 << 20, np.uint8))
+    others = [client.workspace(name).device for name in ("a", "b")]
+    assert (large.device, others) == ("cuda:0", ["cuda:1", "cuda:1"])
+    assert client.workspace("c", device="cuda:0").device == "cuda:0"
+    with pytest.raises(ob.DeviceError, match="no 'cuda:2'"):
+        client.workspace("d", device="cuda:2")
+
+
+def test_a_fork_stays_on_the_gpu_that_has_the_blobs_it_shares(client):
+    source = client.workspace("source", device="cuda:0")
+    source.feed("w", np.float32([1, 2]))
+    assert source.function(lambda: source["w"].sum())() == 3
+    fork = source.fork("fork")
+
+    def training(ws, factor):
+        @ws.function
+        def step():
+            ws["head"] = factor * ws["w"]
+            return ws["head"].sum()
+
+        return step
+
+    steps = training(source, 2.0), training(fork, 3.0)
+    assert [step() for _ in range(3) for step in steps] == [6, 9] * 3
+    assert fork.device == "cuda:0"
