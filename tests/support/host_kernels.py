@@ -28,7 +28,7 @@ def compile_with_nvrtc(source):
     _, program = nvrtc.nvrtcCreateProgram((PRELUDE + source).encode(), b"kernel.cu", 0, [], [])
     options = [option.encode() for option in (*NVRTC_OPTIONS, "--gpu-architecture=sm_90")]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     cubin_bytes = nvrtc.nvrtcGetCUBINSize(program)[1]
     nvrtc.nvrtcDestroyProgram(program)
