@@ -26,8 +26,12 @@ def test_idle_streams_take_no_threads_and_are_bounded_for_each_user(tmp_path):
             server.address, [("grpc.enable_http_proxy", 0)]
         ) as channel:
             stub = OutboardStub(channel)
-            streams = [stub.Hold(metadata=metadata) for _ in range(MAX_OPEN_CALLS)]
-            await asyncio.gather(*map(attach, streams))
+            streams = []
+            # In batches, because gRPC sheds calls when too many wait to be accepted.
+            while len(streams) < MAX_OPEN_CALLS:
+                batch = [stub.Hold(metadata=metadata) for _ in range(64)]
+                await asyncio.gather(*map(attach, batch))
+                streams += batch
             assert psutil.Process(server.process.pid).num_threads() < 50
             with server.connect("bob") as bob:
                 assert bob.workspace("w").function(lambda x: x + 1)(1.0) == 2
