@@ -30,8 +30,8 @@ def python_in(page):
 def test_the_examples_in_the_docs_run(page, tmp_path):
     """A page's blocks are one script. A comment such as `# prints: 3` is checked."""
     script = python_in(page)
-    with servers.running() as server:
-        printed = servers.run_python(script, env=server.environment, cwd=tmp_path)
+    with servers.TeamServer(tmp_path / "data") as server:
+        printed = servers.run_python(script, env=server.environment("ada"), cwd=tmp_path)
     assert printed.splitlines() == re.findall(r"# prints: (.*)", script)
 
 
