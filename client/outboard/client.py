@@ -12,6 +12,7 @@ from outboard.transport.connection import Connection
 from outboard.transport.credentials import Credentials
 from outboard.transport.remote import PROMPT_SECONDS, RemoteWorkspace, check_timeout
 from outboard.transport.retries import ConnectionLost
+from outboard.transport.temporary import TemporaryWorkspaces
 from outboard.v1 import service_pb2 as pb
 from outboard.v1 import workspaces_pb2
 from outboard.v1.service_pb2_grpc import OutboardStub
@@ -33,6 +34,7 @@ class Client:
 
     def __init__(self, connection: Connection, timeout: float | None) -> None:
         self._connection = connection
+        self._temporary = TemporaryWorkspaces()
         try:
             self._timeout = check_timeout(timeout)
             self._info = self._greet()
@@ -70,6 +72,7 @@ class Client:
         """
         if not isinstance(device, str | None):
             raise InvalidArgumentError(f"a device is a name such as 'cuda:0', not {device!r}")
+        self._temporary.sweep()
         remote = self._remote(name)
         remote.open(device or "")
         return Workspace(remote)
@@ -90,6 +93,7 @@ class Client:
 
     def close(self) -> None:
         """Disconnect, which cancels calls in progress. An embedded server ends."""
+        self._temporary.sweep()
         self._connection.close()
 
     def __enter__(self) -> Self:

@@ -3,7 +3,6 @@
 Models run on the server at OUTBOARD_ADDRESS or, without one, on an embedded server.
 """
 
-import contextlib
 import functools
 import os
 import secrets
@@ -18,7 +17,7 @@ import onnx
 from onnx.backend import base
 
 from outboard.client import Client, connect, embedded
-from outboard.errors import DeviceError, Error
+from outboard.errors import DeviceError
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -37,11 +36,14 @@ def _current_client() -> Client:
 
 
 class Prepared(base.BackendRep):
-    """A model in a workspace of its own, which goes when this object does."""
+    """A model in a workspace of its own, which `close()` deletes.
+
+    If this object is dropped instead, the next `prepare` does, or the end of the process.
+    """
 
     def __init__(self, client: Client, model: onnx.ModelProto) -> None:
         workspace = client.workspace(f"onnx-backend-{secrets.token_hex(8)}")
-        self.close = weakref.finalize(self, _delete, client, workspace.name, os.getpid())
+        self.close = client._temporary.tie(workspace._remote, self)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "model.onnx")
@@ -60,12 +62,6 @@ class Prepared(base.BackendRep):
             outputs = self._model(*([inputs] if isinstance(inputs, np.ndarray) else inputs))
         names = self._output_names
         return base.namedtupledict("Outputs", names)(*(outputs[name] for name in names))
-
-
-def _delete(client: Client, workspace: str, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(Error):  # the server may have gone first
-            client.delete_workspace(workspace)
 
 
 class Backend(base.Backend):

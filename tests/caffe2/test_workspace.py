@@ -218,6 +218,8 @@ def test_a_predictor_has_a_workspace_of_its_own(client, save):
         predictor.run({"data": 1.0})
     assert workspace.Blobs() == []
     del predictor
+    with workspace.ScratchWorkspace():  # opening any workspace clears the dropped ones
+        pass
     assert client.workspaces() == before
 
 

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import onnx
 import pytest
@@ -32,6 +34,8 @@ def test_a_single_node(backend):
 
 
 def test_workspaces_go_with_their_models(backend, client):
+    gc.collect()
+    backend.prepare(dense()).close()  # which clears what earlier tests dropped
     before = client.workspaces()
     prepared = backend.prepare(dense())
     assert len(client.workspaces()) == len(before) + 1
@@ -39,6 +43,18 @@ def test_workspaces_go_with_their_models(backend, client):
     with pytest.raises(ob.GraphError):
         backend.prepare(parse("m (float[2] x) => (y) { y = Nonsense(x) }"))
     assert client.workspaces() == before
+
+
+def test_the_collector_makes_no_call_since_it_may_run_inside_another(backend, client):
+    before = set(client.workspaces())
+    cycle = [backend.prepare(dense())]
+    (name,) = set(client.workspaces()) - before
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert name in client.workspaces()
+    backend.prepare(dense()).close()
+    assert name not in client.workspaces()
 
 
 def test_it_claims_a_gpu_only_if_the_server_has_one(backend, client):

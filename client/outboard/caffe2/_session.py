@@ -39,7 +39,7 @@ class FrozenNet:
 class OpenWorkspace:
     """A workspace on the server, and the nets that this process has created in it.
 
-    One without a name is private: it is deleted with this object, or when the process ends.
+    One without a name is private: it is deleted after this object, or when the process ends.
     """
 
     def __init__(self, client: Client, name: str | None = None) -> None:
@@ -49,11 +49,11 @@ class OpenWorkspace:
         self.nets: dict[str, FrozenNet] = {}
         self._devices = client.devices
         self._handles: OrderedDict[object, str] = OrderedDict()
-        self._finalizer = is_private and weakref.finalize(self, _delete, self.remote, os.getpid())
+        self._delete = client._temporary.tie(self.remote, self) if is_private else None
 
     def close(self) -> None:
-        if self._finalizer:
-            self._finalizer()
+        if self._delete:
+            self._delete()
 
     def reset(self) -> None:
         with contextlib.suppress(WorkspaceNotFoundError):
@@ -79,12 +79,6 @@ class OpenWorkspace:
         if isinstance(answer, Error):
             raise answer
         return answer
-
-
-def _delete(remote: RemoteWorkspace, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(Error):  # the server or the connection may have gone first
-            remote.delete()
 
 
 class Session:

@@ -1,0 +1,38 @@
+"""Workspaces that last only as long as some object in this process."""
+
+import contextlib
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from outboard.errors import Error
+from outboard.transport.remote import RemoteWorkspace
+
+
+class TemporaryWorkspaces:
+    """Dropping an owner only notes its workspace, for the next `sweep` to delete.
+
+    The collector may run inside gRPC with its locks held, where a call would wait for ever.
+    """
+
+    def __init__(self) -> None:
+        self._dropped: deque[tuple[RemoteWorkspace, int]] = deque()
+
+    def tie(self, workspace: RemoteWorkspace, owner: object) -> Callable[[], None]:
+        """Gives a function that deletes the workspace at once."""
+        drop = weakref.finalize(owner, self._dropped.append, (workspace, os.getpid()))
+
+        def delete() -> None:
+            drop()
+            self.sweep()
+
+        return delete
+
+    def sweep(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                workspace, process = self._dropped.popleft()
+                if process == os.getpid():  # a forked child leaves its parent's alone
+                    with contextlib.suppress(Error):  # the server may have gone first
+                        workspace.delete()
