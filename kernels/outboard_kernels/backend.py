@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,16 @@ class DeviceFailed(Exception):
     """The device or one of its libraries is missing, or reported a fault."""
 
 
+class Timing(NamedTuple):
+    """One piece of a run's work, such as a kernel or a copy."""
+
+    positions: tuple[int, ...]  # its instructions: several if fused, none for copies in and out
+    kind: str  # for people: a primitive's name, "fused", "cuBLAS", "copy in"...
+    seconds: float
+    nbytes: int  # of the results that it writes
+    live_bytes: int  # of the temporaries that are alive while it runs
+
+
 class Executable(Protocol):
     """A program, made ready for one device."""
 
@@ -39,12 +49,14 @@ class Executable(Protocol):
         arguments: Sequence[Buffer | np.ndarray],
         replaced: Sequence[Buffer | None],
         checkpoint: Callable[[], None],
+        timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         """Return the program's stores and fetches.
 
         `replaced` has, for each store, a buffer that nobody will read again, or None. The store
         may take over its memory, but only in a run that succeeds. `checkpoint` is called wherever
-        the run could stop, and raises to stop it.
+        the run could stop, and raises to stop it. If `timings` is given, the run appends one for
+        each piece of its work, in order. Time spent in `checkpoint` is in none of them.
         """
 
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from outboard_kernels.backend import Buffer
+from outboard_kernels.backend import Buffer, Timing
 from outboard_kernels.cpu.kernels import kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Lifetimes
 from outboard_kernels.cpu.memory import keep_free_memory, require_host_memory, return_free_memory
+from outboard_kernels.cpu.stopwatch import Stopwatch
 from outboard_kernels.program import Program, Spec
 
 # From this size on, a result is written over a dying operand, whose memory is in the cache.
@@ -72,6 +73,7 @@ class CpuExecutable:
         arguments: Sequence[Buffer | np.ndarray],
         replaced: Sequence[Buffer | None],
         checkpoint: Callable[[], None],
+        timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         require_host_memory(self.peak_bytes)
         program = self._program
@@ -79,13 +81,18 @@ class CpuExecutable:
         for position, index in self._arguments:
             argument = arguments[index]
             values[position] = argument.memory if isinstance(argument, Buffer) else argument
+        steps, compact = self._steps, _compact
+        if timings is not None:
+            watch = Stopwatch(program, timings)
+            steps = [step._replace(kernel=watch.kernel(step.result, step.kernel)) for step in steps]
+            compact = watch.copy_out(_compact)
         with np.errstate(all="ignore"):
-            for result, kernel, operands, released in self._steps:
+            for result, kernel, operands, released in steps:
                 checkpoint()
                 values[result] = kernel(*[values[operand] for operand in operands])
                 for position in released:
                     values[position] = None
-        stores = [Buffer(program.instructions[i].spec, _compact(values[i])) for i in program.stores]
+        stores = [Buffer(program.instructions[i].spec, compact(values[i])) for i in program.stores]
         return stores, [np.asarray(values[i]) for i in program.fetches]
 
 

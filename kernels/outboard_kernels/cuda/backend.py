@@ -9,7 +9,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from outboard_kernels import dtypes
-from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed
+from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed, Timing
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda import planner
 from outboard_kernels.cuda.driver import Driver, Memory
@@ -117,6 +117,7 @@ class CudaExecutable:
         arguments: Sequence[Buffer | np.ndarray],
         replaced: Sequence[Buffer | None],
         checkpoint: Callable[[], None],
+        timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         backend, plan = self._backend, self._plan
         checkpoint()

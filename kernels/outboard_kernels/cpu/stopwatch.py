@@ -1,0 +1,66 @@
+"""Times a run's kernels, and follows the memory that their results really take."""
+
+import time
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from outboard_kernels.backend import Timing
+from outboard_kernels.cpu.kernels import takes_out
+from outboard_kernels.program import Program
+
+Kernel = Callable[..., np.ndarray]
+
+
+class Stopwatch:
+    def __init__(self, program: Program, timings: list[Timing]) -> None:
+        self._instructions = program.instructions
+        self._timings = timings
+        self._live_bytes = 0
+
+    def kernel(self, position: int, kernel: Kernel) -> Kernel:
+        """The kernel of an instruction, made to record each call."""
+        instruction = self._instructions[position]
+        if instruction.primitive == "constant":
+            return kernel
+
+        def timed(*operands: np.ndarray) -> np.ndarray:
+            start = time.perf_counter()
+            result = kernel(*operands)
+            seconds = time.perf_counter() - start
+            is_new = not any(np.may_share_memory(result, operand) for operand in operands)
+            if is_new:
+                self._follow(result)
+            nbytes = result.nbytes if is_new or takes_out(instruction) else 0  # else it is a view
+            self._record((position,), instruction.primitive, seconds, nbytes)
+            return result
+
+        return timed
+
+    def copy_out(self, compact: Kernel) -> Kernel:
+        """What makes a value fit to be stored, made to record the calls that copy it."""
+
+        def timed(value: np.ndarray) -> np.ndarray:
+            start = time.perf_counter()
+            result = compact(value)
+            seconds = time.perf_counter() - start
+            if isinstance(value, np.ndarray) and result is not value:
+                self._follow(result)
+                self._record((), "copy out", seconds, result.nbytes)
+            return result
+
+        return timed
+
+    def _record(self, positions: tuple[int, ...], kind: str, seconds: float, nbytes: int) -> None:
+        self._timings.append(Timing(positions, kind, seconds, nbytes, self._live_bytes))
+
+    def _follow(self, array: np.ndarray) -> None:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        if isinstance(array, np.ndarray):  # and not one of NumPy's scalars
+            self._live_bytes += array.nbytes
+            weakref.finalize(array, self._release, array.nbytes)
+
+    def _release(self, nbytes: int) -> None:
+        self._live_bytes -= nbytes
