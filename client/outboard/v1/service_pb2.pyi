@@ -1,4 +1,5 @@
 from outboard.v1 import graph_pb2 as _graph_pb2
+from outboard.v1 import profile_pb2 as _profile_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -195,7 +196,7 @@ class DescribeGraphResponse(_message.Message):
 class RunRequest(_message.Message):
     __slots__ = ("step", "cancel", "data")
     class Step(_message.Message):
-        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released", "call", "seen")
+        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released", "call", "seen", "profile")
         class HeldInputsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -215,6 +216,7 @@ class RunRequest(_message.Message):
         RELEASED_FIELD_NUMBER: _ClassVar[int]
         CALL_FIELD_NUMBER: _ClassVar[int]
         SEEN_FIELD_NUMBER: _ClassVar[int]
+        PROFILE_FIELD_NUMBER: _ClassVar[int]
         handle: str
         feeds: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
         timeout: float
@@ -227,7 +229,8 @@ class RunRequest(_message.Message):
         released: _containers.RepeatedScalarFieldContainer[int]
         call: CallId
         seen: str
-        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ..., dry_run: bool = ..., held_inputs: _Optional[_Mapping[int, HeldTensor]] = ..., hold_outputs: _Optional[_Union[HeldTensor, _Mapping]] = ..., released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[CallId, _Mapping]] = ..., seen: _Optional[str] = ...) -> None: ...
+        profile: _profile_pb2.ProfileRequest
+        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ..., dry_run: bool = ..., held_inputs: _Optional[_Mapping[int, HeldTensor]] = ..., hold_outputs: _Optional[_Union[HeldTensor, _Mapping]] = ..., released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[CallId, _Mapping]] = ..., seen: _Optional[str] = ..., profile: _Optional[_Union[_profile_pb2.ProfileRequest, _Mapping]] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]

@@ -13,6 +13,12 @@ def describe_origin(operator: str, source: str) -> str:
     return f"{operator} at {source}" if source else operator
 
 
+def split_origin(origin: str) -> tuple[str, str]:
+    """The operator and the source."""
+    operator, _, source = origin.partition(" at ")
+    return operator, source
+
+
 def locate(error: Error, origin: str) -> Error:
     """Start the message with `origin`, unless an operator nested in that one already has."""
     if _LOCATED not in getattr(error, "__notes__", ()):

@@ -8,6 +8,7 @@ from outboard_kernels.backend import Backend, Executable
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Program
 from outboard_server.compiler.stretches import Stretch
+from outboard_server.profiling.recorder import COMPILING, phase
 from outboard_server.runtime.accounts import Account
 from outboard_server.runtime.budget import Charge
 from outboard_server.runtime.caches import ChargedCache
@@ -42,7 +43,7 @@ class Device:
         if earlier := self._by_program.get(stretch.program):
             return earlier._replace(stretch=stretch._replace(program=earlier.stretch.program))
         charge = account.memory.charge(_nbytes(stretch.program), "the plan")
-        with turn.set_aside():
+        with turn.set_aside(), phase(COMPILING):
             compiled = Compiled(stretch, self.backend.compile(stretch.program), charge)
         self._by_program.put(stretch.program, compiled, account, charge)
         return compiled

@@ -4,6 +4,7 @@ A route is a function's signature followed by the values that lowering has read 
 is deterministic, so the route decides the next stretch.
 """
 
+import functools
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -17,6 +18,7 @@ from outboard_server.compiler.scope import Scope
 from outboard_server.compiler.stretches import Cutter, Feed, Stretch
 from outboard_server.graph.model import Function
 from outboard_server.primitives import Key
+from outboard_server.profiling.recorder import HOST, LOWERING, QUEUE, current_recorder, phase
 from outboard_server.runtime.accounts import Account
 from outboard_server.runtime.device import Compiled, Device
 from outboard_server.runtime.residency import Stored
@@ -98,7 +100,8 @@ class Run:
         self._start(signature)
         cutter = Cutter(self._function, self._compile_and_advance)
         scope = Scope(self._function, self._state.blobs, cutter, self._checkpoint)
-        return Outcome(cutter.finish(scope.lower(feeds), self._hold), self._changes)
+        with phase(LOWERING):
+            return Outcome(cutter.finish(scope.lower(feeds), self._hold), self._changes)
 
     def _checkpoint(self) -> None:
         self._turn.checkpoint()
@@ -112,7 +115,8 @@ class Run:
         compiled = self._device.compile(stretch, self._account, self._turn)
         if self._route:
             self._device.remember(self._route, compiled, self._account)
-        return self._advance(compiled)
+        with phase(HOST):
+            return self._advance(compiled)
 
     def _advance(self, compiled: Compiled) -> list[Tensor]:
         stretch = compiled.stretch
@@ -161,12 +165,17 @@ class Run:
         with self._wait_for(lambda: memory.reserve(stored, executable.peak_bytes)) as reservation:
             buffers = [reservation.buffer(x) if isinstance(x, Stored) else x for x in arguments]
             replaced = list(map(memory.writable, old))
-            stores, fetches = executable.run(buffers, replaced, self._turn.checkpoint)
+            run = executable.run
+            if recorder := current_recorder.get():
+                run = functools.partial(
+                    recorder.run, self._device.name, stretch.program, executable
+                )
+            stores, fetches = run(buffers, replaced, self._turn.checkpoint)
             return list(map(memory.adopt, stores)), fetches
 
     def _wait_for(self, take_room: Callable[[], _Room | None]) -> _Room:
         while (room := take_room()) is None:
-            with self._turn.set_aside():
+            with self._turn.set_aside(), phase(QUEUE):
                 time.sleep(_WAIT_FOR_ROOM_SECONDS)
         return room
 

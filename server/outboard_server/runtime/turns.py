@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
+from outboard_server.profiling.recorder import QUEUE, phase
+
 _SLICE_SECONDS = 0.004  # after which a turn is offered to others, at its next checkpoint
 _CREDIT_SECONDS = 0.05  # the most that a user gains by having been idle
 _POLL_SECONDS = 0.05  # how soon a waiting run notices that it was cancelled
@@ -60,7 +62,8 @@ class Turns:
                 is_next = not self._is_taken and self._next() is me
                 if is_next and not (delay := self._delay_for(me.user)):
                     return
-                me.wake.wait(delay if is_next else _POLL_SECONDS)
+                with phase(QUEUE):
+                    me.wake.wait(delay if is_next else _POLL_SECONDS)
                 check()
         finally:
             self._waiting.remove(me)

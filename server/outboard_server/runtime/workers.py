@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from outboard_server.profiling.recorder import QUEUE, phase
 from outboard_server.runtime.accounts import current_caller
 from outboard_server.runtime.interrupt import Interrupt
 from outboard_server.runtime.workspace import Workspace
@@ -99,8 +100,9 @@ async def _acquire(queue: _Lock, interrupt: Interrupt | None) -> None:
         return
     turn = asyncio.create_task(queue.acquire())
     try:
-        while not (await asyncio.wait([turn], timeout=_POLL_SECONDS))[0]:
-            interrupt.check()
+        with phase(QUEUE):
+            while not (await asyncio.wait([turn], timeout=_POLL_SECONDS))[0]:
+                interrupt.check()
     except BaseException:
         if not turn.cancel():  # it came just too late
             queue.release()

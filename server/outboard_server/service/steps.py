@@ -23,6 +23,7 @@ from outboard_server.runtime.transaction import Options
 from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.admission import Ticket
 from outboard_server.service.failures import as_error, bounded_message
+from outboard_server.service.profiling import profiled
 from outboard_server.service.transfers import charged_assembler
 
 # With this much unanswered we stop reading, and flow control holds the client back.
@@ -137,6 +138,9 @@ class StepStream:
         )
         run = self._run_in_order if ticket.may_write(workspace) else self._run_as_reader
         with self._box.activities.tracking(user, workspace.path, step.interrupt):
+            if header.HasField("profile"):
+                start = functools.partial(run, workspace, step, inputs)
+                return await profiled(header.profile, start, options)
             outputs, seen = await run(workspace, step, inputs, options)
         if holder:
             holder.hold(header.hold_outputs.number, [x for x in outputs if isinstance(x, Stored)])
