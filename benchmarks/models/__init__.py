@@ -1,0 +1,1 @@
+"""The models, each in PyTorch and in Outboard, with the same seeded weights."""
