@@ -27,6 +27,7 @@ from outboard.ops.renorm import *
 from outboard.ops.shapes import *
 from outboard.ops.sorting import *
 from outboard.pipeline import Steps as Steps
+from outboard.profiling.profile import Profile as Profile
 from outboard.tensor import Tensor as Tensor
 from outboard.wire import TensorSpec as TensorSpec
 from outboard.wire import bfloat16 as bfloat16

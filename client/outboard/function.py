@@ -13,6 +13,8 @@ from outboard.eager.tensor import EagerTensor
 from outboard.errors import Error, InvalidArgumentError, TracingError
 from outboard.modes import changed, current_modes
 from outboard.pipeline import Steps
+from outboard.profiling.measuring import measure
+from outboard.profiling.profile import Profile
 from outboard.tensor import Tensor, entered
 from outboard.tracing import trees
 from outboard.tracing.cache import TraceCache
@@ -98,6 +100,13 @@ class Function:
     def draw(self, *args: Any, **kwargs: Any) -> Drawing:
         """A picture of the function's graph for these arguments. It does not run."""
         return Drawing(graph.decode(self._traces.get(Call.of(self._remote, args, kwargs)).graph))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Where the time and memory of such a call go. It runs several times, changing nothing."""
+        if current_trace():
+            raise TracingError("profile cannot be used inside a traced function")
+        call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "step")
+        return measure(name, self._traces, call, self._step_fields)
 
     def _rehearsal(self, body: Callable[..., Any]) -> "Function":
         """Another function of this workspace, whose calls change nothing and draw alike."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from outboard.errors import (
 from outboard.models.disk import PathLike, as_path
 from outboard.models.ports import Port
 from outboard.models.remote import RemoteModels
+from outboard.profiling.profile import Profile
 from outboard.tensor import Tensor, apply_many
 from outboard.tracing.trace import current_trace
 
@@ -53,6 +55,11 @@ class Model:
         if current_trace() or any(isinstance(value, Tensor) for value in inputs):
             return self._apply(*inputs)
         return self._on_arrays(*inputs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Where the time and memory of such a call go, by node."""
+        inputs = [self._checked(name, value) for name, value in self._bind(args, kwargs).items()]
+        return dataclasses.replace(self._on_arrays.profile(*inputs), name=self.name)
 
     def export(self, path: PathLike, *, external_data: bool = False) -> None:
         """Write the model as ONNX, with the weights that it has now.

@@ -1,0 +1,48 @@
+"""The plain data of a profile."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+
+class Split(NamedTuple):
+    """A step's seconds, by where they went."""
+
+    wire: float
+    queue: float
+    host: float
+    device: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class Row(NamedTuple):
+    """The device's work for an operator at a source line, or for several together."""
+
+    operator: str
+    source: str
+    seconds: float
+    kernels: int
+    fused: bool  # with another operator, so that `seconds` is an estimated share
+    written_bytes: int
+    live_bytes: int  # the most that temporaries took while one of its kernels ran
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], tuple[str, str]]) -> list[Row]:
+    """One row for each operator and source that `key` gives, the slowest first."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    merged = (
+        Row(
+            *names,
+            seconds=sum(row.seconds for row in group),
+            kernels=sum(row.kernels for row in group),
+            fused=any(row.fused for row in group),
+            written_bytes=sum(row.written_bytes for row in group),
+            live_bytes=max(row.live_bytes for row in group),
+        )
+        for names, group in groups.items()
+    )
+    return sorted(merged, key=lambda row: -row.seconds)
