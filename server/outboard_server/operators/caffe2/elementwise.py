@@ -1,43 +1,24 @@
 """Functions of one tensor, conversions and copies."""
 
 from outboard.errors import InvalidArgumentError
-from outboard_kernels.dtypes import BOOL, INTEGERS, UINT8
+from outboard_kernels.dtypes import INTEGERS, UINT8
 from outboard_server import functions as f
 from outboard_server import primitives as p
 from outboard_server.functions.arithmetic import accumulating
 from outboard_server.operators.caffe2.data_types import dtype_of
 from outboard_server.operators.registry import operator
-from outboard_server.operators.tables import unary_operators
+from outboard_server.operators.tables import COMMON_UNARY, unary_operators
 from outboard_server.primitives import Value
 
 unary_operators(
     "caffe2",
-    Abs=(p.absolute, "The absolute value."),
+    **COMMON_UNARY,
     Negative=(p.negative, "`-x`."),
-    Sign=(p.sign, "-1, 0 or 1."),
-    Floor=(p.floor, "Rounds down."),
-    Ceil=(p.ceil, "Rounds up."),
-    Reciprocal=(lambda x: 1 / x, "`1 / x`."),
     Sqr=(lambda x: x * x, "`x ** 2`."),
     Cube=(lambda x: (accumulating(x) ** 2 * x).astype(x.dtype), "`x ** 3`."),
-    Sqrt=(p.sqrt, "The square root."),
     Rsqrt=(f.in_wide_floats(lambda x: 1 / p.sqrt(x)), "`1 / sqrt(x)`."),
     Cbrt=(p.cbrt, "The cube root."),
-    Exp=(p.exp, "`e ** x`."),
-    Log=(p.log, "The natural logarithm."),
-    Log1p=(p.log1p, "`log(1 + x)`, accurate near 0."),
-    Erf=(p.erf, "The error function."),
-    Sin=(p.sin, "The sine."),
-    Cos=(p.cos, "The cosine."),
-    Tan=(p.tan, "The tangent."),
-    Sinh=(p.sinh, "The hyperbolic sine."),
-    Cosh=(p.cosh, "The hyperbolic cosine."),
-    Tanh=(p.tanh, "The hyperbolic tangent."),
-    Asin=(p.arcsin, "The inverse sine."),
-    Acos=(p.arccos, "The inverse cosine."),
-    Atan=(p.arctan, "The inverse tangent."),
     IsNaN=(lambda x: p.not_equal(x, x).astype(UINT8), "1 for NaN and 0 for all else, as uint8."),
-    Not=(lambda x: ~x.astype(BOOL), "Logical not."),
     StopGradient=(p.stop_gradient, "A copy through which no gradient flows."),
 )
 

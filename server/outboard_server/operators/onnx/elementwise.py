@@ -12,38 +12,19 @@ from outboard_server import functions as f
 from outboard_server import primitives as p
 from outboard_server.functions import arithmetic
 from outboard_server.operators.registry import operator
-from outboard_server.operators.tables import binary_operators, unary_operators
+from outboard_server.operators.tables import COMMON_UNARY, binary_operators, unary_operators
 from outboard_server.primitives import Operand, Value
 
 unary_operators(
     "onnx",
-    Abs=(p.absolute, "The absolute value."),
+    **COMMON_UNARY,
     Neg=(p.negative, "`-x`."),
-    Sign=(p.sign, "-1, 0 or 1."),
-    Floor=(p.floor, "Rounds down."),
-    Ceil=(p.ceil, "Rounds up."),
     Round=(p.rint, "Rounds to the nearest integer, and halves to the even one."),
-    Reciprocal=(lambda x: 1 / x, "`1 / x`."),
-    Sqrt=(p.sqrt, "The square root."),
-    Exp=(p.exp, "`e ** x`."),
-    Log=(p.log, "The natural logarithm."),
     Expm1=(p.expm1, "`exp(x) - 1`, accurate near 0."),
-    Log1p=(p.log1p, "`log(1 + x)`, accurate near 0."),
-    Erf=(p.erf, "The error function."),
-    Sin=(p.sin, "The sine."),
-    Cos=(p.cos, "The cosine."),
-    Tan=(p.tan, "The tangent."),
-    Sinh=(p.sinh, "The hyperbolic sine."),
-    Cosh=(p.cosh, "The hyperbolic cosine."),
-    Tanh=(p.tanh, "The hyperbolic tangent."),
-    Asin=(p.arcsin, "The inverse sine."),
-    Acos=(p.arccos, "The inverse cosine."),
-    Atan=(p.arctan, "The inverse tangent."),
     Asinh=(p.arcsinh, "The inverse hyperbolic sine."),
     Acosh=(p.arccosh, "The inverse hyperbolic cosine."),
     Atanh=(p.arctanh, "The inverse hyperbolic tangent."),
     IsNaN=(lambda x: p.not_equal(x, x), "Whether each element is NaN."),
-    Not=(lambda x: ~x.astype(BOOL), "Logical not."),
     BitwiseNot=(p.invert, "`~x`."),
     Identity=(lambda x: x, "The same tensor."),
 )

@@ -117,15 +117,16 @@ def roi_align_15(
     spatial_scale: float = 1.0,
 ) -> Value:
     """Without the shift by half a pixel."""
-    return regions.align(
+    return roi_align(
         x,
         rois,
         batch_indices,
-        (output_height, output_width),
-        scale=spatial_scale,
-        samples=sampling_ratio,
-        half_pixel=False,
-        largest=mode == "max",
+        coordinate_transformation_mode="output_half_pixel",
+        mode=mode,
+        output_height=output_height,
+        output_width=output_width,
+        sampling_ratio=sampling_ratio,
+        spatial_scale=spatial_scale,
     )
 
 
