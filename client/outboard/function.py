@@ -1,8 +1,12 @@
 """Python functions that are traced once and then run on the server."""
 
+import copy
 import functools
+import inspect
 import itertools
 import secrets
+import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -44,6 +48,18 @@ class Function:
             "timeout": self._remote.timeout if timeout is None else check_timeout(timeout),
             "owner": secrets.token_hex(12),  # of the streams of its seeded operators
         }
+        self._make_another = functools.partial(Function, executor, body, tf32, timeout)
+        self._by_instance: dict[int, Function] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Function":
+        """As a method, it has traces and random streams of its own for each instance."""
+        if instance is None or not inspect.isfunction(self._body):
+            return self
+        method = types.MethodType(self._body, instance)
+        bound = copy.copy(self._function_of(instance))  # only the copy keeps the instance alive
+        bound._body, bound._traces = method, bound._traces.sharing_with(method)
+        functools.update_wrapper(bound, method, updated=())
+        return bound
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_trace():  # called by another function, whose graph it becomes a part of
@@ -107,6 +123,19 @@ class Function:
             raise TracingError("profile cannot be used inside a traced function")
         call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "step")
         return measure(name, self._traces, call, self._step_fields)
+
+    def _function_of(self, instance: Any) -> "Function":
+        """Kept outside the instance, or a copy of that would run the original's traces."""
+        if (key := id(instance)) not in self._by_instance:
+            try:
+                weakref.finalize(instance, self._by_instance.pop, key, None).atexit = False
+            except TypeError:
+                raise TracingError(
+                    f"a method of {type(instance).__name__} can be a ws.function only if the "
+                    "class allows weak references; add '__weakref__' to its __slots__"
+                ) from None
+            self._by_instance.setdefault(key, self._make_another())
+        return self._by_instance[key]
 
     def _rehearsal(self, body: Callable[..., Any]) -> "Function":
         """Another function of this workspace, whose calls change nothing and draw alike."""

@@ -1,5 +1,6 @@
 """The graphs that one Python function has been traced into."""
 
+import copy
 import itertools
 import numbers
 import threading
@@ -54,6 +55,12 @@ class TraceCache:
         self._tf32 = tf32
         self._traces: OrderedDict[Hashable, Traced] = OrderedDict()
         self._tracing = threading.RLock()
+
+    def sharing_with(self, body: Callable[..., Any]) -> "TraceCache":
+        """The same traces, with the missing ones to be made of another body."""
+        other = copy.copy(self)
+        other.body = body
+        return other
 
     def has(self, call: Call) -> bool:
         return call.signature in self._traces
