@@ -11,9 +11,9 @@ _SECONDS_TO_END = 2
 
 
 class Child:
-    """Runs a generator function in a fresh interpreter, and hands over what it yields.
+    """Runs a generator function in a fresh interpreter, up to its first `yield`.
 
-    The child then stays, with whatever threads it has started, until it is closed or orphaned.
+    It stays there, with whatever threads it has started, until it is resumed, closed or orphaned.
     """
 
     def __init__(self, work: Callable[..., Iterator[Any]], *arguments: Any) -> None:
@@ -22,11 +22,16 @@ class Child:
         self._process = context.Process(target=_run, args=(theirs, work, arguments), daemon=True)
         self._process.start()
         theirs.close()
+        self.resume()
+
+    def resume(self) -> None:
+        self._pipe.send(True)
 
     def receive(self) -> Any:
+        """Wait for what it yields next."""
         try:
             value, failure = self._pipe.recv()
-        except EOFError:
+        except (ConnectionError, EOFError):
             self._process.join()
             raise ChildProcessError(f"the child ended with {self._process.exitcode}") from None
         if failure:
@@ -44,10 +49,12 @@ class Child:
 
 
 def _run(pipe: Connection, work: Callable[..., Iterator[Any]], arguments: tuple[Any, ...]) -> None:
-    try:
-        for value in work(*arguments):
-            pipe.send((value, None))
-    except Exception:
-        with contextlib.suppress(BrokenPipeError):
-            pipe.send((None, traceback.format_exc()))
-    pipe.poll(None)
+    with contextlib.suppress(ConnectionError, EOFError):  # the parent has closed its end
+        values = work(*arguments)
+        answer: tuple[Any, str | None]
+        while pipe.recv():
+            try:
+                answer = next(values), None
+            except Exception:
+                answer = None, traceback.format_exc()
+            pipe.send(answer)

@@ -12,6 +12,6 @@ class Precision(NamedTuple):
 
 FLOAT32 = Precision("float32", 5e-4)
 TF32 = Precision("tf32", 1e-2, tf32=True)
-BFLOAT16 = Precision("bfloat16", 5e-2, autocast="bfloat16")
+BFLOAT16 = Precision("bfloat16", 2e-2, autocast="bfloat16")
 
 PRECISIONS = {precision.name: precision for precision in (FLOAT32, TF32, BFLOAT16)}

@@ -1,0 +1,34 @@
+"""The cases, in the order that they run. Each is a generator of rows, given a `Bench`."""
+
+import pkgutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.bench import Bench
+from benchmarks.figures import Row
+
+
+class Case(NamedTuple):
+    function: str  # by name, so that cases which need no PyTorch do not wait for its import
+    exports: tuple[str, ...] = ()
+
+    def rows(self, bench: Bench) -> Iterator[Row]:
+        return pkgutil.resolve_name(f"{__name__}.{self.function}")(bench)
+
+
+# Those that need an ONNX file come last, to give the exporters time.
+CASES = {
+    "call": Case("transport:trivial_call"),
+    "transfer": Case("transport:feed_and_fetch"),
+    "distant-map": Case("transport:distant_map"),
+    "large-transfer": Case("large_transfer:memory"),
+    "ten-times": Case("ten_times:growth"),
+    "two-cores": Case("small_training:on_two_cores"),
+    "small-training": Case("small_training:on_the_device"),
+    "bandwidth": Case("bandwidth:operations"),
+    "resnet-training": Case("large_training:resnet"),
+    "resnet-inference": Case("inference:resnet", ("resnet",)),
+    "bert-inference": Case("inference:bert", ("bert",)),
+    "bert-training": Case("large_training:bert", ("bert",)),
+    "first-call": Case("first_call:bert", ("bert",)),
+}

@@ -1,0 +1,1 @@
+"""What Outboard is compared with."""

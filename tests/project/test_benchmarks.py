@@ -1,0 +1,84 @@
+"""The benchmark runs, and reports failures. Its figures are not judged here."""
+
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from support.servers import ROOT, need_module
+
+
+@pytest.fixture(autouse=True)
+def _importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+
+
+def run(path, *options):
+    command = [sys.executable, "-m", "benchmarks", "--quick", "--device", "cpu", "--json", path]
+    done = subprocess.run([*command, *options], cwd=ROOT, capture_output=True, text=True)
+    return done, json.loads(path.read_text())
+
+
+def test_every_case_runs_and_agrees_with_its_peers(tmp_path):
+    for name in ("torch", "transformers", "onnxscript", "onnxruntime"):
+        need_module(name)
+    from benchmarks.cases import CASES
+
+    done, report = run(tmp_path / "report.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert report["hardware"]["cores"] >= 1
+    assert report["versions"]["numpy"] == np.__version__
+
+    rows = report["rows"]
+    assert {row["case"] for row in rows} == set(CASES)
+    assert {row["peer"] for row in rows} >= {
+        *("PyTorch eager", "PyTorch RPC", "ONNX Runtime CPU", "grpcio echo", "grpcio stream")
+    }
+    assert len(done.stdout.splitlines()) == 1 + len(rows)
+    for row in rows:
+        assert row["ours"]["value"] is not None
+        assert row["verdict"] in (("met", "missed") if row["target"] else (None,))
+        if row["theirs"]["value"]:
+            assert row["ratio"] == row["ours"]["value"] / row["theirs"]["value"]
+        if row["peer"] == "PyTorch eager" and row["unit"] == "s":
+            assert row["ours"]["notes"]["difference"] < 1e-4
+            assert row["ours"]["first_call"] > 0
+
+
+def test_a_case_that_times_out_fails_the_run_but_not_the_next_case(tmp_path):
+    done, report = run(tmp_path / "report.json", "--only", "call,transfer", "--timeout", "0.05")
+    assert done.returncode == 1
+    assert [(row["case"], row["verdict"]) for row in report["rows"]] == [
+        ("call", "failed"),
+        ("transfer", "failed"),
+    ]
+    assert "TimeoutError: gave up after 0.05 s" in report["rows"][0]["ours"]["error"]
+    assert "Traceback" in done.stderr
+
+
+def test_an_inner_time_limit_leaves_the_outer_one_in_force():
+    from benchmarks.figures import attempt
+
+    with attempt(0.2) as outer:
+        with attempt(0.01) as inner:
+            time.sleep(60)
+        time.sleep(60)
+    assert "after 0.01 s" in inner.error
+    assert "after 0.2 s" in outer.error
+
+
+@pytest.mark.parametrize(
+    ("loss", "verdict"), [(2.0001, "met"), (2.01, "failed"), (np.nan, "failed")]
+)
+def test_a_fast_result_counts_only_if_it_agrees(loss, verdict):
+    from benchmarks.agreement import Agreement
+    from benchmarks.figures import Figure, Row, Target
+    from benchmarks.precisions import FLOAT32
+
+    agreement, ours, theirs = Agreement([()], FLOAT32), Figure(1.0), Figure(2.0)
+    agreement.set_reference(lambda: np.float32(2), theirs)
+    agreement.check(lambda: np.float32(loss), ours)
+    assert Row("step", ours, "peer", theirs, Target("at most", 0.7)).verdict == verdict
