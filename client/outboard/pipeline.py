@@ -15,11 +15,11 @@ from outboard.tracing.calls import Call
 from outboard.transport import forking
 from outboard.transport.remote import split_held
 from outboard.transport.retries import ConnectionLost, Lane, Patience
-from outboard.transport.steps import Answer, StepStream
-from outboard.v1.service_pb2 import CallId
+from outboard.transport.steps import Answer, Packed, StepStream
 
 _MAX_STEPS_IN_FLIGHT = 32
 _MAX_BYTES_IN_FLIGHT = 64 << 20  # of arguments; two steps are let through whatever their size
+_PACKED = np.empty(0)  # keeps an array's position among the inputs
 
 
 class Steps:
@@ -57,7 +57,8 @@ class Steps:
 
 
 class _Numbered(NamedTuple):
-    call: Call
+    call: Call  # with only its held inputs: the others are in `feeds`
+    feeds: Packed
     number: int  # in the lane; it stays the same when the step is sent again
 
 
@@ -68,7 +69,7 @@ class _Pipeline:
         self.committed = 0
         self._traces = traces
         self._batches: Iterator[Any] | None = iter(batches)
-        self._step_fields = step_fields
+        self._step_fields = dict(step_fields)
         self._lane = Lane()
         self._patience = Patience(traces.remote.connection.reconnect)
         self._waiting: deque[_Numbered] = deque()
@@ -133,16 +134,17 @@ class _Pipeline:
     def _send_ahead(self, stream: StepStream) -> bool:
         """Fill the window, and say whether anything is in flight."""
         while self._has_room() and (self._waiting or self._take_batch()):
-            call, number = self._waiting[0]
+            call, feeds, number = self._waiting[0]
             if self._in_flight and not self._traces.has(call):
                 break  # a trace must see the blobs as the earlier steps leave them
             traced = self._traces.get(call)
             self._in_flight.append((self._waiting.popleft(), traced))
-            self._bytes_in_flight += _host_bytes(call)
+            self._bytes_in_flight += feeds.nbytes
             oldest = self._in_flight[0][0].number
-            call_id = CallId(lane=self._lane.name, number=number, acknowledged=oldest)
-            feeds, fields = split_held([*call.feeds, *traced.captured], self._step_fields)
-            stream.send(traced.handle, feeds, call=call_id, after_success=number > oldest, **fields)
+            call_id = {"lane": self._lane.name, "number": number, "acknowledged": oldest}
+            step = {"handle": traced.handle, "call": call_id, "after_success": number > oldest}
+            _, fields = split_held([*call.feeds, *traced.captured], self._step_fields | step)
+            stream.send_packed(fields, feeds)
         return bool(self._in_flight)
 
     def _has_room(self) -> bool:
@@ -163,9 +165,10 @@ class _Pipeline:
             self._input_failure = None if isinstance(error, StopIteration) else error
             self._batches = None
             return False
-        # Copies, since the source of batches may fill the same arrays again.
-        feeds = [x.copy() if isinstance(x, np.ndarray) else x for x in call.feeds]
-        self._waiting.append(_Numbered(call._replace(feeds=feeds), self._lane.next_number()))
+        # Packed at once, since the source of batches may fill the same arrays again.
+        feeds = Packed([x for x in call.feeds if isinstance(x, np.ndarray)])
+        call.feeds[:] = [_PACKED if isinstance(x, np.ndarray) else x for x in call.feeds]
+        self._waiting.append(_Numbered(call, feeds, self._lane.next_number()))
         return True
 
     def _receive(self, stream: StepStream) -> tuple[_Numbered, Traced, Answer]:
@@ -173,7 +176,7 @@ class _Pipeline:
         answer = self._next_answer.result()
         self._next_answer = None
         step, traced = self._in_flight.popleft()
-        self._bytes_in_flight -= _host_bytes(step.call)
+        self._bytes_in_flight -= step.feeds.nbytes
         self.committed += not isinstance(answer, Error)
         return step, traced, answer
 
@@ -183,7 +186,3 @@ class _Pipeline:
             with contextlib.suppress(grpc.RpcError, RuntimeError):  # gone, or exiting
                 while self._in_flight:
                     self._receive(stream)
-
-
-def _host_bytes(call: Call) -> int:
-    return sum(feed.nbytes for feed in call.feeds if isinstance(feed, np.ndarray))

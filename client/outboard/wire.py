@@ -1,9 +1,9 @@
 """How tensors and call metadata travel. Client and server both use it."""
 
+import functools
 import ipaddress
 import math
 import sys
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -65,6 +65,8 @@ class HasSpec(Protocol):
 
 def as_dtype(dtype: Any) -> np.dtype:
     """One of our dtypes, in native byte order."""
+    if isinstance(dtype, np.dtype) and dtype in _CODES:
+        return dtype
     try:
         native = np.dtype(dtype)
     except (TypeError, ValueError) as error:
@@ -78,6 +80,8 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 def as_array(value: Any) -> np.ndarray:
     """What a user passed as a tensor. Python floats become float32, as everywhere."""
+    if type(value) is np.ndarray and value.dtype in _CODES:
+        return value
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidArgumentError("a masked array would lose its mask; send x.filled(...)")
     try:
@@ -140,43 +144,56 @@ def decode_dtype(code: int) -> np.dtype:
 
 
 def decode_spec(message: graph_pb2.TensorSpec) -> TensorSpec:
-    shape = tuple(message.shape)
+    shape = message.shape[:]
+    if len(shape) > limits.MAX_RANK:  # before it can take up the cache
+        check_shape(shape)
+    return _checked_spec(message.dtype, *shape)
+
+
+@functools.lru_cache(maxsize=1024)  # step after step has the same few
+def _checked_spec(code: int, *shape: int) -> TensorSpec:
     check_shape(shape)
-    return TensorSpec(decode_dtype(message.dtype), shape)
+    return TensorSpec(decode_dtype(code), shape)
 
 
 def chunks(arrays: Iterable[np.ndarray]) -> Iterator[bytes]:
     """The arrays' bytes in at least one chunk. No array is copied whole, however it lies."""
-    pieces: list[bytes] = []
+    return (b"".join(pieces) for pieces, _ in cut(arrays))
+
+
+def cut(arrays: Iterable[np.ndarray]) -> Iterator[tuple[list[Any], int]]:
+    """For each chunk, the row-major arrays that make it up, and their size in bytes."""
+    pieces: list[np.ndarray] = []
     size = 0
     for array in arrays:
-        for piece in _pieces(array):
-            if size + len(piece) > CHUNK_BYTES and pieces:
-                yield b"".join(pieces)
+        for piece in (array,) if array.nbytes <= CHUNK_BYTES else _pieces(array):
+            if size + piece.nbytes > CHUNK_BYTES:
+                yield pieces, size
                 pieces, size = [], 0
-            pieces.append(piece)
-            size += len(piece)
-    yield b"".join(pieces)
+            pieces.append(
+                np.asarray(piece if piece.dtype.isnative else piece.byteswap(), order="C")
+            )
+            size += piece.nbytes
+    yield pieces, size
 
 
-def _pieces(array: np.ndarray) -> Iterator[bytes]:
-    if array.nbytes <= CHUNK_BYTES:
-        yield (array if array.dtype.isnative else array.byteswap()).tobytes()
-        return
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
     rows = CHUNK_BYTES // (array.nbytes // len(array))
     for start in range(0, len(array), rows or 1):
-        yield from _pieces(array[start : start + rows] if rows else array[start])
+        yield from (array[start : start + rows],) if rows else _pieces(array[start])
 
 
 class Assembler:
-    """Fills fresh, writable arrays from chunks that are cut anywhere."""
+    """Fills writable arrays from chunks that are cut anywhere."""
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
-        self._arrays = [np.empty(spec.shape, spec.dtype) for spec in specs]
-        self._unfilled = deque(a.reshape(-1).view(np.uint8).data for a in self._arrays if a.size)
-        self.nbytes = self.missing = sum(array.nbytes for array in self._arrays)
+        self._arrays = [np.empty(shape, dtype) for dtype, shape in specs]
+        self._unfilled = [a.ravel().view(np.uint8).data for a in reversed(self._arrays) if a.size]
+        self.nbytes = self.missing = sum(map(len, self._unfilled))
 
-    def add(self, chunk: bytes) -> None:
+    def add(self, chunk: bytes | memoryview) -> None:
         if len(chunk) > self.missing:
             raise InvalidArgumentError(
                 f"more bytes arrived than the {self.nbytes:,} that the declared shapes hold"
@@ -184,11 +201,11 @@ class Assembler:
         self.missing -= len(chunk)
         rest = memoryview(chunk)
         while rest:
-            target = self._unfilled.popleft()
+            target = self._unfilled.pop()
             count = min(len(target), len(rest))
             target[:count], rest = rest[:count], rest[count:]
             if count < len(target):
-                self._unfilled.appendleft(target[count:])
+                self._unfilled.append(target[count:])
 
     def arrays(self) -> list[np.ndarray]:
         if self.missing:

@@ -13,6 +13,7 @@ from outboard.transport import forking
 from outboard.transport.credentials import Credentials
 from outboard.transport.retries import ConnectionLost, Lanes, Marks, Patience
 from outboard.transport.steps import StepStream
+from outboard.transport.transfers import FramedStub
 from outboard.v1.service_pb2_grpc import OutboardStub
 
 Metadata = tuple[tuple[str, str], ...]
@@ -120,7 +121,7 @@ class Connection:
     @contextlib.contextmanager
     def steps(self, workspace: str) -> Iterator[StepStream]:
         """A Run stream for the caller alone. It is kept for the next if all has been answered."""
-        with self.stub() as stub:
+        with self.stub(FramedStub) as stub:
             stream = self._take_idle(workspace) or StepStream(
                 stub.Run, workspace, self.metadata(workspace), self.marks
             )

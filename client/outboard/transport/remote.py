@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from outboard import limits, wire
+from outboard import framing, limits, wire
 from outboard.errors import (
     Error,
     InvalidArgumentError,
@@ -22,6 +22,7 @@ from outboard.transport import transfers
 from outboard.transport.connection import Connection, Metadata
 from outboard.transport.session import Held, Session
 from outboard.transport.steps import Answer, StepStream
+from outboard.transport.transfers import FramedStub
 from outboard.v1 import service_pb2 as pb
 from outboard.v1 import workspaces_pb2
 from outboard.v1.service_pb2_grpc import OutboardStub
@@ -75,7 +76,7 @@ class RemoteWorkspace:
         """A call whose requests are `header` and the arrays' chunks."""
 
         def requests() -> Iterator[Any]:
-            chunks = transfers.upload(label, arrays)
+            chunks = transfers.upload(label, arrays, wire.chunks(arrays))
             first = type(header)(data=next(chunks))
             first.MergeFrom(header)
             yield first
@@ -117,15 +118,20 @@ class RemoteWorkspace:
 
     def feed(self, name: str, array: np.ndarray) -> None:
         header = pb.FeedRequest(name=limits.check_name(name, "blob"), spec=wire.encode_spec(array))
-        self.upload("Feed", header, quoted(name), [array])
+
+        def requests() -> Iterator[bytes]:
+            messages = framing.FEED_REQUESTS.write(header, [array])
+            return transfers.upload(quoted(name), [array], messages)
+
+        self._complete(FramedStub, "Feed", requests, self.timeout, retry=True)
 
     def fetch(self, name: str) -> np.ndarray:
-        def read(responses: Iterator[pb.FetchResponse]) -> np.ndarray:
-            header = transfers.header_of(responses)
-            return transfers.download(quoted(name), [header.spec], header, responses)[0]
+        def read(responses: Iterator[framing.Frame[pb.FetchResponse]]) -> np.ndarray:
+            first = transfers.header_of(responses)
+            return transfers.download(quoted(name), [first.header.spec], first, responses)[0]
 
         request = pb.FetchRequest(name=limits.check_name(name, "blob"))
-        return self.download(OutboardStub, "Fetch", request, read)
+        return self.download(FramedStub, "Fetch", request, read)
 
     def blobs(self, names: Sequence[str] = ()) -> dict[str, wire.TensorSpec]:
         """Of those that exist among `names`, or of all."""
@@ -155,26 +161,27 @@ class RemoteWorkspace:
 
         def attempt() -> Answer:
             with self.steps() as stream:
-                stream.send(handle, feeds, call=call, **{"timeout": self.timeout} | fields)
+                stream.send(step, feeds)
                 return stream.receive()
 
         with self.connection.lanes.borrowed() as lane:
             number = lane.next_number()
-            call = pb.CallId(lane=lane.name, number=number, acknowledged=number)
+            call = {"lane": lane.name, "number": number, "acknowledged": number}
+            step = {"handle": handle, "call": call, "timeout": self.timeout, **fields}
             return self.connection.retrying(attempt)
 
     def run_holding(
         self, handle: str, inputs: Sequence[np.ndarray | Held], outputs: int | None, **fields: Any
     ) -> Answer:
         """A step with held inputs. Given the number of its outputs, the server holds them too."""
-        feeds, fields = split_held(inputs, fields)
+        feeds, step = split_held(inputs, fields)
         if outputs is None:
-            return self.run(handle, feeds, **fields)
+            return self.run(handle, feeds, **step)
         held, holding = self.session.new_tensors(outputs)
-        answer = self.run(handle, feeds, **fields, **holding)
+        answer = self.run(handle, feeds, **step, **holding)
         if isinstance(answer, TensorNotFoundError):  # perhaps only the session, with its workspace
             self.session.reopen()
-            answer = self.run(handle, feeds, **fields, **holding)
+            answer = self.run(handle, feeds, **step, **holding)
         if isinstance(answer, Error):
             return answer
         for tensor, spec in zip(held, answer, strict=True):
@@ -220,10 +227,13 @@ class RemoteWorkspace:
 
 def split_held(
     inputs: Sequence[np.ndarray | Held], fields: Mapping[str, Any]
-) -> tuple[list[np.ndarray], dict[str, Any]]:
+) -> tuple[list[np.ndarray], Mapping[str, Any]]:
     """A step's feeds, and its fields with the held inputs among them."""
+    feeds = [x for x in inputs if not isinstance(x, Held)]
+    if len(feeds) == len(inputs):
+        return feeds, fields
     held = {position: x.message for position, x in enumerate(inputs) if isinstance(x, Held)}
-    return [x for x in inputs if not isinstance(x, Held)], {**fields, "held_inputs": held}
+    return feeds, {**fields, "held_inputs": held}
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+import grpc
 import numpy as np
 
-from outboard import wire
+from outboard import framing, wire
 from outboard.errors import OutOfMemoryError, ProtocolError
 from outboard.graph import EncodedGraph
 from outboard.transport.progress import progress_bar
+from outboard.v1 import service_pb2 as pb
 from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 
 _Message = TypeVar("_Message")
@@ -17,10 +19,30 @@ _Message = TypeVar("_Message")
 _CHUNKS_RESIDENT = 16
 
 
-def upload(label: str, arrays: Sequence[np.ndarray]) -> Iterator[bytes]:
-    with progress_bar(f"sending {label}", sum(array.nbytes for array in arrays)) as advance:
+class FramedStub:
+    """The calls whose tensors go through `framing`: bytes go in, and frames come out."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        service = "/outboard.v1.Outboard"
+        self.Feed = channel.stream_unary(f"{service}/Feed", None, pb.FeedResponse.FromString)
+        self.Fetch = channel.unary_stream(
+            f"{service}/Fetch", pb.FetchRequest.SerializeToString, framing.FETCH_RESPONSES.read
+        )
+        self.Run = channel.stream_stream(f"{service}/Run", None, framing.RUN_RESPONSES.read)
+
+
+def upload(label: str, arrays: Sequence[np.ndarray], chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Passes the arrays' chunks on. It shows progress, and keeps a memmap from filling memory."""
+    nbytes = sum([array.nbytes for array in arrays])
+    return chunks if nbytes <= wire.CHUNK_BYTES else _watched(label, arrays, nbytes, chunks)
+
+
+def _watched(
+    label: str, arrays: Sequence[np.ndarray], nbytes: int, chunks: Iterator[bytes]
+) -> Iterator[bytes]:
+    with progress_bar(f"sending {label}", nbytes) as advance:
         mappings = list(filter(None, map(_mapping_behind, arrays)))
-        for number, chunk in enumerate(wire.chunks(arrays), 1):
+        for number, chunk in enumerate(chunks, 1):
             yield chunk
             advance(len(chunk))
             for mapping in mappings if number % _CHUNKS_RESIDENT == 0 else ():

@@ -29,9 +29,11 @@ class ChargedCache(Generic[_Value]):
         self._entries: LRUCache[Hashable, _Entry[_Value]] = LRUCache(capacity, weight)
 
     def get(self, key: Hashable) -> _Value | None:
-        with self._lock:
-            entry = self._entries.get(key)
-        return entry and entry.value
+        try:
+            with self._lock:
+                return self._entries[key].value
+        except KeyError:
+            return None
 
     def put(self, key: Hashable, value: _Value, account: Account, charge: Charge) -> None:
         account.caches.add(self)

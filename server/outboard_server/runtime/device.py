@@ -1,12 +1,15 @@
 """A device: a back end, its memory and its turns, and the plans that have been made for it."""
 
+import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from outboard.errors import DeviceError, quoted
 from outboard_kernels.backend import Backend, Executable
 from outboard_kernels.cpu.backend import CpuBackend
-from outboard_kernels.program import Program
+from outboard_kernels.program import Program, Spec
 from outboard_server.compiler.stretches import Stretch
 from outboard_server.profiling.recorder import COMPILING, phase
 from outboard_server.runtime.accounts import Account
@@ -21,10 +24,17 @@ _CACHE_BYTES = 512 << 20
 _BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its executable
 
 
-class Compiled(NamedTuple):
+@dataclass
+class Compiled:
     stretch: Stretch
     executable: Executable
     charge: Charge
+    seconds: float = math.inf  # that its last run took
+
+    @functools.cached_property
+    def store_specs(self) -> list[Spec]:
+        program = self.stretch.program
+        return [program.instructions[store].spec for store in program.stores]
 
 
 class Device:
@@ -41,7 +51,8 @@ class Device:
     def compile(self, stretch: Stretch, account: Account, turn: Turn) -> Compiled:
         """Equal programs share an executable, whichever graph or loop trip they come from."""
         if earlier := self._by_program.get(stretch.program):
-            return earlier._replace(stretch=stretch._replace(program=earlier.stretch.program))
+            stretch = stretch._replace(program=earlier.stretch.program)
+            return Compiled(stretch, earlier.executable, earlier.charge)
         charge = account.memory.charge(_nbytes(stretch.program), "the plan")
         with turn.set_aside(), phase(COMPILING):
             compiled = Compiled(stretch, self.backend.compile(stretch.program), charge)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,14 +18,15 @@ from outboard_server.runtime.budget import Budget, Charge
 # One lock for all devices, since a tensor may move between two.
 _lock = threading.RLock()
 _ticks = itertools.count()
+_reservations: set[Reservation] = set()
 
 
 class Stored:
-    """One version of a tensor. Another version is another object, so identity tells change."""
+    """A tensor. That of a blob or a stream takes new values, until it `is_shared`."""
 
     __slots__ = (
         *("spec", "is_shared", "paid_by", "__weakref__"),
-        *("_array", "_buffer", "_memory", "_charge", "_pins", "_used_at"),
+        *("_array", "_buffer", "_memory", "_charge", "_used_at"),
     )
 
     def __init__(self, array: np.ndarray) -> None:
@@ -44,13 +46,12 @@ class Stored:
 
     def _start(self, spec: Spec) -> None:
         self.spec = spec
-        self.is_shared = False  # with a fork or a snapshot, so that nothing may write its memory
+        self.is_shared = False  # with a fork, a snapshot or a reader
         self.paid_by: Charge | None = None  # for a tensor that is not a blob
         self._array = None
         self._buffer: Buffer | None = None
         self._memory: DeviceMemory | None = None
         self._charge: Charge | None = None
-        self._pins = 0
         self._used_at = next(_ticks)
 
     def _move_to_host(self) -> None:
@@ -68,50 +69,70 @@ class DeviceMemory:
         self.budget = Budget(f"the memory of {backend.name}", limit)
         self._residents: weakref.WeakSet[Stored] = weakref.WeakSet()
 
-    def adopt(self, buffer: Buffer) -> Stored:
-        """A run's result, for which room had been made."""
-        tensor = Stored.__new__(Stored)
-        tensor._start(buffer.spec)
+    def writable(self, tensors: Sequence[Stored | None]) -> list[Buffer | None]:
+        """The memory of each tensor that is being replaced, if its next value may take it over."""
         with _lock:
-            self._settle(tensor, buffer)
-        return tensor
+            return [
+                t._buffer if t and t._memory is self and not t.is_shared else None for t in tensors
+            ]
 
-    def writable(self, tensor: Stored | None) -> Buffer | None:
-        """The memory of a tensor that is being replaced, if its successor may take it over."""
+    def adopt(self, buffers: Sequence[Buffer], old: Sequence[Stored | None]) -> dict[int, Stored]:
+        """Take results for which room had been made, and which replace `old`.
+
+        Where it can, the old tensor takes the new value. The others come back, by position.
+        """
+        fresh = {}
         with _lock:
-            is_ours = tensor and tensor._memory is self and not tensor.is_shared
-            return tensor._buffer if tensor and is_ours else None
+            for position, (buffer, tensor) in enumerate(zip(buffers, old, strict=True)):
+                if tensor and tensor._buffer is buffer:
+                    continue
+                is_ours = tensor and tensor._memory is self and not tensor.is_shared
+                if tensor and is_ours and tensor.spec == buffer.spec:
+                    tensor._buffer, tensor._used_at = buffer, next(_ticks)
+                else:
+                    fresh[position] = tensor = Stored.__new__(Stored)
+                    tensor._start(buffer.spec)
+                    self._settle(tensor, buffer)
+        return fresh
 
-    def reserve(self, tensors: Sequence[Stored], scratch: int) -> Reservation | None:
+    def reserve(
+        self, tensors: Sequence[Stored], scratch: int, before_moving: Callable[[], None]
+    ) -> Reservation | None:
         """Bring tensors here and set bytes aside, all at once. None while other runs hinder it."""
         with _lock:
-            distinct = set(tensors)
-            absent = [tensor for tensor in distinct if tensor._memory is not self]
-            needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
-            if self.budget.used + needed > self.budget.limit:
-                total = scratch + sum(tensor.spec.nbytes for tensor in distinct)
-                if total > self.budget.limit:
-                    raise OutOfMemoryError(
-                        f"the run needs {total:,} bytes at once, and {self.budget.name} is "
-                        f"{self.budget.limit:,}"
-                    )
-                if not self._make_room(self.budget.used + needed - self.budget.limit, distinct):
+            absent = [tensor for tensor in tensors if tensor._memory is not self]
+            if absent or self.budget.used + scratch > self.budget.limit:
+                before_moving()
+                if not self._bring(set(absent), set(tensors), scratch):
                     return None
-            if any(tensor._pins for tensor in absent):  # in use on another device
-                return None
-            for tensor in absent:
-                tensor._move_to_host()
-                self._settle(tensor, self.backend.upload(tensor.read()))
-            return Reservation(distinct, self.budget.charge(scratch))
+            return Reservation(tensors, self.budget.charge(scratch))
 
     def evict_idle(self) -> None:
         with _lock:
-            for tensor in [tensor for tensor in self._residents if not tensor._pins]:
+            for tensor in set(self._residents) - _pinned():
                 tensor._move_to_host()
 
-    def _make_room(self, nbytes: int, spared: Collection[Stored]) -> bool:
+    def _bring(self, absent: set[Stored], tensors: set[Stored], scratch: int) -> bool:
+        needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
+        if self.budget.used + needed > self.budget.limit:
+            total = scratch + sum(tensor.spec.nbytes for tensor in tensors)
+            if total > self.budget.limit:
+                raise OutOfMemoryError(
+                    f"the run needs {total:,} bytes at once, and {self.budget.name} is "
+                    f"{self.budget.limit:,}"
+                )
+            if not self._make_room(self.budget.used + needed - self.budget.limit, tensors):
+                return False
+        if not _pinned().isdisjoint(absent):  # in use on another device
+            return False
+        for tensor in absent:
+            tensor._move_to_host()
+            self._settle(tensor, self.backend.upload(tensor.read()))
+        return True
+
+    def _make_room(self, nbytes: int, spared: set[Stored]) -> bool:
         """Move the tensors that have been idle longest to the host, if that frees enough."""
-        idle = [t for t in self._residents if not t._pins and t not in spared]
+        idle = set(self._residents) - _pinned() - spared
         if sum(tensor.spec.nbytes for tensor in idle) < nbytes:
             return False
         for tensor in sorted(idle, key=lambda tensor: tensor._used_at):
@@ -129,17 +150,17 @@ class DeviceMemory:
 class Reservation:
     """Keeps tensors on their device, and bytes free there, while a stretch runs."""
 
-    def __init__(self, tensors: set[Stored], scratch: Charge) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Sequence[Stored], scratch: Charge) -> None:
+        self.tensors = tensors
         self._scratch = scratch
         now = next(_ticks)
         for tensor in tensors:
-            tensor._pins += 1
             tensor._used_at = now
+        _reservations.add(self)
 
-    def buffer(self, tensor: Stored) -> Buffer:
-        assert tensor._buffer
-        return tensor._buffer
+    def buffers(self, arguments: Sequence[Stored | np.ndarray]) -> list[Any]:
+        """The arguments as a back end takes them."""
+        return [x._buffer if type(x) is Stored else x for x in arguments]
 
     def __enter__(self) -> Reservation:
         return self
@@ -147,5 +168,8 @@ class Reservation:
     def __exit__(self, *_: object) -> None:
         self._scratch.resize(0)
         with _lock:
-            for tensor in self._tensors:
-                tensor._pins -= 1
+            _reservations.remove(self)
+
+
+def _pinned() -> set[Stored]:
+    return {tensor for reservation in _reservations for tensor in reservation.tensors}

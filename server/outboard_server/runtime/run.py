@@ -5,6 +5,7 @@ is deterministic, so the route decides the next stretch.
 """
 
 import functools
+import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -17,17 +18,18 @@ from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import Scope
 from outboard_server.compiler.stretches import Cutter, Feed, Stretch
 from outboard_server.graph.model import Function
-from outboard_server.primitives import Key
+from outboard_server.primitives import Key, Stream
 from outboard_server.profiling.recorder import HOST, LOWERING, QUEUE, current_recorder, phase
 from outboard_server.runtime.accounts import Account
 from outboard_server.runtime.device import Compiled, Device
-from outboard_server.runtime.residency import Stored
-from outboard_server.runtime.turns import Turn
+from outboard_server.runtime.residency import Reservation, Stored
+from outboard_server.runtime.turns import Turn, WouldDelay
 
 # Past these, as in a long loop, a run goes on by lowering, though still with cached executables.
 _MAX_ROUTE_STRETCHES = 64
 _MAX_ROUTE_VALUE_BYTES = 4096
 _WAIT_FOR_ROOM_SECONDS = 0.005
+_BRIEF_SECONDS = 0.003  # past which a stretch is no work for a `BriefTurn`
 
 _Room = TypeVar("_Room")
 
@@ -41,20 +43,36 @@ class State(Protocol):
     @property
     def blobs(self) -> Mapping[str, Stored]: ...
 
-    def get(self, key: Key) -> Stored: ...
+    def stream(self, stream: Stream) -> Stored: ...
 
     def pause(self) -> None:
         """Called now and then while lowering, when no write is under way."""
 
-    def to_be_replaced(self, last: Stretch) -> list[Stored | None]:
-        """For each store, the tensor that it will replace. Raises if they may not be made."""
+    def to_be_replaced(self, last: Stretch, specs: list[Spec]) -> list[Stored | None]:
+        """What each store, of these specs, will replace. Raises if they may not be made."""
 
 
 class Outcome(NamedTuple):
-    """On a GPU the changes may have taken over their predecessors' memory, so commit them."""
+    """Blobs and streams that could take their new values in place have them, so commit the rest."""
 
     outputs: list[Tensor]
-    changes: dict[Key, Stored]
+    changes: dict[Key, Stored]  # the rest
+    has_assigned: bool
+
+
+class _Signature:
+    """All that lowering sees before it reads a value. Hashed once, as it may have many blobs."""
+
+    __slots__ = ("_hash", "_parts")
+
+    def __init__(self, *parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Signature) and self._parts == other._parts
 
 
 class Run:
@@ -78,6 +96,7 @@ class Run:
         self._hold = hold
         self._registers: dict[Key, Tensor] = {}
         self._changes: dict[Key, Stored] = {}
+        self._has_assigned = False
         self._route: Route | None = None
 
     def execute(self) -> Outcome:
@@ -85,23 +104,24 @@ class Run:
             Feed(x.spec, on_host=False) if isinstance(x, Stored) else Feed(Spec(x.dtype, x.shape))
             for x in self._inputs
         ]
-        blobs = (
-            blob and blob.spec for blob in map(self._state.blobs.get, self._function.blobs_read)
-        )
-        signature = (self._function.handle, self._hold, len(feeds), *feeds, *blobs)
+        blobs = map(self._state.blobs.get, self._function.blobs_read)
+        specs = tuple([blob and blob.spec for blob in blobs])
+        signature = _Signature(self._function.handle, self._hold, tuple(feeds), specs)
 
         self._start(signature)
         while self._route and (compiled := self._device.recall(self._route)):
             results = self._advance(compiled)
             if compiled.stretch.is_last:
-                return Outcome(results, self._changes)
+                return Outcome(results, self._changes, self._has_assigned)
 
         # Off the known routes. Only a last stretch changes anything, so simply start again.
+        self._turn.expect_delay()
         self._start(signature)
         cutter = Cutter(self._function, self._compile_and_advance)
         scope = Scope(self._function, self._state.blobs, cutter, self._checkpoint)
         with phase(LOWERING):
-            return Outcome(cutter.finish(scope.lower(feeds), self._hold), self._changes)
+            results = cutter.finish(scope.lower(feeds), self._hold)
+        return Outcome(results, self._changes, self._has_assigned)
 
     def _checkpoint(self) -> None:
         self._turn.checkpoint()
@@ -120,13 +140,15 @@ class Run:
 
     def _advance(self, compiled: Compiled) -> list[Tensor]:
         stretch = compiled.stretch
+        if compiled.seconds > _BRIEF_SECONDS or not stretch.is_last:
+            self._turn.expect_delay()
         for register in stretch.released:
             del self._registers[register]
         with self._wait_for(lambda: self._account.charge_for_run(compiled.executable.peak_bytes)):
-            stores, fetches = self._launch_or_explain(compiled)
+            fresh, fetches = self._launch_or_explain(compiled)
         registers = []
-        for key, tensor in zip(stretch.stores, stores, strict=True):
-            if isinstance(key, int):
+        for position, tensor in fresh.items():
+            if isinstance(key := stretch.stores[position], int):
                 tensor.paid_by = self._account.memory.charge(tensor.spec.nbytes)
                 registers.append(self._registers.setdefault(key, tensor))
             else:
@@ -134,13 +156,15 @@ class Run:
         if not stretch.is_last:
             self._route = _extended(self._route, fetches)
             return [*fetches]
+        self._has_assigned = len(stretch.stores) > len(registers)
         return registers if self._hold else [*fetches[: len(self._function.graph.outputs)]]
 
-    def _launch_or_explain(self, compiled: Compiled) -> tuple[list[Stored], list[np.ndarray]]:
+    def _launch_or_explain(self, compiled: Compiled) -> tuple[dict[int, Stored], list[np.ndarray]]:
         try:
             try:
                 return self._launch(compiled)
             except MemoryError:
+                self._turn.expect_delay()
                 self._device.free_all()
             return self._launch(compiled)
         except GuardFailed as failure:
@@ -148,30 +172,36 @@ class Run:
             cause = str(failure.element).join(guard.param("message"))
             raise BY_REASON[guard.param("reason")](f"{guard.origin}: {cause}") from None
         except Exception as error:
-            if not isinstance(error, Error) and not self._device.backend.is_usable():
+            if not isinstance(error, Error | WouldDelay) and not self._device.backend.is_usable():
                 self._device.on_fatal_error(error)
             raise
 
-    def _launch(self, compiled: Compiled) -> tuple[list[Stored], list[np.ndarray]]:
-        (stretch, executable, _), memory = compiled, self._device.memory
-        arguments = [
-            self._registers[key] if isinstance(key, int) else self._state.get(key)
-            for key in stretch.arguments
-        ]
-        old = (
-            self._state.to_be_replaced(stretch) if stretch.is_last else [None] * len(stretch.stores)
-        )
-        stored = [argument for argument in arguments if isinstance(argument, Stored)]
-        with self._wait_for(lambda: memory.reserve(stored, executable.peak_bytes)) as reservation:
-            buffers = [reservation.buffer(x) if isinstance(x, Stored) else x for x in arguments]
-            replaced = list(map(memory.writable, old))
-            run = executable.run
-            if recorder := current_recorder.get():
-                run = functools.partial(
-                    recorder.run, self._device.name, stretch.program, executable
-                )
+    def _launch(self, compiled: Compiled) -> tuple[dict[int, Stored], list[np.ndarray]]:
+        """Gives the stores that are new tensors, by position, and the fetches."""
+        stretch, executable, memory = compiled.stretch, compiled.executable, self._device.memory
+        blobs = self._state.blobs
+        arguments = [blobs[k] if type(k) is str else self._unnamed(k) for k in stretch.arguments]
+        stored = [argument for argument in arguments if type(argument) is Stored]
+        old: list[Stored | None] = [None] * len(stretch.stores)
+        if stretch.is_last:
+            old = self._state.to_be_replaced(stretch, compiled.store_specs)
+        run = executable.run
+        if recorder := current_recorder.get():
+            run = functools.partial(recorder.run, self._device.name, stretch.program, executable)
+
+        def reserve() -> Reservation | None:
+            return memory.reserve(stored, executable.peak_bytes, self._turn.expect_delay)
+
+        with self._wait_for(reserve) as reservation:
+            buffers, replaced = reservation.buffers(arguments), memory.writable(old)
+            started_at = time.monotonic()
+            compiled.seconds = math.inf  # unless it gets to its end
             stores, fetches = run(buffers, replaced, self._turn.checkpoint)
-            return list(map(memory.adopt, stores)), fetches
+            compiled.seconds = time.monotonic() - started_at
+            return memory.adopt(stores, old), fetches
+
+    def _unnamed(self, key: Key) -> Tensor:
+        return self._state.stream(key) if isinstance(key, Stream) else self._registers[key]
 
     def _wait_for(self, take_room: Callable[[], _Room | None]) -> _Room:
         while (room := take_room()) is None:

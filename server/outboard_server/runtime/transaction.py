@@ -21,6 +21,7 @@ class Options(NamedTuple):
     dry: bool = False  # whether to commit nothing
     repeats: int = 0
     call: CallId | None = None
+    brief: bool = False  # whether to run in a `BriefTurn`
 
 
 class Transaction:
@@ -42,37 +43,37 @@ class Transaction:
         self._function = function
         self._options = options
 
-    def get(self, key: Key) -> Stored:
-        if isinstance(key, Stream):
-            return self._streams.get(key, self._options.owner)
-        return self.blobs[str(key)]
+    def stream(self, stream: Stream) -> Stored:
+        return self._streams.get(stream, self._options.owner)
 
     def pause(self) -> None:
         for interlude in tuple(self._interludes):
             interlude()
 
-    def to_be_replaced(self, last: Stretch) -> list[Stored | None]:
-        old: list[Stored | None] = [None] * len(last.stores)
+    def to_be_replaced(self, last: Stretch, specs: list[Spec]) -> list[Stored | None]:
         if self._options.dry:
-            return old
-        growth = 0
-        for index, key in enumerate(last.stores):
-            if isinstance(key, Stream):
-                old[index] = self.get(key)
-            elif isinstance(key, str):
-                old[index] = blob = self.blobs.get(key)
-                new = last.program.instructions[last.program.stores[index]].spec
-                if self._read_only or not blob or blob.spec != new:
+            return [None] * len(last.stores)
+        find = self.blobs.get
+        old = [find(key) if type(key) is str else self._stream_or_none(key) for key in last.stores]
+        if self._read_only or [tensor and tensor.spec for tensor in old] != specs:
+            growth = 0
+            for key, blob, new, origin in zip(
+                last.stores, old, specs, last.origins or (), strict=True
+            ):
+                if isinstance(key, str) and (self._read_only or not blob or blob.spec != new):
                     growth += stored_bytes(key, new) - (stored_bytes(key, blob.spec) if blob else 0)
-                    self._require_allowed(key, blob, new, (last.origins or ())[index])
-        if growth > 0:
-            self._require_room(growth, "the run")
+                    self._require_allowed(key, blob, new, origin)
+            if growth > 0:
+                self._require_room(growth, "the run")
         return old
 
     def keep_streams(self, changes: Mapping[Key, Stored]) -> None:
         for key, new in changes.items():
             if isinstance(key, Stream) and not self._options.dry:
                 self._streams.set(key, self._options.owner, new)
+
+    def _stream_or_none(self, key: Key) -> Stored | None:
+        return self.stream(key) if isinstance(key, Stream) else None
 
     def _require_allowed(self, name: str, old: Stored | None, new: Spec, origin: str) -> None:
         if self._read_only:

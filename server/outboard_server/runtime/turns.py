@@ -16,6 +16,10 @@ _POLL_SECONDS = 0.05  # how soon a waiting run notices that it was cancelled
 _RETURN_SECONDS = 0.003
 
 
+class WouldDelay(Exception):
+    """Work in a `BriefTurn` cannot be done at once. It has changed nothing."""
+
+
 class _Waiter(NamedTuple):
     user: str
     wake: threading.Condition
@@ -36,10 +40,15 @@ class Turns:
         """How many runs each user has in the queue."""
         return Counter(waiter.user for waiter in list(self._waiting))
 
+    def is_free_for(self, user: str) -> bool:
+        """Whether `acquire` would return at once."""
+        with self._lock:
+            return not (self._is_taken or self._waiting or self._delay_for(user))
+
     def acquire(self, user: str, check: Callable[[], None]) -> None:
         """Wait for the device. `check` raises to give up."""
         with self._lock:
-            self._clocks[user] = max(self._clocks.get(user, 0), self._front - _CREDIT_SECONDS)
+            self._clocks[user] = self._clock_of(user)
             away = time.monotonic() - self._left_at.pop(user, 0)
             if user in self._prompt and self._waiting and not self._is_taken:
                 self._clocks[user] += min(away, _RETURN_SECONDS)  # the device was kept for them
@@ -70,9 +79,14 @@ class Turns:
 
     def _delay_for(self, user: str) -> float:
         """How long to leave the device free for a user who is owed time and about to return."""
-        now, clock = time.monotonic(), self._clocks[user]
-        owed = (other for other in self._prompt if self._clocks[other] < clock)
+        if not (others := self._prompt - {user}):
+            return 0
+        now, clock = time.monotonic(), self._clock_of(user)
+        owed = (other for other in others if self._clocks[other] < clock)
         return max((0, *(self._left_at.get(other, 0) + _RETURN_SECONDS - now for other in owed)))
+
+    def _clock_of(self, user: str) -> float:
+        return max(self._clocks.get(user, 0), self._front - _CREDIT_SECONDS)
 
     def _next(self) -> _Waiter:
         return min(self._waiting, key=lambda waiter: self._clocks[waiter.user])
@@ -105,12 +119,29 @@ class Turn:
     def checkpoint(self) -> None:
         self._check()
         if self._since is not None and time.monotonic() - self._since > _SLICE_SECONDS:
+            self.expect_delay()
             self.__exit__()
             self.__enter__()
+
+    def expect_delay(self) -> None:
+        """Called before whatever may take long, or wait."""
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """For work, or a wait, that does not need the device."""
+        self.expect_delay()
         self.__exit__()
         yield
         self.__enter__()
+
+
+class BriefTurn(Turn):
+    """A turn on the event loop, which all clients wait for. It gives up rather than delay them."""
+
+    def __enter__(self) -> Self:
+        if not self._turns.is_free_for(self._user):
+            raise WouldDelay
+        return super().__enter__()
+
+    def expect_delay(self) -> None:
+        raise WouldDelay

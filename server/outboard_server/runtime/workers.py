@@ -1,8 +1,9 @@
-"""Takes work off the event loop, keeping each workspace's calls in order."""
+"""Takes all but brief work off the event loop, keeping each workspace's calls in order."""
 
 import asyncio
 import contextlib
 import contextvars
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -21,6 +22,7 @@ _Lock = asyncio.Lock | asyncio.Semaphore
 _MAX_THREADS = 1024
 _THREADS_PER_USER = 32
 _POLL_SECONDS = 0.05
+_LOOP_SECONDS = 0.001  # after which one pass of the event loop starts no more brief work
 
 
 class Workers:
@@ -32,10 +34,28 @@ class Workers:
         self._queues: weakref.WeakKeyDictionary[Hashable, asyncio.Lock] = (
             weakref.WeakKeyDictionary()
         )
+        self._running: set[Future] = set()
+        self._waiting = 0  # calls, for their queue or their share
+        self._loop_lent_at: float | None = None
 
     def start(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
         in_context = contextvars.copy_context().run  # which says who is calling
-        return asyncio.get_running_loop().run_in_executor(self._threads, in_context, work)
+        self._running.add(result := self._threads.submit(in_context, work))
+        result.add_done_callback(self._running.discard)
+        return asyncio.wrap_future(result)
+
+    def lend_loop(self) -> bool:
+        """Whether brief work may be done here and now, which saves two handovers between threads.
+
+        Only while there is no other work: then it overtakes nothing, and no thread holds a lock
+        that it needs.
+        """
+        if self._running or self._waiting:
+            return False
+        if self._loop_lent_at is None:
+            self._loop_lent_at = time.monotonic()
+            asyncio.get_running_loop().call_soon(setattr, self, "_loop_lent_at", None)
+        return time.monotonic() < self._loop_lent_at + _LOOP_SECONDS
 
     def is_idle(self, subject: Hashable) -> bool:
         """Then code on the event loop may touch it, until it next awaits."""
@@ -79,11 +99,15 @@ class Workers:
     async def _holding(
         self, locks: Sequence[_Lock], work: Callable[[], _Result], interrupt: Interrupt | None
     ) -> _Result:
-        with contextlib.ExitStack() as acquired:
-            for lock in locks:
-                await _acquire(lock, interrupt)
-                acquired.callback(lock.release)
-            result, held = self.start(work), acquired.pop_all()
+        self._waiting += 1
+        try:
+            with contextlib.ExitStack() as acquired:
+                for lock in locks:
+                    await _acquire(lock, interrupt)
+                    acquired.callback(lock.release)
+                result, held = self.start(work), acquired.pop_all()
+        finally:
+            self._waiting -= 1
 
         def release(_: object) -> None:
             held.close()

@@ -25,7 +25,7 @@ from outboard_server.runtime.run import Outcome, Run, Tensor, describe
 from outboard_server.runtime.sessions import Sessions
 from outboard_server.runtime.streams import Streams
 from outboard_server.runtime.transaction import Options, Transaction, stored_bytes
-from outboard_server.runtime.turns import Turn
+from outboard_server.runtime.turns import BriefTurn, Turn
 
 Loan = Callable[[Sequence[Tensor], Interrupt], list[Tensor]]
 
@@ -72,9 +72,11 @@ class Workspace:
     def feed(self, name: str, array: np.ndarray) -> None:
         """A new blob waits in host memory for the first run that needs it."""
         self._require_existence()
-        buffer = self.home.memory.writable(self._blobs.get(name))
+        old = [self._blobs.get(name)]
+        (buffer,) = self.home.memory.writable(old)
         if buffer and buffer.spec == Spec(array.dtype, array.shape):  # keep its address
-            self._commit({name: self.home.memory.adopt(self.home.backend.upload(array, buffer))})
+            fresh = self.home.memory.adopt([self.home.backend.upload(array, buffer)], old)
+            self._commit({name: fresh[0]} if fresh else {})
         else:
             self.feed_together({name: array})
 
@@ -128,14 +130,15 @@ class Workspace:
             raise GraphNotFoundError(f"no graph is registered as {quoted(handle)}")
         return function
 
-    def turn(self, interrupt: Interrupt, device: Device | None = None) -> Turn:
+    def turn(self, interrupt: Interrupt, device: Device | None = None, brief: bool = False) -> Turn:
         """The caller's turn on a device, by default this workspace's."""
 
         def check() -> None:
             self._require_existence()
             interrupt.check()
 
-        return Turn((device or self.home).turns, current_caller.get().account.user, check)
+        kind = BriefTurn if brief else Turn
+        return kind((device or self.home).turns, current_caller.get().account.user, check)
 
     def step(
         self,
@@ -183,8 +186,8 @@ class Workspace:
             options,
             interludes=self.interludes,
         )
-        outputs, changes = self._execute(state, function, inputs, interrupt, options)
-        if changes and not options.dry:
+        outputs, changes, has_assigned = self._execute(state, function, inputs, interrupt, options)
+        if has_assigned and not options.dry:
             self._commit({key: new for key, new in changes.items() if isinstance(key, str)})
         return outputs
 
@@ -237,7 +240,7 @@ class Workspace:
         options: Options,
     ) -> Outcome:
         account, device = current_caller.get().account, self._device_for(function)
-        with self.turn(interrupt, device) as turn:
+        with self.turn(interrupt, device, options.brief) as turn:
             outcome = Run(device, turn, account, state, function, inputs, options.hold).execute()
         state.keep_streams(outcome.changes)
         return outcome
@@ -248,8 +251,9 @@ class Workspace:
         self._recount()
 
     def _commit(self, blobs: Mapping[str, Stored]) -> None:
-        self._resize(self._growth(blobs))
-        self._blobs.update(blobs)
+        if blobs:
+            self._resize(self._growth(blobs))
+            self._blobs.update(blobs)
         self.history.advance()
 
     def _growth(self, blobs: Mapping[str, Stored]) -> int:

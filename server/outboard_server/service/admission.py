@@ -30,7 +30,8 @@ _WATCH_SECONDS = 0.25
 class Ticket:
     """One admitted call."""
 
-    def __init__(self, box: Box, user: User, workspace: str | None) -> None:
+    def __init__(self, box: Box, user: User, token_hash: bytes, workspace: str | None) -> None:
+        self.token_hash = token_hash
         self.account = box.accounts.of(user.name)
         self.is_admin = user.is_admin  # which opens nobody's workspace
         self._box = box
@@ -101,10 +102,12 @@ class Gate:
             raise AuthenticationError(
                 "this server needs a token: run `outboard login`, or set OUTBOARD_TOKEN"
             )
-        self._refresh()
-        if (user := self._by_token_hash.get(token_hash(token))) is None:
-            raise AuthenticationError("the token is wrong, or has been revoked")
-        return Ticket(self._box, user, metadata.get(wire.WORKSPACE_KEY))
+        hashed = token_hash(token)
+        return Ticket(self._box, self._user_with(hashed), hashed, metadata.get(wire.WORKSPACE_KEY))
+
+    def require_valid(self, ticket: Ticket) -> None:
+        """Its token may have been revoked since."""
+        self._user_with(ticket.token_hash)
 
     def is_user(self, name: str) -> bool:
         self._refresh()
@@ -118,6 +121,12 @@ class Gate:
                 self._refresh()
             except StorageError as error:
                 logger.error("%s", error)
+
+    def _user_with(self, hashed_token: bytes) -> User:
+        self._refresh()
+        if (user := self._by_token_hash.get(hashed_token)) is None:
+            raise AuthenticationError("the token is wrong, or has been revoked")
+        return user
 
     def _refresh(self) -> None:
         with self._lock:

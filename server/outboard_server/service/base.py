@@ -36,7 +36,7 @@ class Service:
         yield
 
     def ticket(self, context: Context) -> Ticket:
-        """Admit the caller. A stream does so again for each step, as a token may be revoked."""
+        """Admit the caller. A long call does so again and again, as a token may be revoked."""
         return self.gate.admit(dict(context.invocation_metadata()))
 
     def workspace(self, context: Context, needs: Access = "write") -> Workspace:

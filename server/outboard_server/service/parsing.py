@@ -1,4 +1,4 @@
-"""Gives a request that cannot be parsed a typed error, where gRPC would report an unknown one."""
+"""How requests are parsed: without copying tensors, and with a typed error for a malformed one."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -6,7 +6,15 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from outboard import framing
 from outboard.errors import InvalidArgumentError
+
+# These methods take frames in place of messages, and these write messages that are serialized.
+_READERS = {
+    "/outboard.v1.Outboard/Feed": framing.FEED_REQUESTS.read,
+    "/outboard.v1.Outboard/Run": framing.RUN_REQUESTS.read,
+}
+_WRITING_BYTES = {"/outboard.v1.Outboard/Fetch", "/outboard.v1.Outboard/Run"}
 
 
 class Parsing(grpc.aio.ServerInterceptor):  # type: ignore[misc]
@@ -16,14 +24,16 @@ class Parsing(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         handler = await continuation(details)
         if handler is None or not details.method.startswith("/outboard."):
             return handler
+        read = _READERS.get(details.method, handler.request_deserializer)
+        write = None if details.method in _WRITING_BYTES else handler.response_serializer
 
         def parse(data: bytes) -> Any:
             try:
-                return handler.request_deserializer(data)
+                return read(data)
             except DecodeError as cause:
                 error = InvalidArgumentError(f"the request is malformed: {cause}")
             if handler.request_streaming:
                 raise error
             return error  # a lone request is parsed before its call starts, so `rpc` raises this
 
-        return handler._replace(request_deserializer=parse)
+        return handler._replace(request_deserializer=parse, response_serializer=write)

@@ -1,6 +1,7 @@
 """One Run stream: reads steps ahead, so that a cancellation gets through, and answers in order."""
 
 import asyncio
+import contextlib
 import functools
 import math
 from collections import deque
@@ -11,6 +12,7 @@ import numpy as np
 
 from outboard import limits, wire
 from outboard.errors import CancelledError, InvalidArgumentError
+from outboard.framing import RUN_RESPONSES, Frame
 from outboard.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.runtime.accounts import current_caller
 from outboard_server.runtime.box import Box
@@ -20,8 +22,9 @@ from outboard_server.runtime.receipts import CallId
 from outboard_server.runtime.residency import Stored
 from outboard_server.runtime.run import Tensor
 from outboard_server.runtime.transaction import Options
+from outboard_server.runtime.turns import WouldDelay
 from outboard_server.runtime.workspace import Workspace
-from outboard_server.service.admission import Ticket
+from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.failures import as_error, bounded_message
 from outboard_server.service.profiling import profiled
 from outboard_server.service.transfers import charged_assembler
@@ -29,6 +32,8 @@ from outboard_server.service.transfers import charged_assembler
 # With this much unanswered we stop reading, and flow control holds the client back.
 _MAX_STEPS_AHEAD = 128
 _MAX_BYTES_AHEAD = 256 << 20
+
+_Requests = AsyncIterator[Frame[RunRequest]]
 
 
 @dataclass
@@ -41,16 +46,18 @@ class _Step:
 
 class StepStream:
     def __init__(
-        self, box: Box, admit: Callable[[], Ticket], send: Callable[[RunResponse], Awaitable[None]]
+        self, box: Box, gate: Gate, ticket: Ticket, send: Callable[[bytes], Awaitable[None]]
     ) -> None:
         self._box = box
-        self._admit = admit  # for each step: a stream may outlive a token, a grant or a workspace
+        self._gate = gate
+        self._ticket = ticket
         self._send = send
         self._arrived: asyncio.Queue[_Step | None] = asyncio.Queue()
         self._unanswered: deque[_Step] = deque()
+        self._bytes_ahead = 0  # of their feeds
         self._answered = asyncio.Event()
 
-    async def serve(self, requests: AsyncIterator[RunRequest]) -> None:
+    async def serve(self, requests: _Requests) -> None:
         reader = asyncio.create_task(self._read(requests))
         reader.add_done_callback(lambda _: self._arrived.put_nowait(None))
         try:
@@ -58,8 +65,10 @@ class StepStream:
             while step := await self._arrived.get():
                 if step.header.after_success and not succeeded:
                     step.interrupt.cancel(CancelledError("an earlier step failed"))
+                nbytes = step.charge.nbytes
                 succeeded = await self._answer(step)
                 self._unanswered.popleft()
+                self._bytes_ahead -= nbytes
                 self._answered.set()
                 del step  # or an idle stream would keep its feeds
             await reader  # for the error, if the stream itself was malformed
@@ -67,33 +76,36 @@ class StepStream:
             reader.cancel()
             self._cancel_all()
 
-    async def _read(self, requests: AsyncIterator[RunRequest]) -> None:
+    async def _read(self, requests: _Requests) -> None:
         async for request in requests:
-            if request.cancel:
+            if request.header.cancel:
                 self._cancel_all()
                 continue
-            if not request.HasField("step"):
+            if not request.header.HasField("step"):
                 raise InvalidArgumentError("more bytes arrived than the declared shapes hold")
             self._unanswered.append(await self._receive(request, requests))
+            self._bytes_ahead += self._unanswered[-1].charge.nbytes
             self._arrived.put_nowait(self._unanswered[-1])
+            await asyncio.sleep(
+                0
+            )  # so that its answer does not wait for the next read to be set up
             await self._until(lambda: not self._is_full())
 
-    async def _receive(self, first: RunRequest, rest: AsyncIterator[RunRequest]) -> _Step:
-        header = first.step
+    async def _receive(self, first: Frame[RunRequest], rest: _Requests) -> _Step:
+        header = first.header.step
         if not header.timeout >= 0:
             raise InvalidArgumentError(f"a timeout cannot be {header.timeout}")
         for name in filter(None, (header.owner, header.call.lane)):
             limits.check_name(name, "step's owner or lane")
         # Steps that merely wait must not take the quota that the one before them needs to run.
-        nbytes = sum(wire.decode_spec(spec).nbytes for spec in header.feeds)
-        quota = current_caller.get().account.memory
-        await self._until(
-            lambda: not self._unanswered or self._bytes_ahead() + nbytes < quota.limit // 8
-        )
-        assembler, charge = charged_assembler(header.feeds)
+        specs = [wire.decode_spec(spec) for spec in header.feeds]
+        if self._unanswered:
+            room = self._ticket.account.memory.limit // 8 - sum(spec.nbytes for spec in specs)
+            await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
+        assembler, charge = charged_assembler(specs)
         assembler.add(first.data)
         while assembler.missing and (request := await anext(rest, None)):
-            if request.WhichOneof("header"):
+            if request.header.WhichOneof("header"):
                 break
             assembler.add(request.data)
         return _Step(header, Interrupt(header.timeout or math.inf), assembler.arrays(), charge)
@@ -107,18 +119,18 @@ class StepStream:
             failure = RunResponse.Failure(
                 reason=f"REASON_{error.reason}", message=bounded_message(error)
             )
-            await self._send(RunResponse(failure=failure))
+            await self._send(RunResponse(failure=failure).SerializeToString())
             return False
-        specs = (wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs)
-        chunks = wire.chunks(x for x in outputs if not isinstance(x, Stored))
-        await self._send(RunResponse(outputs=specs, seen=seen, data=next(chunks)))
-        for chunk in chunks:
-            await self._send(RunResponse(data=chunk))
+        specs = [wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs]
+        arrays = [x for x in outputs if not isinstance(x, Stored)]
+        for message in RUN_RESPONSES.write(RunResponse(outputs=specs, seen=seen), arrays):
+            await self._send(message)
         return True
 
     async def _run(self, step: _Step) -> tuple[list[Tensor], str]:
         """The outputs, and the mark of the workspace's state after the step."""
-        header, ticket = step.header, self._admit()
+        header, ticket = step.header, self._ticket
+        self._gate.require_valid(ticket)  # a stream may outlive a token, a grant or a workspace
         user, workspace = ticket.account.user, ticket.workspace("read")
         workspace.history.require_includes(header.seen)
         inputs: list[Tensor] = list(step.feeds)
@@ -149,13 +161,16 @@ class StepStream:
     async def _run_in_order(
         self, workspace: Workspace, step: _Step, inputs: list[Tensor], options: Options
     ) -> tuple[list[Tensor], str]:
-        def run(done: int) -> tuple[int, list[Tensor], str]:
+        def run(options: Options, done: int) -> tuple[int, list[Tensor], str]:
             progress = workspace.step(step.header.handle, inputs, step.interrupt, options, done)
             return *progress, workspace.history.mark
 
+        if not options.repeats and self._box.workers.lend_loop():
+            with contextlib.suppress(WouldDelay):
+                return run(options._replace(brief=True), 0)[1:]
         done = 0
         while done <= options.repeats:
-            work = functools.partial(run, done)
+            work = functools.partial(run, options, done)
             done, outputs, seen = await self._box.workers.in_order(workspace, work, step.interrupt)
         return outputs, seen
 
@@ -176,12 +191,9 @@ class StepStream:
             self._answered.clear()
             await self._answered.wait()
 
-    def _bytes_ahead(self) -> int:
-        return sum(step.charge.nbytes for step in self._unanswered)
-
     def _is_full(self) -> bool:
         count = len(self._unanswered)
-        return count >= _MAX_STEPS_AHEAD or (count > 1 and self._bytes_ahead() > _MAX_BYTES_AHEAD)
+        return count >= _MAX_STEPS_AHEAD or (count > 1 and self._bytes_ahead > _MAX_BYTES_AHEAD)
 
     def _cancel_all(self) -> None:
         for step in self._unanswered:

@@ -21,18 +21,17 @@ async def header_of(messages: AsyncIterator[_Message]) -> _Message:
     raise InvalidArgumentError("the upload has no message")
 
 
-def charged_assembler(specs: Sequence[graph_pb2.TensorSpec]) -> tuple[wire.Assembler, Charge]:
+def charged_assembler(specs: Sequence[wire.TensorSpec]) -> tuple[wire.Assembler, Charge]:
     """Refuses what cannot fit before a byte of it has been sent."""
-    decoded = [wire.decode_spec(spec) for spec in specs]
-    nbytes = sum(spec.nbytes for spec in decoded)
+    nbytes = sum([spec.nbytes for spec in specs])
     charge = current_caller.get().account.memory.charge(nbytes, "the upload")
     require_host_memory(nbytes)
-    return wire.Assembler(decoded), charge
+    return wire.Assembler(specs), charge
 
 
 def assembler_for(specs: Sequence[graph_pb2.TensorSpec]) -> wire.Assembler:
     """One that counts against the caller's quota until the call ends."""
-    assembler, charge = charged_assembler(specs)
+    assembler, charge = charged_assembler([wire.decode_spec(spec) for spec in specs])
     current_caller.get().held.enter_context(charge)
     return assembler
 

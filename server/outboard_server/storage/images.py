@@ -200,10 +200,9 @@ class _Decoder:
 
     def _stored(self, reference: list[str]) -> Stored:
         array, place = self._found[tuple(reference)]
-        if tensor := self._tensors.get(place):
-            tensor.is_shared = True
-        else:
+        if (tensor := self._tensors.get(place)) is None:
             tensor = self._tensors[place] = Stored(array)
+            tensor.is_shared = True  # with the ledger, which takes it for unchanged
             self._ledger.note(tensor, "", place)
         return tensor
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from outboard import limits, wire
+from outboard.framing import FETCH_RESPONSES, Frame
 from outboard.v1 import service_pb2 as pb
 from outboard.v1.service_pb2_grpc import add_OutboardServicer_to_server
 from outboard_kernels.program import Spec
@@ -57,12 +58,12 @@ class Core(Service):
 
     @rpc
     async def Feed(
-        self, requests: AsyncIterator[pb.FeedRequest], context: Context
+        self, requests: AsyncIterator[Frame[pb.FeedRequest]], context: Context
     ) -> pb.FeedResponse:
         workspace = self.workspace(context)
-        header = await header_of(requests)
-        name = limits.check_name(header.name, "blob")
-        (array,) = await receive([header.spec], header, requests)
+        first = await header_of(requests)
+        name = limits.check_name(first.header.name, "blob")
+        (array,) = await receive([first.header.spec], first, requests)
         await self.change(context, workspace, lambda: workspace.feed(name, array))
         return pb.FeedResponse()
 
@@ -71,10 +72,9 @@ class Core(Service):
         workspace = self.workspace(context, "read")
         name = limits.check_name(request.name, "blob")
         array = await self.workers.in_order(workspace, lambda: workspace.fetch(name))
-        chunks = wire.chunks([array])
-        await context.write(pb.FetchResponse(spec=wire.encode_spec(array), data=next(chunks)))
-        for chunk in chunks:
-            await context.write(pb.FetchResponse(data=chunk))
+        header = pb.FetchResponse(spec=wire.encode_spec(array))
+        for message in FETCH_RESPONSES.write(header, [array]):
+            await context.write(message)
 
     @rpc
     async def ListBlobs(self, request: pb.ListBlobsRequest, context: Context) -> None:
@@ -118,9 +118,10 @@ class Core(Service):
         return pb.DescribeGraphResponse(outputs=map(wire.encode_spec, specs))
 
     @rpc
-    async def Run(self, requests: AsyncIterator[pb.RunRequest], context: Context) -> None:
-        self.ticket(context).workspace("read")
-        await StepStream(self.box, lambda: self.ticket(context), context.write).serve(requests)
+    async def Run(self, requests: AsyncIterator[Frame[pb.RunRequest]], context: Context) -> None:
+        ticket = self.ticket(context)
+        ticket.workspace("read")
+        await StepStream(self.box, self.gate, ticket, context.write).serve(requests)
 
     @rpc
     async def Hold(self, requests: AsyncIterator[pb.HoldRequest], context: Context) -> None:
