@@ -156,3 +156,14 @@ def test_a_fused_kernel_is_shared_by_work_and_says_so(profile, tracks):
     copy, kernel = tracks(fused)["kernels"]
     assert (copy["name"], kernel["name"]) == ("copy in", "MatMul + Add")
     assert kernel["args"]["operators"] == ["MatMul at a.py:1", "Add at a.py:2"]
+
+
+@pytest.mark.parametrize("length", [50, 100, 200, 400])
+def test_a_step_that_is_brief_until_it_is_timed_is_counted_once(ws, length):
+    def chain(x):
+        for _ in range(length):
+            x = ob.sin(x)
+        return x
+
+    profile = ws.function(chain).profile(X[0])
+    assert (profile.stretches, [row.kernels for row in profile.rows()]) == (1, [length])

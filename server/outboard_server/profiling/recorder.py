@@ -24,7 +24,7 @@ _BYTES_PER_EVENT = 200
 class Recorder:
     def __init__(self, by_operator: bool, pay_for: Callable[[int], None]) -> None:
         """`pay_for` is told the record's size as it grows, and raises if that is too much."""
-        self._by_operator = by_operator
+        self.by_operator = by_operator
         self._pay_for = pay_for
         self._profile = StepProfile()
         self._operators = Operators(self._profile)
@@ -51,13 +51,6 @@ class Recorder:
         checkpoint: Callable[[], None],
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         """As `executable.run`."""
-        profile = self._profile
-        profile.device, profile.stretches = device, profile.stretches + 1
-        profile.peak_bytes = max(profile.peak_bytes, executable.peak_bytes)
-        if not self._by_operator:
-            with self.phase(StepProfile.PHASE_DEVICE):
-                return executable.run(arguments, replaced, checkpoint)
-
         timings: list[Timing] = []
         resumed_at: dict[int, float] = {}  # by the number of the kernel that came next
 
@@ -67,12 +60,19 @@ class Recorder:
 
         with self.phase(StepProfile.PHASE_DEVICE):
             resumed_at[0] = self._now()
-            results = executable.run(arguments, replaced, noted_checkpoint, timings)
-        with self.phase(StepProfile.PHASE_PROFILING):
-            for number, timing in enumerate(timings):
-                checkpoint()
-                self._add_kernel(program, timing, resumed_at.get(number, 0))
-            self._pay_for(self._operators.nbytes + self._events() * _BYTES_PER_EVENT)
+            if self.by_operator:
+                results = executable.run(arguments, replaced, noted_checkpoint, timings)
+            else:
+                results = executable.run(arguments, replaced, checkpoint)
+        profile = self._profile
+        profile.device, profile.stretches = device, profile.stretches + 1
+        profile.peak_bytes = max(profile.peak_bytes, executable.peak_bytes)
+        if self.by_operator:
+            with self.phase(StepProfile.PHASE_PROFILING):
+                for number, timing in enumerate(timings):
+                    checkpoint()
+                    self._add_kernel(program, timing, resumed_at.get(number, 0))
+                self._pay_for(self._operators.nbytes + self._events() * _BYTES_PER_EVENT)
         return results
 
     def finish(self) -> StepProfile:
@@ -86,7 +86,7 @@ class Recorder:
         ended, start, now = self._phase, self._since, self._now()
         self._phase, self._since = phase, now
         self._totals[ended] += now - start
-        if self._by_operator and self._has_room():
+        if self.by_operator and self._has_room():
             self._profile.spans.add(phase=ended, start=start, end=now)
         return ended
 

@@ -187,6 +187,8 @@ class Run:
             old = self._state.to_be_replaced(stretch, compiled.store_specs)
         run = executable.run
         if recorder := current_recorder.get():
+            if recorder.by_operator:  # given up half way, it would count kernels twice
+                self._turn.expect_delay()
             run = functools.partial(recorder.run, self._device.name, stretch.program, executable)
 
         def reserve() -> Reservation | None:
