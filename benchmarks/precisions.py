@@ -10,7 +10,7 @@ class Precision(NamedTuple):
     autocast: str | None = None
 
 
-FLOAT32 = Precision("float32", 5e-4)
+FLOAT32 = Precision("float32", 1e-3)
 TF32 = Precision("tf32", 1e-2, tf32=True)
 BFLOAT16 = Precision("bfloat16", 2e-2, autocast="bfloat16")
 

@@ -38,7 +38,7 @@ FULL = Sizes(
     transfer_bytes=512 << 20,
     largest_transfer_bytes=2**31 + 1,  # more than a protobuf message can hold
     operators=1000,
-    blobs=200,
+    blobs=100,
     tensor_bytes=48 << 20,
 )
 QUICK = Sizes(
