@@ -66,6 +66,9 @@ class Backend(Protocol):
     name: str
     description: str
 
+    def empty_feed(self, spec: Spec) -> np.ndarray:
+        """Host memory to receive a run's argument in, of the kind that the device reads fastest."""
+
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
         """Put `array`, which the caller gives up, on the device."""
 

@@ -72,6 +72,8 @@ class Program(NamedTuple):
     stores: tuple[int, ...]  # results that stay on the device
     fetches: tuple[int, ...]  # results that go to the host
     tf32: bool = False
+    # For each store, the argument whose memory it may be given, if there is one.
+    overwrites: tuple[int | None, ...] = ()
 
     def last_uses(self) -> list[int]:
         """For each result, the position of the last instruction that needs it."""

@@ -12,8 +12,6 @@ import pytest
 import outboard as ob
 from outboard_kernels.cuda import fixed
 from outboard_kernels.cuda.backend import CudaBackend
-from outboard_kernels.cuda.plan import Region
-from outboard_kernels.cuda.views import View
 from outboard_kernels.program import Instruction, Program, Spec
 from support import servers
 from support.engine import Engine
@@ -117,10 +115,10 @@ def test_nvrtc_takes_our_kernels_and_would_refuse_a_wrong_one():
     servers.need_module("cuda")
     from support.host_kernels import compile_with_nvrtc
 
-    source = fixed.iota(View.dense(Region("scratch", 0), Spec(I64, (3,)))).source
+    source = fixed.read_source("clock.cu")
     assert compile_with_nvrtc(source) > 0
     with pytest.raises(AssertionError, match="undefined"):
-        compile_with_nvrtc(source.replace("convert", "misspelt"))
+        compile_with_nvrtc(source.replace("nanoseconds", "misspelt"))
 
 
 def test_asking_for_a_missing_gpu_is_an_error_that_says_why(monkeypatch):

@@ -2,6 +2,7 @@
 // the kernel has barriers.
 #include <math.h>
 #include <string.h>
+#include <time.h>
 #include <ucontext.h>
 
 #include <utility>
@@ -9,6 +10,9 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(threads)
+#define __ffs __builtin_ffs
 #define __shared__ static
 
 struct Dimension { unsigned x; };
@@ -21,6 +25,11 @@ template <class T> unsigned short to_half(T x) {
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
+inline unsigned long long nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
+}
 template <class T> T atomicAdd(T* address, T x) { return std::exchange(*address, *address + x); }
 template <class T> T atomicCAS(T* address, T expected, T x) {
   return std::exchange(*address, *address == expected ? x : *address);
@@ -31,6 +40,16 @@ static void (*thread_body)();
 static unsigned running_threads;
 
 inline void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+
+template <class T> T __shfl_xor_sync(unsigned, T x, int bit) {
+  static T board[1024];
+  if (bit >= 32) __builtin_trap();
+  board[threadIdx.x] = x;
+  __syncthreads();
+  x = board[threadIdx.x ^ bit];
+  __syncthreads();
+  return x;
+}
 
 inline void run_block_as_fibers(char* stacks, long stack_bytes) {
   for (unsigned t = 0; t < blockDim.x; ++t) {

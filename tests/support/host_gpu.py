@@ -17,6 +17,7 @@ from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.plan import ALIGNMENT
+from outboard_kernels.cuda.views import channels_last
 from outboard_kernels.dtypes import computed_in
 from outboard_kernels.program import Instruction, Spec
 from support.host_kernels import host_kernel
@@ -70,6 +71,9 @@ class HostDriver:
             self.counts["stray writes"] += 1
         if nbytes <= _POOLED_BYTES:
             self._pool[nbytes].append(block)
+
+    def pinned(self, nbytes):
+        return np.empty(nbytes, np.uint8)
 
     def write(self, address, array):
         assert self._captured is None
@@ -151,8 +155,11 @@ def _convolve(problem, addresses, workspace):
         "conv_input_gradient": (conv.output, conv.weight, conv.input),
         "conv_weight_gradient": (conv.input, conv.output, conv.weight),
     }[problem.primitive]
+    order = channels_last(len(conv.input)) if problem.channels_last else range(len(conv.input))
     a, b, result = (
-        at(address, problem.dtype, np.prod(shape)).reshape(shape)
+        at(address, problem.dtype, np.prod(shape))
+        .reshape([shape[axis] for axis in order])
+        .transpose(np.argsort(order))
         for address, shape in zip(addresses, shapes, strict=True)
     )
     spec = Spec(problem.dtype, result.shape)

@@ -17,6 +17,7 @@ HAS_NVRTC = all(map(importlib.util.find_spec, ["cuda", "nvidia"]))
 
 _HEADER = Path(__file__).with_name("host_gpu.h").read_text() + PRELUDE
 _COMPILER = ["g++", "-std=c++20", "-O0", "-fPIC", "-ffp-contract=off", "-fvisibility=hidden"]
+_COMPILER += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a GPU would
 _DEFAULT_CACHE = Path(__file__).parents[2] / "build/host-kernels"
 _STACK_BYTES = 1 << 15
 _stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
@@ -47,7 +48,7 @@ def host_kernel(source):
         _build(library, f"{source}\nHOST_ENTRY", "-shared", "-include", header, "-x", "c++", "-")
     entry = ctypes.CDLL(library).launch
     entry.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long]
-    stacks = _stacks.ctypes.data if "__syncthreads" in source else None
+    stacks = _stacks.ctypes.data if "Team" in source else None
 
     def launch(blocks, arguments):
         assert 0 < blocks < 2**31

@@ -25,6 +25,9 @@ class CpuBackend:
     def __init__(self) -> None:
         keep_free_memory()
 
+    def empty_feed(self, spec: Spec) -> np.ndarray:
+        return np.empty(spec.shape, spec.dtype)
+
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
         return Buffer(Spec(array.dtype, array.shape), array)
 

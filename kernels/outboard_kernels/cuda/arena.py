@@ -4,13 +4,13 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from outboard_kernels.cuda.plan import Pointer, Step, aligned
+from outboard_kernels.cuda.plan import Layout, Pointer, Step, aligned
 
 
 def lay_out(
     sizes: Sequence[int], steps: Sequence[Step], fed: Iterable[Pointer], fetched: Iterable[Pointer]
-) -> tuple[tuple[int, ...], int]:
-    """Give each scratch region an offset, reusing memory after its last use; and the total."""
+) -> Layout:
+    """Give each scratch region an offset, reusing memory after its last use."""
     first: dict[int, int] = {}
     last: dict[int, int] = {}
     for time, pointers in enumerate([fed, *(step.pointers for step in steps), fetched]):
@@ -20,14 +20,15 @@ def lay_out(
                 last[region.number] = time
     born, dying = _by_time(first), _by_time(last)
 
-    arena = _Arena()
-    offsets = [0] * len(sizes)
+    arena = Arena()
+    offsets, live = [0] * len(sizes), []
     for time in range(len(steps) + 2):
         for number in born[time]:
             offsets[number] = arena.take(aligned(sizes[number]))
+        live.append(arena.taken)
         for number in dying[time]:
             arena.give_back(offsets[number], aligned(sizes[number]))
-    return tuple(offsets), arena.size
+    return Layout(tuple(offsets), arena.size, tuple(live[1:-1]))
 
 
 def _by_time(times: dict[int, int]) -> dict[int, list[int]]:
@@ -37,11 +38,12 @@ def _by_time(times: dict[int, int]) -> dict[int, list[int]]:
     return regions
 
 
-class _Arena:
+class Arena:
     """A best-fit allocator that joins neighbouring gaps."""
 
     def __init__(self) -> None:
         self.size = 0
+        self.taken = 0
         self._gaps: list[tuple[int, int]] = []  # (size, start), sorted
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
@@ -56,10 +58,12 @@ class _Arena:
         if start + nbytes < end:
             self._open_gap(start + nbytes, end)
         self.size = max(self.size, start + nbytes)
+        self.taken += nbytes
         return start
 
     def give_back(self, start: int, nbytes: int) -> None:
         end = start + nbytes
+        self.taken -= nbytes
         if start in self._start_of:
             start = self._start_of[start]
             self._close_gap(start)

@@ -1,11 +1,20 @@
-"""Builds a plan's steps for each primitive that is not elementwise."""
+"""Turns the primitives that are neither elementwise nor views into work."""
 
 import math
+from collections.abc import Callable
+from typing import TypeGuard
 
 import numpy as np
 
-from outboard_kernels.cuda import codegen, fixed
-from outboard_kernels.cuda.codegen import Formula, Teams, Term
+from outboard_kernels.cuda import fixed
+from outboard_kernels.cuda.formulas import (
+    Formula,
+    Term,
+    heaviest,
+    inputs_of,
+    positions_of,
+    rearranged,
+)
 from outboard_kernels.cuda.plan import (
     ConvolutionProblem,
     Convolve,
@@ -15,180 +24,249 @@ from outboard_kernels.cuda.plan import (
     Step,
     aligned,
 )
-from outboard_kernels.cuda.views import View, collapse
-from outboard_kernels.dtypes import FLOAT64, FLOATS, INT64, computed_in
+from outboard_kernels.cuda.tasks import Call, Reduction, Task, Work
+from outboard_kernels.cuda.teams import splits_for
+from outboard_kernels.cuda.views import Order, View, channels_last, collapse, pick
+from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, computed_in, identity
 from outboard_kernels.program import Convolution, Shape, Spec
 
 _LIBRARY_ALIGNMENT = 16  # cuDNN requires it, and cuBLAS is faster with it
 _LIBRARY_MAX_SIZE = 2**31 - 1
+_CONSTANT_ALIGNMENT = 32  # of the widest pack
 
 
 class Builder:
-    """Each primitive's method takes the result's spec, the operands' views and the parameters."""
+    """Each primitive's method takes the result's spec, its operands and its parameters."""
 
-    def __init__(self, tf32: bool) -> None:
-        self.steps: list[Step] = []
+    def __init__(
+        self, tf32: bool, has_engine: Callable[[ConvolutionProblem], bool], optimize: bool
+    ) -> None:
+        self.work: list[Work] = []
         self.scratch_sizes: list[int] = []
         self.constants = bytearray()
+        self.position = 0  # of the instruction that is being built
+        self.successors: dict[Formula, View] = {}  # where what was computed or moved lies now
+        self._copies: dict[tuple[Formula, Order], View] = {}
         self._tf32 = tf32
+        self._has_engine = has_engine
+        self._optimize = optimize
 
-    def scratch(self, spec: Spec) -> View:
+    def scratch(self, spec: Spec, order: Order | None = None) -> View:
         self.scratch_sizes.append(spec.nbytes)
-        return View.dense(Region("scratch", len(self.scratch_sizes) - 1), spec)
+        return View.dense(Region("scratch", len(self.scratch_sizes) - 1), spec, order)
 
-    def copy(self, source: View, target: View) -> View:
+    def write(self, x: Formula, target: View, overwrites: Region | None = None) -> View:
         if target.spec.size:
-            self.steps.append(codegen.copy(source, target))
+            self._task(x, target, None, overwrites)
         return target
 
-    def dense(self, x: View) -> View:
-        is_ready = x.is_dense and x.pointer.offset % _LIBRARY_ALIGNMENT == 0
-        return x if is_ready else self.copy(x, self.scratch(x.spec))
+    def computed(self, x: Formula, order: Order | None = None) -> View:
+        """A copy of `x` in memory, by default in the order that its inputs have."""
+        order = order or self._natural_order(x)
+        if (x, order) not in self._copies:
+            view = self._copies[x, order] = self.write(x, self.scratch(x.spec, order))
+            # An argument stays in memory anyway, so its copy should not be kept alive too.
+            if isinstance(x, Term) or (x.region.space == "scratch" and x.traffic >= view.traffic):
+                self.successors[x] = view
+        return self._copies[x, order]
+
+    def dense(self, x: Formula, order: Order | None = None) -> View:
+        """`x` as a library needs it, by default in row-major order."""
+        if _is_in_memory(x) and x.is_dense(order) and x.pointer.offset % _LIBRARY_ALIGNMENT == 0:
+            return x
+        return self.computed(x, order or tuple(range(len(x.shape))))
 
     def constant(self, result: Spec, *, data: bytes, spec: Spec) -> View:
-        start = aligned(len(self.constants), _LIBRARY_ALIGNMENT)
+        if spec.size == 1:
+            return View.scalar(spec, data)
+        start = aligned(len(self.constants), _CONSTANT_ALIGNMENT)
         self.constants += bytes(start - len(self.constants)) + data
-        return View.dense(Region("constants", 0), spec, start // spec.dtype.itemsize)
+        view = View.dense(Region("constants", 0), spec)
+        return view._replace(offset=start // spec.dtype.itemsize)
 
-    def iota(self, result: Spec, *, length: int, dtype: np.dtype) -> View:
-        out = self.scratch(result)
-        self.steps.append(fixed.iota(out))
-        return out
+    def iota(self, result: Spec, **_: object) -> View:
+        return View.count(result)
 
-    def random_bits(self, result: Spec, stream: View, *, count: int) -> View:
-        out = self.scratch(result)
-        self.steps.append(fixed.random_bits(out, self.dense(stream)))
-        return out
-
-    def reshape(self, result: Spec, x: View, *, shape: Shape) -> View:
-        return x.reshape(shape) or View.dense(self.copy(x, self.scratch(x.spec)).region, result)
-
-    def transpose(self, result: Spec, x: View, *, axes: Shape) -> View:
-        return x.transpose(axes)
-
-    def broadcast(self, result: Spec, x: View, *, shape: Shape) -> View:
-        return x.broadcast(shape)
-
-    def slice(self, result: Spec, x: View, *, starts: Shape, steps: Shape, shape: Shape) -> View:
-        return x.slice(starts, steps, shape)
-
-    def windows(
-        self, result: Spec, x: View, *, sizes: Shape, strides: Shape, dilations: Shape
-    ) -> View:
-        return x.windows(result.shape, strides, dilations)
+    def random_bits(self, result: Spec, stream: Formula, *, count: int) -> View:
+        words = self.dense(stream)
+        region = (self.computed(words) if words.offset else words).region
+        return View.dense(region, result)._replace(source="random")
 
     def pad(
-        self, result: Spec, x: View, fill: View, *, starts: Shape, steps: Shape, shape: Shape
+        self, result: Spec, x: Formula, fill: Formula, *, starts: Shape, steps: Shape, shape: Shape
     ) -> View:
-        out = self.copy(fill, self.scratch(result))
-        self.copy(x, out.slice(starts, steps, x.shape))
+        out = self.scratch(result, self._natural_order(x))
+        self.write(rearranged(fill, lambda view: view.broadcast(shape)), out)
+        self.write(x, out.slice(starts, steps, x.shape))
         return out
 
-    def concatenate(self, result: Spec, *parts: View, axis: int) -> View:
-        out = self.scratch(result)
+    def concatenate(self, result: Spec, *parts: Formula, axis: int) -> View:
+        out = self.scratch(result, self._natural_order(parts[0]))
         starts = [0] * len(result.shape)
         for part in parts:
-            self.copy(part, out.slice(tuple(starts), (1,) * len(starts), part.shape))
+            self.write(part, out.slice(tuple(starts), (1,) * len(starts), part.shape))
             starts[axis] += part.shape[axis]
         return out
 
     def overlap_add(
-        self, result: Spec, x: View, *, shape: Shape, strides: Shape, dilations: Shape
+        self, result: Spec, x: Formula, *, shape: Shape, strides: Shape, dilations: Shape
     ) -> View:
-        out = self.scratch(result)
-        self.steps.append(fixed.overlap_add(out, self.dense(x), strides, dilations))
-        return out
+        rank = len(strides)
+        lead, space = shape[:-rank], shape[-rank:]
+        windows = x if _is_in_memory(x) else self.computed(x)
+        is_channels_last = len(lead) == 2 and lead[1] > 1 and windows.order[-1] == rank + 1
+        planes = lead if is_channels_last else (math.prod(lead), 1)
+        flat = (*x.shape[:rank], *planes, *x.shape[-rank:])
+        out = self.scratch(Spec(result.dtype, (*planes, *space)), channels_last(2 + rank))
+        windows = windows.reshape(flat) or _reshaped(self.dense(windows), flat)
+        self._call(fixed.overlap_add(out, windows, strides, dilations), out)
+        return _reshaped(out, shape)
 
-    def gather(self, result: Spec, x: View, indices: View, *, axis: int) -> View:
+    def gather(self, result: Spec, x: Formula, indices: Formula, *, axis: int) -> View:
         out = self.scratch(result)
-        self.steps.append(fixed.gather(out, self.dense(x), self.dense(indices), axis))
-        return out
+        return self._call(fixed.gather(out, self.dense(x), self.dense(indices), axis), out)
 
     def scatter(
-        self, result: Spec, x: View, indices: View, updates: View, *, axis: int, operation: str
+        self,
+        result: Spec,
+        x: Formula,
+        indices: Formula,
+        updates: Formula,
+        *,
+        axis: int,
+        operation: str,
     ) -> View:
-        out = self.copy(x, self.scratch(result))
         indices, updates = self.dense(indices), self.dense(updates)
-        self.steps.append(fixed.scatter(out, indices, updates, axis, operation))
-        return out
+        out = self.write(x, self.scratch(result))
+        return self._call(fixed.scatter(out, indices, updates, axis, operation), out)
 
-    def cumsum(self, result: Spec, x: View, *, axis: int) -> View:
+    def cumsum(self, result: Spec, x: Formula, *, axis: int) -> View:
         x, out = self.dense(x), self.scratch(result)
         carries = out  # a single chunk reads none
         if (chunks := -(-x.shape[axis] // fixed.SCAN_CHUNK)) > 1:
             shape = (*x.shape[:axis], chunks, *x.shape[axis + 1 :])
             totals = self.scratch(Spec(computed_in(x.dtype), shape))
-            self.steps.append(fixed.scan(totals, x, axis, None))
+            self._call(fixed.scan(totals, x, axis, None), totals)
             carries = self.cumsum(totals.spec, totals, axis=axis)
-        self.steps.append(fixed.scan(out, x, axis, carries))
-        return out
+        return self._call(fixed.scan(out, x, axis, carries), out)
 
-    def argsort(self, result: Spec, x: View, *, axis: int) -> View:
-        length = x.shape[axis]
-        positions = self.iota(Spec(INT64, (length,)), length=length, dtype=INT64)
-        along_axis = Spec(INT64, (length, *[1] * (len(x.shape) - axis - 1)))
-        order = self.copy(View.dense(positions.region, along_axis), self.scratch(result))
-        keys = self.dense(x)
-        self.steps += fixed.sort(order, keys, axis)
+    def argsort(self, result: Spec, x: Formula, *, axis: int) -> View:
+        along_axis = View.count(Spec(INT64, (x.shape[axis], *[1] * (len(x.shape) - axis - 1))))
+        order = self.write(along_axis.broadcast(x.shape), self.scratch(result))
+        for launch in fixed.sort(order, self.dense(x), axis):
+            self._call(launch, order)
         return order
 
-    def reduce(
-        self, result: Spec, formula: Formula, operation: str, axes: Shape, may_split: bool = True
-    ) -> View:
-        teams = Teams.for_reduction(formula, axes, may_split)
-        if teams.splits == 1:
-            out = self.scratch(result)
-            self.steps.append(codegen.reduction(formula, operation, axes, teams, out))
+    def reduce(self, result: Spec, x: Formula, *, operation: str, axes: Shape, **_: object) -> View:
+        if x.spec.size == 0:
+            start = np.array(identity(operation, x.dtype), x.dtype)
+            return View.scalar(result, start.tobytes())
+        order = self._natural_order(x)
+        splits = splits_for(heaviest(inputs_of(x)), axes)
+        out = self.scratch(result, order)
+        if splits == 1:
+            self._task(x, out.broadcast(x.shape), Reduction(operation, axes, 1))
             return out
-        partial = self.scratch(Spec(computed_in(result.dtype), (teams.splits, result.size)))
-        self.steps.append(codegen.reduction(formula, operation, axes, teams, partial))
-        return self.reduce(result, Formula((partial,)), operation, (0,), may_split=False)
+        rank = len(x.shape)
+        parts = self.scratch(Spec(computed_in(x.dtype), (*result.shape, splits)), (*order, rank))
+        first_parts = parts.transpose(range(rank)).broadcast(x.shape)
+        self._task(x, first_parts, Reduction(operation, axes, splits))
+        target = _reshaped(out, (*result.shape, 1)).broadcast(parts.shape)
+        self._task(parts, target, Reduction(operation, (rank,), 1))
+        return out
 
-    def matmul(self, result: Spec, a: View, b: View) -> View:
+    def matmul(self, result: Spec, a: Formula, b: Formula, transposed: bool = False) -> View:
+        """With `transposed`, the result's matrices lie column by column."""
         *batch, m, k = a.shape
         n = b.shape[-1]
         if result.dtype not in FLOATS or max(m, n, k, math.prod(batch)) > _LIBRARY_MAX_SIZE:
             return self._sum_of_products(result, a, b)
-        (a, a_layout), (b, b_layout) = self._as_matrices(a), self._as_matrices(b)
-        out = self.scratch(result)
-        # Row-major matrices are their own transposes to cuBLAS, and (a b)' = b' a'.
-        pointers = (b.pointer, a.pointer, out.pointer)
-        sizes = (n, m, k, math.prod(batch))
-        self.steps.append(Gemm(pointers, b_layout, a_layout, *sizes, result.dtype, self._tf32))
-        return out
+        left, right = self._as_matrices(a), self._as_matrices(b)
+        swap = (*range(len(batch)), len(batch) + 1, len(batch))
+        out = self.scratch(result, swap if transposed else None)
+        if not transposed:  # rows are columns to cuBLAS, and (a b)' = b' a'
+            left, right, m, n = right.transpose(swap), left.transpose(swap), n, m
+        layouts = _matrix_layout(left), _matrix_layout(right)
+        assert layouts[0]
+        assert layouts[1]
+        pointers, sizes = (left.pointer, right.pointer, out.pointer), (m, n, k, math.prod(batch))
+        gemm = Gemm(pointers, layouts[0], layouts[1], *sizes, result.dtype, self._tf32)
+        return self._call(gemm, out)
 
-    def conv(self, result: Spec, a: View, b: View, *, conv: Convolution) -> View:
+    def conv(self, result: Spec, a: Formula, b: Formula, *, conv: Convolution) -> View:
         return self._convolve("conv", result, a, b, conv)
 
-    def conv_input_gradient(self, result: Spec, a: View, b: View, *, conv: Convolution) -> View:
+    def conv_input_gradient(self, result: Spec, a: Formula, b: Formula, conv: Convolution) -> View:
         return self._convolve("conv_input_gradient", result, a, b, conv)
 
-    def conv_weight_gradient(self, result: Spec, a: View, b: View, *, conv: Convolution) -> View:
+    def conv_weight_gradient(self, result: Spec, a: Formula, b: Formula, conv: Convolution) -> View:
         return self._convolve("conv_weight_gradient", result, a, b, conv)
 
-    def _as_matrices(self, x: View) -> tuple[View, Matrices]:
-        """Describe a view to cuBLAS as it lies, transposed or not; copy it only if none can."""
-        layout = _matrix_layout(x)
-        if layout is not None:
-            return x, layout
-        return self._as_matrices(self.copy(x, self.scratch(x.spec)))
+    def _task(
+        self, x: Formula, target: View, reduction: Reduction | None, replaced: Region | None = None
+    ) -> None:
+        """Axes of extent 1 are dropped, so that shapes which differ only in them fuse."""
+        positions = positions_of(x) if isinstance(x, Term) and not reduction else frozenset()
+        positions = positions or positions_of(x) | {self.position}
+        if 1 in x.shape:
+            axes = [axis for axis, extent in enumerate(x.shape) if extent > 1]
+            x, target = rearranged(x, lambda view: view.transpose(axes)), target.transpose(axes)
+            if reduction:
+                reduction = reduction._replace(axes=tuple(map(axes.index, reduction.axes)))
+        self.work.append(Task(x, target, positions, reduction, replaced))
 
-    def _sum_of_products(self, result: Spec, a: View, b: View) -> View:
-        shape = (*a.shape, b.shape[-1])
+    def _call(self, step: Step, out: View) -> View:
+        self.work.append(Call(step, out.region, frozenset([self.position])))
+        return out
+
+    def _natural_order(self, x: Formula) -> Order:
+        return heaviest(inputs_of(x)).order if self._optimize else tuple(range(len(x.shape)))
+
+    def _as_matrices(self, x: Formula) -> View:
+        """cuBLAS takes matrices by rows or by columns, so only a scattered batch needs a copy."""
+        if _is_in_memory(x) and _matrix_layout(x):
+            return x
+        rank = len(x.shape)
+        within = [axis for axis in self._natural_order(x) if axis >= rank - 2]
+        return self.computed(x, (*range(rank - 2), *within))
+
+    def _sum_of_products(self, result: Spec, a: Formula, b: Formula) -> View:
+        a, b = (x if isinstance(x, View) else self.computed(x) for x in (a, b))
+        shape, inner = (*a.shape, b.shape[-1]), len(a.shape) - 1
         a = a._replace(shape=shape, strides=(*a.strides, 0))
         b = b._replace(shape=shape, strides=(*b.strides[:-2], 0, *b.strides[-2:]))
-        products = Formula((a, b), (Term("multiply", (0, 1), result.dtype),))
-        return self.reduce(result, products, "add", (len(shape) - 2,))
+        products = Term("multiply", (a, b), result.dtype, self.position)
+        if shape[inner] == 1:
+            return _reshaped(self.computed(products), result.shape)
+        sums = Spec(result.dtype, (*shape[:inner], 1, shape[-1]))
+        return _reshaped(self.reduce(sums, products, operation="add", axes=(inner,)), result.shape)
 
-    def _convolve(self, primitive: str, result: Spec, a: View, b: View, conv: Convolution) -> View:
-        a, b, out = self.dense(a), self.dense(b), self.scratch(result)
-        direct = fixed.convolution(primitive, out, a, b, conv)
-        if result.dtype == FLOAT64:
-            self.steps.append(direct)
-        else:
-            problem = ConvolutionProblem(primitive, _at_least_2d(conv), result.dtype, self._tf32)
-            self.steps.append(Convolve((a.pointer, b.pointer, out.pointer), problem, direct))
-        return out
+    def _convolve(
+        self, primitive: str, result: Spec, a: Formula, b: Formula, conv: Convolution
+    ) -> View:
+        # Tensor cores want the channels innermost. What follows keeps that order, so a network
+        # is rearranged only once.
+        is_last = self._optimize and (self._tf32 or result.dtype != FLOAT32)
+        problem = ConvolutionProblem(
+            primitive, _at_least_2d(conv), result.dtype, self._tf32, is_last
+        )
+        if result.dtype == FLOAT64 or not self._has_engine(problem):
+            out = self.scratch(result)
+            direct = fixed.convolution(primitive, out, self.dense(a), self.dense(b), conv)
+            return self._call(direct, out)
+        order = channels_last(len(result.shape)) if is_last else None
+        a, b, out = self.dense(a, order), self.dense(b, order), self.scratch(result, order)
+        return self._call(Convolve((a.pointer, b.pointer, out.pointer), problem), out)
+
+
+def _is_in_memory(x: Formula) -> TypeGuard[View]:
+    return isinstance(x, View) and x.source == "memory"
+
+
+def _reshaped(x: View, shape: Shape) -> View:
+    view = x.reshape(shape)
+    assert view
+    return view
 
 
 def _matrix_layout(x: View) -> Matrices | None:
@@ -196,8 +274,8 @@ def _matrix_layout(x: View) -> Matrices | None:
     batch_stride, *others = batch_strides or (0,)
     if others or batch_stride < 0:
         return None
-    for transposed, order in ((False, 1), (True, -1)):
-        (lines, length), (line_stride, stride) = x.shape[-2:][::order], x.strides[-2:][::order]
+    for transposed, axes in ((False, (-1, -2)), (True, (-2, -1))):
+        (lines, length), (line_stride, stride) = pick(x.shape, axes), pick(x.strides, axes)
         leading = length if lines == 1 else line_stride
         if (stride == 1 or length == 1) and length <= leading <= _LIBRARY_MAX_SIZE:
             return Matrices(transposed, leading, batch_stride)

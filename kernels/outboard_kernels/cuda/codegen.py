@@ -1,235 +1,234 @@
-"""Generates CUDA source for fused elementwise kernels and reductions.
+"""Writes the CUDA source of a fused kernel.
 
-Source holds only text from this file. Sizes, strides and constants are arguments, so one kernel
-serves every shape that is laid out alike.
+A kernel without a reduction takes each element once. In one with reductions, a team of threads
+makes passes over the terms of a result, and between them computes what it needs once for each
+result: a softmax is three passes over a row that stays in the cache. Every value is rounded to its
+dtype as if it had been stored, so fusing changes no result.
+
+A thread takes a pack of W adjacent elements at a time. Each kernel is compiled for wide packs and
+for single elements, and an argument chooses.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Sequence
 
-import numpy as np
-
-from outboard_kernels import dtypes
-from outboard_kernels.cuda.plan import THREADS, Launch, Pointer
-from outboard_kernels.cuda.views import View, collapse, dense_strides, pick
-from outboard_kernels.program import Shape
-
-_UNARY = (
-    *("floor", "ceil", "rint", "sqrt", "cbrt", "exp", "expm1", "log", "log1p", "erf"),
-    *("negative", "absolute", "sign", "invert", "relu", "sigmoid"),
-)
-_CIRCULAR = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-_BINARY = ("add", "subtract", "multiply", "floor_divide", "power", "maximum", "minimum")
-
-EXPRESSIONS = {
-    **{name: name + "({0})" for name in (*_UNARY, *_CIRCULAR)},
-    **{"arc" + name: "a" + name + "({0})" for name in _CIRCULAR},
-    **{name: name + "({0}, {1})" for name in (*_BINARY, "left_shift", "right_shift")},
-    "arctan2": "atan2({0}, {1})",
-    "divide": "{0} / {1}",
-    "remainder": "floored_remainder({0}, {1})",
-    "fmod": "truncated_remainder({0}, {1})",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "bitwise_and": "{0} & {1}",
-    "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}",
-    "where": "{0} ? {1} : {2}",
-    "cast": "{0}",
-    "guard": "guard({0}, {1}, {2}, {3})",
-}
-
-_IDENTITIES = {"add": "Sum(0)", "maximum": "lowest<Sum>()", "minimum": "highest<Sum>()"}
-_MAX_BLOCKS = 1 << 16  # kernels stride over the rest
-_FITS_32_BITS = 1 << 30  # with room for a last stride
+from outboard_kernels.cuda.expressions import EXPRESSIONS, c_type
+from outboard_kernels.cuda.formulas import Formula, heaviest, inputs_of
+from outboard_kernels.cuda.plan import WIDTH, Launch, Pointer
+from outboard_kernels.cuda.tasks import Fused, Task
+from outboard_kernels.cuda.teams import Teams
+from outboard_kernels.cuda.views import View
+from outboard_kernels.cuda.writer import MAX_BLOCKS, Walk, Writer, blocks_for, index_type
+from outboard_kernels.dtypes import computed_in
 
 
-def c_type(dtype: np.dtype) -> str:
-    if dtype == dtypes.BOOL:
-        return "bool"
-    return "bf16" if dtype == dtypes.BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"
+def generate(kernel: Fused, status: Pointer | None, packs: bool = True) -> Launch:
+    """A kernel that commits does nothing if the status shows that a guard has failed."""
+    return _Generator(kernel, packs).launch(status)
 
 
-def blocks_for(threads: int) -> int:
-    return min(-(-threads // THREADS), _MAX_BLOCKS)
+class _Generator:
+    def __init__(self, kernel: Fused, packs: bool) -> None:
+        self.kernel = kernel
+        self.writer = Writer()
+        self.names = (f"v{number}" for number in itertools.count())
+        self.by_target = {kernel.spread(task.target): task for task in kernel.tasks}
+        self.kept: dict[Task, str] = {}  # the packs that hold what there is one of for each result
+        self.written: set[Task] = set()  # in an earlier pass
 
+        stored = [kernel.spread(task.target) for task in kernel.tasks if task in kernel.stored]
+        read = (kernel.spread(view) for task in kernel.tasks for view in inputs_of(task.formula))
+        self._views = [*dict.fromkeys([*stored, *(v for v in read if v not in self.by_target)])]
+        order = heaviest(self._views).order
+        reduced = kernel.reduction.axes if kernel.reduction else ()
+        self.results = Walk(
+            self.writer, "i", tuple(a for a in order if a not in reduced), self._views
+        )
+        self.terms = Walk(self.writer, "k", tuple(a for a in order if a in reduced), self._views)
+        self._is_along_terms = bool(reduced) and order[-1] in reduced
+        walks = self.results, self.terms
+        self.packed, other = walks[::-1] if self._is_along_terms else walks
+        self._widest = WIDTH if packs and not self.packed.is_trivial else 1
+        self._width = self._widest if self.packed.allows_packs(other) else 1
 
-class Term(NamedTuple):
-    """An elementwise primitive. Operands count a formula's inputs first, and then its terms."""
+    def launch(self, status: Pointer | None) -> Launch:
+        writer, tasks = self.writer, self.kernel.tasks
+        writer.line(f"using Index = {index_type(self._views)};")
+        if status and any(task.is_commit for task in tasks):
+            writer.line(f"if (*{writer.parameter('const u64*', status)}) return;")
+        width = writer.parameter("i64", self._width)
+        with writer.block(f"with_packs<{self._widest}>({width}, [&](auto pack)", "});"):
+            writer.line("constexpr int W = decltype(pack)::width;")
+            blocks = self._reducing() if self.kernel.reduction else self._elementwise()
+        return writer.launch(blocks)
 
-    primitive: str
-    operands: tuple[int, ...]
-    dtype: np.dtype
-    reports_to: tuple[Pointer, int] | None = None  # a guard's status, and its number there
+    def _elementwise(self) -> int:
+        count = self.results.count
+        with self.writer.block(f"FOR_EACH_PACK(i, {self.writer.index(count)})"):
+            self.results.unravel(self._views)
+            _Stage(self, "W").write(self.kernel.tasks)
+        return blocks_for(count // self._width)
 
+    def _reducing(self) -> int:
+        assert self.kernel.reduction
+        writer, splits = self.writer, self.kernel.reduction.splits
+        teams = Teams.of(self.results.count, self.terms.count, self._is_along_terms, self._width)
+        writer.define(results=self.results.count, terms=self.terms.count)
+        writer.define(lanes=teams.lanes, tiles=teams.tiles, splits=splits)
+        writer.line(f"using Team = {'Rows' if self._is_along_terms else 'Columns'}<W, Index>;")
+        with writer.block("for (Index job = blockIdx.x; job < tiles * splits; job += gridDim.x)"):
+            writer.line("const Team team(job, lanes, tiles, splits);")
+            writer.line("const Index i = team.result;")
+            self.results.unravel(self._views)
+            for per_result, per_term in self._passes():
+                self._write_per_result(per_result)
+                self._write_pass(per_term)
+        return min(teams.tiles * splits, MAX_BLOCKS)
 
-class Formula(NamedTuple):
-    """Elementwise arithmetic on views of one shape."""
+    def _passes(self) -> list[tuple[list[Task], list[Task]]]:
+        """For each pass, the tasks of results that come before it, and the tasks of terms."""
+        kernel = self.kernel
+        number: dict[Task, int] = {}
+        for task in kernel.tasks:
+            sources = (self.by_target.get(kernel.spread(view)) for view in inputs_of(task.formula))
+            ready = (number[source] + bool(source.reduction) for source in sources if source)
+            number[task] = max(ready, default=0)
+        last = max(number[task] for task in kernel.tasks if not kernel.is_per_result(task))
+        passes: list[tuple[list[Task], list[Task]]] = [([], []) for _ in range(last + 2)]
+        for task in kernel.tasks:  # no pass may read what a commit has overwritten
+            per_result, per_term = passes[last if task.is_commit else number[task]]
+            (per_result if kernel.is_per_result(task) else per_term).append(task)
+        return passes
 
-    inputs: tuple[View, ...]
-    terms: tuple[Term, ...] = ()
+    def _write_per_result(self, tasks: Sequence[Task]) -> None:
+        if tasks:
+            packs = {task: self._declare(task) for task in tasks}
+            with self.writer.block("if (i < results)"):
+                _Stage(self, "Team::results").write(tasks, packs)
+            self._keep(packs)
 
+    def _write_pass(self, tasks: Sequence[Task]) -> None:
+        writer = self.writer
+        sums = {task: self._declare(task) for task in tasks if task.reduction}
+        if sums or any(task in self.kernel.stored or task.is_guard for task in tasks):
+            with writer.block("if (i < results) FOR_EACH_TERM(k, team, terms)"):
+                self.terms.unravel(self._views)
+                _Stage(self, "W", within_pass=True).write(tasks, sums)
+        self.written.update(self.kernel.stored.intersection(tasks))
+        results = {}
+        for task, name in sums.items():
+            results[task], element = next(self.names), c_type(task.target.dtype)
+            writer.line(f"const auto {results[task]} = team.template total<{element}>({name});")
+        self._keep(results)
 
-def elementwise(
-    formula: Formula, outputs: Mapping[int, View], unless: Pointer | None = None
-) -> Launch:
-    """Write the chosen values of a formula, unless the status at `unless` shows a failure."""
-    views = [*formula.inputs, *outputs.values()]
-    shape = views[0].shape
-    kernel = _Kernel(views)
-    if unless:
-        kernel.line(f"if (*{kernel.pointer(unless, 'const u64')}) return;")
-    kernel.line(f"FOR_EACH(Index, i, {kernel.integer(math.prod(shape))}) {{")
-    offsets = kernel.offsets("i", shape, [view.strides for view in views])
-    values = kernel.evaluate(formula, offsets)
-    for (value, view), offset in zip(outputs.items(), offsets[len(formula.inputs) :], strict=True):
-        element = c_type(view.dtype)
-        target = kernel.pointer(view.pointer, element)
-        kernel.line(f"{target}[{offset}] = convert<{element}>({values[value]});")
-    kernel.line("}")
-    return kernel.launch(blocks_for(math.prod(shape)))
-
-
-def copy(source: View, target: View, unless: Pointer | None = None) -> Launch:
-    """Copy bits, so that one kernel serves all dtypes of a width and NaNs stay as they are."""
-    word = np.dtype(f"u{target.dtype.itemsize}")
-    source = source.broadcast(target.shape)._replace(dtype=word)
-    return elementwise(Formula((source,)), {0: target._replace(dtype=word)}, unless)
-
-
-class Teams(NamedTuple):
-    """How a reduction's threads share the work."""
-
-    lanes: int  # threads of one block that work on one result
-    lanes_adjacent: bool  # or else adjacent threads work on adjacent results
-    splits: int  # blocks that work on one result; each leaves a partial result
-
-    @classmethod
-    def for_reduction(cls, formula: Formula, axes: Shape, may_split: bool) -> "Teams":
-        """Let adjacent threads read adjacent memory, and make enough blocks to fill a GPU."""
-        view = max(formula.inputs, key=lambda view: view.reach)
-        terms = math.prod(pick(view.shape, axes))
-        results = math.prod(n for axis, n in enumerate(view.shape) if axis not in axes)
-        walked = [axis for axis, n in enumerate(view.shape) if n > 1 and view.strides[axis]]
-        adjacent = min(walked, key=lambda axis: abs(view.strides[axis]), default=None) in axes
-        most_lanes = THREADS if adjacent else THREADS // min(32, _power_of_two(results))
-        lanes = min(most_lanes, _power_of_two(terms // 8))
-        wanted = 1024 * THREADS // (results * lanes) if may_split else 1
-        return cls(lanes, adjacent, max(1, min(wanted, terms // (32 * lanes))))
-
-
-def reduction(formula: Formula, operation: str, axes: Shape, teams: Teams, result: View) -> Launch:
-    """Reduce a formula's last value over `axes`, into a dense (splits, kept axes) result."""
-    shape = formula.inputs[0].shape
-    kept = [axis for axis in range(len(shape)) if axis not in axes]
-    results, terms = math.prod(pick(shape, kept)), math.prod(pick(shape, axes))
-    per_block = THREADS // teams.lanes
-    tiles = -(-results // per_block)
-    lane_step, team_step = (1, teams.lanes) if teams.lanes_adjacent else (per_block, 1)
-
-    kernel = _Kernel([*formula.inputs, result])
-    kernel.line(f"using Sum = {c_type(dtypes.computed_in(result.dtype))};")
-    kernel.line(f"__shared__ Sum sums[{THREADS}];")
-    kernel.define(results=results, terms=terms, tiles=tiles, splits=teams.splits)
-    kernel.define(lanes=teams.lanes, lane_step=lane_step, team_step=team_step, teams=per_block)
-    kernel.line("const Index thread = threadIdx.x, lane = thread / lane_step % lanes;")
-    kernel.line("for (Index job = blockIdx.x; job < tiles * splits; job += gridDim.x) {")
-    kernel.line("const Index i = job % tiles * teams + thread / team_step % teams;")
-    kernel.line("const Index split = job / tiles;")
-    kernel.line(f"Sum sum = {_IDENTITIES[operation]};")
-    kernel.line("if (i < results) {")
-    bases = kernel.offsets("i", pick(shape, kept), [pick(v.strides, kept) for v in formula.inputs])
-    kernel.line("for (Index k = split * lanes + lane; k < terms; k += splits * lanes) {")
-    steps = kernel.offsets("k", pick(shape, axes), [pick(v.strides, axes) for v in formula.inputs])
-    values = kernel.evaluate(formula, [f"{a} + {b}" for a, b in zip(bases, steps, strict=True)])
-    kernel.line(f"sum = {operation}(sum, {values[-1]});")
-    kernel.line("}")
-    kernel.line("}")
-    kernel.line("for (Index half = lanes / 2; half > 0; half /= 2) {")
-    kernel.line("sums[thread] = sum;")
-    kernel.line("__syncthreads();")
-    kernel.line(f"if (lane < half) sum = {operation}(sum, sums[thread + half * lane_step]);")
-    kernel.line("__syncthreads();")
-    kernel.line("}")
-    element = c_type(result.dtype)
-    target = f"{kernel.pointer(result.pointer, element)}[split * results + i]"
-    kernel.line(f"if (lane == 0 && i < results) {target} = convert<{element}>(sum);")
-    kernel.line("}")
-    return kernel.launch(min(tiles * teams.splits, _MAX_BLOCKS))
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(0, at_least - 1).bit_length()
-
-
-class _Kernel:
-    """Collects a kernel's lines, its parameters and their values."""
-
-    def __init__(self, views: Sequence[View]) -> None:
-        # Dividing 64-bit integers is slow on a GPU.
-        is_small = all(max(view.reach, view.spec.size) < _FITS_32_BITS for view in views)
-        self._lines = [f"  using Index = {'i32' if is_small else 'i64'};"]
-        self._depth = 1
-        self._parameters: list[str] = []
-        self._arguments: list[Pointer | int] = []
-
-    def line(self, text: str) -> None:
-        self._depth -= text.startswith("}")
-        self._lines.append("  " * self._depth + text)
-        self._depth += text.endswith("{")
-
-    def pointer(self, pointer: Pointer, element: str) -> str:
-        return self._parameter(f"{element}*", pointer)
-
-    def integer(self, value: int) -> str:
-        return f"Index({self._parameter('i64', value)})"
-
-    def define(self, **integers: int) -> None:
-        definitions = (f"{name} = {self.integer(value)}" for name, value in integers.items())
-        self.line(f"const Index {', '.join(definitions)};")
-
-    def offsets(self, index: str, shape: Shape, strides: Sequence[Shape]) -> list[str]:
-        """For each operand, where it has the element of row-major number `index` in `shape`."""
-        shape, strides = collapse(shape, strides)
-        dense = dense_strides(shape)
-        if all(operand == dense or not any(operand) for operand in strides):
-            return [index if any(operand) else "0" for operand in strides]
-        self.line(f"Index {index}0 = {index};")
-        for axis in range(len(shape) - 1, 0, -1):
-            extent = self.integer(shape[axis])
-            self.line(f"const Index {index}{axis} = {index}0 % {extent};")
-            self.line(f"{index}0 /= {extent};")
-
-        def offset(operand: Shape) -> str:
-            products = (f"{index}{k} * {self.integer(s)}" for k, s in enumerate(operand) if s)
-            return index if operand == dense else " + ".join(products) or "0"
-
-        return [offset(operand) for operand in strides]
-
-    def evaluate(self, formula: Formula, offsets: Sequence[str]) -> list[str]:
-        """Name every value of a formula. Each is rounded, so fusing never changes a result."""
-        names = [f"v{k}" for k in range(len(formula.inputs) + len(formula.terms))]
-        for name, view, offset in zip(names, formula.inputs, offsets, strict=False):
-            source = self.pointer(view.pointer, f"const {c_type(view.dtype)}")
-            self.line(f"const auto {name} = widen({source}[{offset}]);")
-        for name, term in zip(names[len(formula.inputs) :], formula.terms, strict=True):
-            operands = [names[operand] for operand in term.operands]
-            if term.reports_to:
-                status, number = term.reports_to
-                operands += [self.pointer(status, "u64"), self.integer(number)]
-            expression = EXPRESSIONS[term.primitive].format(*operands)
-            self.line(f"const auto {name} = widen(convert<{c_type(term.dtype)}>({expression}));")
-        return names
-
-    def launch(self, blocks: int) -> Launch:
-        source = "\n".join([f"KERNEL({', '.join(self._parameters)}) {{", *self._lines, "}", ""])
-        return Launch(source, blocks, tuple(self._arguments))
-
-    def _parameter(self, declared_type: str, value: Pointer | int) -> str:
-        name = f"p{len(self._arguments)}"
-        self._parameters.append(f"{declared_type} {name}")
-        self._arguments.append(value)
+    def _declare(self, task: Task) -> str:
+        name, dtype = next(self.names), task.target.dtype
+        if task.reduction:
+            kind = f"{task.reduction.operation.capitalize()}<{c_type(computed_in(dtype))}>"
+            self.writer.line(f"Running<{kind}, Team::results> {name};")
+        else:
+            self.writer.line(f"Pack<{c_type(dtype)}, Team::results> {name}{{}};")
         return name
+
+    def _keep(self, packs: dict[Task, str]) -> None:
+        self.kept |= packs
+        for task, pack in packs.items():
+            if task in self.kernel.stored:
+                place = self.place(task.target, [self.results], written=True)
+                store = f"store({place} + team.split, {self.step(task.target, False)}, {pack})"
+                self.writer.line(f"if (i < results && team.lane == 0) {store};")
+
+    def offset(self, view: View, walks: Sequence[Walk]) -> list[str]:
+        return [term for walk in walks for term in walk.offset(self.kernel.spread(view))]
+
+    def place(self, view: View, walks: Sequence[Walk], written: bool = False) -> str:
+        declared = f"{'' if written else 'const '}{c_type(view.dtype)}*"
+        pointer = self.writer.parameter(declared, view.pointer, (self.kernel.spread(view), written))
+        offset = " + ".join(self.offset(view, walks))
+        return f"{pointer} + ({offset})" if offset else pointer
+
+    def step(self, view: View, is_per_element: bool) -> str:
+        """As `load` and `store` take it: its type tells them if a pack lies side by side."""
+        is_packed = is_per_element or self.packed is self.results
+        step = self.packed.step(self.kernel.spread(view)) if is_packed else "0"
+        return {"0": "repeated", "1": "adjacent"}.get(step, step)
+
+
+class _Stage:
+    """The code of some tasks for one pack: its loads, its arithmetic, and then its stores."""
+
+    def __init__(self, generator: _Generator, width: str, within_pass: bool = False) -> None:
+        self._generator = generator
+        self._kernel = generator.kernel
+        self._writer = generator.writer
+        self._width = width
+        self._walks = [generator.results, *[generator.terms] * within_pass]
+        self._arithmetic: list[str] = []
+        self._elements: dict[Formula, str] = {}
+        self._names: dict[str, str] = {}  # by expression
+
+    def write(self, tasks: Sequence[Task], packs: dict[Task, str] | None = None) -> None:
+        """Each of the `packs` takes its task's elements. Other tasks are stored, if they must be."""
+        generator, writer, stores = self._generator, self._writer, []
+        for task in tasks:
+            if packs and task in packs:
+                element = self._element(task.formula)
+                line = f".take(e, widen({element}));" if task.reduction else f"[e] = {element};"
+                self._arithmetic.append(packs[task] + line)
+            elif task in self._kernel.stored:
+                pack = next(generator.names)
+                writer.line(f"Pack<{c_type(task.target.dtype)}, W> {pack};")
+                self._arithmetic.append(f"{pack}[e] = {self._element(task.formula)};")
+                place = generator.place(task.target, self._walks, written=True)
+                stores.append(f"store({place}, {generator.step(task.target, True)}, {pack});")
+            elif task.is_guard:
+                self._element(task.formula)
+        with writer.block(f"FOR_EACH_ELEMENT(e, {self._width})"):
+            for line in self._arithmetic:
+                writer.line(line)
+        for line in stores:
+            writer.line(line)
+
+    def _element(self, formula: Formula) -> str:
+        """An expression for a formula's element `e`, in the type that it is stored as."""
+        if formula not in self._elements:
+            self._elements[formula] = self._compute(formula)
+        return self._elements[formula]
+
+    def _compute(self, formula: Formula) -> str:
+        if isinstance(formula, View):
+            return self._read(self._kernel.spread(formula))
+        operands = [f"widen({self._element(operand)})" for operand in formula.operands]
+        if formula.reports_to:
+            status, number = formula.reports_to
+            operands.append(self._writer.parameter("u64*", status, status))
+            operands.append(self._writer.parameter("i64", number, formula.reports_to))
+        expression = EXPRESSIONS[formula.primitive].format(*operands)
+        expression = f"convert<{c_type(formula.dtype)}>({expression})"
+        if expression not in self._names:
+            self._names[expression] = next(self._generator.names)
+            self._arithmetic.append(f"const auto {self._names[expression]} = {expression};")
+        return self._names[expression]
+
+    def _read(self, view: View) -> str:
+        generator, writer, element = self._generator, self._writer, c_type(view.dtype)
+        source = generator.by_target.get(view)
+        if source in generator.kept:
+            return f"{generator.kept[source]}[e]"
+        if source and source not in generator.written:
+            return self._element(source.formula)
+        if view.source == "bits":
+            return f"from_bits<{element}>({writer.parameter('i64', view.offset, view)})"
+        step = generator.step(view, self._width == "W")
+        if view.source == "memory":
+            call = f"load<{self._width}>({generator.place(view, self._walks)}, {step})"
+        else:
+            start = writer.parameter("i64", view.offset, view)
+            place = " + ".join([start, *generator.offset(view, self._walks)])
+            if view.source == "count":
+                call = f"count<{element}, {self._width}>({place}, {step})"
+            else:
+                stream = writer.parameter("const u64*", Pointer(view.region), view.region)
+                call = f"draw<{self._width}>({stream}, {place}, {step})"
+        writer.line(f"const auto {(name := next(generator.names))} = {call};")
+        return f"{name}[e]"

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
@@ -15,25 +17,27 @@ from outboard_kernels.cuda.plan import THREADS
 
 # An allowance for the CUDA context, the libraries and loaded kernels, which the pool cannot see.
 _OUTSIDE_POOL_BYTES = 1 << 30
+_COMPILERS = 8
 
 
 class CupyDriver:
     def __init__(self, index: int = 0) -> None:
         self.name = f"cuda:{index}"
         self.description = runtime.getDeviceProperties(index)["name"].decode()
-        self._device = cupy.cuda.Device(index)
+        self._index = index
         self._pool = cupy.cuda.MemoryPool()
         self._kernel = functools.lru_cache(maxsize=4096)(self._compile)
-        with self._device:
+        self._compilers = ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1), "outboard-nvrtc")
+        with cupy.cuda.Device(index):
             self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
         with self.current():
             self.gemm = Cublas(self._stream.ptr, self.allocate).gemm
-            self.convolution = functools.lru_cache(maxsize=1024)(Cudnn(self._stream.ptr).plan)
+            self.convolution = Cudnn(self._stream.ptr).plan
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         try:
-            with self._device, self._stream:
+            with cupy.cuda.Device(self._index), self._stream:
                 yield
         except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
             raise DeviceFailed(str(error)) from error
@@ -50,19 +54,21 @@ class CupyDriver:
     def allocate(self, nbytes: int) -> Memory:
         return self._pool.malloc(nbytes)  # CuPy's OutOfMemoryError is a MemoryError
 
+    def pinned(self, nbytes: int) -> np.ndarray:
+        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
+        return np.frombuffer(memory, np.uint8, nbytes)
+
     def write(self, address: int, array: np.ndarray) -> None:
-        # From pageable memory, the call returns once the bytes have been staged.
         self._copy(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice)
 
     def read(self, address: int, array: np.ndarray) -> None:
         self._copy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
-        self.synchronize()
 
     def synchronize(self) -> None:
         self._stream.synchronize()
 
     def compile(self, sources: Sequence[str]) -> list[Callable[[int, Sequence[int]], None]]:
-        return [self._kernel(source) for source in sources]
+        return list(self._compilers.map(self._kernel, sources))
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         self._stream.begin_capture()
@@ -78,7 +84,8 @@ class CupyDriver:
 
     def _compile(self, source: str) -> Callable[[int, Sequence[int]], None]:
         kernel = cupy.RawKernel(PRELUDE + source, "kernel", NVRTC_OPTIONS)
-        kernel.compile()  # or found in CuPy's cache on disk
+        with self.current():
+            kernel.compile()  # or found in CuPy's cache on disk
         return lambda blocks, arguments: kernel(
             (blocks,), (THREADS,), tuple(map(np.int64, arguments))
         )

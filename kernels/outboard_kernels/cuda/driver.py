@@ -9,7 +9,7 @@ import numpy as np
 from outboard_kernels.cuda.fixed import read_source
 from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm
 
-PRELUDE = read_source("prelude.cuh")
+PRELUDE = "\n".join(map(read_source, ["elements.cuh", "packs.cuh", "philox.cuh", "teams.cuh"]))
 # Contracting a * b + c would make a result depend on what it was fused with.
 NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
 
@@ -29,7 +29,7 @@ class Engine(NamedTuple):
 
 
 class Driver(Protocol):
-    """One GPU and one stream, on which all work is ordered. All but `compile` need a lock."""
+    """One GPU and one stream, on which all work is ordered. All but `compile` need `current`."""
 
     name: str
     description: str
@@ -45,11 +45,14 @@ class Driver(Protocol):
 
     def allocate(self, nbytes: int) -> Memory: ...
 
+    def pinned(self, nbytes: int) -> np.ndarray:
+        """Bytes of host memory that the GPU can reach by itself."""
+
     def write(self, address: int, array: np.ndarray) -> None:
-        """Copy a dense array to the device. The array may change as soon as this returns."""
+        """Copy a dense array to the device. A pinned one must not change until `synchronize`."""
 
     def read(self, address: int, array: np.ndarray) -> None:
-        """Fill a dense array from the device, after all earlier work."""
+        """Fill a dense array from the device, after all earlier work and by `synchronize`."""
 
     def synchronize(self) -> None: ...
 

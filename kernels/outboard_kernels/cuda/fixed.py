@@ -1,4 +1,4 @@
-"""Launches of the hand-written kernels in source/. All of their operands are dense."""
+"""Launches of the hand-written kernels in source/. Their operands are dense, but for windows."""
 
 import functools
 import math
@@ -6,10 +6,11 @@ from importlib import resources
 
 import numpy as np
 
-from outboard_kernels.cuda.codegen import blocks_for, c_type
+from outboard_kernels.cuda.expressions import c_type
 from outboard_kernels.cuda.plan import Launch
 from outboard_kernels.cuda.views import View
-from outboard_kernels.dtypes import computed_in
+from outboard_kernels.cuda.writer import blocks_for, index_type
+from outboard_kernels.dtypes import INT64, computed_in
 from outboard_kernels.program import Convolution, Shape
 
 SCAN_CHUNK = 64
@@ -18,15 +19,6 @@ SCAN_CHUNK = 64
 @functools.cache
 def read_source(name: str) -> str:
     return (resources.files(__package__) / "source" / name).read_text("utf-8")
-
-
-def iota(result: View) -> Launch:
-    return _launch(["iota.cu"], result.spec.size, [result], T=result.dtype)
-
-
-def random_bits(result: View, stream: View) -> Launch:
-    count = result.spec.size
-    return _launch(["philox.cu"], -(-count // 4), [result, stream], count)
 
 
 def gather(result: View, x: View, indices: View, axis: int) -> Launch:
@@ -78,16 +70,19 @@ def sort(order: View, keys: View, axis: int) -> list[Launch]:
 
 
 def overlap_add(result: View, windows: View, strides: Shape, dilations: Shape) -> Launch:
-    rank = len(strides)
+    """From (*taps, outer, inner, *positions) to (outer, inner, *space), with `inner` innermost."""
+    rank, absent = len(strides), (0,) * (3 - len(strides))
     sizes, positions = windows.shape[:rank], windows.shape[-rank:]
     return _launch(
         ["window.cuh", "overlap_add.cu"],
         result.spec.size,
         [result, windows],
-        math.prod(result.shape[:-rank]),
+        *(result.shape[1], *windows.strides[rank : rank + 2]),
+        *(*absent, *windows.strides[:rank], *absent, *windows.strides[-rank:]),
         *_space(result.shape[-rank:], sizes, positions, strides, (0,) * rank, dilations),
         T=result.dtype,
         Sum=computed_in(result.dtype),
+        Index=index_type([result, windows]),
     )
 
 
@@ -100,6 +95,7 @@ def convolution(primitive: str, result: View, a: View, b: View, conv: Convolutio
         *(*conv.input[:2], conv.weight[0], conv.groups, *_space(*space)),
         T=result.dtype,
         Sum=computed_in(result.dtype),
+        Index=INT64,
         COMPUTES=primitive,
     )
 

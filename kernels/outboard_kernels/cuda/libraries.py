@@ -10,7 +10,7 @@ from nvmath.bindings import cublas
 
 from outboard_kernels.cuda.driver import Engine, Memory
 from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm
-from outboard_kernels.cuda.views import dense_strides
+from outboard_kernels.cuda.views import channels_last, dense_strides
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, computed_in
 
 load_nvidia_dynamic_lib("cudnn")  # from its wheel, where the front end would not look
@@ -79,8 +79,9 @@ class Cudnn:
             "conv_input_gradient": (graph.conv_dgrad, (conv.output, conv.weight), conv.input),
             "conv_weight_gradient": (graph.conv_wgrad, (conv.input, conv.output), conv.weight),
         }[problem.primitive]
+        order = channels_last(len(shape)) if problem.channels_last else None
         operands = [
-            graph.tensor(dim=list(dims), stride=list(dense_strides(dims)), data_type=element)
+            graph.tensor(dim=list(dims), stride=list(dense_strides(dims, order)), data_type=element)
             for dims in operand_shapes
         ]
         result = operation(
@@ -89,7 +90,7 @@ class Cudnn:
             stride=list(conv.strides),
             dilation=list(conv.dilations),
         )
-        result.set_output(True).set_dim(list(shape)).set_stride(list(dense_strides(shape)))
+        result.set_output(True).set_dim(list(shape)).set_stride(list(dense_strides(shape, order)))
 
         notes = cudnn.numerical_note
         lossy = [notes.REDUCED_PRECISION_REDUCTION]

@@ -7,6 +7,7 @@ import numpy as np
 from outboard_kernels.program import Convolution, Instruction, Spec
 
 THREADS = 256  # in every block
+WIDTH = 4  # the elements that a thread takes at once, where their layout allows it
 ALIGNMENT = 256  # of every region, as of CUDA's own allocations
 
 
@@ -63,17 +64,25 @@ class ConvolutionProblem(NamedTuple):
     geometry: Convolution
     dtype: np.dtype
     tf32: bool
+    channels_last: bool  # in all three tensors
 
 
 class Convolve(NamedTuple):
-    """A cuDNN call, and our own kernel for the same in case cuDNN has no engine for it."""
+    """A cuDNN call."""
 
     pointers: tuple[Pointer, Pointer, Pointer]  # the primitive's operands and its result
     problem: ConvolutionProblem
-    direct: Launch
 
 
 Step = Launch | Gemm | Convolve
+
+
+class Note(NamedTuple):
+    """What a profile says of a step."""
+
+    positions: tuple[int, ...]  # of its instructions
+    kind: str
+    nbytes: int  # that it writes
 
 
 class Transfer(NamedTuple):
@@ -83,16 +92,24 @@ class Transfer(NamedTuple):
     spec: Spec
 
 
+class Layout(NamedTuple):
+    """Of the temporaries, in the arena."""
+
+    offsets: tuple[int, ...]  # by region number
+    nbytes: int
+    live_bytes: tuple[int, ...]  # at each step
+
+
 class Plan(NamedTuple):
     steps: tuple[Step, ...]
+    notes: tuple[Note, ...]  # one for each step
     constants: bytes
     feeds: dict[int, Transfer]  # by argument index
     fetches: tuple[Transfer, ...]
     stores: tuple[Spec, ...]
     guards: tuple[Instruction, ...]
     status: Transfer | None  # the failed guard's number, from 1, and its element
-    scratch_offsets: tuple[int, ...]  # in the arena, by region number
-    scratch_bytes: int
+    layout: Layout
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:

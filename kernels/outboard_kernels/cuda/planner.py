@@ -1,180 +1,210 @@
-"""Turns a program into a plan, fusing elementwise primitives on the way.
+"""Turns a program into a plan.
 
-An elementwise instruction joins the open groups of its operands. A group becomes a kernel only
-when something outside it needs one of its values, so no group can depend on a later one.
+Elementwise primitives and views only build formulas. A formula becomes a task where something
+needs its value in memory, or where several users would each pay more to compute it again than to
+read it. Tasks are then fused into kernels.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 from outboard_kernels.cuda import arena, codegen
 from outboard_kernels.cuda.builder import Builder
-from outboard_kernels.cuda.codegen import EXPRESSIONS, Formula, Term
-from outboard_kernels.cuda.plan import Plan, Pointer, Region, Transfer
+from outboard_kernels.cuda.expressions import EXPRESSIONS
+from outboard_kernels.cuda.formulas import (
+    Formula,
+    Term,
+    inputs_of,
+    positions_of,
+    rearranged,
+    reshaped,
+)
+from outboard_kernels.cuda.fusion import fuse
+from outboard_kernels.cuda.plan import (
+    ConvolutionProblem,
+    Convolve,
+    Gemm,
+    Note,
+    Plan,
+    Pointer,
+    Region,
+    Step,
+    Transfer,
+)
+from outboard_kernels.cuda.tasks import Call, Fused, Task
+from outboard_kernels.cuda.uses import VIEWS, Uses
 from outboard_kernels.cuda.views import View
 from outboard_kernels.dtypes import UINT64
 from outboard_kernels.program import Instruction, Program, Shape, Spec
 
-# CUDA allows 4 KB of parameters: 512 of ours, less those that a reduction needs for itself.
-_MAX_PARAMETERS = 440
 _STATUS = Spec(UINT64, (2,))
 
+# A formula's bounds. Past the first two it is not computed again, and past the others not extended.
+_CHEAP_TERMS, _CHEAP_TRAFFIC = 12, 1.25  # times the bytes of its result
+_MAX_TERMS, _MAX_INPUTS, _MAX_STRIDES = 32, 12, 120
 
-def plan(program: Program) -> Plan:
-    return _Planner(program).plan()
 
-
-@dataclass(eq=False)
-class _Group:
-    """Elementwise instructions of one shape that will be one kernel."""
-
-    shape: Shape
-    members: list[int] = field(default_factory=list)
-    parameters: int = 0  # at most
+def plan(
+    program: Program,
+    has_engine: Callable[[ConvolutionProblem], bool] = lambda problem: True,
+    optimize: bool = True,
+) -> Plan:
+    """Without `optimize`, each primitive is a plain kernel of its own: the reference for tests."""
+    return _Planner(program, Builder(program.tf32, has_engine, optimize), optimize).plan()
 
 
 class _Planner:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, builder: Builder, optimize: bool) -> None:
         self._program = program
-        self._instructions = program.instructions
-        self._builder = Builder(program.tf32)
-        self._views: dict[int, View] = {}
-        self._open: dict[int, _Group] = {}  # by member
+        self._builder = builder
+        self._optimize = optimize
+        self._uses = Uses(program)
+        self._formulas: list[Formula] = []
         self._feeds: dict[int, Transfer] = {}
         self._guards: list[Instruction] = []
-        self._status: View | None = None
-        self._users: list[set[int]] = [set() for _ in program.instructions]
-        for position, instruction in enumerate(program.instructions):
-            for operand in instruction.operands:
-                self._users[operand].add(position)
-        for result in program.stores + program.fetches:
-            self._users[result].add(len(program.instructions))
+        self._status = builder.scratch(_STATUS)
 
     def plan(self) -> Plan:
-        builder = self._builder
-        for position, instruction in enumerate(self._instructions):
-            if instruction.spec.size == 0:
-                self._views[position] = builder.scratch(instruction.spec)
-            elif instruction.primitive in EXPRESSIONS:
-                self._fuse(position, instruction)
-            else:
-                self._views[position] = self._build(position, instruction)
-        stores = [self._detached(position) for position in self._program.stores]
-        fetches = [_transfer(builder.dense(self._detached(i))) for i in self._program.fetches]
-        while self._open:  # guards that only empty results depend on
-            self._emit(next(iter(self._open.values())))
+        program, builder = self._program, self._builder
+        for builder.position, instruction in enumerate(program.instructions):
+            formula = self._build(instruction)
+            is_lazy = isinstance(formula, Term) or formula.source == "random"
+            if is_lazy and not self._may_stay_lazy(builder.position, formula):
+                formula = builder.computed(formula)
+            self._formulas.append(formula)
+        fetches = [_transfer(builder.dense(self._detached(i))) for i in program.fetches]
+        self._commit()
 
-        status = _transfer(self._status) if self._status else None
-        for number, view in enumerate(stores):
-            if view.spec.size:
-                target = View.dense(Region("store", number), view.spec)
-                builder.steps.append(codegen.copy(view, target, status.pointer if status else None))
-        offsets, scratch_bytes = arena.lay_out(
-            builder.scratch_sizes,
-            builder.steps,
-            fed=[feed.pointer for feed in self._feeds.values()],
-            fetched=[fetch.pointer for fetch in [*fetches, status] if fetch],
-        )
+        status = _transfer(self._status) if self._guards else None
+        fetched = [fetch.pointer for fetch in [*fetches, status] if fetch]
+        kernels = fuse(builder.work, {pointer.region for pointer in fetched}, self._optimize)
+        if status:
+            zeros = View.scalar(_STATUS, bytes(UINT64.itemsize))
+            clear = Task(zeros, self._status, frozenset())
+            kernels.insert(0, Fused(_STATUS.shape, None, [clear], {clear}))
+        steps = [self._step(kernel, status) for kernel in kernels]
+        fed = [feed.pointer for feed in self._feeds.values()]
         return Plan(
-            steps=tuple(builder.steps),
+            steps=tuple(steps),
+            notes=tuple(map(self._note, kernels)),
             constants=bytes(builder.constants),
             feeds=self._feeds,
             fetches=tuple(fetches),
-            stores=tuple(view.spec for view in stores),
+            stores=tuple(program.instructions[position].spec for position in program.stores),
             guards=tuple(self._guards),
             status=status,
-            scratch_offsets=offsets,
-            scratch_bytes=scratch_bytes,
+            layout=arena.lay_out(builder.scratch_sizes, steps, fed, fetched),
         )
 
-    def _build(self, position: int, instruction: Instruction) -> View:
-        spec, params = instruction.spec, dict(instruction.params)
+    def _build(self, instruction: Instruction) -> Formula:
+        builder, (primitive, operands, _, spec, _) = self._builder, instruction
+        params = dict(instruction.params)
+        if spec.size == 0:
+            return builder.scratch(spec)
+        if primitive in EXPRESSIONS:
+            terms = tuple(self._broadcast(operand, spec.shape) for operand in operands)
+            report = self._report(instruction) if primitive == "guard" else None
+            return Term(primitive, terms, spec.dtype, builder.position, report)
+        if primitive in VIEWS:
+            return self._view(instruction)
+        if primitive == "load":
+            return View.dense(Region("load", params["index"]), spec)
+        if primitive == "feed":
+            view = builder.scratch(spec)
+            self._feeds[params["index"]] = _transfer(view)
+            return view
+        if primitive == "matmul":
+            params["transposed"] = self._optimize and self._uses.transpose(builder.position)
+        return getattr(builder, primitive)(spec, *map(self._formula, operands), **params)
+
+    def _view(self, instruction: Instruction) -> Formula:
+        (operand,), shape, param = instruction.operands, instruction.spec.shape, instruction.param
+        x = self._formula(operand)
         match instruction.primitive:
-            case "load":
-                return View.dense(Region("load", params["index"]), spec)
-            case "feed":
-                view = self._builder.scratch(spec)
-                self._feeds[params["index"]] = _transfer(view)
-                return view
-            case "reduce":
-                formula = self._reduced_formula(position, instruction.operands[0])
-                return self._builder.reduce(spec, formula, params["operation"], params["axes"])
-        operands = [self._view(operand) for operand in instruction.operands]
-        return getattr(self._builder, instruction.primitive)(spec, *operands, **params)
+            case "broadcast":
+                return self._broadcast(operand, shape)
+            case "transpose":
+                return rearranged(x, lambda view: view.transpose(param("axes")))
+            case "slice":
+                return rearranged(
+                    x, lambda view: view.slice(param("starts"), param("steps"), shape)
+                )
+            case "windows":
+                return self._repeatable(x).windows(shape, param("strides"), param("dilations"))
+        return reshaped(x, shape) or View.dense(self._copy(x).region, instruction.spec)
 
-    def _view(self, position: int) -> View:
-        """Where a value lies, once the kernel that computes it has been emitted."""
-        if group := self._open.get(position):
-            self._emit(group)
-        return self._views[position]
+    def _formula(self, position: int) -> Formula:
+        formula = self._formulas[position]
+        while successor := self._builder.successors.get(formula):
+            formula = successor
+        return formula
 
-    def _emit(self, group: _Group) -> None:
-        escaping = self._escaping(group)
-        formula, numbers = self._close(group)
-        for member in escaping:
-            self._views[member] = self._builder.scratch(self._instructions[member].spec)
-        outputs = {numbers[member]: self._views[member] for member in escaping}
-        self._builder.steps.append(codegen.elementwise(formula, outputs))
+    def _broadcast(self, position: int, shape: Shape) -> Formula:
+        x = self._formula(position)
+        if x.shape == shape:
+            return x
+        if x.spec.size < Spec(x.dtype, shape).size:
+            x = self._repeatable(x)
+        return rearranged(x, lambda view: view.broadcast(shape))
 
-    def _detached(self, position: int) -> View:
-        """A result in memory that no store overwrites, as one may an argument's."""
-        view = self._view(position)
-        if view.region.space == "load":
-            return self._builder.copy(view, self._builder.scratch(view.spec))
-        return view
+    def _repeatable(self, x: Formula) -> View:
+        """For a user who reads each element many times."""
+        return x if isinstance(x, View) and x.source != "random" else self._builder.computed(x)
 
-    def _fuse(self, position: int, instruction: Instruction) -> None:
-        shape = instruction.spec.shape
-        cost = (len(instruction.operands) + 1) * (len(shape) + 1) + 2
-        group = _Group(shape, [position], cost)
-        for operand in instruction.operands:
-            other = self._open.get(operand)
-            if other is None or other is group:
-                continue
-            if other.shape == shape and other.parameters + group.parameters <= _MAX_PARAMETERS:
-                group.members += other.members
-                group.parameters += other.parameters
-                self._open.update(dict.fromkeys(other.members, group))
-            else:
-                self._emit(other)
-        self._open[position] = group
-
-    def _reduced_formula(self, position: int, operand: int) -> Formula:
-        """Let a reduction compute its operand on the fly, if nothing else needs any part of it."""
-        group = self._open.get(operand)
-        if group and self._users[operand] == {position} and self._escaping(group) == [operand]:
-            return self._close(group)[0]
-        return Formula((self._view(operand),))
-
-    def _escaping(self, group: _Group) -> list[int]:
-        members = set(group.members)
-        return sorted(member for member in members if not self._users[member] <= members)
-
-    def _close(self, group: _Group) -> tuple[Formula, dict[int, int]]:
-        """A group's formula, and the number that each position has in it."""
-        members = sorted(group.members)
-        for member in members:
-            del self._open[member]
-        operands = (operand for m in members for operand in self._instructions[m].operands)
-        inputs = [operand for operand in dict.fromkeys(operands) if operand not in members]
-        numbers = {position: number for number, position in enumerate(inputs + members)}
-        terms = tuple(
-            Term(
-                instruction.primitive,
-                tuple(numbers[operand] for operand in instruction.operands),
-                instruction.spec.dtype,
-                self._report(instruction) if instruction.primitive == "guard" else None,
-            )
-            for instruction in map(self._instructions.__getitem__, members)
+    def _may_stay_lazy(self, position: int, formula: Formula) -> bool:
+        if not self._optimize or (isinstance(formula, Term) and formula.reports_to):
+            return False  # a guard must see every element, whatever a user takes of them
+        inputs, terms = inputs_of(formula), len(positions_of(formula))
+        strides = len(inputs) * (len(formula.shape) + 1)
+        if terms > _MAX_TERMS or len(inputs) > _MAX_INPUTS or strides > _MAX_STRIDES:
+            return False
+        if self._uses.count(position) == 1:
+            return not self._uses.is_result(position)
+        return (
+            not self._uses.need_memory(position)
+            and terms <= _CHEAP_TERMS
+            and all(view.source != "random" for view in inputs)
+            and sum(view.traffic for view in inputs) <= _CHEAP_TRAFFIC * formula.spec.nbytes
         )
-        views = tuple(self._views[position].broadcast(group.shape) for position in inputs)
-        return Formula(views, terms), numbers
+
+    def _detached(self, position: int) -> Formula:
+        """A result in memory that no store overwrites, as one may an argument's."""
+        self._builder.position, x = position, self._formula(position)
+        is_at_risk = any(view.region.space == "load" for view in inputs_of(x))
+        return self._copy(x) if is_at_risk else x
+
+    def _copy(self, x: Formula) -> View:
+        return self._builder.computed(x, tuple(range(len(x.shape))))
+
+    def _commit(self) -> None:
+        """Copy results to their stores. Fusion spares the copy wherever that is safe."""
+        program, builder = self._program, self._builder
+        results = [self._detached(position) for position in program.stores]
+        for number, (builder.position, x) in enumerate(zip(program.stores, results, strict=True)):
+            argument = program.overwrites[number] if program.overwrites else None
+            overwritten = None if argument is None else Region("load", argument)
+            builder.write(x, View.dense(Region("store", number), x.spec), overwritten)
 
     def _report(self, guard: Instruction) -> tuple[Pointer, int]:
-        if self._status is None:
-            zeros = self._builder.constant(_STATUS, data=bytes(_STATUS.nbytes), spec=_STATUS)
-            self._status = self._builder.copy(zeros, self._builder.scratch(_STATUS))
         self._guards.append(guard)
         return self._status.pointer, len(self._guards)
+
+    def _step(self, kernel: Fused | Call, status: Transfer | None) -> Step:
+        if isinstance(kernel, Call):
+            return kernel.step
+        return codegen.generate(kernel, status.pointer if status else None, self._optimize)
+
+    def _note(self, kernel: Fused | Call) -> Note:
+        if isinstance(kernel, Call):
+            (position,) = kernel.positions
+            instruction = self._program.instructions[position]
+            library = {Gemm: "cuBLAS", Convolve: "cuDNN"}.get(type(kernel.step))
+            return Note((position,), library or instruction.primitive, instruction.spec.nbytes)
+        positions = sorted(frozenset().union(*(task.positions for task in kernel.tasks)))
+        is_copy = all(isinstance(t.formula, View) and not t.reduction for t in kernel.tasks)
+        kind = "copy" if is_copy else "fused"
+        if len(positions) == 1 and not is_copy:
+            kind = self._program.instructions[positions[0]].primitive
+        return Note(tuple(positions), kind, sum(task.target.traffic for task in kernel.stored))
 
 
 def _transfer(view: View) -> Transfer:

@@ -1,25 +1,46 @@
-"""Layout: strided views of device memory, which make most shape primitives free."""
+"""Layout: strided views, which make most shape primitives free."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from outboard_kernels.cuda.plan import Pointer, Region
 from outboard_kernels.program import Shape, Spec
 
+Order = tuple[int, ...]  # of a tensor's axes in memory, the outermost first
+
+_NOWHERE = Region("constants", 0)
+
 
 class View(NamedTuple):
+    """A tensor whose element at an index is found at the place `offset + index · strides`.
+
+    Its source says what a place holds: an element of the region, the place's own number, the
+    random word of that number from the stream in the region, or the value that has those bits.
+    """
+
     region: Region
     dtype: np.dtype
     shape: Shape
     strides: Shape  # in elements, as is the offset
     offset: int = 0
+    source: Literal["memory", "count", "random", "bits"] = "memory"
 
     @classmethod
-    def dense(cls, region: Region, spec: Spec, offset: int = 0) -> "View":
-        return cls(region, spec.dtype, spec.shape, dense_strides(spec.shape), offset)
+    def dense(cls, region: Region, spec: Spec, order: Order | None = None) -> "View":
+        return cls(region, spec.dtype, spec.shape, dense_strides(spec.shape, order))
+
+    @classmethod
+    def count(cls, spec: Spec) -> "View":
+        return cls.dense(_NOWHERE, spec)._replace(source="count")
+
+    @classmethod
+    def scalar(cls, spec: Spec, data: bytes) -> "View":
+        bits = int.from_bytes(data, "little", signed=True)
+        return cls(_NOWHERE, spec.dtype, spec.shape, (0,) * len(spec.shape), bits, "bits")
 
     @property
     def spec(self) -> Spec:
@@ -27,24 +48,41 @@ class View(NamedTuple):
 
     @property
     def pointer(self) -> Pointer:
+        assert self.source == "memory"
         return Pointer(self.region, self.offset * self.dtype.itemsize)
-
-    @property
-    def is_dense(self) -> bool:
-        _, (strides,) = collapse(self.shape, [self.strides])
-        return strides in ((), (1,)) or 0 in self.shape
 
     @property
     def reach(self) -> int:
         """How far an element can lie from the first, in elements."""
         return sum(abs(stride) * n for stride, n in zip(self.strides, self.shape, strict=True))
 
-    def transpose(self, axes: Shape) -> "View":
-        return self._replace(shape=pick(self.shape, axes), strides=pick(self.strides, axes))
+    @property
+    def traffic(self) -> int:
+        """The bytes that a walk over it reads, not counting repeats along broadcast axes."""
+        if self.source in ("count", "bits"):
+            return 0
+        walked = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride]
+        return math.prod(walked) * self.dtype.itemsize
+
+    @property
+    def order(self) -> Order:
+        """Axes that it does not walk keep their turn."""
+        walked = [axis for axis, n in enumerate(self.shape) if n > 1 and self.strides[axis]]
+        by_stride = iter(sorted(walked, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(by_stride) if axis in walked else axis for axis in range(len(self.shape)))
+
+    def is_dense(self, order: Order | None = None) -> bool:
+        """In this order, or else in row-major order."""
+        wanted = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
+        return 0 in self.shape or all(n == 1 or stride == dense for n, stride, dense in wanted)
+
+    def transpose(self, axes: Sequence[int]) -> "View":
+        """Axes of extent 1 may be left out."""
+        return self._with(pick(self.shape, axes), pick(self.strides, axes))
 
     def broadcast(self, shape: Shape) -> "View":
-        kept = (0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
-        return self._replace(shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *kept))
+        kept = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        return self._with(shape, (*[0] * (len(shape) - len(self.shape)), *kept))
 
     def slice(self, starts: Shape, steps: Shape, shape: Shape) -> "View":
         offset = self.offset + sum(_times(starts, self.strides))
@@ -53,10 +91,8 @@ class View(NamedTuple):
     def windows(self, shape: Shape, strides: Shape, dilations: Shape) -> "View":
         lead = len(self.shape) - len(strides)
         spatial = self.strides[lead:]
-        return self._replace(
-            shape=shape,
-            strides=_times(spatial, dilations) + self.strides[:lead] + _times(spatial, strides),
-        )
+        taps, positions = _times(spatial, dilations), _times(spatial, strides)
+        return self._with(shape, taps + self.strides[:lead] + positions)
 
     def reshape(self, shape: Shape) -> "View | None":
         """The same elements in another shape, or None if no strides can describe that."""
@@ -70,15 +106,26 @@ class View(NamedTuple):
                 return None
             strides.append(stride)
             left, stride = left // extent, stride * extent
-        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+        return self._with(shape, tuple(reversed(strides)))
+
+    def _with(self, shape: Shape, strides: Shape) -> "View":
+        return View(self.region, self.dtype, shape, strides, self.offset, self.source)
 
 
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+@functools.lru_cache(4096)
+def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], stride = stride, stride * shape[axis]
+    return tuple(strides)
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
 
 
 def pick(values: Shape, axes: Sequence[int]) -> Shape:
-    return tuple(values[axis] for axis in axes)
+    return tuple([values[axis] for axis in axes])
 
 
 def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
@@ -95,7 +142,7 @@ def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]
         else:
             extents.append(extent)
             columns.append(column)
-    return tuple(extents), [tuple(column[k] for column in columns) for k in range(len(strides))]
+    return tuple(extents), [tuple([column[k] for column in columns]) for k in range(len(strides))]
 
 
 def _times(a: Shape, b: Shape) -> Shape:

@@ -101,6 +101,8 @@ class Cutter:
     ) -> Stretch:
         program, places = build_program(stored, fetched, self._function.tf32)
         released = tuple(self._released.pop() for _ in range(len(self._released)))
+        indices = {place.key: index for index, place in enumerate(places)}
+        program = program._replace(overwrites=tuple(map(indices.get, keys)))
         return Stretch(program, tuple(place.key for place in places), keys, released)
 
 

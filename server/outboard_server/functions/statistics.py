@@ -90,7 +90,9 @@ def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
     """The mean and the biased variance, with the axes kept, in at least 32 bits."""
     x = p.widened(x)
     mean = x.mean(axes, keepdims=True)
-    return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
+    # Exact about any centre. About a fixed one, the gradient needs one pass less over `x`.
+    centre = p.stop_gradient(mean)
+    return mean, ((x - centre) ** 2).mean(axes, keepdims=True) - (mean - centre) ** 2
 
 
 def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:

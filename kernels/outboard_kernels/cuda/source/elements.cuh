@@ -14,8 +14,10 @@ using f64 = double;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
+constexpr int THREADS = 256;
+
 #define INLINE __device__ __forceinline__
-#define KERNEL extern "C" __global__ void kernel
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS) kernel
 #define FOR_EACH(Index, i, count)                                               \
   for (Index i = (Index)blockIdx.x * blockDim.x + threadIdx.x; i < (Index)count; \
        i += (Index)gridDim.x * blockDim.x)
@@ -35,7 +37,10 @@ template <class To, class From> INLINE To bit_cast(From x) {
 INLINE f32 from_half(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 INLINE u16 to_half(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE u16 to_half(f64 x) { u16 y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y; }
+INLINE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); return t; }
 #endif
+
+template <class T> INLINE T from_bits(i64 bits) { return bit_cast<T>(bits); }
 
 // From a stored element to the type that it is computed in.
 template <class T> INLINE T widen(T x) { return x; }
@@ -128,7 +133,7 @@ template <class T> INLINE T floor_divide(T a, T b) {
 
 template <class T> INLINE T power(T base, T exponent) {
   if constexpr (is_float<T>) {
-    return pow(base, exponent);
+    return exponent == 2 ? base * base : exponent == 1 ? base : pow(base, exponent);
   } else {
     T result = 1;
     for (u64 bits = exponent; bits; bits >>= 1, base = multiply(base, base))

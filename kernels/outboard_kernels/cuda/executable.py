@@ -1,0 +1,186 @@
+"""Runs a plan: step by step at first, and as one CUDA graph once it repeats."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from outboard_kernels import dtypes
+from outboard_kernels.backend import Buffer, GuardFailed, Timing
+from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cuda.fixed import read_source
+from outboard_kernels.cuda.plan import Convolve, Gemm, Launch, Plan, Pointer, Step, aligned
+
+if TYPE_CHECKING:
+    from outboard_kernels.cuda.backend import CudaBackend
+
+# Small results come back through pinned memory, so that a run waits for the GPU only once.
+MAILBOX_BYTES = 1 << 20
+# A plan meets several sets of addresses if workspaces share it, or a loop's buffers alternate.
+_CAPTURES_PER_PLAN = 16
+
+
+class _Addresses(NamedTuple):
+    """Where a run finds the plan's regions."""
+
+    arena: int
+    loads: tuple[int, ...]
+    stores: tuple[int, ...]
+
+
+class CudaExecutable:
+    def __init__(self, backend: CudaBackend, plan: Plan) -> None:
+        self._backend = backend
+        self._driver = driver = backend.driver
+        self._plan = plan
+        self._graphs: LRUCache[_Addresses, Callable[[], None] | None] = LRUCache(_CAPTURES_PER_PLAN)
+        problems = {step.problem for step in plan.steps if isinstance(step, Convolve)}
+        self._engines = {p: engine for p in problems if (engine := backend.convolution(p))}
+        with backend.exclusive():
+            self._constants = driver.allocate(len(plan.constants))
+            driver.write(self._constants.ptr, np.frombuffer(plan.constants, np.uint8))
+        sources = list({step.source: 0 for step in plan.steps if isinstance(step, Launch)})
+        self._kernels = dict(zip(sources, driver.compile(sources), strict=True))
+        self._results = [*plan.fetches, *filter(None, [plan.status])]
+        self._mail = self._places_in_mailbox()
+        workspaces = (engine.workspace_bytes for engine in self._engines.values())
+        self._arena_bytes = plan.layout.nbytes + max(workspaces, default=0)
+        self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in plan.stores)
+
+    def run(
+        self,
+        arguments: Sequence[Buffer | np.ndarray],
+        replaced: Sequence[Buffer | None],
+        checkpoint: Callable[[], None],
+        timings: list[Timing] | None = None,
+    ) -> tuple[list[Buffer], list[np.ndarray]]:
+        backend, plan = self._backend, self._plan
+        checkpoint()
+        with backend.exclusive():
+            # Whatever can fail comes before the launch, which commits.
+            results = self._host_arrays()
+            stores = list(map(backend.buffer, plan.stores, replaced))
+            at = _Addresses(
+                backend.arena(self._arena_bytes),
+                tuple([a.memory.ptr if isinstance(a, Buffer) else 0 for a in arguments]),
+                tuple([store.memory.ptr for store in stores]),
+            )
+            if timings is None:
+                self._copy_in(at, arguments)
+                self._launch(at)
+                self._copy_out(at, results)
+            else:
+                with self._timed("copy in", [f.spec.nbytes for f in plan.feeds.values()], timings):
+                    self._copy_in(at, arguments)
+                timings += self._launch_with_clocks(at)
+                with self._timed("copy out", [result.nbytes for result in results], timings):
+                    self._copy_out(at, results)
+        if plan.status:
+            self._raise_failed_guard(results.pop())
+        return stores, results
+
+    def _copy_in(self, at: _Addresses, arguments: Sequence[Buffer | np.ndarray]) -> None:
+        for index, feed in self._plan.feeds.items():
+            array = np.asarray(arguments[index], order="C")
+            self._driver.write(self._locate(at, feed.pointer), array)
+
+    def _launch(self, at: _Addresses) -> None:
+        """Capture on the second visit: the first has let the libraries set themselves up."""
+        if graph := self._graphs.get(at):
+            graph()
+        elif at in self._graphs and self._plan.steps:
+            self._graphs[at] = graph = self._driver.capture(lambda: self._enqueue_all(at))
+            graph()
+        else:
+            self._enqueue_all(at)
+            self._graphs[at] = None
+
+    def _copy_out(self, at: _Addresses, results: list[np.ndarray]) -> None:
+        for transfer, target in zip(self._results, self._mail or results, strict=True):
+            self._driver.read(self._locate(at, transfer.pointer), target)
+        self._driver.synchronize()
+        for result, letter in zip(results, self._mail, strict=False):
+            result[...] = letter
+
+    def _enqueue_all(self, at: _Addresses) -> None:
+        for step in self._plan.steps:
+            self._enqueue(at, step)
+
+    def _enqueue(self, at: _Addresses, step: Step) -> None:
+        locate = functools.partial(self._locate, at)
+        if isinstance(step, Launch):
+            arguments = [locate(a) if isinstance(a, Pointer) else a for a in step.arguments]
+            self._kernels[step.source](step.blocks, arguments)
+        elif isinstance(step, Gemm):
+            self._driver.gemm(step, list(map(locate, step.pointers)))
+        else:
+            workspace = at.arena + self._plan.layout.nbytes
+            self._engines[step.problem].launch(list(map(locate, step.pointers)), workspace)
+
+    def _locate(self, at: _Addresses, pointer: Pointer) -> int:
+        (space, number), offset = pointer
+        if space == "scratch":
+            return at.arena + self._plan.layout.offsets[number] + offset
+        if space == "constants":
+            return self._constants.ptr + offset
+        return (at.loads if space == "load" else at.stores)[number] + offset
+
+    def _places_in_mailbox(self) -> list[np.ndarray]:
+        """One for each result, or none if they do not all fit."""
+        specs = [result.spec for result in self._results]
+        *starts, end = itertools.accumulate((aligned(spec.nbytes) for spec in specs), initial=0)
+        if end > MAILBOX_BYTES:
+            return []
+        return [
+            np.ndarray(spec.shape, spec.dtype, self._backend.mailbox, start)
+            for spec, start in zip(specs, starts, strict=True)
+        ]
+
+    def _host_arrays(self) -> list[np.ndarray]:
+        if not self._mail:
+            require_host_memory(sum(result.spec.nbytes for result in self._results))
+        return [np.empty(shape, dtype) for _, (dtype, shape) in self._results]
+
+    def _raise_failed_guard(self, status: np.ndarray) -> None:
+        if number := int(status[0]):
+            guard = self._plan.guards[number - 1]
+            dtype = guard.spec.dtype
+            as_reported = "f8" if dtype in dtypes.FLOATS else "i8" if dtype.kind == "i" else "u8"
+            raise GuardFailed(guard, status.view(as_reported)[1].item())
+
+    @contextmanager
+    def _timed(self, kind: str, sizes: list[int], timings: list[Timing]) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._driver.synchronize()
+        if sizes:
+            timings.append(Timing((), kind, time.perf_counter() - start, sum(sizes), 0))
+
+    def _launch_with_clocks(self, at: _Addresses) -> list[Timing]:
+        """In a graph, since launching a small kernel from Python takes longer than running it."""
+        driver, plan = self._driver, self._plan
+        (clock,) = driver.compile([read_source("clock.cu")])
+        times = np.empty(len(plan.steps) + 3, np.int64)
+        notes = driver.allocate(times.nbytes)
+
+        def enqueue() -> None:
+            for number, step in enumerate([None, None, None, *plan.steps]):
+                if step:
+                    self._enqueue(at, step)
+                clock(1, [notes.ptr + number * times.itemsize])
+
+        (driver.capture(enqueue) if self._graphs else enqueue)()
+        driver.read(notes.ptr, times)
+        driver.synchronize()
+        _, overhead, *spans = (np.diff(times) / 1e9).tolist()
+        return [
+            Timing(note.positions, note.kind, max(span - overhead, 0), note.nbytes, live)
+            for note, span, live in zip(plan.notes, spans, plan.layout.live_bytes, strict=True)
+        ]

@@ -1,0 +1,38 @@
+"""How dtypes and elementwise primitives are spelt in CUDA. See source/elements.cuh."""
+
+import numpy as np
+
+from outboard_kernels import dtypes
+
+_UNARY = (
+    *("floor", "ceil", "rint", "sqrt", "cbrt", "exp", "expm1", "log", "log1p", "erf"),
+    *("negative", "absolute", "sign", "invert", "relu", "sigmoid"),
+)
+_CIRCULAR = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_BINARY = ("add", "subtract", "multiply", "floor_divide", "power", "maximum", "minimum")
+
+EXPRESSIONS = {
+    **{name: name + "({0})" for name in (*_UNARY, *_CIRCULAR)},
+    **{"arc" + name: "a" + name + "({0})" for name in _CIRCULAR},
+    **{name: name + "({0}, {1})" for name in (*_BINARY, "left_shift", "right_shift")},
+    "arctan2": "atan2({0}, {1})",
+    "divide": "{0} / {1}",
+    "remainder": "floored_remainder({0}, {1})",
+    "fmod": "truncated_remainder({0}, {1})",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "where": "{0} ? {1} : {2}",
+    "cast": "{0}",
+    "guard": "guard({0}, {1}, {2}, {3})",
+}
+
+
+def c_type(dtype: np.dtype) -> str:
+    if dtype == dtypes.BOOL:
+        return "bool"
+    return "bf16" if dtype == dtypes.BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"

@@ -1,0 +1,117 @@
+"""Collects a kernel's lines, its parameters and their values.
+
+Source holds no text of a user's. Sizes, strides and constants are arguments, so one kernel serves
+every shape that is laid out alike.
+"""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from outboard_kernels.cuda.plan import THREADS, WIDTH, Launch, Pointer
+from outboard_kernels.cuda.views import View, collapse, dense_strides, pick
+from outboard_kernels.program import Shape
+
+MAX_BLOCKS = 1 << 18  # kernels stride over the rest
+_FITS_32_BITS = 1 << 30  # with room for a last stride
+
+
+def blocks_for(threads: int) -> int:
+    return min(-(-threads // THREADS), MAX_BLOCKS)
+
+
+def index_type(views: Iterable[View]) -> str:
+    """Dividing 64-bit integers is slow on a GPU."""
+    is_small = all(max(view.reach, view.spec.size) < _FITS_32_BITS for view in views)
+    return "i32" if is_small else "i64"
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._indent = "  "
+        self._parameters: list[str] = []
+        self._arguments: list[Pointer | int] = []
+        self._shared: dict[Hashable, str] = {}
+
+    def line(self, text: str) -> None:
+        self._lines.append(self._indent + text)
+
+    @contextlib.contextmanager
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self.line(f"{opening} {{")
+        self._indent += "  "
+        yield
+        self._indent = self._indent[:-2]
+        self.line(closing)
+
+    def parameter(self, declared_type: str, value: Pointer | int, key: Hashable = None) -> str:
+        """A new parameter, or the one that has been made for `key`."""
+        if key is None or key not in self._shared:
+            self._shared[key] = f"p{len(self._arguments)}"
+            self._parameters.append(f"{declared_type} {self._shared[key]}")
+            self._arguments.append(value)
+        return self._shared[key]
+
+    def index(self, value: int, key: Hashable = None) -> str:
+        return f"Index({self.parameter('i64', value, key)})"
+
+    def define(self, **integers: int) -> None:
+        definitions = (f"{name} = {self.index(value)}" for name, value in integers.items())
+        self.line(f"const Index {', '.join(definitions)};")
+
+    def launch(self, blocks: int) -> Launch:
+        source = "\n".join([f"KERNEL({', '.join(self._parameters)}) {{", *self._lines, "}", ""])
+        return Launch(source, blocks, tuple(self._arguments))
+
+
+class Walk:
+    """An index that counts through some of a kernel's axes, and where it finds each view."""
+
+    def __init__(self, writer: Writer, name: str, axes: Shape, views: Sequence[View]) -> None:
+        self._writer = writer
+        self._name = name
+        shape = pick(views[0].shape, axes)
+        self._extents, strides = collapse(shape, [pick(view.strides, axes) for view in views])
+        self._strides = dict(zip(views, strides, strict=True))
+        self._dense = dense_strides(self._extents)
+        self.count = math.prod(shape)
+        self.is_trivial = not self._extents
+
+    def unravel(self, views: Iterable[View]) -> None:
+        """Write the index's coordinates, if the offsets of these views need them."""
+        if all(self._strides[v] == self._dense or not any(self._strides[v]) for v in views):
+            return
+        name, writer = self._name, self._writer
+        writer.line(f"Index {name}0 = {name};")
+        for axis in range(len(self._extents) - 1, 0, -1):
+            extent = writer.index(self._extents[axis], (name, axis))
+            writer.line(f"const Index {name}{axis} = split_off({name}0, {extent});")
+
+    def offset(self, view: View) -> list[str]:
+        """As the terms of a sum."""
+        strides = self._strides[view]
+        if strides == self._dense and strides:
+            return [self._name]
+        return [f"{self._name}{k} * {self._stride(strides, k)}" for k, s in enumerate(strides) if s]
+
+    def step(self, view: View) -> str:
+        """The distance from one element of a pack to the next."""
+        strides = self._strides[view]
+        return self._stride(strides, len(strides) - 1) if strides and strides[-1] else "0"
+
+    def allows_packs(self, other: "Walk") -> bool:
+        """Whether no pack would straddle two rows, or lie whole at an unaligned place."""
+        if self.is_trivial or self._extents[-1] % WIDTH:
+            return False
+        return not any(
+            distance % WIDTH
+            for view, (*outer, step) in self._strides.items()
+            if step == 1
+            for distance in (view.offset, *outer, *other._strides[view])
+        )
+
+    def _stride(self, strides: Shape, axis: int) -> str:
+        if axis == len(strides) - 1 and strides[axis] == 1:
+            return "1"
+        return self._writer.index(strides[axis], (self._name, strides, axis))
