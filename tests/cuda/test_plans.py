@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 import outboard as ob
 from outboard_kernels.cuda import arena, planner
-from outboard_kernels.cuda.plan import Gemm, Launch, Pointer, Region
-from support.engine import Engine
+from outboard_kernels.cuda.plan import Gemm, Launch, Pointer, Region, aligned
+from support.engine import Engine, blob
 from support.graphs import block, op
 
 
-def plan_of(body, *shapes):
+def plan_of(body, *shapes, blobs="", tf32=False):
     engine = Engine()
-    engine.run(body, *(np.ones(shape, np.float32) for shape in shapes))
+    engine.workspace.feed_together({name: np.ones(shapes[0], np.float32) for name in blobs})
+    engine.run(body, *(np.ones(shape, np.float32) for shape in shapes), tf32=tf32)
     return planner.plan(engine.programs[-1])
 
 
@@ -28,6 +29,49 @@ def test_an_elementwise_chain_with_its_broadcasts_and_views_is_one_kernel():
 def test_a_reduction_computes_its_operand_on_the_fly():
     plan = plan_of(lambda x, y: ((x - y) ** 2).sum(1), (9, 50), (50,))
     assert len(plan.steps) == 1
+
+
+@pytest.mark.parametrize(
+    "function", [ob.softmax, ob.log_softmax, ob.layer_norm, lambda x: ob.renorm(x, 2, 0, 1.0)]
+)
+def test_work_on_rows_is_one_kernel_that_writes_straight_to_its_blob(function):
+    def step(x):
+        blob("y", function(x + 1))
+        return ()
+
+    plan = plan_of(step, (9, 52))
+    assert len(plan.steps) == 1
+    assert plan.layout.nbytes == aligned(9 * 52 * 4)
+
+
+def test_an_optimizers_update_is_one_kernel_in_place():
+    def adam(g):
+        m, v = blob("m", 0.9 * blob("m") + 0.1 * g), blob("v", 0.9 * blob("v") + 0.1 * g * g)
+        blob("w", blob("w") - 0.01 * m / (ob.sqrt(v) + 1e-8))
+        return ()
+
+    assert len(plan_of(adam, (8, 8), blobs="wmv").steps) == 1
+
+
+def test_random_words_never_reach_memory():
+    plan = plan_of(lambda x: ob.dropout(x, 0.5), (64, 64))
+    assert plan.layout.nbytes < 3 * 64 * 64 * 4
+
+
+def test_a_network_is_rearranged_for_tensor_cores_only_once():
+    def network(x, w):
+        for _ in range(3):
+            x = ob.relu(ob.conv(x, w)) + x
+        return x.sum()
+
+    plan = plan_of(network, (2, 8, 6, 6), (8, 8, 1, 1), tf32=True)
+    assert [note.kind for note in plan.notes] == ["copy", *["cuDNN", "fused"] * 3]
+    assert all(step.problem.channels_last for step in plan.steps[1::2])
+
+
+def test_the_gradient_of_a_transposed_weight_needs_no_copy():
+    plan = plan_of(lambda x, w: ob.grad((x @ w.T * x).sum(), w), (4, 6), (6, 6))
+    assert isinstance(plan.steps[-1], Gemm)
 
 
 def test_a_transpose_is_folded_into_the_matrix_product():
@@ -65,7 +109,7 @@ def test_a_long_chain_reuses_its_memory():
             x = ob.tanh(x @ x)
         return x
 
-    assert plan_of(chain, (64, 64)).scratch_bytes == 2 * 64 * 64 * 4
+    assert plan_of(chain, (64, 64)).layout.nbytes == 2 * 64 * 64 * 4
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -77,7 +121,7 @@ def test_regions_that_live_together_never_overlap(regions):
         )
         for t in range(10)
     ]
-    offsets, total = arena.lay_out([size for size, *_ in regions], steps, [], [])
+    offsets, total, _ = arena.lay_out([size for size, *_ in regions], steps, [], [])
     placed = [(o, o + size, min(t), max(t)) for o, (size, *t) in zip(offsets, regions, strict=True)]
     assert all(start % 256 == 0 and end <= total for start, end, *_ in placed)
     for a, b in itertools.combinations(placed, 2):

@@ -4,8 +4,10 @@ import numpy as np
 
 from outboard import graph, wire
 from outboard.tensor import TracedTensor, name_in
-from outboard.tracing.trace import Trace
+from outboard.tracing import trees
+from outboard.tracing.trace import Trace, current_trace
 from outboard_kernels.cpu.backend import CpuBackend
+from outboard_kernels.program import Spec
 from outboard_server.graph.decoding import decode_function
 from outboard_server.runtime.accounts import Account, Caller, current_caller
 from outboard_server.runtime.box import UNLIMITED
@@ -14,6 +16,14 @@ from outboard_server.runtime.device import Device, Devices
 from outboard_server.runtime.interrupt import Interrupt
 from outboard_server.runtime.transaction import Options
 from outboard_server.runtime.workspace import Workspace
+
+
+def blob(name, value=None):
+    """Within a function that an engine runs, assign a blob if given a value; and read it."""
+    trace = current_trace()
+    if value is not None:
+        trace.assign_blob(name, name_in(trace, value))
+    return TracedTensor(trace, trace.read_blob(name))
 
 
 class Engine:
@@ -26,20 +36,25 @@ class Engine:
         current_caller.set(Caller(account))
         self.workspace = Workspace(account, "test", Devices([self.device]), self.device, Image())
 
-    def run(self, body, *feeds):
-        """Run a hand-written graph, or a function of tensors that asks for no shapes."""
+    def run(self, body, *feeds, tf32=False):
+        """Run a hand-written graph, or a function of tensors."""
         feeds = [np.array(feed) for feed in feeds]
         if callable(body):
-            trace = Trace(None)
+            trace = Trace(self)
             specs = [wire.TensorSpec(feed.dtype, feed.shape) for feed in feeds]
             with trace.active():
                 names = [trace.add_input(f"x{k}", spec, False) for k, spec in enumerate(specs)]
-                trace.graph.outputs = [
-                    name_in(trace, body(*(TracedTensor(trace, n) for n in names)))
-                ]
+                results = body(*(TracedTensor(trace, name) for name in names))
+                trace.graph.outputs = [name_in(trace, x) for x in trees.flatten(results)[0]]
             body = trace.graph
-        function = decode_function(*graph.encode(body))
+        function = decode_function(*graph.encode(body, tf32=tf32))
         return self.workspace.run(function, feeds, Interrupt(), Options())
+
+    def describe(self, encoded, inputs):
+        """What a trace asks of its server."""
+        specs = [Spec(x.dtype, x.shape) for x in inputs]
+        with self.workspace.turn(Interrupt()) as turn:
+            return self.workspace.describe(decode_function(*encoded), specs, turn)
 
     @property
     def primitives(self):

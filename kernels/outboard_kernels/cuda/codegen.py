@@ -39,7 +39,8 @@ class _Generator:
         stored = [kernel.spread(task.target) for task in kernel.tasks if task in kernel.stored]
         read = (kernel.spread(view) for task in kernel.tasks for view in inputs_of(task.formula))
         self._views = [*dict.fromkeys([*stored, *(v for v in read if v not in self.by_target)])]
-        order = heaviest(self._views).order
+        first = next((task for task in kernel.tasks if task.reduction), None)
+        order = heaviest(inputs_of(first.formula) if first else self._views).order
         reduced = kernel.reduction.axes if kernel.reduction else ()
         self.results = Walk(
             self.writer, "i", tuple(a for a in order if a not in reduced), self._views
@@ -168,7 +169,7 @@ class _Stage:
         self._names: dict[str, str] = {}  # by expression
 
     def write(self, tasks: Sequence[Task], packs: dict[Task, str] | None = None) -> None:
-        """Each of the `packs` takes its task's elements. Other tasks are stored, if they must be."""
+        """Each of the `packs` takes its task's elements. Other tasks are stored, if need be."""
         generator, writer, stores = self._generator, self._writer, []
         for task in tasks:
             if packs and task in packs:

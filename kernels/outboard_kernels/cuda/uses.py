@@ -32,7 +32,7 @@ class Uses:
         return position in self._in_memory
 
     def transpose(self, position: int) -> bool:
-        """Whether all that they do with a matrix is to transpose it, as with a weight's gradient."""
+        """Whether they only transpose the matrix, as they may a weight's gradient."""
         while self.count(position) == 1 and not self.is_result(position):
             (position,) = self._users[position]
             user = self._instructions[position]
