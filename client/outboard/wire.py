@@ -4,7 +4,7 @@ import functools
 import ipaddress
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes
@@ -185,11 +185,14 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
         yield from (array[start : start + rows],) if rows else _pieces(array[start])
 
 
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+
 class Assembler:
     """Fills writable arrays from chunks that are cut anywhere."""
 
-    def __init__(self, specs: Sequence[TensorSpec]) -> None:
-        self._arrays = [np.empty(shape, dtype) for dtype, shape in specs]
+    def __init__(self, specs: Sequence[TensorSpec], empty: Allocate = np.empty) -> None:
+        self._arrays = [empty(shape, dtype) for dtype, shape in specs]
         self._unfilled = [a.ravel().view(np.uint8).data for a in reversed(self._arrays) if a.size]
         self.nbytes = self.missing = sum(map(len, self._unfilled))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from outboard_kernels.program import Instruction, Program, Spec
+from outboard_kernels.program import Instruction, Program, Shape, Spec
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -66,7 +66,7 @@ class Backend(Protocol):
     name: str
     description: str
 
-    def empty_feed(self, spec: Spec) -> np.ndarray:
+    def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """Host memory to receive a run's argument in, of the kind that the device reads fastest."""
 
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:

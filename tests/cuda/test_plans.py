@@ -54,7 +54,7 @@ def test_an_optimizers_update_is_one_kernel_in_place():
 
 
 def test_random_words_never_reach_memory():
-    plan = plan_of(lambda x: ob.dropout(x, 0.5), (64, 64))
+    plan = plan_of(lambda x: ob.random.dropout(x, 0.5), (64, 64))
     assert plan.layout.nbytes < 3 * 64 * 64 * 4
 
 

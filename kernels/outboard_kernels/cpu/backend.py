@@ -12,7 +12,7 @@ from outboard_kernels.cpu.kernels import kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Lifetimes
 from outboard_kernels.cpu.memory import keep_free_memory, require_host_memory, return_free_memory
 from outboard_kernels.cpu.stopwatch import Stopwatch
-from outboard_kernels.program import Program, Spec
+from outboard_kernels.program import Program, Shape, Spec
 
 # From this size on, a result is written over a dying operand, whose memory is in the cache.
 _REUSED_BYTES = 1 << 14
@@ -25,8 +25,8 @@ class CpuBackend:
     def __init__(self) -> None:
         keep_free_memory()
 
-    def empty_feed(self, spec: Spec) -> np.ndarray:
-        return np.empty(spec.shape, spec.dtype)
+    def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
 
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
         return Buffer(Spec(array.dtype, array.shape), array)

@@ -14,7 +14,7 @@ from outboard_kernels.cuda.driver import Driver, Engine, Memory
 from outboard_kernels.cuda.executable import MAILBOX_BYTES, CudaExecutable
 from outboard_kernels.cuda.plan import ConvolutionProblem
 from outboard_kernels.cuda.staging import Staging
-from outboard_kernels.program import Program, Spec
+from outboard_kernels.program import Program, Shape, Spec
 
 _STAGING_BYTES = 256 << 20
 
@@ -33,8 +33,8 @@ class CudaBackend:
             self._staging = Staging(driver.pinned(_STAGING_BYTES))
         self.convolution = functools.lru_cache(maxsize=1024)(self._plan_convolution)
 
-    def empty_feed(self, spec: Spec) -> np.ndarray:
-        return self._staging.empty(spec)
+    def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return self._staging.empty(Spec(dtype, shape))
 
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
         with self.exclusive():

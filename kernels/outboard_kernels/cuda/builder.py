@@ -85,7 +85,7 @@ class Builder:
         return view._replace(offset=start // spec.dtype.itemsize)
 
     def iota(self, result: Spec, **_: object) -> View:
-        return View.count(result)
+        return View.counting(result)
 
     def random_bits(self, result: Spec, stream: Formula, *, count: int) -> View:
         words = self.dense(stream)
@@ -151,7 +151,7 @@ class Builder:
         return self._call(fixed.scan(out, x, axis, carries), out)
 
     def argsort(self, result: Spec, x: Formula, *, axis: int) -> View:
-        along_axis = View.count(Spec(INT64, (x.shape[axis], *[1] * (len(x.shape) - axis - 1))))
+        along_axis = View.counting(Spec(INT64, (x.shape[axis], *[1] * (len(x.shape) - axis - 1))))
         order = self.write(along_axis.broadcast(x.shape), self.scratch(result))
         for launch in fixed.sort(order, self.dense(x), axis):
             self._call(launch, order)

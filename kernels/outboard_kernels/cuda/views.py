@@ -34,7 +34,7 @@ class View(NamedTuple):
         return cls(region, spec.dtype, spec.shape, dense_strides(spec.shape, order))
 
     @classmethod
-    def count(cls, spec: Spec) -> "View":
+    def counting(cls, spec: Spec) -> "View":
         return cls.dense(_NOWHERE, spec)._replace(source="count")
 
     @classmethod

@@ -102,7 +102,7 @@ class StepStream:
         if self._unanswered:
             room = self._ticket.account.memory.limit // 8 - sum(spec.nbytes for spec in specs)
             await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
-        assembler, charge = charged_assembler(specs)
+        assembler, charge = charged_assembler(specs, self._box.devices.default.backend.empty_feed)
         assembler.add(first.data)
         while assembler.missing and (request := await anext(rest, None)):
             if request.header.WhichOneof("header"):

@@ -21,12 +21,14 @@ async def header_of(messages: AsyncIterator[_Message]) -> _Message:
     raise InvalidArgumentError("the upload has no message")
 
 
-def charged_assembler(specs: Sequence[wire.TensorSpec]) -> tuple[wire.Assembler, Charge]:
+def charged_assembler(
+    specs: Sequence[wire.TensorSpec], empty: wire.Allocate = np.empty
+) -> tuple[wire.Assembler, Charge]:
     """Refuses what cannot fit before a byte of it has been sent."""
     nbytes = sum([spec.nbytes for spec in specs])
     charge = current_caller.get().account.memory.charge(nbytes, "the upload")
     require_host_memory(nbytes)
-    return wire.Assembler(specs), charge
+    return wire.Assembler(specs, empty), charge
 
 
 def assembler_for(specs: Sequence[graph_pb2.TensorSpec]) -> wire.Assembler:
