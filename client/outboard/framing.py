@@ -4,7 +4,7 @@ Protobuf copies a `bytes` field twice on the way in and three times on the way o
 come in any order, so we put `data` first and handle it ourselves. The result is ordinary protobuf.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -33,10 +33,15 @@ class Framing(Generic[_Message]):
 
     def write(self, header: _Message | None, arrays: Iterable[np.ndarray]) -> Iterator[bytes]:
         """At least one serialized message. The header's fields are in the first."""
+        for pieces in wire.cut(arrays):
+            yield self.message(header, pieces)
+            header = None
+
+    def message(self, header: _Message | None, pieces: Sequence[Any]) -> bytes:
+        """Its data is the pieces joined: bytes, or row-major arrays."""
+        size = sum([len(piece) if type(piece) is bytes else piece.nbytes for piece in pieces])
         fields = b"" if header is None else header.SerializeToString()
-        for pieces, size in wire.cut(arrays):
-            yield b"".join([self._tag, _varint(size), *pieces, fields])
-            fields = b""
+        return b"".join([self._tag, _varint(size), *pieces, fields])
 
     def read(self, serialized: bytes) -> Frame[_Message]:
         view = b""

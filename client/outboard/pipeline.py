@@ -3,7 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import grpc
@@ -18,6 +18,7 @@ from outboard.transport.retries import ConnectionLost, Lane, Patience
 from outboard.transport.steps import Answer, Packed, StepStream
 
 _MAX_STEPS_IN_FLIGHT = 32
+_STEPS_PER_REFILL = 8  # sent in a burst, so that they can share a message
 _MAX_BYTES_IN_FLIGHT = 64 << 20  # of arguments; two steps are let through whatever their size
 _PACKED = np.empty(0)  # keeps an array's position among the inputs
 
@@ -75,10 +76,11 @@ class _Pipeline:
         self._waiting: deque[_Numbered] = deque()
         self._in_flight: deque[tuple[_Numbered, Traced]] = deque()
         self._bytes_in_flight = 0
+        self._recoveries = 0  # since a step last succeeded
         self._input_failure: Exception | None = None
         # Ctrl-C in the middle of a read would lose the stream, and the count with it.
         self._reader = ThreadPoolExecutor(1, "outboard-map")
-        self._next_answer: Future[Answer] | None = None
+        self._answers: deque[Answer] = deque()  # to the first of the steps in flight
 
     def results(self) -> Generator[Any, None, None]:
         try:
@@ -110,29 +112,31 @@ class _Pipeline:
         finally:  # if the stream broke, what it did not answer goes again on the next
             self._waiting.extendleft(step for step, _ in reversed(self._in_flight))
             self._in_flight.clear()
-            self._bytes_in_flight, self._next_answer = 0, None
+            self._answers.clear()
+            self._bytes_in_flight = 0
 
     def _exchange(self, stream: StepStream) -> Iterator[Any]:
-        attempts = 0
+        """Ends early if a step has to go again, and those behind it with it."""
         while self._send_ahead(stream):
-            step, traced, answer = self._receive(stream)
+            if not self._answers:
+                self._reader.submit(self._read, stream).result()
             self._patience.reset()
-            if not isinstance(answer, Error):
-                attempts = 0
-                yield traced.result(answer)
-                continue
-            behind = [later for later, _ in self._in_flight]
-            self._abandon(stream)  # the server drops them anyway
-            attempts += 1
-            if not self._traces.recover(step.call, traced, answer, attempts):
-                raise answer
-            self._waiting.extendleft(reversed([step, *behind]))
-            if self._in_flight:
-                self._in_flight.clear()
-                raise ConnectionLost("the stream broke")
+            (step, traced), answer = self._in_flight[0], self._answers.popleft()
+            if isinstance(answer, Error):
+                self._abandon(stream)  # the server drops the later steps anyway
+                self._recoveries += 1
+                if not self._traces.recover(step.call, traced, answer, self._recoveries):
+                    raise answer
+                return
+            self._in_flight.popleft()
+            self._bytes_in_flight -= step.feeds.nbytes
+            self._recoveries = 0
+            yield traced.result(answer)
 
     def _send_ahead(self, stream: StepStream) -> bool:
         """Fill the window, and say whether anything is in flight."""
+        if len(self._in_flight) > _MAX_STEPS_IN_FLIGHT - _STEPS_PER_REFILL:
+            return True
         while self._has_room() and (self._waiting or self._take_batch()):
             call, feeds, number = self._waiting[0]
             if self._in_flight and not self._traces.has(call):
@@ -144,7 +148,7 @@ class _Pipeline:
             call_id = {"lane": self._lane.name, "number": number, "acknowledged": oldest}
             step = {"handle": traced.handle, "call": call_id, "after_success": number > oldest}
             _, fields = split_held([*call.feeds, *traced.captured], self._step_fields | step)
-            stream.send_packed(fields, feeds)
+            stream.send(fields, feeds)
         return bool(self._in_flight)
 
     def _has_room(self) -> bool:
@@ -171,18 +175,16 @@ class _Pipeline:
         self._waiting.append(_Numbered(call, feeds, self._lane.next_number()))
         return True
 
-    def _receive(self, stream: StepStream) -> tuple[_Numbered, Traced, Answer]:
-        self._next_answer = self._next_answer or self._reader.submit(stream.receive)
-        answer = self._next_answer.result()
-        self._next_answer = None
-        step, traced = self._in_flight.popleft()
-        self._bytes_in_flight -= step.feeds.nbytes
-        self.committed += not isinstance(answer, Error)
-        return step, traced, answer
+    def _read(self, stream: StepStream) -> None:
+        answers = stream.receive()
+        self.committed += sum([not isinstance(answer, Error) for answer in answers])
+        self._answers.extend(answers)
 
     def _abandon(self, stream: StepStream) -> None:
+        """Read the stream to its end, which counts right wherever Ctrl-C has struck."""
         if self._in_flight and not forking.is_broken():
-            stream.cancel()
-            with contextlib.suppress(grpc.RpcError, RuntimeError):  # gone, or exiting
-                while self._in_flight:
-                    self._receive(stream)
+            stream.wind_up()
+            with contextlib.suppress(ConnectionLost, grpc.RpcError, RuntimeError):  # or exiting
+                while True:
+                    self._reader.submit(self._read, stream).result()
+                    self._answers.clear()

@@ -158,23 +158,23 @@ def _checked_spec(code: int, *shape: int) -> TensorSpec:
 
 def chunks(arrays: Iterable[np.ndarray]) -> Iterator[bytes]:
     """The arrays' bytes in at least one chunk. No array is copied whole, however it lies."""
-    return (b"".join(pieces) for pieces, _ in cut(arrays))
+    return map(b"".join, cut(arrays))
 
 
-def cut(arrays: Iterable[np.ndarray]) -> Iterator[tuple[list[Any], int]]:
-    """For each chunk, the row-major arrays that make it up, and their size in bytes."""
+def cut(arrays: Iterable[np.ndarray]) -> Iterator[list[Any]]:
+    """For each chunk, the row-major arrays that make it up."""
     pieces: list[np.ndarray] = []
     size = 0
     for array in arrays:
         for piece in (array,) if array.nbytes <= CHUNK_BYTES else _pieces(array):
             if size + piece.nbytes > CHUNK_BYTES:
-                yield pieces, size
+                yield pieces
                 pieces, size = [], 0
             pieces.append(
                 np.asarray(piece if piece.dtype.isnative else piece.byteswap(), order="C")
             )
             size += piece.nbytes
-    yield pieces, size
+    yield pieces
 
 
 def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:

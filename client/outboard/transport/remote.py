@@ -161,8 +161,7 @@ class RemoteWorkspace:
 
         def attempt() -> Answer:
             with self.steps() as stream:
-                stream.send(step, feeds)
-                return stream.receive()
+                return stream.exchange(step, feeds)
 
         with self.connection.lanes.borrowed() as lane:
             number = lane.next_number()

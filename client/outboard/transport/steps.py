@@ -1,32 +1,44 @@
 """The client's end of a Run stream."""
 
-import itertools
 import queue
 import weakref
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from outboard import errors, wire
-from outboard.framing import RUN_REQUESTS
+from outboard.framing import RUN_REQUESTS, Frame
 from outboard.transport import transfers
 from outboard.transport.retries import ConnectionLost, Marks
 from outboard.v1.graph_pb2 import TensorSpec
-from outboard.v1.service_pb2 import Reason, RunRequest
+from outboard.v1.service_pb2 import Reason, RunRequest, RunResponse
 
 # A step's outputs (only their specs, if the server holds them), or why it failed.
 Answer = list[Any] | errors.Error
+
+_BUNDLE_BYTES = 2 << 20  # with one more chunk, still within the 4 MiB that a server takes
 
 
 class Packed:
     """Feeds as they are now, ready to be sent any number of times."""
 
     def __init__(self, feeds: Sequence[np.ndarray]) -> None:
+        chunks = wire.cut(feeds)
         self.specs = list(map(wire.encode_spec, feeds))
-        self.messages = list(RUN_REQUESTS.write(None, feeds))
-        self.nbytes = sum(map(len, self.messages))
+        self.nbytes = sum([feed.nbytes for feed in feeds])
+        self.first_chunk = b"".join(next(chunks))
+        self.later_messages = [RUN_REQUESTS.message(None, pieces) for pieces in chunks]
+
+
+class _Whole(NamedTuple):
+    """A step whose feeds are one chunk, so that it can share a message."""
+
+    step: dict[str, Any]
+    data: bytes
+
+
+_Outbox = queue.SimpleQueue[_Whole | Iterable[bytes] | None]
 
 
 class StepStream:
@@ -35,55 +47,87 @@ class StepStream:
     def __init__(self, run: Any, workspace: str, metadata: Any, marks: Marks) -> None:
         self.workspace = workspace
         self._marks = marks
-        self._unanswered: deque[bool] = deque()  # whether each step's outputs stay on the server
-        self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        self._sent = self._answered = 0  # two counts, as two threads may keep them
+        self._outbox: _Outbox = queue.SimpleQueue()
         self._end_requests = weakref.finalize(self, self._outbox.put, None)
-        requests = itertools.chain.from_iterable(iter(self._outbox.get, None))
-        self._call = run(requests, metadata=metadata)
+        self._call = run(_requests(self._outbox), metadata=metadata)
 
     @property
     def is_reusable(self) -> bool:
-        return not self._unanswered and self._call.is_active()
+        return self._sent == self._answered and self._end_requests.alive and self._call.is_active()
 
-    def send(self, step: Mapping[str, Any], feeds: Sequence[np.ndarray]) -> None:
-        """`step` has RunRequest.Step's fields. The feeds must not change until the answer comes."""
-        header = self._begin(step, list(map(wire.encode_spec, feeds)))
+    def exchange(self, step: Mapping[str, Any], feeds: Sequence[np.ndarray]) -> Answer:
+        """One step by itself. `step` has RunRequest.Step's fields."""
+        header = RunRequest(step=self._begin(step, list(map(wire.encode_spec, feeds))))
         self._outbox.put(transfers.upload("arguments", feeds, RUN_REQUESTS.write(header, feeds)))
+        return self.receive(is_held="hold_outputs" in step)[0]
 
-    def send_packed(self, step: Mapping[str, Any], feeds: Packed) -> None:
-        header, (first, *rest) = self._begin(step, feeds.specs), feeds.messages
-        self._outbox.put([first + header.SerializeToString(), *rest])
+    def send(self, step: Mapping[str, Any], feeds: Packed) -> None:
+        """A step of a pipeline. Those that queue up here go out together."""
+        fields = self._begin(step, feeds.specs)
+        if feeds.later_messages:
+            first = RUN_REQUESTS.message(RunRequest(step=fields), [feeds.first_chunk])
+            self._outbox.put([first, *feeds.later_messages])
+        else:
+            self._outbox.put(_Whole(fields, feeds.first_chunk))
 
-    def cancel(self) -> None:
-        self._outbox.put([RunRequest(cancel=True).SerializeToString()])
-
-    def receive(self) -> Answer:
-        """The answer to the oldest step that has had none. Raises if the stream itself broke."""
-        first = next(self._call, None)
+    def receive(self, is_held: bool = False) -> list[Answer]:
+        """The next answers: at least one. Raises if the stream itself broke, or has ended."""
+        first: Frame[RunResponse] | None = next(self._call, None)
         if first is None:
             raise ConnectionLost("the server ended the stream without an answer")
-        header = first.header
-        answer: Answer
-        if header.HasField("failure"):
-            is_known = header.failure.reason in Reason.values()
-            reason = Reason.Name(header.failure.reason) if is_known else ""
-            kind = errors.BY_REASON.get(reason.removeprefix("REASON_"), errors.Error)
-            answer = kind(header.failure.message)
-        elif self._unanswered[0]:
-            answer = [wire.decode_spec(spec) for spec in header.outputs]
-        else:
-            answer = transfers.download("outputs", header.outputs, first, self._call)
-        self._unanswered.popleft()
-        self._marks.note(self.workspace, header.seen)
-        if isinstance(answer, errors.RolledBackError):
-            self._marks.forget(self.workspace)
-        return answer
+        answers = [self._answer(first.header, first, is_held)]
+        for later in first.header.more:
+            answers.append(self._answer(later, later, is_held))
+        self._answered += len(answers)
+        return answers
+
+    def wind_up(self) -> None:
+        """Cancel the steps that were sent. The stream ends once each has been answered."""
+        self._outbox.put([RunRequest(cancel=True).SerializeToString()])
+        self._end_requests()
 
     def close(self) -> None:
         self._call.cancel()
         self._end_requests()
 
-    def _begin(self, step: Mapping[str, Any], feeds: Sequence[TensorSpec]) -> RunRequest:
-        header = RunRequest(step={**step, "feeds": feeds, "seen": self._marks.of(self.workspace)})
-        self._unanswered.append("hold_outputs" in step)
-        return header
+    def _begin(self, step: Mapping[str, Any], feeds: Sequence[TensorSpec]) -> dict[str, Any]:
+        self._sent += 1
+        return {**step, "feeds": feeds, "seen": self._marks.of(self.workspace)}
+
+    def _answer(self, header: RunResponse, with_data: Any, is_held: bool) -> Answer:
+        if header.HasField("failure"):
+            error = _as_error(header.failure)
+            if isinstance(error, errors.RolledBackError):
+                self._marks.forget(self.workspace)
+            return error
+        self._marks.note(self.workspace, header.seen)
+        if is_held:
+            return [wire.decode_spec(spec) for spec in header.outputs]
+        return transfers.download("outputs", header.outputs, with_data, self._call)
+
+
+def _requests(outbox: _Outbox) -> Iterator[bytes]:
+    """Runs on a thread of gRPC's. A bundle goes out when it is full, or nothing else waits."""
+    bundle: list[_Whole] = []
+    while (item := outbox.get()) is not None:
+        if isinstance(item, _Whole):
+            bundle.append(item)
+            if outbox.empty() or sum([len(whole.data) for whole in bundle]) > _BUNDLE_BYTES:
+                yield _emptied(bundle)
+        else:
+            if bundle:
+                yield _emptied(bundle)
+            yield from item
+        del item  # or an idle stream would keep its feeds
+
+
+def _emptied(bundle: list[_Whole]) -> bytes:
+    (first, *more), data = zip(*bundle, strict=True)
+    bundle.clear()
+    return RUN_REQUESTS.message(RunRequest(step=first, more=more), data)
+
+
+def _as_error(failure: RunResponse.Failure) -> errors.Error:
+    reason = Reason.Name(failure.reason) if failure.reason in Reason.values() else ""
+    return errors.BY_REASON.get(reason.removeprefix("REASON_"), errors.Error)(failure.message)

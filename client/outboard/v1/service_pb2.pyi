@@ -194,7 +194,7 @@ class DescribeGraphResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("step", "cancel", "data")
+    __slots__ = ("step", "cancel", "data", "more")
     class Step(_message.Message):
         __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released", "call", "seen", "profile")
         class HeldInputsEntry(_message.Message):
@@ -234,13 +234,15 @@ class RunRequest(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
     step: RunRequest.Step
     cancel: bool
     data: bytes
-    def __init__(self, step: _Optional[_Union[RunRequest.Step, _Mapping]] = ..., cancel: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    more: _containers.RepeatedCompositeFieldContainer[RunRequest.Step]
+    def __init__(self, step: _Optional[_Union[RunRequest.Step, _Mapping]] = ..., cancel: bool = ..., data: _Optional[bytes] = ..., more: _Optional[_Iterable[_Union[RunRequest.Step, _Mapping]]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "failure", "data", "seen")
+    __slots__ = ("outputs", "failure", "data", "seen", "more")
     class Failure(_message.Message):
         __slots__ = ("reason", "message")
         REASON_FIELD_NUMBER: _ClassVar[int]
@@ -252,11 +254,13 @@ class RunResponse(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
     failure: RunResponse.Failure
     data: bytes
     seen: str
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., failure: _Optional[_Union[RunResponse.Failure, _Mapping]] = ..., data: _Optional[bytes] = ..., seen: _Optional[str] = ...) -> None: ...
+    more: _containers.RepeatedCompositeFieldContainer[RunResponse]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., failure: _Optional[_Union[RunResponse.Failure, _Mapping]] = ..., data: _Optional[bytes] = ..., seen: _Optional[str] = ..., more: _Optional[_Iterable[_Union[RunResponse, _Mapping]]] = ...) -> None: ...
 
 class HeldTensor(_message.Message):
     __slots__ = ("session", "number")

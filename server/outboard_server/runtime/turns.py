@@ -14,6 +14,7 @@ _CREDIT_SECONDS = 0.05  # the most that a user gains by having been idle
 _POLL_SECONDS = 0.05  # how soon a waiting run notices that it was cancelled
 # Between two steps of a pipeline the user is briefly not waiting, and would lose each such turn.
 _RETURN_SECONDS = 0.003
+_COMPANY_SECONDS = 1.0  # for which a user who has left the device still counts as sharing it
 
 
 class WouldDelay(Exception):
@@ -40,15 +41,17 @@ class Turns:
         """How many runs each user has in the queue."""
         return Counter(waiter.user for waiter in list(self._waiting))
 
-    def is_free_for(self, user: str) -> bool:
-        """Whether `acquire` would return at once."""
+    def is_alone(self, user: str) -> bool:
+        """Whether the device is free, and nobody else has wanted it lately."""
         with self._lock:
-            return not (self._is_taken or self._waiting or self._delay_for(user))
+            lately = time.monotonic() - _COMPANY_SECONDS
+            others = [other for other, at in self._left_at.items() if at > lately and other != user]
+            return not (self._is_taken or self._waiting or others)
 
     def acquire(self, user: str, check: Callable[[], None]) -> None:
         """Wait for the device. `check` raises to give up."""
         with self._lock:
-            self._clocks[user] = self._clock_of(user)
+            self._clocks[user] = max(self._clocks.get(user, 0), self._front - _CREDIT_SECONDS)
             away = time.monotonic() - self._left_at.pop(user, 0)
             if user in self._prompt and self._waiting and not self._is_taken:
                 self._clocks[user] += min(away, _RETURN_SECONDS)  # the device was kept for them
@@ -81,12 +84,9 @@ class Turns:
         """How long to leave the device free for a user who is owed time and about to return."""
         if not (others := self._prompt - {user}):
             return 0
-        now, clock = time.monotonic(), self._clock_of(user)
+        now, clock = time.monotonic(), self._clocks[user]
         owed = (other for other in others if self._clocks[other] < clock)
         return max((0, *(self._left_at.get(other, 0) + _RETURN_SECONDS - now for other in owed)))
-
-    def _clock_of(self, user: str) -> float:
-        return max(self._clocks.get(user, 0), self._front - _CREDIT_SECONDS)
 
     def _next(self) -> _Waiter:
         return min(self._waiting, key=lambda waiter: self._clocks[waiter.user])
@@ -139,7 +139,7 @@ class BriefTurn(Turn):
     """A turn on the event loop, which all clients wait for. It gives up rather than delay them."""
 
     def __enter__(self) -> Self:
-        if not self._turns.is_free_for(self._user):
+        if not self._turns.is_alone(self._user):
             raise WouldDelay
         return super().__enter__()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import math
 import time
 import weakref
 from collections import defaultdict
@@ -36,7 +37,7 @@ class Workers:
         )
         self._running: set[Future] = set()
         self._waiting = 0  # calls, for their queue or their share
-        self._loop_lent_at: float | None = None
+        self._loop_due_at = math.inf  # while its present pass has brief work
 
     def start(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
         in_context = contextvars.copy_context().run  # which says who is calling
@@ -44,18 +45,20 @@ class Workers:
         result.add_done_callback(self._running.discard)
         return asyncio.wrap_future(result)
 
-    def lend_loop(self) -> bool:
+    async def lend_loop(self) -> bool:
         """Whether brief work may be done here and now, which saves two handovers between threads.
 
         Only while there is no other work: then it overtakes nothing, and no thread holds a lock
         that it needs.
         """
-        if self._running or self._waiting:
+        if time.monotonic() > self._loop_due_at:
+            await asyncio.sleep(0)
+        if self._running or self._waiting or (now := time.monotonic()) > self._loop_due_at:
             return False
-        if self._loop_lent_at is None:
-            self._loop_lent_at = time.monotonic()
-            asyncio.get_running_loop().call_soon(setattr, self, "_loop_lent_at", None)
-        return time.monotonic() < self._loop_lent_at + _LOOP_SECONDS
+        if self._loop_due_at == math.inf:
+            self._loop_due_at = now + _LOOP_SECONDS
+            asyncio.get_running_loop().call_soon(setattr, self, "_loop_due_at", math.inf)
+        return True
 
     def is_idle(self, subject: Hashable) -> bool:
         """Then code on the event loop may touch it, until it next awaits."""

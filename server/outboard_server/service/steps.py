@@ -12,7 +12,7 @@ import numpy as np
 
 from outboard import limits, wire
 from outboard.errors import CancelledError, InvalidArgumentError
-from outboard.framing import RUN_RESPONSES, Frame
+from outboard.framing import Frame
 from outboard.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.runtime.accounts import current_caller
 from outboard_server.runtime.box import Box
@@ -25,6 +25,7 @@ from outboard_server.runtime.transaction import Options
 from outboard_server.runtime.turns import WouldDelay
 from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.admission import Gate, Ticket
+from outboard_server.service.answers import Answers
 from outboard_server.service.failures import as_error, bounded_message
 from outboard_server.service.profiling import profiled
 from outboard_server.service.transfers import charged_assembler
@@ -42,16 +43,17 @@ class _Step:
     interrupt: Interrupt
     feeds: list[np.ndarray]
     charge: Charge
+    is_bundled: bool
 
 
 class StepStream:
     def __init__(
-        self, box: Box, gate: Gate, ticket: Ticket, send: Callable[[bytes], Awaitable[None]]
+        self, box: Box, gate: Gate, ticket: Ticket, write: Callable[[bytes], Awaitable[None]]
     ) -> None:
         self._box = box
         self._gate = gate
         self._ticket = ticket
-        self._send = send
+        self._answers = Answers(write)
         self._arrived: asyncio.Queue[_Step | None] = asyncio.Queue()
         self._unanswered: deque[_Step] = deque()
         self._bytes_ahead = 0  # of their feeds
@@ -71,44 +73,66 @@ class StepStream:
                 self._bytes_ahead -= nbytes
                 self._answered.set()
                 del step  # or an idle stream would keep its feeds
+            await self._answers.flush()
             await reader  # for the error, if the stream itself was malformed
         finally:
             reader.cancel()
+            self._answers.abandon()
             self._cancel_all()
 
     async def _read(self, requests: _Requests) -> None:
-        async for request in requests:
-            if request.header.cancel:
+        async for request, data in requests:
+            if request.cancel:
                 self._cancel_all()
-                continue
-            if not request.header.HasField("step"):
+            elif not request.HasField("step"):
                 raise InvalidArgumentError("more bytes arrived than the declared shapes hold")
-            self._unanswered.append(await self._receive(request, requests))
-            self._bytes_ahead += self._unanswered[-1].charge.nbytes
-            self._arrived.put_nowait(self._unanswered[-1])
-            await asyncio.sleep(
-                0
-            )  # so that its answer does not wait for the next read to be set up
-            await self._until(lambda: not self._is_full())
+            elif request.more:
+                await self._receive_bundle([request.step, *request.more], memoryview(data))
+            else:
+                await self._receive(request.step, data, requests)
+            await asyncio.sleep(0)  # an answer need not wait for the next read to be set up
+            await self._until(self._has_room)
 
-    async def _receive(self, first: Frame[RunRequest], rest: _Requests) -> _Step:
-        header = first.header.step
-        if not header.timeout >= 0:
-            raise InvalidArgumentError(f"a timeout cannot be {header.timeout}")
-        for name in filter(None, (header.owner, header.call.lane)):
-            limits.check_name(name, "step's owner or lane")
-        # Steps that merely wait must not take the quota that the one before them needs to run.
-        specs = [wire.decode_spec(spec) for spec in header.feeds]
-        if self._unanswered:
-            room = self._ticket.account.memory.limit // 8 - sum(spec.nbytes for spec in specs)
-            await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
-        assembler, charge = charged_assembler(specs, self._box.devices.default.backend.empty_feed)
-        assembler.add(first.data)
+    async def _receive(
+        self, header: RunRequest.Step, data: bytes | memoryview, rest: _Requests
+    ) -> None:
+        assembler, charge = await self._make_room_for(header)
+        assembler.add(data)
         while assembler.missing and (request := await anext(rest, None)):
             if request.header.WhichOneof("header"):
                 break
             assembler.add(request.data)
-        return _Step(header, Interrupt(header.timeout or math.inf), assembler.arrays(), charge)
+        self._enqueue(header, assembler.arrays(), charge, is_bundled=False)
+
+    async def _receive_bundle(self, headers: list[RunRequest.Step], data: memoryview) -> None:
+        for header in headers:
+            await self._until(self._has_room)
+            assembler, charge = await self._make_room_for(header)
+            size = len(data) if header is headers[-1] else assembler.nbytes
+            assembler.add(data[:size])
+            data = data[size:]
+            self._enqueue(header, assembler.arrays(), charge, is_bundled=True)
+
+    async def _make_room_for(self, header: RunRequest.Step) -> tuple[wire.Assembler, Charge]:
+        """Check a step's header, and allocate its feeds."""
+        if not header.timeout >= 0:
+            raise InvalidArgumentError(f"a timeout cannot be {header.timeout}")
+        for name in filter(None, (header.owner, header.call.lane)):
+            limits.check_name(name, "step's owner or lane")
+        specs = [wire.decode_spec(spec) for spec in header.feeds]
+        if self._unanswered:
+            # Steps that merely wait must not take the quota that the one before them needs to run.
+            room = self._ticket.account.memory.limit // 8 - sum([spec.nbytes for spec in specs])
+            await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
+        return charged_assembler(specs, self._box.devices.default.backend.empty_feed)
+
+    def _enqueue(
+        self, header: RunRequest.Step, feeds: list[np.ndarray], charge: Charge, is_bundled: bool
+    ) -> None:
+        step = _Step(header, Interrupt(header.timeout or math.inf), feeds, charge, is_bundled)
+        self._unanswered.append(step)
+        self._bytes_ahead += charge.nbytes
+        self._arrived.put_nowait(step)
 
     async def _answer(self, step: _Step) -> bool:
         try:
@@ -119,12 +143,11 @@ class StepStream:
             failure = RunResponse.Failure(
                 reason=f"REASON_{error.reason}", message=bounded_message(error)
             )
-            await self._send(RunResponse(failure=failure).SerializeToString())
+            await self._answers.send(RunResponse(failure=failure), [], step.is_bundled)
             return False
         specs = [wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs]
         arrays = [x for x in outputs if not isinstance(x, Stored)]
-        for message in RUN_RESPONSES.write(RunResponse(outputs=specs, seen=seen), arrays):
-            await self._send(message)
+        await self._answers.send(RunResponse(outputs=specs, seen=seen), arrays, step.is_bundled)
         return True
 
     async def _run(self, step: _Step) -> tuple[list[Tensor], str]:
@@ -165,7 +188,7 @@ class StepStream:
             progress = workspace.step(step.header.handle, inputs, step.interrupt, options, done)
             return *progress, workspace.history.mark
 
-        if not options.repeats and self._box.workers.lend_loop():
+        if not options.repeats and await self._box.workers.lend_loop():
             with contextlib.suppress(WouldDelay):
                 return run(options._replace(brief=True), 0)[1:]
         done = 0
@@ -191,9 +214,9 @@ class StepStream:
             self._answered.clear()
             await self._answered.wait()
 
-    def _is_full(self) -> bool:
+    def _has_room(self) -> bool:
         count = len(self._unanswered)
-        return count >= _MAX_STEPS_AHEAD or (count > 1 and self._bytes_ahead > _MAX_BYTES_AHEAD)
+        return count < 2 or (count < _MAX_STEPS_AHEAD and self._bytes_ahead <= _MAX_BYTES_AHEAD)
 
     def _cancel_all(self) -> None:
         for step in self._unanswered:
