@@ -176,7 +176,11 @@ class _Pipeline:
         return True
 
     def _read(self, stream: StepStream) -> None:
-        answers = stream.receive()
+        try:
+            answers = stream.receive()
+        except Error:
+            stream.close()  # it may be in the middle of an answer
+            raise
         self.committed += sum([not isinstance(answer, Error) for answer in answers])
         self._answers.extend(answers)
 

@@ -7,7 +7,7 @@ import pytest
 
 from outboard.errors import CancelledError
 from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.turns import Turn, Turns
+from outboard_server.runtime.turns import BriefTurn, Turn, Turns, WouldDelay
 
 
 def queue_up(turns, users, seconds):
@@ -57,3 +57,12 @@ def test_a_long_turn_lets_others_in_and_a_wait_can_be_cancelled():
         with pytest.raises(CancelledError):
             turns.acquire("c", interrupt.check)
     assert not turns.waiting()
+
+
+def test_a_brief_turn_is_only_for_a_user_who_has_the_device_alone():
+    turns = Turns()
+    with BriefTurn(turns, "a", lambda: None), pytest.raises(WouldDelay):
+        BriefTurn(turns, "a", lambda: None).__enter__()
+    with pytest.raises(WouldDelay):
+        BriefTurn(turns, "b", lambda: None).__enter__()
+    assert list(turns.seconds) == ["a"]

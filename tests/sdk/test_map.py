@@ -48,6 +48,23 @@ def test_large_batches_are_bounded_in_bytes(ws):
         assert len(taken) - done <= 2
 
 
+def test_arguments_and_results_of_every_size_keep_their_order(ws):
+    sizes = np.random.default_rng(0).choice([0, 1, 20_000, 200_000, 600_000], 120)
+    batches = [np.arange(size, dtype=np.int32) + k for k, size in enumerate(sizes)]
+    for batch, result in zip(batches, ws.function(lambda x: -x).map(batches), strict=True):
+        np.testing.assert_array_equal(result, -batch)
+
+
+def test_a_step_runs_while_the_source_waits_for_it(ws, add):
+    def batches():
+        for done in range(20):
+            while ws.fetch("total") < done:
+                pass
+            yield ([0],)
+
+    assert list(add.map(batches())) == list(range(1, 21))
+
+
 def test_a_source_may_reuse_its_arrays(ws):
     def batches(buffer=np.zeros(1000)):  # noqa: B008
         for value in range(100):
@@ -92,12 +109,13 @@ def test_leaving_the_loop_cancels_the_rest_and_tells_how_many_committed(ws, add)
     assert add([0]) == steps.committed + 1
 
 
-def test_ctrl_c_leaves_the_count_exact(ws, add, request):
+@pytest.mark.parametrize("seconds", [0.05, 0.07, 0.11, 0.13, 0.3])
+def test_ctrl_c_leaves_the_count_exact(ws, add, request, seconds):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # it may be "ignore"
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     add([0])
     steps = add.map(ones())
-    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         list(steps)
     assert ws.fetch("total") == 1 + steps.committed

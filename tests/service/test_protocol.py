@@ -116,6 +116,45 @@ def test_a_step_with_the_wrong_number_of_bytes_does_not_run(ws, call, size):
     assert ws.blobs() == {}
 
 
+def unbundled(responses):
+    return [answer for response in responses for answer in (response, *response.more)]
+
+
+def test_bundled_steps_run_and_fail_one_by_one(ws, call):
+    handle = registered(ws, block("x", [op("y", "Neg", "x")], "y")).handle
+    lengths = [1, 0, 3, 2, 100_000, 1]
+    steps = [{"handle": handle, "feeds": [floats(length)]} for length in lengths]
+    steps[3]["handle"] = "?"
+    data = np.arange(sum(lengths), dtype=np.float32)
+    request = pb.RunRequest(step=steps[0], more=steps[1:], data=data.tobytes())
+    answers = unbundled(call("Run", [request]))
+    expected = [(-part).tobytes() for part in np.split(data, np.cumsum(lengths)[:-1])]
+    assert [answer.data for answer in answers] == [*expected[:3], b"", *expected[4:]]
+    assert answers[3].failure.reason == pb.REASON_GRAPH_NOT_FOUND
+
+
+def test_a_bundle_may_hold_more_steps_than_the_server_reads_ahead(ws, call):
+    step = {"handle": registered(ws, block("", [constant("y", 7, np.uint8)], "y")).handle}
+    answers = unbundled(call("Run", [pb.RunRequest(step=step, more=[step] * 999)]))
+    assert [answer.data for answer in answers] == [b"\x07"] * 1000
+
+
+def test_steps_that_came_alone_are_answered_alone(ws, call):
+    step = {"handle": registered(ws, block("", [constant("y", 7, np.uint8)], "y")).handle}
+    responses = call("Run", [pb.RunRequest(step=step)] * 50)
+    assert [len(response.more) for response in responses] == [0] * 50
+
+
+@pytest.mark.parametrize("size", [7, 9])
+def test_a_bundle_with_the_wrong_number_of_bytes_stops_at_that_step(ws, call, size):
+    ws.feed("count", np.float32(0))
+    body = block("x", [constant("one", 1, np.float32), op("@count", "Add", "@count one")], "")
+    step = {"handle": registered(ws, body).handle, "feeds": [floats()]}
+    request = pb.RunRequest(step=step, more=[step], data=bytes(size))
+    assert refusal(call, "Run", [request])[0] == "INVALID_ARGUMENT"
+    assert ws.fetch("count") == 1
+
+
 def test_a_failed_step_leaves_the_stream_open(ws, call):
     handle = registered(ws, block("", [constant("y", 7, np.uint8)], "y")).handle
     steps = [{"handle": "?"}, {"handle": handle, "after_success": True}, {"handle": handle}]

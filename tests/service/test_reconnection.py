@@ -32,7 +32,7 @@ def flaky(server, ws):
 def test_1000_increments_through_random_cuts_end_at_exactly_1000(flaky, how):
     ws, proxy = flaky
     increment = counter(ws)
-    proxy.cut_chance = 0.02
+    proxy.cut_chance = 0.1 if how == "map" else 0.02  # its steps share messages
     results = increment.map([()] * 1000) if how == "map" else (increment() for _ in range(1000))
     assert list(results) == list(range(1, 1001))
     assert ws.fetch("count") == 1000

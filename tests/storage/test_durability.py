@@ -54,6 +54,24 @@ def test_a_checkpoint_brings_back_blobs_functions_and_random_streams(team):
         np.testing.assert_array_equal(step(), expected)
 
 
+def test_a_blob_that_was_loaded_and_then_changed_in_a_run_is_saved_again(tmp_path):
+    with TeamServer(tmp_path) as server:
+        ws = server.connect("ada").workspace("w")
+        ws.feed("count", 0)
+
+        @ws.function
+        def increment():
+            ws["count"] += 1
+
+        for count in (2, 4, 6):
+            increment()
+            increment()
+            ws.save()
+            server.kill()
+            server.start()
+            assert ws.fetch("count") == count
+
+
 def test_checkpoints_are_listed_replaced_only_on_request_and_deleted(team):
     ws = team.connect("ada").workspace("names")
     for value, name in enumerate(["best", "Best"]):
