@@ -50,11 +50,16 @@ def sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return np.divide(1, 1 + np.exp(-x), out=out)
 
 
+def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """NumPy's clip has a vector loop for scalar bounds, and its maximum has none."""
+    return x.clip(0, np.inf, out=out) if x.dtype.kind == "f" else np.maximum(x, 0, out=out)
+
+
 KERNELS: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY},
     "erf": erf,
     "sigmoid": sigmoid,
-    "relu": lambda x, out=None: np.maximum(x, 0, out=out),
+    "relu": relu,
 }
 
 
@@ -65,10 +70,17 @@ def where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     word = f"u{a.itemsize}"
     chosen, other = a.view(word), b.view(word)
     if other.ndim == 0 and other == 0:
-        return (chosen * condition).view(a.dtype)
+        # A mask is laid out like the activations that made it, which the result will meet again.
+        out = np.empty_like(condition, word) if _covers(condition, a) else None
+        return np.multiply(chosen, condition, out=out).view(a.dtype)
     result = (chosen ^ other) * condition
     result ^= other
     return result.view(a.dtype)
+
+
+def _covers(x: np.ndarray, other: np.ndarray) -> bool:
+    """Whether `x` has the shape of both, and is no broadcast view, whose layout means nothing."""
+    return all(x.strides) and np.broadcast(x, other).shape == x.shape
 
 
 def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
