@@ -37,7 +37,7 @@ FULL = Sizes(
     bandwidth_bytes=1 << 30,
     transfer_bytes=512 << 20,
     largest_transfer_bytes=2**31 + 1,  # more than a protobuf message can hold
-    operators=1000,
+    operators=2000,
     blobs=100,
     tensor_bytes=48 << 20,
 )
