@@ -1,6 +1,7 @@
 // Just enough of CUDA to run our kernels on the host. A block's threads take turns, as fibers if
 // the kernel has barriers.
 #include <math.h>
+#include <setjmp.h>
 #include <string.h>
 #include <time.h>
 #include <ucontext.h>
@@ -35,11 +36,13 @@ template <class T> T atomicCAS(T* address, T expected, T x) {
   return std::exchange(*address, *address == expected ? x : *address);
 }
 
-static ucontext_t scheduler, fibers[1024];
+static jmp_buf scheduler, fibers[1024];  // unlike swapcontext, these make no system call
 static void (*thread_body)();
 static unsigned running_threads;
 
-inline void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+inline void __syncthreads() {
+  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
 
 template <class T> T __shfl_xor_sync(unsigned, T x, int bit) {
   static T board[1024];
@@ -51,24 +54,33 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int bit) {
   return x;
 }
 
-inline void run_block_as_fibers(char* stacks, long stack_bytes) {
-  for (unsigned t = 0; t < blockDim.x; ++t) {
-    getcontext(&fibers[t]);
-    fibers[t].uc_stack = {stacks + t * stack_bytes, 0, size_t(stack_bytes)};
-    fibers[t].uc_link = &scheduler;
-    makecontext(&fibers[t], +[] { thread_body(), --running_threads; }, 0);
+inline void fiber() {
+  for (;; --running_threads) __syncthreads(), thread_body();
+}
+
+inline void start_fibers(char* stacks, long stack_bytes) {
+  static ucontext_t start;
+  getcontext(&start);
+  for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+    start.uc_stack = {stacks + threadIdx.x * stack_bytes, 0, size_t(stack_bytes)};
+    makecontext(&start, fiber, 0);
+    if (!_setjmp(scheduler)) setcontext(&start);
   }
+}
+
+inline void run_block_as_fibers() {
   for (running_threads = blockDim.x; running_threads;) {
     if (running_threads != blockDim.x) __builtin_trap();  // some threads skipped a barrier
     for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
-      swapcontext(&scheduler, &fibers[threadIdx.x]);
+      if (!_setjmp(scheduler)) _longjmp(fibers[threadIdx.x], 1);
   }
 }
 
 inline void run_grid(void (*body)(), long blocks, long threads, char* stacks, long stack_bytes) {
   thread_body = body, gridDim.x = blocks, blockDim.x = threads;
+  if (stacks) start_fibers(stacks, stack_bytes);
   for (blockIdx.x = blocks; blockIdx.x--;) {  // backwards: nothing may rely on an order
-    if (stacks) run_block_as_fibers(stacks, stack_bytes);
+    if (stacks) run_block_as_fibers();
     else for (threadIdx.x = threads; threadIdx.x--;) body();
   }
 }

@@ -18,6 +18,8 @@ HAS_NVRTC = all(map(importlib.util.find_spec, ["cuda", "nvidia"]))
 _HEADER = Path(__file__).with_name("host_gpu.h").read_text() + PRELUDE
 _COMPILER = ["g++", "-std=c++20", "-O0", "-fPIC", "-ffp-contract=off", "-fvisibility=hidden"]
 _COMPILER += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a GPU would
+_COMPILER += ["-fno-exceptions"]
+_LINKING = ["-shared", "-nodefaultlibs", "-lgcc", "-lm"]  # reading libstdc++ would double the time
 _DEFAULT_CACHE = Path(__file__).parents[2] / "build/host-kernels"
 _STACK_BYTES = 1 << 15
 _stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
@@ -45,7 +47,7 @@ def host_kernel(source):
         if HAS_NVRTC:
             compile_with_nvrtc(source)
         header = _cache() / "header.h"
-        _build(library, f"{source}\nHOST_ENTRY", "-shared", "-include", header, "-x", "c++", "-")
+        _build(library, f"{source}\nHOST_ENTRY", "-include", header, "-x", "c++", "-", *_LINKING)
     entry = ctypes.CDLL(library).launch
     entry.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long]
     stacks = _stacks.ctypes.data if "Team" in source else None
@@ -66,7 +68,7 @@ def _digest(text):
 @functools.cache
 def _cache():
     folder = Path(os.environ.get("OUTBOARD_TEST_KERNELS", _DEFAULT_CACHE)) / _digest(
-        f"{_HEADER}{HAS_NVRTC}"
+        f"{_HEADER}{HAS_NVRTC}{_COMPILER}"
     )
     if not (folder / "header.h.gch").exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from outboard_kernels.cuda.plan import THREADS
 
 # An allowance for the CUDA context, the libraries and loaded kernels, which the pool cannot see.
 _OUTSIDE_POOL_BYTES = 1 << 30
-_COMPILERS = 8
+_COMPILERS = min(8, os.cpu_count() or 1)
 
 
 class CupyDriver:
@@ -27,7 +27,6 @@ class CupyDriver:
         self._index = index
         self._pool = cupy.cuda.MemoryPool()
         self._kernel = functools.lru_cache(maxsize=4096)(self._compile)
-        self._compilers = ThreadPoolExecutor(min(_COMPILERS, os.cpu_count() or 1), "outboard-nvrtc")
         with cupy.cuda.Device(index):
             self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
         with self.current():
@@ -68,7 +67,9 @@ class CupyDriver:
         self._stream.synchronize()
 
     def compile(self, sources: Sequence[str]) -> list[Callable[[int, Sequence[int]], None]]:
-        return list(self._compilers.map(self._kernel, sources))
+        # Threads of this plan's own, so that it never queues behind someone else's large one.
+        with ThreadPoolExecutor(_COMPILERS, "outboard-nvrtc") as compilers:
+            return list(compilers.map(self._kernel, sources))
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         self._stream.begin_capture()
