@@ -65,7 +65,7 @@ class Function:
         if current_trace():  # called by another function, whose graph it becomes a part of
             return self._body(*args, **kwargs)
         call = Call.of(self._remote, args, kwargs)
-        is_eager = any(isinstance(feed, Held) for feed in call.feeds)
+        is_eager = Held in map(type, call.feeds)
         if is_eager and (
             _needs_history((args, kwargs)) or _needs_history(self._traces.get(call).enclosed)
         ):
@@ -77,8 +77,9 @@ class Function:
             inputs = [*call.feeds, *traced.captured]
             answer = self._remote.run_holding(traced.handle, inputs, held, **self._step_fields)
             if not isinstance(answer, Error):
-                eager = (EagerTensor(self._executor, output) for output in answer)
-                return traced.result(eager if is_eager else answer)
+                if is_eager:
+                    answer = [EagerTensor(self._executor, output) for output in answer]
+                return traced.result(answer)
             if not self._traces.recover(call, traced, answer, attempts):
                 raise answer
 

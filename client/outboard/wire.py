@@ -43,6 +43,7 @@ _DTYPES = {
     if code != graph_pb2.DTYPE_UNSPECIFIED
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CACHED_SPECS = 1024  # step after step has the same few
 
 
 class TensorSpec(NamedTuple):
@@ -134,7 +135,13 @@ def encode_dtype(dtype: np.dtype) -> Any:
 
 
 def encode_spec(tensor: HasSpec) -> graph_pb2.TensorSpec:
-    return graph_pb2.TensorSpec(dtype=encode_dtype(tensor.dtype), shape=tensor.shape)
+    """Not to be changed: equal specs share one message."""
+    return _encoded_spec(tensor.dtype, tensor.shape)
+
+
+@functools.lru_cache(_CACHED_SPECS)
+def _encoded_spec(dtype: np.dtype, shape: tuple[int, ...]) -> graph_pb2.TensorSpec:
+    return graph_pb2.TensorSpec(dtype=encode_dtype(dtype), shape=shape)
 
 
 def decode_dtype(code: int) -> np.dtype:
@@ -150,7 +157,7 @@ def decode_spec(message: graph_pb2.TensorSpec) -> TensorSpec:
     return _checked_spec(message.dtype, *shape)
 
 
-@functools.lru_cache(maxsize=1024)  # step after step has the same few
+@functools.lru_cache(_CACHED_SPECS)
 def _checked_spec(code: int, *shape: int) -> TensorSpec:
     check_shape(shape)
     return TensorSpec(decode_dtype(code), shape)

@@ -51,14 +51,14 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Arrays give arrays. Inside a function, or given a tensor, it gives tensors."""
-        inputs = [self._checked(name, value) for name, value in self._bind(args, kwargs).items()]
+        inputs = self._bind(args, kwargs)
         if current_trace() or any(isinstance(value, Tensor) for value in inputs):
             return self._apply(*inputs)
         return self._on_arrays(*inputs)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Where the time and memory of such a call go, by node."""
-        inputs = [self._checked(name, value) for name, value in self._bind(args, kwargs).items()]
+        inputs = self._bind(args, kwargs)
         return dataclasses.replace(self._on_arrays.profile(*inputs), name=self.name)
 
     def export(self, path: PathLike, *, external_data: bool = False) -> None:
@@ -78,17 +78,18 @@ class Model:
         outputs = apply_many("outboard.Call", len(names), *inputs, *weights, body=self._graph)
         return dict(zip(names, outputs, strict=True))
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor | np.ndarray]:
         given = dict(zip(self.inputs, args, strict=False))
+        bound = {**given, **kwargs}
+        if bound.keys() == self.inputs.keys() and len(args) + len(kwargs) == len(bound):
+            return [self._checked(name, bound[name]) for name in self.inputs]
         problems = [
             *([f"got {len(args)} inputs"] if len(args) > len(self.inputs) else []),
             *(f"has no input {quoted(name)}" for name in kwargs if name not in self.inputs),
             *(f"got {quoted(name)} twice" for name in kwargs if name in given),
-            *(f"needs {quoted(name)}" for name in self.inputs if name not in {*given, *kwargs}),
+            *(f"needs {quoted(name)}" for name in self.inputs if name not in bound),
         ]
-        if problems:
-            raise InvalidArgumentError(self._complaint(" and ".join(problems)))
-        return {name: given[name] if name in given else kwargs[name] for name in self.inputs}
+        raise InvalidArgumentError(self._complaint(" and ".join(problems)))
 
     def _checked(self, name: str, value: Any) -> Tensor | np.ndarray:
         port = self.inputs[name]

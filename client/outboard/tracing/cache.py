@@ -44,8 +44,8 @@ class Traced:
 
     def result(self, outputs: Iterable[Any]) -> Any:
         arrays = iter(outputs)
-        leaves = (next(arrays) if leaf is Tensor else leaf for leaf in self.leaves)
-        return trees.unflatten(self.structure, leaves)
+        leaves = [next(arrays) if leaf is Tensor else leaf for leaf in self.leaves]
+        return trees.unflatten(self.structure, iter(leaves))
 
 
 class TraceCache:

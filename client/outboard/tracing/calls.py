@@ -1,6 +1,7 @@
 """The arguments of one call, split into what is fed and what a trace is specific to."""
 
 import enum
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -40,11 +41,12 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, remote: RemoteWorkspace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
-        flattened = [trees.flatten(argument) for argument in (*args, *kwargs.values())]
+        values: list[Any] = []
+        structures = tuple([trees.gather(tree, values) for tree in (*args, *kwargs.values())])
         leaves: list[Static | Fed] = []
         feeds: list[np.ndarray | Held] = []
-        for value in (value for values, _ in flattened for value in values):
-            if isinstance(value, STATIC):
+        for value in values:
+            if type(value) is not np.ndarray and isinstance(value, STATIC):
                 leaves.append(Static(type(value), value))
             elif isinstance(value, EagerTensor):
                 value.require_workspace(remote)
@@ -53,10 +55,11 @@ class Call(NamedTuple):
             else:
                 weak = isinstance(value, float)
                 feeds.append(feed := np.asarray(value) if weak else _as_feed(value))
-                leaves.append(Fed(wire.TensorSpec(wire.as_dtype(feed.dtype), feed.shape), weak))
-        # An eager caller's no_grad() is not meant for the gradients within a function.
-        modes = current_modes.get()._replace(tracks_gradients=True, stream_owner="")
-        structures = tuple(structure for _, structure in flattened)
+                leaves.append(_fed(feed.dtype, feed.shape, weak))
+        modes = current_modes.get()
+        if modes.stream_owner or not modes.tracks_gradients:
+            # An eager caller's no_grad() is not meant for the gradients within a function.
+            modes = modes._replace(tracks_gradients=True, stream_owner="")
         return cls(tuple(kwargs), structures, tuple(leaves), feeds, modes)
 
     @property
@@ -97,8 +100,12 @@ def _positional_names(
 
 def _as_feed(value: Any) -> np.ndarray:
     try:
-        array = wire.as_array(value)
+        return wire.as_array(value)
     except Error as error:
         raise type(error)(f"an argument of type {type(value).__name__}: {error}") from None
-    wire.check_shape(array.shape)
-    return array
+
+
+@functools.lru_cache(1024)
+def _fed(dtype: np.dtype, shape: tuple[int, ...], weak: bool) -> Fed:
+    wire.check_shape(shape)
+    return Fed(wire.TensorSpec(wire.as_dtype(dtype), shape), weak)

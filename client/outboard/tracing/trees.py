@@ -25,14 +25,15 @@ def is_numbers(value: Any) -> bool:
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
-    return leaves, _visit(tree, leaves)
+    return leaves, gather(tree, leaves)
 
 
-def _visit(node: Any, leaves: list[Any]) -> Structure:
+def gather(node: Any, leaves: list[Any]) -> Structure:
+    """As `flatten`, but adds the leaves to a list."""
     if isinstance(node, dict):
-        return Branch(dict, tuple(node), tuple([_visit(child, leaves) for child in node.values()]))
-    if isinstance(node, tuple | list) and not is_numbers(node):
-        return Branch(type(node), None, tuple([_visit(child, leaves) for child in node]))
+        return Branch(dict, tuple(node), tuple([gather(child, leaves) for child in node.values()]))
+    if isinstance(node, (tuple, list)) and not is_numbers(node):
+        return Branch(type(node), None, tuple([gather(child, leaves) for child in node]))
     leaves.append(node)
     return None
 

@@ -18,9 +18,8 @@ class Budget:
 
     def charge(self, nbytes: int, what: str = "") -> "Charge":
         """Take bytes for `what`, or raise. With no `what`, take them even past the limit."""
-        charge = Charge(self)
-        charge.resize(nbytes, what)
-        return charge
+        self._add(nbytes, what)
+        return Charge(self, nbytes)
 
     def require(self, nbytes: int, what: str) -> None:
         self.charge(nbytes, what).resize(0)
@@ -44,9 +43,10 @@ class Budget:
 class Charge:
     __slots__ = ("__weakref__", "budget", "nbytes")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, nbytes: int) -> None:
+        """For bytes that the budget has given."""
         self.budget = budget
-        self.nbytes = 0
+        self.nbytes = nbytes
 
     def resize(self, nbytes: int, what: str = "") -> None:
         if nbytes != self.nbytes:
@@ -57,6 +57,7 @@ class Charge:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.resize(0)
+        if self.nbytes:
+            self.resize(0)
 
     __del__ = __exit__

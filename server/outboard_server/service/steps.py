@@ -157,19 +157,22 @@ class StepStream:
         user, workspace = ticket.account.user, ticket.workspace("read")
         workspace.history.require_includes(header.seen)
         inputs: list[Tensor] = list(step.feeds)
-        for position, held in sorted(header.held_inputs.items()):
+        for position in sorted(header.held_inputs):
+            held = header.held_inputs[position]
             inputs.insert(position, workspace.sessions.find(user, held.session).get(held.number))
         holder = None
         if header.HasField("hold_outputs"):
             holder = workspace.sessions.find(user, header.hold_outputs.session)
             holder.release(header.released)
-        lane, number, acknowledged = header.call.lane, header.call.number, header.call.acknowledged
+        call = header.call
         options = Options(
             owner=header.owner,
             hold=holder is not None,
             dry=header.dry_run,
             repeats=header.repeats,
-            call=CallId(f"{user}/{lane}", number, acknowledged) if lane else None,
+            call=CallId(f"{user}/{call.lane}", call.number, call.acknowledged)
+            if call.lane
+            else None,
         )
         run = self._run_in_order if ticket.may_write(workspace) else self._run_as_reader
         with self._box.activities.tracking(user, workspace.path, step.interrupt):
