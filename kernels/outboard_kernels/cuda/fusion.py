@@ -20,6 +20,7 @@ _MAX_REDUCTIONS = 8
 _MAX_VIEWS = 40
 _MAX_PARAMETERS = 440  # of CUDA's 512, which leaves enough for a kernel's own sizes
 _SIBLINGS = 4  # of the earlier readers of an input, that are tried
+_MAX_PARTNERS = 24  # in all, since a commit follows every reader of its blob
 
 
 def fuse(work: Sequence[Work], results: Collection[Region], merge: bool) -> list[Fused | Call]:
@@ -76,7 +77,7 @@ class _Row:
         large = [view.region for view in inputs_of(task.formula) if view.traffic >= size > 1]
         siblings = [other for region in large for other in self._readers[region][-_SIBLINGS - 1 :]]
         partners = sorted({*self._before[task], *siblings}, key=self._numbers.__getitem__)
-        for partner in reversed(partners):
+        for partner in reversed(partners[-_MAX_PARTNERS:]):
             nodes = self._nodes[partner], self._nodes[task]
             early, late = sorted(nodes, key=lambda node: node.place)
             is_near = task.is_commit or late.place - early.place <= _MAX_DISTANCE
