@@ -95,10 +95,9 @@ class HostDriver:
     def gemm(self, gemm, addresses):
         self._enqueue(_gemm, gemm, addresses)
 
-    def convolution(self, problem):
-        if problem.geometry.groups > 1:  # so that the path without cuDNN is run too
-            return None
-        return Engine(1024, functools.partial(self._enqueue, _convolve, problem))
+    def engines(self, problem):
+        if problem.geometry.groups == 1:  # so that the path without cuDNN is run too
+            yield Engine(1024, functools.partial(self._enqueue, _convolve, problem))
 
     def capture(self, enqueue):
         self.counts["captures"] += 1

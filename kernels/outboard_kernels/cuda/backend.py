@@ -10,10 +10,11 @@ import numpy as np
 from outboard_kernels.backend import Buffer, DeviceFailed
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda import planner
-from outboard_kernels.cuda.driver import Driver, Engine, Memory
+from outboard_kernels.cuda.driver import Driver, Memory
 from outboard_kernels.cuda.executable import MAILBOX_BYTES, CudaExecutable
 from outboard_kernels.cuda.plan import ConvolutionProblem
 from outboard_kernels.cuda.staging import Staging
+from outboard_kernels.cuda.tuning import choose_engine
 from outboard_kernels.program import Program, Shape, Spec
 
 _STAGING_BYTES = 256 << 20
@@ -31,7 +32,8 @@ class CudaBackend:
         with self.exclusive():
             self.mailbox = driver.pinned(MAILBOX_BYTES)
             self._staging = Staging(driver.pinned(_STAGING_BYTES))
-        self.convolution = functools.lru_cache(maxsize=1024)(self._plan_convolution)
+        choose = functools.partial(choose_engine, driver, self.exclusive)
+        self.convolution = functools.lru_cache(maxsize=1024)(choose)
 
     def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return self._staging.empty(Spec(dtype, shape))
@@ -74,10 +76,6 @@ class CudaBackend:
             return False
         return True
 
-    def _plan_convolution(self, problem: ConvolutionProblem) -> Engine | None:
-        with self.exclusive():
-            return self.driver.convolution(problem)
-
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Hold the stream, the mailbox and the arena. The methods below need it."""
@@ -98,5 +96,6 @@ class CudaBackend:
         """The address of scratch memory that all plans share, grown to at least `nbytes`."""
         if self._arena is None or nbytes > self._arena_bytes:
             self._arena = None  # first, so that the old and the new need not both fit
+            self.driver.trim()
             self._arena, self._arena_bytes = self.driver.allocate(nbytes), nbytes
         return self._arena.ptr

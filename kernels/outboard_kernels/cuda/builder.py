@@ -244,9 +244,7 @@ class Builder:
     def _convolve(
         self, primitive: str, result: Spec, a: Formula, b: Formula, conv: Convolution
     ) -> View:
-        # Tensor cores want the channels innermost. What follows keeps that order, so a network
-        # is rearranged only once.
-        is_last = self._optimize and (self._tf32 or result.dtype != FLOAT32)
+        is_last = self._optimize and _wants_channels_last(result.dtype, self._tf32)
         problem = ConvolutionProblem(
             primitive, _at_least_2d(conv), result.dtype, self._tf32, is_last
         )
@@ -257,6 +255,11 @@ class Builder:
         order = channels_last(len(result.shape)) if is_last else None
         a, b, out = self.dense(a, order), self.dense(b, order), self.scratch(result, order)
         return self._call(Convolve((a.pointer, b.pointer, out.pointer), problem), out)
+
+
+def _wants_channels_last(dtype: np.dtype, tf32: bool) -> bool:
+    """Tensor cores do. What follows keeps that order, so a network is rearranged only once."""
+    return tf32 or dtype != FLOAT32
 
 
 def _is_in_memory(x: Formula) -> TypeGuard[View]:

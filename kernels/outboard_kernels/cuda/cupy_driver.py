@@ -31,7 +31,7 @@ class CupyDriver:
             self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
         with self.current():
             self.gemm = Cublas(self._stream.ptr, self.allocate).gemm
-            self.convolution = Cudnn(self._stream.ptr).plan
+            self.engines = Cudnn(self._stream.ptr).engines
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The few things that the CUDA back end needs a GPU for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -61,8 +61,8 @@ class Driver(Protocol):
 
     def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None: ...
 
-    def convolution(self, problem: ConvolutionProblem) -> Engine | None:
-        """None if cuDNN has no engine for the problem."""
+    def engines(self, problem: ConvolutionProblem) -> Iterator[Engine]:
+        """Those that cuDNN has for the problem, if any, with its best guess first."""
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` launches, without running it, as a graph to launch later."""

@@ -1,7 +1,10 @@
 """cuBLAS and cuDNN, through bindings that work during stream capture, as CuPy's own do not."""
 
+import functools
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -24,6 +27,12 @@ _CUBLAS_TYPES = {
     BFLOAT16: CudaDataType.CUDA_R_16BF,
     FLOAT32: CudaDataType.CUDA_R_32F,
     FLOAT64: CudaDataType.CUDA_R_64F,
+}
+_CUDNN_WORKSPACE_BYTES = 64 << 20  # that an engine may take, beyond as much as its tensors
+_CUDNN_OPERATIONS = {
+    "conv": "conv_fprop",
+    "conv_input_gradient": "conv_dgrad",
+    "conv_weight_gradient": "conv_wgrad",
 }
 _CUDNN_TYPES = {
     FLOAT16: cudnn.data_type.HALF,
@@ -66,7 +75,39 @@ class Cudnn:
         self._handle = cudnn.create_handle()
         cudnn.set_stream(handle=self._handle, stream=stream)
 
-    def plan(self, problem: ConvolutionProblem) -> Engine | None:
+    def engines(self, problem: ConvolutionProblem) -> Iterator[Engine]:
+        graph, tensors = self._describe(problem)
+        notes = cudnn.numerical_note
+        lossy = [notes.REDUCED_PRECISION_REDUCTION]
+        if problem.dtype == FLOAT32 and not problem.tf32:
+            lossy += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
+        nbytes = sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize
+        try:
+            graph.validate()
+            graph.build_operation_graph()
+            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+            graph.deselect_numeric_notes(lossy)
+            graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # for seconds
+            graph.deselect_workspace_greater_than(_CUDNN_WORKSPACE_BYTES + nbytes)
+            graph.check_support()
+        except cudnn.cudnnGraphNotSupportedError as refusal:
+            logger.warning("using a slower kernel for %s, since cuDNN says: %s", problem, refusal)
+            return
+
+        def launch(index: int, addresses: Sequence[int], workspace: int) -> None:
+            pointers = dict(zip(tensors, addresses, strict=True))
+            graph.execute_plan_at_index(pointers, workspace, index, handle=self._handle)
+
+        for index in range(graph.get_execution_plan_count()):
+            try:
+                graph.build_plan_at_index(index)
+            except (cudnn.cudnnGraphNotSupportedError, RuntimeError):  # deselected, or unfit
+                continue
+            workspace_bytes = graph.get_workspace_size_plan_at_index(index)
+            yield Engine(workspace_bytes, functools.partial(launch, index))
+
+    def _describe(self, problem: ConvolutionProblem) -> tuple[Any, list[Any]]:
+        """A graph of the one operation, and its operands and result."""
         conv, element = problem.geometry, _CUDNN_TYPES[problem.dtype]
         graph = cudnn.pygraph(
             io_data_type=element,
@@ -74,41 +115,16 @@ class Cudnn:
             compute_data_type=cudnn.data_type.FLOAT,
             handle=self._handle,
         )
-        operation, operand_shapes, shape = {
-            "conv": (graph.conv_fprop, (conv.input, conv.weight), conv.output),
-            "conv_input_gradient": (graph.conv_dgrad, (conv.output, conv.weight), conv.input),
-            "conv_weight_gradient": (graph.conv_wgrad, (conv.input, conv.output), conv.weight),
-        }[problem.primitive]
-        order = channels_last(len(shape)) if problem.channels_last else None
-        operands = [
-            graph.tensor(dim=list(dims), stride=list(dense_strides(dims, order)), data_type=element)
-            for dims in operand_shapes
-        ]
-        result = operation(
+        order = channels_last(len(conv.input)) if problem.channels_last else None
+        *operand_layouts, (shape, strides) = (
+            (list(shape), list(dense_strides(shape, order))) for shape in problem.shapes
+        )
+        operands = [graph.tensor(*layout, data_type=element) for layout in operand_layouts]
+        result = getattr(graph, _CUDNN_OPERATIONS[problem.primitive])(
             *operands,
             padding=list(conv.padding),
             stride=list(conv.strides),
             dilation=list(conv.dilations),
         )
-        result.set_output(True).set_dim(list(shape)).set_stride(list(dense_strides(shape, order)))
-
-        notes = cudnn.numerical_note
-        lossy = [notes.REDUCED_PRECISION_REDUCTION]
-        if problem.dtype == FLOAT32 and not problem.tf32:
-            lossy += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
-        try:
-            graph.validate()
-            graph.build_operation_graph()
-            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            graph.deselect_numeric_notes(lossy)
-            graph.check_support()
-            graph.build_plans()
-        except cudnn.cudnnGraphNotSupportedError as refusal:
-            logger.warning("using a slower kernel for %s, since cuDNN says: %s", problem, refusal)
-            return None
-
-        def launch(addresses: Sequence[int], workspace: int) -> None:
-            tensors = dict(zip([*operands, result], addresses, strict=True))
-            graph.execute(tensors, workspace, handle=self._handle)
-
-        return Engine(graph.get_workspace_size(), launch)
+        result.set_output(True).set_dim(shape).set_stride(strides)
+        return graph, [*operands, result]

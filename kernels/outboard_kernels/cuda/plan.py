@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from outboard_kernels.program import Convolution, Instruction, Spec
+from outboard_kernels.program import Convolution, Instruction, Shape, Spec
 
 THREADS = 256  # in every block
 WIDTH = 4  # the elements that a thread takes at once, where their layout allows it
@@ -65,6 +65,16 @@ class ConvolutionProblem(NamedTuple):
     dtype: np.dtype
     tf32: bool
     channels_last: bool  # in all three tensors
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape, Shape]:
+        """Of the primitive's operands and its result."""
+        x, weight, y = self.geometry[:3]
+        return {
+            "conv": (x, weight, y),
+            "conv_input_gradient": (y, weight, x),
+            "conv_weight_gradient": (x, y, weight),
+        }[self.primitive]
 
 
 class Convolve(NamedTuple):
