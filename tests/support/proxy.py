@@ -41,9 +41,10 @@ class Proxy:
                 except OSError:
                     _close(near)
                     continue
+                for end in (near, far):  # before a thread can have closed it
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.append(end)
                 for source, sink in ((near, far), (far, near)):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self._sockets.append(source)
                     in_transit = queue.SimpleQueue()
                     _start(self._read, source, in_transit)
                     _start(self._write, source, sink, in_transit)
