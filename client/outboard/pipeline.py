@@ -1,21 +1,19 @@
 """`Function.map`: many steps on one stream, without waiting for each answer."""
 
-import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
-import grpc
 import numpy as np
 
 from outboard.errors import Error
 from outboard.tracing.cache import TraceCache, Traced
 from outboard.tracing.calls import Call
 from outboard.transport import forking
+from outboard.transport.reader import Reader
 from outboard.transport.remote import split_held
 from outboard.transport.retries import ConnectionLost, Lane, Patience
-from outboard.transport.steps import Answer, Packed, StepStream
+from outboard.transport.steps import Packed, StepStream
 
 _MAX_STEPS_IN_FLIGHT = 32
 _STEPS_PER_REFILL = 8  # sent in a burst, so that they can share a message
@@ -78,9 +76,6 @@ class _Pipeline:
         self._bytes_in_flight = 0
         self._recoveries = 0  # since a step last succeeded
         self._input_failure: Exception | None = None
-        # Ctrl-C in the middle of a read would lose the stream, and the count with it.
-        self._reader = ThreadPoolExecutor(1, "outboard-map")
-        self._answers: deque[Answer] = deque()  # to the first of the steps in flight
 
     def results(self) -> Generator[Any, None, None]:
         try:
@@ -93,8 +88,6 @@ class _Pipeline:
                         self._patience.wait(error)
         except Error as error:
             raise type(error)(f"step {self.committed}: {error}") from None
-        finally:
-            self._reader.shutdown(wait=False)
         if isinstance(self._input_failure, Error):
             raise type(self._input_failure)(f"step {self.committed}: {self._input_failure}")
         if self._input_failure:
@@ -102,28 +95,23 @@ class _Pipeline:
 
     def _over_one_stream(self) -> Iterator[Any]:
         try:
-            with self._traces.remote.steps() as stream:
+            with self._traces.remote.steps() as stream, Reader(stream, self._count) as reader:
                 try:
-                    yield from self._exchange(stream)
-                except BaseException as error:
-                    if not isinstance(error, grpc.RpcError | ConnectionLost):
-                        self._abandon(stream)
-                    raise
+                    yield from self._exchange(stream, reader)
+                finally:
+                    if self._in_flight and not forking.is_broken():
+                        reader.wind_up()
         finally:  # if the stream broke, what it did not answer goes again on the next
             self._waiting.extendleft(step for step, _ in reversed(self._in_flight))
             self._in_flight.clear()
-            self._answers.clear()
             self._bytes_in_flight = 0
 
-    def _exchange(self, stream: StepStream) -> Iterator[Any]:
+    def _exchange(self, stream: StepStream, reader: Reader) -> Iterator[Any]:
         """Ends early if a step has to go again, and those behind it with it."""
         while self._send_ahead(stream):
-            if not self._answers:
-                self._reader.submit(self._read, stream).result()
+            (step, traced), answer = self._in_flight[0], reader.next_answer()
             self._patience.reset()
-            (step, traced), answer = self._in_flight[0], self._answers.popleft()
             if isinstance(answer, Error):
-                self._abandon(stream)  # the server drops the later steps anyway
                 self._recoveries += 1
                 if not self._traces.recover(step.call, traced, answer, self._recoveries):
                     raise answer
@@ -175,20 +163,5 @@ class _Pipeline:
         self._waiting.append(_Numbered(call, feeds, self._lane.next_number()))
         return True
 
-    def _read(self, stream: StepStream) -> None:
-        try:
-            answers = stream.receive()
-        except Error:
-            stream.close()  # it may be in the middle of an answer
-            raise
-        self.committed += sum([not isinstance(answer, Error) for answer in answers])
-        self._answers.extend(answers)
-
-    def _abandon(self, stream: StepStream) -> None:
-        """Read the stream to its end, which counts right wherever Ctrl-C has struck."""
-        if self._in_flight and not forking.is_broken():
-            stream.wind_up()
-            with contextlib.suppress(ConnectionLost, grpc.RpcError, RuntimeError):  # or exiting
-                while True:
-                    self._reader.submit(self._read, stream).result()
-                    self._answers.clear()
+    def _count(self, committed: int) -> None:
+        self.committed += committed

@@ -55,6 +55,12 @@ def test_arguments_and_results_of_every_size_keep_their_order(ws):
         np.testing.assert_array_equal(result, -batch)
 
 
+def test_steps_with_very_many_arguments_do_not_overfill_a_message(ws):
+    batch = [np.ones((1,) * 16, np.uint8)] * 7000  # whose specs take 150 KB
+    first = ws.function(lambda *arrays: arrays[0].sum())
+    assert list(first.map([batch] * 40)) == [1] * 40
+
+
 def test_a_step_runs_while_the_source_waits_for_it(ws, add):
     def batches():
         for done in range(20):

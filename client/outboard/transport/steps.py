@@ -17,7 +17,7 @@ from outboard.v1.service_pb2 import Reason, RunRequest, RunResponse
 # A step's outputs (only their specs, if the server holds them), or why it failed.
 Answer = list[Any] | errors.Error
 
-_BUNDLE_BYTES = 2 << 20  # with one more chunk, still within the 4 MiB that a server takes
+_BUNDLE_BYTES = 2 << 20  # a server takes messages of twice that
 
 
 class Packed:
@@ -34,7 +34,7 @@ class Packed:
 class _Whole(NamedTuple):
     """A step whose feeds are one chunk, so that it can share a message."""
 
-    step: dict[str, Any]
+    step: RunRequest.Step
     data: bytes
 
 
@@ -64,12 +64,12 @@ class StepStream:
 
     def send(self, step: Mapping[str, Any], feeds: Packed) -> None:
         """A step of a pipeline. Those that queue up here go out together."""
-        fields = self._begin(step, feeds.specs)
+        header = RunRequest.Step(**self._begin(step, feeds.specs))
         if feeds.later_messages:
-            first = RUN_REQUESTS.message(RunRequest(step=fields), [feeds.first_chunk])
+            first = RUN_REQUESTS.message(RunRequest(step=header), [feeds.first_chunk])
             self._outbox.put([first, *feeds.later_messages])
         else:
-            self._outbox.put(_Whole(fields, feeds.first_chunk))
+            self._outbox.put(_Whole(header, feeds.first_chunk))
 
     def receive(self, is_held: bool = False) -> list[Answer]:
         """The next answers: at least one. Raises if the stream itself broke, or has ended."""
@@ -110,10 +110,15 @@ class StepStream:
 def _requests(outbox: _Outbox) -> Iterator[bytes]:
     """Runs on a thread of gRPC's. A bundle goes out when it is full, or nothing else waits."""
     bundle: list[_Whole] = []
+    size = 0
     while (item := outbox.get()) is not None:
         if isinstance(item, _Whole):
+            nbytes = item.step.ByteSize() + len(item.data)
+            if bundle and size + nbytes > _BUNDLE_BYTES:
+                yield _emptied(bundle)
+            size = size + nbytes if bundle else nbytes
             bundle.append(item)
-            if outbox.empty() or sum([len(whole.data) for whole in bundle]) > _BUNDLE_BYTES:
+            if outbox.empty():
                 yield _emptied(bundle)
         else:
             if bundle:

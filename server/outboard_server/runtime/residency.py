@@ -81,14 +81,11 @@ class DeviceMemory:
 
         Where it can, the old tensor takes the new value. The others come back, by position.
         """
-        fresh = {}
+        fresh, now = {}, next(_ticks)
         with _lock:
             for position, (buffer, tensor) in enumerate(zip(buffers, old, strict=True)):
-                if tensor and tensor._buffer is buffer:
-                    continue
-                is_ours = tensor and tensor._memory is self and not tensor.is_shared
-                if tensor and is_ours and tensor.spec == buffer.spec:
-                    tensor._buffer, tensor._used_at = buffer, next(_ticks)
+                if tensor and (tensor._buffer is buffer or self._may_refill(tensor, buffer.spec)):
+                    tensor._buffer, tensor._used_at = buffer, now
                 else:
                     fresh[position] = tensor = Stored.__new__(Stored)
                     tensor._start(buffer.spec)
@@ -111,6 +108,9 @@ class DeviceMemory:
         with _lock:
             for tensor in set(self._residents) - _pinned():
                 tensor._move_to_host()
+
+    def _may_refill(self, tensor: Stored, spec: Spec) -> bool:
+        return tensor._memory is self and not tensor.is_shared and tensor.spec == spec
 
     def _bring(self, absent: set[Stored], tensors: set[Stored], scratch: int) -> bool:
         needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
