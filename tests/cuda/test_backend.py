@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard_kernels.cuda import fixed
+from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.program import Instruction, Program, Spec
 from support import servers
@@ -99,14 +99,21 @@ def test_sorting_is_stable_with_nan_last(driver, dtype):
         np.testing.assert_array_equal(order, np.argsort(x.astype(float), 1, kind="stable"))
 
 
-def test_nvrtc_takes_our_kernels_and_would_refuse_a_wrong_one():
-    servers.need_module("cuda")
-    from support.host_kernels import compile_with_nvrtc
+def test_a_plan_that_cannot_be_captured_still_runs(driver, caplog):
+    def refuse(enqueue):
+        raise DeviceFailed("operation not permitted when stream is capturing")
 
-    source = fixed.read_source("clock.cu")
-    assert compile_with_nvrtc(source) > 0
-    with pytest.raises(AssertionError, match="undefined"):
-        compile_with_nvrtc(source.replace("nanoseconds", "misspelt"))
+    driver.capture, engine = refuse, Engine(CudaBackend(driver))
+    engine.workspace.feed("x", np.ones(4, np.float32))
+    doubled = [engine.run(block("", [op("@x", "Add", "@x @x")], "@x"))[0][0] for _ in range(4)]
+    assert doubled == [2, 4, 8, 16]
+    assert caplog.text.count("step by step") == 1
+
+
+def test_subnormal_numbers_are_not_flushed_to_zero(driver):
+    x = np.float32([1e-40, 1e-20])
+    results = Engine(CudaBackend(driver)).run(lambda x: (x == 0, x * x, x / 2), x)
+    np.testing.assert_array_equal(results, [x == 0, x * x, x / 2])
 
 
 def test_asking_for_a_missing_gpu_is_an_error_that_says_why(monkeypatch):

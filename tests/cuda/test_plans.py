@@ -112,6 +112,26 @@ def test_a_long_chain_reuses_its_memory():
     assert plan_of(chain, (64, 64)).layout.nbytes == 2 * 64 * 64 * 4
 
 
+def shared_weight(x):
+    h = x[:8]
+    for _ in range(40):
+        h = ob.tanh(h @ x)
+    return ob.grad(h.sum(), x)
+
+
+def many_slices(x):
+    return ob.grad(sum((x[t] * x[t]).sum() for t in range(40)), x)
+
+
+def many_branches(x):
+    return [ob.relu(x - k) @ x[:, :4] for k in range(40)]
+
+
+@pytest.mark.parametrize("body", [shared_weight, many_slices, many_branches])
+def test_fusing_keeps_only_a_few_more_temporaries_alive(body):
+    assert plan_of(body, (1024, 1024)).layout.nbytes < 9 * 1024 * 1024 * 4
+
+
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 9), st.integers(0, 9)), max_size=25))
 def test_regions_that_live_together_never_overlap(regions):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from outboard_kernels.cuda.driver import NVRTC_OPTIONS, PRELUDE
+from outboard_kernels.cuda.fixed import PRELUDE
 from outboard_kernels.cuda.plan import THREADS
 
 HAS_NVRTC = all(map(importlib.util.find_spec, ["cuda", "nvidia"]))
@@ -25,27 +25,15 @@ _STACK_BYTES = 1 << 15
 _stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
 
 
-def compile_with_nvrtc(source):
-    from cuda.bindings import nvrtc
-
-    _, program = nvrtc.nvrtcCreateProgram((PRELUDE + source).encode(), b"kernel.cu", 0, [], [])
-    options = [option.encode() for option in (*NVRTC_OPTIONS, "--gpu-architecture=sm_90")]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    cubin_bytes = nvrtc.nvrtcGetCUBINSize(program)[1]
-    nvrtc.nvrtcDestroyProgram(program)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, f"{log.decode()}\n{source}"
-    return cubin_bytes
-
-
 @functools.cache
 def host_kernel(source):
     """A function of a number of blocks and the arguments."""
     library = _cache() / f"{_digest(source)}.so"
     if not library.exists():
         if HAS_NVRTC:
-            compile_with_nvrtc(source)
+            from outboard_kernels.cuda.nvrtc import compile_cubin
+
+            compile_cubin(source, "sm_90")
         header = _cache() / "header.h"
         _build(library, f"{source}\nHOST_ENTRY", "-include", header, "-x", "c++", "-", *_LINKING)
     entry = ctypes.CDLL(library).launch

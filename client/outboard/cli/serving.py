@@ -106,7 +106,6 @@ def serve(
         raise click.UsageError("--cert and --key go together")
     tls = uses_tls(listen, tls, cert, insecure)
     data.mkdir(mode=0o700, parents=True, exist_ok=True)
-    os.environ["CUPY_CACHE_DIR"] = str(data / "kernels")
 
     from outboard_server import logs
     from outboard_server.access import certificates
@@ -124,7 +123,7 @@ def serve(
         identity = certificates.own_identity(data)
     elif insecure:
         logger.warning("serving plain text: whoever is on the network can read tokens and data")
-    devices, explanation = open_devices(device, memory)
+    devices, explanation = open_devices(device, memory, data)
     logger.info("%s", explanation)
     logger.info("keeping data in %s", data)
     users = Users(data)

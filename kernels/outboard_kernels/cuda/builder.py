@@ -206,8 +206,9 @@ class Builder:
         self, x: Formula, target: View, reduction: Reduction | None, replaced: Region | None = None
     ) -> None:
         """Axes of extent 1 are dropped, so that shapes which differ only in them fuse."""
-        positions = positions_of(x) if isinstance(x, Term) and not reduction else frozenset()
-        positions = positions or positions_of(x) | {self.position}
+        positions = positions_of(x)
+        if reduction or isinstance(x, View):
+            positions |= {self.position}
         if 1 in x.shape:
             axes = [axis for axis, extent in enumerate(x.shape) if extent > 1]
             x, target = rearranged(x, lambda view: view.transpose(axes)), target.transpose(axes)

@@ -67,7 +67,7 @@ class _Generator:
         count = self.results.count
         with self.writer.block(f"FOR_EACH_PACK(i, {self.writer.index(count)})"):
             self.results.unravel(self._views)
-            _Stage(self, "W").write(self.kernel.tasks)
+            _Stage(self, [self.results]).write(self.kernel.tasks)
         return blocks_for(count // self._width)
 
     def _reducing(self) -> int:
@@ -105,7 +105,7 @@ class _Generator:
         if tasks:
             packs = {task: self._declare(task) for task in tasks}
             with self.writer.block("if (i < results)"):
-                _Stage(self, "Team::results").write(tasks, packs)
+                _Stage(self, [self.results]).write(tasks, packs)
             self._keep(packs)
 
     def _write_pass(self, tasks: Sequence[Task]) -> None:
@@ -114,7 +114,7 @@ class _Generator:
         if sums or any(task in self.kernel.stored or task.is_guard for task in tasks):
             with writer.block("if (i < results) FOR_EACH_TERM(k, team, terms)"):
                 self.terms.unravel(self._views)
-                _Stage(self, "W", within_pass=True).write(tasks, sums)
+                _Stage(self, [self.results, self.terms]).write(tasks, sums)
         self.written.update(self.kernel.stored.intersection(tasks))
         results = {}
         for task, name in sums.items():
@@ -135,35 +135,38 @@ class _Generator:
         self.kept |= packs
         for task, pack in packs.items():
             if task in self.kernel.stored:
-                place = self.place(task.target, [self.results], written=True)
-                store = f"store({place} + team.split, {self.step(task.target, False)}, {pack})"
-                self.writer.line(f"if (i < results && team.lane == 0) {store};")
+                store = self.store(task.target, [self.results], pack, " + team.split")
+                self.writer.line(f"if (i < results && team.lane == 0) {store}")
+
+    def store(self, target: View, walks: Sequence[Walk], pack: str, shift: str = "") -> str:
+        place = self.place(target, walks, mutable=True)
+        return f"store({place}{shift}, {self.step(target, walks)}, {pack});"
 
     def offset(self, view: View, walks: Sequence[Walk]) -> list[str]:
         return [term for walk in walks for term in walk.offset(self.kernel.spread(view))]
 
-    def place(self, view: View, walks: Sequence[Walk], written: bool = False) -> str:
-        declared = f"{'' if written else 'const '}{c_type(view.dtype)}*"
-        pointer = self.writer.parameter(declared, view.pointer, (self.kernel.spread(view), written))
+    def place(self, view: View, walks: Sequence[Walk], mutable: bool = False) -> str:
+        declared = f"{'' if mutable else 'const '}{c_type(view.dtype)}*"
+        pointer = self.writer.parameter(declared, view.pointer, (self.kernel.spread(view), mutable))
         offset = " + ".join(self.offset(view, walks))
         return f"{pointer} + ({offset})" if offset else pointer
 
-    def step(self, view: View, is_per_element: bool) -> str:
+    def step(self, view: View, walks: Sequence[Walk]) -> str:
         """As `load` and `store` take it: its type tells them if a pack lies side by side."""
-        is_packed = is_per_element or self.packed is self.results
-        step = self.packed.step(self.kernel.spread(view)) if is_packed else "0"
+        step = self.packed.step(self.kernel.spread(view)) if self.packed in walks else "0"
         return {"0": "repeated", "1": "adjacent"}.get(step, step)
 
 
 class _Stage:
     """The code of some tasks for one pack: its loads, its arithmetic, and then its stores."""
 
-    def __init__(self, generator: _Generator, width: str, within_pass: bool = False) -> None:
+    def __init__(self, generator: _Generator, walks: Sequence[Walk]) -> None:
+        """Within the loops of these walks."""
         self._generator = generator
         self._kernel = generator.kernel
         self._writer = generator.writer
-        self._width = width
-        self._walks = [generator.results, *[generator.terms] * within_pass]
+        self._walks = walks
+        self._width = "W" if generator.packed in walks else "1"
         self._arithmetic: list[str] = []
         self._elements: dict[Formula, str] = {}
         self._names: dict[str, str] = {}  # by expression
@@ -180,8 +183,7 @@ class _Stage:
                 pack = next(generator.names)
                 writer.line(f"Pack<{c_type(task.target.dtype)}, W> {pack};")
                 self._arithmetic.append(f"{pack}[e] = {self._element(task.formula)};")
-                place = generator.place(task.target, self._walks, written=True)
-                stores.append(f"store({place}, {generator.step(task.target, True)}, {pack});")
+                stores.append(generator.store(task.target, self._walks, pack))
             elif task.is_guard:
                 self._element(task.formula)
         with writer.block(f"FOR_EACH_ELEMENT(e, {self._width})"):
@@ -220,7 +222,7 @@ class _Stage:
             return self._element(source.formula)
         if view.source == "bits":
             return f"from_bits<{element}>({writer.parameter('i64', view.offset, view)})"
-        step = generator.step(view, self._width == "W")
+        step = generator.step(view, self._walks)
         if view.source == "memory":
             call = f"load<{self._width}>({generator.place(view, self._walks)}, {step})"
         else:

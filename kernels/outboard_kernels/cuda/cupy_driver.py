@@ -3,29 +3,35 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
 from outboard_kernels.backend import DeviceFailed
-from outboard_kernels.cuda.driver import NVRTC_OPTIONS, PRELUDE, Memory
+from outboard_kernels.cuda.driver import Kernel, Memory
 from outboard_kernels.cuda.libraries import Cublas, Cudnn
+from outboard_kernels.cuda.nvrtc import KernelCache
 from outboard_kernels.cuda.plan import THREADS
 
 # An allowance for the CUDA context, the libraries and loaded kernels, which the pool cannot see.
 _OUTSIDE_POOL_BYTES = 1 << 30
+_OUT_OF_MEMORY = 2  # as both the runtime and the driver number it
 _COMPILERS = min(8, os.cpu_count() or 1)
 
 
 class CupyDriver:
-    def __init__(self, index: int = 0) -> None:
+    def __init__(self, index: int, kernel_cache: Path) -> None:
         self.name = f"cuda:{index}"
         self.description = runtime.getDeviceProperties(index)["name"].decode()
         self._index = index
         self._pool = cupy.cuda.MemoryPool()
+        self._cubins = KernelCache(kernel_cache, f"sm_{cupy.cuda.Device(index).compute_capability}")
+        self._capturing = threading.Lock()  # loading a kernel may wait for all streams
         self._kernel = functools.lru_cache(maxsize=4096)(self._compile)
         with cupy.cuda.Device(index):
             self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
@@ -39,7 +45,8 @@ class CupyDriver:
             with cupy.cuda.Device(self._index), self._stream:
                 yield
         except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
-            raise DeviceFailed(str(error)) from error
+            kind = MemoryError if error.status == _OUT_OF_MEMORY else DeviceFailed
+            raise kind(str(error)) from error
 
     def limit_memory(self, nbytes: int | None) -> int:
         total = runtime.memGetInfo()[1]
@@ -66,27 +73,29 @@ class CupyDriver:
     def synchronize(self) -> None:
         self._stream.synchronize()
 
-    def compile(self, sources: Sequence[str]) -> list[Callable[[int, Sequence[int]], None]]:
+    def compile(self, sources: Sequence[str]) -> list[Kernel]:
         # Threads of this plan's own, so that it never queues behind someone else's large one.
         with ThreadPoolExecutor(_COMPILERS, "outboard-nvrtc") as compilers:
             return list(compilers.map(self._kernel, sources))
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        self._stream.begin_capture()
-        try:
-            enqueue()
-        finally:
-            graph = self._stream.end_capture()
+        with self._capturing:
+            self._stream.begin_capture()
+            try:
+                enqueue()
+            finally:
+                graph = self._stream.end_capture()
         return functools.partial(graph.launch, self._stream)
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
         if nbytes:
             runtime.memcpyAsync(target, source, nbytes, direction, self._stream.ptr)
 
-    def _compile(self, source: str) -> Callable[[int, Sequence[int]], None]:
-        kernel = cupy.RawKernel(PRELUDE + source, "kernel", NVRTC_OPTIONS)
-        with self.current():
-            kernel.compile()  # or found in CuPy's cache on disk
+    def _compile(self, source: str) -> Kernel:
+        cubin, module = self._cubins.cubin(source), cupy.cuda.Module()
+        with self._capturing, self.current():
+            module.load(cubin)
+            kernel = module.get_function("kernel")
         return lambda blocks, arguments: kernel(
             (blocks,), (THREADS,), tuple(map(np.int64, arguments))
         )

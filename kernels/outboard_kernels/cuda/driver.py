@@ -6,12 +6,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from outboard_kernels.cuda.fixed import read_source
 from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm
 
-PRELUDE = "\n".join(map(read_source, ["elements.cuh", "packs.cuh", "philox.cuh", "teams.cuh"]))
-# Contracting a * b + c would make a result depend on what it was fused with.
-NVRTC_OPTIONS = ("--std=c++17", "--fmad=false")
+Kernel = Callable[[int, Sequence[int]], None]  # launches this many blocks, with these arguments
 
 
 class Memory(Protocol):
@@ -56,8 +53,7 @@ class Driver(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def compile(self, sources: Sequence[str]) -> list[Callable[[int, Sequence[int]], None]]:
-        """For each source, a function that launches it with a number of blocks and arguments."""
+    def compile(self, sources: Sequence[str]) -> list[Kernel]: ...
 
     def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None: ...
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +14,15 @@ import numpy as np
 from cachetools import LRUCache
 
 from outboard_kernels import dtypes
-from outboard_kernels.backend import Buffer, GuardFailed, Timing
+from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed, Timing
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.fixed import read_source
 from outboard_kernels.cuda.plan import Convolve, Gemm, Launch, Plan, Pointer, Step, aligned
 
 if TYPE_CHECKING:
     from outboard_kernels.cuda.backend import CudaBackend
+
+logger = logging.getLogger("outboard")
 
 # Small results come back through pinned memory, so that a run waits for the GPU only once.
 MAILBOX_BYTES = 1 << 20
@@ -93,14 +96,22 @@ class CudaExecutable:
 
     def _launch(self, at: _Addresses) -> None:
         """Capture on the second visit: the first has let the libraries set themselves up."""
-        if graph := self._graphs.get(at):
-            graph()
-        elif at in self._graphs and self._plan.steps:
-            self._graphs[at] = graph = self._driver.capture(lambda: self._enqueue_all(at))
-            graph()
-        else:
+        if at not in self._graphs or not self._plan.steps:
             self._enqueue_all(at)
             self._graphs[at] = None
+            return
+        if (graph := self._graphs[at]) is None:
+            graph = self._graphs[at] = self._capture(at)
+        graph()
+
+    def _capture(self, at: _Addresses) -> Callable[[], None]:
+        enqueue = functools.partial(self._enqueue_all, at)
+        try:
+            with self._driver.current():
+                return self._driver.capture(enqueue)
+        except (MemoryError, DeviceFailed) as error:  # nothing has run
+            logger.warning("a plan will run step by step, since capturing it failed: %s", error)
+            return enqueue
 
     def _copy_out(self, at: _Addresses, results: list[np.ndarray]) -> None:
         for transfer, target in zip(self._results, self._mail or results, strict=True):

@@ -21,6 +21,9 @@ def read_source(name: str) -> str:
     return (resources.files(__package__) / "source" / name).read_text("utf-8")
 
 
+PRELUDE = "\n".join(map(read_source, ["elements.cuh", "packs.cuh", "philox.cuh", "teams.cuh"]))
+
+
 def gather(result: View, x: View, indices: View, axis: int) -> Launch:
     length, inner = _length_and_inner(x, axis)
     sizes = (length, indices.spec.size, inner)

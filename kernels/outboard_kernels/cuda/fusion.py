@@ -17,6 +17,8 @@ from outboard_kernels.cuda.views import View
 _MAX_DISTANCE = 48  # that a kernel moves along the row, since moving keeps memory alive
 _MAX_INSTRUCTIONS = 128
 _MAX_REDUCTIONS = 8
+_MAX_TEMPORARIES = 6
+_NEGLIGIBLE_BYTES = 1 << 20
 _MAX_VIEWS = 40
 _MAX_PARAMETERS = 440  # of CUDA's 512, which leaves enough for a kernel's own sizes
 _SIBLINGS = 4  # of the earlier readers of an input, that are tried
@@ -98,7 +100,7 @@ class _Row:
 
     def _merge(self, early: _Node, late: _Node) -> None:
         kernel = _joined(early, late)
-        if kernel is None:
+        if kernel is None or (late.place > early.place + 1 and _would_hoard(kernel)):
             return
         links = ((a, b) for b in late.members for a in self._before[b] if self._nodes[a] is early)
         if not all(_is_within_thread(kernel, a, b) for a, b in links):
@@ -126,7 +128,8 @@ def _joined(early: _Node, late: _Node) -> Fused | None:
     main, other = (a, b) if a.reduction else (b, a)
     if other.reduction:
         assert main.reduction
-        fits = other.shape == main.shape and other.reduction[1:] == main.reduction[1:]
+        alike = other.reduction._replace(operation=main.reduction.operation) == main.reduction
+        fits = other.shape == main.shape and alike
     else:
         fits = other.shape == main.shape or _fits_results(other, main)
     tasks, views = a.tasks + b.tasks, len(early.views | late.views)
@@ -137,6 +140,20 @@ def _joined(early: _Node, late: _Node) -> Fused | None:
         and sum(task.reduction is not None for task in tasks) <= _MAX_REDUCTIONS
     )
     return Fused(main.shape, main.reduction, tasks) if is_small else None
+
+
+def _would_hoard(kernel: Fused) -> bool:
+    """Whether it would need many temporaries at once, that could have lived one after another."""
+    read = {v.region: v.traffic for task in kernel.tasks for v in inputs_of(task.formula)}
+    written = {task.writes: task.target.traffic for task in kernel.tasks}
+    sizes = read | written
+    crossing = [sizes[r] for r in read.keys() ^ written.keys() if r.space == "scratch"]
+    return holds_too_many(crossing, _MAX_TEMPORARIES)
+
+
+def holds_too_many(sizes: Collection[int], limit: int) -> bool:
+    """Counted in the largest of them."""
+    return sum(sizes) > limit * max(sizes, default=0) + _NEGLIGIBLE_BYTES
 
 
 def _fits_results(kernel: Fused, reducer: Fused) -> bool:
@@ -155,12 +172,13 @@ def _is_within_thread(kernel: Fused, first: Work, second: Work) -> bool:
         return False
     if first.writes in second.reads and first.reduction and first.reduction.splits > 1:
         return False
-    shared = [(second, first.writes, first.target)]
-    if second.overwrites:
-        shared.append((first, second.overwrites, second.target._replace(region=second.overwrites)))
-    return all(
-        kernel.spread(view) == kernel.spread(target)
-        for reader, region, target in shared
-        for view in inputs_of(reader.formula)
-        if view.region == region
-    )
+    if not _reads_only(kernel, second, first.target):
+        return False
+    overwritten = second.overwrites and second.target._replace(region=second.overwrites)
+    return not overwritten or _reads_only(kernel, first, overwritten)
+
+
+def _reads_only(kernel: Fused, task: Task, place: View) -> bool:
+    """Whether this is all that the task reads of the view's region."""
+    views = (view for view in inputs_of(task.formula) if view.region == place.region)
+    return all(kernel.spread(view) == kernel.spread(place) for view in views)

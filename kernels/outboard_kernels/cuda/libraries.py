@@ -4,13 +4,14 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
+from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.driver import Engine, Memory
 from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm
 from outboard_kernels.cuda.views import channels_last, dense_strides
@@ -20,6 +21,8 @@ load_nvidia_dynamic_lib("cudnn")  # from its wheel, where the front end would no
 import cudnn  # noqa: E402
 
 logger = logging.getLogger("outboard")
+
+_Arguments = ParamSpec("_Arguments")
 
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper, and more than others need
 _CUBLAS_TYPES = {
@@ -41,6 +44,16 @@ _CUDNN_TYPES = {
 }
 
 
+def _reported(call: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    def in_our_terms(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        try:
+            call(*args, **kwargs)
+        except (cublas.cuBLASError, RuntimeError) as error:
+            raise DeviceFailed(str(error)) from error
+
+    return in_our_terms
+
+
 class Cublas:
     def __init__(self, stream: int, allocate: Callable[[int], Memory]) -> None:
         self._handle = cublas.create()
@@ -50,6 +63,7 @@ class Cublas:
         cublas.set_workspace(self._handle, self._workspace.ptr, _CUBLAS_WORKSPACE_BYTES)
         cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
+    @_reported
     def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None:
         a, b, c = addresses
         element = _CUBLAS_TYPES[gemm.dtype]
@@ -94,6 +108,7 @@ class Cudnn:
             logger.warning("using a slower kernel for %s, since cuDNN says: %s", problem, refusal)
             return
 
+        @_reported
         def launch(index: int, addresses: Sequence[int], workspace: int) -> None:
             pointers = dict(zip(tensors, addresses, strict=True))
             graph.execute_plan_at_index(pointers, workspace, index, handle=self._handle)

@@ -18,7 +18,7 @@ from outboard_kernels.cuda.formulas import (
     rearranged,
     reshaped,
 )
-from outboard_kernels.cuda.fusion import fuse
+from outboard_kernels.cuda.fusion import fuse, holds_too_many
 from outboard_kernels.cuda.plan import (
     ConvolutionProblem,
     Convolve,
@@ -41,6 +41,7 @@ _STATUS = Spec(UINT64, (2,))
 # A formula's bounds. Past the first two it is not computed again, and past the others not extended.
 _CHEAP_TERMS, _CHEAP_TRAFFIC = 12, 1.25  # times the bytes of its result
 _MAX_TERMS, _MAX_INPUTS, _MAX_STRIDES = 32, 12, 120
+_MAX_WAITING = 3  # temporaries that it keeps alive, as a sum of many gradients would
 
 
 def plan(
@@ -65,10 +66,11 @@ class _Planner:
 
     def plan(self) -> Plan:
         program, builder = self._program, self._builder
-        for builder.position, instruction in enumerate(program.instructions):
+        for position, instruction in enumerate(program.instructions):
+            builder.position = position
             formula = self._build(instruction)
             is_lazy = isinstance(formula, Term) or formula.source == "random"
-            if is_lazy and not self._may_stay_lazy(builder.position, formula):
+            if is_lazy and not self._may_stay_lazy(position, formula):
                 formula = builder.computed(formula)
             self._formulas.append(formula)
         fetches = [_transfer(builder.dense(self._detached(i))) for i in program.fetches]
@@ -157,6 +159,9 @@ class _Planner:
         strides = len(inputs) * (len(formula.shape) + 1)
         if terms > _MAX_TERMS or len(inputs) > _MAX_INPUTS or strides > _MAX_STRIDES:
             return False
+        waiting = {view.region: view.traffic for view in inputs if view.region.space == "scratch"}
+        if holds_too_many(waiting.values(), _MAX_WAITING):
+            return False
         if self._uses.count(position) == 1:
             return not self._uses.is_result(position)
         return (
@@ -168,7 +173,8 @@ class _Planner:
 
     def _detached(self, position: int) -> Formula:
         """A result in memory that no store overwrites, as one may an argument's."""
-        self._builder.position, x = position, self._formula(position)
+        self._builder.position = position
+        x = self._formula(position)
         is_at_risk = any(view.region.space == "load" for view in inputs_of(x))
         return self._copy(x) if is_at_risk else x
 
@@ -179,7 +185,8 @@ class _Planner:
         """Copy results to their stores. Fusion spares the copy wherever that is safe."""
         program, builder = self._program, self._builder
         results = [self._detached(position) for position in program.stores]
-        for number, (builder.position, x) in enumerate(zip(program.stores, results, strict=True)):
+        for number, x in enumerate(results):
+            builder.position = program.stores[number]
             argument = program.overwrites[number] if program.overwrites else None
             overwritten = None if argument is None else Region("load", argument)
             builder.write(x, View.dense(Region("store", number), x.spec), overwritten)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 
+from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.driver import Driver, Engine
 from outboard_kernels.cuda.plan import ConvolutionProblem
 
@@ -31,7 +32,7 @@ def choose_engine(
         return next(iter(engines), None)
     best, best_seconds = engines[0], math.inf
     for engine in engines:
-        with contextlib.suppress(MemoryError), exclusive():
+        with contextlib.suppress(MemoryError, DeviceFailed), exclusive():  # then it is no choice
             if (seconds := _trial(driver, problem, engine)) < _MARGIN * best_seconds:
                 best, best_seconds = engine, seconds
     with exclusive():

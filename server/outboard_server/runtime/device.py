@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from outboard.errors import DeviceError, quoted
@@ -99,13 +100,15 @@ def _nbytes(program: Program) -> int:
     return constants + _BYTES_PER_INSTRUCTION * len(program.instructions)
 
 
-def open_devices(choice: DeviceChoice, memory: int | None = None) -> tuple[Devices, str]:
+def open_devices(
+    choice: DeviceChoice, memory: int | None = None, data: Path | None = None
+) -> tuple[Devices, str]:
     """The devices, and a sentence on which they are and why."""
     backends: list[Backend] = [CpuBackend()]
     why = ""
     if choice != "cpu":
         try:
-            backends = _open_gpus()
+            backends = _open_gpus((data or Path.home() / ".cache/outboard") / "kernels")
         except DeviceError as error:
             if choice == "cuda":
                 raise
@@ -114,7 +117,7 @@ def open_devices(choice: DeviceChoice, memory: int | None = None) -> tuple[Devic
     return Devices([Device(backend, memory) for backend in backends]), f"using {listed}{why}"
 
 
-def _open_gpus() -> list[Backend]:
+def _open_gpus(kernel_cache: Path) -> list[Backend]:
     try:
         import cupy
 
@@ -122,7 +125,7 @@ def _open_gpus() -> list[Backend]:
         from outboard_kernels.cuda.backend import CudaBackend
         from outboard_kernels.cuda.cupy_driver import CupyDriver
 
-        return [CudaBackend(CupyDriver(index)) for index in range(count)]
+        return [CudaBackend(CupyDriver(index, kernel_cache)) for index in range(count)]
     except ModuleNotFoundError as error:
         raise DeviceError(
             f"no GPU can be used: {error.name} is not installed (it comes with Outboard's "
