@@ -1,6 +1,7 @@
 """The benchmark runs, and reports failures. Its figures are not judged here."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -18,7 +19,11 @@ def _importable(monkeypatch):
 
 def run(path, *options):
     command = [sys.executable, "-m", "benchmarks", "--quick", "--device", "cpu", "--json", path]
-    done = subprocess.run([*command, *options], cwd=ROOT, capture_output=True, text=True)
+    # Threads that spin while they wait are twenty times slower on a busy machine.
+    environment = os.environ | {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*command, *options], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
     return done, json.loads(path.read_text())
 
 
