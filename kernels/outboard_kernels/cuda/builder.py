@@ -175,23 +175,16 @@ class Builder:
         self._task(parts, target, Reduction(operation, (rank,), 1))
         return out
 
-    def matmul(self, result: Spec, a: Formula, b: Formula, transposed: bool = False) -> View:
-        """With `transposed`, the result's matrices lie column by column."""
+    def matmul(self, result: Spec, a: Formula, b: Formula) -> View:
         *batch, m, k = a.shape
         n = b.shape[-1]
         if result.dtype not in FLOATS or max(m, n, k, math.prod(batch)) > _LIBRARY_MAX_SIZE:
             return self._sum_of_products(result, a, b)
-        left, right = self._as_matrices(a), self._as_matrices(b)
-        swap = (*range(len(batch)), len(batch) + 1, len(batch))
-        out = self.scratch(result, swap if transposed else None)
-        if not transposed:  # rows are columns to cuBLAS, and (a b)' = b' a'
-            left, right, m, n = right.transpose(swap), left.transpose(swap), n, m
-        layouts = _matrix_layout(left), _matrix_layout(right)
-        assert layouts[0]
-        assert layouts[1]
-        pointers, sizes = (left.pointer, right.pointer, out.pointer), (m, n, k, math.prod(batch))
-        gemm = Gemm(pointers, layouts[0], layouts[1], *sizes, result.dtype, self._tf32)
-        return self._call(gemm, out)
+        (a, a_layout), (b, b_layout) = self._as_matrices(a), self._as_matrices(b)
+        out = self.scratch(result)
+        # Row-major matrices are their own transposes to cuBLAS, and (a b)' = b' a'.
+        pointers, sizes = (b.pointer, a.pointer, out.pointer), (n, m, k, math.prod(batch))
+        return self._call(Gemm(pointers, b_layout, a_layout, *sizes, result.dtype, self._tf32), out)
 
     def conv(self, result: Spec, a: Formula, b: Formula, *, conv: Convolution) -> View:
         return self._convolve("conv", result, a, b, conv)
@@ -223,13 +216,13 @@ class Builder:
     def _natural_order(self, x: Formula) -> Order:
         return heaviest(inputs_of(x)).order if self._optimize else tuple(range(len(x.shape)))
 
-    def _as_matrices(self, x: Formula) -> View:
+    def _as_matrices(self, x: Formula) -> tuple[View, Matrices]:
         """cuBLAS takes matrices by rows or by columns, so only a scattered batch needs a copy."""
-        if _is_in_memory(x) and _matrix_layout(x):
-            return x
+        if _is_in_memory(x) and (layout := _matrix_layout(x)):
+            return x, layout
         rank = len(x.shape)
         within = [axis for axis in self._natural_order(x) if axis >= rank - 2]
-        return self.computed(x, (*range(rank - 2), *within))
+        return self._as_matrices(self.computed(x, (*range(rank - 2), *within)))
 
     def _sum_of_products(self, result: Spec, a: Formula, b: Formula) -> View:
         a, b = (x if isinstance(x, View) else self.computed(x) for x in (a, b))
@@ -278,7 +271,7 @@ def _matrix_layout(x: View) -> Matrices | None:
     batch_stride, *others = batch_strides or (0,)
     if others or batch_stride < 0:
         return None
-    for transposed, axes in ((False, (-1, -2)), (True, (-2, -1))):
+    for transposed, axes in ((False, (-2, -1)), (True, (-1, -2))):
         (lines, length), (line_stride, stride) = pick(x.shape, axes), pick(x.strides, axes)
         leading = length if lines == 1 else line_stride
         if (stride == 1 or length == 1) and length <= leading <= _LIBRARY_MAX_SIZE:

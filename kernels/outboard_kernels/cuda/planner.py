@@ -114,8 +114,6 @@ class _Planner:
             view = builder.scratch(spec)
             self._feeds[params["index"]] = _transfer(view)
             return view
-        if primitive == "matmul":
-            params["transposed"] = self._optimize and self._uses.transpose(builder.position)
         return getattr(builder, primitive)(spec, *map(self._formula, operands), **params)
 
     def _view(self, instruction: Instruction) -> Formula:

@@ -9,7 +9,7 @@ _TAKE_FORMULAS = VIEWS | EXPRESSIONS.keys() | {"reduce", "pad", "concatenate"}
 
 class Uses:
     def __init__(self, program: Program) -> None:
-        self._instructions = instructions = program.instructions
+        instructions = program.instructions
         self._results = {*program.stores, *program.fetches}
         self._users: list[set[int]] = [set() for _ in instructions]
         self._in_memory = set(self._results)
@@ -30,12 +30,3 @@ class Uses:
     def need_memory(self, position: int) -> bool:
         """Whether one of them needs the value, or a view of it, in memory."""
         return position in self._in_memory
-
-    def transpose(self, position: int) -> bool:
-        """Whether they only transpose the matrix, as they may a weight's gradient."""
-        while self.count(position) == 1 and not self.is_result(position):
-            (position,) = self._users[position]
-            user = self._instructions[position]
-            if user.primitive != "cast":
-                return user.primitive == "transpose" and user.param("axes") == (1, 0)
-        return False

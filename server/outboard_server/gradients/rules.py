@@ -77,6 +77,19 @@ def _scatter(
     return p.where(kept, share, 0), None, p.where(won, p.gather(share, indices, axis), 0)
 
 
+def _matmul(g: Value, y: Value, a: Value, b: Value) -> Partials:
+    return _product_like(a, g, _transposed(b)), _product_like(b, _transposed(a), g)
+
+
+def _product_like(model: Value, a: Value, b: Value) -> Value:
+    """`a @ b`, lying by columns if the model does, as `w.T` does. Updating `w` then walks rows."""
+    while model.primitive in ("cast", "copy"):
+        (model,) = model.operands
+    if model.primitive == "transpose" and model.params["axes"][-2] == model.ndim - 1:
+        return _transposed(_transposed(b) @ _transposed(a))
+    return a @ b
+
+
 def _transposed(matrices: Value) -> Value:
     return p.moveaxis(matrices, -1, -2)
 
@@ -148,7 +161,7 @@ RULES: dict[str, Callable[..., Partials]] = {
     ],
     "gather": lambda g, y, x, indices, axis: [p.scatter(p.zeros_like(x), indices, g, axis)],
     "scatter": _scatter,
-    "matmul": lambda g, y, a, b: [g @ _transposed(b), _transposed(a) @ g],
+    "matmul": _matmul,
     "conv": lambda g, y, x, w, conv: [_input(g, w, conv), _weight(x, g, conv)],
     "conv_input_gradient": lambda g, y, out, w, conv: [_output(g, w, conv), _weight(g, out, conv)],
     "conv_weight_gradient": lambda g, y, x, out, conv: [_input(out, g, conv), _output(x, g, conv)],

@@ -17,6 +17,9 @@ struct bf16 { u16 bits; };
 constexpr int THREADS = 256;
 
 #define INLINE __device__ __forceinline__
+// For long functions, which make kernels slow to compile. With several inlined 64-bit divisions
+// under conditions, NVRTC 13 never finishes.
+#define CALLED __device__ __noinline__ inline
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS) kernel
 #define FOR_EACH(Index, i, count)                                               \
   for (Index i = (Index)blockIdx.x * blockDim.x + threadIdx.x; i < (Index)count; \
@@ -113,7 +116,7 @@ template <class T> INLINE T right_shift(T x, T n) {
 }
 
 // The remainder with the dividend's sign. Dividing an integer by 0 gives 0.
-template <class T> INLINE T truncated_remainder(T a, T b) {
+template <class T> CALLED T truncated_remainder(T a, T b) {
   if constexpr (is_float<T>) return fmod(a, b);
   else return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
 }
@@ -124,22 +127,26 @@ template <class T> INLINE T floored_remainder(T a, T b) {
   return rest != 0 && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
 }
 
-template <class T> INLINE T floor_divide(T a, T b) {
+template <class T> CALLED T floor_divide(T a, T b) {
   const T rest = truncated_remainder(a, b);
   const bool rounded_up = rest != 0 && (rest < T(0)) != (b < T(0));
   if constexpr (is_float<T>) return b == 0 ? a / b : rint((a - rest) / b) - rounded_up;
   else return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? negative(a) : T(a / b - rounded_up);
 }
 
-template <class T> INLINE T power(T base, T exponent) {
+template <class T> CALLED T any_power(T base, T exponent) {
   if constexpr (is_float<T>) {
-    return exponent == 2 ? base * base : exponent == 1 ? base : pow(base, exponent);
+    return pow(base, exponent);
   } else {
     T result = 1;
     for (u64 bits = exponent; bits; bits >>= 1, base = multiply(base, base))
       if (bits & 1) result = multiply(result, base);
     return result;
   }
+}
+
+template <class T> INLINE T power(T base, T exponent) {
+  return exponent == 2 ? multiply(base, base) : exponent == 1 ? base : any_power(base, exponent);
 }
 
 // A failed guard leaves its number and the offending element in `status`. It yields 0, so that

@@ -13,8 +13,7 @@ INLINE Pack<u64, 4> philox(const u64* stream, u64 block) {
   return word;
 }
 
-// Not inlined, which would make a kernel that draws single words slow to compile.
-__device__ __noinline__ inline u64 random_word(const u64* stream, u64 place) {
+CALLED u64 random_word(const u64* stream, u64 place) {
   const Pack<u64, 4> words = philox(stream, place / 4);
   return place & 2 ? (place & 1 ? words[3] : words[2]) : (place & 1 ? words[1] : words[0]);
 }
