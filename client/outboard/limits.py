@@ -12,6 +12,8 @@ MAX_ELEMENTS = 2**56  # far beyond any memory, but it keeps byte counts within 6
 MAX_GRAPH_NODES = 200_000  # subgraphs included
 MAX_GRAPH_BYTES = 32 << 20  # not counting constants, which only memory limits
 MAX_GRAPH_NESTING = 16
+MAX_BUNDLED_STEPS = 1024
+MAX_FEEDS = 16_384  # of a step, or of all the steps in a bundle
 MAX_ERROR_BYTES = 1500  # percent-encoded, it must stay below gRPC's 8 KB of metadata
 
 _USER_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
@@ -60,3 +62,8 @@ def check_workspace_name(path: object) -> str:
 def check_graph_size(nbytes: int) -> None:
     if nbytes > MAX_GRAPH_BYTES:
         raise LimitError(f"a graph of {nbytes:,} bytes is past the limit of {MAX_GRAPH_BYTES:,}")
+
+
+def check_feed_count(count: int) -> None:
+    if count > MAX_FEEDS:
+        raise LimitError(f"{count:,} arrays in one call are past the limit of {MAX_FEEDS:,}")

@@ -10,7 +10,7 @@ from outboard.errors import Error
 from outboard.tracing.cache import TraceCache, Traced
 from outboard.tracing.calls import Call
 from outboard.transport import forking
-from outboard.transport.reader import Reader
+from outboard.transport.reader import Reader, Tally
 from outboard.transport.remote import split_held
 from outboard.transport.retries import ConnectionLost, Lane, Patience
 from outboard.transport.steps import Packed, StepStream
@@ -37,7 +37,7 @@ class Steps:
     @property
     def committed(self) -> int:
         """How many steps are known to have committed. They are always the first ones."""
-        return self._pipeline.committed
+        return self._pipeline.tally.committed
 
     def close(self) -> None:
         self._results.close()
@@ -65,7 +65,7 @@ class _Pipeline:
     def __init__(
         self, traces: TraceCache, batches: Iterable[Any], step_fields: Mapping[str, Any]
     ) -> None:
-        self.committed = 0
+        self.tally = Tally()
         self._traces = traces
         self._batches: Iterator[Any] | None = iter(batches)
         self._step_fields = dict(step_fields)
@@ -87,15 +87,16 @@ class _Pipeline:
                     except ConnectionLost as error:
                         self._patience.wait(error)
         except Error as error:
-            raise type(error)(f"step {self.committed}: {error}") from None
+            raise type(error)(f"step {self.tally.committed}: {error}") from None
         if isinstance(self._input_failure, Error):
-            raise type(self._input_failure)(f"step {self.committed}: {self._input_failure}")
+            failure = self._input_failure
+            raise type(failure)(f"step {self.tally.committed}: {failure}")
         if self._input_failure:
             raise self._input_failure
 
     def _over_one_stream(self) -> Iterator[Any]:
         try:
-            with self._traces.remote.steps() as stream, Reader(stream, self._count) as reader:
+            with self._traces.remote.steps() as stream, Reader(stream, self.tally) as reader:
                 try:
                     yield from self._exchange(stream, reader)
                 finally:
@@ -162,6 +163,3 @@ class _Pipeline:
         call.feeds[:] = [_PACKED if isinstance(x, np.ndarray) else x for x in call.feeds]
         self._waiting.append(_Numbered(call, feeds, self._lane.next_number()))
         return True
-
-    def _count(self, committed: int) -> None:
-        self.committed += committed

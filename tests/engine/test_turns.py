@@ -66,3 +66,12 @@ def test_a_brief_turn_is_only_for_a_user_who_has_the_device_alone():
     with pytest.raises(WouldDelay):
         BriefTurn(turns, "b", lambda: None).__enter__()
     assert list(turns.seconds) == ["a"]
+
+
+def test_a_brief_turn_that_overruns_bars_the_next_for_a_hundred_times_as_long():
+    turns = Turns()
+    with BriefTurn(turns, "ada", lambda: None):
+        time.sleep(0.05)
+    assert turns.no_brief_until > time.monotonic() + 3
+    with pytest.raises(WouldDelay), BriefTurn(turns, "ada", lambda: None):
+        pass

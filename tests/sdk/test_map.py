@@ -1,6 +1,8 @@
+import gc
 import itertools
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -137,3 +139,18 @@ def test_a_blob_that_changes_shape_midway_is_traced_again(ws):
 
     assert list(append.map((float(value),) for value in range(12))) == list(range(1, 13))
     np.testing.assert_array_equal(ws.fetch("log"), range(12))
+
+
+def test_an_abandoned_map_is_freed_even_if_its_source_refers_to_it(ws):
+    class Trainer:
+        def batches(self):
+            while True:
+                yield (np.ones(2),)
+
+    trainer = Trainer()
+    trainer.steps = ws.function(ob.exp).map(trainer.batches())
+    next(trainer.steps)
+    reference = weakref.ref(trainer)
+    del trainer
+    gc.collect()
+    assert reference() is None

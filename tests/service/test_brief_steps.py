@@ -1,6 +1,7 @@
 """A brief step runs on the event loop, and what could keep other clients waiting does not."""
 
 import concurrent.futures
+import itertools
 import json
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def counter(ws, **options):
 
 def warm_up(function):
     """Gives the number of calls that it took. On a busy machine even a brief run may be slow."""
-    return next(calls for calls in range(1, 1000) if function(NO_TIME))
+    return next(calls for calls in itertools.count(1) if function(NO_TIME))
 
 
 def test_a_step_moves_to_the_loop_once_it_is_known_to_be_brief(ws):

@@ -139,6 +139,39 @@ def test_a_bundle_may_hold_more_steps_than_the_server_reads_ahead(ws, call):
     assert [answer.data for answer in answers] == [b"\x07"] * 1000
 
 
+@pytest.mark.parametrize(
+    ("request_", "reason"),
+    [
+        ({"step": {}, "more": [{}] * 1024}, "LIMIT_EXCEEDED"),
+        ({"step": {"feeds": [{}] * 16_385}}, "LIMIT_EXCEEDED"),
+        ({"step": {}, "more": [{"feeds": [{}] * 9000}] * 2}, "LIMIT_EXCEEDED"),
+        ({"more": [{}]}, "INVALID_ARGUMENT"),
+        ({"cancel": True, "more": [{}]}, "INVALID_ARGUMENT"),
+    ],
+)
+def test_a_bundle_past_the_limits_or_without_a_first_step_is_refused(call, request_, reason):
+    assert refusal(call, "Run", [pb.RunRequest(**request_)])[0] == reason
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_step_that_only_read_is_never_run_again_on_later_state(ws, call, size):
+    ws.feed("x", np.ones(size, np.float32))
+    bodies = block("", [], "@x"), block("", [op("@x", "Add", "@x @x")], "")
+    read, double = (
+        pb.RunRequest(
+            step={"handle": registered(ws, body).handle, "call": {"lane": "a", "number": number}}
+        )
+        for number, body in enumerate(bodies)
+    )
+    call("Run", [read, double])
+    again, _ = call("Run", [read, double])
+    if size == 1:
+        assert again.data == np.float32(1).tobytes()
+    else:
+        assert again.failure.reason == pb.REASON_RESULT_LOST
+    assert ws.fetch("x")[0] == 2
+
+
 def test_steps_that_came_alone_are_answered_alone(ws, call):
     step = {"handle": registered(ws, block("", [constant("y", 7, np.uint8)], "y")).handle}
     responses = call("Run", [pb.RunRequest(step=step)] * 50)

@@ -39,6 +39,16 @@ def test_1000_increments_through_random_cuts_end_at_exactly_1000(flaky, how):
     assert proxy.cuts >= 10
 
 
+def test_evaluations_between_updates_give_their_own_results_through_cuts(flaky):
+    ws, proxy = flaky
+    increment = counter(ws)
+    step = ws.function(lambda trains: increment() if trains else ws["count"])
+    proxy.cut_chance = 0.1
+    steps = step.map([(False,), (True,)] * 300)
+    assert list(steps) == [(number + 1) // 2 for number in range(600)]
+    assert (steps.committed, proxy.cuts >= 5) == (600, True)
+
+
 def test_transfers_and_eager_tensors_survive_cuts(flaky):
     ws, proxy = flaky
     total = ws.tensor(0)

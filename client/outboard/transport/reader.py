@@ -7,18 +7,25 @@ import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from outboard.errors import Error
 from outboard.transport.steps import Answer, StepStream
 
 
+@dataclass
+class Tally:
+    """An object of its own, so that a reader's thread does not keep an abandoned pipeline alive."""
+
+    committed: int = 0
+
+
 class Reader:
-    def __init__(self, stream: StepStream, count: Callable[[int], None]) -> None:
-        """`count` is told each number of steps that have committed."""
+    def __init__(self, stream: StepStream, tally: Tally) -> None:
         self._stream = stream
-        self._count = count
+        self._tally = tally
+        self._has_failed = False  # what follows a failure is sent again, and counted then
         self._orders: queue.SimpleQueue[Literal["read", "drain", "stop"]] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[list[Answer] | Exception] = queue.SimpleQueue()
         self._at_hand: deque[Answer] = deque()
@@ -62,5 +69,7 @@ class Reader:
 
     def _read(self) -> list[Answer]:
         answers = self._stream.receive()
-        self._count(sum([not isinstance(answer, Error) for answer in answers]))
+        for answer in answers:
+            self._has_failed |= isinstance(answer, Error)
+            self._tally.committed += not self._has_failed
         return answers

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard import errors, wire
+from outboard import errors, limits, wire
 from outboard.framing import RUN_REQUESTS, Frame
 from outboard.transport import transfers
 from outboard.transport.retries import ConnectionLost, Marks
@@ -18,6 +18,7 @@ from outboard.v1.service_pb2 import Reason, RunRequest, RunResponse
 Answer = list[Any] | errors.Error
 
 _BUNDLE_BYTES = 2 << 20  # a server takes messages of twice that
+_BYTES_PER_FEED = _BUNDLE_BYTES // limits.MAX_FEEDS  # which keeps a bundle within that limit
 
 
 class Packed:
@@ -113,7 +114,7 @@ def _requests(outbox: _Outbox) -> Iterator[bytes]:
     size = 0
     while (item := outbox.get()) is not None:
         if isinstance(item, _Whole):
-            nbytes = item.step.ByteSize() + len(item.data)
+            nbytes = item.step.ByteSize() + len(item.data) + _BYTES_PER_FEED * len(item.step.feeds)
             if bundle and size + nbytes > _BUNDLE_BYTES:
                 yield _emptied(bundle)
             size = size + nbytes if bundle else nbytes

@@ -21,7 +21,7 @@ class CallId(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    runs: int  # that committed; a step with repeats has several
+    runs: int  # that committed: several for a step with repeats, none if it changed nothing
     outputs: list[Stored] | None  # None once they have been kept for too long
 
 
@@ -49,6 +49,12 @@ class Receipts:
         if len(lane.receipts) >= _MAX_UNACKNOWLEDGED and call.number not in lane.receipts:
             raise LimitError(f"a lane may have {_MAX_UNACKNOWLEDGED} unacknowledged calls")
         return lane.receipts.get(call.number)
+
+    def is_overtaken(self, call: CallId | None) -> bool:
+        """Whether a later call of its lane has made a change."""
+        if call is None or (lane := self._lanes.get(call.lane)) is None:
+            return False
+        return any(receipt.runs for later, receipt in lane.receipts.items() if later > call.number)
 
     def record(self, call: CallId | None, receipt: Receipt) -> None:
         if call is None:

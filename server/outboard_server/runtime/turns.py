@@ -15,6 +15,7 @@ _POLL_SECONDS = 0.05  # how soon a waiting run notices that it was cancelled
 # Between two steps of a pipeline the user is briefly not waiting, and would lose each such turn.
 _RETURN_SECONDS = 0.003
 _COMPANY_SECONDS = 1.0  # for which a user who has left the device still counts as sharing it
+_OVERRUN_SECONDS, _SHARE_OF_OVERRUNS = 0.02, 0.01
 
 
 class WouldDelay(Exception):
@@ -29,6 +30,7 @@ class _Waiter(NamedTuple):
 class Turns:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}  # that each user has had in all
+        self.no_brief_until = 0.0
         self._lock = threading.Lock()
         self._waiting: list[_Waiter] = []
         self._is_taken = False
@@ -41,10 +43,12 @@ class Turns:
         """How many runs each user has in the queue."""
         return Counter(waiter.user for waiter in list(self._waiting))
 
-    def is_alone(self, user: str) -> bool:
-        """Whether the device is free, and nobody else has wanted it lately."""
+    def allow_brief(self, user: str) -> bool:
+        """Whether the device is free, nobody else has wanted it lately, and no overrun bars it."""
         with self._lock:
-            lately = time.monotonic() - _COMPANY_SECONDS
+            if (now := time.monotonic()) < self.no_brief_until:
+                return False
+            lately = now - _COMPANY_SECONDS
             others = [other for other, at in self._left_at.items() if at > lately and other != user]
             return not (self._is_taken or self._waiting or others)
 
@@ -139,9 +143,15 @@ class BriefTurn(Turn):
     """A turn on the event loop, which all clients wait for. It gives up rather than delay them."""
 
     def __enter__(self) -> Self:
-        if not self._turns.is_alone(self._user):
+        if not self._turns.allow_brief(self._user):
             raise WouldDelay
         return super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        """A kernel cannot give up half way, so overruns are kept to a small share of all time."""
+        if self._since is not None and (took := time.monotonic() - self._since) > _OVERRUN_SECONDS:
+            self._turns.no_brief_until = self._since + took / _SHARE_OF_OVERRUNS
+        super().__exit__()
 
     def expect_delay(self) -> None:
         raise WouldDelay

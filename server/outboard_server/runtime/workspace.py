@@ -32,6 +32,7 @@ Loan = Callable[[Sequence[Tensor], Interrupt], list[Tensor]]
 _FUNCTION_BYTES = 256 << 20
 _BYTES_PER_WORKSPACE = 8192
 _REPEAT_SECONDS = 0.5
+_SMALL_RESULT_BYTES = 256 << 10
 
 
 class Workspace:
@@ -154,12 +155,14 @@ class Workspace:
         several calls, so that snapshots and other clients get their turn in between.
         """
         receipt = self.receipts.find(options.call) or Receipt(0, None)
-        if receipt.runs > options.repeats:
+        if receipt.runs > options.repeats or (receipt.outputs is not None and not receipt.runs):
             if receipt.outputs is None:
                 raise ResultLostError(
                     "the call took effect, but so long ago that its result is gone"
                 )
-            return receipt.runs, [x if options.hold else x.read() for x in receipt.outputs]
+            return 1 + options.repeats, [x if options.hold else x.read() for x in receipt.outputs]
+        if not receipt.runs and self.receipts.is_overtaken(options.call):
+            raise ResultLostError("its result is gone, and later steps have changed what it read")
         function, done = self.function(handle), max(done, receipt.runs)
         pause_at = time.monotonic() + _REPEAT_SECONDS
         while True:
@@ -167,6 +170,8 @@ class Workspace:
             outputs, done = self.run(function, inputs, interrupt, options), done + 1
             if options.call and self.history.revision != revision:
                 self.receipts.record(options.call, Receipt(done, list(map(_kept, outputs))))
+            elif options.call and _is_worth_a_receipt(outputs, options):
+                self.receipts.record(options.call, Receipt(0, list(map(_kept, outputs))))
             if done > options.repeats or time.monotonic() > pause_at:
                 return done, outputs
 
@@ -288,6 +293,12 @@ class Workspace:
     def _require_existence(self) -> None:
         if self.is_deleted:
             raise WorkspaceNotFoundError(f"the workspace {quoted(self.name)} has been deleted")
+
+
+def _is_worth_a_receipt(outputs: Sequence[Tensor], options: Options) -> bool:
+    """For a step that changed nothing. Sent again, it might find what later steps have changed."""
+    nbytes = sum([x.nbytes for x in outputs if isinstance(x, np.ndarray)])
+    return not (options.hold or options.dry or options.repeats) and nbytes <= _SMALL_RESULT_BYTES
 
 
 def _kept(output: Tensor) -> Stored:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from outboard import limits, wire
-from outboard.errors import CancelledError, InvalidArgumentError
+from outboard.errors import CancelledError, InvalidArgumentError, LimitError
 from outboard.framing import Frame
 from outboard.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.runtime.accounts import current_caller
@@ -82,14 +82,14 @@ class StepStream:
 
     async def _read(self, requests: _Requests) -> None:
         async for request, data in requests:
-            if request.cancel:
+            if request.more:
+                await self._receive_bundle(_bundled_steps(request), memoryview(data))
+            elif request.cancel:
                 self._cancel_all()
-            elif not request.HasField("step"):
-                raise InvalidArgumentError("more bytes arrived than the declared shapes hold")
-            elif request.more:
-                await self._receive_bundle([request.step, *request.more], memoryview(data))
-            else:
+            elif request.HasField("step"):
                 await self._receive(request.step, data, requests)
+            else:
+                raise InvalidArgumentError("more bytes arrived than the declared shapes hold")
             await asyncio.sleep(0)  # an answer need not wait for the next read to be set up
             await self._until(self._has_room)
 
@@ -99,7 +99,7 @@ class StepStream:
         assembler, charge = await self._make_room_for(header)
         assembler.add(data)
         while assembler.missing and (request := await anext(rest, None)):
-            if request.header.WhichOneof("header"):
+            if request.header.WhichOneof("header") or request.header.more:
                 break
             assembler.add(request.data)
         self._enqueue(header, assembler.arrays(), charge, is_bundled=False)
@@ -119,6 +119,7 @@ class StepStream:
             raise InvalidArgumentError(f"a timeout cannot be {header.timeout}")
         for name in filter(None, (header.owner, header.call.lane)):
             limits.check_name(name, "step's owner or lane")
+        limits.check_feed_count(len(header.feeds))
         specs = [wire.decode_spec(spec) for spec in header.feeds]
         if self._unanswered:
             # Steps that merely wait must not take the quota that the one before them needs to run.
@@ -164,15 +165,13 @@ class StepStream:
         if header.HasField("hold_outputs"):
             holder = workspace.sessions.find(user, header.hold_outputs.session)
             holder.release(header.released)
-        call = header.call
+        lane, number, acknowledged = header.call.lane, header.call.number, header.call.acknowledged
         options = Options(
             owner=header.owner,
             hold=holder is not None,
             dry=header.dry_run,
             repeats=header.repeats,
-            call=CallId(f"{user}/{call.lane}", call.number, call.acknowledged)
-            if call.lane
-            else None,
+            call=CallId(f"{user}/{lane}", number, acknowledged) if lane else None,
         )
         run = self._run_in_order if ticket.may_write(workspace) else self._run_as_reader
         with self._box.activities.tracking(user, workspace.path, step.interrupt):
@@ -224,3 +223,13 @@ class StepStream:
     def _cancel_all(self) -> None:
         for step in self._unanswered:
             step.interrupt.cancel()
+
+
+def _bundled_steps(request: RunRequest) -> list[RunRequest.Step]:
+    if not request.HasField("step"):
+        raise InvalidArgumentError("a message with `more` must have a `step`")
+    if len(request.more) >= limits.MAX_BUNDLED_STEPS:
+        raise LimitError(f"a message may hold {limits.MAX_BUNDLED_STEPS:,} steps")
+    steps = [request.step, *request.more]
+    limits.check_feed_count(sum([len(step.feeds) for step in steps]))
+    return steps
