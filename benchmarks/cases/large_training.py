@@ -1,7 +1,7 @@
 """Training ResNet-50 and fine-tuning BERT-base: the time of a step, and peak memory.
 
 PyTorch's memory is `max_memory_allocated`. Ours is how much more the driver has given out after
-the steps than when a fresh server was idle. The server's pool gives nothing back, so that is its
+the steps than when a fresh server was idle. Warm steps give nothing back, so that is their
 peak; and it counts what PyTorch's figure does not, such as free blocks and loaded kernels.
 """
 

@@ -47,6 +47,10 @@ class Convolution(NamedTuple):
     def window(self) -> Shape:
         return self.weight[2:]
 
+    @property
+    def multiplications(self) -> int:
+        return math.prod(self.output) * math.prod(self.weight[1:])
+
 
 class Instruction(NamedTuple):
     """One primitive, applied to the results of the earlier instructions at `operands`."""

@@ -2,15 +2,12 @@
 
 import time
 import weakref
-from collections.abc import Callable
 
 import numpy as np
 
 from outboard_kernels.backend import Timing
-from outboard_kernels.cpu.kernels import takes_out
+from outboard_kernels.cpu.kernels import Kernel, takes_out
 from outboard_kernels.program import Program
-
-Kernel = Callable[..., np.ndarray]
 
 
 class Stopwatch:

@@ -24,8 +24,7 @@ def choose_engine(
     driver: Driver, exclusive: Exclusive, problem: ConvolutionProblem
 ) -> Engine | None:
     """The GPU is held for one trial at a time."""
-    conv = problem.geometry
-    is_worth_it = math.prod(conv.output) * math.prod(conv.weight[1:]) in _WORTH_TRYING
+    is_worth_it = problem.geometry.multiplications in _WORTH_TRYING
     with exclusive():
         engines = list(itertools.islice(driver.engines(problem), _CANDIDATES if is_worth_it else 1))
     if len(engines) < 2:

@@ -1,6 +1,5 @@
 """Credits each kernel's time and memory to the operators that it computes."""
 
-import math
 from collections import Counter
 
 from outboard.v1.profile_pb2 import StepProfile
@@ -53,8 +52,7 @@ def _work(program: Program, instruction: Instruction) -> int:
     if instruction.primitive == "matmul":
         work = instruction.spec.size * operands[0].shape[-1]
     elif instruction.primitive.startswith("conv"):
-        conv = instruction.param("conv")
-        work = math.prod(conv.output) * math.prod(conv.weight[1:])
+        work = instruction.param("conv").multiplications
     elif instruction.primitive == "reduce":
         work = operands[0].size
     else:
