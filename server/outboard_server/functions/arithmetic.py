@@ -21,6 +21,8 @@ def logical(bitwise: Callable[[Value, Value], Value]) -> Callable[[Value, Value]
 def truncating_divide(a: Operand, b: Operand) -> Value:
     """C's division, which rounds a quotient of integers toward zero. An integer over 0 is 0."""
     x, y = p.promote(a, b)
+    if x.dtype in HALVES:
+        return p.divide(a, b)  # `promote` has rounded a Python number to 16 bits
     return x / y if x.dtype in FLOATS else (x - p.fmod(x, y)) // y
 
 

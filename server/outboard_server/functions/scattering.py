@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from outboard.errors import ShapeError
-from outboard_kernels.dtypes import BOOL, FLOATS, INT64, INTEGERS, UINT64, computed_in
+from outboard_kernels.dtypes import BOOL, FLOATS, HALVES, INT64, INTEGERS, UINT64, computed_in
 from outboard_server import primitives as p
 from outboard_server.functions.indexing import KeyPart, merge_axes, select
 from outboard_server.primitives import Value
@@ -89,6 +89,8 @@ def _average(x: Value, positions: Value, updates: Value, axis: int) -> Value:
 
 def assign(x: Value, key: Sequence[KeyPart], values: Value, mode: Mode) -> Value:
     """`x` as it would be after NumPy's `x[key] = values`, or `np.add.at` and its like."""
+    if mode == "add" and values.weak and x.dtype in HALVES:  # only the sums may be rounded
+        return assign(p.widened(x), key, values, mode).astype(x.dtype)
     values = p.full(values.shape, values, x.dtype)
     mask = key[0] if len(key) == 1 else None
     is_mask = isinstance(mask, Value) and mask.dtype == BOOL and mask.shape == x.shape[: mask.ndim]

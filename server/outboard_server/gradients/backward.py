@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 
 from outboard.errors import DtypeError, ShapeError
-from outboard_kernels.dtypes import FLOATS
+from outboard_kernels.dtypes import FLOATS, computed_in
 from outboard_server import primitives as p
-from outboard_server.gradients.rules import RULES
+from outboard_server.functions.arithmetic import accumulating
+from outboard_server.gradients.rules import RULES, Partials
 from outboard_server.primitives import Value, current_trace
+
+# The rules of these primitives work in 16 bits where the primitive did. Products are much faster
+# so, and accumulate in 32 bits by themselves. The other two fill whole tensors in memory.
+_NARROW_RULES = frozenset(
+    {"matmul", "conv", "conv_input_gradient", "conv_weight_gradient", "slice", "windows"}
+)
 
 
 def gradients(
@@ -14,7 +21,9 @@ def gradients(
 ) -> list[Value]:
     """For each source, the gradient of the sum of `target * seed`; zeros if no path leads there.
 
-    The results are made of primitives too, so they can be differentiated again.
+    The results are made of primitives too, so they can be differentiated again. The gradient of
+    a 16-bit value is summed and passed on in 32 bits, since it may be one term of a long sum, as
+    over the trips of a loop.
     """
     for value in (*targets, *sources):
         if value.dtype not in FLOATS:
@@ -23,13 +32,16 @@ def gradients(
     sums: dict[Value, Value] = {}
 
     def accumulate(value: Value, gradient: Value) -> None:
-        gradient = _unbroadcast(gradient, value).astype(value.dtype)
-        sums[value] = sums[value] + gradient if value in sums else gradient
+        gradient = _unbroadcast(gradient, value)
+        if gradient.dtype != value.dtype:
+            gradient = gradient.astype(computed_in(value.dtype))
+        sums[value] = accumulating(sums[value]) + gradient if value in sums else gradient
 
     for target, seed in zip(targets, seeds, strict=True):
         if seed is not None and seed.shape != target.shape:
             raise ShapeError(f"the seed {seed} does not have the shape of its target {target}")
-        accumulate(target, p.full(target.shape, 1 if seed is None else seed, target.dtype))
+        wide = computed_in(target.dtype)
+        accumulate(target, p.full(target.shape, 1 if seed is None else seed, wide))
 
     trace = current_trace.get()
     request = trace.origin, trace.autocast
@@ -39,14 +51,20 @@ def gradients(
             continue
         trace.checkpoint()
         trace.origin = value.origin  # so that errors and profiles point at the forward line
-        rule = RULES[value.primitive]
-        partials = rule(sums[value], value, *value.operands, **value.params)
-        for operand, partial in zip(value.operands, partials, strict=False):
+        for operand, partial in zip(value.operands, _partials(value, sums[value]), strict=False):
             if partial is not None and operand in path:
                 trace.look_for_nan(partial, "its gradient")
                 accumulate(operand, partial)
     trace.origin, trace.autocast = request
-    return [sums[source] if source in sums else p.zeros_like(source) for source in sources]
+    return [sums[x].astype(x.dtype) if x in sums else p.zeros_like(x) for x in sources]
+
+
+def _partials(value: Value, gradient: Value) -> Partials:
+    """What the gradient of a value contributes to that of each of its operands."""
+    rule = RULES[value.primitive]
+    if value.primitive in _NARROW_RULES:
+        return rule(gradient.astype(value.dtype), value, *value.operands, **value.params)
+    return rule(*map(accumulating, (gradient, value, *value.operands)), **value.params)
 
 
 def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, None]:
@@ -73,4 +91,4 @@ def _unbroadcast(gradient: Value, operand: Value) -> Value:
         return gradient
     extents = (1,) * (gradient.ndim - operand.ndim) + operand.shape
     repeated = [axis for axis, extent in enumerate(extents) if extent == 1]
-    return p.reshape(gradient.sum(repeated, keepdims=True), operand.shape)
+    return p.reshape(accumulating(gradient).sum(repeated, keepdims=True), operand.shape)

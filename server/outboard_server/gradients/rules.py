@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from outboard_kernels.dtypes import INT32, INT64, computed_in
+from outboard_kernels.dtypes import INT32, INT64
 from outboard_kernels.program import Convolution, Shape
 from outboard_server import primitives as p
 from outboard_server.primitives import Value
@@ -46,7 +46,7 @@ def _reduce(g: Value, y: Value, x: Value, *, operation: str, axes: Shape, ties: 
         return [p.broadcast_to(g, x.shape)]
     chosen = _attains(x, y)
     if ties == "share":
-        count = chosen.astype(computed_in(x.dtype)).sum(axes, keepdims=True)
+        count = chosen.astype(x.dtype).sum(axes, keepdims=True)
         return [p.where(chosen, g / count, 0)]
     shape = [extent if axis in axes else 1 for axis, extent in enumerate(x.shape)]
     terms = math.prod(shape)

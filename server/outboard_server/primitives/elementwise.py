@@ -27,6 +27,7 @@ from outboard_server.primitives.promotion import (
     fits,
     promote,
     promote_types,
+    working_dtype,
 )
 from outboard_server.primitives.shapes import broadcast_to
 from outboard_server.primitives.value import Operand, Value, checked_spec, emit
@@ -72,7 +73,8 @@ def _elementwise(primitive: str, rule: DtypeRule) -> Callable[..., Value]:
         weak = all(value.weak for value in values)
         if weak and dtype in FLOATS:
             dtype = FLOAT64
-        result = _emit(primitive, values, dtype, dtype)
+        working = working_dtype(values, dtype)
+        result = cast(_emit(primitive, values, working, working), dtype)
         result.weak = weak
         return result
 
@@ -96,7 +98,7 @@ def _comparison(primitive: str) -> Callable[[Operand, Operand], Value]:
             unsigned = compare(cast(x, UINT64), cast(y, UINT64))
             signed = x if x.dtype.kind == "i" else y
             return where(signed < 0, compare(cast(x, dtype), cast(y, dtype)), unsigned)
-        return _emit(primitive, [x, y], dtype, BOOL)
+        return _emit(primitive, [x, y], working_dtype([x, y], dtype), BOOL)
 
     return compare
 

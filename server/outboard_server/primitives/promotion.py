@@ -11,7 +11,7 @@ import numpy as np
 import outboard_server.primitives as p
 from outboard.errors import DtypeError, ShapeError
 from outboard_kernels import dtypes
-from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64
+from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, INTEGERS, UINT64
 from outboard_kernels.program import Shape, Spec
 from outboard_server.primitives.value import Operand, Value, constant, emit
 
@@ -63,6 +63,24 @@ def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
     elif dtype == BOOL and len(typed) < len(values):
         dtype = INT64
     return FLOAT32 if demote and dtype == FLOAT64 and FLOAT64 not in typed else dtype
+
+
+def working_dtype(values: Sequence[Value], dtype: np.dtype) -> np.dtype:
+    """The dtype in which to combine values whose common dtype is `dtype`.
+
+    It differs only where a Python number would have to be rounded to 16 bits, which turns 65536
+    into infinity and 1e-8 into 0. The work is then done in float32, and only its result rounded.
+    """
+    if dtype in HALVES and any(value.weak and not _is_exact(value, dtype) for value in values):
+        return FLOAT32
+    return dtype
+
+
+def _is_exact(number: Value, dtype: np.dtype) -> bool:
+    if number.known is None:
+        return False
+    with np.errstate(over="ignore"):
+        return float(number.known.astype(dtype)) == float(number.known)
 
 
 def convert(value: Value, dtype: np.dtype) -> Value:
