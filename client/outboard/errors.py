@@ -122,7 +122,7 @@ class AutogradError(InvalidArgumentError):
 
 
 class StaleGraphError(Error, reason="STALE_GRAPH", status=StatusCode.FAILED_PRECONDITION):
-    """A blob is no longer as a graph assumes. The SDK traces its function again."""
+    """A blob, model or saved function is no longer as a graph assumes. The SDK traces again."""
 
 
 class CancelledError(Error, reason="CANCELLED", status=StatusCode.CANCELLED):

@@ -112,7 +112,13 @@ class Function:
     def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Keep the function in its workspace, as traced for these arguments. It does not run."""
         call = Call.of(self._remote, args, kwargs)
-        saved.save(self._executor, name, call, call.names(self._body), self._traces.get(call))
+        for attempts in itertools.count(1):
+            traced = self._traces.get(call)
+            try:
+                return saved.save(self._executor, name, call, call.names(self._body), traced)
+            except Error as error:
+                if not self._traces.recover(call, traced, error, attempts):
+                    raise
 
     def draw(self, *args: Any, **kwargs: Any) -> Drawing:
         """A picture of the function's graph for these arguments. It does not run."""

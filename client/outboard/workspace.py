@@ -74,9 +74,8 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
         return make if body is None else make(body)
 
     def load_function(self, name: str) -> Function:
-        """A function that any client has saved here with `Function.save`."""
-        body, tf32 = saved.load(self._remote, name, self)
-        return self.function(body, tf32=tf32)
+        """A function that any client has saved here. It follows a later save under that name."""
+        return self.function(saved.Handle(self._remote, name, self))
 
     def functions(self) -> list[str]:
         """The names of the saved functions."""

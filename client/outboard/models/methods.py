@@ -31,7 +31,7 @@ class ModelMethods:
         name = check_model_name(file.path.stem if name is None else name)
         if replace or name not in remote.names():
             remote.load(name, file, replace)
-        elif not file.is_source_of(remote.get(name)[0]):
+        elif not file.is_source_of(remote.get(name).description):
             raise InvalidArgumentError(
                 f"the workspace has a model {quoted(name)} from another file than {file.path}; "
                 "give this one another name, or pass replace=True to discard that one's weights"

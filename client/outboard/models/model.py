@@ -3,63 +3,78 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from outboard import wire
-from outboard.errors import (
-    DataDependentError,
-    DtypeError,
-    InvalidArgumentError,
-    ShapeError,
-    quoted,
-)
+from outboard.errors import BlobNotFoundError, InvalidArgumentError
+from outboard.models.definition import Definition
 from outboard.models.disk import PathLike, as_path
 from outboard.models.ports import Port
 from outboard.models.remote import RemoteModels
 from outboard.profiling.profile import Profile
-from outboard.tensor import Tensor, apply_many
+from outboard.tensor import Tensor
 from outboard.tracing.trace import current_trace
 
 if TYPE_CHECKING:
     from outboard.workspace import Workspace
 
+_Result = TypeVar("_Result")
+
 
 class Model:
-    """From `ws.load_onnx` or `ws.model`. Calling it gives a dict of its outputs, by name."""
+    """From `ws.load_onnx` or `ws.model`. Calling it gives a dict of its outputs, by name.
+
+    It stands for whichever model has its name, and raises ModelNotFoundError while none has.
+    """
 
     def __init__(self, workspace: Workspace, remote: RemoteModels, name: str) -> None:
+        self.name = name
         self._workspace = workspace
         self._remote = remote
-        self._description, self._graph = remote.get(name)
-        self._on_arrays = workspace.function(self._apply)
-        self.name = name
-        self.inputs = {port.name: Port.decode(port) for port in self._description.inputs}
-        self.outputs = {port.name: Port.decode(port) for port in self._description.outputs}
+        self._last_seen = remote.get(name)
+        self._on_arrays = workspace.function(self._on_tensors)
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        """The dtype and shape of each input that a call must give, by name."""
+        return dict(self._current().signature.inputs)
+
+    @property
+    def optional_inputs(self) -> dict[str, Port]:
+        """The inputs that have a default in the file. A call may give them by name."""
+        return dict(self._current().signature.optional_inputs)
+
+    @property
+    def outputs(self) -> dict[str, Port]:
+        """The dtype and shape of each output, by name."""
+        return dict(self._current().signature.outputs)
 
     @property
     def parameters(self) -> list[str]:
-        """The names of the blobs that training should change."""
-        return list(self._description.parameters)
+        """The names of the blobs that an optimizer should change."""
+        return list(self._current().description.parameters)
 
     @property
     def blobs(self) -> list[str]:
-        """The names of all its blobs: the parameters, and large constants such as masks."""
-        return list(self._description.blobs)
+        """The names of all its blobs: parameters, running statistics and large constants."""
+        return list(self._current().description.blobs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Arrays give arrays. Inside a function, or given a tensor, it gives tensors."""
-        inputs = self._bind(args, kwargs)
-        if current_trace() or any(isinstance(value, Tensor) for value in inputs):
-            return self._apply(*inputs)
-        return self._on_arrays(*inputs)
+        """Arrays give arrays. Inside a function, or given a tensor, it gives tensors.
+
+        `training=True` or `False` switches dropout and batch norm, unless the model has an input
+        of that name. Without it, the file's own flags decide.
+        """
+        if current_trace() or any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+            return self._on_tensors(*args, **kwargs)
+        return self._with_arrays(self._on_arrays, args, kwargs)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Where the time and memory of such a call go, by node."""
-        inputs = self._bind(args, kwargs)
-        return dataclasses.replace(self._on_arrays.profile(*inputs), name=self.name)
+        profile = self._with_arrays(self._on_arrays.profile, args, kwargs)
+        return dataclasses.replace(profile, name=self.name)
 
     def export(self, path: PathLike, *, external_data: bool = False) -> None:
         """Write the model as ONNX, with the weights that it has now.
@@ -69,56 +84,62 @@ class Model:
         self._remote.export(self.name, as_path(path), external_data)
 
     def __repr__(self) -> str:
-        return f"<Model {self.name!r}: ({_listed(self.inputs)}) -> ({_listed(self.outputs)})>"
+        return f"<Model {self.name!r}: {self._last_seen.signature}>"
 
-    def _apply(self, *inputs: Any) -> dict[str, Tensor]:
-        names = [port.name for port in self._description.outputs]
-        ws, trained = self._workspace, set(self.parameters)
-        weights = [ws.parameter(blob) if blob in trained else ws[blob] for blob in self.blobs]
-        outputs = apply_many("outboard.Call", len(names), *inputs, *weights, body=self._graph)
-        return dict(zip(names, outputs, strict=True))
+    def _current(self) -> Definition:
+        """Asks the server. A function being traced is traced again once the answer changes."""
+        self._last_seen = definition = self._remote.get(self.name, self._last_seen)
+        if (trace := current_trace()) and trace.remote.is_same(self._workspace._remote):
+            trace.assumed_models.setdefault(self.name, definition.version)
+        return definition
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor | np.ndarray]:
-        given = dict(zip(self.inputs, args, strict=False))
-        bound = {**given, **kwargs}
-        if bound.keys() == self.inputs.keys() and len(args) + len(kwargs) == len(bound):
-            return [self._checked(name, bound[name]) for name in self.inputs]
-        problems = [
-            *([f"got {len(args)} inputs"] if len(args) > len(self.inputs) else []),
-            *(f"has no input {quoted(name)}" for name in kwargs if name not in self.inputs),
-            *(f"got {quoted(name)} twice" for name in kwargs if name in given),
-            *(f"needs {quoted(name)}" for name in self.inputs if name not in bound),
-        ]
-        raise InvalidArgumentError(self._complaint(" and ".join(problems)))
+    def _on_tensors(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        definition, blobs = self._current_with_blobs()
+        inputs, training = _bind(definition, args, kwargs)
+        return definition.apply(self._workspace, inputs, blobs, training)
 
-    def _checked(self, name: str, value: Any) -> Tensor | np.ndarray:
-        port = self.inputs[name]
-        tensor = value if isinstance(value, Tensor) else _as_array(value, port.dtype)
-        try:
-            given = Port(wire.as_dtype(tensor.dtype), tensor.shape)
-        except DataDependentError:  # only the run can tell, and its operators will
-            return tensor
-        is_of_dtype = port.dtype is None or port.dtype == given.dtype
-        if not (is_of_dtype and port.allows(tensor.shape)):
-            kind = ShapeError if is_of_dtype else DtypeError
-            raise kind(self._complaint(f"got {given} for {quoted(name)}"))
-        return tensor
+    def _current_with_blobs(self) -> tuple[Definition, dict[str, Tensor]]:
+        """Blobs are read one by one, so they belong to a graph only if it is there afterwards."""
+        definition = self._current() if current_trace() else self._last_seen
+        while True:
+            try:
+                blobs = definition.read_blobs(self._workspace)
+            except BlobNotFoundError:
+                if (latest := self._current()) is definition:
+                    raise
+            else:
+                if (latest := self._current()) is definition:
+                    return definition, blobs
+            definition = latest
 
-    def _complaint(self, problem: str) -> str:
-        return f"the model {quoted(self.name)} {problem}; it takes ({_listed(self.inputs)})"
-
-
-def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
-    """Python's numbers and lists have no dtype, so they take the model's if they fit it."""
-    array = wire.as_array(value)
-    is_plain = type(value) in (bool, int, float, list, tuple)
-    if is_plain and dtype is not None:
-        if "float" in dtype.name:
-            return np.asarray(value).astype(dtype)
-        if array.dtype.kind in "biu" and np.array_equal(array.astype(dtype), array):
-            return array.astype(dtype)
-    return array
+    def _with_arrays(
+        self, run: Callable[..., _Result], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> _Result:
+        """Converts the arguments for the version last seen, which spares a call a round trip."""
+        while True:
+            definition = self._last_seen
+            try:
+                inputs, training = _bind(definition, args, kwargs)
+                # They stay positional, since a replacement may have other names or another order.
+                positional = [inputs.pop(name) for name in list(inputs)[: len(args)]]
+                if training is not None:
+                    inputs["training"] = training
+                return run(*positional, **inputs)
+            except InvalidArgumentError:
+                if self._current() is definition:
+                    raise
 
 
-def _listed(ports: Mapping[str, Port]) -> str:
-    return ", ".join(f"{name}: {port}" for name, port in ports.items())
+def _bind(
+    definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[dict[str, Any], bool | None]:
+    """The inputs by name, and the mode that is asked for."""
+    if "training" not in kwargs or definition.signature.takes("training"):
+        return definition.signature.bind(args, kwargs), None
+    inputs = dict(kwargs)
+    training = inputs.pop("training")
+    if not isinstance(training, bool | np.bool_ | None):
+        raise InvalidArgumentError(
+            f"training must be True, False or None, not of type {type(training).__name__}"
+        )
+    return definition.signature.bind(args, inputs), None if training is None else bool(training)

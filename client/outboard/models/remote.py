@@ -13,6 +13,7 @@ import numpy as np
 from outboard import graph as graphs
 from outboard import limits, wire
 from outboard.errors import Error, ProtocolError, quoted
+from outboard.models.definition import Definition
 from outboard.models.disk import replacing
 from outboard.models.names import check_model_name
 from outboard.models.onnx_file import OnnxFile
@@ -63,11 +64,24 @@ class RemoteModels:
         finally:
             wanted.put((0, []))  # or gRPC's thread would wait for ever
 
-    def get(self, name: str) -> tuple[pb.ModelDescription, graphs.Graph]:
-        request = pb.GetModelRequest(name=check_model_name(name))
+    def get(self, name: str, known: Definition | None = None) -> Definition:
+        """Gives `known` itself, with no download, if the model still has that version."""
+
+        def read(responses: Iterator[pb.GetModelResponse]) -> Definition:
+            header, graph = transfers.download_graph(quoted(name), responses)
+            if known and known.version == header.version:
+                return known
+            return Definition(name, header.version, header.description, graphs.decode(graph))
+
+        version = known.version if known else b""
+        request = pb.GetModelRequest(name=check_model_name(name), known_version=version)
+        return self._workspace.download(ModelsStub, "GetModel", request, read)
+
+    def has_version(self, name: str, version: bytes) -> bool:
+        request = pb.GetModelRequest(name=name, known_version=version)
         read = functools.partial(transfers.download_graph, quoted(name))
-        header, graph = self._workspace.download(ModelsStub, "GetModel", request, read)
-        return header.description, graphs.decode(graph)
+        header, _ = self._workspace.download(ModelsStub, "GetModel", request, read)
+        return header.version == version
 
     def delete(self, name: str) -> None:
         request = pb.DeleteModelRequest(name=check_model_name(name))

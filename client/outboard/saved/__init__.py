@@ -1,5 +1,6 @@
 """Functions that are kept in a workspace by name. See protos/outboard/v1/functions.proto."""
 
-from outboard.saved.storage import delete, load, names, save
+from outboard.saved.handle import Handle
+from outboard.saved.storage import delete, names, save
 
-__all__ = ["delete", "load", "names", "save"]
+__all__ = ["Handle", "delete", "names", "save"]

@@ -1,4 +1,4 @@
-"""A saved graph as a Python function again."""
+"""One version of a saved graph, as a Python function again."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,15 +18,18 @@ class LoadedFunction:
     """Calls the graph with blobs as further inputs and outputs, so that it nests in any trace."""
 
     def __init__(
-        self, name: str, interface: pb.Interface, encoded: EncodedGraph, blobs: Any
+        self, name: str, header: pb.SavedFunction, encoded: EncodedGraph, blobs: Any
     ) -> None:
-        self.__name__ = name
+        interface = header.interface
+        self.name = name
+        self.version = header.version
         self._blobs = blobs
         self._is_exact = interface.needs_exact_shapes
         self._arguments = decode_tree(interface.arguments)
         self._results = decode_tree(interface.results)
         options = graph_pb2.Graph.FromString(encoded.serialized)
         self.tf32 = options.tf32
+        self.assumed_models = dict(options.assumed_models)
         self._reads = dict(options.assumed_blobs)
         self._body = graph = graphs.decode(encoded)
         assigned = (name for node in graph.nodes for name in node.outputs)
@@ -38,7 +41,7 @@ class LoadedFunction:
         graph.inputs += [Input(_local(blob)) for blob in self._reads]
         graph.outputs += map(_local, self._writes)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._arguments, args, strict=False)) | kwargs
         if (
             len(args) + len(kwargs) != len(self._arguments)
@@ -96,7 +99,7 @@ class LoadedFunction:
         return given
 
     def _misuse(self, cause: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"the function {quoted(self.__name__)} {cause}")
+        return InvalidArgumentError(f"the function {quoted(self.name)} {cause}")
 
 
 def _local(blob: str) -> str:

@@ -1,6 +1,6 @@
 """Sends saved functions to the server, and fetches them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from outboard import graph as graphs
 from outboard import limits, wire
 from outboard.eager.executor import Executor
 from outboard.errors import quoted
-from outboard.graph import EncodedGraph, Node
+from outboard.graph import Node
 from outboard.saved.interface import encode_argument, encode_result, encode_tree
 from outboard.saved.loaded import LoadedFunction
 from outboard.tracing import trees
@@ -35,7 +35,13 @@ def save(executor: Executor, name: str, call: Call, parameters: list[str], trace
         graph.nodes.insert(0, Node("onnx", "Constant", [], [graph.inputs.pop().name], value))
     options = graph_pb2.Graph.FromString(traced.graph.serialized)
     assumed = {blob: wire.decode_spec(spec) for blob, spec in options.assumed_blobs.items()}
-    serialized, constants = graphs.encode(graph, assumed, tf32=options.tf32)
+    serialized, constants = graphs.encode(
+        graph,
+        assumed,
+        assumed_models=options.assumed_models,
+        assumed_functions=options.assumed_functions,
+        tf32=options.tf32,
+    )
     header = pb.SavedFunction(
         name=limits.check_name(name, "function"),
         interface=interface,
@@ -46,20 +52,20 @@ def save(executor: Executor, name: str, call: Call, parameters: list[str], trace
     executor.remote.upload("SaveFunction", header, quoted(name), arrays, FunctionsStub)
 
 
-def load(remote: RemoteWorkspace, name: str, blobs: Any) -> tuple[Callable[..., Any], bool]:
-    """A Python function that applies the saved graph to `blobs[...]`, and whether it uses TF32."""
-    request = pb.FunctionName(name=limits.check_name(name, "function"))
+def fetch(
+    remote: RemoteWorkspace, name: str, blobs: Any, known: LoadedFunction | None = None
+) -> LoadedFunction:
+    """Gives `known` itself, with no download, if the function still has that version."""
 
     def read(responses: Iterator[pb.SavedFunction]) -> LoadedFunction:
-        header = transfers.header_of(responses)
-        as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
-        specs = [as_bytes, *header.constants]
-        serialized, *constants = transfers.download(quoted(name), specs, header, responses)
-        encoded = EncodedGraph(serialized.tobytes(), constants)
-        return LoadedFunction(name, header.interface, encoded, blobs)
+        header, graph = transfers.download_graph(quoted(name), responses)
+        if known and known.version == header.version:
+            return known
+        return LoadedFunction(name, header, graph, blobs)
 
-    function = remote.download(FunctionsStub, "LoadFunction", request, read)
-    return function, function.tf32
+    version = known.version if known else b""
+    request = pb.FunctionName(name=limits.check_name(name, "function"), known_version=version)
+    return remote.download(FunctionsStub, "LoadFunction", request, read)
 
 
 def names(remote: RemoteWorkspace) -> list[str]:

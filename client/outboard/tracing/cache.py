@@ -82,7 +82,8 @@ class TraceCache:
             leaves, structure = trees.flatten(call.record(self.body, trace))
             is_output = [_is_output(leaf) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
-        graph = trace.finish(outputs, self._tf32)
+        # A loaded function has the setting of the version that was just traced.
+        graph = trace.finish(outputs, getattr(self.body, "saved_tf32", self._tf32))
         marked = [
             Tensor if output else leaf for leaf, output in zip(leaves, is_output, strict=True)
         ]

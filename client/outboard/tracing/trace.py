@@ -51,6 +51,8 @@ class Trace:
         self.captured: dict[EagerTensor, str] = {}  # which become the last inputs
         self.has_read_shapes = False
         self.find_nans = False
+        self.assumed_models: dict[str, bytes] = {}  # the versions of those that it has copied
+        self.assumed_functions: dict[str, bytes] = {}
         self.made_without_gradients: set[str] = set()
         self._blob_values: defaultdict[str, list[str]] = defaultdict(list)  # in order
         self._blocks = [Block()]
@@ -184,4 +186,11 @@ class Trace:
         reads = self._blocks[0].blobs_at_start
         assumed = dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
         self.graph.outputs = list(outputs)
-        return graphs.encode(self.graph, assumed, tf32=tf32, find_nans=self.find_nans)
+        return graphs.encode(
+            self.graph,
+            assumed,
+            assumed_models=self.assumed_models,
+            assumed_functions=self.assumed_functions,
+            tf32=tf32,
+            find_nans=self.find_nans,
+        )

@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class SavedFunction(_message.Message):
-    __slots__ = ("name", "interface", "graph_bytes", "constants", "data")
+    __slots__ = ("name", "interface", "graph_bytes", "constants", "data", "version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INTERFACE_FIELD_NUMBER: _ClassVar[int]
     GRAPH_BYTES_FIELD_NUMBER: _ClassVar[int]
     CONSTANTS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
     interface: Interface
     graph_bytes: int
     constants: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
     data: bytes
-    def __init__(self, name: _Optional[str] = ..., interface: _Optional[_Union[Interface, _Mapping]] = ..., graph_bytes: _Optional[int] = ..., constants: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    version: bytes
+    def __init__(self, name: _Optional[str] = ..., interface: _Optional[_Union[Interface, _Mapping]] = ..., graph_bytes: _Optional[int] = ..., constants: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., data: _Optional[bytes] = ..., version: _Optional[bytes] = ...) -> None: ...
 
 class Interface(_message.Message):
     __slots__ = ("arguments", "results", "needs_exact_shapes")
@@ -52,10 +54,12 @@ class Tree(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_graph_pb2.TensorSpec, _Mapping]] = ..., weak_float: bool = ..., fixed: _Optional[str] = ..., tuple: _Optional[_Union[Tree.Items, _Mapping]] = ..., list: _Optional[_Union[Tree.Items, _Mapping]] = ..., dict: _Optional[_Union[Tree.Items, _Mapping]] = ...) -> None: ...
 
 class FunctionName(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "known_version")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    known_version: bytes
+    def __init__(self, name: _Optional[str] = ..., known_version: _Optional[bytes] = ...) -> None: ...
 
 class SaveFunctionResponse(_message.Message):
     __slots__ = ()

@@ -60,7 +60,7 @@ class FunctionsServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def SaveFunction(self, request_iterator, context):
-        """Creates or replaces a function.
+        """Creates or replaces a function. Its graph's assumed models and functions must be current.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -46,7 +46,7 @@ class TensorSpec(_message.Message):
     def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("inputs", "nodes", "outputs", "assumed_blobs", "tf32", "may_change_dtypes", "device", "find_nans")
+    __slots__ = ("inputs", "nodes", "outputs", "assumed_blobs", "tf32", "may_change_dtypes", "device", "find_nans", "assumed_models", "assumed_functions")
     class AssumedBlobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,20 @@ class Graph(_message.Message):
         key: str
         value: TensorSpec
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TensorSpec, _Mapping]] = ...) -> None: ...
+    class AssumedModelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class AssumedFunctionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +76,8 @@ class Graph(_message.Message):
     MAY_CHANGE_DTYPES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     FIND_NANS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMED_MODELS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMED_FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     outputs: _containers.RepeatedScalarFieldContainer[str]
@@ -70,7 +86,9 @@ class Graph(_message.Message):
     may_change_dtypes: bool
     device: str
     find_nans: bool
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., assumed_blobs: _Optional[_Mapping[str, TensorSpec]] = ..., tf32: bool = ..., may_change_dtypes: bool = ..., device: _Optional[str] = ..., find_nans: bool = ...) -> None: ...
+    assumed_models: _containers.ScalarMap[str, bytes]
+    assumed_functions: _containers.ScalarMap[str, bytes]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., assumed_blobs: _Optional[_Mapping[str, TensorSpec]] = ..., tf32: bool = ..., may_change_dtypes: bool = ..., device: _Optional[str] = ..., find_nans: bool = ..., assumed_models: _Optional[_Mapping[str, bytes]] = ..., assumed_functions: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("name", "weak")

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard.v1 import graph_pb2 as outboard_dot_v1_dot_graph__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/models.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/graph.proto\"=\n\rExternalRange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\"\xb3\x03\n\x10ModelDescription\x12\x32\n\x06inputs\x18\x01 \x03(\x0b\x32\".outboard.v1.ModelDescription.Port\x12\x33\n\x07outputs\x18\x02 \x03(\x0b\x32\".outboard.v1.ModelDescription.Port\x12\r\n\x05\x62lobs\x18\x03 \x03(\t\x12\x12\n\nparameters\x18\x04 \x03(\t\x12\x13\n\x0b\x66ile_digest\x18\x05 \x01(\x0c\x12\x17\n\x0f\x65xternal_digest\x18\x06 \x01(\x0c\x12,\n\x08\x65xternal\x18\x07 \x03(\x0b\x32\x1a.outboard.v1.ExternalRange\x1a\xb6\x01\n\x04Port\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.outboard.v1.Dtype\x12\x11\n\thas_shape\x18\x03 \x01(\x08\x12\x36\n\x05shape\x18\x04 \x03(\x0b\x32\'.outboard.v1.ModelDescription.Port.Axis\x1a\x32\n\x04\x41xis\x12\x10\n\x06length\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x08\n\x06\x65xtent\"S\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\x12\n\nfile_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"A\n\x11LoadModelResponse\x12,\n\x08\x65xternal\x18\x01 \x03(\x0b\x32\x1a.outboard.v1.ExternalRange\"\x1f\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x95\x01\n\x10GetModelResponse\x12\x32\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x1d.outboard.v1.ModelDescription\x12\x13\n\x0bgraph_bytes\x18\x02 \x01(\x04\x12*\n\tconstants\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x13\n\x11ListModelsRequest\"#\n\x12ListModelsResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\"\n\x12\x44\x65leteModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteModelResponse\"P\n\x12\x45xportModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rexternal_path\x18\x02 \x01(\t\x12\x15\n\rexternal_data\x18\x03 \x01(\x08\"O\n\x13\x45xportModelResponse\x12\x12\n\nfile_bytes\x18\x01 \x01(\x04\x12\x16\n\x0e\x65xternal_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"L\n\x05\x42lobs\x12\r\n\x05names\x18\x01 \x03(\t\x12&\n\x05specs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x13\n\x11\x46\x65\x65\x64\x42lobsResponse\"\"\n\x11\x46\x65tchBlobsRequest\x12\r\n\x05names\x18\x01 \x03(\t2\xb3\x04\n\x06Models\x12N\n\tLoadModel\x12\x1d.outboard.v1.LoadModelRequest\x1a\x1e.outboard.v1.LoadModelResponse(\x01\x30\x01\x12N\n\x08GetModel\x12\x1c.outboard.v1.GetModelRequest\x1a\x1d.outboard.v1.GetModelResponse\"\x03\x90\x02\x01\x30\x01\x12R\n\nListModels\x12\x1e.outboard.v1.ListModelsRequest\x1a\x1f.outboard.v1.ListModelsResponse\"\x03\x90\x02\x01\x12P\n\x0b\x44\x65leteModel\x12\x1f.outboard.v1.DeleteModelRequest\x1a .outboard.v1.DeleteModelResponse\x12W\n\x0b\x45xportModel\x12\x1f.outboard.v1.ExportModelRequest\x1a .outboard.v1.ExportModelResponse\"\x03\x90\x02\x01\x30\x01\x12\x41\n\tFeedBlobs\x12\x12.outboard.v1.Blobs\x1a\x1e.outboard.v1.FeedBlobsResponse(\x01\x12G\n\nFetchBlobs\x12\x1e.outboard.v1.FetchBlobsRequest\x1a\x12.outboard.v1.Blobs\"\x03\x90\x02\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/models.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/graph.proto\"=\n\rExternalRange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\"\xcf\x06\n\x10ModelDescription\x12\x32\n\x06inputs\x18\x01 \x03(\x0b\x32\".outboard.v1.ModelDescription.Port\x12\x33\n\x07outputs\x18\x02 \x03(\x0b\x32\".outboard.v1.ModelDescription.Port\x12\r\n\x05\x62lobs\x18\x03 \x03(\t\x12\x12\n\nparameters\x18\x04 \x03(\t\x12\x13\n\x0b\x66ile_digest\x18\x05 \x01(\x0c\x12\x17\n\x0f\x65xternal_digest\x18\x06 \x01(\x0c\x12,\n\x08\x65xternal\x18\x07 \x03(\x0b\x32\x1a.outboard.v1.ExternalRange\x12\x44\n\x0foptional_inputs\x18\x08 \x03(\x0b\x32+.outboard.v1.ModelDescription.OptionalInput\x12\x38\n\x08training\x18\t \x01(\x0b\x32&.outboard.v1.ModelDescription.Training\x1a\xb6\x01\n\x04Port\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.outboard.v1.Dtype\x12\x11\n\thas_shape\x18\x03 \x01(\x08\x12\x36\n\x05shape\x18\x04 \x03(\x0b\x32\'.outboard.v1.ModelDescription.Port.Axis\x1a\x32\n\x04\x41xis\x12\x10\n\x06length\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x08\n\x06\x65xtent\x1aP\n\rOptionalInput\x12\x30\n\x04port\x18\x01 \x01(\x0b\x32\".outboard.v1.ModelDescription.Port\x12\r\n\x05value\x18\x02 \x01(\t\x1a\xc7\x01\n\x08Training\x12\x44\n\nstatistics\x18\x01 \x03(\x0b\x32\x30.outboard.v1.ModelDescription.Training.Statistic\x12\x1c\n\x14obstacle_to_training\x18\x02 \x01(\t\x12\x1d\n\x15obstacle_to_inference\x18\x03 \x01(\t\x1a\x38\n\tStatistic\x12\x0c\n\x04\x62lob\x18\x01 \x01(\t\x12\x1d\n\x15is_updated_by_default\x18\x02 \x01(\x08\"S\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\x12\n\nfile_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"A\n\x11LoadModelResponse\x12,\n\x08\x65xternal\x18\x01 \x03(\x0b\x32\x1a.outboard.v1.ExternalRange\"6\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rknown_version\x18\x02 \x01(\x0c\"\xa6\x01\n\x10GetModelResponse\x12\x32\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x1d.outboard.v1.ModelDescription\x12\x13\n\x0bgraph_bytes\x18\x02 \x01(\x04\x12*\n\tconstants\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0f\n\x07version\x18\x05 \x01(\x0c\"\x13\n\x11ListModelsRequest\"#\n\x12ListModelsResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\"\n\x12\x44\x65leteModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteModelResponse\"P\n\x12\x45xportModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rexternal_path\x18\x02 \x01(\t\x12\x15\n\rexternal_data\x18\x03 \x01(\x08\"O\n\x13\x45xportModelResponse\x12\x12\n\nfile_bytes\x18\x01 \x01(\x04\x12\x16\n\x0e\x65xternal_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"L\n\x05\x42lobs\x12\r\n\x05names\x18\x01 \x03(\t\x12&\n\x05specs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x13\n\x11\x46\x65\x65\x64\x42lobsResponse\"\"\n\x11\x46\x65tchBlobsRequest\x12\r\n\x05names\x18\x01 \x03(\t2\xb3\x04\n\x06Models\x12N\n\tLoadModel\x12\x1d.outboard.v1.LoadModelRequest\x1a\x1e.outboard.v1.LoadModelResponse(\x01\x30\x01\x12N\n\x08GetModel\x12\x1c.outboard.v1.GetModelRequest\x1a\x1d.outboard.v1.GetModelResponse\"\x03\x90\x02\x01\x30\x01\x12R\n\nListModels\x12\x1e.outboard.v1.ListModelsRequest\x1a\x1f.outboard.v1.ListModelsResponse\"\x03\x90\x02\x01\x12P\n\x0b\x44\x65leteModel\x12\x1f.outboard.v1.DeleteModelRequest\x1a .outboard.v1.DeleteModelResponse\x12W\n\x0b\x45xportModel\x12\x1f.outboard.v1.ExportModelRequest\x1a .outboard.v1.ExportModelResponse\"\x03\x90\x02\x01\x30\x01\x12\x41\n\tFeedBlobs\x12\x12.outboard.v1.Blobs\x1a\x1e.outboard.v1.FeedBlobsResponse(\x01\x12G\n\nFetchBlobs\x12\x1e.outboard.v1.FetchBlobsRequest\x1a\x12.outboard.v1.Blobs\"\x03\x90\x02\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,37 +43,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXTERNALRANGE']._serialized_start=66
   _globals['_EXTERNALRANGE']._serialized_end=127
   _globals['_MODELDESCRIPTION']._serialized_start=130
-  _globals['_MODELDESCRIPTION']._serialized_end=565
-  _globals['_MODELDESCRIPTION_PORT']._serialized_start=383
-  _globals['_MODELDESCRIPTION_PORT']._serialized_end=565
-  _globals['_MODELDESCRIPTION_PORT_AXIS']._serialized_start=515
-  _globals['_MODELDESCRIPTION_PORT_AXIS']._serialized_end=565
-  _globals['_LOADMODELREQUEST']._serialized_start=567
-  _globals['_LOADMODELREQUEST']._serialized_end=650
-  _globals['_LOADMODELRESPONSE']._serialized_start=652
-  _globals['_LOADMODELRESPONSE']._serialized_end=717
-  _globals['_GETMODELREQUEST']._serialized_start=719
-  _globals['_GETMODELREQUEST']._serialized_end=750
-  _globals['_GETMODELRESPONSE']._serialized_start=753
-  _globals['_GETMODELRESPONSE']._serialized_end=902
-  _globals['_LISTMODELSREQUEST']._serialized_start=904
-  _globals['_LISTMODELSREQUEST']._serialized_end=923
-  _globals['_LISTMODELSRESPONSE']._serialized_start=925
-  _globals['_LISTMODELSRESPONSE']._serialized_end=960
-  _globals['_DELETEMODELREQUEST']._serialized_start=962
-  _globals['_DELETEMODELREQUEST']._serialized_end=996
-  _globals['_DELETEMODELRESPONSE']._serialized_start=998
-  _globals['_DELETEMODELRESPONSE']._serialized_end=1019
-  _globals['_EXPORTMODELREQUEST']._serialized_start=1021
-  _globals['_EXPORTMODELREQUEST']._serialized_end=1101
-  _globals['_EXPORTMODELRESPONSE']._serialized_start=1103
-  _globals['_EXPORTMODELRESPONSE']._serialized_end=1182
-  _globals['_BLOBS']._serialized_start=1184
-  _globals['_BLOBS']._serialized_end=1260
-  _globals['_FEEDBLOBSRESPONSE']._serialized_start=1262
-  _globals['_FEEDBLOBSRESPONSE']._serialized_end=1281
-  _globals['_FETCHBLOBSREQUEST']._serialized_start=1283
-  _globals['_FETCHBLOBSREQUEST']._serialized_end=1317
-  _globals['_MODELS']._serialized_start=1320
-  _globals['_MODELS']._serialized_end=1883
+  _globals['_MODELDESCRIPTION']._serialized_end=977
+  _globals['_MODELDESCRIPTION_PORT']._serialized_start=511
+  _globals['_MODELDESCRIPTION_PORT']._serialized_end=693
+  _globals['_MODELDESCRIPTION_PORT_AXIS']._serialized_start=643
+  _globals['_MODELDESCRIPTION_PORT_AXIS']._serialized_end=693
+  _globals['_MODELDESCRIPTION_OPTIONALINPUT']._serialized_start=695
+  _globals['_MODELDESCRIPTION_OPTIONALINPUT']._serialized_end=775
+  _globals['_MODELDESCRIPTION_TRAINING']._serialized_start=778
+  _globals['_MODELDESCRIPTION_TRAINING']._serialized_end=977
+  _globals['_MODELDESCRIPTION_TRAINING_STATISTIC']._serialized_start=921
+  _globals['_MODELDESCRIPTION_TRAINING_STATISTIC']._serialized_end=977
+  _globals['_LOADMODELREQUEST']._serialized_start=979
+  _globals['_LOADMODELREQUEST']._serialized_end=1062
+  _globals['_LOADMODELRESPONSE']._serialized_start=1064
+  _globals['_LOADMODELRESPONSE']._serialized_end=1129
+  _globals['_GETMODELREQUEST']._serialized_start=1131
+  _globals['_GETMODELREQUEST']._serialized_end=1185
+  _globals['_GETMODELRESPONSE']._serialized_start=1188
+  _globals['_GETMODELRESPONSE']._serialized_end=1354
+  _globals['_LISTMODELSREQUEST']._serialized_start=1356
+  _globals['_LISTMODELSREQUEST']._serialized_end=1375
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1377
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1412
+  _globals['_DELETEMODELREQUEST']._serialized_start=1414
+  _globals['_DELETEMODELREQUEST']._serialized_end=1448
+  _globals['_DELETEMODELRESPONSE']._serialized_start=1450
+  _globals['_DELETEMODELRESPONSE']._serialized_end=1471
+  _globals['_EXPORTMODELREQUEST']._serialized_start=1473
+  _globals['_EXPORTMODELREQUEST']._serialized_end=1553
+  _globals['_EXPORTMODELRESPONSE']._serialized_start=1555
+  _globals['_EXPORTMODELRESPONSE']._serialized_end=1634
+  _globals['_BLOBS']._serialized_start=1636
+  _globals['_BLOBS']._serialized_end=1712
+  _globals['_FEEDBLOBSRESPONSE']._serialized_start=1714
+  _globals['_FEEDBLOBSRESPONSE']._serialized_end=1733
+  _globals['_FETCHBLOBSREQUEST']._serialized_start=1735
+  _globals['_FETCHBLOBSREQUEST']._serialized_end=1769
+  _globals['_MODELS']._serialized_start=1772
+  _globals['_MODELS']._serialized_end=2335
 # @@protoc_insertion_point(module_scope)

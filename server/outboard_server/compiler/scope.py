@@ -51,6 +51,7 @@ class Scope:
     ) -> None:
         self.origin = ""
         self.autocast: np.dtype | None = None
+        self.training: bool | None = None  # overrides the flags of dropout and batch norm
         self._stream: Stream | None = None
         self._function = function
         self._blobs = blobs

@@ -1,6 +1,5 @@
 """Turns an uploaded graph into a `Function`, refusing all that is wrong whatever the inputs."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from outboard.errors import Error, GraphError, LimitError, quoted, suggestion
 from outboard.v1 import graph_pb2
 from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import Spec
+from outboard_server.graph.digests import digest_of
 from outboard_server.graph.model import Function, Graph, Input, Node
 from outboard_server.graph.origins import describe_origin, locate
 from outboard_server.operators import find_operator
@@ -34,16 +34,14 @@ def decode_function(
     decoder = _Decoder(constants, checkpoint)
     graph = decoder.graph(message, depth=0)
 
-    digest = hashlib.sha256(f"{len(serialized)} {[(c.dtype, c.shape) for c in constants]}".encode())
-    digest.update(serialized)
-    for constant in constants:
-        digest.update(constant.reshape(-1).view(np.uint8).data)
     return Function(
-        handle=digest.hexdigest(),
+        handle=digest_of(serialized, constants).hex(),
         graph=graph,
         assumed_blobs={
             name: Spec(*wire.decode_spec(spec)) for name, spec in message.assumed_blobs.items()
         },
+        assumed_models=dict(message.assumed_models),
+        assumed_functions=dict(message.assumed_functions),
         tf32=message.tf32,
         may_change_dtypes=message.may_change_dtypes,
         find_nans=message.find_nans,

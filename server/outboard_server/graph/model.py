@@ -70,6 +70,8 @@ class Function:
     handle: str
     graph: Graph
     assumed_blobs: Mapping[str, Spec]
+    assumed_models: Mapping[str, bytes]  # their versions, by name
+    assumed_functions: Mapping[str, bytes]
     tf32: bool
     may_change_dtypes: bool
     find_nans: bool

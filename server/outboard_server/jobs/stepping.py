@@ -1,5 +1,6 @@
 """Takes one job's steps."""
 
+import dataclasses
 import math
 from typing import cast
 
@@ -36,7 +37,9 @@ class Stepper:
         self._inputs = [x if x.spec.shape else x.read() for x in parts.inputs]
         serialized, *constants = (tensor.read() for tensor in parts.graph)
         with workspace.turn(interrupt) as turn:
-            self._function = decode_function(serialized.tobytes(), constants, turn.checkpoint)
+            function = decode_function(serialized.tobytes(), constants, turn.checkpoint)
+        # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
+        self._function = dataclasses.replace(function, assumed_functions={})
         caller, nbytes = current_caller.get(), self._function.nbytes
         nodes = caller.account.memory.charge(nbytes - sum(c.nbytes for c in constants), "the graph")
         caller.held.enter_context(nodes)

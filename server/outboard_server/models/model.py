@@ -1,9 +1,11 @@
 """What a workspace keeps of a loaded model, beside its blobs."""
 
+import functools
 from dataclasses import dataclass
 
 from outboard.graph import EncodedGraph
 from outboard.v1.models_pb2 import ModelDescription
+from outboard_server.graph.digests import digest_of
 
 
 @dataclass(frozen=True)
@@ -11,3 +13,13 @@ class Model:
     description: ModelDescription
     graph: EncodedGraph  # takes the model's inputs, and then its blobs
     skeleton: bytes  # the ModelProto, in which a weight has a blob's name in place of data
+
+    @functools.cached_property
+    def version(self) -> bytes:
+        """Covers all that a caller copies into its own graph, and so not the blobs' values."""
+        interface = ModelDescription()
+        interface.CopyFrom(self.description)
+        for field in ("file_digest", "external_digest", "external"):
+            interface.ClearField(field)
+        serialized, constants = self.graph
+        return digest_of(interface.SerializeToString(deterministic=True) + serialized, constants)

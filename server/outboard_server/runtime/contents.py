@@ -1,11 +1,13 @@
 """All that a workspace holds and a snapshot keeps."""
 
 import copy
+import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from outboard_server.graph.digests import digest_of
 from outboard_server.models.model import Model
 from outboard_server.runtime.history import History
 from outboard_server.runtime.receipts import Lane
@@ -15,11 +17,16 @@ from outboard_server.runtime.streams import StreamKey
 Access = Literal["read", "write"]
 
 
-class SavedFunction(NamedTuple):
+@dataclass(frozen=True)
+class SavedFunction:
     """As its client sent it."""
 
     interface: bytes
     arrays: list[np.ndarray]  # the serialized graph, then its constants
+
+    @functools.cached_property
+    def version(self) -> bytes:
+        return digest_of(self.interface, self.arrays)
 
 
 class JobRecord(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from outboard.errors import (
     GraphNotFoundError,
     ResultLostError,
+    StaleGraphError,
     WorkspaceNotFoundError,
     quoted,
 )
@@ -124,7 +125,17 @@ class Workspace:
 
     def describe(self, function: Function, feeds: Sequence[Spec], turn: Turn) -> list[Spec]:
         """Needs no order."""
+        self.require_current(function)
         return describe(self._blobs, function, feeds, turn)
+
+    def require_current(self, function: Function) -> None:
+        """Refuse a graph that has a copy of a model or saved function which is no longer here."""
+        for name, version in function.assumed_models.items():
+            if (model := self.models.get(name)) is None or model.version != version:
+                raise StaleGraphError(f"the model {quoted(name)} has been replaced or deleted")
+        for name, version in function.assumed_functions.items():
+            if (saved := self.saved_functions.get(name)) is None or saved.version != version:
+                raise StaleGraphError(f"the function {quoted(name)} has been replaced or deleted")
 
     def function(self, handle: str) -> Function:
         if (function := self._functions.get(handle)) is None:
@@ -183,6 +194,7 @@ class Workspace:
         options: Options,
     ) -> list[Tensor]:
         """One run, all or nothing, at the current caller's expense."""
+        self.require_current(function)
         state = Transaction(
             self._blobs,
             self._streams,
@@ -203,6 +215,7 @@ class Workspace:
     def lend(self, handle: str, streams: Streams, options: Options) -> Loan:
         """A run for a reader, on the blobs as they are now. It needs no order, so delays nobody."""
         function, blobs = self.function(handle), self._blobs.copy()
+        self.require_current(function)
         for name in blobs.keys() & function.blobs_read:
             blobs[name].is_shared = True
         state = Transaction(blobs, streams, self.require_room, function, options, read_only=True)

@@ -90,7 +90,12 @@ def stft(
     *,
     onesided: bool = True,
 ) -> Value:
-    """The spectra of windowed frames, from (batch, time, 1 or 2) to (batch, frames, bins, 2)."""
+    """The spectra of windowed frames, from (batch, time, 1 or 2) to (batch, frames, bins, 2).
+
+    A real signal may also be (batch, time), as PyTorch exports it.
+    """
+    if signal.ndim == 2:
+        signal = p.expand_dims(signal, -1)
     require_rank(signal, 3)
     step = _read_positive(frame_step, "frame_step")
     if frame_length is not None:

@@ -25,10 +25,13 @@ class Functions(Service):
         header = await header_of(requests)
         name = limits.check_name(header.name, "function")
         arrays = await receive_graph(header, requests)
-        await self.workers.in_share(lambda: decode_function(arrays[0].tobytes(), arrays[1:]))
+        function = await self.workers.in_share(
+            lambda: decode_function(arrays[0].tobytes(), arrays[1:])
+        )
         saved = SavedFunction(header.interface.SerializeToString(), arrays)
 
         def save() -> None:
+            workspace.require_current(function)
             workspace.require_room(sum(array.nbytes for array in arrays), "the function")
             workspace.saved_functions[name] = saved
             workspace.note_change()
@@ -38,11 +41,16 @@ class Functions(Service):
 
     @rpc
     async def LoadFunction(self, request: pb.FunctionName, context: Context) -> None:
-        interface, arrays = _find(self.workspace(context, "read"), request.name)
+        saved = _find(self.workspace(context, "read"), request.name)
+        if request.known_version == saved.version:
+            await context.write(pb.SavedFunction(version=saved.version))
+            return
+        arrays = saved.arrays
         chunks = wire.chunks(arrays)
         header = pb.SavedFunction(
             name=request.name,
-            interface=pb.Interface.FromString(interface),
+            interface=pb.Interface.FromString(saved.interface),
+            version=saved.version,
             graph_bytes=arrays[0].size,
             constants=map(wire.encode_spec, arrays[1:]),
             data=next(chunks),

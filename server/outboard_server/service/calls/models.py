@@ -54,8 +54,12 @@ class Models(Service):
     @rpc
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> None:
         model = catalogue.find(self.workspace(context, "read"), request.name)
+        if request.known_version == model.version:
+            await context.write(pb.GetModelResponse(version=model.version))
+            return
         serialized, constants = model.graph
         header = pb.GetModelResponse(
+            version=model.version,
             description=model.description,
             graph_bytes=len(serialized),
             constants=map(wire.encode_spec, constants),
