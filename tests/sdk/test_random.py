@@ -177,3 +177,20 @@ def test_the_monte_carlo_example_agrees_with_the_closed_form(server, client, dev
     assert np.all(np.abs(estimate - exact) < 4 * error)
     assert np.all(error < 0.003 * np.abs(exact))
     assert client.workspaces() == before
+
+
+def test_forks_draw_alike_only_if_their_source_was_seeded(client, ws):
+    def draws_of_a_family(label):
+        family = [ws, ws.fork(f"{ws.name}-{label}-1"), ws.fork(f"{ws.name}-{label}-2")]
+        draws = [each.function(lambda: ob.random.uniform(4))().tobytes() for each in family]
+        for fork in family[1:]:
+            client.delete_workspace(fork.name)
+        return draws
+
+    ws.function(lambda: ob.random.uniform(4))()
+    assert len(set(draws_of_a_family("unseeded"))) == 3
+    ws.seed(7)
+    seeded = draws_of_a_family("seeded")
+    assert len(set(seeded)) == 1
+    ws.seed(7)
+    assert draws_of_a_family("again") == seeded

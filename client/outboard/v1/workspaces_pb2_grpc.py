@@ -116,7 +116,7 @@ class WorkspacesServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Fork(self, request, context):
-        """Gives the caller a private copy of the workspace's blobs, saved functions, models and random
+        """Gives the caller a private copy of the workspace's blobs, saved functions, models and seeded
         streams. It never replaces a workspace, and is safe to repeat with the same outboard-call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

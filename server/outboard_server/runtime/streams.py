@@ -11,6 +11,7 @@ from outboard_server.runtime.residency import Stored
 StreamKey = tuple[str, Stream]
 
 _MAX_STREAMS = 10_000  # past which the one that has been idle longest starts afresh
+_SEEDED = 1  # the key's second word after the operator Seed; until then it is random
 
 
 class Streams:
@@ -29,6 +30,15 @@ class Streams:
             self.states[_key(stream, owner)] = state
             if len(self.states) > _MAX_STREAMS:
                 del self.states[next(key for key in self.states if key[0])]
+
+
+def inherited_by_a_fork(states: dict[StreamKey, Stored]) -> dict[StreamKey, Stored]:
+    """Those that come from a seed. Without one, a fork must not repeat its source's draws."""
+    return {
+        (owner, stream): state
+        for (owner, stream), state in states.items()
+        if stream.seed is not None or state.read()[1] == _SEEDED
+    }
 
 
 def _key(stream: Stream, owner: str) -> StreamKey:

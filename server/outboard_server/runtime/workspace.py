@@ -24,7 +24,7 @@ from outboard_server.runtime.receipts import CallId, Receipt, Receipts
 from outboard_server.runtime.residency import Stored
 from outboard_server.runtime.run import Outcome, Run, Tensor, describe
 from outboard_server.runtime.sessions import Sessions
-from outboard_server.runtime.streams import Streams
+from outboard_server.runtime.streams import Streams, inherited_by_a_fork
 from outboard_server.runtime.transaction import Options, Transaction, stored_bytes
 from outboard_server.runtime.turns import BriefTurn, Turn
 
@@ -234,6 +234,11 @@ class Workspace:
             *(contents.copy(), self.history.copy(), dict(self.grants), dict(self.jobs)),
             *(self.receipts.copy(), self.named_device),
         )
+
+    def contents_for_a_fork(self) -> Contents:
+        contents = self.capture().contents
+        contents.streams = inherited_by_a_fork(contents.streams)
+        return contents
 
     def replace_contents(self, contents: Contents) -> None:
         """As restoring a checkpoint does. It takes them over."""

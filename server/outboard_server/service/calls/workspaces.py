@@ -98,7 +98,7 @@ class Workspaces(Service):
         # Named after the call, so that a retry knows its own fork, even after a restart.
         call = dict(context.invocation_metadata()).get(wire.CALL_KEY) or secrets.token_hex()
         identity = hashlib.sha256(call.encode()).hexdigest()[:12]
-        contents = await self.workers.between_changes(source, lambda: source.capture().contents)
+        contents = await self.workers.between_changes(source, source.contents_for_a_fork)
         self.workspace(context, "read")  # it may have been unshared or deleted meanwhile
         # Memory is shared only on one device.
         device = source.home.name if len(self.box.devices.homes) > 1 else source.named_device
