@@ -128,9 +128,9 @@ class _Pipeline:
             return True
         while self._has_room() and (self._waiting or self._take_batch()):
             call, feeds, number = self._waiting[0]
-            if self._in_flight and not self._traces.has(call):
+            traced = self._traces.find(call) if self._in_flight else self._traces.get(call)
+            if traced is None:
                 break  # a trace must see the blobs as the earlier steps leave them
-            traced = self._traces.get(call)
             self._in_flight.append((self._waiting.popleft(), traced))
             self._bytes_in_flight += feeds.nbytes
             oldest = self._in_flight[0][0].number

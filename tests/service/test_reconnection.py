@@ -78,7 +78,7 @@ def test_repeats_go_on_where_a_cut_left_them(flaky):
     ws, proxy = flaky
     increment = counter(ws)
     increment()
-    (traced,) = increment._traces._traces.values()
+    ((traced,),) = increment._traces._traces.values()
     with concurrent.futures.ThreadPoolExecutor() as threads:
         running = threads.submit(ws._remote.run, traced.handle, [], repeats=4999)
         for _ in range(3):
@@ -125,7 +125,7 @@ def test_a_client_is_told_once_if_a_crash_undid_what_it_saw(tmp_path, next_call)
 def test_a_step_with_many_repeats_lets_other_calls_in(ws):
     increment = counter(ws)
     increment()
-    (traced,) = increment._traces._traces.values()
+    ((traced,),) = increment._traces._traces.values()
     with concurrent.futures.ThreadPoolExecutor() as threads:
         running = threads.submit(ws._remote.run, traced.handle, [], repeats=2**60, timeout=3)
         while ws.fetch("count") == 1:

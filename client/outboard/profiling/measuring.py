@@ -45,7 +45,7 @@ class _Sample(NamedTuple):
 
 def measure(name: str, traces: TraceCache, call: Call, fields: Mapping[str, Any]) -> Profile:
     """`fields` are those of the function's ordinary steps."""
-    is_traced, start = traces.has(call), time.perf_counter()
+    is_traced, start = traces.find(call) is not None, time.perf_counter()
     traces.get(call)
     trace_seconds = 0.0 if is_traced else time.perf_counter() - start
 

@@ -4,7 +4,8 @@ import copy
 import itertools
 import numbers
 import threading
-from collections import OrderedDict
+import warnings
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,19 +17,23 @@ from outboard.eager.tensor import EagerTensor
 from outboard.errors import Error, GraphNotFoundError, StaleGraphError, TracingError
 from outboard.graph import EncodedGraph
 from outboard.tensor import Tensor, name_in
-from outboard.tracing import trees
+from outboard.tracing import enclosing, trees
 from outboard.tracing.calls import STATIC, Call
+from outboard.tracing.guards import Guard
+from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
 
 _MAX_TRACES = 256
+_MAX_VARIANTS = 8  # traces of one signature, so that a flag can go back and forth at no cost
+_MANY_RETRACES = 50
 _MAX_ATTEMPTS = 8  # each needs another client to change a blob's shape between trace and run
 
 
 @dataclass
 class Traced:
-    """A function's graph for one signature."""
+    """A function's graph for one signature and one state of its enclosing scope."""
 
     graph: EncodedGraph
     handle: str
@@ -36,11 +41,18 @@ class Traced:
     needs_exact_shapes: bool
     structure: trees.Structure
     leaves: list[Any]  # of the result; `Tensor`, the class, marks an output of the graph
+    guards: list[Guard]
 
     @property
     def captured(self) -> list[Held]:
         """The enclosed tensors' present values, which follow the arguments among the inputs."""
         return [tensor._held for tensor in self.enclosed]
+
+    def broken_guard(self) -> Guard | None:
+        for guard in self.guards:
+            if not guard.holds():
+                return guard
+        return None
 
     def result(self, outputs: Iterable[Any]) -> Any:
         arrays = iter(outputs)
@@ -53,7 +65,8 @@ class TraceCache:
         self.remote = remote
         self.body = body
         self._tf32 = tf32
-        self._traces: OrderedDict[Hashable, Traced] = OrderedDict()
+        self._traces: OrderedDict[Hashable, tuple[Traced, ...]] = OrderedDict()  # last used first
+        self._retraces: Counter[str] = Counter()  # by the name of the guard that broke
         self._tracing = threading.RLock()
 
     def sharing_with(self, body: Callable[..., Any]) -> "TraceCache":
@@ -62,33 +75,62 @@ class TraceCache:
         other.body = body
         return other
 
-    def has(self, call: Call) -> bool:
-        return call.signature in self._traces
+    def find(self, call: Call) -> Traced | None:
+        """A trace for these arguments, and for the enclosing scope as it is now."""
+        variants = self._traces.get(call.signature, ())
+        for traced in variants:
+            if traced.broken_guard() is None:
+                if traced is not variants[0]:
+                    self._put_first(call, traced)
+                return traced
+        return None
 
     def get(self, call: Call) -> Traced:
-        signature = call.signature
-        if traced := self._traces.get(signature):
+        if traced := self.find(call):
             return traced
         with self._tracing:
-            if signature not in self._traces:
-                self._traces[signature] = self._trace(call)
-                if len(self._traces) > _MAX_TRACES:
-                    self._traces.popitem(last=False)
-            return self._traces[signature]
+            if not (traced := self.find(call)):
+                self._note_retrace(call)
+                self._put_first(call, traced := self._trace(call))
+            return traced
+
+    def _put_first(self, call: Call, traced: Traced) -> None:
+        with self._tracing:
+            others = [
+                other for other in self._traces.get(call.signature, ()) if other is not traced
+            ]
+            self._traces[call.signature] = (traced, *others[: _MAX_VARIANTS - 1])
+            while sum(map(len, self._traces.values())) > _MAX_TRACES:
+                self._traces.popitem(last=False)
+
+    def _note_retrace(self, call: Call) -> None:
+        variants = self._traces.get(call.signature)
+        if guard := variants[0].broken_guard() if variants else None:
+            self._retraces[guard.name] += 1
+            if self._retraces[guard.name] == _MANY_RETRACES:
+                warnings.warn(
+                    f"at {user_line()}: {getattr(self.body, '__name__', 'a function')} has been "
+                    f"traced again {_MANY_RETRACES} times because `{guard.name}` keeps changing. "
+                    "That is slow: pass it as an argument, as a float or an array",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
 
     def _trace(self, call: Call) -> Traced:
         trace = Trace(self.remote)
         with trace.active(), modes.changed(tracks_gradients=True):
-            leaves, structure = trees.flatten(call.record(self.body, trace))
+            with enclosing.guarded(self.body) as guards:
+                result = call.record(self.body, trace)
+            leaves, structure = trees.flatten(result)
             is_output = [_is_output(leaf) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
-        # A loaded function has the setting of the version that was just traced.
-        graph = trace.finish(outputs, getattr(self.body, "saved_tf32", self._tf32))
+        graph = trace.finish(outputs, self._tf32)
         marked = [
-            Tensor if output else leaf for leaf, output in zip(leaves, is_output, strict=True)
+            Tensor if output else copy.deepcopy(leaf)
+            for leaf, output in zip(leaves, is_output, strict=True)
         ]
-        handle = self.remote.register(graph)
-        return Traced(graph, handle, list(trace.captured), trace.has_read_shapes, structure, marked)
+        handle, enclosed = self.remote.register(graph), list(trace.captured)
+        return Traced(graph, handle, enclosed, trace.has_read_shapes, structure, marked, guards)
 
     def recover(self, call: Call, traced: Traced, error: Error, attempts: int) -> bool:
         """Deal with a failure that only means "send it again", and say whether this was one."""

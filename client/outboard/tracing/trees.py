@@ -1,5 +1,6 @@
 """Nested tuples, lists and dicts, taken apart into leaves and a hashable structure."""
 
+import copy
 import numbers
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -39,8 +40,10 @@ def gather(node: Any, leaves: list[Any]) -> Structure:
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """Every list and dict of the result is new, so its caller may change them."""
     if structure is None:
-        return next(leaves)
+        leaf = next(leaves)
+        return copy.deepcopy(leaf) if isinstance(leaf, list) else leaf
     children = [unflatten(child, leaves) for child in structure.children]
     if structure.keys is not None:
         return dict(zip(structure.keys, children, strict=True))

@@ -1,0 +1,112 @@
+"""Guards: checks that a Python value which a trace has built into its graph still holds."""
+
+import contextlib
+import numbers
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+MISSING = object()  # the value of a variable, attribute or item that does not exist
+MAX_ITEMS = 1024  # comparing more at every call would cost more than a small step does
+
+_COMPARED_BY_VALUE = (numbers.Number, np.generic, str, bytes, range)
+
+
+class Guard:
+    """Of one variable, attribute or item. `name` is the expression that the user wrote."""
+
+    __slots__ = ("__weakref__", "_read", "_reference", "_seen", "name")
+
+    def __init__(self, name: str, read: Callable[[], Any]) -> None:
+        self.name = name
+        self._read = read
+        self.renew()
+
+    def value(self) -> Any:
+        try:
+            return self._read()
+        except Exception:  # it is absent, and a class's own __getattr__ may say so in any way
+            return MISSING
+
+    def has_owner(self) -> bool:
+        """False once the object whose attribute it reads is gone."""
+        try:
+            self._read()
+        except Exception as error:
+            return not isinstance(error, ReferenceError)
+        return True
+
+    def renew(self) -> None:
+        """Accept the present value. An object is not kept alive: it may own this very trace."""
+        value = self.value()
+        is_weak = type(value).__weakrefoffset__ and not isinstance(value, _COMPARED_BY_VALUE)
+        self._seen, self._reference = (None, weakref.ref(value)) if is_weak else (value, None)
+
+    def holds(self) -> bool:
+        try:
+            value = self._read()
+        except ReferenceError:  # its owner is gone, so the guard of what led there decides
+            return True
+        except Exception:
+            value = MISSING
+        if self._reference:
+            return value is self._reference() and value is not None
+        return value is self._seen or _is_same(value, self._seen)
+
+
+class ContentsGuard(Guard):
+    """Of what is in a list, a dict, a set or an array."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, container: Any) -> None:
+        super().__init__(name, lambda: _contents(container))
+
+
+def _contents(container: Any) -> Any:
+    if isinstance(container, np.ndarray):
+        return container.shape, container.tobytes()
+    if len(container) > MAX_ITEMS:
+        return len(container)
+    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Stricter than `==`, since 1, 1.0 and True give different graphs, and so do 0.0 and -0.0."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, tuple):
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_is_same, a, b)))
+    if isinstance(a, float | np.floating) and not (a and a == b):
+        return repr(a) == repr(b)
+    return a is b or (isinstance(a, _COMPARED_BY_VALUE) and bool(a == b))
+
+
+_tolerant: weakref.WeakSet[Guard] = weakref.WeakSet()
+_tolerant_lock = threading.Lock()
+
+
+def tolerate_tracing(guard: Guard) -> None:
+    """For a value that the traced code changes itself, such as a counter of its calls.
+
+    Two traces that count in one variable would otherwise outdate each other for ever.
+    """
+    with _tolerant_lock:
+        _tolerant.add(guard)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """What changes within this block does not break the guards that tolerate tracing."""
+    with _tolerant_lock:
+        tolerant = list(_tolerant)
+    intact = [guard for guard in tolerant if guard.holds()]
+    try:
+        yield
+    finally:
+        for guard in intact:
+            guard.renew()
