@@ -46,6 +46,11 @@ class Specs:
                 names.update(node.names_read())
         return names
 
+    def nodes_behind(self, result: str) -> list[Node]:
+        """The nodes that a value is computed by."""
+        names = self.names_behind([result])
+        return [node for node in self._nodes if not names.isdisjoint(node.outputs)]
+
     def _ask(self, names: Sequence[str]) -> None:
         """Send only the nodes since the values whose specs are known, and learn all of theirs."""
         inputs: dict[str, tuple[Input, wire.TensorSpec]] = {}

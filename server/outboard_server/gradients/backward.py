@@ -6,6 +6,7 @@ from outboard.errors import DtypeError, ShapeError
 from outboard_kernels.dtypes import FLOATS, computed_in
 from outboard_server import primitives as p
 from outboard_server.functions.arithmetic import accumulating
+from outboard_server.gradients.absence import absent_gradient
 from outboard_server.gradients.rules import RULES, Partials
 from outboard_server.primitives import Value, current_trace
 
@@ -56,7 +57,7 @@ def gradients(
                 trace.look_for_nan(partial, "its gradient")
                 accumulate(operand, partial)
     trace.origin, trace.autocast = request
-    return [sums[x].astype(x.dtype) if x in sums else p.zeros_like(x) for x in sources]
+    return [sums[x].astype(x.dtype) if x in sums else absent_gradient(x) for x in sources]
 
 
 def _partials(value: Value, gradient: Value) -> Partials:

@@ -108,6 +108,7 @@ def _weight(x: Value, output: Value, conv: Convolution) -> Value:
 
 RULES: dict[str, Callable[..., Partials]] = {
     "copy": lambda g, y, x: [g],
+    "absent_gradient": lambda g, y, zeros: [],
     "cast": lambda g, y, x, dtype: [g],
     "guard": lambda g, y, x, valid, message, reason: [g],
     "where": lambda g, y, chosen, a, b: [None, p.where(chosen, g, 0), p.where(chosen, 0, g)],

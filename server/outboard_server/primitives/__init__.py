@@ -13,4 +13,4 @@ from outboard_server.primitives.shapes import *  # noqa: F403
 from outboard_server.primitives.value import *  # noqa: F403
 
 # These make a distinct value with its operand's contents. No kernel ever sees them.
-ALIASES = frozenset({"copy", "stop_gradient"})
+ALIASES = frozenset({"copy", "stop_gradient", "absent_gradient"})

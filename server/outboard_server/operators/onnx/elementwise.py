@@ -102,7 +102,11 @@ def clip_to_attributes(x: Value, *, min: float | None = None, max: float | None 
 @operator("onnx", "Where")
 def where(condition: Operand, a: Operand, b: Operand) -> Value:
     """`a` where the condition holds, and `b` elsewhere."""
-    return p.where(p.as_value(condition), a, b)
+    condition = p.as_value(condition)
+    result = p.where(condition, a, b)
+    if condition.known is not None and not condition.shape:  # Only one side need be computed.
+        return p.broadcast_to(result.operands[1 if condition.known else 2], result.shape)
+    return result
 
 
 @operator("onnx", "IsInf")

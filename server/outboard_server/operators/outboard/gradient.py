@@ -1,20 +1,25 @@
 """Gradient requests."""
 
 from outboard.errors import GraphError, ShapeError
+from outboard_kernels.dtypes import BOOL
 from outboard_server import primitives as p
-from outboard_server.gradients import gradients
+from outboard_server.gradients import find_absent, gradients
 from outboard_server.operators.registry import operator
 from outboard_server.primitives import Operand, Value
 
 
 @operator("outboard", "Gradient", differentiates=True)
 def gradient(
-    *inputs: Operand | None, targets: int = 1, scalar_targets: bool = False
+    *inputs: Operand | None,
+    targets: int = 1,
+    scalar_targets: bool = False,
+    tells_presence: bool = False,
 ) -> list[Value]:
     """Gives each source's gradient. The inputs are the targets, a seed for each, then the sources.
 
     A seed that is left out is ones; with `scalar_targets`, its target must have one element.
-    Names stand for the values that they hold at this point of the graph.
+    Names stand for the values that they hold at this point of the graph. With `tells_presence`, a
+    last output says of each source whether the targets depend on it.
     """
     if not 0 < 2 * targets <= len(inputs):
         raise GraphError(f"needs {targets} target(s) and as many seeds, which may be left out")
@@ -24,10 +29,11 @@ def gradient(
         if scalar_targets and seed is None and target.size != 1:
             raise ShapeError(f"{target} is not a scalar: reduce it, or give a seed of its shape")
     results = gradients(ends, seeds, sources)
-    return [
+    results = [
         result.astype(p.strong(source).dtype)
         for result, source in zip(results, sources, strict=True)
     ]
+    return [*results, gradients_present(*results)[-1]] if tells_presence else results
 
 
 def _present(inputs: tuple[Operand | None, ...]) -> list[Value]:
@@ -35,6 +41,18 @@ def _present(inputs: tuple[Operand | None, ...]) -> list[Value]:
     if len(present) < len(inputs):
         raise GraphError("a target or a source has no name")
     return present
+
+
+@operator("outboard", "GradientsPresent")
+def gradients_present(*inputs: Operand | None) -> list[Value]:
+    """For each gradient, whether its target depends on its source; then all of that as a vector.
+
+    An input that is left out is absent. The results are constants, and cost a run nothing.
+    """
+    given = [None if gradient is None else p.as_value(gradient) for gradient in inputs]
+    absent = find_absent(gradient for gradient in given if gradient is not None)
+    flags = [gradient is not None and gradient not in absent for gradient in given]
+    return [p.constant(contents, BOOL) for contents in (*flags, flags)]
 
 
 @operator("outboard", "StopGradient")

@@ -41,6 +41,27 @@ operator(
     Refusal(ob.ShapeError, "shape of its target", lambda x, s: ob.grad(x, x, s), T(3), T(2)),
     Refusal(ob.DtypeError, "only floats", lambda x: ob.grad(x * 1.0, x), T(dtype=I32)),
 )
+
+
+def _presence_after(change):
+    def presence(x, y):
+        gradients = map(change, ob.grad((0 * x + y.detach()).sum(), [x, y]))
+        return node("outboard.GradientsPresent", 4)(*gradients, None)[-1]
+
+    return presence
+
+
+operator(
+    "outboard.GradientsPresent",
+    *(
+        Sample(_presence_after(change), lambda x, y, e=expected: np.array(e), T(3), T(3))
+        for change, expected in [
+            (lambda g: g, [True, False, False]),
+            (lambda g: ob.clip(g / 2 + 3 * g, -1, 1), [True, False, False]),
+            (lambda g: g + 1, [True, True, False]),
+        ]
+    ),
+)
 operator(
     "outboard.StopGradient",
     Sample(
