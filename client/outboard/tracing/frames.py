@@ -20,11 +20,11 @@ class UserCode:
     """All that is not Python's, ours or installed. The function's own package may be installed."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._package = _package_of(getattr(function, "__module__", None))
+        self._package = _package_of(str(getattr(function, "__module__", "")))
 
     def includes(self, module_globals: Mapping[str, Any]) -> bool:
         name, file = module_globals.get("__name__"), module_globals.get("__file__")
-        return _is_users(name, file, self._package)
+        return _is_users(str(name), str(file or ""), self._package)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[dict[FrameType, None]]:
@@ -65,8 +65,8 @@ def _is_of_a_function(frame: FrameType) -> bool:
 
 
 @functools.lru_cache(4096)
-def _is_users(module: str | None, file: str | None, own_package: str) -> bool:
-    if file is None:  # a notebook, or a module that is built into Python
+def _is_users(module: str, file: str, own_package: str) -> bool:
+    if not file:  # a notebook, or a module that is built into Python
         return _package_of(module) not in sys.stdlib_module_names
     if file.startswith(_OURS):
         return False
@@ -75,5 +75,5 @@ def _is_users(module: str | None, file: str | None, own_package: str) -> bool:
     return not file.startswith(_STANDARD_LIBRARY)
 
 
-def _package_of(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
