@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from outboard.errors import ShapeError
-from outboard.ops.arguments import Ints, TensorLike, integers, invalid
-from outboard.ops.elementwise import softplus
-from outboard.ops.shapes import moveaxis
+from outboard.ops.arguments import Ints, TensorLike, integer, integers, invalid
 from outboard.tensor import Tensor, apply, apply_many, operation
-from outboard.tracing.source import user_line
 
 __all__ = [
     "matmul", "conv", "max_pool", "avg_pool", "softmax", "log_softmax", "cross_entropy",
@@ -98,7 +94,6 @@ def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     return apply("LogSoftmax", x, axis=axis)
 
 
-@operation
 def cross_entropy(
     logits: TensorLike,
     labels: TensorLike,
@@ -107,34 +102,31 @@ def cross_entropy(
     weight: TensorLike = None,
     ignore_index: int | None = None,
     reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: TensorLike = 0.0,
 ) -> Tensor:
-    """The loss of unnormalised scores, with the classes along `axis`, for integer labels."""
-    scores = moveaxis(logits, axis, 1)
+    """The loss of unnormalised scores, with the classes along `axis`.
+
+    Labels are integers, one for each row, or probabilities in the shape of the scores.
+    `label_smoothing` is the share of each label that is spread evenly over all classes.
+    """
+    is_sharp = isinstance(label_smoothing, int | float) and label_smoothing == 0
     return apply(
-        "SoftmaxCrossEntropyLoss",
-        scores,
+        "outboard.CrossEntropy",
+        logits,
         labels,
         weight,
+        None if is_sharp else label_smoothing,
+        axis=integer(axis, "the axis"),
         ignore_index=ignore_index,
         reduction=reduction,
     )
 
 
-@operation
 def binary_cross_entropy(
     logits: TensorLike, targets: TensorLike, *, reduction: Literal["mean", "sum", "none"] = "mean"
 ) -> Tensor:
     """The loss of scores before their sigmoid, for bools or probabilities of the same shape."""
-    if reduction not in ("mean", "sum", "none"):
-        raise invalid(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r:.80}")
-    logits = apply("outboard.Promote", logits, to="float")
-    targets = apply("CastLike", targets, logits)
-    if logits.shape != targets.shape:  # (n, 1) against (n,) would broadcast to nonsense
-        raise ShapeError(
-            f"at {user_line()}: the logits are {logits.shape}, and the targets {targets.shape}"
-        )
-    losses = targets * softplus(-logits) + (1 - targets) * softplus(logits)
-    return losses if reduction == "none" else getattr(losses, reduction)()
+    return apply("outboard.BinaryCrossEntropy", logits, targets, reduction=reduction)
 
 
 def layer_norm(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from outboard.ops.arguments import Axes, TensorLike, int_tensor, integer
-from outboard.ops.elementwise import astype, sqrt, where
+from outboard.ops.elementwise import astype
 from outboard.ops.shapes import reshape
 from outboard.tensor import Tensor, apply
 
@@ -37,19 +37,19 @@ def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool 
 
 def mean(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The mean."""
-    return _reduce("ReduceMean", _promoted(x, "float", dtype), axis, keepdims)
+    if dtype is None:
+        return _reduce("outboard.ReduceMean", x, axis, keepdims)
+    return _reduce("ReduceMean", astype(x, dtype), axis, keepdims)
 
 
 def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The sum of squared deviations from the mean, over the count less `ddof`."""
-    return _reduce("outboard.ReduceVariance", _promoted(x, "float"), axis, keepdims, ddof=ddof)
+    return _reduce("outboard.ReduceVariance", x, axis, keepdims, ddof=ddof)
 
 
 def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The square root of `var`. Where that is 0, so is the gradient."""
-    variance = var(x, axis, ddof=ddof, keepdims=keepdims)
-    is_zero = variance == 0
-    return where(is_zero, 0, sqrt(where(is_zero, 1, variance)))
+    return _reduce("outboard.ReduceStd", x, axis, keepdims, ddof=ddof)
 
 
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

@@ -55,11 +55,18 @@ def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return x.clip(0, np.inf, out=out) if x.dtype.kind == "f" else np.maximum(x, 0, out=out)
 
 
+def subtract_peak(x: np.ndarray, peak: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    if np.isfinite(peak).all():
+        return np.subtract(x, peak, out=out)
+    return np.where(x == -np.inf, x, np.where(x == peak, 0, x - peak))
+
+
 KERNELS: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY},
     "erf": erf,
     "sigmoid": sigmoid,
     "relu": relu,
+    "subtract_peak": subtract_peak,
 }
 
 

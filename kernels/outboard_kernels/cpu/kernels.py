@@ -34,7 +34,7 @@ _EXACT: dict[str, Kernel] = {
 _ARITHMETIC: dict[str, Kernel] = {
     **elementwise.KERNELS,
     "reduce": reductions.reduce,
-    "cumsum": lambda x, *, axis: np.cumsum(x, axis, dtype=x.dtype),
+    "cumsum": reductions.cumsum,
     "overlap_add": movement.overlap_add,
     "matmul": np.matmul,
     "conv": convolution.forward,

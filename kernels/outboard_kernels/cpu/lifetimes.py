@@ -1,7 +1,7 @@
 """When each of a program's arrays dies, how much memory that takes, and which may be reused."""
 
 from outboard_kernels.cpu import convolution
-from outboard_kernels.dtypes import computed_in
+from outboard_kernels.dtypes import FLOAT64, FLOATS, computed_in
 from outboard_kernels.program import Instruction, Program
 
 # Their results may share memory with their first operand.
@@ -70,6 +70,8 @@ class Lifetimes:
 
 
 def _scratch_bytes(instruction: Instruction) -> int:
+    if instruction.primitive == "cumsum" and instruction.spec.dtype in FLOATS - {FLOAT64}:
+        return 2 * instruction.spec.size * FLOAT64.itemsize  # the terms and the sums, widened
     if not instruction.primitive.startswith("conv"):
         return 0
     itemsize = computed_in(instruction.spec.dtype).itemsize

@@ -16,6 +16,7 @@ EXPRESSIONS = {
     **{"arc" + name: "a" + name + "({0})" for name in _CIRCULAR},
     **{name: name + "({0}, {1})" for name in (*_BINARY, "left_shift", "right_shift")},
     "arctan2": "atan2({0}, {1})",
+    "subtract_peak": "subtract_peak({0}, {1})",
     "divide": "{0} / {1}",
     "remainder": "floored_remainder({0}, {1})",
     "fmod": "truncated_remainder({0}, {1})",

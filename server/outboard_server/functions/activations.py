@@ -26,25 +26,37 @@ def in_wide_floats(
     return rounded_once
 
 
-def _shifted(x: Value, axes: Axes) -> Value:
-    """Softmax ignores a shift, so the one that keeps exp finite needs no gradient."""
-    return x - p.stop_gradient(x.max(axes, keepdims=True))
+def shifted_by_peak(x: Value, axes: Axes) -> tuple[Value, Value]:
+    """`x` less its maximum along the axes, so that `exp` cannot overflow; and that maximum.
+
+    Softmax ignores a shift, so this one needs no gradient.
+    """
+    peak = p.stop_gradient(x.max(axes, keepdims=True))
+    return p.subtract_peak(x, peak), peak
+
+
+def total_weight(weights: Value, axes: Axes) -> Value:
+    """The sum of shifted exponentials, or 1 where all are masked: safe to divide by."""
+    total = weights.sum(axes, keepdims=True)
+    return p.where(p.not_equal(total, 0), total, 1)
 
 
 @in_wide_floats
 def softmax(x: Value, axes: Axes) -> Value:
-    weights = p.exp(_shifted(x, axes))
-    return weights / weights.sum(axes, keepdims=True)
+    """A row that is all -inf gives zeros, and so does its gradient."""
+    weights = p.exp(shifted_by_peak(x, axes)[0])
+    return weights / total_weight(weights, axes)
 
 
 @in_wide_floats
 def log_softmax(x: Value, axes: Axes) -> Value:
-    shifted = _shifted(x, axes)
+    """A row that is all -inf stays so."""
+    shifted, _ = shifted_by_peak(x, axes)
     weights = p.exp(shifted)
     # Each maximum weighs 1, which would swallow small weights and round a small loss to 0.
     ones = p.floor(weights)
-    excess = (weights - ones).sum(axes, keepdims=True) + (ones.sum(axes, keepdims=True) - 1)
-    return shifted - p.log1p(excess)
+    ties = p.relu(ones.sum(axes, keepdims=True) - 1)
+    return shifted - p.log1p((weights - ones).sum(axes, keepdims=True) + ties)
 
 
 @in_wide_floats

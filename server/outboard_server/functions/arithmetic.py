@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES
+from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64
 from outboard_server import primitives as p
 from outboard_server.primitives import Operand, Value
 
@@ -11,6 +11,11 @@ from outboard_server.primitives import Operand, Value
 def accumulating(x: Value) -> Value:
     """16-bit floats as float32, and all else as it is."""
     return p.widened(x) if x.dtype in HALVES else x
+
+
+def averaging(x: Value) -> Value:
+    """As `accumulating`, and integers in 64 bits: a sum may overflow where its mean does not."""
+    return x.astype(INT64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else accumulating(x)
 
 
 def logical(bitwise: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -35,12 +40,9 @@ def power_as_base(base: Operand, exponent: Operand) -> Value:
 
 
 def sum_of(terms: Sequence[Value]) -> Value:
-    return _wide_sum(terms).astype(p.common_dtype(terms))
+    return functools.reduce(p.add, map(accumulating, terms)).astype(p.common_dtype(terms))
 
 
 def mean_of(terms: Sequence[Value]) -> Value:
-    return truncating_divide(_wide_sum(terms), len(terms)).astype(p.common_dtype(terms))
-
-
-def _wide_sum(terms: Sequence[Value]) -> Value:
-    return functools.reduce(p.add, map(accumulating, terms))
+    total = functools.reduce(p.add, map(averaging, terms))
+    return truncating_divide(total, len(terms)).astype(p.common_dtype(terms))

@@ -9,7 +9,7 @@ from typing import Self
 from outboard.errors import ShapeError
 from outboard_kernels.dtypes import INT64, INTEGERS, identity
 from outboard_server import primitives as p
-from outboard_server.functions.arithmetic import accumulating, truncating_divide
+from outboard_server.functions.arithmetic import averaging, truncating_divide
 from outboard_server.primitives import Value
 
 _MAX_LENGTH = 2**31 - 1  # so that no sum of lengths overflows
@@ -73,7 +73,7 @@ class Segments:
         return self._reduce(x, "add")
 
     def mean(self, x: Value) -> Value:
-        totals = self.sum(accumulating(x))
+        totals = self.sum(averaging(x))
         counts = p.maximum(self._lengths_against(x), 1).astype(totals.dtype)
         return truncating_divide(totals, counts).astype(x.dtype)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from outboard.errors import ShapeError
 from outboard_kernels.dtypes import INT64, computed_in
 from outboard_server import primitives as p
-from outboard_server.functions.arithmetic import accumulating, truncating_divide
+from outboard_server.functions.activations import shifted_by_peak, total_weight
+from outboard_server.functions.arithmetic import accumulating, averaging, truncating_divide
 from outboard_server.primitives import Axes, Value
 
 
@@ -26,8 +27,7 @@ def as_matrix(x: Value, axis: int) -> Value:
 def average(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     """The mean in the dtype of `x`: rounded toward zero for integers, and of nothing, 0."""
     count = math.prod(x.shape[axis] for axis in p.axes_of(x, axes))
-    terms = x.astype(INT64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else accumulating(x)
-    return truncating_divide(terms.sum(axes, keepdims), max(count, 1)).astype(x.dtype)
+    return truncating_divide(averaging(x).sum(axes, keepdims), max(count, 1)).astype(x.dtype)
 
 
 def l1_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
@@ -41,8 +41,12 @@ def sum_of_squares(x: Value, axes: Axes = None, keepdims: bool = False) -> Value
 
 
 def l2_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """In at least 32 bits. At the origin its gradient is 0, where a bare root's is NaN."""
-    squares = sum_of_squares(p.widened(x), axes, keepdims)
+    """In at least 32 bits."""
+    return root_of_squares(sum_of_squares(p.widened(x), axes, keepdims))
+
+
+def root_of_squares(squares: Value) -> Value:
+    """The root of a sum of squares. At the origin its gradient is 0, where a bare root's is NaN."""
     vanishes = p.equal(squares, 0)
     return p.where(vanishes, 0, p.sqrt(p.where(vanishes, 1, squares)))
 
@@ -95,19 +99,24 @@ def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
     return mean, ((x - centre) ** 2).mean(axes, keepdims=True) - (mean - centre) ** 2
 
 
+def deviations(x: Value, axes: Axes) -> Value:
+    """`x` less its mean, in at least 32 bits. They are accurate however large the mean is."""
+    x = p.widened_exactly(x)
+    rough = x - p.stop_gradient(x.mean(axes, keepdims=True))
+    return rough - rough.mean(axes, keepdims=True)  # which is the first mean's rounding error
+
+
 def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    wide = p.widened(x)
-    peak = p.stop_gradient(wide.max(axes, keepdims=True))
-    shift = p.where(abs(peak) < math.inf, peak, 0)
-    result = (p.log(p.exp(wide - shift).sum(axes, keepdims=True)) + shift).astype(
-        p.floating(x).dtype
-    )
+    """Where all terms are -inf, as under a mask, so is the result, and the gradient is 0."""
+    shifted, peak = shifted_by_peak(p.widened(x), axes)
+    result = (peak + p.log(total_weight(p.exp(shifted), axes))).astype(p.floating(x).dtype)
     return result if keepdims else p.squeeze(result, p.axes_of(x, axes))
 
 
 def logaddexp(a: Value, b: Value) -> Value:
-    """`log(exp(a) + exp(b))`. Where both are -inf, as under a mask, the gradient stays finite."""
-    peak = p.maximum(a, b)
-    finite = abs(peak) < math.inf
-    a, b, shift = (p.where(finite, x, 0) for x in (a, b, p.stop_gradient(peak)))
-    return p.where(finite, shift + p.log(p.exp(a - shift) + p.exp(b - shift)), peak)
+    """`log(exp(a) + exp(b))`. Where both are -inf, as under a mask, the gradient is 0."""
+    # `where`, unlike maximum and minimum, leaves every derivative at a tie right.
+    ascends = a < b
+    larger, smaller = p.where(ascends, b, a), p.where(ascends, a, b)
+    result = larger + p.log1p(p.exp(p.subtract_peak(smaller, larger)))
+    return p.where(p.equal(result, -math.inf), -math.inf, result)

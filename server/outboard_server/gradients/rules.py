@@ -141,6 +141,7 @@ RULES: dict[str, Callable[..., Partials]] = {
     "arctan2": _arctan2,
     "add": lambda g, y, a, b: [g, g],
     "subtract": lambda g, y, a, b: [g, -g],
+    "subtract_peak": lambda g, y, x, peak: [g, -g],
     "multiply": lambda g, y, a, b: [g * b, g * a],
     "divide": lambda g, y, a, b: [g / b, -(g / b) * y],
     "remainder": lambda g, y, a, b: [g, -g * (a // b)],

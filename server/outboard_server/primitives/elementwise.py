@@ -146,6 +146,8 @@ fmod = _elementwise("fmod", _number)  # with the dividend's sign
 maximum = _elementwise("maximum", _any)
 minimum = _elementwise("minimum", _any)
 _power = _elementwise("power", _number)
+# `x - peak` for `x <= peak`, without the NaN of equal infinities: inf gives 0, and -inf stays.
+subtract_peak = _elementwise("subtract_peak", _real)
 
 invert = _elementwise("invert", _bits)
 bitwise_and = _elementwise("bitwise_and", _bits)

@@ -1,11 +1,15 @@
 """Primitives that read or write at computed positions."""
 
 from outboard.errors import IndexOutOfRangeError
-from outboard_kernels.dtypes import INT32, INT64, INTEGERS, computed_in
+from outboard_kernels.dtypes import FLOAT64, FLOATS, INT32, INT64, INTEGERS, computed_in
 from outboard_server.primitives.elementwise import guard, where
 from outboard_server.primitives.promotion import require_dtype
 from outboard_server.primitives.shapes import axis_of, broadcast_to, full
 from outboard_server.primitives.value import Value, checked_spec, emit
+
+# A scatter adds its updates one by one, so its rounding error grows with their number. From this
+# many for each position, on average, it adds in float64.
+_MANY_UPDATES = 256
 
 
 def checked_indices(indices: Value, extent: int, wrap: bool = True, noun: str = "index") -> Value:
@@ -40,6 +44,8 @@ def scatter(x: Value, indices: Value, updates: Value, axis: int, operation: str 
     wide = computed_in(x.dtype)
     if wide.itemsize < 4:  # a GPU's atomic operations take no less
         wide = INT32
+    elif wide in FLOATS and operation == "add" and indices.size >= _MANY_UPDATES * x.shape[axis]:
+        wide = FLOAT64
     target = x.astype(wide)
     updates = updates.astype(x.dtype).astype(wide).reshape(*before, indices.size, *after)
     operands = (target, indices.reshape(indices.size), updates)

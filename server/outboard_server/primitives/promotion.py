@@ -121,6 +121,11 @@ def widened(x: Value) -> Value:
     return cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
 
 
+def widened_exactly(x: Value) -> Value:
+    """As `widened`, but in float64 for integers that have more digits than float32."""
+    return cast(x, FLOAT64) if x.dtype in INTEGERS and x.dtype.itemsize >= 4 else widened(x)
+
+
 def common_shape(*values: Value) -> Shape:
     shapes = {value.shape for value in values} - {()}
     if len(shapes) <= 1:

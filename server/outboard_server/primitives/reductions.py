@@ -4,7 +4,7 @@ import math
 
 from outboard_kernels.dtypes import INT64
 from outboard_kernels.program import Spec
-from outboard_server.primitives.promotion import floating, widened
+from outboard_server.primitives.promotion import floating, widened_exactly
 from outboard_server.primitives.shapes import Axes, axes_of, axis_of, squeeze
 from outboard_server.primitives.value import Value, emit
 
@@ -16,7 +16,7 @@ def reduce_sum(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 def reduce_mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     count = math.prod(x.shape[axis] for axis in axes_of(x, axes))
-    return (reduce_sum(widened(x), axes, keepdims) / count).astype(floating(x).dtype)
+    return (reduce_sum(widened_exactly(x), axes, keepdims) / count).astype(floating(x).dtype)
 
 
 def reduce_max(x: Value, axes: Axes = None, keepdims: bool = False, ties: str = "share") -> Value:

@@ -107,6 +107,10 @@ template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
+template <class T> INLINE T subtract_peak(T x, T peak) {
+  return x == lowest<T>() ? x : x == peak ? T(0) : x - peak;
+}
+
 template <class T> INLINE T left_shift(T x, T n) {
   return u64(n) < 8 * sizeof(T) ? T(u64(x) << n) : T(0);
 }

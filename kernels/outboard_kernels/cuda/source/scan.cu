@@ -7,10 +7,11 @@ KERNEL(Result* result, const T* x, const Sum* carries, i64 count, i64 length, i6
     const i64 chunk = i / inner % chunks;
     const i64 base = i / inner / chunks * length * inner + i % inner;
     const i64 end = minimum(length, (chunk + 1) * chunk_length);
-    Sum sum = WRITES_RUNNING_SUMS && chunk > 0 ? carries[i - inner] : Sum(0);
+    const Sum carry = WRITES_RUNNING_SUMS && chunk > 0 ? carries[i - inner] : Sum(0);
+    Sum sum = 0;  // kept apart from the carry, which would swallow small terms
     for (i64 k = chunk * chunk_length; k < end; ++k) {
       sum = add(sum, widen(x[base + k * inner]));
-      if (WRITES_RUNNING_SUMS) result[base + k * inner] = convert<Result>(sum);
+      if (WRITES_RUNNING_SUMS) result[base + k * inner] = convert<Result>(add(carry, sum));
     }
     if (!WRITES_RUNNING_SUMS) result[i] = convert<Result>(sum);
   }

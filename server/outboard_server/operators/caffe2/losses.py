@@ -6,6 +6,7 @@ from outboard.errors import InvalidArgumentError, ShapeError
 from outboard_kernels.dtypes import FLOAT32, INT64
 from outboard_server import functions as f
 from outboard_server import primitives as p
+from outboard_server.functions.losses import binary_cross_entropy, weighted
 from outboard_server.operators.arguments import require_rank, require_same_shape
 from outboard_server.operators.registry import operator
 from outboard_server.primitives import Value
@@ -40,12 +41,6 @@ def _floored_log(probabilities: Value) -> Value:
 
 def _mean_of_last_axis(losses: Value, logits: Value) -> Value:
     return (losses.mean(-1) if losses.ndim else losses).astype(p.floating(logits).dtype)
-
-
-def _binary_cross_entropy(logits: Value, targets: Value) -> Value:
-    # As two terms that are never negative, so that a small loss is not lost in cancellation.
-    x, t = p.widened(logits), p.widened(targets)
-    return t * f.softplus(-x) + (1 - t) * f.softplus(x)
 
 
 @operator("caffe2", "Accuracy")
@@ -115,10 +110,10 @@ def sigmoid_cross_entropy_with_logits(
         raise InvalidArgumentError("log_D_trick and unjoined_lr_loss cannot both be set")
     x, t = p.widened(logits), p.widened(targets)
     if log_D_trick:
-        return _mean_of_last_axis((2 * t - 1) * f.softplus(-x), logits)
+        return _mean_of_last_axis(weighted(2 * t - 1, f.softplus(-x)), logits)
     if unjoined_lr_loss:
-        return _mean_of_last_axis((1 - t) * f.softplus(x) - t * x, logits)
-    return _mean_of_last_axis(_binary_cross_entropy(x, t), logits)
+        return _mean_of_last_axis(weighted(1 - t, f.softplus(x)) - weighted(t, x), logits)
+    return _mean_of_last_axis(binary_cross_entropy(x, t), logits)
 
 
 @operator("caffe2", "WeightedSigmoidCrossEntropyWithLogits")
@@ -127,7 +122,7 @@ def weighted_sigmoid_cross_entropy_with_logits(
 ) -> Value:
     """The cross entropy of `sigmoid(logits)` times `weights`, averaged over the last axis."""
     require_same_shape(logits, targets, weights)
-    return _mean_of_last_axis(weights * _binary_cross_entropy(logits, targets), logits)
+    return _mean_of_last_axis(weighted(weights, binary_cross_entropy(logits, targets)), logits)
 
 
 @operator("caffe2", "SoftmaxWithLoss")
@@ -161,7 +156,8 @@ def softmax_with_loss(
         weights = _one_per_row(weights, rows, "weight").astype(rows.dtype)
         has_weight = p.not_equal(weights.sum(), 0)
         divisor = weights.size if average_by_batch_size else weights.sum()
-        loss = p.where(has_weight, (weights * losses).sum() / p.where(has_weight, divisor, 1), 0)
+        total = weighted(weights, losses).sum()
+        loss = p.where(has_weight, total / p.where(has_weight, divisor, 1), 0)
     dtype = p.floating(logits).dtype
     return p.reshape(p.exp(logs), logits.shape).astype(dtype), (scale * loss).astype(dtype)
 

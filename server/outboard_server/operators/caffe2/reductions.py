@@ -11,7 +11,7 @@ from outboard_kernels.dtypes import FLOATS, lowest
 from outboard_server import functions as f
 from outboard_server import primitives as p
 from outboard_server.functions import segments
-from outboard_server.functions.arithmetic import accumulating, truncating_divide
+from outboard_server.functions.arithmetic import accumulating, averaging, truncating_divide
 from outboard_server.operators.arguments import require_rank
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Axes, Value
@@ -51,7 +51,7 @@ def _sum_of_first(x: Value, axis: int, lengths: Value) -> Value:
 
 
 def _mean_of_first(x: Value, axis: int, lengths: Value) -> Value:
-    total = _sum_of_first(accumulating(x), axis, lengths)
+    total = _sum_of_first(averaging(x), axis, lengths)
     return truncating_divide(total, p.maximum(lengths, 1).astype(total.dtype))
 
 
@@ -143,8 +143,8 @@ def lp_norm(x: Value, *, p: Literal[1, 2] = 2, average: bool = False) -> Value:
 def moments(x: Value, *, axes: Ints = (), keepdims: bool = True) -> list[Value]:
     """The mean and the biased variance over `axes`, or over all."""
     reduced = p.axes_of(x, axes or None)
-    results = f.moments(x, reduced) if x.size else [x.sum(reduced, keepdims=True)] * 2
-    return [(y if keepdims else p.squeeze(y, reduced)).astype(x.dtype) for y in results]
+    terms = p.widened_exactly(x), f.deviations(x, reduced) ** 2
+    return [f.average(term, reduced, keepdims).astype(x.dtype) for term in terms]
 
 
 @operator("caffe2", "Normalize")

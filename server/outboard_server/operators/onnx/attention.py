@@ -61,7 +61,7 @@ def attention(
     if bounds := _bounds(raw, earlier, nonpad_kv_seqlen, left_window_size, right):
         masked = p.where(functools.reduce(p.bitwise_and, bounds), masked, -math.inf)
     is_double = softmax_precision is not None and softmax_precision == FLOAT64
-    weights = _softmax_or_zeros(masked.astype(FLOAT64) if is_double else masked).astype(raw.dtype)
+    weights = f.softmax(masked.astype(FLOAT64) if is_double else masked, -1).astype(raw.dtype)
 
     y = _grouped_product(weights, p.widened(v)).astype(dtype)
     if is_packed:
@@ -128,11 +128,3 @@ def _bounds(
     if right >= 0:
         bounds.append(lead <= right)
     return bounds
-
-
-def _softmax_or_zeros(scores: Value) -> Value:
-    """A row that is all -inf gives zeros, and so does its gradient."""
-    peak = p.stop_gradient(scores.max(-1, keepdims=True))
-    is_hidden = p.equal(peak, -math.inf)
-    weights = p.exp(scores - p.where(is_hidden, 0, peak))
-    return weights / p.where(is_hidden, 1, weights.sum(-1, keepdims=True))

@@ -188,7 +188,7 @@ def losses(logits, labels):
 
 LABELS = np.array([2, -100, 0, 2])
 operator(
-    "onnx.SoftmaxCrossEntropyLoss",
+    "outboard.CrossEntropy",
     Sample(
         ob.cross_entropy,
         lambda *xs: losses(*xs).mean(),
@@ -229,6 +229,35 @@ operator(
     ),
     Refusal(ob.ShapeError, "one label for each row", ob.cross_entropy, T(4, 3), T(3, dtype=I64)),
     Refusal(ob.DtypeError, "integer label", ob.cross_entropy, T(4, 3), T(4)),
+    Sample(
+        partial(ob.cross_entropy, axis=0, label_smoothing=0.25),
+        lambda x, t: -((0.75 * t + 0.25 / 3) * scipy.special.log_softmax(x, 0)).sum(0).mean(),
+        T(3, 4),
+        T(3, 4, low=0, high=1),
+    ),
+    Refusal(ob.DtypeError, "floats for labels", ob.cross_entropy, T(4, 3), T(4, 3, dtype=I64)),
+    Refusal(
+        ob.InvalidArgumentError,
+        "ignore_index needs integer labels",
+        partial(ob.cross_entropy, ignore_index=0),
+        *(T(4, 3), T(4, 3)),
+    ),
+    Refusal(
+        ob.InvalidArgumentError,
+        r"label_smoothing must be in \[0, 1\], not 1.5",
+        partial(ob.cross_entropy, label_smoothing=1.5),
+        *(T(4, 3), T(4, 3)),
+    ),
+)
+operator(
+    "outboard.BinaryCrossEntropy",
+    Sample(
+        ob.binary_cross_entropy,
+        lambda x, t: np.mean(np.logaddexp(0, x) - t * x),
+        T(4, 3),
+        T(4, 3, low=0, high=1),
+    ),
+    Refusal(ob.ShapeError, "and the targets", ob.binary_cross_entropy, T(4, 1), T(4)),
 )
 operator(
     "onnx.LayerNormalization",

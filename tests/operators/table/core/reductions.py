@@ -71,10 +71,15 @@ reduction(
     ],
 )
 reduction(
-    "onnx.ReduceMean",
+    "outboard.ReduceMean",
     ob.mean,
     np.mean,
     more=[both(ob.mean, np.mean, T(900, low=99, high=200), dtypes=[F16])],
+)
+operator(
+    "onnx.ReduceMean",
+    Sample(node("ReduceMean", keepdims=False), np.mean, T(3, 5), dtypes=FLOATS),
+    both(ob.mean, np.mean, T(2, 3, 4, low=0, high=9), axis=1, dtype=I32, dtypes=[I32]),
 )
 reduction(
     "onnx.ReduceProd",
@@ -125,9 +130,16 @@ reduction(
     ob.var,
     np.var,
     more=[
-        both(ob.std, np.std, T(3, 4), axis=0, ddof=1),
+        both(ob.var, np.var, T(3, 4), axis=0, ddof=1),
         both(ob.var, np.var, T(99, low=1000, high=1001), gradient=False),
     ],
+)
+operator(
+    "outboard.ReduceStd",
+    both(ob.std, np.std, T(3, 4), axis=0, ddof=1, dtypes=[F32, I32]),
+    both(ob.std, np.std, T(3, 4, low=-900, high=900), keepdims=True, dtypes=[F16]),
+    both(ob.std, np.std, Given([[1e30, 3e30], [1, np.inf], [1, np.nan]]), axis=1, gradient=False),
+    both(ob.std, np.std, T(0, 3), axis=1),
 )
 operator(
     "outboard.Promote", Sample(lambda x: x.sum(), np.sum, T(300, low=0, high=100), dtypes=ALL[:-4])

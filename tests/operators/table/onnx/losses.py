@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import scipy.special
 
 import outboard as ob
 from support.table import Refusal, Sample, T, node, operator
@@ -24,4 +25,13 @@ operator(
     ),
     Refusal(ob.IndexOutOfRangeError, "label -1 is out of range", loss(), T(4, 3), LABELS),
     Refusal(ob.ShapeError, "one label for each row", loss(), T(3, 3), LABELS),
+)
+operator(
+    "onnx.SoftmaxCrossEntropyLoss",
+    Sample(
+        node("SoftmaxCrossEntropyLoss", ignore_index=-1),
+        lambda x, *others: weighted_mean(scipy.special.log_softmax(x, 1), *others),
+        *(T(4, 3), LABELS, T(3, low=0.5)),
+    ),
+    Refusal(ob.ShapeError, "one label for each row", node("SoftmaxCrossEntropyLoss"), T(3), LABELS),
 )
