@@ -56,7 +56,8 @@ class _Search:
     def _visit(self, frame: types.FrameType) -> None:
         closure, made = cells_of(frame)
         self._new_cells.update(map(id, made))
-        variables, items = frame.f_locals, {}
+        variables = frame.f_locals
+        items: dict[str, Any] = {}
         for variable, is_global, steps in bytecode.reads_in(frame.f_code):
             cell = closure.get(variable)
             if is_global:

@@ -44,7 +44,8 @@ class Guard:
         """Accept the present value. An object is not kept alive: it may own this very trace."""
         value = self.value()
         is_weak = type(value).__weakrefoffset__ and not isinstance(value, _COMPARED_BY_VALUE)
-        self._seen, self._reference = (None, weakref.ref(value)) if is_weak else (value, None)
+        self._reference: weakref.ref[Any] | None = weakref.ref(value) if is_weak else None
+        self._seen: Any = None if is_weak else value
 
     def holds(self) -> bool:
         try:
