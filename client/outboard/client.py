@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from outboard import limits, wire
 from outboard.errors import DeadlineError, InvalidArgumentError, ProtocolError, UnavailableError
-from outboard.transport import login
+from outboard.transport import settings
 from outboard.transport.child_server import ChildServer
 from outboard.transport.connection import Connection
 from outboard.transport.credentials import Credentials
@@ -149,13 +149,13 @@ def connect(
 
     `trust` is a file with the server's certificate or its authority's, and asks for TLS on
     loopback too. `insecure` sends plain text, token included, to any address. These four default
-    to OUTBOARD_ADDRESS, OUTBOARD_TOKEN, OUTBOARD_TRUST and OUTBOARD_INSECURE, and then to what
-    `outboard login` has stored for that address.
+    to OUTBOARD_ADDRESS, OUTBOARD_TOKEN, OUTBOARD_TRUST and OUTBOARD_INSECURE, and then to the
+    current login or, given an address, to the login for that.
 
     `timeout` limits each run and each transfer, in seconds. A call that loses its connection goes
     on if the server is back within `reconnect` seconds.
     """
-    return Client(Connection(login.resolve(address, token, trust, insecure), reconnect), timeout)
+    return Client(Connection(settings.resolve(address, token, trust, insecure), reconnect), timeout)
 
 
 def embedded(

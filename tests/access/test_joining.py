@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import outboard as ob
 from outboard.cli.serving import uses_tls
-from outboard.transport import login
+from outboard.transport import invitations, login
 from outboard.transport.credentials import PINNED_NAME, Credentials
 from outboard_server.access import certificates
 from support import servers
@@ -122,16 +122,16 @@ def test_a_certificate_from_an_authority_is_not_pinned(outboard, invite, tmp_pat
     with servers.TeamServer(tmp_path / "data", "--cert", cert, "--key", key) as server:
         by_name = server.address.replace("127.0.0.1", "localhost")
         line = invite(server, "--cert", cert, address=by_name)
-        assert login.from_invitation(line[-1]).trusted == ""
+        assert invitations.decode([line[-1]]).trusted == ""
         assert "logged in" in outboard(*line, "--trust", authority)
 
 
 def test_a_login_is_checked_before_it_is_stored(team, outboard, invite):
     _, flag, word = invite(team, "--insecure")
-    revoked = dataclasses.replace(login.from_invitation(word), token="ob_old")
+    revoked = dataclasses.replace(invitations.decode([word]), token="ob_old")
     assert "add --insecure" in outboard("login", word, status=2)
     assert "not a whole invitation" in outboard("login", flag, word[:-3], status=1)
-    assert "revoked" in outboard("login", flag, login.as_invitation(revoked), status=1)
+    assert "revoked" in outboard("login", flag, invitations.encode(revoked), status=1)
     assert not login.path().exists()
     assert "logged in" in outboard("login", flag, word)
 

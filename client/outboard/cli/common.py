@@ -10,10 +10,21 @@ import click
 from outboard import wire
 from outboard.client import Client, connect
 from outboard.errors import WorkspaceNotFoundError, quoted, suggestion
+from outboard.models.disk import as_path
 from outboard.workspace import Workspace
 
 DEFAULT_WORKSPACE = "default"
-FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class UserPath(click.Path):
+    """A `Path`, with `~` expanded before it is checked."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        super().convert(path := as_path(value), param, ctx)
+        return path
+
+
+FILE = UserPath(dir_okay=False)
 
 address_option = click.option(
     "--address",

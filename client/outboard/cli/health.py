@@ -8,6 +8,7 @@ import grpc
 from outboard import wire
 from outboard.cli import serving
 from outboard.errors import InvalidArgumentError, UnavailableError
+from outboard.transport import pem
 from outboard.transport.child_server import require_server_extra
 from outboard.transport.credentials import Credentials
 
@@ -42,8 +43,8 @@ def health(
     trusted, options = "", []
     if serving.uses_tls(listen, tls, cert, insecure):
         certificate = cert or data / "tls" / "certificate.pem"
+        trusted = pem.read_certificates(certificate)
         options.append(("grpc.ssl_target_name_override", _host_in(certificate)))
-        trusted = certificate.read_text()
     host, port = wire.split_address(listen)
     server = Credentials(_LOOPBACK_OF.get(host, host), port, "", trusted, insecure)
     try:
@@ -62,7 +63,7 @@ def _host_in(certificate: Path) -> str:
     from cryptography import x509
 
     try:
-        first = x509.load_pem_x509_certificate(certificate.read_bytes())
+        first = x509.load_pem_x509_certificate(pem.read_certificates(certificate).encode())
         names = first.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         hosts = names.get_values_for_type(x509.DNSName)
         host, *_ = hosts or [str(ip) for ip in names.get_values_for_type(x509.IPAddress)]

@@ -11,11 +11,12 @@ from typing import Any, Literal
 import click
 
 from outboard import wire
+from outboard.cli.common import UserPath
 from outboard.transport.child_server import require_server_extra
 
 logger = logging.getLogger("outboard")
 
-_PEM_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_PEM_FILE = UserPath(exists=True, dir_okay=False)
 
 
 def size(text: str) -> int:
@@ -37,7 +38,7 @@ def setting(name: str, **options: Any) -> Callable[[Any], Any]:
 
 data_option = setting(
     "--data",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=UserPath(file_okay=False),
     default=lambda: Path(
         os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "outboard"
     ),

@@ -1,7 +1,6 @@
-"""The commands that manage who may use a server, and the one that joins it."""
+"""The commands that manage who may use a server."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +10,8 @@ from rich.filesize import decimal
 
 from outboard import wire
 from outboard.cli import common, serving
-from outboard.client import Client
-from outboard.transport import login as logins
+from outboard.transport import invitations
 from outboard.transport.child_server import require_server_extra
-from outboard.transport.connection import Connection
 from outboard.transport.credentials import Credentials
 
 if TYPE_CHECKING:
@@ -127,35 +124,6 @@ def list_(data: Path, as_json: bool) -> None:
     common.report(as_json, [each._asdict() for each in users], lines)
 
 
-@click.command()
-@click.argument("invitation", required=False)
-@click.option("--trust", type=common.FILE, help="The certificate of a private authority.")
-@click.option("--insecure", is_flag=True, help="Accept a server that uses plain text.")
-def login(invitation: str | None, trust: Path | None, insecure: bool) -> None:
-    """Join a server with the line that `outboard user add --invite` printed.
-
-    Without INVITATION it asks for one, which keeps the token out of the shell's history.
-    """
-    credentials = logins.from_invitation(invitation or click.prompt("Invitation", hide_input=True))
-    if credentials.insecure and not insecure:
-        raise click.UsageError(
-            f"{credentials.address} uses plain text, so whoever is on the network can read your "
-            "token and data. To accept that, add --insecure"
-        )
-    if trust:
-        credentials = dataclasses.replace(credentials, trusted=logins.read_trusted(trust))
-    with Client(Connection(credentials), None) as client:
-        name = client.user
-    logins.store(credentials)
-    click.echo(f"logged in to {credentials.address} as {common.printable(name)}")
-
-
-@click.command()
-def logout() -> None:
-    """Forget the stored login. Its token stays valid until it is rotated."""
-    logins.path().unlink(missing_ok=True)
-
-
 def _users(data: Path) -> "Users":
     from outboard_server.access.users import Users
 
@@ -182,9 +150,9 @@ def _presenter(
 
     def as_line(token: str) -> str:
         credentials = Credentials(host, port, token, trusted, insecure)
-        return f"{command} {logins.as_invitation(credentials)}"
+        return f"{command} {invitations.encode(credentials)}"
 
     return as_line
 
 
-COMMANDS: list[click.Command] = [user, login, logout]
+COMMANDS: list[click.Command] = [user]

@@ -1,20 +1,22 @@
 """Whom a client talks to, how it knows them, and how it says who it is."""
 
-import base64
+import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Self
 
 import grpc
 
 from outboard import wire
 from outboard.errors import AuthenticationError, Error, InvalidArgumentError, UnavailableError
+from outboard.transport import pem, resolver
 
 # The host in a certificate that a server makes for itself. Trusting that one certificate is what
 # identifies the server, so a client may reach it by any name, address or tunnel.
 PINNED_NAME = "outboard.invalid"
 
-_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([\sA-Za-z0-9+/=]+)-----END CERTIFICATE")
+_NAME_OVERRIDE = "grpc.ssl_target_name_override"
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,17 @@ class Credentials:
     def __post_init__(self) -> None:
         if not (isinstance(self.token, str) and self.token.isascii() and self.token.isprintable()):
             raise InvalidArgumentError("a token consists of printable ASCII characters")
-        if self.trusted and not _CERTIFICATE.search(self.trusted):
+        if self.trusted and not pem.CERTIFICATE.search(self.trusted):
             raise InvalidArgumentError("the certificate to trust is not in PEM")
         if self.trusted and self.insecure:
             raise InvalidArgumentError("an insecure connection has no certificate to trust")
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        return cls(**json.loads(text))
+
+    def as_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
 
     @property
     def address(self) -> str:
@@ -41,16 +50,31 @@ class Credentials:
     def uses_tls(self) -> bool:
         return bool(self.trusted) or not (self.insecure or wire.is_loopback(self.host))
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it trusts a certificate that one server has made for itself."""
+        first = pem.CERTIFICATE.search(self.trusted)
+        return bool(first and PINNED_NAME.encode() in pem.decode(first[1]))
+
+    def is_for(self, host: str, port: int) -> bool:
+        return (self.host.lower(), self.port) == (host.lower(), port)
+
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
     def open_channel(self, options: Sequence[tuple[str, int | str]]) -> grpc.Channel:
-        target = f"dns:///{self.address}"
-        options = [*options, ("grpc.enable_http_proxy", int(not wire.is_loopback(self.host)))]
+        options = [*options]
+        if self.is_pinned:
+            options.append((_NAME_OVERRIDE, PINNED_NAME))
+        if resolver.is_left_to_grpc(self.host):
+            target = f"dns:///{self.address}"
+            options.append(("grpc.enable_http_proxy", int(not wire.is_loopback(self.host))))
+        else:
+            target = resolver.target_of(self.host, self.port)
+            name = dict(options).get(_NAME_OVERRIDE, self.address)  # for TLS to check
+            options += [("grpc.enable_http_proxy", 0), ("grpc.default_authority", name)]
         if not self.uses_tls:
             return grpc.insecure_channel(target, options)
-        if self._is_pinned():
-            options.append(("grpc.ssl_target_name_override", PINNED_NAME))
         trusted = grpc.ssl_channel_credentials(self.trusted.encode() or None)
         return grpc.secure_channel(target, trusted, options)
 
@@ -72,7 +96,3 @@ class Credentials:
                 f"`outboard login`, or set OUTBOARD_TRUST to its certificate ({failure})"
             )
         return UnavailableError(failure)
-
-    def _is_pinned(self) -> bool:
-        first = _CERTIFICATE.search(self.trusted)
-        return bool(first and PINNED_NAME.encode() in base64.b64decode(first[1] + "=="))

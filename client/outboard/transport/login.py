@@ -1,94 +1,77 @@
-"""Invitations, the stored login, and which credentials a connection gets."""
+"""The stored logins: a file for each in the folder `login.d`, and the current one in `login`.
 
-import base64
-import dataclasses
-import json
+A token cannot be shown twice. So each file is written whole and by itself, and only `forget` or a
+newer token of the same user on the same server removes one.
+"""
+
 import os
+import secrets
 import tempfile
-import zlib
+import urllib.parse
 from pathlib import Path
 
 import click
 
-from outboard import wire
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, quoted
+from outboard.models import disk
 from outboard.transport.credentials import Credentials
-
-_PREFIX = "ob1_"
-
-
-def as_invitation(credentials: Credentials) -> str:
-    """One word that a shell leaves alone. Its checksum shows if a paste has cut it short."""
-    packed = zlib.compress(_as_json(credentials))
-    return _PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
-
-
-def from_invitation(line: str) -> Credentials:
-    try:
-        word = "".join(line[line.index(_PREFIX) + len(_PREFIX) :].split())
-        return Credentials(**json.loads(zlib.decompress(base64.urlsafe_b64decode(word + "=="))))
-    except (ValueError, TypeError, zlib.error):
-        raise InvalidArgumentError(
-            f"that is not a whole invitation, which is one long word that starts with {_PREFIX}"
-        ) from None
 
 
 def path() -> Path:
-    return Path(os.environ.get("OUTBOARD_LOGIN_FILE") or f"{click.get_app_dir('outboard')}/login")
+    """Of the current login."""
+    chosen = os.environ.get("OUTBOARD_LOGIN_FILE")
+    return disk.as_path(chosen or f"{click.get_app_dir('outboard')}/login")
 
 
-def store(credentials: Credentials) -> None:
-    path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_privately(path(), _as_json(credentials))
+def current() -> Credentials | None:
+    return _read(path())
 
 
-def stored() -> Credentials | None:
-    try:
-        return Credentials(**json.loads(path().read_bytes()))
-    except FileNotFoundError:
+def by_name() -> dict[str, Credentials]:
+    """All of them: the current one, and then the others from the last used on."""
+    kept, active = _kept(), current()
+    if active is None:
+        return kept
+    name = next((name for name in kept if kept[name] == active), None)
+    return {name or _unused(active.address, kept): active} | kept
+
+
+def for_address(host: str, port: int) -> Credentials | None:
+    if (active := current()) and active.is_for(host, port):
+        return active
+    return next((login for login in _kept().values() if login.is_for(host, port)), None)
+
+
+def add(credentials: Credentials, user: str) -> None:
+    """Make a new login the current one. Its name is USER@HOST:PORT."""
+    _keep_current()
+    kept, name = _kept(), f"{user}@{credentials.address}"
+    if (old := kept.get(name)) and not _supersedes(credentials, old):
+        _file_of(name).rename(_file_of(_unused(name, kept)))
+    _activate(name, credentials)
+    for other, login in kept.items():
+        if other != name and login == credentials:
+            _file_of(other).unlink(missing_ok=True)
+
+
+def use(choice: str) -> str:
+    """Make a stored login the current one, and give its name."""
+    _keep_current()
+    name, credentials = _chosen(choice)
+    _activate(name, credentials)
+    return name
+
+
+def forget(choice: str | None) -> str | None:
+    """Remove a login, by default the current one, and give its name. No other becomes current."""
+    active = current()
+    if choice is None and active is None:
         return None
-    except (OSError, ValueError, TypeError) as error:
-        raise InvalidArgumentError(f"cannot read {path()}, so log in again: {error}") from None
-
-
-def resolve(
-    address: str | None,
-    token: str | None,
-    trust: str | os.PathLike[str] | None,
-    insecure: bool | None,
-) -> Credentials:
-    """From the arguments, then the environment, then the login if it is for that address."""
-    address = address or os.environ.get("OUTBOARD_ADDRESS")
-    token = token or os.environ.get("OUTBOARD_TOKEN")
-    if trust is None and insecure is None:
-        trust = os.environ.get("OUTBOARD_TRUST")
-        insecure = os.environ.get("OUTBOARD_INSECURE", "").lower() in ("1", "true", "yes") or None
-    found = stored()
-    address = address or (found.address if found else None)
-    if not isinstance(address, str):
-        raise InvalidArgumentError(
-            "give an address as 'HOST:PORT', set OUTBOARD_ADDRESS or run `outboard login`; "
-            "for a private server, use outboard.embedded()"
-        )
-    host, port = wire.split_address(address)
-    if found is None or (found.host.lower(), found.port) != (host.lower(), port):
-        found = Credentials(host, port, "")
-    if token:
-        found = dataclasses.replace(found, token=token.strip() if isinstance(token, str) else token)
-    if trust or insecure:
-        trusted = read_trusted(trust) if trust else ""
-        return dataclasses.replace(found, trusted=trusted, insecure=bool(insecure))
-    return found if insecure is None else dataclasses.replace(found, insecure=False)
-
-
-def read_trusted(file: str | os.PathLike[str]) -> str:
-    try:
-        text = Path(file).read_text(errors="replace")
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read the certificate to trust: {error}") from None
-    if not text:
-        raise InvalidArgumentError(f"{file} is empty, and should hold the certificate to trust")
-    return text
+    name, credentials = _chosen(choice or next(iter(by_name())))
+    _file_of(name).unlink(missing_ok=True)
+    if credentials == active:
+        path().unlink()
+    return name
 
 
 def write_privately(file: Path, data: bytes) -> None:
@@ -100,5 +83,70 @@ def write_privately(file: Path, data: bytes) -> None:
     Path(temporary.name).replace(file)
 
 
-def _as_json(credentials: Credentials) -> bytes:
-    return json.dumps(dataclasses.asdict(credentials)).encode()
+def _chosen(choice: str) -> tuple[str, Credentials]:
+    """By its name, or by an address or a host that only one login has."""
+    known = by_name()
+    if choice in known:
+        return choice, known[choice]
+    matches = [
+        name
+        for name, login in known.items()
+        if choice.lower() in (login.address.lower(), login.host.lower(), name.rpartition(":")[0])
+    ]
+    if len(matches) != 1:
+        problem = "several logins match" if matches else "no login matches"
+        listed = ", ".join(matches or known) or "none"
+        raise InvalidArgumentError(f"{problem} {quoted(choice)}; you have {listed}")
+    return matches[0], known[matches[0]]
+
+
+def _supersedes(new: Credentials, old: Credentials) -> bool:
+    """One address may lead to several servers in turn, as a tunnel's does."""
+    return new.token == old.token or (new.is_pinned and new.trusted == old.trusted)
+
+
+def _keep_current() -> None:
+    """Its file is about to be replaced, and may be the only copy: one put there by hand, say."""
+    path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _folder().mkdir(mode=0o700, exist_ok=True)
+    try:
+        active = current()
+    except InvalidArgumentError:
+        path().rename(f"{path()}.damaged-{secrets.token_hex(4)}")
+        return
+    if active and active not in (kept := _kept()).values():
+        write_privately(_file_of(_unused(active.address, kept)), active.as_json())
+
+
+def _activate(name: str, credentials: Credentials) -> None:
+    for file in (_file_of(name), path()):
+        write_privately(file, credentials.as_json())
+
+
+def _kept() -> dict[str, Credentials]:
+    files = sorted(_folder().glob("*.json"), key=lambda file: -file.stat().st_mtime_ns)
+    return {urllib.parse.unquote(file.stem): login for file in files if (login := _read(file))}
+
+
+def _read(file: Path) -> Credentials | None:
+    try:
+        return Credentials.from_json(file.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError, InvalidArgumentError) as error:
+        raise InvalidArgumentError(
+            f"cannot read the login in {file}, so mend or remove that file: {error}"
+        ) from None
+
+
+def _unused(name: str, taken: dict[str, Credentials]) -> str:
+    candidates = (name, *(f"{name}-{number}" for number in range(1, len(taken) + 1)))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _folder() -> Path:
+    return Path(f"{path()}.d")
+
+
+def _file_of(name: str) -> Path:
+    return _folder() / f"{urllib.parse.quote(name, safe='@')}.json"

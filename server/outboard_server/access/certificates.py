@@ -8,8 +8,11 @@ import filelock
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 from outboard.errors import InvalidArgumentError
+from outboard.models import disk
+from outboard.transport import pem
 from outboard.transport.credentials import PINNED_NAME
 from outboard.transport.login import write_privately
 
@@ -26,12 +29,12 @@ class Identity(NamedTuple):
 
 def given_identity(certificate: Path, key: Path) -> Identity:
     try:
-        private = serialization.load_pem_private_key(key.read_bytes(), None)
+        private = serialization.load_pem_private_key(disk.read_text(key).encode(), None)
     except (ValueError, TypeError):
         raise InvalidArgumentError(f"{key} is not a private key in PEM, unencrypted") from None
     if private.public_key() != _first_in(certificate).public_key():
         raise InvalidArgumentError(f"{key} is not the key of {certificate}")
-    return Identity(key.read_bytes(), certificate.read_bytes())
+    return Identity(_as_pem(private), pem.read_certificates(certificate).encode())
 
 
 def own_identity(data: Path) -> Identity:
@@ -68,14 +71,15 @@ def self_signed(host: str) -> Identity:
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .sign(key, hashes.SHA256())
     )
-    private = key.private_bytes(
-        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return Identity(private, certificate.public_bytes(_PEM))
+    return Identity(_as_pem(key), certificate.public_bytes(_PEM))
+
+
+def _as_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def _first_in(path: Path) -> x509.Certificate:
     try:
-        return x509.load_pem_x509_certificate(path.read_bytes())
+        return x509.load_pem_x509_certificate(pem.read_certificates(path).encode())
     except ValueError:
         raise InvalidArgumentError(f"{path} is not a certificate in PEM") from None
