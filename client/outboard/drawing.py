@@ -3,11 +3,11 @@
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 from xml.etree import ElementTree
 
 from outboard import wire
 from outboard.graph import Graph, Node
+from outboard.models.disk import as_path
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 150, 38, 16, 34
 _FILLS = {"input": "#dbeafe", "blob": "#fef3c7", "operator": "#f3f4f6", "output": "#dcfce7"}
@@ -40,7 +40,7 @@ class Drawing:
         self.svg = ElementTree.tostring(_picture(boxes), encoding="unicode")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.svg, "utf-8")
+        as_path(path).write_text(self.svg, "utf-8")
 
     def _repr_svg_(self) -> str:
         return self.svg

@@ -14,6 +14,7 @@ from outboard.caffe2._arguments import (
 )
 from outboard.caffe2.caffe2_pb2 import Argument, NetDef, OperatorDef
 from outboard.errors import InvalidArgumentError
+from outboard.models.disk import as_path, lookalike
 
 __all__ = [
     "Caffe2TensorToNumpyArray",
@@ -57,4 +58,8 @@ def _as_text(s: str | bytes) -> str:
 
 
 def ReadProtoFromFile(cls: type[_M], filename: str | Path) -> _M:
-    return TryReadProtoWithClass(cls, Path(filename).read_bytes())
+    path = as_path(filename)
+    try:
+        return TryReadProtoWithClass(cls, path.read_bytes())
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {lookalike(path) or error}") from None

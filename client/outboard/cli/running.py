@@ -1,16 +1,15 @@
 """The command that runs a model on files."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from outboard.cli import common
+from outboard.cli import common, input_files
 from outboard.client import Client
-from outboard.errors import quoted
 from outboard.models import tensor_files
 from outboard.models.model import Model
 
@@ -22,8 +21,8 @@ from outboard.models.model import Model
     "--input",
     "inputs",
     multiple=True,
-    metavar="NAME=FILE",
-    help="One input; or a .npz or .safetensors FILE alone, for all that it holds.",
+    metavar="[NAME=]FILE",
+    help="One input, whose NAME is optional if there is no other; or a file with several.",
 )
 @click.option(
     "-o",
@@ -48,8 +47,9 @@ def run(
     """
     if output:
         tensor_files.check_suffix(output)
-    arrays = _read_inputs(inputs)
-    outputs = _open(common.connected(address), model, workspace)(**arrays)
+    files = [input_files.read(argument) for argument in inputs]
+    opened = _open(common.connected(address), model, workspace)
+    outputs = opened(**input_files.bind(files, opened))
     if output:
         tensor_files.write(output, outputs)
     document = {
@@ -58,19 +58,6 @@ def run(
         if as_json
     }
     common.report(as_json, document, _lines(outputs, with_values=not output))
-
-
-def _read_inputs(arguments: Sequence[str]) -> dict[str, np.ndarray]:
-    inputs: dict[str, np.ndarray] = {}
-    for argument in arguments:
-        name, has_name, file = argument.partition("=")
-        more = (
-            {name: tensor_files.read_one(Path(file))} if has_name else tensor_files.read(Path(name))
-        )
-        if repeated := more.keys() & inputs.keys():
-            raise click.UsageError(f"the input {quoted(min(repeated))} is given twice")
-        inputs |= more
-    return inputs
 
 
 def _open(client: Client, model: str, workspace: str | None) -> Model:

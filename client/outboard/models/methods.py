@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
 from outboard import wire
-from outboard.errors import Error, InvalidArgumentError, TracingError, quoted
+from outboard.errors import InvalidArgumentError, TracingError, quoted
 from outboard.models import tensor_files
 from outboard.models.disk import PathLike, as_path
 from outboard.models.model import Model
@@ -56,12 +56,7 @@ class ModelMethods:
         Each blob is named `prefix` and then the tensor's name, which for .npy is the file's stem.
         """
         remote, path = self._untraced("feed_file"), as_path(path)
-        arrays = {}
-        for name, array in tensor_files.read(path).items():
-            try:
-                arrays[prefix + name] = wire.as_array(array)
-            except Error as error:
-                raise type(error)(f"{quoted(name)} in {path}: {error}") from None
+        arrays = {prefix + name: wire.as_array(x) for name, x in tensor_files.read(path).items()}
         remote.feed(arrays, path.name)
         return list(arrays)
 

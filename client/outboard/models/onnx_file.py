@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, quoted
-from outboard.models.disk import reported
+from outboard.models.disk import lookalike, reported
 from outboard.v1.models_pb2 import ExternalRange, ModelDescription
 
 
@@ -53,10 +53,9 @@ class OnnxFile:
         if not path.is_file():
             raise InvalidArgumentError(f"{label} is not a file")
         if size < part.offset + part.length:
-            raise InvalidArgumentError(
-                f"{label} is too short: it has {size:,} bytes, and the model needs "
-                f"{part.offset + part.length:,} or more"
-            )
+            needed = part.offset + part.length
+            cause = f"it has {size:,} bytes, and the model needs {needed:,} or more"
+            raise InvalidArgumentError(f"{label} is too short: {lookalike(path) or cause}")
         return path
 
 

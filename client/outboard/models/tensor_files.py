@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from outboard.errors import DtypeError, InvalidArgumentError
-from outboard.models.disk import replacing, reported
+from outboard import wire
+from outboard.errors import DtypeError, InvalidArgumentError, quoted
+from outboard.models.disk import lookalike, replacing, reported
 from outboard.wire import bfloat16
 
 SUFFIXES = (".safetensors", ".npz", ".npy")
@@ -18,6 +19,10 @@ _DAMAGE = (
     safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, AttributeError, EOFError,
     TypeError, ValueError,
 )  # fmt: skip
+_SAFETENSORS_DTYPES = {
+    "BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "U64", "I64", "F16", "BF16", "F32", "F64",
+}  # fmt: skip
+_FROM_PYTORCH = "load it in PyTorch and write it with safetensors.torch.save_file"
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -25,14 +30,16 @@ def read(path: Path) -> dict[str, np.ndarray]:
     suffix = check_suffix(path)
     try:
         with reported("read", path):
-            if suffix == ".safetensors":
-                return safetensors.numpy.load_file(path)
-            if suffix == ".npy":
-                return {path.stem: np.lib.format.open_memmap(path, "r")}
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                return dict(archive)
+            arrays = _READERS[suffix](path)
     except _DAMAGE as error:
-        raise InvalidArgumentError(f"cannot read {path} as {suffix}: {error}") from None
+        cause = lookalike(path) or _other_format(path) or error
+        raise InvalidArgumentError(f"cannot read {path} as {suffix}: {cause}") from None
+    for name, array in arrays.items():
+        try:
+            wire.as_dtype(array.dtype)
+        except DtypeError:
+            raise _unsupported(path, name, array.dtype) from None
+    return arrays
 
 
 def read_one(path: Path) -> np.ndarray:
@@ -62,8 +69,58 @@ def write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 def check_suffix(path: Path) -> str:
     if path.suffix.lower() not in SUFFIXES:
-        raise InvalidArgumentError(f"{path} must end in one of {', '.join(SUFFIXES)}")
+        is_checkpoint = path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt") and path.exists()
+        advice = f". To convert a PyTorch checkpoint, {_FROM_PYTORCH}" if is_checkpoint else ""
+        raise InvalidArgumentError(f"{path} must end in one of {', '.join(SUFFIXES)}{advice}")
     return path.suffix.lower()
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    with safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        for name in names:
+            if (dtype := file.get_slice(name).get_dtype()) not in _SAFETENSORS_DTYPES:
+                raise _unsupported(path, name, dtype)
+        return {name: file.get_tensor(name) for name in names}
+
+
+def _read_npy(path: Path) -> dict[str, np.ndarray]:
+    return {path.stem: np.lib.format.open_memmap(path, "r")}
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        # The Finder adds that folder to whatever it compresses.
+        arrays = {name: archive[name] for name in archive if not name.startswith("__MACOSX/")}
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise ValueError(f"its member {quoted(name)} is not an array")
+    return arrays
+
+
+_READERS = {".safetensors": _read_safetensors, ".npy": _read_npy, ".npz": _read_npz}
+
+
+def _other_format(path: Path) -> str | None:
+    """What a file is that has the wrong suffix."""
+    with path.open("rb") as file:
+        start = file.read(128)
+    if b"/data.pkl" in start or start.startswith(b"\x80\x02\x8a"):
+        return f"it is a PyTorch checkpoint; {_FROM_PYTORCH}"
+    if start.startswith(b"\x93NUMPY") and b"'|O'" in start:
+        return "it holds Python objects, such as a dict or a ragged list; save arrays with np.savez"
+    signatures = {".npy": (0, b"\x93NUMPY"), ".npz": (0, b"PK"), ".safetensors": (8, b'{"')}
+    for suffix, (offset, signature) in signatures.items():
+        if start.startswith(signature, offset) and suffix != path.suffix.lower():
+            return f"it is a {suffix} file, so give it that suffix"
+    return None
+
+
+def _unsupported(path: Path, name: str, dtype: object) -> DtypeError:
+    # NumPy writes a dtype that it does not know, such as bfloat16, as so many raw bytes.
+    is_raw = isinstance(dtype, np.dtype) and dtype.kind == "V" and not dtype.names
+    advice = "save bfloat16 as .safetensors" if is_raw else "convert it, such as to float32"
+    return DtypeError(f"{quoted(name)} in {path}: the dtype {dtype} is not supported; {advice}")
 
 
 def _write_safetensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
