@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from outboard import wire
-from outboard.ops.arguments import TensorLike
+from outboard.ops.arguments import TensorLike, integer
 from outboard.tensor import Tensor, apply, operation
 
 __all__ = [
@@ -19,7 +19,7 @@ __all__ = [
     "less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or", "logical_xor",
     "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "not_equal", "square",
     "isfinite", "where", "clip", "astype", "leaky_relu", "elu", "gelu", "log2", "log10",
-    "nan_to_num",
+    "nan_to_num", "exp2", "hypot", "logaddexp", "trunc", "isclose",
 ]  # fmt: skip
 
 
@@ -46,7 +46,7 @@ abs = absolute = _unary("Abs", "The absolute value.")
 sign = _unary("Sign", "-1, 0 or 1.")
 floor = _unary("Floor", "Round down.")
 ceil = _unary("Ceil", "Round up.")
-round = rint = _unary("Round", "Round to the nearest integer, and halves to the even one.")
+rint = _unary("Round", "Round to the nearest integer, and halves to the even one.")
 reciprocal = _unary("Reciprocal", "`1 / x`.")
 sqrt = _unary("Sqrt", "The square root.")
 cbrt = _unary("outboard.Cbrt", "The cube root.")
@@ -85,6 +85,8 @@ remainder = mod = _binary("Mod", "`a % b`, with the sign of `b`.")
 fmod = _binary("Mod", "The remainder with the sign of `a`.", fmod=True)
 power = _binary("outboard.Power", "`a ** b`.")
 arctan2 = _binary("outboard.Atan2", "The angle of the point (b, a).")
+hypot = _binary("outboard.Hypot", "`sqrt(a * a + b * b)`, without overflow.")
+logaddexp = _binary("outboard.LogAddExp", "`log(exp(a) + exp(b))`, without overflow.")
 maximum = _binary("Max", "The greater element. Equal ones share the gradient.")
 minimum = _binary("Min", "The lesser element. Equal ones share the gradient.")
 equal = _binary("Equal", "`a == b`.")
@@ -115,6 +117,33 @@ def square(x: TensorLike, /) -> Tensor:
 def isfinite(x: TensorLike, /) -> Tensor:
     """Whether each element is neither NaN nor infinite."""
     return logical_not(isnan(x) | isinf(x))
+
+
+@operation
+def isclose(
+    a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    distance = abs(astype(maximum(a, b), np.float64) - astype(minimum(a, b), np.float64))
+    is_near = (distance <= atol + rtol * abs(astype(b, np.float64))) & isfinite(distance)
+    is_close = is_near | equal(a, b)
+    return is_close | (isnan(a) & isnan(b)) if equal_nan else is_close
+
+
+def round(x: TensorLike, decimals: int = 0) -> Tensor:
+    """Round to a number of decimals, and halves to the even neighbour."""
+    decimals = integer(decimals, "decimals")
+    return apply("outboard.RoundDecimals", x, decimals=decimals) if decimals else rint(x)
+
+
+def trunc(x: TensorLike, /) -> Tensor:
+    """Round towards zero."""
+    return where(less(x, 0), ceil(x), floor(x))
+
+
+def exp2(x: TensorLike, /) -> Tensor:
+    """`2 ** x`."""
+    return power(2.0, x)
 
 
 def log2(x: TensorLike, /) -> Tensor:

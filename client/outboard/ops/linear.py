@@ -1,13 +1,24 @@
 """Products and norms."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
-from outboard.ops.arguments import Axes, TensorLike, int_tensor, invalid
-from outboard.ops.shapes import moveaxis, reshape
+from outboard.errors import ShapeError
+from outboard.ops.arguments import (
+    Axes,
+    TensorLike,
+    int_tensor,
+    integer,
+    integers,
+    invalid,
+    is_several,
+)
+from outboard.ops.reductions import sum
+from outboard.ops.shapes import diagonal, moveaxis, reshape
 from outboard.tensor import Tensor, apply, operation
+from outboard.tracing.source import user_line
 
-__all__ = ["einsum", "dot", "outer", "norm", "attention"]
+__all__ = ["einsum", "dot", "outer", "tensordot", "trace", "norm", "attention"]
 
 
 def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
@@ -34,6 +45,35 @@ def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
 def outer(a: TensorLike, b: TensorLike, /) -> Tensor:
     """The matrix of each element of `a` times each element of `b`."""
     return reshape(a, (-1, 1)) * reshape(b, -1)
+
+
+@operation
+def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
+    """Sums of products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
+    if is_several(axes):
+        of_a, of_b = (integers(summed, "an axis") for summed in axes)
+    else:
+        count = integer(axes, "the number of axes")
+        of_a, of_b = list(range(-count, 0)), list(range(count))
+    left = moveaxis(a, of_a, range(-len(of_a), 0))
+    right = moveaxis(b, of_b, range(len(of_b)))
+    rows, summed = left.shape[: left.ndim - len(of_a)], left.shape[left.ndim - len(of_a) :]
+    columns = right.shape[len(of_b) :]
+    if summed != right.shape[: len(of_b)]:
+        raise ShapeError(
+            f"tensordot at {user_line()}: the summed axes have the extents {list(summed)} in one "
+            f"operand and {list(right.shape[: len(of_b)])} in the other"
+        )
+    inner = math.prod(summed)
+    product = reshape(left, (math.prod(rows), inner)) @ reshape(right, (inner, math.prod(columns)))
+    return reshape(product, (*rows, *columns))
+
+
+def trace(
+    x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
+) -> Tensor:
+    """The sum of a diagonal."""
+    return sum(diagonal(x, offset, axis1, axis2), -1, dtype)
 
 
 def norm(

@@ -3,11 +3,13 @@
 import itertools
 from typing import Any
 
-from outboard.ops.arguments import TensorLike
-from outboard.ops.shapes import reshape
-from outboard.tensor import Tensor, apply, apply_many
+import numpy as np
 
-__all__ = ["sort", "argsort", "top_k", "unique"]
+from outboard.ops.arguments import Axes, TensorLike, int_tensor
+from outboard.ops.shapes import reshape
+from outboard.tensor import Tensor, apply, apply_many, first_tensor
+
+__all__ = ["sort", "argsort", "top_k", "unique", "quantile", "median"]
 
 
 def _order(operator: str, x: TensorLike, axis: int | None, descending: bool) -> Tensor:
@@ -28,6 +30,31 @@ def top_k(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> tup
     """The `k` largest or smallest elements along an axis, best first, and their positions."""
     values, positions = apply_many("TopK", 2, x, k, axis=axis, largest=largest)
     return values, positions
+
+
+def quantile(
+    x: TensorLike,
+    q: TensorLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    skip_nans: bool = False,
+) -> Tensor:
+    """The values that have a fraction `q` of the elements below them, interpolated linearly.
+
+    A NaN makes the result NaN, unless `skip_nans` is set.
+    """
+    if isinstance(q, list | tuple) and first_tensor(q) is None:
+        q = np.asarray(q, np.float64)  # in float32, it would miss its place on a long axis
+    axes = None if axis is None else int_tensor(axis, "an axis")
+    return apply("outboard.Quantile", x, q, axes, keepdims=keepdims, skip_nans=skip_nans)
+
+
+def median(
+    x: TensorLike, axis: Axes = None, *, keepdims: bool = False, skip_nans: bool = False
+) -> Tensor:
+    """The middle element, or the mean of the middle two."""
+    return quantile(x, 0.5, axis, keepdims=keepdims, skip_nans=skip_nans)
 
 
 def unique(
