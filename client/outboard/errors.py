@@ -15,7 +15,7 @@ __all__ = [
     "UnavailableError", "WorkspaceNotFoundError",
     "AutogradError", "CheckError", "FunctionNotFoundError", "TensorNotFoundError",
     "CheckpointNotFoundError", "JobNotFoundError", "ModelNotFoundError", "PermissionDeniedError",
-    "QuotaError", "ResultLostError", "RolledBackError", "StorageError",
+    "QuotaError", "ResultLostError", "RolledBackError", "StorageError", "UnsupportedError",
 ]  # fmt: skip
 
 BY_REASON: dict[str, type["Error"]] = {}
@@ -59,6 +59,10 @@ class IndexOutOfRangeError(InvalidArgumentError, reason="INDEX_OUT_OF_RANGE"):
 
 class LimitError(InvalidArgumentError, reason="LIMIT_EXCEEDED"):
     """Something is larger or deeper than `outboard.limits` allows."""
+
+
+class UnsupportedError(InvalidArgumentError, TypeError):
+    """A NumPy function, or one of its options, cannot run on the server."""
 
 
 class TracingError(InvalidArgumentError):

@@ -70,7 +70,7 @@ class Function:
             _needs_history((args, kwargs)) or _needs_history(self._traces.get(call).enclosed)
         ):
             with entered(self._executor), changed(stream_owner=self._step_fields["owner"]):
-                return self._body(*args, **kwargs)
+                return _with_tensors_copied(self._body(*args, **kwargs))
         for attempts in itertools.count(1):
             traced = self._traces.get(call)
             held = sum(leaf is Tensor for leaf in traced.leaves) if is_eager else None
@@ -149,6 +149,13 @@ class Function:
         function = Function(self._executor, body, False, self._step_fields["timeout"])
         function._step_fields |= {"owner": "", "dry_run": True}
         return function
+
+
+def _with_tensors_copied(results: Any) -> Any:
+    """The body may give an argument or a tensor that it encloses, which must stay the owner's."""
+    leaves, structure = trees.flatten(results)
+    copies = (leaf.copy() if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    return trees.unflatten(structure, copies)
 
 
 def _needs_history(arguments: Any) -> bool:

@@ -11,6 +11,11 @@ from outboard import limits, wire
 from outboard.errors import InvalidArgumentError, LimitError
 from outboard.v1 import graph_pb2
 
+_VIEW_OPERATORS = frozenset({
+    "BroadcastTo", "Diagonal", "MoveAxis", "Reshape", "Slice", "SplitEvenly", "Squeeze",
+    "SwapAxes", "Transpose", "Unsqueeze",
+})  # fmt: skip
+
 
 class Input(NamedTuple):
     name: str
@@ -29,6 +34,13 @@ class Node(NamedTuple):
     @property
     def subgraphs(self) -> list["Graph"]:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    @property
+    def is_view_in_numpy(self) -> bool:
+        """Whether in NumPy the result would share memory with the first input. Here it does not."""
+        if self.operator == "Index":
+            return "tensor" not in self.attributes["key"]
+        return self.operator in _VIEW_OPERATORS
 
     def names_read(self) -> list[str]:
         """Its inputs, and what its subgraphs take from around them."""

@@ -14,6 +14,7 @@ import numpy as np
 
 import outboard.ops as ops
 from outboard import wire
+from outboard.eager.temporaries import is_temporary
 from outboard.errors import InvalidArgumentError, ShapeError, TracingError
 from outboard.modes import current_modes
 from outboard.tracing.source import user_line
@@ -22,17 +23,21 @@ from outboard.tracing.trace import Trace, current_trace
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# `np.sum(tensor)` and its like call our methods, and pass None for options that we lack.
-_NUMPY_OPTIONS = ("out", "dtype", "kind", "order", "stable")
-
 
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        given = {k: v for k, v in kwargs.items() if v is not None or k not in _NUMPY_OPTIONS}
-        return getattr(ops, name)(self, *args, **given)
+        return getattr(ops, name)(self, *args, **kwargs)
 
     method.__doc__ = f"`ob.{name}` of this tensor."
     return method
+
+
+def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
+    def update(self: Tensor, other: Any) -> Tensor:
+        is_stored_back = is_temporary(self)  # as is the `x[0]` of `x[0] += 1`
+        return self._update(combine(self, other), is_stored_back)
+
+    return update
 
 
 class Tensor:
@@ -63,6 +68,10 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self._spec(with_extents=True).nbytes
+
+    @property
     def T(self) -> Tensor:
         return ops.transpose(self)
 
@@ -83,10 +92,15 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         """Makes `array * tensor` and `np.exp(tensor)` ours."""
-        operation = getattr(ops, ufunc.__name__, None)
-        if operation is None or method != "__call__" or options:
-            return NotImplemented
-        return operation(*operands)
+        from outboard import numpy_api  # its tables need `ops`, which needs this module first
+
+        return numpy_api.call_ufunc(ufunc, method, operands, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Makes `np.dot(tensor, tensor)` and its like ours."""
+        from outboard import numpy_api
+
+        return numpy_api.call_function(function, args, kwargs)
 
     def requires_grad_(self, required: bool = True) -> Self:
         """Let an eager tensor be a gradient's source. Any traced one can be."""
@@ -144,6 +158,26 @@ class Tensor:
             f"at {user_line()}: a function cannot change a tensor in place; use ob.scatter"
         )
 
+    def _update(self, result: Tensor, is_stored_back: bool = False) -> Tensor:
+        """What `x += y` leaves in `x`. In a function, that is a new tensor."""
+        trace = current_trace()
+        assert trace, "only an eager tensor has a result outside a function"
+        trace.note_update(self._name_in(trace), result._name_in(trace))
+        return result
+
+    __iadd__ = _in_place(operator.add)
+    __isub__ = _in_place(operator.sub)
+    __imul__ = _in_place(operator.mul)
+    __itruediv__ = _in_place(operator.truediv)
+    __ifloordiv__ = _in_place(operator.floordiv)
+    __imod__ = _in_place(operator.mod)
+    __ipow__ = _in_place(operator.pow)
+    __iand__ = _in_place(operator.and_)
+    __ior__ = _in_place(operator.or_)
+    __ixor__ = _in_place(operator.xor)
+    __ilshift__ = _in_place(operator.lshift)
+    __irshift__ = _in_place(operator.rshift)
+
     def reshape(self, *shape: Any, order: str = "C") -> Tensor:
         if order != "C":
             raise InvalidArgumentError(f"at {user_line()}: the only order is 'C', not {order!r}")
@@ -152,10 +186,20 @@ class Tensor:
     def transpose(self, *axes: Any) -> Tensor:
         return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Tensor:
+    def copy(self) -> Tensor:
+        """A tensor that changes independently of this one. Gradients flow through it."""
+        return apply("Identity", self)
+
+    def ravel(self) -> Tensor:
         return ops.reshape(self, -1)
 
-    ravel = flatten
+    def flatten(self) -> Tensor:
+        return self.copy().ravel()
+
+    dot = _method("dot")
+    round = _method("round")
+    take = _method("take")
+    trace = _method("trace")
     clip = _method("clip")
     sum = _method("sum")
     mean = _method("mean")
@@ -183,7 +227,8 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor: return ops.index(self, key)
     def __neg__(self) -> Tensor: return ops.negative(self)
-    def __pos__(self) -> Tensor: return apply("Identity", self)
+    def __pos__(self) -> Tensor: return self.copy()
+    def __round__(self, decimals: int = 0) -> Tensor: return ops.round(self, decimals)
     def __abs__(self) -> Tensor: return ops.abs(self)
     def __invert__(self) -> Tensor: return ops.invert(self)
     def __add__(self, other: Any) -> Tensor: return ops.add(self, other)
@@ -198,6 +243,8 @@ class Tensor:
     def __rfloordiv__(self, other: Any) -> Tensor: return ops.floor_divide(other, self)
     def __mod__(self, other: Any) -> Tensor: return ops.remainder(self, other)
     def __rmod__(self, other: Any) -> Tensor: return ops.remainder(other, self)
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]: return self // other, self % other
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]: return other // self, other % self
     def __pow__(self, other: Any) -> Tensor: return ops.power(self, other)
     def __rpow__(self, other: Any) -> Tensor: return ops.power(other, self)
     def __matmul__(self, other: Any) -> Tensor: return ops.matmul(self, other)

@@ -93,7 +93,7 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
         """An eager tensor with a copy of the array. It is freed when it is dropped."""
         self._require_untraced("tensor", "ob.asarray")
         with self, modes.no_grad():
-            tensor = ops.asarray(np.asarray(array) if isinstance(array, Tensor) else array, dtype)
+            tensor = ops.asarray(array.numpy() if isinstance(array, Tensor) else array, dtype)
         assert isinstance(tensor, EagerTensor)
         return tensor.requires_grad_(requires_grad)
 
@@ -108,9 +108,8 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
         """A blob's present value, which stays as it is when the blob is assigned."""
         if trace := self._trace():
             return TracedTensor(trace, trace.read_blob(name))
-        return EagerTensor(
-            self._executor, self._executor.read_blob(limits.check_name(name, "blob"))
-        )
+        held = self._executor.read_blob(limits.check_name(name, "blob"))
+        return EagerTensor(self._executor, held, is_of_blob=True)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if trace := self._trace():

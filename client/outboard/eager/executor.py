@@ -53,10 +53,15 @@ class Executor:
         else:
             values = [getattr(o, "_held", s) for o, s in zip(operands, sources, strict=True)]
             held = self._run_alone(node, values)
-        return [
+        results = [
             EagerTensor(self, value, Result(record, k) if is_tracked and _is_float(value) else None)
             for k, value in enumerate(held)
         ]
+        if node.is_view_in_numpy and isinstance(operands[0], EagerTensor):
+            for result in results:
+                if result.ndim:  # NumPy copies a single element
+                    result.note_view_of(operands[0])
+        return list(results)
 
     def differentiate(self, request: Record) -> list[Held]:
         """Run a Gradient node on the history of its operands."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import operator
+import sys
 import weakref
-from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from outboard import modes, ops, wire
-from outboard.eager import history
+from outboard.eager import fetching, history
 from outboard.eager.history import Leaf, Record, Result
+from outboard.eager.temporaries import is_temporary
 from outboard.errors import AutogradError, DtypeError, InvalidArgumentError, ShapeError, quoted
 from outboard.graph import Node
 from outboard.tensor import Tensor
@@ -24,21 +25,17 @@ if TYPE_CHECKING:
     from outboard.eager.executor import Executor
 
 
-def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[EagerTensor, Any], Tensor]:
-    def update(self: EagerTensor, other: Any) -> Tensor:
-        result = combine(self, other)
-        return result if current_trace() else self._become(result)
-
-    return update
-
-
 class EagerTensor(Tensor):
-    __slots__ = ("__weakref__", "_executor", "_held", "_source", "grad")
+    __slots__ = ("__weakref__", "_bases", "_executor", "_held", "_source", "grad", "is_of_blob")
 
-    def __init__(self, executor: Executor, held: Held, source: Result | None = None) -> None:
+    def __init__(
+        self, executor: Executor, held: Held, source: Result | None = None, is_of_blob: bool = False
+    ) -> None:
         self._executor = executor
         self._held = held
         self._source: Result | Leaf | None = source
+        self._bases: tuple[weakref.ref[EagerTensor], ...] = ()  # what NumPy would change with it
+        self.is_of_blob = is_of_blob  # a blob's value, or a part of it
         self.grad = None
 
     @property
@@ -63,7 +60,15 @@ class EagerTensor(Tensor):
         return self
 
     def detach(self) -> Tensor:
-        return super().detach() if current_trace() else EagerTensor(self._executor, self._held)
+        if current_trace():
+            return super().detach()
+        return EagerTensor(self._executor, self._held).note_view_of(self)
+
+    def note_view_of(self, base: EagerTensor) -> Self:
+        """Remember that in NumPy or PyTorch, an update of this tensor would change `base` too."""
+        self._bases = (weakref.ref(base), *(ref for ref in base._bases if ref() is not None))
+        self.is_of_blob = base.is_of_blob
+        return self
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
         leaves = [leaf for leaf in self.leaves() if leaf.tensor() is not None]
@@ -93,16 +98,32 @@ class EagerTensor(Tensor):
         if ours is not remote and not ours.is_same(remote):
             raise InvalidArgumentError(
                 f"at {user_line()}: a tensor of the workspace {quoted(ours.name)} cannot be used "
-                f"in {quoted(remote.name)}; copy it with ws.tensor(np.asarray(x))"
+                f"in {quoted(remote.name)}; copy it with ws.tensor(x)"
             )
 
     def numpy(self) -> np.ndarray:
+        fetching.refuse_write_to_copy(sys._getframe(1))
         return self._executor.fetch(self._held)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor is on the server, so an array of it is always a copy")
+        self._refuse_hidden_fetch(caller := sys._getframe(1))
+        fetching.refuse_write_to_copy(caller)
+        return np.asarray(self._executor.fetch(self._held), dtype)
+
+    def __float__(self) -> float:
+        self._refuse_hidden_fetch(sys._getframe(1))
+        return float(self.item())
+
+    def _refuse_hidden_fetch(self, caller: FrameType) -> None:
+        if self.requires_grad and modes.current_modes.get().tracks_gradients:
+            fetching.refuse_hidden_fetch(caller)
 
     def item(self) -> Any:
         if self.size != 1:
             raise ShapeError(f"a tensor of shape {self.shape} is not one number")
-        return self.numpy().item()
+        return self._executor.fetch(self._held).item()
 
     def __repr__(self) -> str:
         """As NumPy prints it. Of a large tensor, only the corners that are shown are fetched."""
@@ -121,27 +142,32 @@ class EagerTensor(Tensor):
         )
 
     def __reduce__(self) -> Any:
-        raise InvalidArgumentError(
-            "an eager tensor lives on the server; copy np.asarray(x) instead"
-        )
+        raise InvalidArgumentError("an eager tensor lives on the server; copy x.numpy() instead")
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if current_trace():
             return super().__setitem__(key, value)
+        if is_temporary(self):
+            raise InvalidArgumentError(
+                f"at {user_line()}: this would change only a temporary copy; write x[0, 1] = y "
+                "for x[0][1] = y, and ws[name] = ob.scatter(ws[name], key, y) for a blob"
+            )
+        self._refuse_if_view()
         self._become(ops.scatter(self, key, value))
 
-    __iadd__ = _in_place(operator.add)
-    __isub__ = _in_place(operator.sub)
-    __imul__ = _in_place(operator.mul)
-    __itruediv__ = _in_place(operator.truediv)
-    __ifloordiv__ = _in_place(operator.floordiv)
-    __imod__ = _in_place(operator.mod)
-    __ipow__ = _in_place(operator.pow)
-    __iand__ = _in_place(operator.and_)
-    __ior__ = _in_place(operator.or_)
-    __ixor__ = _in_place(operator.xor)
-    __ilshift__ = _in_place(operator.lshift)
-    __irshift__ = _in_place(operator.rshift)
+    def _update(self, result: Tensor, is_stored_back: bool = False) -> Tensor:
+        if current_trace():
+            return super()._update(result)
+        if not is_stored_back:
+            self._refuse_if_view()
+        return self._become(result)
+
+    def _refuse_if_view(self) -> None:
+        if any(ref() is not None for ref in self._bases):
+            raise InvalidArgumentError(
+                f"at {user_line()}: this tensor was taken from another, which an update in place "
+                "would not change as it does in NumPy; update that one, or a .copy() of this one"
+            )
 
     def _become(self, new: Tensor) -> Self:
         """Take another value. Histories keep the old one, so their gradients stay right."""
@@ -155,7 +181,9 @@ class EagerTensor(Tensor):
         is_tracking = modes.current_modes.get().tracks_gradients
         if isinstance(self._source, Leaf):
             if is_tracking:
-                raise AutogradError("update a leaf that requires a gradient under ob.no_grad()")
+                raise AutogradError(
+                    f"at {user_line()}: update a leaf that requires a gradient under ob.no_grad()"
+                )
             self._held, self._source = new._held, Leaf(new._held, weakref.ref(self))
         elif self._source and not is_tracking:
             raise AutogradError("an update under no_grad() would cut this tensor's history")

@@ -38,6 +38,15 @@ class Specs:
             self._ask(unknown)
         return [self._known[name] for name in names]
 
+    def is_view_in_numpy(self, name: str) -> bool:
+        return name in self._producers and self._nodes[self._producers[name]].is_view_in_numpy
+
+    def names_used(self) -> set[str]:
+        """What any node reads, or any branch or loop body gives."""
+        read = (name for node in self._nodes for name in node.inputs)
+        bodies = (graph for node in self._nodes for graph in node.subgraphs)
+        return {*read, *(name for graph in bodies for name in graph.outputs)}
+
     def names_behind(self, results: Sequence[str]) -> set[str]:
         """These names, and all that their values are computed from."""
         names = set(results)

@@ -60,6 +60,7 @@ class Trace:
         self._node_count = 0
         self._literals: dict[tuple[object, ...], str] = {}
         self._out_of_scope: set[str] = set()
+        self._updates: dict[str, str] = {}  # the user's line, by the name of an update's result
 
     @property
     def graph(self) -> Graph:
@@ -182,7 +183,23 @@ class Trace:
                 return blob
         return None
 
+    def note_update(self, target: str, result: str) -> None:
+        """Note an `x += y`, if it may be meant to change a blob, an argument or another tensor."""
+        is_blob = any(target in values for values in self._blob_values.values())
+        if is_blob or Input(target) in self.graph.inputs or self.specs.is_view_in_numpy(target):
+            self._updates[result] = user_line()
+
+    def _refuse_lost_updates(self, outputs: Sequence[str]) -> None:
+        used = self.specs.names_used().union(outputs) if self._updates else set()
+        for result, line in self._updates.items():
+            if result not in used:
+                raise TracingError(
+                    f"at {line}: in a function, `x += y` and its like make a new tensor, and "
+                    "nothing uses this one; return it, or assign it to a blob as in ws[name] += y"
+                )
+
     def finish(self, outputs: Sequence[str], tf32: bool) -> EncodedGraph:
+        self._refuse_lost_updates(outputs)
         reads = self._blocks[0].blobs_at_start
         assumed = dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
         self.graph.outputs = list(outputs)

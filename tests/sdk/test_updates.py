@@ -1,0 +1,123 @@
+"""An update in place reaches what it is meant for, or raises. It is never silently lost."""
+
+import functools
+import runpy
+import types
+
+import numpy as np
+import pytest
+
+import outboard as ob
+
+X = np.float32([[1, 2, 3], [4, 5, 6]])
+
+LOST = [
+    "x[0][1] = 9",
+    "x[0][1] += 9",
+    "x[0][:] = 9",
+    "x.T[0] = 9",
+    "x.reshape(-1)[0] = 9",
+    "x[x > 2][0] = 9",
+    "x.detach()[0] = 9",
+    "np.ravel(x)[0] = 9",
+    "x.numpy()[0] = 9",
+    "np.asarray(x)[0] += 9",
+    "row = x[0]; row[1] = 9",
+    "part = x.T[1:]; part *= 9",
+    "for row in x: row += 9",
+    "left, right = ob.split(x, 2); left -= 9",
+    "np.add(x[0], 9, out=x[0])",
+    "np.add.at(x[0], 1, 9)",
+    "ws['w'][0] = 9",
+    "ws['w'][0] += 9",
+    "ws['w'][0][1] = 9",
+    "ws.parameter('w')[0] = 9",
+    "np.copyto(ws['w'], 9)",
+    "np.exp(x[0], out=ws['w'][0])",
+]
+
+
+@pytest.mark.parametrize("statement", LOST)
+def test_an_update_that_would_be_lost_raises(ws, tmp_path, statement):
+    script = tmp_path / "script.py"
+    script.write_text(f"def update(x, ws):\n    {statement}\n")
+    update = runpy.run_path(script, {"np": np, "ob": ob})["update"]
+    ws.feed("w", X)
+    x = ws.tensor(X)
+    for attempt in (lambda x: update(x, ws), ws.function(lambda x: update(x, ws))):
+        with pytest.raises(ob.InvalidArgumentError, match=r"at script\.py:2: "):
+            attempt(x)
+    assert x.tolist() == ws.fetch("w").tolist() == X.tolist()
+
+
+def test_updates_that_reach_their_tensor_are_numpys(ws):
+    def update(x):
+        holder = types.SimpleNamespace(x=x, all=[x])
+        x[0] += 1
+        x[:, 1:] *= 2
+        holder.x[1, 0] = 7
+        holder.all[0][1, 1] -= 1
+        holder.x.__setitem__((0, 0), 3)
+        element, row, flat, alone = x[0, 0], x[0].copy(), x.flatten(), (x + 1).reshape(-1)
+        element += 1
+        row[0] = 9
+        flat += 1
+        alone[0] = 0
+        return x, element, row, flat, alone
+
+    for result, expected in zip(update(ws.tensor(X)), update(X.copy()), strict=True):
+        assert result.tolist() == expected.tolist()
+
+
+def test_a_blob_is_updated_by_storing_a_value(ws):
+    def increment():
+        ws["w"] += 1
+
+    ws.feed("w", X)
+    increment()
+    ws.function(increment)()
+    w = ws["w"]
+    w[0] = 0
+    assert ws.fetch("w").tolist() == (X + 2).tolist()
+    ws["w"] = w
+    assert ws.fetch("w").tolist() == [[0, 0, 0], [6, 7, 8]]
+
+
+def test_a_function_refuses_an_update_whose_result_it_drops(ws):
+    def descend(parameters):
+        for parameter in parameters():
+            parameter -= 1
+
+    ws.feed("w", X)
+    enclosed = ws.tensor(X)
+    for parameters in (lambda: [ws["w"]], lambda: [enclosed]):
+        with pytest.raises(ob.TracingError, match=r"test_updates\.py:\d+: .* nothing uses this"):
+            ws.function(functools.partial(descend, parameters))()
+
+
+def test_a_function_may_use_the_result_of_an_update(ws):
+    @ws.function
+    def double_and_add(x, time):
+        def body(total):
+            row = x[0]
+            row += total
+            return row
+
+        time += 1
+        x *= 2
+        return ob.while_loop(lambda total: total[0] < 5, body, ob.zeros(3))
+
+    assert double_and_add(X, 0.0).tolist() == [6, 12, 18]
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_results_are_not_shared_with_arguments_or_other_calls(ws, requires_grad):
+    x, enclosed = ws.tensor(X, requires_grad=requires_grad), ws.tensor(X)
+    function = ws.function(lambda x: (x, x, enclosed))
+    for _ in range(2):
+        for result in function(x):
+            assert result.tolist() == X.tolist()
+            result *= 2
+    fetched = x.numpy()
+    fetched[0] = 0
+    assert x.tolist() == enclosed.tolist() == X.tolist()
