@@ -19,7 +19,7 @@ _VIEW_OPERATORS = frozenset({
 
 class Input(NamedTuple):
     name: str
-    weak: bool = False
+    weak: wire.Weakness = wire.Weakness.NONE
 
 
 class Node(NamedTuple):
@@ -83,7 +83,7 @@ def encode(
 
 def _encode_graph(graph: Graph, message: graph_pb2.Graph, constants: list[np.ndarray]) -> None:
     for name, weak in graph.inputs:
-        message.inputs.add(name=name, weak=weak)
+        message.inputs.add(name=name, weak=bool(weak), keeps_float64=weak is wire.Weakness.FLOAT64)
     message.outputs.extend(graph.outputs)
     for domain, operator, inputs, outputs, attributes, source, autocast in graph.nodes:
         node = message.nodes.add(
@@ -148,7 +148,8 @@ def _decode_graph(message: graph_pb2.Graph, constants: Sequence[np.ndarray]) -> 
         )
         for node in message.nodes
     ]
-    return Graph([Input(i.name, i.weak) for i in message.inputs], nodes, list(message.outputs))
+    inputs = [Input(item.name, wire.Weakness.of_input(item)) for item in message.inputs]
+    return Graph(inputs, nodes, list(message.outputs))
 
 
 def _decode_attribute(message: graph_pb2.Attribute, constants: Sequence[np.ndarray]) -> Any:

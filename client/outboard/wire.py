@@ -1,5 +1,6 @@
 """How tensors and call metadata travel. Client and server both use it."""
 
+import enum
 import functools
 import ipaddress
 import math
@@ -57,6 +58,20 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Weakness(enum.IntEnum):
+    """How readily a scalar takes the dtype of the tensor that it is combined with."""
+
+    NONE = 0  # it has a dtype of its own, as an array has
+    PYTHON = 1  # a Python number. Without a float tensor to follow, a float becomes float32
+    FLOAT64 = 2  # an np.float64. It follows a float tensor too, and otherwise stays float64
+
+    @classmethod
+    def of_input(cls, message: graph_pb2.Input) -> "Weakness":
+        if not message.weak:
+            return cls.NONE
+        return cls.FLOAT64 if message.keeps_float64 else cls.PYTHON
+
+
 class HasSpec(Protocol):
     @property
     def dtype(self) -> np.dtype: ...
@@ -94,18 +109,18 @@ def as_array(value: Any) -> np.ndarray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"not an array: {error}") from None
     as_dtype(array.dtype)
-    if array.dtype == np.float64 and not _holds_float64_array(value):
+    if array.dtype == np.float64 and not _has_own_dtype(value):
         return array.astype(np.float32)
     return array
 
 
-def as_operand(value: Any) -> tuple[np.ndarray, bool]:
-    """An operand's array, and whether it is a Python number, which adopts its partner's dtype."""
+def as_operand(value: Any) -> tuple[np.ndarray, Weakness]:
+    """An operand's array, and how readily it adopts its partner's dtype."""
     if isinstance(value, bool) or not isinstance(value, float | int):
-        return as_array(value), False
+        return as_array(value), Weakness.NONE
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise InvalidArgumentError(f"the integer {value} does not fit in 64 bits")
-    return np.asarray(value), True
+    return np.asarray(value), Weakness.FLOAT64 if isinstance(value, np.float64) else Weakness.PYTHON
 
 
 def _from_pytorch(tensor: Any) -> np.ndarray:
@@ -115,10 +130,10 @@ def _from_pytorch(tensor: Any) -> np.ndarray:
     return np.asarray(tensor.detach() if torch.is_tensor(tensor) else tensor)
 
 
-def _holds_float64_array(value: Any) -> bool:
+def _has_own_dtype(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_holds_float64_array, value))
-    return not isinstance(value, float | int)
+        return any(map(_has_own_dtype, value))
+    return isinstance(value, np.float64) or not isinstance(value, float | int)  # it is a float too
 
 
 def check_shape(shape: Sequence[int]) -> None:

@@ -102,14 +102,16 @@ class Executor:
         return operand._source or operand._held
 
     def _run_alone(self, node: Node, values: Sequence[Any], count: int | None = None) -> list[Held]:
-        kinds = tuple(v and isinstance(v, Fed) and v.weak for v in values)  # None, or weakness
+        kinds = tuple(None if value is None else history.weakness_of(value) for value in values)
         find_nans = current_modes.get().find_nans
         settings = _hashable(node.attributes)
         key = settings and (node[:2], *node.outputs, kinds, settings, node.autocast, find_nans)
 
         def encode() -> EncodedGraph:
             names = ["" if kind is None else f"%in{k}" for k, kind in enumerate(kinds)]
-            inputs = [Input(name, bool(k)) for name, k in zip(names, kinds, strict=True) if name]
+            inputs = [
+                Input(n, kind) for n, kind in zip(names, kinds, strict=True) if kind is not None
+            ]
             outputs = [name or f"%{k}" for k, name in enumerate(node.outputs)]
             alone = node._replace(inputs=names, outputs=outputs, source="")
             return graphs.encode(Graph(inputs, [alone], outputs[:count]), find_nans=find_nans)

@@ -17,6 +17,7 @@ import numpy as np
 from outboard.errors import AutogradError
 from outboard.graph import Graph, Input, Node
 from outboard.transport.session import Held
+from outboard.wire import Weakness
 
 if TYPE_CHECKING:
     from outboard.eager.tensor import EagerTensor
@@ -28,7 +29,7 @@ class Fed(NamedTuple):
     """An operand from the host."""
 
     array: np.ndarray
-    weak: bool
+    weak: Weakness
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,10 @@ class Result(NamedTuple):
 
 
 Source = Result | Leaf | Held | Fed | None
+
+
+def weakness_of(source: Source) -> Weakness:
+    return source.weak if isinstance(source, Fed) else Weakness.NONE
 
 
 def records_behind(sources: Sequence[Source]) -> list[Record]:
@@ -90,7 +95,7 @@ def replay(last: Record) -> tuple[Graph, list[Held | Fed]]:
         if key not in names:
             assert not isinstance(source, Result), "records come in order"
             names[key] = f"%in{len(inputs)}"
-            graph.inputs.append(Input(names[key], isinstance(source, Fed) and source.weak))
+            graph.inputs.append(Input(names[key], weakness_of(source)))
             inputs.append(source.held if isinstance(source, Leaf) else source)
         return names[key]
 

@@ -73,9 +73,9 @@ class Signature:
 
 
 def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
-    """Python's numbers and lists have no dtype, so they take the model's if they fit it."""
+    """Python's numbers and lists take the model's dtype if they fit it, as does an np.float64."""
     array = wire.as_array(value)
-    is_plain = type(value) in (bool, int, float, list, tuple)
+    is_plain = type(value) in (bool, int, float, np.float64, list, tuple)
     if is_plain and dtype is not None:
         if "float" in dtype.name:
             return np.asarray(value).astype(dtype)

@@ -20,6 +20,7 @@ from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
 
 STATIC = (bool, int, str, type(None), np.dtype, type, enum.Enum)
+_STRONG = wire.Weakness.NONE
 
 
 class Static(NamedTuple):
@@ -29,7 +30,7 @@ class Static(NamedTuple):
 
 class Fed(NamedTuple):
     spec: wire.TensorSpec
-    weak: bool
+    weak: wire.Weakness
 
 
 class Call(NamedTuple):
@@ -51,10 +52,11 @@ class Call(NamedTuple):
             elif isinstance(value, EagerTensor):
                 value.require_workspace(remote)
                 feeds.append(value._held)
-                leaves.append(Fed(value._held.spec, False))
+                leaves.append(Fed(value._held.spec, _STRONG))
             else:
-                weak = isinstance(value, float)
-                feeds.append(feed := np.asarray(value) if weak else _as_feed(value))
+                is_float = isinstance(value, float)
+                feed, weak = wire.as_operand(value) if is_float else (_as_feed(value), _STRONG)
+                feeds.append(feed)
                 leaves.append(_fed(feed.dtype, feed.shape, weak))
         modes = current_modes.get()
         if modes.stream_owner or not modes.tracks_gradients:
@@ -106,6 +108,6 @@ def _as_feed(value: Any) -> np.ndarray:
 
 
 @functools.lru_cache(1024)
-def _fed(dtype: np.dtype, shape: tuple[int, ...], weak: bool) -> Fed:
+def _fed(dtype: np.dtype, shape: tuple[int, ...], weak: wire.Weakness) -> Fed:
     wire.check_shape(shape)
     return Fed(wire.TensorSpec(wire.as_dtype(dtype), shape), weak)

@@ -98,7 +98,7 @@ class Trace:
             self.specs.note_node(Node("onnx", "Identity", [like], [name], {}))
         return name
 
-    def add_input(self, label: str, spec: wire.TensorSpec, weak: bool) -> str:
+    def add_input(self, label: str, spec: wire.TensorSpec, weak: wire.Weakness) -> str:
         is_usable = 0 < len(label) < 200 and label.isprintable() and label not in self.specs
         name = label if is_usable and label[0] not in "@%" else self.fresh_name()
         self.graph.inputs.append(Input(name, weak))
@@ -107,7 +107,7 @@ class Trace:
 
     def capture(self, tensor: "EagerTensor") -> str:
         if tensor not in self.captured:
-            self.captured[tensor] = self.add_input("", tensor._held.spec, weak=False)
+            self.captured[tensor] = self.add_input("", tensor._held.spec, wire.Weakness.NONE)
         return self.captured[tensor]
 
     def add_node(
@@ -136,10 +136,11 @@ class Trace:
         array, weak = wire.as_operand(value)
         domain, operator = ("outboard", "Number") if weak else ("onnx", "Constant")
         data = array.tobytes()
-        key = (operator, array.dtype, array.shape, data)
+        key = (weak, array.dtype, array.shape, data)
         if key not in self._literals:
             frozen = np.frombuffer(data, array.dtype).reshape(array.shape)
-            (self._literals[key],) = self.add_node(domain, operator, [], {"value": frozen}, depth=0)
+            settings = {"value": frozen, "keeps_float64": weak is wire.Weakness.FLOAT64 or None}
+            (self._literals[key],) = self.add_node(domain, operator, [], settings, depth=0)
         return self._literals[key]
 
     def read_blob(self, blob: str, depth: int = -1) -> str:

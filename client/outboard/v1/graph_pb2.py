@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/graph.proto\x12\x0boutboard.v1\">\n\nTensorSpec\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.outboard.v1.Dtype\x12\r\n\x05shape\x18\x02 \x03(\x03\"\xa8\x04\n\x05Graph\x12\"\n\x06inputs\x18\x01 \x03(\x0b\x32\x12.outboard.v1.Input\x12 \n\x05nodes\x18\x02 \x03(\x0b\x32\x11.outboard.v1.Node\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12;\n\rassumed_blobs\x18\x04 \x03(\x0b\x32$.outboard.v1.Graph.AssumedBlobsEntry\x12\x0c\n\x04tf32\x18\x05 \x01(\x08\x12\x19\n\x11may_change_dtypes\x18\x06 \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x11\n\tfind_nans\x18\x08 \x01(\x08\x12=\n\x0e\x61ssumed_models\x18\t \x03(\x0b\x32%.outboard.v1.Graph.AssumedModelsEntry\x12\x43\n\x11\x61ssumed_functions\x18\n \x03(\x0b\x32(.outboard.v1.Graph.AssumedFunctionsEntry\x1aL\n\x11\x41ssumedBlobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec:\x02\x38\x01\x1a\x34\n\x12\x41ssumedModelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x37\n\x15\x41ssumedFunctionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"#\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04weak\x18\x02 \x01(\x08\"\x81\x02\n\x04Node\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\t\x12\x0e\n\x06inputs\x18\x03 \x03(\t\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x35\n\nattributes\x18\x05 \x03(\x0b\x32!.outboard.v1.Node.AttributesEntry\x12\x0e\n\x06source\x18\x06 \x01(\t\x12$\n\x08\x61utocast\x18\x07 \x01(\x0e\x32\x12.outboard.v1.Dtype\x1aI\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.outboard.v1.Attribute:\x02\x38\x01\"\xe1\x02\n\tAttribute\x12\x11\n\x07integer\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04real\x18\x02 \x01(\x01H\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x33\n\x08integers\x18\x04 \x01(\x0b\x32\x1f.outboard.v1.Attribute.IntegersH\x00\x12-\n\x05reals\x18\x05 \x01(\x0b\x32\x1c.outboard.v1.Attribute.RealsH\x00\x12-\n\x05texts\x18\x06 \x01(\x0b\x32\x1c.outboard.v1.Attribute.TextsH\x00\x12\x12\n\x08\x63onstant\x18\x07 \x01(\rH\x00\x12#\n\x05graph\x18\x08 \x01(\x0b\x32\x12.outboard.v1.GraphH\x00\x1a\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\x1a\x17\n\x05Reals\x12\x0e\n\x06values\x18\x01 \x03(\x01\x1a\x17\n\x05Texts\x12\x0e\n\x06values\x18\x01 \x03(\tB\x07\n\x05value*\x85\x02\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x0e\n\nDTYPE_BOOL\x10\t\x12\x0e\n\nDTYPE_INT8\x10\x03\x12\x0f\n\x0b\x44TYPE_INT16\x10\x05\x12\x0f\n\x0b\x44TYPE_INT32\x10\x06\x12\x0f\n\x0b\x44TYPE_INT64\x10\x07\x12\x0f\n\x0b\x44TYPE_UINT8\x10\x02\x12\x10\n\x0c\x44TYPE_UINT16\x10\x04\x12\x10\n\x0c\x44TYPE_UINT32\x10\x0c\x12\x10\n\x0c\x44TYPE_UINT64\x10\r\x12\x11\n\rDTYPE_FLOAT16\x10\n\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x10\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x11\n\rDTYPE_FLOAT64\x10\x0b\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/graph.proto\x12\x0boutboard.v1\">\n\nTensorSpec\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.outboard.v1.Dtype\x12\r\n\x05shape\x18\x02 \x03(\x03\"\xa8\x04\n\x05Graph\x12\"\n\x06inputs\x18\x01 \x03(\x0b\x32\x12.outboard.v1.Input\x12 \n\x05nodes\x18\x02 \x03(\x0b\x32\x11.outboard.v1.Node\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12;\n\rassumed_blobs\x18\x04 \x03(\x0b\x32$.outboard.v1.Graph.AssumedBlobsEntry\x12\x0c\n\x04tf32\x18\x05 \x01(\x08\x12\x19\n\x11may_change_dtypes\x18\x06 \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x11\n\tfind_nans\x18\x08 \x01(\x08\x12=\n\x0e\x61ssumed_models\x18\t \x03(\x0b\x32%.outboard.v1.Graph.AssumedModelsEntry\x12\x43\n\x11\x61ssumed_functions\x18\n \x03(\x0b\x32(.outboard.v1.Graph.AssumedFunctionsEntry\x1aL\n\x11\x41ssumedBlobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec:\x02\x38\x01\x1a\x34\n\x12\x41ssumedModelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x37\n\x15\x41ssumedFunctionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\":\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04weak\x18\x02 \x01(\x08\x12\x15\n\rkeeps_float64\x18\x03 \x01(\x08\"\x81\x02\n\x04Node\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\t\x12\x0e\n\x06inputs\x18\x03 \x03(\t\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x35\n\nattributes\x18\x05 \x03(\x0b\x32!.outboard.v1.Node.AttributesEntry\x12\x0e\n\x06source\x18\x06 \x01(\t\x12$\n\x08\x61utocast\x18\x07 \x01(\x0e\x32\x12.outboard.v1.Dtype\x1aI\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.outboard.v1.Attribute:\x02\x38\x01\"\xe1\x02\n\tAttribute\x12\x11\n\x07integer\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04real\x18\x02 \x01(\x01H\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x33\n\x08integers\x18\x04 \x01(\x0b\x32\x1f.outboard.v1.Attribute.IntegersH\x00\x12-\n\x05reals\x18\x05 \x01(\x0b\x32\x1c.outboard.v1.Attribute.RealsH\x00\x12-\n\x05texts\x18\x06 \x01(\x0b\x32\x1c.outboard.v1.Attribute.TextsH\x00\x12\x12\n\x08\x63onstant\x18\x07 \x01(\rH\x00\x12#\n\x05graph\x18\x08 \x01(\x0b\x32\x12.outboard.v1.GraphH\x00\x1a\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\x1a\x17\n\x05Reals\x12\x0e\n\x06values\x18\x01 \x03(\x01\x1a\x17\n\x05Texts\x12\x0e\n\x06values\x18\x01 \x03(\tB\x07\n\x05value*\x85\x02\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x0e\n\nDTYPE_BOOL\x10\t\x12\x0e\n\nDTYPE_INT8\x10\x03\x12\x0f\n\x0b\x44TYPE_INT16\x10\x05\x12\x0f\n\x0b\x44TYPE_INT32\x10\x06\x12\x0f\n\x0b\x44TYPE_INT64\x10\x07\x12\x0f\n\x0b\x44TYPE_UINT8\x10\x02\x12\x10\n\x0c\x44TYPE_UINT16\x10\x04\x12\x10\n\x0c\x44TYPE_UINT32\x10\x0c\x12\x10\n\x0c\x44TYPE_UINT64\x10\r\x12\x11\n\rDTYPE_FLOAT16\x10\n\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x10\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x11\n\rDTYPE_FLOAT64\x10\x0b\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,8 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GRAPH_ASSUMEDFUNCTIONSENTRY']._serialized_options = b'8\001'
   _globals['_NODE_ATTRIBUTESENTRY']._loaded_options = None
   _globals['_NODE_ATTRIBUTESENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=1313
-  _globals['_DTYPE']._serialized_end=1574
+  _globals['_DTYPE']._serialized_start=1336
+  _globals['_DTYPE']._serialized_end=1597
   _globals['_TENSORSPEC']._serialized_start=40
   _globals['_TENSORSPEC']._serialized_end=102
   _globals['_GRAPH']._serialized_start=105
@@ -52,17 +52,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GRAPH_ASSUMEDFUNCTIONSENTRY']._serialized_start=602
   _globals['_GRAPH_ASSUMEDFUNCTIONSENTRY']._serialized_end=657
   _globals['_INPUT']._serialized_start=659
-  _globals['_INPUT']._serialized_end=694
-  _globals['_NODE']._serialized_start=697
-  _globals['_NODE']._serialized_end=954
-  _globals['_NODE_ATTRIBUTESENTRY']._serialized_start=881
-  _globals['_NODE_ATTRIBUTESENTRY']._serialized_end=954
-  _globals['_ATTRIBUTE']._serialized_start=957
-  _globals['_ATTRIBUTE']._serialized_end=1310
-  _globals['_ATTRIBUTE_INTEGERS']._serialized_start=1225
-  _globals['_ATTRIBUTE_INTEGERS']._serialized_end=1251
-  _globals['_ATTRIBUTE_REALS']._serialized_start=1253
-  _globals['_ATTRIBUTE_REALS']._serialized_end=1276
-  _globals['_ATTRIBUTE_TEXTS']._serialized_start=1278
-  _globals['_ATTRIBUTE_TEXTS']._serialized_end=1301
+  _globals['_INPUT']._serialized_end=717
+  _globals['_NODE']._serialized_start=720
+  _globals['_NODE']._serialized_end=977
+  _globals['_NODE_ATTRIBUTESENTRY']._serialized_start=904
+  _globals['_NODE_ATTRIBUTESENTRY']._serialized_end=977
+  _globals['_ATTRIBUTE']._serialized_start=980
+  _globals['_ATTRIBUTE']._serialized_end=1333
+  _globals['_ATTRIBUTE_INTEGERS']._serialized_start=1248
+  _globals['_ATTRIBUTE_INTEGERS']._serialized_end=1274
+  _globals['_ATTRIBUTE_REALS']._serialized_start=1276
+  _globals['_ATTRIBUTE_REALS']._serialized_end=1299
+  _globals['_ATTRIBUTE_TEXTS']._serialized_start=1301
+  _globals['_ATTRIBUTE_TEXTS']._serialized_end=1324
 # @@protoc_insertion_point(module_scope)

@@ -91,12 +91,14 @@ class Graph(_message.Message):
     def __init__(self, inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., assumed_blobs: _Optional[_Mapping[str, TensorSpec]] = ..., tf32: bool = ..., may_change_dtypes: bool = ..., device: _Optional[str] = ..., find_nans: bool = ..., assumed_models: _Optional[_Mapping[str, bytes]] = ..., assumed_functions: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ("name", "weak")
+    __slots__ = ("name", "weak", "keeps_float64")
     NAME_FIELD_NUMBER: _ClassVar[int]
     WEAK_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_FLOAT64_FIELD_NUMBER: _ClassVar[int]
     name: str
     weak: bool
-    def __init__(self, name: _Optional[str] = ..., weak: bool = ...) -> None: ...
+    keeps_float64: bool
+    def __init__(self, name: _Optional[str] = ..., weak: bool = ..., keeps_float64: bool = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("domain", "operator", "inputs", "outputs", "attributes", "source", "autocast")

@@ -71,7 +71,7 @@ class _Decoder:
             raise LimitError(
                 f"a graph may have only {limits.MAX_GRAPH_NODES:,} operators, inputs or outputs"
             )
-        inputs = tuple(Input(item.name, item.weak) for item in message.inputs)
+        inputs = tuple(Input(item.name, wire.Weakness.of_input(item)) for item in message.inputs)
         for name, _ in inputs:
             self._assign(name, depth)
         if len({name for name, _ in inputs}) < len(inputs):

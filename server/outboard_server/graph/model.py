@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from outboard.wire import Weakness
 from outboard_kernels.program import Spec
 from outboard_server.primitives import Stream
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 class Input(NamedTuple):
     name: str
-    weak: bool = False
+    weak: Weakness = Weakness.NONE
 
 
 class Node(NamedTuple):

@@ -25,6 +25,7 @@ from outboard_server.primitives.promotion import (
     common_shape,
     convert,
     fits,
+    joint_weakness,
     promote,
     promote_types,
     working_dtype,
@@ -70,7 +71,7 @@ def _elementwise(primitive: str, rule: DtypeRule) -> Callable[..., Value]:
         dtype = rule(common_dtype(values))
         if dtype is None:
             raise DtypeError(f"{primitive} is not defined for {' and '.join(map(str, values))}")
-        weak = all(value.weak for value in values)
+        weak = joint_weakness(values)
         if weak and dtype in FLOATS:
             dtype = FLOAT64
         working = working_dtype(values, dtype)

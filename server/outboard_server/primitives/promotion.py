@@ -1,6 +1,7 @@
 """Which dtype and shape operands combine to.
 
-The rules are NumPy's, except that a result is float64 only if an operand is a float64 tensor.
+The rules are NumPy's, except that a result is float64 only if an operand is a float64 tensor,
+or an np.float64 that meets no float tensor.
 """
 
 import functools
@@ -10,6 +11,7 @@ import numpy as np
 
 import outboard_server.primitives as p
 from outboard.errors import DtypeError, ShapeError
+from outboard.wire import Weakness
 from outboard_kernels import dtypes
 from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, INTEGERS, UINT64
 from outboard_kernels.program import Shape, Spec
@@ -26,14 +28,21 @@ def as_value(operand: Operand) -> Value:
         value = constant(operand, INT64 if operand < 2**63 else UINT64)
     else:
         value = constant(operand, FLOAT64)
-    value.weak = True
+    value.weak = Weakness.PYTHON
     return value
 
 
 def strong(operand: Operand) -> Value:
     """A value with a dtype of its own: a Python float with no partner is float32."""
     value = as_value(operand)
-    return cast(value, FLOAT32 if value.dtype == FLOAT64 else value.dtype) if value.weak else value
+    is_python_float = value.weak is Weakness.PYTHON and value.dtype == FLOAT64
+    return cast(value, FLOAT32 if is_python_float else value.dtype)
+
+
+def joint_weakness(values: Sequence[Value]) -> Weakness:
+    """Of a result. It is weak only if all operands are, and an np.float64 among them prevails."""
+    weaknesses = [value.weak for value in values]
+    return max(weaknesses) if all(weaknesses) else Weakness.NONE
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:
@@ -59,6 +68,8 @@ def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
         return FLOAT64 if has_weak_float else INT64
     dtype = functools.reduce(promote_types, typed)
     if has_weak_float and dtype not in FLOATS:
+        if any(value.weak is Weakness.FLOAT64 for value in values):
+            return FLOAT64
         dtype = FLOAT64
     elif dtype == BOOL and len(typed) < len(values):
         dtype = INT64
@@ -105,7 +116,7 @@ def fits(value: Value, dtype: np.dtype) -> bool:
 def promote(*operands: Operand) -> list[Value]:
     """The operands in their common dtype, none of them weak."""
     values = [as_value(operand) for operand in operands]
-    if all(value.weak for value in values):
+    if joint_weakness(values) is Weakness.PYTHON:
         values = [strong(value) for value in values]
     dtype = common_dtype(values)
     return [cast(convert(value, dtype), dtype) for value in values]

@@ -81,7 +81,7 @@ class Value:
         self.shape: Shape = spec.shape
         self.origin = current_trace.get().origin
         self.serial = next_serial()  # later than its operands', so it sorts a graph
-        self.weak = False  # stands for a Python number, which adopts the other operand's dtype
+        self.weak = wire.Weakness.NONE  # or it is a number that adopts the other operand's dtype
         self.known: np.ndarray | None = None  # its contents, if they depend on no input
         self.place: Place | None = None  # once it has been computed, or if it is an input
         self.label = ""  # the user's name for it

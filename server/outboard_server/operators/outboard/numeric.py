@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from outboard.errors import GraphError
+from outboard.wire import Weakness
 from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64
 from outboard_server import primitives as p
 from outboard_server.operators.registry import operator
@@ -25,11 +26,16 @@ binary_operators(
 
 
 @operator("outboard", "Number")
-def number(*, value: np.ndarray) -> Value:
-    """A Python int or float, which takes the dtype of the tensor that it is combined with."""
+def number(*, value: np.ndarray, keeps_float64: bool = False) -> Value:
+    """A Python int or float, which takes the dtype of the tensor that it is combined with.
+
+    With `keeps_float64` it is an np.float64, which takes the dtype only of a float tensor.
+    """
     if value.shape or value.dtype not in (INT64, UINT64, FLOAT64):
         raise GraphError("the value must be a scalar of int64, uint64 or float64")
-    return p.as_value(value.item())
+    result = p.as_value(value.item())
+    result.weak = Weakness.FLOAT64 if keeps_float64 else Weakness.PYTHON
+    return result
 
 
 @operator("outboard", "Promote")

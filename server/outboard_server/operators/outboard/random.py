@@ -47,9 +47,11 @@ def _shape(shape: Value | None, *parameters: Operand) -> Shape:
 
 
 def _float_dtype(dtype: np.dtype | None, *parameters: Operand) -> np.dtype:
-    if dtype is None:
-        return p.floating(p.promote(*parameters)[0]).dtype
-    return distributions.float_dtype(dtype)
+    """Only tensors have a say, so that a scale of `np.sqrt(2 / n)` does not make float64."""
+    if dtype is not None:
+        return distributions.float_dtype(dtype)
+    tensors = [parameter for parameter in parameters if not p.as_value(parameter).weak]
+    return p.promote(*tensors, 0.0)[0].dtype
 
 
 @operator("outboard", "Uniform")
