@@ -1,6 +1,20 @@
 import pytest
 
-from support import onnx_models
+import outboard as ob
+from support import onnx_models, servers
+
+
+@pytest.fixture(scope="session")
+def cpu_client():
+    with servers.running("cpu") as server, ob.connect(server.address, server.token) as client:
+        yield client
+
+
+@pytest.fixture
+def cpu_ws(cpu_client):
+    """For tests of how a file is read, which is the same for every device."""
+    yield cpu_client.workspace("files")
+    cpu_client.delete_workspace("files")
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def test_constants_are_told_from_weights_by_their_use(load):
         shape=[-1],
     )
     assert names(model.parameters) == {"table", "scale", "shift", "w", "lone_bias"}
-    assert names(model.blobs) == names(model.parameters) | {"keeping_mask"}
+    assert names(model.blobs) == names(model.parameters) | {"keeping_mask", "mean", "variance"}
 
 
 def test_a_large_constant_node_is_a_blob_but_no_parameter(load):
@@ -50,19 +50,25 @@ def test_a_large_constant_node_is_a_blob_but_no_parameter(load):
     assert (loaded.blobs, loaded.parameters) == (["m/c"], [])
 
 
-def test_an_alias_is_a_weight_of_its_own_and_a_shared_weight_is_not(ws, load):
-    model = load(
-        """m (float[2] x) => (y) {
-            second = Identity(first)
-            a = Mul(x, first)
-            b = Mul(a, second)
-            y = Mul(b, first)
-        }""",
-        first=np.float32([2, 2]),
-    )
+ALIASED = """m (float[2] x) => (y) {
+    second = Identity(first)
+    a = Mul(x, first)
+    b = Mul(a, second)
+    y = Mul(b, first)
+}"""
+
+
+def test_pytorchs_alias_is_a_weight_of_its_own_and_a_shared_weight_is_not(ws, load):
+    proto = parse(ALIASED, first=np.float32([2, 2]))
+    proto.producer_name = "pytorch"
+    model = load(proto)
     assert names(model.parameters) == {"first", "second"}
     ws.feed("m/first", np.float32([1, 3]))
     assert_array_equal(model([1, 1])["y"], [2, 18])
+
+
+def test_in_other_files_an_identity_is_the_same_weight(load):
+    assert names(load(ALIASED, first=np.float32([2, 2])).parameters) == {"first"}
 
 
 @pytest.mark.filterwarnings("ignore")

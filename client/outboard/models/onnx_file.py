@@ -9,6 +9,8 @@ from outboard.errors import InvalidArgumentError, quoted
 from outboard.models.disk import lookalike, reported
 from outboard.v1.models_pb2 import ExternalRange, ModelDescription
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 class OnnxFile:
     def __init__(self, path: Path) -> None:
@@ -52,6 +54,10 @@ class OnnxFile:
             raise InvalidArgumentError(f"{label} is a link that leads outside the model's folder")
         if not path.is_file():
             raise InvalidArgumentError(f"{label} is not a file")
+        if b"".join(_read(path, 0, min(size, len(_LFS_POINTER)))) == _LFS_POINTER:
+            raise InvalidArgumentError(
+                f"{label} is a Git LFS pointer; get the file itself with `git lfs pull`"
+            )
         if size < part.offset + part.length:
             needed = part.offset + part.length
             cause = f"it has {size:,} bytes, and the model needs {needed:,} or more"

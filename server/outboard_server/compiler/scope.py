@@ -1,6 +1,7 @@
 """Lowering: follows a graph's nodes, and turns names that can be reassigned into values."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -69,6 +70,15 @@ class Scope:
         """Whether only specs are wanted, and nothing can be read."""
         return self._cutter.is_describing
 
+    @property
+    def differentiates(self) -> bool:
+        """Whether the run asks for any gradient."""
+        return self._function.differentiates
+
+    def is_training(self, flag: bool) -> bool:
+        """The mode of a layer that has this flag of its own."""
+        return flag if self.training is None else self.training
+
     def lower(self, feeds: Sequence[Feed]) -> Lowered:
         token = p.current_trace.set(self)
         try:
@@ -99,6 +109,17 @@ class Scope:
         for node in graph.nodes:
             self._apply(node)
         return [self[name] for name in graph.outputs]
+
+    def describe(self, graph: Graph, arguments: Sequence[Value]) -> list[Spec]:
+        """The specs of what `call` would give. It runs nothing and assigns nothing."""
+        twin = copy.copy(self)
+        twin._cutter, twin.checks = Cutter(self._function, None), Checks()
+        twin._frames, twin._state, twin._changed = [dict(self._frames[-1])], dict(self._state), {}
+        token = p.current_trace.set(twin)
+        try:
+            return [p.strong(output).spec for output in twin.call(graph, arguments)]
+        finally:
+            p.current_trace.reset(token)
 
     def checkpoint(self) -> None:
         self._checkpoint()

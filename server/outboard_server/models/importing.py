@@ -13,12 +13,17 @@ from outboard.graph import Graph, Input, Node
 from outboard.v1.models_pb2 import ExternalRange, ModelDescription
 from outboard_server.graph.decoding import decode_function
 from outboard_server.models import tensors
+from outboard_server.models.gradient_notes import read_gradient_notes
 from outboard_server.models.model import Model
+from outboard_server.models.obstacles import obstacle_to_inference, obstacle_to_training
 from outboard_server.models.parameters import find_parameters
 from outboard_server.models.parsing import describe_port, parse
 from outboard_server.models.pytorch import ExportRecord
+from outboard_server.models.quantized import pass_gradients_through
+from outboard_server.models.statistics import track_statistics
 from outboard_server.models.tensors import Location
 from outboard_server.models.translation import translate
+from outboard_server.models.tying import tie
 from outboard_server.models.untying import untie
 
 # A constant up to this size stays in the graph, where the compiler can fold it.
@@ -38,17 +43,9 @@ class Import:
     def prepare(self) -> list[Location]:
         """Translate the model, and say what external data it needs."""
         self._external = self._set_data_aside()
-        self._record = ExportRecord(self._proto.graph)
+        self._record = ExportRecord(self._proto)
         untie(self._proto.graph, self._record)
-        self._translation = translate(self._proto)
-        graph = self._proto.graph
-        initialized = {tensor.name for tensor in graph.initializer}
-        self._description = ModelDescription(
-            inputs=[describe_port(port) for port in graph.input if port.name not in initialized],
-            outputs=map(describe_port, graph.output),
-            file_digest=self._digest,
-            external=map(as_range, self._external),
-        )
+        self._translate()
         return self._external
 
     def finish(
@@ -56,23 +53,24 @@ class Import:
     ) -> tuple[Model, dict[str, np.ndarray]]:
         """The model, and its blobs by name. `reserve` first gets the size of all its tensors."""
         self._data.update(zip(self._external, external, strict=True))
+        reserve(sum(tensors.spec_of(tensor).nbytes for tensor in self._translation.tensors()))
+        if tie(self._proto.graph, self._record, self._array):
+            self._translate()
         self._description.external_digest = _digest(external)
         body, stored, nodes = self._translation
-        attributes = [
-            (node, name, value)
-            for node in nodes
-            for name, value in node.attributes.items()
-            if isinstance(value, onnx.TensorProto)
-        ]
-        used = [value for _, _, value in attributes] + [item.tensor for item in stored.values()]
-        reserve(sum(tensors.spec_of(tensor).nbytes for tensor in used))
-        for node, name, value in attributes:
+        for node, name, value in self._translation.tensor_attributes():
             node.attributes[name] = self._array(value)  # type: ignore[index]
 
         arrays = {name: self._array(item.tensor) for name, item in stored.items()}
         parameters = find_parameters(stored, arrays, nodes, self._record)
+        pass_gradients_through(body)
+        floats = [name for name, array in arrays.items() if "float" in array.dtype.name]
+        statistics = track_statistics(body, floats, unbiased=self._record.is_pytorch)
+        parameters -= statistics.keys()
         blobs = self._name_blobs(
-            name for name in stored if name in parameters or arrays[name].nbytes > _SMALL_BYTES
+            name
+            for name in stored
+            if name in parameters or name in statistics or arrays[name].nbytes > _SMALL_BYTES
         )
         constants = [
             Node("onnx", "Constant", [], [name], {"value": array})
@@ -86,8 +84,35 @@ class Import:
 
         self._description.blobs.extend(blobs.values())
         self._description.parameters.extend(blobs[name] for name in blobs if name in parameters)
+        for name, is_on in statistics.items():
+            self._description.training.statistics.add(blob=blobs[name], is_updated_by_default=is_on)
         model = Model(self._description, graph, self._skeleton(blobs))
         return model, _unshared({blob: arrays[name] for name, blob in blobs.items()})
+
+    def _translate(self) -> None:
+        """Also describes the model, as far as that needs none of its data."""
+        graph = self._proto.graph
+        notes = read_gradient_notes(graph, self._record)
+        self._translation = translate(self._proto, notes)
+        # The graph's own initializers are translated first, before any of a subgraph.
+        named = (tensor.name for tensor in graph.initializer if tensor.name)
+        defaults = dict(zip(named, self._translation.stored, strict=False))
+        # Before version 4 of the format, every initializer had to be listed as an input.
+        optional = [p for p in graph.input if p.name in defaults and self._proto.ir_version >= 4]
+        self._description = ModelDescription(
+            inputs=[describe_port(port) for port in graph.input if port.name not in defaults],
+            optional_inputs=[
+                ModelDescription.OptionalInput(port=describe_port(port), value=defaults[port.name])
+                for port in optional
+            ],
+            outputs=map(describe_port, graph.output),
+            file_digest=self._digest,
+            external=map(as_range, self._external),
+            training=ModelDescription.Training(
+                obstacle_to_training=obstacle_to_training(graph, self._record, notes),
+                obstacle_to_inference=obstacle_to_inference(graph),
+            ),
+        )
 
     def _set_data_aside(self) -> list[Location]:
         """Leave only small tensors in the proto, which is then cheap to copy and to inspect."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from outboard.graph import Node
 from outboard_server.models.pytorch import ExportRecord
+from outboard_server.models.quantized import INTEGER_PRODUCTS
 from outboard_server.models.translation import Stored
 
 _NORMALIZATIONS = [f"{k}Normalization" for k in ("Batch", "Group", "Instance", "Layer", "RMS")]
@@ -26,8 +27,10 @@ _CARRIERS = {
     "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
     "Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements", "Pad", "Resize",
     "Dropout", "Neg", "Exp", "Sigmoid", "Softplus", "Softmax", "Tanh", "LayerNormalization",
-    "LpNormalization", "Piece",
+    "LpNormalization", "Piece", "QuantizeLinear", "DequantizeLinear",
 }  # fmt: skip
+# Operators whose result is still in the units of their first input, as on its way to a scale.
+_KEEPING_QUANTIZED = {"Cast", "Sub", "Reshape", "Transpose", "Gather"}
 _MASKING_VALUE = -1e4  # or less: what attention adds to the scores that it hides
 
 
@@ -44,7 +47,9 @@ def find_parameters(
     record: ExportRecord,
 ) -> set[str]:
     """The exporter's word counts, where it has left any."""
-    flow = _Flow(nodes)
+    flow = _Flow(
+        nodes, {name for name, array in arrays.items() if array.dtype in (np.int8, np.uint8)}
+    )
 
     def is_parameter(value: str) -> bool:
         array, (name, _, is_initializer) = arrays[value], stored[value]
@@ -59,11 +64,15 @@ def find_parameters(
 
 
 class _Flow:
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, nodes: Iterable[Node], stored_integers: set[str]) -> None:
         self._uses: dict[str, list[_Use]] = {}
         self._producers: dict[str, str] = {}
+        # A factor of a quantised tensor, or of a scale, is a scale too.
+        self._quantized = set(stored_integers)
         for node in nodes:
             operator = node.operator.partition("@")[0]
+            if self._gives_quantized(operator, node):
+                self._quantized.update(node.outputs)
             self._producers.update(dict.fromkeys(node.outputs, operator))
             for position, name in enumerate(node.inputs):
                 self._uses.setdefault(name, []).append(_Use(operator, position, node))
@@ -82,6 +91,8 @@ class _Flow:
         if array.ndim > 1 and any(use.operator == "Gather" and use.position == 0 for use in uses):
             return not _is_mask(array)  # an embedding
         uses = [use for use in uses if use.position in _ARITHMETIC.get(use.operator, ())]
+        if any(map(self._scales_quantized, uses)):
+            return False
         if array.size == 1:  # an epsilon or a scale, unless it is the bias of one output
             return any(map(self._adds_to_product, uses))
         return bool(uses) and not _is_mask(array)
@@ -94,6 +105,16 @@ class _Flow:
                 if use.operator == "Concat" or (use.operator in _CARRIERS and use.position == 0):
                     pending += set(use.node.outputs) - seen
                     seen.update(use.node.outputs)
+
+    def _gives_quantized(self, operator: str, node: Node) -> bool:
+        if operator in INTEGER_PRODUCTS or operator.endswith("QuantizeLinear"):
+            return True
+        is_kept = operator in _KEEPING_QUANTIZED
+        return is_kept and not self._quantized.isdisjoint(node.inputs[:1])
+
+    def _scales_quantized(self, use: _Use) -> bool:
+        others = [name for k, name in enumerate(use.node.inputs) if k != use.position]
+        return use.operator == "Mul" and not self._quantized.isdisjoint(others)
 
     def _adds_to_product(self, use: _Use) -> bool:
         operands = map(self._producers.get, use.node.inputs)

@@ -1,43 +1,145 @@
-"""What torch.onnx.export notes of the module in a graph's metadata. Other files have none."""
+"""What a file shows of the PyTorch module that it was exported from.
+
+The newer exporter (dynamo=True) notes the module's state in the graph's metadata, and in each node
+the call that it comes from. The older one leaves only names. Other files have none of this.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import onnx
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-_SIGNATURE_LINE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^'\n]+)'", re.M)
-_CALL = "pkg.torch.onnx.fx_node"
+_STATE_LINE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^'\n]+)'", re.M)
+_MUTATION_LINE = re.compile(r"^\w+: BUFFER_MUTATION target='([^'\n]+)'", re.M)
+_OUTPUT_LINE = re.compile(r"^(\w+): USER_OUTPUT", re.M)
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_CALL = re.compile(r"%(\w+) [^=]*=[^=]*=[^=]*=([^\]]*)\]\(args = \((.*)")
+# The older exporter's name for a weight that it has computed from the module's own.
+_ANONYMOUS = re.compile(r"onnx::\w+_\d+")
+
+
+class Call(NamedTuple):
+    """A call of a PyTorch operator, which became one or more nodes."""
+
+    name: str  # of its result
+    operator: str  # such as "embedding"
+    arguments: list[str]  # as they are printed: "%x", "None", "0.1". A list takes several
+    tensors: list[str]  # the names of those among all arguments
+    module: str  # the path of the module that made it
+    context: str  # that module's class, and the line of source
+    nodes: list[onnx.NodeProto]
+
+    def argument(self, position: int) -> str:
+        return self.arguments[position] if position < len(self.arguments) else ""
+
+    def has(self, *op_types: str) -> bool:
+        return any(node.op_type in op_types for node in self.nodes)
 
 
 class ExportRecord:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        lines = _SIGNATURE_LINE.findall(_entry(graph.metadata_props, _SIGNATURE))
+    def __init__(self, model: onnx.ModelProto) -> None:
+        signature = _entry(model.graph.metadata_props, _SIGNATURE)
+        lines = _STATE_LINE.findall(signature)
+        self.is_pytorch = model.producer_name == "pytorch" or bool(signature)
+        self.is_of_older_exporter = self.is_pytorch and not signature
+        self.outputs: list[str] = _OUTPUT_LINE.findall(signature)  # the calls that give them
+        self.mutated_buffers: list[str] = _MUTATION_LINE.findall(signature)
         self._state = {placeholder: name for placeholder, _, name in lines}
         self._kinds = {name: kind for _, kind, name in lines}
         self._ingredients = {
             value.name: re.findall(r"'([^']*)'", folded)
-            for value in graph.value_info
+            for value in model.graph.value_info
             if lines and (folded := _entry(value.metadata_props, _FOLDED_FROM))
         }
 
-    def state_given_to(self, node: onnx.NodeProto) -> list[str]:
-        """The parameters and buffers among the arguments of the call that the node comes from."""
-        mentioned = re.findall(r"%(\w+)", _entry(node.metadata_props, _CALL))
-        return [self._state[name] for name in mentioned if name in self._state]
+    def state_called(self, placeholder: str) -> str | None:
+        """The parameter or buffer that calls know by this name."""
+        return self._state.get(placeholder.removeprefix("%"))
+
+    def state_given_to(self, call: Call) -> list[str]:
+        """The parameters and buffers among a call's arguments."""
+        return [self._state[name] for name in call.tensors if name in self._state]
+
+    def state_behind(self, name: str) -> list[str]:
+        """The parameters and buffers that an initializer is, or was computed from."""
+        if name in self._kinds:
+            return [name]
+        return [part for part in self.ingredients(name) if part in self._kinds]
+
+    def ingredients(self, name: str) -> list[str]:
+        """The values that the exporter computed an initializer from."""
+        return self._ingredients.get(name, [])
 
     def is_parameter(self, name: str) -> bool | None:
         """Whether an initializer is a parameter, or was computed from one. None if unrecorded."""
-        if name in self._kinds:
-            return self._kinds[name] == "PARAMETER"
-        if name in self._ingredients:
-            return "PARAMETER" in map(self._kinds.get, self._ingredients[name])
+        if name in self._kinds or name in self._ingredients:
+            return "PARAMETER" in map(self._kinds.get, self.state_behind(name))
         return None
 
     def is_literal(self, name: str) -> bool:
         """Whether an initializer is known to owe nothing to the module's state."""
         return name not in self._kinds and self.is_parameter(name) is False
+
+
+def calls_in(graph: onnx.GraphProto) -> dict[str, Call]:
+    """By name, in the order of their first nodes. Those of subgraphs are not among them."""
+    calls: dict[str, Call] = {}
+    for node in graph.node:
+        if found := _CALL.match(_entry(node.metadata_props, "pkg.torch.onnx.fx_node")):
+            if found[1] not in calls:
+                calls[found[1]] = _call(node, *found.groups())
+            calls[found[1]].nodes.append(node)
+    return calls
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph and all of its subgraphs."""
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            yield from graphs_in(attribute.g)
+
+
+def is_anonymous(name: str) -> bool:
+    return bool(_ANONYMOUS.fullmatch(name))
+
+
+def is_result_of(operator: str, name: str) -> bool:
+    """Calls are named after their operators, which is all that is left of one with no node."""
+    return bool(re.fullmatch(rf"{operator}[_\d]*", name))
+
+
+def was_exported_in_training(graph: onnx.GraphProto) -> bool:
+    """Whether any layer shows it. After .eval(), PyTorch exports no dropout that acts."""
+    for inner in graphs_in(graph):
+        operators = {call.operator for call in calls_in(inner).values()}
+        if operators & {"_native_batch_norm_legit_functional", "bernoulli"}:
+            return True
+        for node in inner.node:
+            if node.op_type == "Dropout" and len(node.input) == 3:
+                return True
+            if node.op_type == "BatchNormalization" and len(node.output) > 1:
+                return True
+    return False
+
+
+def _call(node: onnx.NodeProto, name: str, target: str, rest: str) -> Call:
+    def listed(key: str) -> list[str]:
+        """The last entry is of the call itself, and the one before of its module."""
+        return re.findall(r"'([^']*)'", _entry(node.metadata_props, key))[-2:-1]
+
+    line = _entry(node.metadata_props, "pkg.torch.onnx.stack_trace").strip().rpartition("\n")[2]
+    return Call(
+        name=name,
+        operator=target.removeprefix("torch.ops.aten.").partition(".")[0],
+        arguments=rest.partition("), kwargs")[0].rstrip(",").split(", "),
+        tensors=re.findall(r"%(\w+)", rest),
+        module="".join(listed("pkg.torch.onnx.name_scopes")),
+        context=" ".join([*listed("pkg.torch.onnx.class_hierarchy"), line]),
+        nodes=[],
+    )
 
 
 def _entry(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:

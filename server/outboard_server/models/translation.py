@@ -15,6 +15,8 @@ from outboard import limits, wire
 from outboard.errors import GraphError, LimitError, quoted
 from outboard.graph import Graph, Input, Node
 from outboard_server.models import opsets
+from outboard_server.models.attributes import bind, check_dtypes
+from outboard_server.models.gradient_notes import GradientNotes
 from outboard_server.models.inference import Types
 from outboard_server.models.ordering import in_running_order
 
@@ -35,6 +37,19 @@ class Translation(NamedTuple):
     stored: dict[str, Stored]
     nodes: list[Node]  # those of subgraphs too. A tensor attribute is still a TensorProto
 
+    def tensor_attributes(self) -> list[tuple[Node, str, onnx.TensorProto]]:
+        return [
+            (node, name, value)
+            for node in self.nodes
+            for name, value in node.attributes.items()
+            if isinstance(value, onnx.TensorProto)
+        ]
+
+    def tensors(self) -> list[onnx.TensorProto]:
+        """All that the graph needs the data of."""
+        attributes = [value for _, _, value in self.tensor_attributes()]
+        return attributes + [item.tensor for item in self.stored.values()]
+
 
 @dataclass(frozen=True)
 class _Frame:
@@ -48,9 +63,11 @@ class _Frame:
     depth: int = 0
 
 
-def translate(model: onnx.ModelProto) -> Translation:
-    translator = _Translator(model)
+def translate(model: onnx.ModelProto, notes: GradientNotes) -> Translation:
+    translator = _Translator(model, notes)
     graph = translator.graph(model.graph, _Frame(opsets.versions_of(model.opset_import)))
+    for position in notes.detached_outputs:
+        graph.outputs[position] = translator.detached(graph.outputs[position], "", graph.nodes)
     if translator.unsupported:
         listed = ", ".join(sorted(translator.unsupported))
         raise GraphError(f"the model has operators that are not supported: {listed}")
@@ -58,11 +75,12 @@ def translate(model: onnx.ModelProto) -> Translation:
 
 
 class _Translator:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, notes: GradientNotes) -> None:
         self.stored: dict[str, Stored] = {}
         self.nodes: list[Node] = []
         self.unsupported: set[str] = set()
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._notes = notes
         self._types = Types()
         # We have no sequences, but can take a part from what one would be split from.
         self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
@@ -81,6 +99,15 @@ class _Translator:
         self._translate_all(graph.node, [*graph.input, *graph.value_info, *graph.output], frame)
         outputs = self._read([value.name for value in graph.output], "an output", frame)
         return Graph([Input(name) for name in inputs], frame.nodes, outputs)
+
+    def detached(self, name: str, source: str, nodes: list[Node]) -> str:
+        """Appends a node that copies a value without its gradient, and gives the copy's name."""
+        node = Node("outboard", "StopGradient", [name], [self._fresh_name()], {}, source)
+        nodes.append(node)
+        self.nodes.append(node)
+        identity = onnx.defs.get_schema("Identity")
+        self._types.note(identity, {"": identity.since_version}, [], node)
+        return node.outputs[0]
 
     def _translate_all(
         self,
@@ -106,7 +133,10 @@ class _Translator:
             raise LimitError(f"a model may have only {limits.MAX_GRAPH_NODES:,} operators")
         source = frame.caller or _label(node.name or next(iter(node.output), ""))
         inputs = self._read(node.input, f"{node.op_type} at {source}", frame)
-        attributes = _bind(node.attribute, frame.attributes)
+        noted = "" if frame.caller else next(iter(node.output), "")  # functions have no notes
+        for position in self._notes.detached_inputs.get(noted, ()):
+            inputs[position] = self.detached(inputs[position], source, frame.nodes)
+        attributes = bind(node, frame.attributes)
         domain = opsets.domain_of(node.domain)
         version = frame.opsets.get(domain, 0)
         schema = opsets.find_schema(domain, node.op_type, version)
@@ -121,8 +151,16 @@ class _Translator:
         elif ours:
             if not self._splits.keys().isdisjoint(inputs):
                 self.unsupported.add(f"{node.op_type} of a sequence")
+            check_dtypes(attributes, f"{node.op_type} at {source}")
             values = self._attributes(attributes, source, frame)
-            added = self._add(Node("onnx", ours, inputs, node.output, values, source), frame)
+            translated = Node("onnx", ours, inputs, node.output, values, source)
+            if embedding := self._notes.embeddings.get(noted):
+                translated = Node("outboard", "Embedding", inputs, node.output, embedding, source)
+            elif ours in ("Loop", "Scan") and "body" in attributes:
+                values["if_no_trip"] = self._empty_stacks(node, attributes)
+            elif ours == "Concat":
+                values["skips_empty"] = True
+            added = self._add(translated, frame)
             if schema:
                 self._types.note(schema, frame.opsets, list(attributes.values()), added)
         elif form == ("", "SplitToSequence", 1) and inputs:
@@ -148,6 +186,26 @@ class _Translator:
         frame.nodes.append(node)
         self.nodes.append(node)
         return node
+
+    def _empty_stacks(
+        self, node: onnx.NodeProto, attributes: Mapping[str, AttributeProto]
+    ) -> Graph | None:
+        """What a Loop or a Scan collects in no trip, if its body declares the types."""
+        if node.op_type == "Loop":  # whose body first gives a condition
+            carried = max(2, len(node.input)) - 1
+        else:
+            carried = len(node.input) - attributes.get("num_scan_inputs", AttributeProto()).i
+        rows = [value.type.tensor_type for value in attributes["body"].g.output[carried:]]
+        if not rows or not all(row.elem_type for row in rows):
+            return None
+        nodes = []
+        for row in rows:
+            # As in ONNX Runtime, an extent that is not declared is 0.
+            extents = [0, *(max(0, axis.dim_value) for axis in row.shape.dim)]
+            empty = onnx.TensorProto(data_type=row.elem_type, dims=extents)
+            nodes.append(Node("onnx", "Constant", [], [self._fresh_name()], {"value": empty}))
+        self.nodes += nodes
+        return Graph([], nodes, [node.outputs[0] for node in nodes])
 
     def _body(
         self,
@@ -247,26 +305,16 @@ class _Translator:
                 frame.names[name] = ours[-1]
         return ours
 
+    def _fresh_name(self) -> str:
+        """For a value that the file does not have."""
+        self._taken.add(name := f"{wire.UNNAMED_PREFIX}{len(self._taken)}")
+        return name
+
     def _read(self, names: Sequence[str], reader: str, frame: _Frame) -> list[str]:
         for name in filter(None, names):
             if name not in frame.names:
                 raise GraphError(f"{reader} needs {quoted(name)}, which the model does not define")
         return [name and frame.names[name] for name in names]
-
-
-def _bind(
-    attributes: Iterable[AttributeProto], of_call: Mapping[str, AttributeProto]
-) -> dict[str, AttributeProto]:
-    """In a function, an attribute may refer to one of the call's, and is absent if that is."""
-    bound = {}
-    for attribute in attributes:
-        if not attribute.ref_attr_name:
-            bound[attribute.name] = attribute
-        elif attribute.ref_attr_name in of_call:
-            bound[attribute.name] = copy = AttributeProto()
-            copy.CopyFrom(of_call[attribute.ref_attr_name])
-            copy.name = attribute.name
-    return bound
 
 
 def _defaults(schema: OpSchema) -> dict[str, AttributeProto]:

@@ -3,6 +3,7 @@
 Fine-tuning must be able to move them apart, so each gets its own initializer again.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -10,52 +11,123 @@ import onnx
 
 from outboard_server.models.ordering import names_read
 from outboard_server.models.parameters import WEIGHT_INPUTS
-from outboard_server.models.pytorch import ExportRecord
+from outboard_server.models.pytorch import (
+    Call,
+    ExportRecord,
+    calls_in,
+    is_anonymous,
+    was_exported_in_training,
+)
 from outboard_server.models.tensors import spec_of
 
 _MAX_MERGED_ELEMENTS = 1024  # PyTorch compares no larger ones, so those are tied on purpose
+_ALIAS_NAME = re.compile(r"Identity_\d+")
+_REPEATED_CALL = re.compile(r"_\d+(?=/)")  # the second call of "/fc/" is "/fc_1/"
+_STATISTICS = (3, 4)  # among the inputs of BatchNormalization
 
 
 def untie(graph: onnx.GraphProto, record: ExportRecord) -> None:
-    readers = Counter(name for node in graph.node for name in names_read(node))
-    shared = {tensor.name: tensor for tensor in graph.initializer if readers[tensor.name] > 1}
-    _replace_aliases(graph, shared)
-    _restore_from_record(graph, shared, record)
+    _replace_aliases(graph, record)
+    _restore_from_record(graph, record)
+    _separate_statistics(graph)
 
 
-def _replace_aliases(graph: onnx.GraphProto, shared: dict[str, onnx.TensorProto]) -> None:
-    """PyTorch's older exporter leaves an Identity in place of each weight that it drops."""
+def _readers(graph: onnx.GraphProto) -> Counter[str]:
+    return Counter(name for node in graph.node for name in names_read(node))
+
+
+def _shared(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    readers = _readers(graph)
+    return {tensor.name: tensor for tensor in graph.initializer if readers[tensor.name] > 1}
+
+
+def _names(graph: onnx.GraphProto) -> set[str]:
+    names = {name for node in graph.node for name in node.output}
+    names.update(value.name for value in graph.input)
+    return names | {tensor.name for tensor in graph.initializer}
+
+
+def _replace_aliases(graph: onnx.GraphProto, record: ExportRecord) -> None:
+    """PyTorch's older exporter leaves an Identity in place of each weight that it drops.
+
+    In training it drops only those that are tied, and otherwise all that are equal.
+    """
+    if was_exported_in_training(graph):
+        return
+    shared = _shared(graph)
+    layers = {
+        name: _REPEATED_CALL.sub("", node.name)
+        for node in graph.node
+        if node.op_type != "Identity"
+        for name in node.input
+    }
+    owners = {(name, layers.get(name)): name for name in shared}
     for position, node in reversed(list(enumerate(graph.node))):
         form = node.domain, node.op_type, len(node.input), len(node.output)
-        if form == ("", "Identity", 1, 1) and node.input[0] in shared:
-            _add_copy(graph, shared[node.input[0]], node.output[0])
+        if form != ("", "Identity", 1, 1) or node.input[0] not in shared:
+            continue
+        if not (record.is_of_older_exporter or _ALIAS_NAME.fullmatch(node.name)):
+            continue
+        (original,), (alias,) = node.input, node.output
+        # A layer has an anonymous weight for each time that it is called.
+        is_of_layer = is_anonymous(alias) and "/" in layers.get(alias, "")
+        owner = owners.setdefault((original, layers[alias]), alias) if is_of_layer else alias
+        if owner == alias:
+            _add_copy(graph, shared[original], alias)
             del graph.node[position]
+        else:
+            node.input[0] = owner
 
 
-def _restore_from_record(
-    graph: onnx.GraphProto, shared: dict[str, onnx.TensorProto], record: ExportRecord
-) -> None:
+def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord) -> None:
     """Its newer one leaves no trace in the graph, but notes what each node was given."""
+    shared, taken = _shared(graph), _names(graph)
     initializers = {tensor.name for tensor in graph.initializer}
-    taken = initializers | {name for node in graph.node for name in node.output}
-    taken.update(value.name for value in graph.input)
     restored = set()
-    for node in graph.node:
-        for position, original in _originals(node, initializers, record):
-            tensor = shared.get(node.input[position])
-            if tensor is None or original in taken or not _may_be_merged(tensor, record):
-                continue
-            if original not in restored:
+    statistics: dict[tuple[str, int], str] = {}
+    constants = []
+    for call in calls_in(graph).values():
+        for node in call.nodes:
+            originals = (
+                _originals_of_batch_norm(call, record, statistics)
+                if node.op_type == "BatchNormalization" and len(node.input) == 5
+                else _originals(node, initializers, record.state_given_to(call))
+            )
+            for position, original in list(originals):
+                tensor = shared.get(node.input[position])
+                if tensor is None or original in taken or not _may_be_merged(tensor, record):
+                    continue
+                is_absent = original == f"{call.name}:{position}"
+                if is_absent:
+                    constants.append(
+                        onnx.helper.make_node("Constant", [], [original], value=tensor)
+                    )
+                elif original not in restored:
+                    _add_copy(graph, tensor, original)
                 restored.add(original)
-                _add_copy(graph, tensor, original)
-            node.input[position] = original
+                node.input[position] = original
+    for constant in constants:
+        graph.node.insert(0, constant)
+
+
+def _originals_of_batch_norm(
+    call: Call, record: ExportRecord, statistics: dict[tuple[str, int], str]
+) -> Iterator[tuple[int, str]]:
+    """A layer's second call is given the results of its first, so `statistics` remembers those."""
+    for position in range(1, 5):
+        state = record.state_called(call.argument(position))
+        if position in _STATISTICS and state:
+            statistics[call.module, position] = state
+        if original := state or statistics.get((call.module, position)):
+            yield position, original
+        elif call.argument(position) == "None":  # the layer has no scale or bias
+            yield position, f"{call.name}:{position}"
 
 
 def _originals(
-    node: onnx.NodeProto, initializers: set[str], record: ExportRecord
+    node: onnx.NodeProto, initializers: set[str], given: list[str]
 ) -> Iterator[tuple[int, str]]:
     """The name in PyTorch of each stored input that is not called by it."""
-    given = record.state_given_to(node)
     unclaimed, strangers = list(given), []
     for position, name in enumerate(node.input):
         if name in unclaimed:
@@ -70,6 +142,28 @@ def _originals(
     elif given:  # layers that were fused
         weights = WEIGHT_INPUTS.get(node.op_type, ())
         yield from ((i, f"{given[0]}:{i}") for i in strangers if i in weights)
+
+
+def _separate_statistics(graph: onnx.GraphProto) -> None:
+    """Whoever has merged them, training must not move a statistic that serves as something else."""
+    shared, readers, taken = _shared(graph), _readers(graph), _names(graph)
+    layers: dict[tuple[str, ...], list[onnx.NodeProto]] = {}
+    for node in graph.node:
+        if node.op_type == "BatchNormalization" and len(node.input) == 5:
+            layers.setdefault(tuple(node.input[1:]), []).append(node)
+    copied = Counter(name for n in graph.node if n.op_type == "Identity" for name in n.input)
+    for uses in layers.values():
+        for position in _STATISTICS:
+            name = copy = uses[0].input[position]
+            if name not in shared or readers[name] - copied[name] <= len(uses):
+                continue
+            while copy in taken:
+                copy += f"#{len(taken)}"
+            taken.add(copy)
+            _add_copy(graph, shared[name], copy)
+            readers[name] -= len(uses)
+            for node in uses:
+                node.input[position] = copy
 
 
 def _may_be_merged(tensor: onnx.TensorProto, record: ExportRecord) -> bool:

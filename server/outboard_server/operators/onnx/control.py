@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from outboard.errors import DataDependentError, GraphError, ShapeError
+from outboard.errors import DataDependentError, GraphError
 from outboard_kernels.dtypes import BOOL, INT64
 from outboard_server import primitives as p
 from outboard_server.compiler.scope import Scope
 from outboard_server.graph.model import Graph
 from outboard_server.operators.arguments import read_int, scalar
+from outboard_server.operators.onnx.stepping import nothing_collected
 from outboard_server.operators.registry import operator
 from outboard_server.primitives import Value
 
@@ -45,11 +46,13 @@ def loop(
     condition: Value | None = None,
     *initial: Value,
     body: Graph,
+    if_no_trip: Graph | None = None,
     scope: Scope,
 ) -> list[Value]:
     """Repeats a body from (trip, condition, *carried) to (condition, *carried, *collected).
 
-    Gives the last carried values, and then each collected one, stacked over the trips.
+    Gives the last carried values, and then each collected one, stacked over the trips. After no
+    trip those are empty; if only a trip could tell their shapes, the graph `if_no_trip` gives them.
     """
     if len(body.outputs) <= len(initial):
         raise GraphError(f"the body must give a condition and {len(initial)} carried values")
@@ -67,5 +70,6 @@ def loop(
         for column, collected in zip(columns, results[len(initial) :], strict=True):
             column.append(p.expand_dims(collected, 0))
     if columns and not trips:
-        raise ShapeError("a loop that makes no trip gives no shape to what it collects")
+        arguments = [*_unknown([trip, going_on]), *carried]
+        return carried + nothing_collected(len(columns), body, arguments, if_no_trip, scope)
     return carried + [p.concatenate(column, 0) for column in columns]

@@ -7,6 +7,7 @@ import numpy as np
 from outboard_kernels.dtypes import FLOAT32
 from outboard_server import functions as f
 from outboard_server import primitives as p
+from outboard_server.compiler.scope import Scope
 from outboard_server.operators.arguments import require_shape
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
@@ -55,9 +56,10 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: bool = False,
+    scope: Scope,
 ) -> list[Value]:
     """Standardises each channel. Training uses the batch's moments, and updates running ones."""
-    if not training_mode:
+    if not scope.is_training(training_mode):
         y = f.batch_norm_inference(x, scale, bias, running_mean, running_variance, epsilon)
         return [y, running_mean, running_variance]
     mean, variance = f.batch_moments(x)
@@ -80,6 +82,7 @@ def batch_normalization_13(
     momentum: float = 0.9,
     spatial: bool = True,
     output_count: int,
+    scope: Scope,
 ) -> list[Value]:
     """Trains if more than one output is named; the last two are the batch's mean and variance.
 
@@ -90,7 +93,7 @@ def batch_normalization_13(
         x = x.reshape(*shape[:1], math.prod(shape[1:]))
         vectors = [vector.reshape(vector.size) for vector in vectors]
     y, *running = batch_normalization(
-        x, *vectors, epsilon=epsilon, momentum=momentum, training_mode=output_count > 1
+        x, *vectors, epsilon=epsilon, momentum=momentum, training_mode=output_count > 1, scope=scope
     )
     statistics = [*running, *(moment.astype(y.dtype) for moment in f.batch_moments(x))]
     return [p.reshape(y, shape), *(p.reshape(s, running_mean.shape) for s in statistics)]

@@ -5,6 +5,7 @@ import numpy as np
 from outboard.errors import DtypeError, ShapeError
 from outboard_kernels.dtypes import BOOL, FLOAT32, INT32, INT64
 from outboard_server import primitives as p
+from outboard_server.compiler.scope import Scope
 from outboard_server.functions import distributions
 from outboard_server.operators.arguments import require_rank, scalar
 from outboard_server.operators.registry import Ints, operator
@@ -65,25 +66,26 @@ def multinomial(logits: Value, *, sample_size: int = 1, dtype: np.dtype = INT32)
 
 @operator("onnx", "Dropout", random=True)
 def dropout(
-    x: Value, ratio: Value | None = None, training_mode: Value | None = None
+    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, scope: Scope
 ) -> tuple[Value, Value]:
     """In training, zeroes a `ratio` (0.5) of the elements and scales up the rest. Then the mask."""
-    if training_mode is None:
-        return dropout_11(x)
+    if training_mode is None or scope.training is not None:
+        training_mode = p.constant(scope.is_training(False), BOOL)
     is_training = scalar(training_mode, "training_mode")
     if is_training.known is not None and not is_training.known:
-        return dropout_11(x)
+        return x, p.full(x.shape, True, BOOL)
     rate = 0.5 if ratio is None else scalar(ratio, "the ratio")
     return distributions.dropout(p.next_draw(), x, p.where(is_training, rate, 0))
 
 
-@operator("onnx", "Dropout@11")
-def dropout_11(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    """The input and a mask that keeps it all: these opsets have no training mode."""
-    return x, p.full(x.shape, True, BOOL)
+@operator("onnx", "Dropout@11", random=True)
+def dropout_11(x: Value, *, ratio: float = 0.5, scope: Scope) -> tuple[Value, Value]:
+    """Dropout with no flag of its own, so it acts only in a call that asks for training."""
+    return dropout(x, p.constant(ratio, FLOAT32), scope=scope)
 
 
-@operator("onnx", "Dropout@9")
-def dropout_9(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    """The input, and a mask of ones in its dtype."""
-    return x, p.full(x.shape, 1, x.dtype)
+@operator("onnx", "Dropout@9", random=True)
+def dropout_9(x: Value, *, ratio: float = 0.5, scope: Scope) -> tuple[Value, Value]:
+    """Dropout@11, with the mask in the dtype of `x`."""
+    y, mask = dropout_11(x, ratio=ratio, scope=scope)
+    return y, mask.astype(x.dtype)

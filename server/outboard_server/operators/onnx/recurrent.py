@@ -95,6 +95,7 @@ class _Layer:
         supplies = iter(alphas), iter(betas)
 
         def bound(name: str) -> Activation:
+            name = next((known for known in _ACTIVATIONS if known.lower() == name.lower()), name)
             if name not in _ACTIVATIONS:
                 known = ", ".join(_ACTIVATIONS)
                 raise InvalidArgumentError(f"there is no activation {quoted(name)}; use {known}")

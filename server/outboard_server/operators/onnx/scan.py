@@ -8,7 +8,13 @@ from outboard_server import primitives as p
 from outboard_server.compiler.scope import Scope
 from outboard_server.graph.model import Graph
 from outboard_server.operators.arguments import read_int, require_shape
-from outboard_server.operators.onnx.stepping import directed, settle, stacked, steps
+from outboard_server.operators.onnx.stepping import (
+    directed,
+    nothing_collected,
+    settle,
+    stacked,
+    steps,
+)
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Value
 
@@ -22,11 +28,13 @@ def scan(
     scan_input_directions: Ints = (),
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
+    if_no_trip: Graph | None = None,
     scope: Scope,
 ) -> list[Value]:
     """Repeats a body from (*carried, *rows) to (*carried, *collected), for the last inputs' rows.
 
     Gives the last carried values, and then each collected one, stacked over the trips.
+    `if_no_trip` is as in Loop.
     """
     kept = _carried_count(inputs, num_scan_inputs, body)
     columns: list[list[Value]] = [[] for _ in body.outputs[kept:]]
@@ -45,11 +53,14 @@ def scan(
         carried = results[:kept]
         for column, collected in zip(columns, results[kept:], strict=True):
             column.append(collected)
-    if not all(columns):
-        raise ShapeError("a scan that makes no trip gives no shape to what it collects")
+    if all(columns):
+        stacks = list(map(stacked, columns))
+    else:
+        rows = [p.full(x.shape[1:], 0, x.dtype) for x in scanned]
+        stacks = nothing_collected(len(columns), body, [*carried, *rows], if_no_trip, scope)
     return carried + [
-        p.moveaxis(directed(stacked(column), backwards), 0, axis)
-        for column, (axis, backwards) in zip(columns, writing, strict=True)
+        p.moveaxis(directed(stack, backwards), 0, axis)
+        for stack, (axis, backwards) in zip(stacks, writing, strict=True)
     ]
 
 

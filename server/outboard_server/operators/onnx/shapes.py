@@ -13,6 +13,9 @@ from outboard_server.operators.arguments import read_ints, require_rank, scalar
 from outboard_server.operators.registry import Ints, operator
 from outboard_server.primitives import Operand, Value
 
+# Ends of a Slice that ONNX Runtime takes for the end of the axis, in either direction.
+_AS_FAR_AS_POSSIBLE = (2**31 - 1, 2**63 - 1)
+
 
 @operator("onnx", "Range")
 def arange(start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 1) -> Value:
@@ -101,8 +104,10 @@ def tile(x: Value, repeats: Value) -> Value:
 
 
 @operator("onnx", "Concat")
-def concat(*parts: Value, axis: int) -> Value:
-    """Joins tensors along an axis."""
+def concat(*parts: Value, axis: int, skips_empty: bool = False) -> Value:
+    """Joins tensors along an axis. With `skips_empty`, one of no elements may have any shape."""
+    if skips_empty and any(part.size for part in parts):
+        parts = tuple(part for part in parts if part.size)
     return p.concatenate(parts, axis)
 
 
@@ -116,7 +121,7 @@ def split(
     output_count: int,
 ) -> list[Value]:
     """Cuts an axis into parts of the given sizes, or into equal ones with a shorter last."""
-    if sizes is not None:
+    if sizes is not None and sizes.size:
         return p.split(x, read_ints(sizes, "the sizes", limits.MAX_GRAPH_NODES), axis)
     if output_count < 1 or num_outputs not in (None, output_count):
         raise InvalidArgumentError(f"num_outputs is {num_outputs}, with {output_count} outputs")
@@ -161,6 +166,8 @@ def _slice(x: Value, starts: Ints, ends: Ints, axes: Ints | None, steps: Ints | 
         )
     slices = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 0 and end in _AS_FAR_AS_POSSIBLE:
+            end = -x.shape[axis] - 1
         # Going backwards from before the first element, Python takes nothing and ONNX takes it.
         slices[axis] = slice(max(start, -x.shape[axis]), end, step)
     return p.sliced(x, slices)

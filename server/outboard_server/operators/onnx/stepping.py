@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from outboard.errors import DataDependentError, LimitError
+from outboard.errors import DataDependentError, InvalidArgumentError, LimitError, ShapeError
 from outboard_server import primitives as p
 from outboard_server.compiler.scope import Scope
+from outboard_server.graph.model import Graph
 from outboard_server.primitives import Value
 
 # Each step takes host memory that no quota counts, and far more of it if nothing is being run.
@@ -54,6 +55,21 @@ def steps(tensors: Sequence[Value], scope: Scope | None = None) -> Iterator[list
 
 def stacked(rows: Sequence[Value]) -> Value:
     return p.concatenate([p.expand_dims(row, 0) for row in rows], 0)
+
+
+def nothing_collected(
+    count: int, body: Graph, arguments: Sequence[Value], declared: Graph | None, scope: Scope
+) -> list[Value]:
+    """Stacks of no rows, for the last `count` outputs of a body that never runs."""
+    try:
+        specs = scope.describe(body, arguments)[-count:]
+    except InvalidArgumentError as error:  # which is no fault in a body that does not run
+        if declared is None:
+            raise ShapeError(
+                f"makes no trip, and only one could tell the shapes of what it collects: {error}"
+            ) from None
+        return scope.call(declared, [])
+    return [p.full((0, *spec.shape), 0, spec.dtype) for spec in specs]
 
 
 def directed(x: Value, backwards: bool) -> Value:

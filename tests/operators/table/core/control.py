@@ -27,7 +27,12 @@ operator(
         T(4),
         gradient=False,
     ),
-    Refusal(ob.ShapeError, "no trip", SINES, np.int64(3), np.array(False), T(4)),
+    Sample(
+        lambda x: SINES(np.int64(3), np.array(False), x),
+        lambda x: (x, np.arange(0)),
+        T(4),
+        gradient=False,
+    ),
     Refusal(ob.GraphError, "has 3 inputs, and got 2", SINES, np.int64(3)),
 )
 

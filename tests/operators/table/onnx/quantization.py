@@ -91,3 +91,9 @@ operator(
         auto_pad="SAME_LOWER",
     ),
 )
+
+operator(
+    "onnx.DynamicQuantizeLinear",
+    ort.agreement("DynamicQuantizeLinear", T(3, 4), outputs=3),
+    ort.agreement("DynamicQuantizeLinear", np.zeros(3, np.float32), outputs=3),
+)

@@ -32,7 +32,7 @@ operator(
         from_the_last_column,
         *(T(2), T(2, 3)),
     ),
-    Refusal(ob.ShapeError, "no trip", products(), T(2), T(0, 2)),
+    Sample(products(), lambda a, x: (a, x), T(2), T(0, 2), gradient=False),
     Refusal(ob.ShapeError, "equal extent", products(num_scan_inputs=2), T(2), T(3)),
     Refusal(ob.GraphError, "from 1 to 2, not 3", products(num_scan_inputs=3), T(2), T(2)),
     Refusal(ob.GraphError, "each of 1 input", products(scan_input_axes=[0, 0]), T(), T(2)),

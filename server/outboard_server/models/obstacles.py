@@ -1,0 +1,92 @@
+"""Finds what an export has lost that a switch to training, or to inference, would need."""
+
+import re
+from collections.abc import Iterator
+
+import onnx
+
+from outboard.errors import quoted
+from outboard_server.models.gradient_notes import GradientNotes
+from outboard_server.models.pytorch import (
+    Call,
+    ExportRecord,
+    calls_in,
+    graphs_in,
+    is_anonymous,
+    is_result_of,
+    was_exported_in_training,
+)
+
+_EXPORT_FOR_TRAINING = (
+    "export the module after .train(), with optimize=False or, for the older exporter, with "
+    "training=TrainingMode.TRAINING and do_constant_folding=False; or leave out training="
+)
+_DROPOUT = re.compile(r"drop|stochastic_?depth", re.I)
+_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def obstacle_to_training(graph: onnx.GraphProto, record: ExportRecord, notes: GradientNotes) -> str:
+    """Empty if the file shows none."""
+    for buffer in record.mutated_buffers:
+        if not buffer.endswith(_BATCH_NORM_BUFFERS):
+            return (
+                f"in training the module updates {quoted(buffer)}, and the exporter has left that "
+                "out; leave out training= to keep the buffer as it is"
+            )
+    lost = next(_losses(graph, record, notes), None)
+    return f"{lost}; {_EXPORT_FOR_TRAINING}" if lost else ""
+
+
+def obstacle_to_inference(graph: onnx.GraphProto) -> str:
+    for call in _all_calls(graph):
+        if call.has("RandomUniformLike", "Bernoulli") and _DROPOUT.search(call.context):
+            return (
+                f"the dropout in {_place(call)} was exported as plain arithmetic on random "
+                "numbers, which has no switch; for inference, export the module after .eval()"
+            )
+    return ""
+
+
+def _losses(graph: onnx.GraphProto, record: ExportRecord, notes: GradientNotes) -> Iterator[str]:
+    calls = _all_calls(graph)
+    nodes = [node for inner in graphs_in(graph) for node in inner.node]
+    for call in calls:
+        if "batch_norm" in call.operator and not call.has("BatchNormalization"):
+            yield f"the exporter has folded the batch norm in {_place(call)} into another layer"
+        if _has_attention_dropout(call) and not call.has("Dropout"):
+            yield f"the exporter has removed the dropout of the attention in {_place(call)}"
+    for node in nodes:
+        if (
+            node.op_type == "Conv"
+            and len(node.input) == 3
+            and all(map(is_anonymous, node.input[1:]))
+        ):
+            yield f"the exporter has folded a batch norm into the convolution {quoted(node.name)}"
+    for name in notes.unplaced:
+        yield f"the exporter has merged a detach() into {quoted(name)}"
+    if was_exported_in_training(graph):
+        return
+
+    # After .eval(), a dropout is exported as a clone, without its rate.
+    for call in calls:
+        if call.operator == "clone" and _DROPOUT.search(call.context):
+            yield f"the exporter has removed the dropout in {_place(call)}"
+    named = {name for call in calls for name in call.tensors}.union(record.outputs)
+    if any(is_result_of("clone", name) for name in named - {call.name for call in calls}):
+        yield "the exporter has removed a layer that does nothing in inference, such as dropout"
+    has_switch = any(node.op_type in ("Dropout", "BatchNormalization") for node in nodes)
+    if record.is_of_older_exporter and not has_switch:
+        yield "it has no dropout or batch norm, which its exporter removes unless it is told not to"
+
+
+def _has_attention_dropout(call: Call) -> bool:
+    is_attention = call.operator == "scaled_dot_product_attention"
+    return is_attention and call.argument(4) not in ("", "0", "0.0")
+
+
+def _all_calls(graph: onnx.GraphProto) -> list[Call]:
+    return [call for inner in graphs_in(graph) for call in calls_in(inner).values()]
+
+
+def _place(call: Call) -> str:
+    return quoted(call.module or call.name)
