@@ -341,6 +341,16 @@ def test_guards_keep_no_instance_alive(ws):
     assert reference() is None
 
 
+def test_a_tensor_that_was_replaced_is_let_go(ws):
+    weights = [ws.tensor(X)]
+    function, old = ws.function(lambda x: x * weights[0]), weakref.ref(weights[0])
+    function(X)
+    weights = [weights[0] * 2]
+    assert function(X).tolist() == [2, 8]
+    gc.collect()
+    assert old() is None
+
+
 def test_a_profiler_goes_on_after_a_trace(ws):
     with cProfile.Profile() as profiler:
         ws.function(Scale())(X)

@@ -97,7 +97,9 @@ class TraceCache:
     def _put_first(self, call: Call, traced: Traced) -> None:
         with self._tracing:
             others = [
-                other for other in self._traces.get(call.signature, ()) if other is not traced
+                other  # the rest would only keep old arrays and eager tensors in memory
+                for other in self._traces.get(call.signature, ())
+                if other is not traced and all(guard.may_hold_again() for guard in other.guards)
             ]
             self._traces[call.signature] = (traced, *others[: _MAX_VARIANTS - 1])
             while sum(map(len, self._traces.values())) > _MAX_TRACES:

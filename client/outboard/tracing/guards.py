@@ -1,9 +1,11 @@
 """Guards: checks that a Python value which a trace has built into its graph still holds."""
 
 import contextlib
+import enum
 import numbers
 import operator
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +15,7 @@ import numpy as np
 MISSING = object()  # the value of a variable, attribute or item that does not exist
 MAX_ITEMS = 1024  # comparing more at every call would cost more than a small step does
 
-_COMPARED_BY_VALUE = (numbers.Number, np.generic, str, bytes, range)
+_PLAIN = (numbers.Number, np.generic, str, bytes, range, enum.Enum, types.NoneType)
 
 
 class Guard:
@@ -43,9 +45,14 @@ class Guard:
     def renew(self) -> None:
         """Accept the present value. An object is not kept alive: it may own this very trace."""
         value = self.value()
-        is_weak = type(value).__weakrefoffset__ and not isinstance(value, _COMPARED_BY_VALUE)
+        is_weak = type(value).__weakrefoffset__ and not isinstance(value, _PLAIN)
         self._reference: weakref.ref[Any] | None = weakref.ref(value) if is_weak else None
         self._seen: Any = None if is_weak else value
+
+    def may_hold_again(self) -> bool:
+        """A flag or a number may be set back. An array or an object that was replaced seldom is."""
+        is_plain = not self._reference and isinstance(self._seen, _PLAIN)
+        return is_plain or self._seen is MISSING or self.holds()
 
     def holds(self) -> bool:
         try:
@@ -84,7 +91,7 @@ def _is_same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_is_same, a, b)))
     if isinstance(a, float | np.floating) and not (a and a == b):
         return repr(a) == repr(b)
-    return a is b or (isinstance(a, _COMPARED_BY_VALUE) and bool(a == b))
+    return a is b or (isinstance(a, _PLAIN) and bool(a == b))
 
 
 _tolerant: weakref.WeakSet[Guard] = weakref.WeakSet()
