@@ -189,6 +189,7 @@ HIDDEN_FETCHES = {
     "np.array of a list": lambda x: np.array([x, 2 * x]),
     "np.asarray of a list": lambda x: np.asarray([y.sum() for y in x]),
     "np.float32 of a list": lambda x: (lambda rows: np.float32(rows))(list(x)),
+    "np.asanyarray of a list": lambda x: np.asanyarray(list(x)),
     "np.exp would": lambda x: np.exp([x, x]),
     "np.dot would": lambda x: np.dot([x[0], x[1]], X[0]),
     "numpy.mean": lambda x: np.mean([x, x]),

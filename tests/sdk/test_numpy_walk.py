@@ -49,7 +49,7 @@ SPECIAL = {
 
 # These take a file, write in place, change settings, print, run tests or ask about host memory.
 NOT_ABOUT_VALUES = re.compile(
-    r"save.*|load.*|genfromtxt|from(file|regex|buffer|_dlpack)|set_?(print|buf|err).*|show_.*"
+    r"save.*|load.*|genfromtxt|from(file|regex|buffer|string|_dlpack)|set_?(print|buf|err).*|show_.*"
     r"|printoptions|info|test|isfortran|nested_iters|copyto"
 )
 # Their floats do not depend on an argument's values, or are the very value that was asked for.
@@ -106,7 +106,7 @@ def check_call(name, function, arguments, tensors):
         if not isinstance(result, ob.Tensor):
             assert name in FETCHES or not holds_floats(result), "floats from the host"
             continue
-        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        assert (result.shape, result.dtype) == (np.shape(expected), np.result_type(expected))
         if name != "empty_like":
             np.testing.assert_allclose(result.numpy(), expected, rtol=1e-12, atol=1e-14)
         if holds_floats(expected) and name not in WITHOUT_GRADIENT:

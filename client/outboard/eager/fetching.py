@@ -76,23 +76,32 @@ def _computes(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     if isinstance(function, np.ufunc) or isinstance(owner, np.ufunc | np.ndarray):
         return True
-    package = str(getattr(getattr(function, "__objclass__", function), "__module__", ""))
-    package = package.partition(".")[0]
+    defined = getattr(function, "__objclass__", function)  # the class of a compiled method
+    package = str(getattr(defined, "__module__", "")).partition(".")[0]
     return package in ("cmath", "math", "numpy", "scipy") and function not in _WITHOUT_GRADIENT
 
 
 def _is_list(node: ast.expr, frame: FrameType) -> bool:
-    is_display = isinstance(node, ast.List | ast.ListComp | ast.Tuple)
-    return is_display or isinstance(_value_of(node, frame), list | tuple)
+    match node:
+        case ast.List() | ast.ListComp() | ast.Tuple() | ast.Call(func=ast.Name("list" | "tuple")):
+            return True
+        case ast.BinOp(left=left, right=right):
+            return _is_list(left, frame) and _is_list(right, frame)
+    return isinstance(_value_of(node, frame), list | tuple)
 
 
 def _value_of(node: ast.expr, frame: FrameType) -> Any:
     """What a name such as `np.linalg.norm` stands for, or None. It runs none of the user's code."""
     match node:
         case ast.Name(id=name):
-            return frame.f_locals.get(name, frame.f_globals.get(name))
+            code = frame.f_code
+            is_local = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+            return (frame.f_locals if is_local else frame.f_globals).get(name)
         case ast.Attribute(value=owner, attr=name):
             return inspect.getattr_static(_value_of(owner, frame), name, None)
+        case ast.Subscript(value=owner, slice=ast.Constant(value=key)):
+            container = _value_of(owner, frame)
+            return container.get(key) if type(container) is dict else None
     return None
 
 

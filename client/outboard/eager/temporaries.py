@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 _UPDATING_OPCODES = ("BINARY_OP", "STORE_SLICE", "STORE_SUBSCR")
+_MOST_REFERENCES = 16
 
 
 def is_temporary(target: object) -> bool:
@@ -19,20 +20,17 @@ def is_temporary(target: object) -> bool:
     if sys.getrefcount(target) > _Probe.references:
         return False
     # From Python 3.14 on, a statement may use a local variable without counting a reference.
-    return not any(value is target for value in statement.f_locals.values())
+    return sys.version_info < (3, 14) or id(target) not in map(id, statement.f_locals.values())
 
 
 class _Probe:
-    """Measures how many references this interpreter holds to the temporary of an assignment."""
+    """Finds how many references this interpreter holds to the temporary of an assignment."""
 
     references = 0
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _Probe.references = _count_references(self)
-
-
-def _count_references(target: object) -> int:
-    return sys.getrefcount(target)
+        while not is_temporary(self) and _Probe.references < _MOST_REFERENCES:
+            _Probe.references += 1
 
 
 _Probe()[0] = None
