@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import outboard as ob
 from outboard_server.storage.manifests import VERSION
 from support import onnx_models
 from support.servers import TeamServer
@@ -46,6 +47,13 @@ def test_a_model_can_still_be_exported(ada, tmp_path):
     x = np.ones((1, 64), np.float32)
     y = ada.workspace("again").load_onnx(tmp_path / "again.onnx")(x=x)["y"]
     np.testing.assert_allclose(y, onnx_models.dense_output(x), atol=1e-5)
+
+
+def test_a_model_stored_without_training_modes_says_how_to_get_them(ada):
+    model, x = ada.workspace("sample").model("dense"), np.ones((1, 64), np.float32)
+    np.testing.assert_array_equal(model(x, training=False)["y"], model(x)["y"])
+    with pytest.raises(ob.InvalidArgumentError, match="load that with replace=True"):
+        model(x, training=True)
 
 
 def test_a_finished_job_has_its_results_and_an_unfinished_one_goes_on(ada):

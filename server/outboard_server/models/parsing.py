@@ -12,8 +12,11 @@ from outboard.v1.models_pb2 import ModelDescription
 from outboard_server.models.tensors import dtype_of
 
 _PYTORCH = "it looks like a PyTorch checkpoint or another archive; export it with torch.onnx.export"
+_WEB_PAGE = "it is a web page; download the file that it links to"
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer; get the file itself with `git lfs pull`",
+    **dict.fromkeys([b"<!DOCTYPE", b"<!doctype", b"<html"], _WEB_PAGE),
+    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
     b"PK\x03\x04": _PYTORCH,
     **{bytes([0x80, pickle_protocol]): _PYTORCH for pickle_protocol in range(2, 6)},
 }

@@ -24,8 +24,8 @@ _SELECTIONS = {
 # These do the same only to integers that are too wide to wrap around.
 _ARITHMETIC = {"Add", "Sub", "Mul"}
 _SYMMETRIC = {"Concat", "Max", "Min", *_ARITHMETIC, *INTEGER_PRODUCTS}
-_FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
-_WIDE_INTEGERS = {TensorProto.INT32, TensorProto.INT64}
+_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
 
 def pass_gradients_through(graph: Graph) -> None:
