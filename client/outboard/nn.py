@@ -1,5 +1,6 @@
 """Layers whose weights are named blobs. A layer whose blobs exist takes them as they are."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,8 @@ from outboard.tensor import Tensor
 from outboard.workspace import Workspace
 
 __all__ = [
-    "Attention", "BatchNorm", "Conv", "Dropout", "Embedding", "LayerNorm", "Linear", "Module",
+    "Attention", "BatchNorm", "Conv", "ConvTranspose", "Dropout", "Embedding", "GroupNorm",
+    "LayerNorm", "Linear", "Module", "RMSNorm", "Sequential",
 ]  # fmt: skip
 
 
@@ -34,6 +36,37 @@ def _modules_in(value: Any) -> Iterator[Module]:
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _modules_in(item)
+
+
+class Sequential(Module):
+    """Calls layers or functions in turn, and passes `training` on to those that take it."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        for layer in layers:
+            if not callable(layer):
+                raise InvalidArgumentError(
+                    f"Sequential takes layers and functions, not a {type(layer).__name__}"
+                )
+        self.layers = list(layers)
+
+    def __call__(self, x: Any, *, training: bool | None = None) -> Any:
+        for layer in self.layers:
+            is_told = training is not None and _takes_training(layer)
+            x = layer(x, training=training) if is_told else layer(x)
+        return x
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, key: int | slice) -> Any:
+        return Sequential(*self.layers[key]) if isinstance(key, slice) else self.layers[key]
+
+
+def _takes_training(layer: Callable[..., Any]) -> bool:
+    try:
+        return "training" in inspect.signature(layer).parameters
+    except ValueError:  # Some functions that are written in C have no signature.
+        return False
 
 
 class _Layer(Module):
@@ -98,12 +131,8 @@ class Conv(_Layer):
         groups: int = 1,
         bias: bool = True,
     ) -> None:
-        if groups < 1 or channels % groups or filters % groups:
-            raise InvalidArgumentError(
-                f"{channels} channels and {filters} filters do not make {groups} groups"
-            )
-        window = integers(size, "the size") * (1 if np.ndim(size) else 2)
-        shape = (filters, channels // groups, *window)
+        _require_groups(channels, filters, groups)
+        shape = (filters, channels // groups, *_window(size))
         draw = _within(math.prod(shape[1:]))
         super().__init__(
             ws, name, Initial(shape, draw), Initial((filters,), draw) if bias else None
@@ -112,6 +141,50 @@ class Conv(_Layer):
 
     def __call__(self, x: TensorLike) -> Tensor:
         return ops.conv(x, self.weight, self.bias, *self._settings)
+
+
+class ConvTranspose(_Layer):
+    """`ob.conv_transpose`. Its size is given as that of `Conv` is."""
+
+    def __init__(
+        self,
+        ws: Workspace,
+        name: str,
+        channels: int,
+        filters: int,
+        size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        output_padding: Ints = 0,
+    ) -> None:
+        _require_groups(channels, filters, groups)
+        shape = (channels, filters // groups, *_window(size))
+        draw = _within(math.prod(shape[1:]))
+        super().__init__(
+            ws, name, Initial(shape, draw), Initial((filters,), draw) if bias else None
+        )
+        self._settings = stride, padding, dilation, groups
+        self._output_padding = output_padding
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        return ops.conv_transpose(
+            x, self.weight, self.bias, *self._settings, output_padding=self._output_padding
+        )
+
+
+def _require_groups(channels: int, filters: int, groups: int) -> None:
+    if groups < 1 or channels % groups or filters % groups:
+        raise InvalidArgumentError(
+            f"{channels} channels and {filters} filters do not make {groups} groups"
+        )
+
+
+def _window(size: Ints) -> list[int]:
+    return integers(size, "the size") * (1 if np.ndim(size) else 2)
 
 
 class Embedding(_Layer):
@@ -133,6 +206,32 @@ class LayerNorm(_Layer):
 
     def __call__(self, x: TensorLike) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias, eps=self._eps)
+
+
+class RMSNorm(_Layer):
+    """Divides the last axis by its root mean square, then scales it."""
+
+    def __init__(self, ws: Workspace, name: str, width: int, eps: float = 1e-5) -> None:
+        super().__init__(ws, name, Initial((width,), ops.ones), None)
+        self._eps = eps
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        return ops.rms_norm(x, self.weight, eps=self._eps)
+
+
+class GroupNorm(_Layer):
+    """Standardises each sample's groups of channels, then scales and shifts each channel."""
+
+    def __init__(
+        self, ws: Workspace, name: str, groups: int, channels: int, eps: float = 1e-5
+    ) -> None:
+        if groups < 1 or channels % groups:
+            raise InvalidArgumentError(f"{channels} channels do not make {groups} groups")
+        super().__init__(ws, name, Initial((channels,), ops.ones), Initial((channels,)))
+        self._groups, self._eps = groups, eps
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        return ops.group_norm(x, self._groups, self.weight, self.bias, eps=self._eps)
 
 
 class BatchNorm(_Layer):

@@ -8,7 +8,7 @@ from outboard.tensor import Tensor, apply, apply_many, operation
 
 __all__ = [
     "matmul", "conv", "max_pool", "avg_pool", "softmax", "log_softmax", "cross_entropy",
-    "layer_norm", "rms_norm", "batch_norm", "binary_cross_entropy",
+    "layer_norm", "rms_norm", "batch_norm", "binary_cross_entropy", "conv_transpose", "group_norm",
 ]  # fmt: skip
 
 Padding: TypeAlias = int | Sequence[int | tuple[int, int]] | Literal["same", "valid"]
@@ -51,6 +51,26 @@ def conv(
     """Correlate `x` with a weight of shape (filters, channels / groups, *window)."""
     window = _window(x, padding, strides=stride, dilations=dilation)
     return apply("Conv", x, weight, bias, group=groups, **window)
+
+
+@operation
+def conv_transpose(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    output_padding: Ints = 0,
+) -> Tensor:
+    """The adjoint of `conv`, with a weight of shape (channels, filters / groups, *window).
+
+    `padding` crops the result, and `output_padding` lengthens it at the far end.
+    """
+    window = _window(x, padding, strides=stride, dilations=dilation, output_padding=output_padding)
+    return apply("ConvTranspose", x, weight, bias, group=groups, **window)
 
 
 def max_pool(
@@ -146,6 +166,13 @@ def rms_norm(
 ) -> Tensor:
     """Divide by the root mean square over the axes from `axis` on, then scale."""
     return apply("RMSNormalization", x, weight, axis=axis, epsilon=eps)
+
+
+def group_norm(
+    x: TensorLike, groups: int, weight: TensorLike, bias: TensorLike, *, eps: float = 1e-5
+) -> Tensor:
+    """Standardise each sample's groups of channels, then scale and shift each channel."""
+    return apply("GroupNormalization", x, weight, bias, num_groups=groups, epsilon=eps)
 
 
 def batch_norm(
