@@ -135,6 +135,18 @@ def test_the_rate_can_be_changed_between_runs():
     np.testing.assert_allclose(parameters(), first - 0.005 * gradient(first), rtol=1e-5)
 
 
+def test_the_norm_of_float16_gradients_does_not_overflow():
+    model = model_helper.ModelHelper()
+    workspace.FeedBlob("w", np.ones(400, np.float16))
+    workspace.FeedBlob("slope", np.full(400, 50, np.float16))
+    model.AddParameter(core.BlobReference("w"))
+    model.AddGradientOperators([model.net.SumElements(model.net.Mul(["w", "slope"]), "loss")])
+    optimizer.build_sgd(model, 1.0, max_gradient_norm=10)
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.RunNetOnce(model.net)
+    np.testing.assert_allclose(workspace.FetchBlob("w"), 0.5, rtol=1e-3)
+
+
 def test_the_auxiliary_parameters_are_the_state_to_save():
     local, shared = optimizer.build_adam(linear_model(), 0.1).get_auxiliary_parameters()
     assert local == [f"fc_{p}_{moment}_moment" for p in "wb" for moment in ("first", "second")]

@@ -111,7 +111,7 @@ def _clipping_factor(net: core.Net, infos: list[ParameterInfo], limit: float) ->
     if not limit > 0:
         raise InvalidArgumentError(f"max_gradient_norm must be positive, not {limit}")
     with core.NameScope("norm_clipped_grad_update"):
-        squares = net.Sum([net.SumSqrElements(info.grad) for info in infos])
+        squares = net.Sum([net.SumSqrElements(info.grad, wide=1) for info in infos])
         norm = net.Sqrt(squares, "global_norm")
         clip = net.ConstantFill([], "clip_norm", shape=[], value=float(limit))
         return net.Div([clip, net.Max([norm, clip], "max_norm")], "norm_ratio")

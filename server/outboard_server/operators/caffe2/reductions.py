@@ -126,9 +126,10 @@ def sum_elements(x: Value, *, average: bool = False) -> Value:
 
 
 @operator("caffe2", "SumSqrElements")
-def sum_sqr_elements(x: Value, *, average: bool = False) -> Value:
-    """The sum or the mean of all squares, as a scalar."""
-    return sum_elements(accumulating(x) ** 2, average=average).astype(x.dtype)
+def sum_sqr_elements(x: Value, *, average: bool = False, wide: bool = False) -> Value:
+    """The sum or the mean of all squares, as a scalar. With `wide`, it has at least 32 bits."""
+    total = sum_elements(accumulating(x) ** 2, average=average)
+    return p.widened(total) if wide else total.astype(x.dtype)
 
 
 @operator("caffe2", "LpNorm")
