@@ -14,31 +14,42 @@ from outboard.workspace import Workspace
 class Initial(NamedTuple):
     shape: tuple[int, ...]
     make: Callable[[tuple[int, ...]], Any] = ops.zeros
-    dtype: Any = np.float32
 
 
 def create_or_resume(ws: Workspace, owner: str, blobs: Mapping[str, Initial]) -> bool:
     """True if the blobs were there. Blobs that exist are never overwritten."""
-    if current_trace():
-        raise TracingError(f"make {owner} outside the function that uses it")
+    require_untraced(owner)
     found = ws._remote.blobs(list(blobs))
     for name, spec in found.items():
-        if spec.shape != blobs[name].shape:
-            raise ShapeError(
-                f"{owner} needs {quoted(name)} to have the shape {list(blobs[name].shape)}, and "
-                f"the workspace's has {list(spec.shape)}; choose another name, or delete the blob"
-            )
+        require_shape(owner, name, spec.shape, blobs[name].shape)
     if missing := [name for name in blobs if name not in found]:
         if found:
-            raise InvalidArgumentError(
-                f"the workspace has {quoted(next(iter(found)))} of {owner} but not "
-                f"{quoted(missing[0])}; choose another name, feed that, or delete the rest"
-            )
+            raise partial_state(owner, next(iter(found)), missing[0])
 
         @ws.function
         def create() -> None:
-            for name, (shape, make, dtype) in blobs.items():
-                ws[name] = ops.astype(make(shape), dtype)
+            for name, (shape, make) in blobs.items():
+                ws[name] = ops.astype(make(shape), np.float32)
 
         create()
     return not missing
+
+
+def require_untraced(owner: str) -> None:
+    if current_trace():
+        raise TracingError(f"make {owner} outside the function that uses it")
+
+
+def require_shape(owner: str, blob: str, found: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if found != needed:
+        raise ShapeError(
+            f"{owner} needs {quoted(blob)} to have the shape {list(needed)}, and "
+            f"the workspace's has {list(found)}; choose another name, or delete the blob"
+        )
+
+
+def partial_state(owner: str, found: str, missing: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the workspace has {quoted(found)} of {owner} but not "
+        f"{quoted(missing)}; choose another name, feed that, or delete the rest"
+    )

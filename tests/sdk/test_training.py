@@ -103,7 +103,11 @@ def test_existing_state_is_never_replaced(ws):
     assert 0 < np.abs(weight).max() <= 3**-0.5
     for wrong, error, message in [
         (lambda: nn.Linear(ws, "fc", 4, 2), ob.ShapeError, r"the workspace's has \[2, 3\]"),
-        (lambda: optim.Adam(ws, layer.parameters), ob.InvalidArgumentError, "but not 'fc.bias/"),
+        (
+            lambda: (ws.delete("fc.weight/adam.mean"), optim.Adam(ws, layer.parameters)),
+            ob.InvalidArgumentError,
+            "but not 'fc.weight/adam.mean'",
+        ),
         (lambda: optim.Adam(ws, ["fc.wieght"]), ob.BlobNotFoundError, "did you mean"),
         (lambda: optim.SGD(ws, ["fc.weight"], -1), ob.InvalidArgumentError, "lr must be"),
         (ws.function(lambda: nn.Linear(ws, "new", 1, 1)), ob.TracingError, "outside the function"),

@@ -29,7 +29,7 @@ def grad(target: Any, sources: Any, seed: Any = None) -> Any:
         if not isinstance(value, Tensor):
             raise invalid(f"targets and sources must be tensors, not {type(value).__name__}")
     if trace := current_trace():
-        _refuse_cut_paths(trace, targets, leaves)
+        refuse_cut_paths(trace, targets, leaves)
     results = apply_many(
         "outboard.Gradient",
         len(leaves),
@@ -40,7 +40,7 @@ def grad(target: Any, sources: Any, seed: Any = None) -> Any:
     return trees.unflatten(structure, iter(results))
 
 
-def _refuse_cut_paths(trace: Trace, targets: list[Tensor], sources: list[Tensor]) -> None:
+def refuse_cut_paths(trace: Trace, targets: list[Tensor], sources: list[Tensor]) -> None:
     """These mistakes would give zeros, and training would silently stand still."""
     ends, starts = ([name_in(trace, value) for value in values] for values in (targets, sources))
     if ends and trace.made_without_gradients.issuperset(ends):

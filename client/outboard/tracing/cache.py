@@ -14,7 +14,13 @@ import numpy as np
 
 from outboard import modes
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import Error, GraphNotFoundError, StaleGraphError, TracingError
+from outboard.errors import (
+    BlobNotFoundError,
+    Error,
+    GraphNotFoundError,
+    StaleGraphError,
+    TracingError,
+)
 from outboard.graph import EncodedGraph
 from outboard.tensor import Tensor, name_in
 from outboard.tracing import enclosing, trees
@@ -139,7 +145,8 @@ class TraceCache:
         if attempts < _MAX_ATTEMPTS and isinstance(error, GraphNotFoundError):
             self.remote.register(traced.graph)
             return True
-        if attempts < _MAX_ATTEMPTS and isinstance(error, StaleGraphError):
+        # A new trace may do without a missing blob, or make it again as an optimizer does.
+        if attempts < _MAX_ATTEMPTS and isinstance(error, StaleGraphError | BlobNotFoundError):
             with self._tracing:
                 self._traces.pop(call.signature, None)
             return True

@@ -1,5 +1,7 @@
 """Primitives that make, pick or move elements, on NumPy."""
 
+import functools
+
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
@@ -16,6 +18,7 @@ def random_bits(stream: np.ndarray, *, count: int) -> np.ndarray:
     return np.asarray(np.random.Philox(key=stream[:2], counter=counter).random_raw(count))
 
 
+@functools.lru_cache(4096)  # Building them takes much longer than taking the view.
 def _slices(starts: Shape, steps: Shape, counts: Shape) -> tuple[slice, ...]:
     stops = (start + step * n for start, step, n in zip(starts, steps, counts, strict=True))
     return tuple(

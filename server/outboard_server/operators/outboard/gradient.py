@@ -1,5 +1,7 @@
 """Gradient requests."""
 
+from collections.abc import Sequence
+
 from outboard.errors import GraphError, ShapeError
 from outboard_kernels.dtypes import BOOL
 from outboard_server import primitives as p
@@ -24,7 +26,7 @@ def gradient(
     if not 0 < 2 * targets <= len(inputs):
         raise GraphError(f"needs {targets} target(s) and as many seeds, which may be left out")
     seeds = [None if seed is None else p.as_value(seed) for seed in inputs[targets : 2 * targets]]
-    ends, sources = _present(inputs[:targets]), _present(inputs[2 * targets :])
+    ends, sources = _named(inputs[:targets]), _named(inputs[2 * targets :])
     for target, seed in zip(ends, seeds, strict=True):
         if scalar_targets and seed is None and target.size != 1:
             raise ShapeError(f"{target} is not a scalar: reduce it, or give a seed of its shape")
@@ -33,10 +35,10 @@ def gradient(
         result.astype(p.strong(source).dtype)
         for result, source in zip(results, sources, strict=True)
     ]
-    return [*results, gradients_present(*results)[-1]] if tells_presence else results
+    return [*results, p.constant(_presence(results), BOOL)] if tells_presence else results
 
 
-def _present(inputs: tuple[Operand | None, ...]) -> list[Value]:
+def _named(inputs: tuple[Operand | None, ...]) -> list[Value]:
     present = [p.as_value(value) for value in inputs if value is not None]
     if len(present) < len(inputs):
         raise GraphError("a target or a source has no name")
@@ -44,15 +46,14 @@ def _present(inputs: tuple[Operand | None, ...]) -> list[Value]:
 
 
 @operator("outboard", "GradientsPresent")
-def gradients_present(*inputs: Operand | None) -> list[Value]:
-    """For each gradient, whether its target depends on its source; then all of that as a vector.
+def gradients_present(*results: Value) -> list[Value]:
+    """For each result of Gradient, whether its targets depend on its source, as a constant."""
+    return [p.constant(is_present, BOOL) for is_present in _presence(results)]
 
-    An input that is left out is absent. The results are constants, and cost a run nothing.
-    """
-    given = [None if gradient is None else p.as_value(gradient) for gradient in inputs]
-    absent = find_absent(gradient for gradient in given if gradient is not None)
-    flags = [gradient is not None and gradient not in absent for gradient in given]
-    return [p.constant(contents, BOOL) for contents in (*flags, flags)]
+
+def _presence(results: Sequence[Value]) -> list[bool]:
+    absent = find_absent(results)
+    return [result not in absent for result in results]
 
 
 @operator("outboard", "StopGradient")

@@ -39,8 +39,13 @@ def number(*, value: np.ndarray, keeps_float64: bool = False) -> Value:
 
 
 @operator("outboard", "Promote")
-def promote(x: Value, *, to: Literal["float", "sum"]) -> Value:
-    """Integers and bools as the dtype of their mean (float32) or their sum (64 bits)."""
+def promote(x: Value, *, to: Literal["float", "sum", "wide"]) -> Value:
+    """Integers and bools as the dtype of their mean (float32) or their sum (64 bits).
+
+    With "wide", any tensor as a float of at least 32 bits.
+    """
+    if to == "wide":
+        return p.widened(x)
     if to == "float" or x.dtype in FLOATS:
         return p.floating(x)
     return x.astype(INT64 if x.dtype == BOOL or x.dtype.kind == "i" else UINT64)

@@ -51,7 +51,7 @@ operator(
 def _presence_after(change):
     def presence(x, y):
         gradients = map(change, ob.grad((0 * x + y.detach()).sum(), [x, y]))
-        return node("outboard.GradientsPresent", 4)(*gradients, None)[-1]
+        return ob.stack(node("outboard.GradientsPresent", 2)(*gradients))
 
     return presence
 
@@ -61,9 +61,9 @@ operator(
     *(
         Sample(_presence_after(change), lambda x, y, e=expected: np.array(e), T(3), T(3))
         for change, expected in [
-            (lambda g: g, [True, False, False]),
-            (lambda g: ob.clip(g / 2 + 3 * g, -1, 1), [True, False, False]),
-            (lambda g: g + 1, [True, True, False]),
+            (lambda g: g, [True, False]),
+            (lambda g: ob.clip(g / 2 + 3 * g, -1, 1), [True, False]),
+            (lambda g: g + 1, [True, True]),
         ]
     ),
 )

@@ -1,0 +1,91 @@
+"""The update rules, in PyTorch's formulas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from outboard import ops
+from outboard.optim.arguments import Parameters, Settings
+from outboard.optim.optimizer import Optimizer, Update
+from outboard.optim.precision import cast_like
+from outboard.tensor import Tensor
+from outboard.workspace import Workspace
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        ws: Workspace,
+        parameters: Parameters,
+        lr: float,
+        momentum: float = 0.0,
+        *,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(ws, parameters, defaults, **options)
+
+    def _moments(self, settings: Settings) -> Sequence[str]:
+        return ["velocity"] if settings["momentum"] else []
+
+    def _updated(self, update: Update) -> tuple[Tensor, list[Tensor]]:
+        value, gradient, moments, lr, settings, _ = update
+        if decay := settings["weight_decay"]:
+            gradient = gradient + decay * value
+        if momentum := settings["momentum"]:
+            moments = [velocity := momentum * moments[0] + gradient]
+            gradient = gradient + momentum * velocity if settings["nesterov"] else velocity
+        return value - cast_like(lr, value) * gradient, moments
+
+
+class Adam(Optimizer):
+    """Its weight decay is added to the gradient."""
+
+    _counts_updates = True
+    _decays_apart = False
+
+    def __init__(
+        self,
+        ws: Workspace,
+        parameters: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        *,
+        weight_decay: float | None = None,
+        **options: Any,
+    ) -> None:
+        if weight_decay is None:
+            weight_decay = 0.01 if self._decays_apart else 0.0
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(ws, parameters, defaults, **options)
+
+    def _moments(self, settings: Settings) -> Sequence[str]:
+        return ["mean", "square"]
+
+    def _updated(self, update: Update) -> tuple[Tensor, list[Tensor]]:
+        value, gradient, (mean, square), lr, settings, number = update
+        assert number is not None
+        (beta1, beta2), decay = settings["betas"], settings["weight_decay"]
+        if decay and self._decays_apart:
+            value = value * cast_like(1 - lr * decay, value)
+        elif decay:
+            gradient = gradient + decay * value
+        mean = beta1 * mean + (1 - beta1) * gradient
+        square = beta2 * square + (1 - beta2) * gradient * gradient
+        correction = number.map(lambda n: cast_like(ops.sqrt(1 - beta2**n), value))
+        step_size = number.map(lambda n: cast_like(lr / (1 - beta1**n), value))
+        deviation = ops.sqrt(square) / correction
+        return value - step_size * mean / (deviation + settings["eps"]), [mean, square]
+
+
+class AdamW(Adam):
+    """Adam whose weight decay, 0.01 unless given, shrinks the weights directly."""
+
+    _decays_apart = True

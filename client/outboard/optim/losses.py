@@ -1,0 +1,79 @@
+"""What an optimizer asks of a loss, traced or eager: how it was computed, and its gradients."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from outboard import modes, ops
+from outboard.eager import history
+from outboard.eager.tensor import EagerTensor
+from outboard.errors import InvalidArgumentError
+from outboard.graph import Node
+from outboard.ops.gradients import refuse_cut_paths
+from outboard.optim.precision import widened
+from outboard.tensor import Tensor, name_in
+from outboard.tracing.source import user_line
+from outboard.tracing.trace import current_trace
+from outboard.workspace import Workspace
+
+
+def used_float16_autocast(loss: Tensor) -> bool:
+    def used_by(nodes: Iterable[Node]) -> bool:
+        return any(
+            node.autocast == np.float16 or any(used_by(graph.nodes) for graph in node.subgraphs)
+            for node in nodes
+        )
+
+    if trace := current_trace():
+        return used_by(trace.specs.nodes_behind(name_in(trace, loss)))
+    return used_by(record.node for record in history.records_behind([_eager(loss)._source]))
+
+
+def scaled(loss: Tensor, scale: Tensor) -> Tensor:
+    if trace := current_trace():
+        refuse_cut_paths(trace, [loss], [])  # The product would no longer show that mistake.
+    with modes.changed(tracks_gradients=True):
+        return loss * scale
+
+
+def gradients_of(ws: Workspace, loss: Tensor, parameters: Sequence[str]) -> dict[str, Tensor]:
+    """By name, the gradients of those of the parameters that the loss uses.
+
+    In a function, only the server can tell of some uses, as in a branch that may not be taken.
+    Those parameters get zeros that the operator GradientsPresent recognises.
+    """
+    trace = current_trace()
+    if trace is None:
+        return _eager_gradients(_eager(loss), parameters)
+    values = {name: ws[name] for name in parameters}
+    gradients = ops.grad(loss, values)
+    used = trace.specs.names_behind([name_in(trace, loss)])
+    return {name: gradients[name] for name in parameters if name_in(trace, values[name]) in used}
+
+
+def _eager(loss: Tensor) -> EagerTensor:
+    if not isinstance(loss, EagerTensor):
+        raise InvalidArgumentError(
+            f"the loss must be a tensor, not {type(loss).__name__}; a function gives arrays, "
+            "so call the optimizer inside it"
+        )
+    return loss
+
+
+def _eager_gradients(loss: EagerTensor, parameters: Sequence[str]) -> dict[str, Tensor]:
+    names = set(parameters)
+    leaves = [leaf for leaf in loss.leaves() if leaf.blob in names]
+    if not leaves:
+        raise InvalidArgumentError("the loss uses no parameter; read them with ws.parameter()")
+    settings = {"targets": 1, "scalar_targets": True, "tells_presence": True}
+    node = Node("outboard", "Gradient", [], [""] * (len(leaves) + 1), settings, user_line())
+    executor = loss._executor
+    *parts, presence = executor.differentiate(history.Record(node, [loss._source, None, *leaves]))
+
+    # Each read of a parameter is a leaf of its own.
+    sums: dict[str, Tensor] = {}
+    for leaf, held, is_present in zip(leaves, parts, executor.fetch(presence), strict=True):
+        if is_present:
+            name, part = str(leaf.blob), EagerTensor(executor, held)
+            sums[name] = widened(sums[name]) + part if name in sums else part
+    return {name: sums[name] for name in parameters if name in sums}

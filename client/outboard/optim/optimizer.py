@@ -1,0 +1,243 @@
+"""What all optimizers share: from a loss to gradients, and from those to one step."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from outboard import modes, ops
+from outboard.errors import InvalidArgumentError, quoted, suggestion
+from outboard.ops.arguments import TensorLike
+from outboard.optim import counts, losses, precision
+from outboard.optim.arguments import Parameters, Settings, require_range, settings_by_parameter
+from outboard.optim.clipping import clip_by_norm
+from outboard.optim.schedules import Schedule
+from outboard.optim.storage import Storage
+from outboard.tensor import Tensor, apply_many
+from outboard.tracing.trace import current_trace
+from outboard.workspace import Workspace
+
+
+class Update(NamedTuple):
+    """All that one parameter's next value depends on. Tensors have at least 32 bits."""
+
+    value: Tensor
+    gradient: Tensor
+    moments: list[Tensor]
+    lr: Tensor  # in float64
+    settings: Settings
+    number: counts.Count | None  # of this update among the parameter's own
+
+
+class _Gradients(NamedTuple):
+    """What a step would apply, by parameter."""
+
+    values: dict[str, Tensor]
+    is_present: dict[str, Tensor]  # false where the loss does not depend on the parameter
+    is_due: TensorLike = True  # false while they are still being accumulated
+
+
+class Optimizer:
+    """Updates the blobs that `parameters` names, inside a function or eagerly.
+
+    Each has its moments in "PARAMETER/NAME.moment". If the workspace has the state of this
+    optimizer, or of one that it is an edit of, training goes on from there.
+    """
+
+    _counts_updates: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        ws: Workspace,
+        parameters: Parameters,
+        defaults: Settings,
+        *,
+        schedule: Schedule | None = None,
+        max_grad_norm: float | None = None,
+        accumulate: int = 1,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(accumulate, int | np.integer) or accumulate < 1:
+            raise InvalidArgumentError(f"accumulate must be 1 or more calls, not {accumulate!r}")
+        self._settings = settings_by_parameter(parameters, defaults)
+        self.parameters = list(self._settings)
+        self._ws, self._given_lr = ws, float(defaults["lr"])
+        self._schedule, self._max_grad_norm, self._accumulate = schedule, max_grad_norm, accumulate
+        self._scales_loss = False
+        self._storage = Storage(
+            ws,
+            name or type(self).__name__.lower(),
+            self._given_lr,
+            {name: self._moments(settings) for name, settings in self._settings.items()},
+            counts_updates=self._counts_updates,
+            accumulates=accumulate > 1,
+        )
+        self.resumed = self._storage.resumed
+        # As functions, these take one round trip when they are used eagerly.
+        self._step_function = ws.function(self._step)
+        self._unscale_function = ws.function(self._unscale)
+        self._rate_function = ws.function(self._rate)
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. Setting it reaches traced functions too, and compiles nothing."""
+        return float(self._ws.fetch(self._blob("lr")))
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._ws.feed(self._blob("lr"), np.array(require_range("lr", rate), np.float64))
+
+    @property
+    def effective_lr(self) -> Any:
+        """`lr` times the schedule's factor for the next step. In a function, it is a tensor."""
+        rate = self._rate_function(None)
+        return rate if current_trace() else float(rate)
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken, by earlier runs of the script too."""
+        return int(self._ws.fetch(self._blob("steps")))
+
+    @property
+    def loss_scale(self) -> float:
+        """What a loss that was computed under float16 autocast is multiplied by."""
+        return float(self._ws.fetch(self._blob("loss_scale")))
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have been left out because their scaled gradients overflowed."""
+        return int(self._ws.fetch(self._blob("skipped_steps")))
+
+    def gradients(self, loss: Tensor) -> dict[str, Tensor]:
+        """By name, for the parameters that the loss uses."""
+        # Trying a scale that overflows makes NaNs, which are not the ones to be found.
+        if modes.current_modes.get().find_nans or not losses.used_float16_autocast(loss):
+            return losses.gradients_of(self._ws, loss, self.parameters)
+        self._scales_loss = True
+        if current_trace():
+            self._storage.check()
+        scale = self._ws[self._blob("loss_scale")]
+        gradients = losses.gradients_of(self._ws, losses.scaled(loss, scale), self.parameters)
+        return self._unscale_function(gradients, scale)
+
+    def apply(self, gradients: Mapping[str, TensorLike], lr: TensorLike = None) -> None:
+        """Take one step, all or nothing. A parameter that has no gradient stays as it is.
+
+        `lr` stands in for the optimizer's own, for this step.
+        """
+        for name in gradients.keys() - self._settings.keys():
+            hint = suggestion(str(name), self.parameters)
+            raise InvalidArgumentError(f"the optimizer has no parameter {quoted(str(name))}{hint}")
+        given = {n: gradients[n] for n in self.parameters if gradients.get(n) is not None}
+        # Eagerly, no history must split the step; in a function, detaching its results is enough.
+        with modes.changed(tracks_gradients=current_trace() is not None):
+            self._step_function(given, lr, self._scales_loss)
+
+    def minimize(self, loss: Tensor, lr: TensorLike = None) -> None:
+        """Take one step down the gradient of a scalar."""
+        self.apply(self.gradients(loss), lr)
+
+    def _moments(self, settings: Settings) -> Sequence[str]:
+        """The names of the moments that a parameter with these settings has."""
+        raise NotImplementedError
+
+    def _updated(self, update: Update) -> tuple[Tensor, list[Tensor]]:
+        """A parameter's new value and moments."""
+        raise NotImplementedError
+
+    def _blob(self, part: str, parameter: str | None = None) -> str:
+        return self._storage.record.blob(part, parameter)
+
+    def _rate(self, lr: TensorLike) -> Tensor:
+        rate = ops.astype(self._ws[self._blob("lr")] if lr is None else lr, np.float64)
+        if self._schedule:
+            rate = rate * self._schedule(self._ws[self._blob("steps")].astype(np.float64))
+        return rate
+
+    def _unscale(self, gradients: dict[str, Tensor], scale: Tensor) -> dict[str, Tensor]:
+        return {name: precision.unscaled(gradient, scale) for name, gradient in gradients.items()}
+
+    def _step(self, given: dict[str, TensorLike], lr: TensorLike, is_scaled: bool) -> None:
+        """Every condition here selects a value, and none branches, so a step is one program.
+
+        The server drops those that are constant, which in a plain step they all are.
+        """
+        self._storage.check()
+        ws, record = self._ws, self._storage.record
+        gradients = self._prepared(given)
+        if self._accumulate > 1:
+            gradients = self._accumulated(gradients)
+        takes_step = self._unless_overflowed(gradients) if is_scaled else gradients.is_due
+        values = gradients.values
+        if self._max_grad_norm is not None:
+            values = clip_by_norm(values, self._max_grad_norm)
+
+        rate = self._rate(lr)
+        upcoming = counts.upcoming(ws, record) if self._counts_updates else {}
+        is_updated = {name: gradients.is_present[name] & takes_step for name in values}
+        for name, gradient in values.items():
+            for blob, new in self._new_state(name, gradient, rate, upcoming.get(name)).items():
+                ws[blob] = ops.where(is_updated[name], new, ws[blob]).detach()
+        if self._counts_updates:
+            counts.advance(ws, record, takes_step, is_updated)
+        ws[self._blob("steps")] += takes_step
+
+    def _prepared(self, given: dict[str, TensorLike]) -> _Gradients:
+        values = {}
+        for name, gradient in given.items():
+            dtype, shape = self._storage.specs[name]
+            values[name] = ops.broadcast_to(
+                ops.astype(gradient, precision.wide_dtype(dtype)), shape
+            )
+        flags = apply_many("outboard.GradientsPresent", len(values), *values.values())
+        return _Gradients(values, dict(zip(values, flags, strict=True)))
+
+    def _accumulated(self, new: _Gradients) -> _Gradients:
+        """Add to the stored sums, and give their means. When a step is due, they start again."""
+        ws = self._ws
+        calls = ws[self._blob("accumulated")] + 1
+        is_due = calls >= self._accumulate
+        ws[self._blob("accumulated")] = ops.where(is_due, 0, calls)
+        means, is_present = {}, {}
+        for name in self.parameters:
+            sum_blob, flag_blob = self._blob("gradient_sum", name), self._blob("has_gradient", name)
+            total, is_present[name] = ws[sum_blob], ws[flag_blob]
+            if name in new.values:
+                total += new.values[name]
+                is_present[name] |= new.is_present[name]
+            means[name] = total / precision.cast_like(calls, total)
+            ws[sum_blob] = ops.where(is_due, 0, total).detach()
+            ws[flag_blob] = is_present[name] & ~is_due
+        return _Gradients(means, is_present, is_due)
+
+    def _unless_overflowed(self, gradients: _Gradients) -> TensorLike:
+        """Whether a step is due and its gradients are finite. The scale of the loss adapts."""
+        ws, is_due = self._ws, gradients.is_due
+        sums = [gradient.sum() for gradient in gradients.values.values()]
+        is_finite = ops.isfinite(ops.stack([0.0, *sums]).sum())
+        blobs = self._blob("loss_scale"), self._blob("finite_streak")
+        adapted = precision.next_scale(ws[blobs[0]], ws[blobs[1]], is_finite)
+        for blob, new in zip(blobs, adapted, strict=True):
+            ws[blob] = ops.where(is_due, new, ws[blob])
+        ws[self._blob("skipped_steps")] += is_due & ~is_finite
+        return is_due & is_finite
+
+    def _new_state(
+        self, name: str, gradient: Tensor, rate: Tensor, count: counts.Count | None
+    ) -> dict[str, Tensor]:
+        """The values that an update would give a parameter and its blobs."""
+        ws, settings = self._ws, self._settings[name]
+        if settings["lr"] != self._given_lr:
+            rate = rate * (settings["lr"] / self._given_lr)
+        master = self._blob("master", name) if self._storage.has_master(name) else None
+        value = precision.master_weight(ws[master], ws[name]) if master else ws[name]
+        value = precision.cast_like(value, gradient)
+        blobs = [self._blob(moment, name) for moment in self._moments(settings)]
+        value, moments = self._updated(
+            Update(value, gradient, [ws[blob] for blob in blobs], rate, settings, count)
+        )
+        state = {
+            name: precision.cast_like(value, ws[name]),
+            **dict(zip(blobs, moments, strict=True)),
+        }
+        return state | {master: value} if master else state
