@@ -1,6 +1,7 @@
 """What the server asks of a device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -29,6 +30,27 @@ class DeviceFailed(Exception):
     """The device or one of its libraries is missing, or reported a fault."""
 
 
+class CompileLimitExceeded(Exception):
+    """Planning a program, or compiling one of its kernels, took too much time or memory."""
+
+
+class Requester:
+    """Whoever waits for a compilation. This one shares the device with nobody, and never stops."""
+
+    user = ""
+
+    def checkpoint(self) -> None:
+        """Called often. It may let others use the device first, or raise to stop the work."""
+
+    def waiting(self) -> AbstractContextManager[object]:
+        """Surrounds work that does not need the device. Any thread may then call `checkpoint`."""
+        return nullcontext()
+
+    def reserve(self, nbytes: int) -> AbstractContextManager[object]:
+        """Keep this much of the device's memory free, for the length of a block."""
+        return nullcontext()
+
+
 class Timing(NamedTuple):
     """One piece of a run's work, such as a kernel or a copy."""
 
@@ -43,6 +65,13 @@ class Executable(Protocol):
     """A program, made ready for one device."""
 
     peak_bytes: int  # of device memory that a run takes, beside its arguments
+
+    def take_constants(self) -> np.ndarray | None:
+        """The program's constants, if the device needs a copy of them.
+
+        The caller keeps them like any tensor, and passes them to `run` as its last argument. They
+        thus count in the device's budget, and can leave the device while the program is idle.
+        """
 
     def run(
         self,
@@ -65,6 +94,7 @@ class Backend(Protocol):
 
     name: str
     description: str
+    on_fatal_error: Callable[[Exception], None]  # hears of a fault that only a restart can clear
 
     def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """Host memory to receive a run's argument in, of the kind that the device reads fastest."""
@@ -75,13 +105,10 @@ class Backend(Protocol):
     def download(self, buffer: Buffer) -> np.ndarray:
         """The buffer's present value, which later runs do not change. Not to be written."""
 
-    def compile(self, program: Program) -> Executable: ...
+    def compile(self, program: Program, requester: Requester) -> Executable: ...
 
     def limit_memory(self, nbytes: int | None) -> int:
         """Take no more than this, or than the device has; give what that leaves for tensors."""
 
     def trim(self) -> None:
-        """Give unused memory back to the system."""
-
-    def is_usable(self) -> bool:
-        """False after a fault that lasts as long as the process."""
+        """Give unused memory back to the system, and see that the device still answers."""

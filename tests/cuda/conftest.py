@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from support import servers
+from support.host_gpu import HostDriver
 
 
 @pytest.fixture(params=["emulated", *servers.available_devices()[1:]])
@@ -11,7 +12,11 @@ def driver(request, pytestconfig):
         from outboard_kernels.cuda.cupy_driver import CupyDriver
 
         return CupyDriver(0, pytestconfig.cache.mkdir("kernels"))
-    servers.need(shutil.which("g++"), "g++")
-    from support.host_gpu import HostDriver
+    return request.getfixturevalue("emulated")
 
+
+@pytest.fixture
+def emulated():
+    """The host's stand-in for a GPU's driver, for tests that make it misbehave."""
+    servers.need(shutil.which("g++"), "g++")
     return HostDriver()

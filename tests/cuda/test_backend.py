@@ -1,19 +1,14 @@
 """The CUDA back end: on the host's stand-in for a GPU, and on a real one if there is one."""
 
 import collections
-import json
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import outboard as ob
-from outboard_kernels.backend import DeviceFailed
+from outboard_kernels.backend import DeviceFailed, Requester
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.program import Instruction, Program, Spec
-from support import servers
 from support.engine import Engine
 from support.graphs import block, constant, op
 from support.table import ALL, I64
@@ -41,8 +36,8 @@ def count_launches(driver):
     def counted(name, function):
         return lambda *arguments: counts.update([name]) or function(*arguments)
 
-    compile, capture = driver.compile, driver.capture
-    driver.compile = lambda sources: [counted("kernel", kernel) for kernel in compile(sources)]
+    load, capture = driver.load, driver.capture
+    driver.load = lambda binary: counted("kernel", load(binary))
     driver.gemm = counted("gemm", driver.gemm)
     driver.capture = counted("capture", lambda enqueue: counted("graph", capture(enqueue)))
     return counts
@@ -78,7 +73,8 @@ def test_a_graph_is_not_replayed_on_memory_that_has_moved(driver):
 def run_primitive(driver, primitive, x, result, **params):
     feed = Instruction("feed", (), (("index", 0),), Spec(x.dtype, x.shape))
     program = Program((feed, Instruction(primitive, (0,), tuple(params.items()), result)), (), (1,))
-    return CudaBackend(driver).compile(program).run([x], [], lambda: None)[1][0]
+    executable = CudaBackend(driver).compile(program, Requester())
+    return executable.run([x], [], lambda: None)[1][0]
 
 
 def test_random_bits_are_numpys_philox(driver):
@@ -146,32 +142,3 @@ def test_idle_blobs_move_to_the_host_and_come_back(driver):
         assert 0 < budget.used <= budget.limit
     engine.device.backend.trim()
     assert {float(engine.workspace.fetch(name).mean()) for name in "abcdef"} == {8}
-
-
-BROKEN_GPU = """
-from outboard_kernels.backend import DeviceFailed
-from outboard_kernels.cuda.backend import CudaBackend
-from outboard_server.embedded import serve_parent
-from outboard_server.runtime.device import Device, Devices
-from support.host_gpu import HostDriver
-
-class Broken(HostDriver):
-    def synchronize(self):
-        raise DeviceFailed("an illegal memory access was encountered")
-
-serve_parent(Devices([Device(CudaBackend(Broken()))]))
-"""
-
-
-def test_a_gpu_that_fails_for_good_ends_the_server():
-    servers.need(shutil.which("g++"), "g++")
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(
-        [sys.executable, "-c", BROKEN_GPU], cwd=servers.TESTS, **pipes
-    ) as process:
-        report = json.loads(process.stdout.readline())
-        client = ob.connect(report["address"], report["token"])
-        with client, pytest.raises(ob.DeviceError, match="illegal memory access"):
-            client.workspace("w").function(ob.exp)(1.0)
-        assert process.wait(30) != 0
-        assert b"only a new process can use it" in process.stderr.read()

@@ -5,7 +5,7 @@ import pytest
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.fixed import read_source
 
-nvrtc = pytest.importorskip("outboard_kernels.cuda.nvrtc")
+nvrtc = pytest.importorskip("outboard_kernels.cuda.compiling.nvrtc")
 
 SOURCE = read_source("clock.cu")
 

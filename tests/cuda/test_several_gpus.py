@@ -1,10 +1,5 @@
 """A server with two of the host's stand-ins for a GPU."""
 
-import json
-import shutil
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -25,12 +20,8 @@ serve_parent(Devices([Device(CudaBackend(driver)) for driver in drivers]))
 
 @pytest.fixture
 def client():
-    servers.need(shutil.which("g++"), "g++")
-    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-c", TWO_GPUS], cwd=servers.TESTS, **pipes) as process:
-        report = json.loads(process.stdout.readline())
-        with ob.connect(report["address"], report["token"]) as connected:
-            yield connected
+    with servers.scripted(TWO_GPUS) as server, ob.connect(server.address, server.token) as client:
+        yield client
 
 
 def test_a_new_workspace_goes_to_the_emptiest_unless_one_is_named(client):

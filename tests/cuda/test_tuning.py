@@ -1,35 +1,150 @@
 """The choice among cuDNN's engines, by a clock that the engines themselves advance."""
 
-import contextlib
 import functools
+import math
 
 import numpy as np
 import pytest
 
-from outboard_kernels.cuda import tuning
+import outboard as ob
+from outboard_kernels.backend import DeviceFailed, Requester
+from outboard_kernels.cuda import trial
+from outboard_kernels.cuda.backend import CudaBackend
+from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.plan import ConvolutionProblem
+from outboard_kernels.cuda.tuning import Tuner
+from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from outboard_kernels.program import Convolution
-from support.host_gpu import HostDriver
+from support import engine, host_gpu
+
+PRIMITIVES = ["conv", "conv_input_gradient", "conv_weight_gradient"]
+
+
+def pointwise(side):
+    x = (1, 64, side, side)
+    conv = Convolution(x, (64, 64, 1, 1), x, (1, 1), (0, 0), (1, 1))
+    return ConvolutionProblem("conv", conv, FLOAT32, False, False)
+
+
+def chosen(driver, problem, *launches):
+    """The number of the winner, among engines that run these functions on the host."""
+    engines = [
+        Engine(getattr(f, "workspace", 1024), functools.partial(driver._enqueue, f, problem))
+        for f in launches
+    ]
+    driver.engines = lambda problem: iter(engines)
+    winner = Tuner(Context(driver, lambda error: None)).engine_for(problem, Requester())
+    return winner and engines.index(winner)
+
+
+def altered(change):
+    """An engine that is right, but for what `change` does to its operands and its result."""
+
+    def launch(problem, addresses, workspace):
+        tensors = zip(addresses, problem.shapes, strict=True)
+        change(
+            *(host_gpu.at(address, problem.dtype, math.prod(shape)) for address, shape in tensors),
+            lambda: host_gpu.convolve(problem, addresses, workspace),
+        )
+
+    return launch
 
 
 @pytest.mark.parametrize(
-    ("side", "costs", "chosen"),
+    ("side", "costs", "winner"),
     [
-        (64, {1: 10, 2: 9.5, 3: 12}, 1),  # a near tie goes to the first suggestion
-        (64, {1: 10, 2: 7, 3: 5}, 3),
-        (64, {1: 10, 2**60: 1, 3: 8}, 3),  # no room for that workspace
-        (4, {1: 10, 2: 1}, 1),  # too small to try
+        (64, [10, 9.5, 12], 0),  # a near tie goes to the first suggestion
+        (64, [10, 7, 5], 2),
+        (64, [10, "no room", 8], 2),
+        (64, [10, "wrong", 8], 2),
+        (4, [10, 1], 0),  # too small to time
+        (4, ["wrong", "wrong", 10], 2),
+        (4, ["wrong"], None),
     ],
 )
-def test_the_clearly_fastest_engine_that_fits_is_chosen(monkeypatch, side, costs, chosen):
-    spent, driver = [], HostDriver()
-    monkeypatch.setattr(tuning.time, "perf_counter", lambda: sum(spent))
-    driver.engines = lambda problem: (
-        Engine(workspace, functools.partial(driver._enqueue, lambda *_, c=cost: spent.append(c)))
-        for workspace, cost in costs.items()
+def test_the_clearly_fastest_engine_that_fits_and_is_right_wins(
+    emulated, monkeypatch, side, costs, winner
+):
+    spent = []
+    monkeypatch.setattr(trial.time, "perf_counter", lambda: sum(spent))
+
+    def costing(cost):
+        def launch(*arguments):
+            if cost != "wrong":
+                spent.append(cost)
+                host_gpu.convolve(*arguments)
+
+        launch.workspace = 2**60 if cost == "no room" else 1024
+        return launch
+
+    assert chosen(emulated, pointwise(side), *map(costing, costs)) == winner
+
+
+@pytest.mark.parametrize("primitive", PRIMITIVES)
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_right_engine_is_accepted_in_any_geometry(emulated, primitive, dtype, channels_last):
+    conv = Convolution(
+        (2, 6, 4, 9, 8), (4, 3, 2, 3, 2), (2, 4, 3, 4, 6), (1, 2, 2), (0, 1, 2), (1, 2, 1)
     )
-    x = (1, 64, side, side)
-    conv = Convolution(x, (64, 64, 1, 1), x, (1, 1), (0, 0), (1, 1))
-    problem = ConvolutionProblem("conv", conv, np.dtype(np.float32), False, False)
-    assert tuning.choose_engine(driver, contextlib.nullcontext, problem).workspace_bytes == chosen
+    problem = ConvolutionProblem(primitive, conv, dtype, False, channels_last)
+    assert chosen(emulated, problem, host_gpu.convolve) == 0
+
+
+def rounds_to_tf32(a, b, result, convolve):
+    exact = a.copy()
+    a[:] = a.astype(FLOAT16)
+    convolve()
+    a[:] = exact
+
+
+def adds_to_its_result(a, b, result, convolve):
+    before = result.copy()
+    convolve()
+    result += before
+
+
+def misses_the_last_element(a, b, result, convolve):
+    last = result[-1]
+    convolve()
+    result[-1] = last
+
+
+def fails(a, b, result, convolve):
+    raise DeviceFailed("CUDNN_STATUS_EXECUTION_FAILED")
+
+
+@pytest.mark.parametrize("primitive", PRIMITIVES)
+@pytest.mark.parametrize(
+    "fault", [rounds_to_tf32, adds_to_its_result, misses_the_last_element, fails]
+)
+def test_a_faulty_engine_is_passed_over_with_a_warning(emulated, caplog, primitive, fault):
+    problem = pointwise(6)._replace(primitive=primitive)
+    assert chosen(emulated, problem, altered(fault), host_gpu.convolve) == 1
+    assert "cuDNN has an engine" in caplog.text
+
+
+def test_tf32_may_round_where_it_is_asked_for(emulated):
+    assert chosen(emulated, pointwise(6)._replace(tf32=True), altered(rounds_to_tf32)) == 0
+
+
+def test_a_card_without_bfloat16_convolutions_widens_them_for_cudnn(emulated):
+    engines, launched = emulated.engines, []
+
+    def as_on_turing(problem):
+        if problem.dtype == BFLOAT16:
+            raise DeviceFailed("no valid engine configs")
+        launched.append(problem.dtype)
+        yield from engines(problem)
+
+    def step(x, w):
+        y = ob.conv(x, w, padding=1)
+        return y, *ob.grad((y * y).sum(), [x, w])
+
+    emulated.engines, rng = as_on_turing, np.random.default_rng(0)
+    x, w = (rng.integers(-2, 3, shape).astype(BFLOAT16) for shape in [(2, 3, 5, 4), (4, 3, 3, 3)])
+    results = engine.Engine(CudaBackend(emulated)).run(step, x, w)
+    for result, expected in zip(results, engine.Engine().run(step, x, w), strict=True):
+        np.testing.assert_array_equal(result, expected, strict=True)
+    assert launched == [FLOAT32] * 3

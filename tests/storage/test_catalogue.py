@@ -14,7 +14,7 @@ from outboard_server.runtime import catalogue
 from outboard_server.runtime.accounts import Caller, current_caller
 from outboard_server.runtime.box import Box, Settings
 from outboard_server.runtime.contents import Image, JobRecord
-from outboard_server.runtime.device import open_devices
+from outboard_server.runtime.opening import open_devices
 from outboard_server.storage import files, schedule, tensor_files
 from outboard_server.storage.folder import Folder
 

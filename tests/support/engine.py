@@ -31,7 +31,7 @@ class Engine:
         self.programs = []
         backend = backend or CpuBackend()
         compile = backend.compile
-        backend.compile = lambda program: self.programs.append(program) or compile(program)
+        backend.compile = lambda program, by: self.programs.append(program) or compile(program, by)
         self.device, account = Device(backend, memory), Account("test", UNLIMITED, UNLIMITED)
         current_caller.set(Caller(account))
         self.workspace = Workspace(account, "test", Devices([self.device]), self.device, Image())

@@ -8,7 +8,6 @@
 
 #include <utility>
 
-#define __device__
 #define __global__
 #define __forceinline__ inline
 #define __noinline__

@@ -8,19 +8,24 @@ import collections
 import contextlib
 import ctypes
 import functools
+import sys
 import weakref
 
 import numpy as np
 
+from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cpu.kernels import kernel_for
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.backend import CudaBackend
+from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.plan import ALIGNMENT
 from outboard_kernels.cuda.views import channels_last
 from outboard_kernels.dtypes import computed_in
 from outboard_kernels.program import Instruction, Spec
-from support.host_kernels import host_kernel
+from support import host_kernels
+
+WORKER = [sys.executable, "-P", host_kernels.__file__]
 
 _POOLED_BYTES = 1 << 20
 
@@ -38,10 +43,10 @@ def at(address, dtype, count):
 class HostDriver:
     name = "cuda:0"
     description = "emulated on the host"
+    compiler = Compiler(WORKER)
 
     def __init__(self):
         self.counts = collections.Counter()
-        self.sources = set()
         self._pool = collections.defaultdict(list)
         self._captured = None
 
@@ -88,16 +93,17 @@ class HostDriver:
         assert self._captured is None
         assert not self.counts["stray writes"]
 
-    def compile(self, sources):
-        self.sources.update(sources)
-        return [functools.partial(self._enqueue, host_kernel(source)) for source in sources]
+    def load(self, binary):
+        assert self._captured is None
+        return functools.partial(self._enqueue, host_kernels.host_kernel(binary))
 
     def gemm(self, gemm, addresses):
         self._enqueue(_gemm, gemm, addresses)
 
     def engines(self, problem):
-        if problem.geometry.groups == 1:  # so that the path without cuDNN is run too
-            yield Engine(1024, functools.partial(self._enqueue, _convolve, problem))
+        if problem.geometry.groups > 1:  # so that the path without cuDNN is run too
+            raise DeviceFailed("the stand-in takes no groups")
+        yield Engine(1024, functools.partial(self._enqueue, convolve, problem))
 
     def capture(self, enqueue):
         self.counts["captures"] += 1
@@ -144,7 +150,7 @@ def _gemm(gemm, addresses):
 
 
 @np.errstate(all="ignore")
-def _convolve(problem, addresses, workspace):
+def convolve(problem, addresses, workspace):
     conv = problem.geometry
     assert len(conv.window) in (2, 3)
     assert not any(address % 16 for address in addresses), "cuDNN needs aligned tensors"

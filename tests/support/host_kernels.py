@@ -1,15 +1,20 @@
-"""Compiles CUDA kernels twice: with NVRTC, to see that it takes them, and with g++, to run them."""
+"""Compiles CUDA kernels twice: with NVRTC, to see that it takes them, and with g++, to run them.
+
+Run as a module, it is the compiler's worker process for the stand-in GPU.
+"""
 
 import ctypes
 import functools
 import hashlib
 import importlib.util
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import numpy as np
 
+from outboard_kernels.cuda.compiling import worker
 from outboard_kernels.cuda.fixed import PRELUDE
 from outboard_kernels.cuda.plan import THREADS
 
@@ -25,20 +30,26 @@ _STACK_BYTES = 1 << 15
 _stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
 
 
-@functools.cache
-def host_kernel(source):
-    """A function of a number of blocks and the arguments."""
+def host_binary(source):
+    """The path of a library with the kernel, and whether its threads need stacks for barriers."""
     library = _cache() / f"{_digest(source)}.so"
     if not library.exists():
         if HAS_NVRTC:
-            from outboard_kernels.cuda.nvrtc import compile_cubin
+            from outboard_kernels.cuda.compiling.nvrtc import compile_cubin
 
             compile_cubin(source, "sm_90")
         header = _cache() / "header.h"
         _build(library, f"{source}\nHOST_ENTRY", "-include", header, "-x", "c++", "-", *_LINKING)
+    return json.dumps([str(library), "Team" in source]).encode()
+
+
+@functools.cache
+def host_kernel(binary):
+    """A function of a number of blocks and the arguments."""
+    library, has_barriers = json.loads(binary)
     entry = ctypes.CDLL(library).launch
     entry.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long]
-    stacks = _stacks.ctypes.data if "Team" in source else None
+    stacks = _stacks.ctypes.data if has_barriers else None
 
     def launch(blocks, arguments):
         assert 0 < blocks < 2**31
@@ -71,3 +82,7 @@ def _build(target, source, *arguments):
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, f"{done.stderr}\n{source}"
     Path(unfinished).replace(target)
+
+
+if __name__ == "__main__":
+    worker.serve(host_binary)

@@ -42,6 +42,8 @@ class Server(NamedTuple):
 class TeamServer:
     """`outboard serve` on loopback, with users. It keeps its address when started again."""
 
+    program = ("-m", "outboard")
+
     def __init__(self, data, *options, **popen_options):
         self.data = Path(data)
         self.data.mkdir(parents=True, exist_ok=True)
@@ -61,7 +63,7 @@ class TeamServer:
         self.kill()
 
     def start(self):
-        command = [sys.executable, "-m", "outboard", "serve", "--device", "cpu"]
+        command = [sys.executable, *self.program, "serve", "--device", "cpu"]
         command += ["--listen", self.address, "--data", self.data, *self._options]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, text=True, **self._popen_options
@@ -134,6 +136,29 @@ def running(device="cpu"):
         report = json.loads(process.stdout.readline())
         assert "address" in report, report
         yield Server(report["address"], report["token"], process)
+
+
+@contextlib.contextmanager
+def scripted(code, *arguments):
+    """The server that a script starts with `serve_parent`. It may import the tests' support."""
+    need(shutil.which("g++"), "g++")
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-c", code, *arguments]
+    with subprocess.Popen(command, cwd=TESTS, text=True, **pipes) as process:
+        report = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))
+        yield Server(report["address"], report["token"], process)
+
+
+def with_fake_nvidia_driver(folder, version, status):
+    """An environment whose driver has a CUDA version, starts with a status, and can do no more."""
+    need(shutil.which("gcc"), "gcc")
+    source = f"""
+        int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}
+        int cuInit(unsigned flags) {{ return {status}; }}
+    """
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder)}
 
 
 def run_python(code, *arguments, **options):

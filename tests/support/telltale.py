@@ -27,7 +27,7 @@ class TelltaleExecutable(CpuExecutable):
 
 
 class TelltaleBackend(CpuBackend):
-    def compile(self, program):
+    def compile(self, program, requester):
         return TelltaleExecutable(program)
 
 

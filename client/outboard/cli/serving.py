@@ -48,6 +48,14 @@ data_option = setting(
 cert_option = setting(
     "--cert", type=_PEM_FILE, help="The server's certificate, if not one that it makes itself."
 )
+key_option = setting("--key", type=_PEM_FILE, help="The private key of --cert.")
+device_option = setting(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    show_default=True,
+    help="With auto, the GPUs, or the CPU if the machine has none.",
+)
 tls_option = setting("--tls", is_flag=True, help="Use TLS on loopback too.")
 insecure_option = setting(
     "--insecure", is_flag=True, help="Use plain text beyond loopback, where others can read it."
@@ -70,19 +78,13 @@ def uses_tls(address: str, tls: bool, cert: Path | None, insecure: bool) -> bool
     help="With 0.0.0.0, the whole network, over TLS. Port 0 picks a free one.",
 )
 @data_option
-@setting(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
-    default="auto",
-    show_default=True,
-    help="With auto, a GPU if one can be used.",
-)
+@device_option
 @setting("--memory", type=size, help="The most to use of each device's memory, such as 8GB.")
 @setting("--quota", type=size, help="Memory for each user. By default half of the host's.")
 @setting("--disk-quota", type=size, help="Disk for each user. By default half of the disk.")
 @setting("--metrics", metavar="ADDRESS", help="Serve Prometheus metrics there.")
 @cert_option
-@setting("--key", type=_PEM_FILE, help="The private key of --cert.")
+@key_option
 @tls_option
 @insecure_option
 @setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
@@ -112,7 +114,7 @@ def serve(
     from outboard_server.access import certificates
     from outboard_server.access.users import Users
     from outboard_server.runtime.box import Box, Settings
-    from outboard_server.runtime.device import open_devices
+    from outboard_server.runtime.opening import open_devices
     from outboard_server.service import server
     from outboard_server.service.admission import Gate
 

@@ -18,14 +18,19 @@ _SERVER_MODULES = (
     "prometheus_client",
     "grpc_health",
     "grpc_reflection",
+    "msgpack",
     "onnx",
     "psutil",
     "scipy",
 )
 
 
+def missing_server_modules() -> list[str]:
+    return [name for name in _SERVER_MODULES if importlib.util.find_spec(name) is None]
+
+
 def require_server_extra() -> None:
-    if missing := [name for name in _SERVER_MODULES if importlib.util.find_spec(name) is None]:
+    if missing := missing_server_modules():
         raise errors.UnavailableError(
             f"a server needs {', '.join(missing)}: install Outboard with its 'server' extra, "
             "or with 'cuda12' or 'cuda13' for a GPU"

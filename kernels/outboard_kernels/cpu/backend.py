@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from outboard_kernels.backend import Buffer, Timing
+from outboard_kernels.backend import Buffer, Requester, Timing
 from outboard_kernels.cpu.kernels import kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Lifetimes
 from outboard_kernels.cpu.memory import keep_free_memory, require_host_memory, return_free_memory
@@ -24,6 +24,7 @@ class CpuBackend:
 
     def __init__(self) -> None:
         keep_free_memory()
+        self.on_fatal_error: Callable[[Exception], None] = lambda error: None
 
     def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
@@ -34,17 +35,15 @@ class CpuBackend:
     def download(self, buffer: Buffer) -> np.ndarray:
         return buffer.memory
 
-    def compile(self, program: Program) -> "CpuExecutable":
-        return CpuExecutable(program)
+    def compile(self, program: Program, requester: Requester) -> "CpuExecutable":
+        with requester.waiting():
+            return CpuExecutable(program)
 
     def limit_memory(self, nbytes: int | None) -> int:
         return nbytes or psutil.virtual_memory().total
 
     def trim(self) -> None:
         return_free_memory()
-
-    def is_usable(self) -> bool:
-        return True
 
 
 class _Step(NamedTuple):
@@ -70,6 +69,9 @@ class CpuExecutable:
             if is_worth_it and (spare := lifetimes.spare_operand(position)) is not None:
                 kernel, operands = functools.partial(_into, kernel), (spare, *operands)
             self._steps.append(_Step(position, kernel, operands, lifetimes.released[position]))
+
+    def take_constants(self) -> None:
+        """Kernels read them where they lie, in the program."""
 
     def run(
         self,

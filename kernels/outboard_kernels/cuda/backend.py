@@ -1,20 +1,18 @@
-"""A GPU as the server sees it: its buffers, and the stream and memory that its plans share."""
+"""A GPU as the server sees it."""
 
-import contextlib
-import functools
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from outboard_kernels.backend import Buffer, DeviceFailed
+from outboard_kernels.backend import Buffer, Requester
 from outboard_kernels.cpu.memory import require_host_memory
-from outboard_kernels.cuda import planner
-from outboard_kernels.cuda.driver import Driver, Memory
-from outboard_kernels.cuda.executable import MAILBOX_BYTES, CudaExecutable
-from outboard_kernels.cuda.plan import ConvolutionProblem
+from outboard_kernels.cuda.context import Context
+from outboard_kernels.cuda.convolutions import unsupported_problems
+from outboard_kernels.cuda.driver import Driver, Engine
+from outboard_kernels.cuda.executable import CudaExecutable, kernel_sources
+from outboard_kernels.cuda.plan import ConvolutionProblem, Plan
 from outboard_kernels.cuda.staging import Staging
-from outboard_kernels.cuda.tuning import choose_engine
+from outboard_kernels.cuda.tuning import Tuner
 from outboard_kernels.program import Program, Shape, Spec
 
 _STAGING_BYTES = 256 << 20
@@ -22,80 +20,71 @@ _STAGING_BYTES = 256 << 20
 
 class CudaBackend:
     def __init__(self, driver: Driver, optimize: bool = True) -> None:
-        self.driver = driver
         self.name = driver.name
         self.description = driver.description
+        self.on_fatal_error: Callable[[Exception], None] = lambda error: None
+        self._driver = driver
         self._optimize = optimize
-        self._lock = threading.Lock()
-        self._arena: Memory | None = None
-        self._arena_bytes = 0
-        with self.exclusive():
-            self.mailbox = driver.pinned(MAILBOX_BYTES)
+        self._context = Context(driver, lambda error: self.on_fatal_error(error))
+        self._tuner = Tuner(self._context)
+        with self._context.exclusive():
             self._staging = Staging(driver.pinned(_STAGING_BYTES))
-        choose = functools.partial(choose_engine, driver, self.exclusive)
-        self.convolution = functools.lru_cache(maxsize=1024)(choose)
 
     def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return self._staging.empty(Spec(dtype, shape))
 
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
-        with self.exclusive():
-            buffer = self.buffer(Spec(array.dtype, array.shape), replaced)
-            self.driver.write(buffer.memory.ptr, array)
-            self.driver.synchronize()
+        with self._context.exclusive():
+            buffer = self._context.buffer(Spec(array.dtype, array.shape), replaced)
+            self._driver.write(buffer.memory.ptr, array)
+            self._driver.synchronize()
         return buffer
 
     def download(self, buffer: Buffer) -> np.ndarray:
         require_host_memory(buffer.spec.nbytes)
         array = np.empty(buffer.spec.shape, buffer.spec.dtype)
-        with self.exclusive():
-            self.driver.read(buffer.memory.ptr, array)
-            self.driver.synchronize()
+        with self._context.exclusive():
+            self._driver.read(buffer.memory.ptr, array)
+            self._driver.synchronize()
         return array
 
-    def compile(self, program: Program) -> CudaExecutable:
-        def has_engine(problem: ConvolutionProblem) -> bool:
-            return self.convolution(problem) is not None
+    def compile(self, program: Program, requester: Requester) -> CudaExecutable:
+        engines: dict[ConvolutionProblem, Engine] = {}
 
-        return CudaExecutable(self, planner.plan(program, has_engine, self._optimize))
+        def find_engine(problem: ConvolutionProblem) -> bool:
+            if engine := self._tuner.engine_for(problem, requester):
+                engines[problem] = engine
+            return problem in engines
+
+        compiler = self._driver.compiler
+        unsupported = unsupported_problems(program, find_engine, self._optimize)
+        plan = compiler.plan(program, unsupported, self._optimize, requester)
+        binaries = compiler.compile(kernel_sources(plan), requester)
+        # A run would load them too, but all at once, with no chance for other users in between.
+        for binary in binaries.values():
+            requester.checkpoint()
+            with self._context.exclusive():
+                self._context.modules.load([binary])
+        constants = _gather_constants(program, plan)
+        return CudaExecutable(self._context, plan, binaries, engines, constants)
 
     def limit_memory(self, nbytes: int | None) -> int:
-        with self.exclusive():
-            return self.driver.limit_memory(nbytes)
+        with self._context.exclusive():
+            return self._driver.limit_memory(nbytes)
 
     def trim(self) -> None:
-        with self.exclusive():
-            self._arena = None
-            self.driver.trim()
+        self._driver.compiler.trim()
+        with self._context.exclusive():
+            self._driver.synchronize()
+            self._context.trim()
 
-    def is_usable(self) -> bool:
-        try:
-            with self.exclusive():
-                self.driver.synchronize()
-        except DeviceFailed:
-            return False
-        return True
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Hold the stream, the mailbox and the arena. The methods below need it."""
-        with self._lock, self.driver.current():
-            yield
-
-    def buffer(self, spec: Spec, replaced: Buffer | None) -> Buffer:
-        """Memory for a new value. Keeping the old address keeps captured graphs valid."""
-        if replaced is not None and replaced.spec == spec:
-            return replaced
-        try:
-            return Buffer(spec, self.driver.allocate(spec.nbytes))
-        except MemoryError:
-            self._arena = None  # which an earlier plan may have grown beyond present needs
-            return Buffer(spec, self.driver.allocate(spec.nbytes))
-
-    def arena(self, nbytes: int) -> int:
-        """The address of scratch memory that all plans share, grown to at least `nbytes`."""
-        if self._arena is None or nbytes > self._arena_bytes:
-            self._arena = None  # first, so that the old and the new need not both fit
-            self.driver.trim()
-            self._arena, self._arena_bytes = self.driver.allocate(nbytes), nbytes
-        return self._arena.ptr
+def _gather_constants(program: Program, plan: Plan) -> np.ndarray | None:
+    if not plan.constants:
+        return None
+    require_host_memory(plan.constants_bytes)
+    block = np.zeros(plan.constants_bytes, np.uint8)
+    for position, offset in plan.constants.items():
+        data = np.frombuffer(program.instructions[position].param("data"), np.uint8)
+        block[offset : offset + len(data)] = data
+    return block

@@ -1,12 +1,13 @@
 """Turns the primitives that are neither elementwise nor views into work."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Set
 from typing import TypeGuard
 
 import numpy as np
 
 from outboard_kernels.cuda import fixed
+from outboard_kernels.cuda.convolutions import candidate_problems
 from outboard_kernels.cuda.formulas import (
     Formula,
     Term,
@@ -27,7 +28,7 @@ from outboard_kernels.cuda.plan import (
 from outboard_kernels.cuda.tasks import Call, Reduction, Task, Work
 from outboard_kernels.cuda.teams import splits_for
 from outboard_kernels.cuda.views import Order, View, channels_last, collapse, pick
-from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, computed_in, identity
+from outboard_kernels.dtypes import FLOATS, INT64, computed_in, identity
 from outboard_kernels.program import Convolution, Shape, Spec
 
 _LIBRARY_ALIGNMENT = 16  # cuDNN requires it, and cuBLAS is faster with it
@@ -38,17 +39,16 @@ _CONSTANT_ALIGNMENT = 32  # of the widest pack
 class Builder:
     """Each primitive's method takes the result's spec, its operands and its parameters."""
 
-    def __init__(
-        self, tf32: bool, has_engine: Callable[[ConvolutionProblem], bool], optimize: bool
-    ) -> None:
+    def __init__(self, tf32: bool, unsupported: Set[ConvolutionProblem], optimize: bool) -> None:
         self.work: list[Work] = []
         self.scratch_sizes: list[int] = []
-        self.constants = bytearray()
+        self.constants: dict[int, int] = {}
+        self.constants_bytes = 0
         self.position = 0  # of the instruction that is being built
         self.successors: dict[Formula, View] = {}  # where what was computed or moved lies now
         self._copies: dict[tuple[Formula, Order], View] = {}
         self._tf32 = tf32
-        self._has_engine = has_engine
+        self._unsupported = unsupported
         self._optimize = optimize
 
     def scratch(self, spec: Spec, order: Order | None = None) -> View:
@@ -79,8 +79,8 @@ class Builder:
     def constant(self, result: Spec, *, data: bytes, spec: Spec) -> View:
         if spec.size == 1:
             return View.scalar(spec, data)
-        start = aligned(len(self.constants), _CONSTANT_ALIGNMENT)
-        self.constants += bytes(start - len(self.constants)) + data
+        start = self.constants[self.position] = aligned(self.constants_bytes, _CONSTANT_ALIGNMENT)
+        self.constants_bytes = start + spec.nbytes
         view = View.dense(Region("constants", 0), spec)
         return view._replace(offset=start // spec.dtype.itemsize)
 
@@ -186,13 +186,17 @@ class Builder:
         pointers, sizes = (b.pointer, a.pointer, out.pointer), (n, m, k, math.prod(batch))
         return self._call(Gemm(pointers, b_layout, a_layout, *sizes, result.dtype, self._tf32), out)
 
-    def conv(self, result: Spec, a: Formula, b: Formula, *, conv: Convolution) -> View:
+    def conv(self, result: Spec, a: Formula, b: Formula, *, conv: Convolution) -> Formula:
         return self._convolve("conv", result, a, b, conv)
 
-    def conv_input_gradient(self, result: Spec, a: Formula, b: Formula, conv: Convolution) -> View:
+    def conv_input_gradient(
+        self, result: Spec, a: Formula, b: Formula, *, conv: Convolution
+    ) -> Formula:
         return self._convolve("conv_input_gradient", result, a, b, conv)
 
-    def conv_weight_gradient(self, result: Spec, a: Formula, b: Formula, conv: Convolution) -> View:
+    def conv_weight_gradient(
+        self, result: Spec, a: Formula, b: Formula, *, conv: Convolution
+    ) -> Formula:
         return self._convolve("conv_weight_gradient", result, a, b, conv)
 
     def _task(
@@ -237,23 +241,21 @@ class Builder:
 
     def _convolve(
         self, primitive: str, result: Spec, a: Formula, b: Formula, conv: Convolution
-    ) -> View:
-        is_last = self._optimize and _wants_channels_last(result.dtype, self._tf32)
-        problem = ConvolutionProblem(
-            primitive, _at_least_2d(conv), result.dtype, self._tf32, is_last
-        )
-        if result.dtype == FLOAT64 or not self._has_engine(problem):
+    ) -> Formula:
+        problems = candidate_problems(primitive, conv, result.dtype, self._tf32, self._optimize)
+        problem = next((p for p in problems if p not in self._unsupported), None)
+        if problem is None:
             out = self.scratch(result)
             direct = fixed.convolution(primitive, out, self.dense(a), self.dense(b), conv)
             return self._call(direct, out)
-        order = channels_last(len(result.shape)) if is_last else None
-        a, b, out = self.dense(a, order), self.dense(b, order), self.scratch(result, order)
-        return self._call(Convolve((a.pointer, b.pointer, out.pointer), problem), out)
+        order = channels_last(len(result.shape)) if problem.channels_last else None
+        a, b = (self.dense(self._cast(x, problem.dtype), order) for x in (a, b))
+        out = self.scratch(Spec(problem.dtype, result.shape), order)
+        self._call(Convolve((a.pointer, b.pointer, out.pointer), problem), out)
+        return self._cast(out, result.dtype)
 
-
-def _wants_channels_last(dtype: np.dtype, tf32: bool) -> bool:
-    """Tensor cores do. What follows keeps that order, so a network is rearranged only once."""
-    return tf32 or dtype != FLOAT32
+    def _cast(self, x: Formula, dtype: np.dtype) -> Formula:
+        return x if x.dtype == dtype else Term("cast", (x,), dtype, self.position)
 
 
 def _is_in_memory(x: Formula) -> TypeGuard[View]:
@@ -277,10 +279,3 @@ def _matrix_layout(x: View) -> Matrices | None:
         if (stride == 1 or length == 1) and length <= leading <= _LIBRARY_MAX_SIZE:
             return Matrices(transposed, leading, batch_stride)
     return None
-
-
-def _at_least_2d(conv: Convolution) -> Convolution:
-    if len(conv.window) > 1:
-        return conv
-    x, weight, y = ((*shape[:2], 1, shape[2]) for shape in (conv.input, conv.weight, conv.output))
-    return Convolution(x, weight, y, (1, *conv.strides), (0, *conv.padding), (1, *conv.dilations))

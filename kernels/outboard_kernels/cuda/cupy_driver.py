@@ -2,10 +2,7 @@
 
 import contextlib
 import functools
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import cupy
@@ -13,52 +10,55 @@ import numpy as np
 from cupy.cuda import runtime
 
 from outboard_kernels.backend import DeviceFailed
+from outboard_kernels.cuda.allocator import Allocator
+from outboard_kernels.cuda.cards import require_supported
+from outboard_kernels.cuda.compiling.compiler import Compiler
+from outboard_kernels.cuda.cublas import Cublas
+from outboard_kernels.cuda.cudnn import Cudnn
 from outboard_kernels.cuda.driver import Kernel, Memory
-from outboard_kernels.cuda.libraries import Cublas, Cudnn
-from outboard_kernels.cuda.nvrtc import KernelCache
+from outboard_kernels.cuda.modules import MODULE_BYTES
 from outboard_kernels.cuda.plan import THREADS
 
-# An allowance for the CUDA context, the libraries and loaded kernels, which the pool cannot see.
-_OUTSIDE_POOL_BYTES = 1 << 30
+# What the allocator does not see: our kernels, and the CUDA context with the libraries' own.
+_UNSEEN_BYTES = MODULE_BYTES + (1 << 30)
 _OUT_OF_MEMORY = 2  # as both the runtime and the driver number it
-_COMPILERS = min(8, os.cpu_count() or 1)
+
+# GPUs of one architecture share their worker processes and their compiled kernels.
+_compiler_for = functools.cache(Compiler.for_gpu)
 
 
 class CupyDriver:
     def __init__(self, index: int, kernel_cache: Path) -> None:
         self.name = f"cuda:{index}"
-        self.description = runtime.getDeviceProperties(index)["name"].decode()
-        self._index = index
-        self._pool = cupy.cuda.MemoryPool()
-        self._cubins = KernelCache(kernel_cache, f"sm_{cupy.cuda.Device(index).compute_capability}")
-        self._capturing = threading.Lock()  # loading a kernel may wait for all streams
-        self._kernel = functools.lru_cache(maxsize=4096)(self._compile)
-        with cupy.cuda.Device(index):
+        self._device = index
+        self._allocator = Allocator(_in_our_terms()(runtime.malloc), runtime.free)
+        with _in_our_terms():
+            properties = runtime.getDeviceProperties(index)
+        self.description = properties["name"].decode()
+        capability = 10 * properties["major"] + properties["minor"]
+        require_supported(self.description, capability)
+        self.compiler = _compiler_for(f"sm_{capability}", kernel_cache)
+        with _in_our_terms(), cupy.cuda.Device(index):
             self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
-        with self.current():
             self.gemm = Cublas(self._stream.ptr, self.allocate).gemm
-            self.engines = Cudnn(self._stream.ptr).engines
+            self.engines = Cudnn.on_stream(self._stream.ptr, capability).engines
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        try:
-            with cupy.cuda.Device(self._index), self._stream:
-                yield
-        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
-            kind = MemoryError if error.status == _OUT_OF_MEMORY else DeviceFailed
-            raise kind(str(error)) from error
+        with _in_our_terms(), cupy.cuda.Device(self._device), self._stream:
+            yield
 
     def limit_memory(self, nbytes: int | None) -> int:
         total = runtime.memGetInfo()[1]
-        usable = max(min(nbytes or total, total) - _OUTSIDE_POOL_BYTES, 64 << 20)
-        self._pool.set_limit(size=usable)
-        return usable - self._pool.used_bytes()
+        self._allocator.limit = usable = max(min(nbytes or total, total) - _UNSEEN_BYTES, 64 << 20)
+        self._allocator.trim()
+        return usable - self._allocator.held_bytes
 
     def trim(self) -> None:
-        self._pool.free_all_blocks()
+        self._allocator.trim()
 
     def allocate(self, nbytes: int) -> Memory:
-        return self._pool.malloc(nbytes)  # CuPy's OutOfMemoryError is a MemoryError
+        return self._allocator.allocate(nbytes)
 
     def pinned(self, nbytes: int) -> np.ndarray:
         memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
@@ -73,29 +73,34 @@ class CupyDriver:
     def synchronize(self) -> None:
         self._stream.synchronize()
 
-    def compile(self, sources: Sequence[str]) -> list[Kernel]:
-        # Threads of this plan's own, so that it never queues behind someone else's large one.
-        with ThreadPoolExecutor(_COMPILERS, "outboard-nvrtc") as compilers:
-            return list(compilers.map(self._kernel, sources))
+    def load(self, binary: bytes) -> Kernel:
+        module = cupy.cuda.Module()
+        module.load(binary)
+        kernel = module.get_function("kernel")  # which keeps its module loaded
+        return lambda blocks, arguments: kernel(
+            (blocks,), (THREADS,), tuple(map(np.int64, arguments))
+        )
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        with self._capturing:
-            self._stream.begin_capture()
-            try:
-                enqueue()
-            finally:
-                graph = self._stream.end_capture()
-        return functools.partial(graph.launch, self._stream)
+        self._stream.begin_capture()
+        try:
+            enqueue()
+        except BaseException:
+            # The stream must leave capture mode. Doing so fails too, with a less telling error.
+            with contextlib.suppress(runtime.CUDARuntimeError):
+                self._stream.end_capture()
+            raise
+        return functools.partial(self._stream.end_capture().launch, self._stream)
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
         if nbytes:
             runtime.memcpyAsync(target, source, nbytes, direction, self._stream.ptr)
 
-    def _compile(self, source: str) -> Kernel:
-        cubin, module = self._cubins.cubin(source), cupy.cuda.Module()
-        with self._capturing, self.current():
-            module.load(cubin)
-            kernel = module.get_function("kernel")
-        return lambda blocks, arguments: kernel(
-            (blocks,), (THREADS,), tuple(map(np.int64, arguments))
-        )
+
+@contextlib.contextmanager
+def _in_our_terms() -> Iterator[None]:
+    try:
+        yield
+    except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+        kind = MemoryError if error.status == _OUT_OF_MEMORY else DeviceFailed
+        raise kind(str(error)) from error

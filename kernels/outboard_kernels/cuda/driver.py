@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm
 
 Kernel = Callable[[int, Sequence[int]], None]  # launches this many blocks, with these arguments
@@ -26,10 +27,11 @@ class Engine(NamedTuple):
 
 
 class Driver(Protocol):
-    """One GPU and one stream, on which all work is ordered. All but `compile` need `current`."""
+    """One GPU and one stream, on which all work is ordered. Every method needs `current`."""
 
     name: str
     description: str
+    compiler: Compiler  # of the binaries that `load` takes
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's device. Its errors become MemoryError or DeviceFailed."""
@@ -53,12 +55,13 @@ class Driver(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def compile(self, sources: Sequence[str]) -> list[Kernel]: ...
+    def load(self, binary: bytes) -> Kernel:
+        """The kernel stays on the device until it is dropped, which a capture must not see."""
 
     def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None: ...
 
     def engines(self, problem: ConvolutionProblem) -> Iterator[Engine]:
-        """Those that cuDNN has for the problem, if any, with its best guess first."""
+        """cuDNN's engines, its best guess first. With none, DeviceFailed gives its reason."""
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` launches, without running it, as a graph to launch later."""

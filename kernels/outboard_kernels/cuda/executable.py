@@ -1,14 +1,12 @@
 """Runs a plan: step by step at first, and as one CUDA graph once it repeats."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -16,46 +14,66 @@ from cachetools import LRUCache
 from outboard_kernels import dtypes
 from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed, Timing
 from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cuda.context import MAILBOX_BYTES, Context
+from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.fixed import read_source
-from outboard_kernels.cuda.plan import Convolve, Gemm, Launch, Plan, Pointer, Step, aligned
-
-if TYPE_CHECKING:
-    from outboard_kernels.cuda.backend import CudaBackend
+from outboard_kernels.cuda.plan import (
+    ConvolutionProblem,
+    Gemm,
+    Launch,
+    Plan,
+    Pointer,
+    Step,
+    aligned,
+)
 
 logger = logging.getLogger("outboard")
 
-# Small results come back through pinned memory, so that a run waits for the GPU only once.
-MAILBOX_BYTES = 1 << 20
+_CLOCK = read_source("clock.cu")
 # A plan meets several sets of addresses if workspaces share it, or a loop's buffers alternate.
 _CAPTURES_PER_PLAN = 16
 
 
 class _Addresses(NamedTuple):
-    """Where a run finds the plan's regions."""
+    """Where a run finds the plan's regions and its kernels. A CUDA graph holds all of these."""
 
     arena: int
-    loads: tuple[int, ...]
+    loads: tuple[int, ...]  # the last is that of the constants, if the plan has any
     stores: tuple[int, ...]
+    module_generation: int
+
+
+def kernel_sources(plan: Plan) -> list[str]:
+    """Of the kernels that the plan's executable needs, in a profiled run too."""
+    return [_CLOCK, *(step.source for step in plan.steps if isinstance(step, Launch))]
 
 
 class CudaExecutable:
-    def __init__(self, backend: CudaBackend, plan: Plan) -> None:
-        self._backend = backend
-        self._driver = driver = backend.driver
+    def __init__(
+        self,
+        context: Context,
+        plan: Plan,
+        binaries: Mapping[str, bytes],
+        engines: Mapping[ConvolutionProblem, Engine],
+        constants: np.ndarray | None,
+    ) -> None:
+        self.graph_launches = 0
+        self._context = context
+        self._driver = context.driver
         self._plan = plan
+        self._binaries = binaries
+        self._engines = engines
+        self._constants = constants
         self._graphs: LRUCache[_Addresses, Callable[[], None] | None] = LRUCache(_CAPTURES_PER_PLAN)
-        problems = {step.problem for step in plan.steps if isinstance(step, Convolve)}
-        self._engines = {p: engine for p in problems if (engine := backend.convolution(p))}
-        with backend.exclusive():
-            self._constants = driver.allocate(len(plan.constants))
-            driver.write(self._constants.ptr, np.frombuffer(plan.constants, np.uint8))
-        sources = list({step.source: 0 for step in plan.steps if isinstance(step, Launch)})
-        self._kernels = dict(zip(sources, driver.compile(sources), strict=True))
         self._results = [*plan.fetches, *filter(None, [plan.status])]
         self._mail = self._places_in_mailbox()
         workspaces = (engine.workspace_bytes for engine in self._engines.values())
         self._arena_bytes = plan.layout.nbytes + max(workspaces, default=0)
         self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in plan.stores)
+
+    def take_constants(self) -> np.ndarray | None:
+        constants, self._constants = self._constants, None
+        return constants
 
     def run(
         self,
@@ -64,16 +82,17 @@ class CudaExecutable:
         checkpoint: Callable[[], None],
         timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
-        backend, plan = self._backend, self._plan
+        context, plan = self._context, self._plan
         checkpoint()
-        with backend.exclusive():
+        with context.exclusive():
             # Whatever can fail comes before the launch, which commits.
             results = self._host_arrays()
-            stores = list(map(backend.buffer, plan.stores, replaced))
+            stores = list(map(context.buffer, plan.stores, replaced))
             at = _Addresses(
-                backend.arena(self._arena_bytes),
+                context.arena(self._arena_bytes),
                 tuple([a.memory.ptr if isinstance(a, Buffer) else 0 for a in arguments]),
                 tuple([store.memory.ptr for store in stores]),
+                context.modules.generation,
             )
             if timings is None:
                 self._copy_in(at, arguments)
@@ -97,6 +116,7 @@ class CudaExecutable:
     def _launch(self, at: _Addresses) -> None:
         """Capture on the second visit: the first has let the libraries set themselves up."""
         if at not in self._graphs or not self._plan.steps:
+            self._context.modules.load(self._binaries.values())
             self._enqueue_all(at)
             self._graphs[at] = None
             return
@@ -108,10 +128,16 @@ class CudaExecutable:
         enqueue = functools.partial(self._enqueue_all, at)
         try:
             with self._driver.current():
-                return self._driver.capture(enqueue)
+                graph = self._driver.capture(enqueue)
         except (MemoryError, DeviceFailed) as error:  # nothing has run
             logger.warning("a plan will run step by step, since capturing it failed: %s", error)
             return enqueue
+
+        def launch() -> None:
+            self.graph_launches += 1
+            graph()
+
+        return launch
 
     def _copy_out(self, at: _Addresses, results: list[np.ndarray]) -> None:
         for transfer, target in zip(self._results, self._mail or results, strict=True):
@@ -128,7 +154,7 @@ class CudaExecutable:
         locate = functools.partial(self._locate, at)
         if isinstance(step, Launch):
             arguments = [locate(a) if isinstance(a, Pointer) else a for a in step.arguments]
-            self._kernels[step.source](step.blocks, arguments)
+            self._context.modules[self._binaries[step.source]](step.blocks, arguments)
         elif isinstance(step, Gemm):
             self._driver.gemm(step, list(map(locate, step.pointers)))
         else:
@@ -140,7 +166,7 @@ class CudaExecutable:
         if space == "scratch":
             return at.arena + self._plan.layout.offsets[number] + offset
         if space == "constants":
-            return self._constants.ptr + offset
+            return at.loads[-1] + offset
         return (at.loads if space == "load" else at.stores)[number] + offset
 
     def _places_in_mailbox(self) -> list[np.ndarray]:
@@ -150,7 +176,7 @@ class CudaExecutable:
         if end > MAILBOX_BYTES:
             return []
         return [
-            np.ndarray(spec.shape, spec.dtype, self._backend.mailbox, start)
+            np.ndarray(spec.shape, spec.dtype, self._context.mailbox, start)
             for spec, start in zip(specs, starts, strict=True)
         ]
 
@@ -177,15 +203,16 @@ class CudaExecutable:
     def _launch_with_clocks(self, at: _Addresses) -> list[Timing]:
         """In a graph, since launching a small kernel from Python takes longer than running it."""
         driver, plan = self._driver, self._plan
-        (clock,) = driver.compile([read_source("clock.cu")])
+        self._context.modules.load(self._binaries.values())
         times = np.empty(len(plan.steps) + 3, np.int64)
         notes = driver.allocate(times.nbytes)
+        clock = self._binaries[_CLOCK]
 
         def enqueue() -> None:
             for number, step in enumerate([None, None, None, *plan.steps]):
                 if step:
                     self._enqueue(at, step)
-                clock(1, [notes.ptr + number * times.itemsize])
+                self._context.modules[clock](1, [notes.ptr + number * times.itemsize])
 
         (driver.capture(enqueue) if self._graphs else enqueue)()
         driver.read(notes.ptr, times)

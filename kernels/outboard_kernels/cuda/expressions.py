@@ -8,13 +8,17 @@ _UNARY = (
     *("floor", "ceil", "rint", "sqrt", "cbrt", "exp", "expm1", "log", "log1p", "erf"),
     *("negative", "absolute", "sign", "invert", "relu", "sigmoid"),
 )
-_CIRCULAR = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_CIRCULAR = ("sin", "cos", "tan")
+_HYPERBOLIC = ("sinh", "cosh", "tanh")
 _BINARY = ("add", "subtract", "multiply", "floor_divide", "power", "maximum", "minimum")
 
 EXPRESSIONS = {
-    **{name: name + "({0})" for name in (*_UNARY, *_CIRCULAR)},
-    **{"arc" + name: "a" + name + "({0})" for name in _CIRCULAR},
+    **{name: name + "({0})" for name in (*_UNARY, *_HYPERBOLIC)},
+    **{"arc" + name: "a" + name + "({0})" for name in (*_CIRCULAR, *_HYPERBOLIC)},
     **{name: name + "({0}, {1})" for name in (*_BINARY, "left_shift", "right_shift")},
+    "sin": "sine({0})",
+    "cos": "cosine({0})",
+    "tan": "tangent({0})",
     "arctan2": "atan2({0}, {1})",
     "subtract_peak": "subtract_peak({0}, {1})",
     "divide": "{0} / {1}",

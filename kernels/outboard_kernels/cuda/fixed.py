@@ -7,7 +7,7 @@ from importlib import resources
 import numpy as np
 
 from outboard_kernels.cuda.expressions import c_type
-from outboard_kernels.cuda.plan import Launch
+from outboard_kernels.cuda.plan import ConvolutionProblem, Launch
 from outboard_kernels.cuda.views import View
 from outboard_kernels.cuda.writer import blocks_for, index_type
 from outboard_kernels.dtypes import INT64, computed_in
@@ -90,17 +90,38 @@ def overlap_add(result: View, windows: View, strides: Shape, dilations: Shape) -
 
 
 def convolution(primitive: str, result: View, a: View, b: View, conv: Convolution) -> Launch:
-    space = conv.input[2:], conv.window, conv.output[2:], conv.strides, conv.padding, conv.dilations
     return _launch(
         ["window.cuh", "convolution.cu"],
         result.spec.size,
         [result, a, b],
-        *(*conv.input[:2], conv.weight[0], conv.groups, *_space(*space)),
+        *_geometry(conv),
         T=result.dtype,
         Sum=computed_in(result.dtype),
         Index=INT64,
         COMPUTES=primitive,
     )
+
+
+def convolution_sample(
+    rows: View, picks: View, tensors: list[View], result: int, problem: ConvolutionProblem
+) -> Launch:
+    """`tensors` are the input, the weight and the output, and `result` is the number of one."""
+    samples, lanes = rows.shape[0], rows.shape[1] - 1
+    return _launch(
+        ["window.cuh", "convolution_sample.cu"],
+        samples * lanes,
+        [rows, picks, *tensors],
+        lanes,
+        result,
+        int(problem.channels_last),
+        *_geometry(problem.geometry),
+        T=problem.dtype,
+        Index=INT64,
+    )
+
+
+def noise(x: View, seed: int) -> Launch:
+    return _launch(["noise.cu"], x.spec.size, [x], seed, T=x.dtype)
 
 
 def _launch(
@@ -123,6 +144,11 @@ def _word(view: View) -> np.dtype:
 
 def _length_and_inner(view: View, axis: int) -> tuple[int, int]:
     return view.shape[axis], math.prod(view.shape[axis + 1 :])
+
+
+def _geometry(conv: Convolution) -> list[int]:
+    space = conv.input[2:], conv.window, conv.output[2:], conv.strides, conv.padding, conv.dilations
+    return [*conv.input[:2], conv.weight[0], conv.groups, *_space(*space)]
 
 
 def _space(*fields: Shape) -> list[int]:

@@ -113,7 +113,8 @@ class Layout(NamedTuple):
 class Plan(NamedTuple):
     steps: tuple[Step, ...]
     notes: tuple[Note, ...]  # one for each step
-    constants: bytes
+    constants: dict[int, int]  # by the position of each one's instruction, its offset in bytes
+    constants_bytes: int
     feeds: dict[int, Transfer]  # by argument index
     fetches: tuple[Transfer, ...]
     stores: tuple[Spec, ...]

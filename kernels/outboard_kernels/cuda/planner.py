@@ -5,7 +5,7 @@ needs its value in memory, or where several users would each pay more to compute
 read it. Tasks are then fused into kernels.
 """
 
-from collections.abc import Callable
+from collections.abc import Collection
 
 from outboard_kernels.cuda import arena, codegen
 from outboard_kernels.cuda.builder import Builder
@@ -45,12 +45,14 @@ _MAX_WAITING = 3  # temporaries that it keeps alive, as a sum of many gradients 
 
 
 def plan(
-    program: Program,
-    has_engine: Callable[[ConvolutionProblem], bool] = lambda problem: True,
-    optimize: bool = True,
+    program: Program, unsupported: Collection[ConvolutionProblem] = (), optimize: bool = True
 ) -> Plan:
-    """Without `optimize`, each primitive is a plain kernel of its own: the reference for tests."""
-    return _Planner(program, Builder(program.tf32, has_engine, optimize), optimize).plan()
+    """Plan for a cuDNN that has an engine for every problem but the `unsupported` ones.
+
+    Without `optimize`, each primitive is a plain kernel of its own: the reference for tests.
+    """
+    builder = Builder(program.tf32, frozenset(unsupported), optimize)
+    return _Planner(program, builder, optimize).plan()
 
 
 class _Planner:
@@ -88,7 +90,8 @@ class _Planner:
         return Plan(
             steps=tuple(steps),
             notes=tuple(map(self._note, kernels)),
-            constants=bytes(builder.constants),
+            constants=builder.constants,
+            constants_bytes=builder.constants_bytes,
             feeds=self._feeds,
             fetches=tuple(fetches),
             stores=tuple(program.instructions[position].spec for position in program.stores),

@@ -1,58 +1,120 @@
-"""Chooses among cuDNN's engines for a convolution, by trying the first few that it suggests."""
+"""Chooses a convolution's cuDNN engine: the fastest of its first suggestions that is right."""
 
-import contextlib
-import itertools
+import logging
 import math
-import time
-from collections.abc import Callable
+import threading
+from collections.abc import Mapping
 
-from outboard_kernels.backend import DeviceFailed
-from outboard_kernels.cuda.driver import Driver, Engine
+from cachetools import LRUCache
+
+from outboard_kernels.backend import DeviceFailed, Requester
+from outboard_kernels.cuda.context import Context
+from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.plan import ConvolutionProblem
+from outboard_kernels.cuda.trial import Trial
+
+logger = logging.getLogger("outboard")
 
 _CANDIDATES = 8
-_LAUNCHES = 4  # in one graph, since a launch from Python may take longer than the kernel
-# With fewer multiplications no engine is slow; with more, trials would keep others waiting.
-_WORTH_TRYING = range(10**7, 10**11)
+_REMEMBERED = 1024
+# With fewer multiplications no engine is slow; with more, timing would keep others waiting.
+_WORTH_TIMING = range(10**7, 10**11)
 # A later suggestion must be clearly faster, so that the choice rarely differs after a restart.
 _MARGIN = 0.9
 
-Exclusive = Callable[[], contextlib.AbstractContextManager[None]]
+
+class Tuner:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._chosen: LRUCache[ConvolutionProblem, Engine | None] = LRUCache(_REMEMBERED)
+
+    def engine_for(self, problem: ConvolutionProblem, requester: Requester) -> Engine | None:
+        """None if cuDNN has no engine that gives the right result."""
+        with self._lock:
+            if problem in self._chosen:
+                return self._chosen[problem]
+        engine = _Contest(self._context, problem, requester).winner()
+        with self._lock:
+            self._chosen[problem] = engine
+        return engine
 
 
-def choose_engine(
-    driver: Driver, exclusive: Exclusive, problem: ConvolutionProblem
-) -> Engine | None:
-    """The GPU is held for one trial at a time."""
-    is_worth_it = problem.geometry.multiplications in _WORTH_TRYING
-    with exclusive():
-        engines = list(itertools.islice(driver.engines(problem), _CANDIDATES if is_worth_it else 1))
-    if len(engines) < 2:
-        return next(iter(engines), None)
-    best, best_seconds = engines[0], math.inf
-    for engine in engines:
-        with contextlib.suppress(MemoryError, DeviceFailed), exclusive():  # then it is no choice
-            if (seconds := _trial(driver, problem, engine)) < _MARGIN * best_seconds:
-                best, best_seconds = engine, seconds
-    with exclusive():
-        driver.trim()
-    return best
+class _Contest:
+    """Holds the GPU for one engine at a time, so that other users' steps get in between."""
 
+    def __init__(self, context: Context, problem: ConvolutionProblem, requester: Requester) -> None:
+        self._context = context
+        self._problem = problem
+        self._requester = requester
+        self._trial = Trial(problem)
+        self._suggestions = context.driver.engines(problem)
+        self._binaries: Mapping[str, bytes] = {}
 
-def _trial(driver: Driver, problem: ConvolutionProblem, engine: Engine) -> float:
-    sizes = (math.prod(shape) * problem.dtype.itemsize for shape in problem.shapes)
-    tensors = list(map(driver.allocate, sizes))
-    workspace = driver.allocate(engine.workspace_bytes)
+    def winner(self) -> Engine | None:
+        is_timed = self._problem.geometry.multiplications in _WORTH_TIMING
+        # Engines that are not timed are planned one by one, since the first is nearly always right.
+        rounds = [_CANDIDATES] if is_timed else [1] * _CANDIDATES
+        for count in rounds:
+            if not (engines := self._next_engines(count)):
+                break
+            compiler = self._context.driver.compiler
+            self._binaries = compiler.compile(self._trial.sources, self._requester)
+            workspace_bytes = min(engine.workspace_bytes for engine in engines)
+            with self._requester.reserve(self._trial.nbytes + workspace_bytes):
+                if engine := next(filter(self._is_right, self._by_speed(engines)), None):
+                    return engine
+        return None
 
-    def enqueue(times: int) -> None:
-        for _ in range(times):
-            engine.launch([tensor.ptr for tensor in tensors], workspace.ptr)
+    def _next_engines(self, count: int) -> list[Engine]:
+        engines: list[Engine] = []
+        try:
+            while len(engines) < count:
+                self._requester.checkpoint()
+                with self._context.exclusive():
+                    engine = next(self._suggestions, None)
+                if engine is None:
+                    break
+                engines.append(engine)
+        except DeviceFailed as refusal:
+            self._report("no engine", refusal)
+        return engines
 
-    enqueue(1)  # which lets the library set itself up
-    graph = driver.capture(lambda: enqueue(_LAUNCHES))
-    graph()
-    driver.synchronize()
-    start = time.perf_counter()
-    graph()
-    driver.synchronize()
-    return time.perf_counter() - start
+    def _by_speed(self, engines: list[Engine]) -> list[Engine]:
+        if len(engines) == 1:
+            return engines
+        seconds = {engine: self._seconds(engine) for engine in engines}
+        ranked = []
+        while seconds:
+            best = next(iter(seconds))
+            for engine in seconds:
+                if seconds[engine] < _MARGIN * seconds[best]:
+                    best = engine
+            ranked.append(best)
+            del seconds[best]
+        return ranked
+
+    def _seconds(self, engine: Engine) -> float:
+        """An engine that fails, or whose workspace does not fit, comes last."""
+        self._requester.checkpoint()
+        try:
+            return self._trial.seconds(engine, self._context, self._binaries)
+        except (DeviceFailed, MemoryError):
+            self._context.require_usable()
+            return math.inf
+
+    def _is_right(self, engine: Engine) -> bool:
+        """A lack of memory is raised: it says nothing of the engine, and the caller makes room."""
+        self._requester.checkpoint()
+        try:
+            mistake = self._trial.mistake(engine, self._context, self._binaries)
+        except DeviceFailed as failure:
+            self._report("an engine that fails", failure)
+            return False
+        if mistake:
+            self._report("an engine whose result is wrong", mistake)
+        return not mistake
+
+    def _report(self, what: str, why: object) -> None:
+        self._context.require_usable()
+        logger.warning("cuDNN has %s for %s: %s", what, self._problem, why)

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
 
-from outboard.errors import DeviceError, quoted
-from outboard_kernels.backend import Backend, Executable
+from outboard.errors import DeviceError, LimitError, quoted
+from outboard_kernels.backend import Backend, CompileLimitExceeded, Executable, Requester
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Program, Spec
 from outboard_server.compiler.stretches import Stretch
@@ -16,10 +15,8 @@ from outboard_server.profiling.recorder import COMPILING, phase
 from outboard_server.runtime.accounts import Account
 from outboard_server.runtime.budget import Charge
 from outboard_server.runtime.caches import ChargedCache
-from outboard_server.runtime.residency import DeviceMemory
+from outboard_server.runtime.residency import DeviceMemory, Stored
 from outboard_server.runtime.turns import Turn, Turns
-
-DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 _CACHE_BYTES = 512 << 20
 _BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its executable
@@ -29,6 +26,7 @@ _BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its ex
 class Compiled:
     stretch: Stretch
     executable: Executable
+    constants: Stored | None  # the executable's last argument
     charge: Charge
     seconds: float = math.inf  # that its last run took
 
@@ -45,7 +43,6 @@ class Device:
         self.name = backend.name
         self.memory = DeviceMemory(backend, backend.limit_memory(memory))
         self.turns = Turns()
-        self.on_fatal_error: Callable[[Exception], None] = lambda error: None
         self._by_program: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
         self._by_route: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
 
@@ -53,10 +50,15 @@ class Device:
         """Equal programs share an executable, whichever graph or loop trip they come from."""
         if earlier := self._by_program.get(stretch.program):
             stretch = stretch._replace(program=earlier.stretch.program)
-            return Compiled(stretch, earlier.executable, earlier.charge)
+            return Compiled(stretch, earlier.executable, earlier.constants, earlier.charge)
         charge = account.memory.charge(_nbytes(stretch.program), "the plan")
-        with turn.set_aside(), phase(COMPILING):
-            compiled = Compiled(stretch, self.backend.compile(stretch.program), charge)
+        try:
+            with phase(COMPILING):
+                executable = self._executable(stretch.program, _InTurn(turn, self.memory))
+        except CompileLimitExceeded as error:
+            raise LimitError(f"{error}, and was stopped") from None
+        block = executable.take_constants()
+        compiled = Compiled(stretch, executable, None if block is None else Stored(block), charge)
         self._by_program.put(stretch.program, compiled, account, charge)
         return compiled
 
@@ -73,6 +75,33 @@ class Device:
         self._by_route.forget()
         self.memory.evict_idle()
         self.backend.trim()
+
+    def _executable(self, program: Program, requester: Requester) -> Executable:
+        try:
+            return self.backend.compile(program, requester)
+        except MemoryError:
+            with requester.waiting():
+                self.free_all()
+        return self.backend.compile(program, requester)
+
+
+class _InTurn(Requester):
+    """A run that needs a program compiled, and shares the device with other users meanwhile."""
+
+    def __init__(self, turn: Turn, memory: DeviceMemory) -> None:
+        self.user = turn.user
+        self._turn = turn
+        self._memory = memory
+
+    def checkpoint(self) -> None:
+        self._turn.checkpoint()
+
+    def waiting(self) -> AbstractContextManager[object]:
+        return self._turn.set_aside()
+
+    def reserve(self, nbytes: int) -> AbstractContextManager[object]:
+        turn = self._turn
+        return turn.wait_for(lambda: self._memory.reserve([], nbytes, turn.expect_delay))
 
 
 class Devices:
@@ -98,38 +127,3 @@ class Devices:
 def _nbytes(program: Program) -> int:
     constants = sum(i.spec.nbytes for i in program.instructions if i.primitive == "constant")
     return constants + _BYTES_PER_INSTRUCTION * len(program.instructions)
-
-
-def open_devices(
-    choice: DeviceChoice, memory: int | None = None, data: Path | None = None
-) -> tuple[Devices, str]:
-    """The devices, and a sentence on which they are and why."""
-    backends: list[Backend] = [CpuBackend()]
-    why = ""
-    if choice != "cpu":
-        try:
-            backends = _open_gpus((data or Path.home() / ".cache/outboard") / "kernels")
-        except DeviceError as error:
-            if choice == "cuda":
-                raise
-            why = f", because {error}"
-    listed = ", ".join(f"{backend.name} ({backend.description})" for backend in backends)
-    return Devices([Device(backend, memory) for backend in backends]), f"using {listed}{why}"
-
-
-def _open_gpus(kernel_cache: Path) -> list[Backend]:
-    try:
-        import cupy
-
-        count = cupy.cuda.runtime.getDeviceCount()  # fails with the reason, before larger imports
-        from outboard_kernels.cuda.backend import CudaBackend
-        from outboard_kernels.cuda.cupy_driver import CupyDriver
-
-        return [CudaBackend(CupyDriver(index, kernel_cache)) for index in range(count)]
-    except ModuleNotFoundError as error:
-        raise DeviceError(
-            f"no GPU can be used: {error.name} is not installed (it comes with Outboard's "
-            "cuda12 and cuda13 extras)"
-        ) from error
-    except Exception as error:  # each CUDA library has errors of its own
-        raise DeviceError(f"no GPU can be used: {error}") from error

@@ -7,31 +7,28 @@ is deterministic, so the route decides the next stretch.
 import functools
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from outboard.errors import BY_REASON, Error
+from outboard.errors import BY_REASON
 from outboard_kernels.backend import GuardFailed
 from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import Scope
 from outboard_server.compiler.stretches import Cutter, Feed, Stretch
 from outboard_server.graph.model import Function
 from outboard_server.primitives import Key, Stream
-from outboard_server.profiling.recorder import HOST, LOWERING, QUEUE, current_recorder, phase
+from outboard_server.profiling.recorder import HOST, LOWERING, current_recorder, phase
 from outboard_server.runtime.accounts import Account
 from outboard_server.runtime.device import Compiled, Device
 from outboard_server.runtime.residency import Reservation, Stored
-from outboard_server.runtime.turns import Turn, WouldDelay
+from outboard_server.runtime.turns import Turn
 
 # Past these, as in a long loop, a run goes on by lowering, though still with cached executables.
 _MAX_ROUTE_STRETCHES = 64
 _MAX_ROUTE_VALUE_BYTES = 4096
-_WAIT_FOR_ROOM_SECONDS = 0.005
 _BRIEF_SECONDS = 0.003  # past which a stretch is no work for a `BriefTurn`
-
-_Room = TypeVar("_Room")
 
 Route = tuple[Hashable, ...]
 Tensor = np.ndarray | Stored
@@ -144,7 +141,8 @@ class Run:
             self._turn.expect_delay()
         for register in stretch.released:
             del self._registers[register]
-        with self._wait_for(lambda: self._account.charge_for_run(compiled.executable.peak_bytes)):
+        peak_bytes = compiled.executable.peak_bytes
+        with self._turn.wait_for(lambda: self._account.charge_for_run(peak_bytes)):
             fresh, fetches = self._launch_or_explain(compiled)
         registers = []
         for position, tensor in fresh.items():
@@ -171,16 +169,14 @@ class Run:
             guard = failure.instruction
             cause = str(failure.element).join(guard.param("message"))
             raise BY_REASON[guard.param("reason")](f"{guard.origin}: {cause}") from None
-        except Exception as error:
-            if not isinstance(error, Error | WouldDelay) and not self._device.backend.is_usable():
-                self._device.on_fatal_error(error)
-            raise
 
     def _launch(self, compiled: Compiled) -> tuple[dict[int, Stored], list[np.ndarray]]:
         """Gives the stores that are new tensors, by position, and the fetches."""
         stretch, executable, memory = compiled.stretch, compiled.executable, self._device.memory
         blobs = self._state.blobs
         arguments = [blobs[k] if type(k) is str else self._unnamed(k) for k in stretch.arguments]
+        if compiled.constants:
+            arguments.append(compiled.constants)
         stored = [argument for argument in arguments if type(argument) is Stored]
         old: list[Stored | None] = [None] * len(stretch.stores)
         if stretch.is_last:
@@ -194,7 +190,7 @@ class Run:
         def reserve() -> Reservation | None:
             return memory.reserve(stored, executable.peak_bytes, self._turn.expect_delay)
 
-        with self._wait_for(reserve) as reservation:
+        with self._turn.wait_for(reserve) as reservation:
             buffers, replaced = reservation.buffers(arguments), memory.writable(old)
             started_at = time.monotonic()
             compiled.seconds = math.inf  # unless it gets to its end
@@ -204,12 +200,6 @@ class Run:
 
     def _unnamed(self, key: Key) -> Tensor:
         return self._state.stream(key) if isinstance(key, Stream) else self._registers[key]
-
-    def _wait_for(self, take_room: Callable[[], _Room | None]) -> _Room:
-        while (room := take_room()) is None:
-            with self._turn.set_aside(), phase(QUEUE):
-                time.sleep(_WAIT_FOR_ROOM_SECONDS)
-        return room
 
 
 def describe(

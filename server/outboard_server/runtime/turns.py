@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from outboard_server.profiling.recorder import QUEUE, phase
 
@@ -16,6 +16,9 @@ _POLL_SECONDS = 0.05  # how soon a waiting run notices that it was cancelled
 _RETURN_SECONDS = 0.003
 _COMPANY_SECONDS = 1.0  # for which a user who has left the device still counts as sharing it
 _OVERRUN_SECONDS, _SHARE_OF_OVERRUNS = 0.02, 0.01
+_WAIT_FOR_ROOM_SECONDS = 0.005
+
+_Room = TypeVar("_Room")
 
 
 class WouldDelay(Exception):
@@ -105,19 +108,19 @@ class Turn:
 
     def __init__(self, turns: Turns, user: str, check: Callable[[], None]) -> None:
         self._turns = turns
-        self._user = user
+        self.user = user
         self._check = check
         self._since: float | None = None
 
     def __enter__(self) -> Self:
         self._check()
-        self._turns.acquire(self._user, self._check)
+        self._turns.acquire(self.user, self._check)
         self._since = time.monotonic()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._since is not None:
-            self._turns.release(self._user, time.monotonic() - self._since)
+            self._turns.release(self.user, time.monotonic() - self._since)
             self._since = None
 
     def checkpoint(self) -> None:
@@ -138,12 +141,19 @@ class Turn:
         yield
         self.__enter__()
 
+    def wait_for(self, take_room: Callable[[], _Room | None]) -> _Room:
+        """Try until other runs have left the memory that `take_room` needs."""
+        while (room := take_room()) is None:
+            with self.set_aside(), phase(QUEUE):
+                time.sleep(_WAIT_FOR_ROOM_SECONDS)
+        return room
+
 
 class BriefTurn(Turn):
     """A turn on the event loop, which all clients wait for. It gives up rather than delay them."""
 
     def __enter__(self) -> Self:
-        if not self._turns.allow_brief(self._user):
+        if not self._turns.allow_brief(self.user):
             raise WouldDelay
         return super().__enter__()
 

@@ -95,7 +95,7 @@ def serve(
             loop.call_soon_threadsafe(stop.set)
 
         for device in box.devices.all():
-            device.on_fatal_error = fail
+            device.backend.on_fatal_error = fail
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
         async with listening(address, box, gate, identity) as bound:
@@ -107,6 +107,10 @@ def serve(
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
     sys.setswitchinterval(0.0005)
-    asyncio.run(until_stopped())
-    if failures:
-        raise DeviceError(f"the GPU has failed, and only a new process can use it: {failures[0]}")
+    try:
+        asyncio.run(until_stopped())
+    finally:
+        if failures:  # which is then also why the last save may have failed
+            raise DeviceError(
+                f"the GPU has failed, and only a new process can use it: {failures[0]}"
+            )

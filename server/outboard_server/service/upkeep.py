@@ -1,8 +1,12 @@
 """Gives back, now and then, what an idle server no longer needs."""
 
 import asyncio
+import logging
 
+from outboard_kernels.backend import DeviceFailed
 from outboard_server.runtime.box import Box
+
+logger = logging.getLogger("outboard")
 
 _SECONDS = 5
 
@@ -14,7 +18,10 @@ async def keep_up(box: Box) -> None:
         for device, before in busy_seconds.items():
             busy_seconds[device] = sum(device.turns.seconds.copy().values())
             if busy_seconds[device] == before:  # teammates run other programs there
-                await box.workers.start(device.backend.trim)
+                try:
+                    await box.workers.start(device.backend.trim)
+                except (DeviceFailed, MemoryError) as error:  # a lasting one ends the server too
+                    logger.error("%s failed while it was idle: %s", device.name, error)
         for workspace in box.workspaces.loaded():
             if box.workers.is_idle(workspace):
                 workspace.receipts.drop_old_outputs()

@@ -16,10 +16,10 @@ struct bf16 { u16 bits; };
 
 constexpr int THREADS = 256;
 
-#define INLINE __device__ __forceinline__
+#define INLINE __forceinline__
 // For long functions, which make kernels slow to compile. With several inlined 64-bit divisions
 // under conditions, NVRTC 13 never finishes.
-#define CALLED __device__ __noinline__ inline
+#define CALLED __noinline__ inline
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS) kernel
 #define FOR_EACH(Index, i, count)                                               \
   for (Index i = (Index)blockIdx.x * blockDim.x + threadIdx.x; i < (Index)count; \
@@ -110,6 +110,12 @@ template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; 
 template <class T> INLINE T subtract_peak(T x, T peak) {
   return x == lowest<T>() ? x : x == peak ? T(0) : x - peak;
 }
+
+// Each of these holds a long reduction of large angles. Inlined, it takes NVRTC a quarter of a
+// second for every use.
+template <class T> CALLED T sine(T x) { return sin(x); }
+template <class T> CALLED T cosine(T x) { return cos(x); }
+template <class T> CALLED T tangent(T x) { return tan(x); }
 
 template <class T> INLINE T left_shift(T x, T n) {
   return u64(n) < 8 * sizeof(T) ? T(u64(x) << n) : T(0);

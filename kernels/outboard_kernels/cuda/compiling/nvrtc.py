@@ -12,10 +12,21 @@ from cuda.bindings import nvrtc
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.fixed import PRELUDE
 
-# Contracting a * b + c would make a result depend on what it was fused with.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+_OPTIONS = (
+    "--std=c++17",
+    # Contracting a * b + c would make a result depend on what it was fused with.
+    "--fmad=false",
+    # Every function runs on the GPU, so the source marks none of them. Without this option,
+    # NVRTC before 13.2 takes even a kernel's own generic lambda for a function of the host.
+    "-default-device",
+)
 _KEPT_KERNELS = 20_000  # of some 30 KB each
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def version() -> str:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:
@@ -41,7 +52,7 @@ class KernelCache:
     def __init__(self, folder: Path, architecture: str) -> None:
         self._folder = folder
         self._architecture = architecture
-        self._setting = f"{nvrtc.nvrtcVersion()[1:]} {architecture} {_OPTIONS} {PRELUDE}"
+        self._setting = f"{version()} {architecture} {_OPTIONS} {PRELUDE}"
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             by_age = sorted(folder.glob("*.cubin"), key=lambda path: -path.stat().st_mtime)

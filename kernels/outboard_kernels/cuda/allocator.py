@@ -1,0 +1,75 @@
+"""Device memory. Freed blocks are kept for the next request of the same size.
+
+CuPy's pool splits a freed block to serve smaller requests, and can then give none of it back: one
+small blob would pin 30 GB that a teammate needs. Here no block is ever split. A run's temporaries
+lie in one arena and blobs keep their memory, so requests are few, and they repeat.
+"""
+
+import math
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from outboard_kernels.cuda.plan import aligned
+
+_GRANULE = 512  # CUDA rounds every allocation up to at least this
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """It returns to its allocator when it is dropped."""
+
+    ptr: int
+
+
+class Allocator:
+    """Its methods need the device's lock. A block may be dropped on any thread."""
+
+    def __init__(self, malloc: Callable[[int], int], free: Callable[[int], None]) -> None:
+        """`malloc` raises MemoryError when the device is full."""
+        self.limit: float = math.inf
+        self.held_bytes = 0  # in use or spare
+        self._malloc = malloc
+        self._free = free
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
+        self._dropped: deque[tuple[int, int]] = deque()  # by finalizers, which may take no lock
+
+    def allocate(self, nbytes: int) -> Block:
+        size = aligned(max(nbytes, 1), _GRANULE)
+        self._collect_dropped()
+        if spare := self._spare.get(size):
+            address = spare.pop()
+        else:
+            try:
+                address = self._take_from_device(size)
+            except MemoryError:
+                self.trim()
+                address = self._take_from_device(size)
+        block = Block(address)
+        weakref.finalize(block, self._dropped.append, (size, address)).atexit = False
+        return block
+
+    def trim(self) -> None:
+        """Give every spare block back to the device."""
+        self._collect_dropped()
+        while self._spare:
+            size, addresses = self._spare.popitem()
+            for address in addresses:
+                self._free(address)
+                self.held_bytes -= size
+
+    def _collect_dropped(self) -> None:
+        while self._dropped:
+            size, address = self._dropped.popleft()
+            self._spare[size].append(address)
+
+    def _take_from_device(self, size: int) -> int:
+        if self.held_bytes + size > self.limit:
+            raise MemoryError(
+                f"{size:,} bytes of GPU memory are needed, and {self.held_bytes:,} of the "
+                f"{self.limit:,} that the server may take are in use"
+            )
+        address = self._malloc(size)
+        self.held_bytes += size
+        return address

@@ -1,0 +1,62 @@
+"""Programs and plans as MessagePack, for the way to a worker and back.
+
+MessagePack has no records, so each is sent as a map from its type's name to its fields. Only the
+types that are listed here can be built from a message.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from outboard_kernels import program
+from outboard_kernels.cuda import plan
+
+_RECORDS: dict[str, Callable[..., object]] = {
+    record.__name__: record
+    for record in (
+        program.Convolution,
+        program.Instruction,
+        program.Program,
+        program.Spec,
+        plan.ConvolutionProblem,
+        plan.Convolve,
+        plan.Gemm,
+        plan.Launch,
+        plan.Layout,
+        plan.Matrices,
+        plan.Note,
+        plan.Plan,
+        plan.Pointer,
+        plan.Region,
+        plan.Transfer,
+    )
+} | {"dtype": np.dtype}
+
+
+def encode(message: object, checkpoint: Callable[[], None] = lambda: None) -> bytes:
+    def as_plain_data(value: Any) -> object:
+        if type(value) is tuple:
+            return list(value)
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, np.dtype):
+            return {"dtype": [value.type.__name__]}
+        if type(value).__name__ not in _RECORDS:
+            raise TypeError(f"a {type(value).__name__} cannot be sent between processes")
+        checkpoint()
+        return {type(value).__name__: list(value)}
+
+    return msgpack.packb(message, default=as_plain_data, strict_types=True)
+
+
+def decode(data: bytes, checkpoint: Callable[[], None] = lambda: None) -> Any:
+    """Lists come back as tuples."""
+
+    def as_record(mapping: dict[Any, Any]) -> object:
+        checkpoint()
+        name = next(iter(mapping), None)
+        return _RECORDS[name](*mapping[name]) if isinstance(name, str) else mapping
+
+    return msgpack.unpackb(data, object_hook=as_record, use_list=False, strict_map_key=False)

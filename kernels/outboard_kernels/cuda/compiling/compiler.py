@@ -1,0 +1,107 @@
+"""The server's side of compiling: from a program to its plan, and from source to binaries."""
+
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, Self
+
+from cachetools import LRUCache
+
+from outboard_kernels.backend import DeviceFailed, Requester
+from outboard_kernels.cuda.compiling import codec
+from outboard_kernels.cuda.compiling.pool import CORES, Limit, Pool
+from outboard_kernels.cuda.plan import ConvolutionProblem, Plan
+from outboard_kernels.program import Instruction, Program
+
+PLAN_LIMIT = Limit("planning the graph for the GPU", seconds=600, nbytes=4 << 30)
+KERNEL_LIMIT = Limit("compiling one of the graph's kernels", seconds=120, nbytes=2 << 30)
+
+_CACHE_BYTES = 128 << 20
+
+
+class Compiler:
+    """Safe between threads."""
+
+    def __init__(
+        self,
+        worker_command: Sequence[str],
+        plan_limit: Limit = PLAN_LIMIT,
+        kernel_limit: Limit = KERNEL_LIMIT,
+    ) -> None:
+        self._pool = Pool(worker_command)
+        self._plan_limit = plan_limit
+        self._kernel_limit = kernel_limit
+        self._lock = threading.Lock()
+        self._binaries: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)
+
+    @classmethod
+    def for_gpu(cls, architecture: str, kernel_cache: Path) -> Self:
+        """With NVRTC, for an architecture such as "sm_90"."""
+        # With -P, a user's own signal.py or queue.py does not shadow the worker's imports.
+        worker = [sys.executable, "-P", "-m", f"{__package__}.worker"]
+        return cls([*worker, architecture, str(kernel_cache)])
+
+    def plan(
+        self,
+        program: Program,
+        unsupported: Sequence[ConvolutionProblem],
+        optimize: bool,
+        requester: Requester,
+    ) -> Plan:
+        """As `planner.plan`."""
+        program = program._replace(instructions=tuple(map(_without_data, program.instructions)))
+        job = codec.encode(["plan", program, unsupported, optimize], requester.checkpoint)
+        with requester.waiting():
+            answer = self._pool.run(job, self._plan_limit, requester.user, requester.checkpoint)
+        return _result(codec.decode(answer, requester.checkpoint))
+
+    def compile(self, sources: Iterable[str], requester: Requester) -> dict[str, bytes]:
+        """The binary of each kernel, by its source."""
+        distinct = set(sources)
+        with self._lock:
+            known = {s: self._binaries[s] for s in distinct if s in self._binaries}
+        if len(known) == len(distinct):
+            return known
+        with requester.waiting():
+            return known | self._compile_together(distinct - known.keys(), requester)
+
+    def trim(self) -> None:
+        self._pool.trim()
+
+    def _compile_together(self, sources: set[str], requester: Requester) -> dict[str, bytes]:
+        is_over = threading.Event()
+
+        def check() -> None:
+            requester.checkpoint()
+            if is_over.is_set():
+                raise CancelledError
+
+        def compile_one(source: str) -> tuple[str, bytes]:
+            job = codec.encode(["compile", source])
+            answer = self._pool.run(job, self._kernel_limit, requester.user, check)
+            binary = _result(codec.decode(answer))
+            with self._lock:
+                return source, self._binaries.setdefault(source, binary)
+
+        with ThreadPoolExecutor(CORES, "outboard-compiler") as threads:
+            try:
+                jobs = [threads.submit(compile_one, source) for source in sources]
+                return dict(job.result() for job in as_completed(jobs))
+            finally:
+                is_over.set()  # the first failure stops the other jobs
+
+
+def _without_data(instruction: Instruction) -> Instruction:
+    """The planner reads only scalar constants, and the others may be as large as memory."""
+    if instruction.primitive != "constant" or instruction.spec.size == 1:
+        return instruction
+    return instruction._replace(params=(("data", b""), ("spec", instruction.spec)))
+
+
+def _result(answer: tuple[Any, str | None]) -> Any:
+    result, failure = answer
+    if failure is not None:
+        raise DeviceFailed(failure)
+    return result

@@ -1,0 +1,52 @@
+"""Which problems cuDNN is asked to solve for a program's convolutions."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from outboard_kernels.cuda.plan import ConvolutionProblem
+from outboard_kernels.dtypes import FLOAT32, FLOAT64, HALVES
+from outboard_kernels.program import Convolution, Program
+
+_PRIMITIVES = frozenset({"conv", "conv_input_gradient", "conv_weight_gradient"})
+
+
+def candidate_problems(
+    primitive: str, conv: Convolution, dtype: np.dtype, tf32: bool, optimize: bool
+) -> list[ConvolutionProblem]:
+    """The ways in which cuDNN could compute a primitive, the best first."""
+    if dtype == FLOAT64:
+        return []
+    # Tensor cores want the channels last. What follows keeps that order, so a network's
+    # activations are rearranged only once.
+    channels_last = optimize and (tf32 or dtype != FLOAT32)
+    problem = ConvolutionProblem(primitive, _at_least_2d(conv), dtype, tf32, channels_last)
+    if dtype not in HALVES:
+        return [problem]
+    # Cards before Ampere have no bfloat16 convolution. TF32 holds any 16-bit float exactly.
+    return [problem, problem._replace(dtype=FLOAT32, tf32=True)]
+
+
+def unsupported_problems(
+    program: Program, has_engine: Callable[[ConvolutionProblem], bool], optimize: bool = True
+) -> list[ConvolutionProblem]:
+    """Ask about each convolution's candidates until one has an engine, and list the others."""
+    convolutions = {
+        (instruction.primitive, instruction.param("conv"), instruction.spec.dtype): None
+        for instruction in program.instructions
+        if instruction.primitive in _PRIMITIVES
+    }
+    unsupported = []
+    for primitive, conv, dtype in convolutions:
+        for problem in candidate_problems(primitive, conv, dtype, program.tf32, optimize):
+            if has_engine(problem):
+                break
+            unsupported.append(problem)
+    return unsupported
+
+
+def _at_least_2d(conv: Convolution) -> Convolution:
+    if len(conv.window) > 1:
+        return conv
+    x, weight, y = ((*shape[:2], 1, shape[2]) for shape in (conv.input, conv.weight, conv.output))
+    return Convolution(x, weight, y, (1, *conv.strides), (0, *conv.padding), (1, *conv.dilations))

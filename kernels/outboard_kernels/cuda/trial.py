@@ -1,0 +1,104 @@
+"""Tries cuDNN's engines on one convolution: how fast each is, and whether it is right."""
+
+import functools
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from outboard_kernels.agreement import disagreement, tolerance_for
+from outboard_kernels.cuda import fixed
+from outboard_kernels.cuda.context import Context
+from outboard_kernels.cuda.driver import Engine
+from outboard_kernels.cuda.plan import ConvolutionProblem, Launch, Pointer, Region, aligned
+from outboard_kernels.cuda.views import View
+from outboard_kernels.dtypes import FLOAT64, INT64
+from outboard_kernels.program import Spec
+
+_LAUNCHES = 4  # in one graph, since a launch from Python may take longer than the kernel
+_SAMPLES = 128  # elements of the result that are checked
+_LANES = 256  # the most threads that share one sample's terms
+
+# Which of a convolution's input, weight and output are a primitive's operands and its result.
+_ROLES = {"conv": (0, 1, 2), "conv_input_gradient": (2, 1, 0), "conv_weight_gradient": (0, 2, 1)}
+
+
+class Trial:
+    """Its tensors lie in the scratch arena, so each use fills them again."""
+
+    def __init__(self, problem: ConvolutionProblem) -> None:
+        self._problem = problem
+        self.nbytes = 0  # of the arena that it takes, before an engine's workspace
+        conv, roles = problem.geometry, _ROLES[problem.primitive]
+        tensors = [self._place(Spec(problem.dtype, shape)) for shape in conv[:3]]
+        self._arguments = [tensors[role] for role in roles]
+        size = self._arguments[-1].spec.size
+        # Mistakes are likeliest at the edges, so the first and the last element are among them.
+        self._picks = np.unique(
+            [0, size - 1, *np.random.default_rng(0).integers(size, size=_SAMPLES)]
+        )
+        lanes = min(_LANES, -(-conv.multiplications // size))
+        self._picks_view = self._place(Spec(INT64, self._picks.shape))
+        self._rows = self._place(Spec(FLOAT64, (len(self._picks), lanes + 1)))
+        self._fills = [fixed.noise(tensor, seed) for seed, tensor in enumerate(tensors)]
+        self._sample = fixed.convolution_sample(
+            self._rows, self._picks_view, tensors, roles[-1], problem
+        )
+
+    @property
+    def sources(self) -> list[str]:
+        """Of the kernels that it needs."""
+        return [self._fills[0].source, self._sample.source]
+
+    def seconds(self, engine: Engine, context: Context, binaries: Mapping[str, bytes]) -> float:
+        driver = context.driver
+        with context.exclusive():
+            launch = self._launcher(engine, self._fill(engine, context, binaries))
+            launch()  # which lets the library set itself up
+
+            def launch_several() -> None:
+                for _ in range(_LAUNCHES):
+                    launch()
+
+            graph = driver.capture(launch_several)
+            graph()
+            driver.synchronize()
+            start = time.perf_counter()
+            graph()
+            driver.synchronize()
+            return time.perf_counter() - start
+
+    def mistake(self, engine: Engine, context: Context, binaries: Mapping[str, bytes]) -> str:
+        """How the engine's result differs from a plain kernel's, or "" if it does not."""
+        driver, rows = context.driver, np.empty(self._rows.shape, FLOAT64)
+        with context.exclusive():
+            arena = self._fill(engine, context, binaries)
+            self._launcher(engine, arena)()
+            driver.write(arena + self._picks_view.pointer.offset, self._picks)
+            _launch(self._sample, arena, context, binaries)
+            driver.read(arena + self._rows.pointer.offset, rows)
+            driver.synchronize()
+        tolerance = tolerance_for(self._problem.dtype, self._problem.tf32)
+        return disagreement(rows[:, -1], rows[:, :-1].sum(axis=1), tolerance)
+
+    def _place(self, spec: Spec) -> View:
+        start, self.nbytes = self.nbytes, self.nbytes + aligned(spec.nbytes)
+        view = View.dense(Region("scratch", 0), spec)
+        return view._replace(offset=start // spec.dtype.itemsize)
+
+    def _fill(self, engine: Engine, context: Context, binaries: Mapping[str, bytes]) -> int:
+        """Give the arena's address. The result is noise too, so it hides no earlier answer."""
+        context.modules.load(binaries.values())
+        arena = context.arena(self.nbytes + engine.workspace_bytes)
+        for fill in self._fills:
+            _launch(fill, arena, context, binaries)
+        return arena
+
+    def _launcher(self, engine: Engine, arena: int) -> functools.partial[None]:
+        addresses = [arena + view.pointer.offset for view in self._arguments]
+        return functools.partial(engine.launch, addresses, arena + self.nbytes)
+
+
+def _launch(step: Launch, arena: int, context: Context, binaries: Mapping[str, bytes]) -> None:
+    arguments = [arena + a.offset if isinstance(a, Pointer) else a for a in step.arguments]
+    context.modules[binaries[step.source]](step.blocks, arguments)

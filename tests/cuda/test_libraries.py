@@ -1,0 +1,126 @@
+"""The real CuPy, cuBLAS and cuDNN, as far as they go without a GPU.
+
+scripts/test-cuda-libraries runs these with each CUDA extra. Elsewhere they are skipped.
+"""
+
+import pytest
+
+from outboard_kernels.backend import DeviceFailed
+from outboard_kernels.cuda.convolutions import candidate_problems
+from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from outboard_kernels.program import Convolution
+from support import servers
+
+pytest.importorskip("nvmath")
+cudnn = pytest.importorskip("outboard_kernels.cuda.cudnn")
+front_end = cudnn.cudnn
+
+PRIMITIVES = ["conv", "conv_input_gradient", "conv_weight_gradient"]
+GEOMETRIES = {
+    "ResNet's stem": ((32, 3, 224, 224), (64, 3, 7, 7), (32, 64, 112, 112), (2, 2), (3, 3), (1, 1)),
+    "pointwise": ((32, 512, 7, 7), (2048, 512, 1, 1), (32, 2048, 7, 7), (1, 1), (0, 0), (1, 1)),
+    "the demo's": ((64, 1, 8, 8), (16, 1, 3, 3), (64, 16, 8, 8), (1, 1), (1, 1), (1, 1)),
+    "depthwise": ((8, 32, 28, 28), (32, 1, 3, 3), (8, 32, 28, 28), (1, 1), (1, 1), (1, 1)),
+    "dilated, 1-D": ((4, 16, 100), (24, 16, 3), (4, 24, 100), (1,), (4,), (4,)),
+    "3-D": ((2, 8, 9, 9, 9), (8, 8, 3, 3, 3), (2, 8, 7, 7, 7), (1, 1, 1), (0, 0, 0), (1, 1, 1)),
+}
+
+
+def problems(name, primitive="conv", dtype=FLOAT32, tf32=False):
+    return candidate_problems(primitive, Convolution(*GEOMETRIES[name]), dtype, tf32, True)
+
+
+def has_engine(library, problem):
+    try:
+        return next(library.engines(problem), None) is not None
+    except DeviceFailed:
+        return False
+
+
+@pytest.mark.parametrize("capability", [75, 86, 90])
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_common_convolutions_have_an_engine_in_every_precision(capability, name):
+    library = cudnn.Cudnn.without_gpu(capability)
+    for primitive in PRIMITIVES:
+        for precision in [(FLOAT32, False), (FLOAT32, True), (FLOAT16, False), (BFLOAT16, False)]:
+            candidates = problems(name, primitive, *precision)
+            assert any(has_engine(library, problem) for problem in candidates), candidates
+
+
+def test_turing_needs_bfloat16_widened():
+    library = cudnn.Cudnn.without_gpu(75)
+    assert [has_engine(library, p) for p in problems("pointwise", dtype=BFLOAT16)] == [False, True]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_engines_that_round_their_inputs_are_never_used(monkeypatch, tf32):
+    deselect, excluded = front_end.pygraph.deselect_numeric_notes, []
+    monkeypatch.setattr(
+        front_end.pygraph,
+        "deselect_numeric_notes",
+        lambda graph, notes: excluded.extend(notes) or deselect(graph, notes),
+    )
+    assert has_engine(cudnn.Cudnn.without_gpu(90), problems("pointwise", tf32=tf32)[0])
+    assert front_end.numerical_note.DOWN_CONVERT_INPUTS in excluded
+    assert (front_end.numerical_note.TENSOR_CORE in excluded) != tf32
+
+
+@pytest.mark.parametrize(
+    ("raised", "ours"),
+    [
+        (front_end.cudnnGraphNotSupportedError("no engine"), DeviceFailed),
+        (RuntimeError("CUDNN_STATUS_BAD_PARAM"), DeviceFailed),
+        (ValueError("a stride is not set"), DeviceFailed),
+        (RuntimeError("CUDNN_STATUS_ALLOC_FAILED"), MemoryError),
+        (RuntimeError("CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), MemoryError),
+    ],
+)
+def test_cudnns_errors_become_ours(monkeypatch, raised, ours):
+    def fail(*_):
+        raise raised
+
+    monkeypatch.setattr(front_end.pygraph, "check_support", fail)
+    with pytest.raises(ours, match=str(raised)):
+        next(cudnn.Cudnn.without_gpu(90).engines(problems("pointwise")[0]))
+
+
+# With a driver that only tells its version, the bindings take each call as far as the library.
+CALLS_WITHOUT_A_HANDLE = """
+import pytest
+from outboard_kernels.backend import DeviceFailed
+from outboard_kernels.cuda import cublas, cupy_driver, planner
+from outboard_kernels.cuda.allocator import Block
+from outboard_kernels.cuda.plan import Gemm
+from outboard_server.selftest.samples import samples
+
+with pytest.raises(DeviceFailed, match="cudaError"):
+    cupy_driver.CupyDriver(0, None)
+
+def out_of_memory():
+    raise cublas.cublas.cuBLASError(cublas.cublas.Status.ALLOC_FAILED)
+
+cublas.cublas.create = out_of_memory
+with pytest.raises(MemoryError, match="ALLOC_FAILED"):
+    cublas.Cublas(0, None)
+
+def past_the_refusal(call):
+    def attempt(*arguments):
+        with pytest.raises(cublas.cublas.cuBLASError, match="NOT_INITIALIZED"):
+            call(*arguments)
+    return attempt
+
+cublas.cublas.create = lambda: 0
+for name in ("set_stream", "set_workspace", "set_math_mode"):
+    setattr(cublas.cublas, name, past_the_refusal(getattr(cublas.cublas, name)))
+library = cublas.Cublas(0, lambda nbytes: Block(256))
+steps = [s for sample in samples() for s in planner.plan(sample.program).steps if type(s) is Gemm]
+for step in steps:
+    with pytest.raises(DeviceFailed, match="NOT_INITIALIZED"):
+        library.gemm(step, [256, 512, 768])
+print(len(steps))
+"""
+
+
+def test_the_bindings_take_our_arguments_and_their_errors_become_ours(tmp_path):
+    environment = servers.with_fake_nvidia_driver(tmp_path, version=13000, status=100)
+    assert servers.run_python(CALLS_WITHOUT_A_HANDLE, env=environment) == "10\n"
