@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from outboard.cli import contents, health, joining, running, serving, top, users
+from outboard.cli import contents, doctor, health, joining, running, serving, top, users
 from outboard.errors import Error
 
 
@@ -22,7 +22,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(serving.serve, contents.ls, contents.put, contents.get, contents.rm, running.run),
-        *(*users.COMMANDS, *joining.COMMANDS, *top.COMMANDS, *health.COMMANDS),
+        *(*users.COMMANDS, *joining.COMMANDS, *top.COMMANDS, *health.COMMANDS, doctor.doctor),
     ],
 )
 @click.version_option(package_name="outboard")
