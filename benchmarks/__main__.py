@@ -17,7 +17,8 @@ from benchmarks.precisions import PRECISIONS
 from benchmarks.report import Report
 from benchmarks.sizes import FULL, QUICK
 
-_PEERS = ("eager", "cuda-graph", "rpc", "onnxruntime")
+_CPU_PEERS = ("eager", "rpc", "onnxruntime")
+_PEERS = (*_CPU_PEERS, "cuda-graph", "compile")
 _CORES_TO_EXPORT_MEANWHILE = 8
 
 
@@ -32,11 +33,11 @@ class _Several(click.Choice):
 @click.command(context_settings={"show_default": True})
 @click.option("--only", type=_Several(CASES), help="The cases to run, with commas between.")
 @click.option("--precisions", type=_Several(PRECISIONS), help="By default, all.")
-@click.option("--peers", type=_Several(_PEERS), help="By default, all. Eager is always run.")
+@click.option("--peers", type=_Several(_PEERS), help="By default, all that suit the device.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="By default, a GPU if any.")
 @click.option("--quick", is_flag=True, help="Tiny sizes, whose figures mean nothing.")
 @click.option("--seconds", type=float, help="For each measurement.  [default: 0.7]")
-@click.option("--timeout", default=90.0, help="Seconds after which a measurement has failed.")
+@click.option("--timeout", default=240.0, help="Seconds after which a measurement has failed.")
 @click.option(
     "--cache",
     type=click.Path(file_okay=False, path_type=Path),
@@ -58,12 +59,13 @@ def main(
     """Measure Outboard beside its peers. A failure is an error; a missed target is not."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     hardware = machine.hardware()
+    device = device or ("cuda" if hardware["gpus"] else "cpu")
     with contextlib.ExitStack() as stack:
         options = Options(
-            device=device or ("cuda" if hardware["gpus"] else "cpu"),
+            device=device,
             sizes=QUICK if quick else FULL,
             precisions=tuple(PRECISIONS[name] for name in precisions or PRECISIONS),
-            peers=peers or _PEERS,
+            peers=peers or (_PEERS if device == "cuda" else _CPU_PEERS),
             seconds=seconds or (0.05 if quick else 0.7),
             timeout=timeout,
             cache=cache or Path(stack.enter_context(tempfile.TemporaryDirectory())),

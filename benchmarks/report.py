@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.figures import Row
 
-_LINE = "{:<44} {:<9} {:>11}  {:<16} {:>11} {:>6}  {:<13} {:<6}  {}"
+_LINE = "{:<46} {:<9} {:>11}  {:<16} {:>11} {:>6}  {:<13} {:<6}  {}"
 _HEADINGS = (
     *("What", "Precision", "Outboard", "Peer", "", "Ratio", "Target", ""),
     "First call (peer's)",

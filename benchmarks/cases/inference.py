@@ -38,7 +38,8 @@ def _rows(bench: Bench, model: ExportedModel, precision: Precision) -> Iterator[
         ours = measure(partial(model.inference_step, ws, precision))
     row = partial(Row, f"{model.name} inference", ours, precision=precision.name)
     yield row("PyTorch eager", eager, bench.gpu_target(Target("at most", 0.6)))
-    if bench.has_peer("cuda-graph"):
-        yield row("CUDA graph", measure(partial(in_pytorch, replay=True)))
+    for mode, peer in pytorch.FASTER_MODES.items():
+        if bench.has_peer(mode):
+            yield row(peer, measure(partial(in_pytorch, mode)))
     if bench.has_peer("onnxruntime") and precision == FLOAT32:
         yield row("ONNX Runtime CPU", measure(partial(onnx_runtime.inference_step, path)))

@@ -15,12 +15,17 @@ from benchmarks.bench import Bench
 from benchmarks.cases.training import Training
 from benchmarks.figures import Figure, Row, Target
 from benchmarks.models.model import Model
+from benchmarks.models.resnet import ResNetOnBytes
 from benchmarks.precisions import BFLOAT16, FLOAT32, TF32
 from benchmarks.server import Server
 
 
 def resnet(bench: Bench) -> Iterator[Row]:
     return _rows(bench, bench.exports.model("resnet"))
+
+
+def resnet_on_bytes(bench: Bench) -> Iterator[Row]:
+    return _rows(bench, ResNetOnBytes(bench.sizes, lambda: bench.exports.file("resnet")))
 
 
 def bert(bench: Bench) -> Iterator[Row]:
@@ -44,8 +49,7 @@ def _rows(bench: Bench, model: Model) -> Iterator[Row]:
         target = bench.gpu_target(Target("at most", 1.2))
         memory = training.row("peak memory", our_peak, "PyTorch eager", their_peak, target)
         yield dataclasses.replace(memory, unit="B")
-        if bench.has_peer("cuda-graph"):
-            yield training.row("map", mapped, "CUDA graph", training.replayed())
+        yield from training.against_faster_modes(mapped)
 
 
 def _load_libraries(server: Server) -> None:

@@ -32,8 +32,7 @@ def on_the_device(bench: Bench) -> Iterator[Row]:
                 if worker:
                     remote = training.peer(worker.training_step)
                     yield training.row("one call", single, "PyTorch RPC", remote, at_most(0.7))
-                if bench.has_peer("cuda-graph"):
-                    yield training.row("map", mapped, "CUDA graph", training.replayed())
+                yield from training.against_faster_modes(mapped)
 
 
 def on_two_cores(bench: Bench) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,8 +37,11 @@ class Training:
                 figure.notes["peak_bytes"] = torch.cuda.max_memory_allocated() - others
         return figure
 
-    def replayed(self) -> Figure:
-        return self.peer(functools.partial(pytorch.training_step, replay=True))
+    def against_faster_modes(self, mapped: Figure) -> Iterator[Row]:
+        for mode, peer in pytorch.FASTER_MODES.items():
+            if self._bench.has_peer(mode):
+                theirs = self.peer(functools.partial(pytorch.training_step, mode=mode))
+                yield self.row("map", mapped, peer, theirs)
 
     def peer(self, make_step: Callable[[Model, str, Precision], Any]) -> Figure:
         with self._bench.attempt() as figure:

@@ -1,6 +1,7 @@
 """ResNet-50: that of transformers in PyTorch and in ONNX, and one of `ob.nn` layers to train."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,20 @@ class ResNet(ExportedModel):
         torch.onnx.export(self.module.eval(), example, path, verbose=False)
 
 
+class ResNetOnBytes(ResNet):
+    """Its images travel as uint8, a quarter of the bytes, and are scaled on the device."""
+
+    name = "ResNet-50 (uint8)"
+
+    def inputs(self, random: np.random.Generator, count: int) -> Batch:
+        return (random.integers(256, size=(count, 3, self._side, self._side), dtype=np.uint8),)
+
+
+def _scaled(pixels: Any) -> Any:
+    """Evenly drawn bytes then have a mean of 0 and a variance of 1, as the float images do."""
+    return (pixels - 127.5) / 73.9
+
+
 def _as_if_trained(norm: torch.nn.BatchNorm2d, ends_branch: bool) -> None:
     """No zeros or ones for an exporter to drop, and branches so weak that the sums stay small."""
     scale = 0.2 if ends_branch else 1.0
@@ -63,6 +78,8 @@ class _TorchResNet(torch.nn.Module):
         self.net = transformers.ResNetForImageClassification(config)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if images.dtype == torch.uint8:
+            images = _scaled(images.float())
         return self.net(images).logits
 
 
@@ -82,6 +99,8 @@ class _ResNet(ob.nn.Module):
         self.classifier = ob.nn.Linear(ws, "classifier.1", channels, config.num_labels)
 
     def __call__(self, images: ob.Tensor) -> ob.Tensor:
+        if images.dtype == np.uint8:
+            images = _scaled(images.astype(np.float32))
         x = ob.max_pool(ob.relu(self.stem(images)), 3, stride=2, padding=1)
         for block in self.blocks:
             x = block(x)

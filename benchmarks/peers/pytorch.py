@@ -1,13 +1,14 @@
-"""PyTorch in this process, eagerly or replayed as a CUDA graph: host arrays in, host arrays out.
+"""PyTorch in this process: host arrays in, host arrays out.
 
 It has `cudnn.benchmark`, its default (foreach) optimizers, `inference_mode` and SDPA attention.
-Images keep the default layout, and nothing goes through `torch.compile`.
+Images keep the default layout. A step runs eagerly, is replayed as a CUDA graph, or has its model
+and its loss go through `torch.compile(mode="reduce-overhead")`.
 """
 
 import copy
 import gc
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -16,39 +17,49 @@ from benchmarks.models.model import ExportedModel, Model
 from benchmarks.precisions import Precision
 
 Step: TypeAlias = Callable[..., Any]
+Mode: TypeAlias = Literal["eager", "cuda-graph", "compile"]
+
+# As `--peers` names each way of running that is faster than eager, and as a row does.
+FASTER_MODES: dict[Mode, str] = {"cuda-graph": "CUDA graph", "compile": "torch.compile"}
 
 _STEPS_BEFORE_CAPTURE = 2
 
 
-def training_step(model: Model, device: str, precision: Precision, replay: bool = False) -> Step:
+def training_step(model: Model, device: str, precision: Precision, mode: Mode = "eager") -> Step:
     _configure(precision)
     module = copy.deepcopy(model.module).to(device).train()
-    optimizer = model.pytorch_optimizer(module.parameters(), capturable=replay)
+    optimizer = model.pytorch_optimizer(module.parameters(), capturable=mode == "cuda-graph")
     dtype = getattr(torch, precision.autocast) if precision.autocast else None
+
+    def loss_of(*batch: torch.Tensor) -> torch.Tensor:
+        # A CUDA graph cannot have the cache of rounded weights, and each is used only once.
+        with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
+            return torch.nn.functional.cross_entropy(module(*batch[:-1]), batch[-1])
+
+    forward = _compiled(loss_of) if mode == "compile" else loss_of
 
     def step(*batch: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        # A CUDA graph cannot have the cache of rounded weights, and each is used only once.
-        with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
-            loss = torch.nn.functional.cross_entropy(module(*batch[:-1]), batch[-1])
+        loss = forward(*batch)
         loss.backward()
         optimizer.step()
         return loss.detach()
 
-    return _Replayed(step) if replay else _eager(step, device)
+    return _Replayed(step) if mode == "cuda-graph" else _with_copies(step, device)
 
 
 def inference_step(
-    model: ExportedModel, device: str, precision: Precision, replay: bool = False
+    model: ExportedModel, device: str, precision: Precision, mode: Mode = "eager"
 ) -> Step:
     _configure(precision)
     module = copy.deepcopy(model.exported_module).to(device).eval()
+    forward = _compiled(module) if mode == "compile" else module
 
     def step(*inputs: torch.Tensor) -> Any:
         with torch.inference_mode():
-            return module(*inputs)
+            return forward(*inputs)
 
-    return _Replayed(step) if replay else _eager(step, device)
+    return _Replayed(step) if mode == "cuda-graph" else _with_copies(step, device)
 
 
 def release_memory(device: str) -> None:
@@ -63,7 +74,19 @@ def _configure(precision: Precision) -> None:
     torch.backends.cuda.matmul.allow_tf32 = precision.tf32
 
 
-def _eager(step: Step, device: str) -> Step:
+def _compiled(function: Step) -> Step:
+    # After a few compilations of one function's code, PyTorch would quietly run it eagerly.
+    torch.compiler.reset()
+    compiled = torch.compile(function, mode="reduce-overhead")
+
+    def call(*inputs: torch.Tensor) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()  # the last step's results are on the host
+        return compiled(*inputs)
+
+    return call
+
+
+def _with_copies(step: Step, device: str) -> Step:
     return lambda *batch: _to_host(step(*[torch.from_numpy(x).to(device) for x in batch]))
 
 
