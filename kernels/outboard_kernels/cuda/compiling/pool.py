@@ -16,7 +16,7 @@ import psutil
 
 from outboard_kernels.backend import CompileLimitExceeded, DeviceFailed
 
-CORES = min(8, len(os.sched_getaffinity(0)))  # that compilations may keep busy
+CORES = min(8, os.cpu_count() or 1)  # that compilations may keep busy
 
 _POLL_SECONDS = 0.02  # how soon a cancellation or a broken limit is noticed
 _IDLE_SECONDS = 60  # after which a spare worker ends
