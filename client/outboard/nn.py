@@ -13,6 +13,7 @@ from outboard.ops.arguments import Ints, TensorLike, integers
 from outboard.ops.layers import Padding
 from outboard.state import Initial, create_or_resume
 from outboard.tensor import Tensor
+from outboard.tracing.frames import counts_as_user_code
 from outboard.workspace import Workspace
 
 __all__ = [
@@ -49,6 +50,7 @@ class Sequential(Module):
                 )
         self.layers = list(layers)
 
+    @counts_as_user_code
     def __call__(self, x: Any, *, training: bool | None = None) -> Any:
         for layer in self.layers:
             is_told = training is not None and _takes_training(layer)
@@ -58,6 +60,7 @@ class Sequential(Module):
     def __len__(self) -> int:
         return len(self.layers)
 
+    @counts_as_user_code
     def __getitem__(self, key: int | slice) -> Any:
         return Sequential(*self.layers[key]) if isinstance(key, slice) else self.layers[key]
 

@@ -197,6 +197,13 @@ def test_each_object_of_a_list(ws):
     follows(ws, lambda x: x * layers[len(x) - 2].factor, change)
 
 
+def test_the_layers_of_a_sequential(ws):
+    model = ob.nn.Sequential(Scale(), Scale())
+    follows(ws, model, lambda: setattr(model[0], "factor", 3.0))
+    follows(ws, model, lambda: model.layers.append(Scale()))
+    follows(ws, lambda x: model[-1](x), lambda: model.layers.append(Scale(5.0)))
+
+
 def test_a_helper_or_an_object_that_is_replaced(ws):
     helper, Config = Scale(), collections.namedtuple("Config", "factor")
     config = Config(2.0)

@@ -9,11 +9,14 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import CellType, FrameType, FunctionType
-from typing import Any
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any, TypeVar
 
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_counted_as_users: dict[int, CodeType] = {}  # by id, since hashing a code object is slow
 
 
 class UserCode:
@@ -32,7 +35,7 @@ class UserCode:
         frames: dict[FrameType, None] = {}
 
         def on_event(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call" and self.includes(frame.f_globals) and _is_of_a_function(frame):
+            if event == "call" and self._runs_in(frame):
                 frames[frame] = None
 
         profiler: Any = sys.getprofile()
@@ -44,6 +47,17 @@ class UserCode:
                 profiler.enable()
             else:
                 sys.setprofile(profiler if callable(profiler) else None)
+
+    def _runs_in(self, frame: FrameType) -> bool:
+        if self.includes(frame.f_globals):  # the body of a class or a module has a frame too
+            return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+        return id(frame.f_code) in _counted_as_users
+
+
+def counts_as_user_code(function: _Function) -> _Function:
+    """Marks a function of ours that reads what users change, such as a list of layers."""
+    _counted_as_users[id(function.__code__)] = function.__code__
+    return function
 
 
 def cells_of(frame: FrameType) -> tuple[dict[str, CellType], list[CellType]]:
@@ -57,11 +71,6 @@ def cells_of(frame: FrameType) -> tuple[dict[str, CellType], list[CellType]]:
     inherited = set(map(id, closure))
     made = [part for part in parts if type(part) is CellType and id(part) not in inherited]
     return dict(zip(code.co_freevars, closure, strict=False)), made
-
-
-def _is_of_a_function(frame: FrameType) -> bool:
-    """The body of a class, or of a module that is being imported, has a frame too."""
-    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
 
 
 @functools.lru_cache(4096)
