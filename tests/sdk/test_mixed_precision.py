@@ -12,8 +12,9 @@ HALVES = pytest.mark.parametrize("dtype", [np.float16, ob.bfloat16], ids=["float
 
 @HALVES
 def test_steps_too_small_for_a_weight_add_up(ws, dtype):
-    ws.feed("w", np.ones(4, dtype))
+    ws.feed("w", np.ones(4, np.float32))
     optimizer = optim.SGD(ws, ["w"], lr=1e-4)
+    ws.feed("w", np.ones(4, dtype))
     step = ws.function(lambda: optimizer.minimize(ws["w"].sum()))
     list(step.map([()] * 100))
     np.testing.assert_array_equal(ws.fetch("w"), np.full(4, 0.99, dtype), strict=True)

@@ -61,7 +61,7 @@ class Storage:
         self._blobs = self._ws.blobs()
         self.specs = {parameter: self._spec_of(parameter) for parameter in self._moments}
         self._needed: set[str] = set()
-        self._writes: dict[str, Callable[[], Any]] = {}
+        self._writes: dict[str, Callable[[], Any]] = {}  # to be traced, as one function
         parameters = set(self._moments)
 
         stored = records.stored_records(self._ws, self._blobs, self._name)
@@ -81,13 +81,15 @@ class Storage:
 
     def check(self) -> None:
         """Make sure that the blobs are still this optimizer's, before a step is traced."""
-        if not self._needed <= self._ws.blobs().keys():  # An older checkpoint has been restored.
-            contextvars.Context().run(self.open)  # outside the trace
         if (later := _built[self._key(self.record)]) != self._lr:
             raise InvalidArgumentError(
                 f"{self._owner} with lr={self._lr} has been built again with lr={later}, and that "
                 "one has taken over its state; if they are meant to be two, give each a name="
             )
+        # An older checkpoint may have been restored, or a parameter fed in another dtype.
+        blobs = self._ws.blobs()
+        if not (self._needed <= blobs.keys() and self.specs.items() <= blobs.items()):
+            contextvars.Context().run(self.open)  # outside the trace
 
     def has_master(self, parameter: str) -> bool:
         """Whether the parameter has 16 bits, too few to add a small step to, and so a wide copy."""
@@ -135,12 +137,13 @@ class Storage:
 
     def _plan_parameters(self, related: Sequence[Record]) -> None:
         record, known = self.record, self.record.parameters
-        joining: dict[str, Callable[[], Any]] = {}  # how many updates each has had
+        # The parameters of a new cohort, each with the number of updates that it has had.
+        joining: dict[str, Callable[[], Any]] = {}
         for parameter in self._moments:
             has_moments = self._has_moments(record, parameter)
             if not has_moments and (self._moments[parameter] or parameter not in known):
                 joining[parameter] = self._plan_moments(parameter, related)
-            elif parameter not in known:
+            elif parameter not in known:  # Its moments are from before there was a record.
                 if record.unrecorded_steps is None:
                     moment = record.blob(self._moments[parameter][0], parameter)
                     raise partial_state(self._owner, moment, record.blob("steps"))
