@@ -44,14 +44,14 @@ class _Tracker:
         sources = [self._sources.get(name, "") for name in node.inputs]
         if operator in _COPIES:
             self._sources.update(zip(node.outputs[:1], sources, strict=False))
-        if operator != "BatchNormalization" or not node.attributes.get("spatial", True):
+        if operator != "BatchNormalization" or not _flag(node, "spatial", True):
             return
         statistics = sources[3:]
         if len(set(filter(None, statistics))) != 2:  # the caller or the graph computes them
             return
         self._sources.update(zip(node.outputs[1:], statistics, strict=False))
         has_flag = node.operator == operator  # older opsets train if they give the statistics
-        is_on = node.attributes.get("training_mode", 0) if has_flag else len(node.outputs) > 1
+        is_on = _flag(node, "training_mode", False) if has_flag else len(node.outputs) > 1
         if is_on:
             self.flagged.update(statistics)
         for name in statistics:
@@ -59,8 +59,14 @@ class _Tracker:
         running = [self.running[name] for name in statistics]
         attributes = {
             "momentum": node.attributes.get("momentum"),
-            "training_mode": bool(is_on),
+            "training_mode": is_on,
             "unbiased": self._unbiased,
         }
         inputs = [node.inputs[0], *running]
         yield Node("outboard", "RunningStatistics", inputs, running, attributes, node.source)
+
+
+def _flag(node: Node, name: str, default: bool) -> bool:
+    """If it is no integer, the node is refused later."""
+    value = node.attributes.get(name)
+    return bool(value) if isinstance(value, int) else default

@@ -134,8 +134,11 @@ class _Translator:
         source = frame.caller or _label(node.name or next(iter(node.output), ""))
         inputs = self._read(node.input, f"{node.op_type} at {source}", frame)
         noted = "" if frame.caller else next(iter(node.output), "")  # functions have no notes
-        for position in self._notes.detached_inputs.get(noted, ()):
-            inputs[position] = self.detached(inputs[position], source, frame.nodes)
+        cut = self._notes.detached_inputs.get(noted, ())
+        inputs = [
+            self.detached(name, source, frame.nodes) if position in cut else name
+            for position, name in enumerate(inputs)
+        ]
         attributes = bind(node, frame.attributes)
         domain = opsets.domain_of(node.domain)
         version = frame.opsets.get(domain, 0)
