@@ -74,8 +74,6 @@ def main():
     print(f"{OPERATORS:,} operators and their gradient took {end - start:.1f} s; meanwhile")
     print(f"{len(latencies)} small steps took {median:.1f} ms (median), {p99:.1f} ms (p99)")
     print(f"and at most {most:.0f} ms")
-    if os.environ.get("DBG"):
-        print([(round(a - start, 1), round(s * 1000)) for a, s in calls if s > 0.05])
     return p99 < 50
 
 

@@ -1,16 +1,17 @@
 """From values to a program with no dead code, no copies and nothing computed twice."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from outboard_kernels.program import Instruction, Program
 from outboard_server.primitives import ALIASES, Place, Value
 
 
-def needed_for(results: Iterable[Value]) -> list[Value]:
+def needed_for(results: Iterable[Value], checkpoint: Callable[[], None]) -> list[Value]:
     """What computing the results involves, in order, back to values that are at hand."""
     needed = dict.fromkeys(results)
     pending = list(needed)
     while pending:
+        checkpoint()
         value = pending.pop()
         if value.place is None and value.known is None:
             fresh = [operand for operand in value.operands if operand not in needed]
@@ -20,14 +21,15 @@ def needed_for(results: Iterable[Value]) -> list[Value]:
 
 
 def build_program(
-    stores: Sequence[Value], fetches: Sequence[Value], tf32: bool
+    stores: Sequence[Value], fetches: Sequence[Value], tf32: bool, checkpoint: Callable[[], None]
 ) -> tuple[Program, list[Place]]:
     """The program, and where each of its arguments is."""
     instructions: list[Instruction] = []
     arguments: dict[Place, int] = {}
     positions: dict[Value, int] = {}
     computed: dict[tuple[object, ...], int] = {}
-    for value in needed_for([*stores, *fetches]):
+    for value in needed_for([*stores, *fetches], checkpoint):
+        checkpoint()
         operands: tuple[int, ...] = ()
         origin = ""
         if value.place is not None:

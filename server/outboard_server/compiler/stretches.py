@@ -44,7 +44,13 @@ class Stretch(NamedTuple):
 class Cutter:
     """Hands stretches to `run`, which gives back their fetches. With none, it only describes."""
 
-    def __init__(self, function: Function, run: Callable[[Stretch], list[Any]] | None) -> None:
+    def __init__(
+        self,
+        function: Function,
+        run: Callable[[Stretch], list[Any]] | None,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self.checkpoint = checkpoint
         self.is_describing = run is None
         self._function = function
         self._run = run or _refuse
@@ -57,7 +63,7 @@ class Cutter:
 
     def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
         """Compute only what `value` needs, and keep whatever of that has a name."""
-        on_the_way = set(needed_for([value]))
+        on_the_way = set(needed_for([value], self.checkpoint))
         kept = [v for v in named if v in on_the_way and v.place is None and v.known is None]
         return self._cut(kept, [value])[0]
 
@@ -99,7 +105,7 @@ class Cutter:
     def _stretch(
         self, stored: Sequence[Value], keys: tuple[Key, ...], fetched: Sequence[Value]
     ) -> Stretch:
-        program, places = build_program(stored, fetched, self._function.tf32)
+        program, places = build_program(stored, fetched, self._function.tf32, self.checkpoint)
         released = tuple(self._released.pop() for _ in range(len(self._released)))
         indices = {place.key: index for index, place in enumerate(places)}
         program = program._replace(overwrites=tuple(map(indices.get, keys)))

@@ -73,7 +73,9 @@ def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, 
     earliest = min((source.serial for source in sources), default=0)
     upstream = set(targets)
     pending = list(targets)
+    checkpoint = current_trace.get().checkpoint
     while pending:
+        checkpoint()
         for operand in pending.pop().operands:
             if operand not in upstream and operand.serial >= earliest and operand.dtype in FLOATS:
                 upstream.add(operand)
@@ -81,6 +83,7 @@ def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, 
     wanted = set(sources)
     path: dict[Value, None] = {}
     for value in sorted(upstream, key=lambda value: value.serial):
+        checkpoint()
         if value in wanted or any(operand in path for operand in value.operands):
             path[value] = None
     return path

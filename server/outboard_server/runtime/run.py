@@ -114,8 +114,8 @@ class Run:
         # Off the known routes. Only a last stretch changes anything, so simply start again.
         self._turn.expect_delay()
         self._start(signature)
-        cutter = Cutter(self._function, self._compile_and_advance)
-        scope = Scope(self._function, self._state.blobs, cutter, self._checkpoint)
+        cutter = Cutter(self._function, self._compile_and_advance, self._checkpoint)
+        scope = Scope(self._function, self._state.blobs, cutter)
         with phase(LOWERING):
             results = cutter.finish(scope.lower(feeds), self._hold)
         return Outcome(results, self._changes, self._has_assigned)
@@ -206,7 +206,7 @@ def describe(
     blobs: Mapping[str, Stored], function: Function, feeds: Sequence[Spec], turn: Turn
 ) -> list[Spec]:
     """The specs of a function's outputs, if lowering alone can tell them."""
-    scope = Scope(function, blobs, Cutter(function, None), turn.checkpoint)
+    scope = Scope(function, blobs, Cutter(function, None, turn.checkpoint))
     return [output.spec for output in scope.lower(list(map(Feed, feeds))).outputs]
 
 

@@ -1,7 +1,7 @@
 """The self-test's programs. Together they need every kind of kernel and of library call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -50,10 +50,12 @@ def samples() -> Iterator[Sample]:
 
 def guarded_update() -> Program:
     """Adds `table[index]` to a tensor on the device, in place, unless the index is out of range."""
-    with _Lowering():
+    with _Lowering() as lowering:
         table = _argument(0, Spec(FLOAT32, (8,)), on_host=False)
         index = p.checked_indices(_argument(1, Spec(INT64, ())), 8, wrap=False)
-        program, _ = build_program([table + p.gather(table, index, 0)], [], tf32=False)
+        program, _ = build_program(
+            [table + p.gather(table, index, 0)], [], False, lowering.checkpoint
+        )
     return program._replace(overwrites=(0,))
 
 
@@ -148,9 +150,9 @@ def _sample(
     *shapes: Shape,
     tf32: bool = False,
 ) -> Sample:
-    with _Lowering():
+    with _Lowering() as lowering:
         arguments = [_argument(key, Spec(dtype, shape)) for key, shape in enumerate(shapes)]
-        return Sample(part, build_program([], compute(*arguments), tf32)[0])
+        return Sample(part, build_program([], compute(*arguments), tf32, lowering.checkpoint)[0])
 
 
 def _argument(key: int, spec: Spec, on_host: bool = True) -> Value:
@@ -165,8 +167,9 @@ class _Lowering:
     origin = "the self-test"
     autocast: np.dtype | None = None
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self._token = p.current_trace.set(self)
+        return self
 
     def __exit__(self, *_: object) -> None:
         p.current_trace.reset(self._token)

@@ -105,7 +105,7 @@ def serve(
     # A compilation's objects would otherwise set off long collections, and its Python would keep
     # the event loop waiting for 5 ms at each of the many handovers that a step takes.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
+    gc.set_threshold(20_000, 3, 300)
     sys.setswitchinterval(0.0005)
     try:
         asyncio.run(until_stopped())
