@@ -20,7 +20,6 @@ ODD = np.float32([np.nan, np.inf, -np.inf, 1])
         lambda m: m.asarray(X)[: m.asarray(1)],
         lambda m: m.asarray([8 in m.asarray(X), 9 in m.asarray(X)]),
         lambda m: m.log2(m.asarray(2.0 ** np.arange(-40, 40), np.float32)),
-        lambda m: m.log10(m.asarray([1, 10, 1000], np.int16)),
         lambda m: m.nan_to_num(ODD),
         lambda m: m.nan_to_num(ODD, nan=2, posinf=3, neginf=-3),
         lambda m: m.nan_to_num(ODD.astype(np.float16)),
@@ -30,6 +29,13 @@ ODD = np.float32([np.nan, np.inf, -np.inf, 1])
 def test_as_in_numpy(ws, compute):
     with ws:
         np.testing.assert_array_equal(compute(ob).numpy(), compute(np), strict=True)
+
+
+def test_the_logarithms_of_small_integers_are_float32(ws):
+    """NumPy is no reference here: on some processors its log10 of 1000 is 3.0000002."""
+    with ws:
+        logarithms = ob.log10(ob.asarray([1, 10, 1000], np.int16)).numpy()
+    np.testing.assert_array_equal(logarithms, np.float32([0, 1, 3]), strict=True)
 
 
 def test_zeros_are_floats_unless_a_dtype_is_given(ws):
