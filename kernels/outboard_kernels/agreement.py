@@ -6,24 +6,28 @@ from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
 
 # Each leaves room for summing in another order, but not for computing in the next coarser format.
 _TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 2e-2}
+_TF32_TOLERANCE = 1e-2  # it has float16's bits, but its operands are rounded too, or cut short
 
 
 def tolerance_for(dtype: np.dtype, tf32: bool = False) -> float:
-    """TF32 keeps as many bits as float16 does. Integers must be exact."""
-    return _TOLERANCES.get(FLOAT16 if tf32 and dtype == FLOAT32 else dtype, 0)
+    """Integers must be exact."""
+    return _TF32_TOLERANCE if tf32 and dtype == FLOAT32 else _TOLERANCES.get(dtype, 0)
 
 
 @np.errstate(all="ignore")
-def disagreement(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str:
+def disagreement(
+    actual: np.ndarray, expected: np.ndarray, tolerance: float, typical: float | None = None
+) -> str:
     """What is wrong with `actual`, in words, or "" if nothing is.
 
-    An error is measured against the element's size plus that of a typical element, since a sum
-    that cancels keeps the rounding errors of its terms.
+    An error is measured against the element's size plus that of a `typical` element, since a sum
+    that cancels keeps the rounding errors of its terms. By default that is the mean size.
     """
     if expected.dtype in FLOATS:
         actual, expected = actual.astype(FLOAT64), expected.astype(FLOAT64)
-        finite = np.abs(expected[np.isfinite(expected)])
-        typical = finite.mean() if finite.size else 0
+        if typical is None:
+            finite = np.abs(expected[np.isfinite(expected)])
+            typical = finite.mean() if finite.size else 0
         is_right = np.isclose(actual, expected, tolerance, tolerance * typical, equal_nan=True)
     else:
         is_right = actual == expected

@@ -47,6 +47,13 @@ def test_a_small_blob_does_not_pin_a_large_block_that_was_freed(card, allocator,
     assert allocator.held_bytes == max(nbytes, 512)
 
 
+def test_blocks_of_ever_new_sizes_do_not_pile_up(card, allocator):
+    for length in range(1, 400):
+        block = allocator.allocate(length << 20)
+        assert sum(card.sizes.values()) == allocator.held_bytes < GB
+    assert card.sizes[block.ptr] == 400 << 20  # whole pages
+
+
 def test_a_request_that_repeats_gets_the_same_address(allocator):
     assert len({allocator.allocate(1000).ptr for _ in range(5)}) == 1
     assert len({block.ptr for block in [allocator.allocate(0) for _ in range(5)]}) == 5

@@ -84,6 +84,24 @@ def test_cudnns_errors_become_ours(monkeypatch, raised, ours):
         next(cudnn.Cudnn.without_gpu(90).engines(problems("pointwise")[0]))
 
 
+def test_the_reason_is_given_if_no_engine_can_be_built(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED")
+
+    monkeypatch.setattr(front_end.pygraph, "build_plan_at_index", fail)
+    with pytest.raises(DeviceFailed, match="SUBLIBRARY_LOADING_FAILED"):
+        next(cudnn.Cudnn.without_gpu(90).engines(problems("pointwise")[0]))
+
+
+@pytest.mark.parametrize("primitive", PRIMITIVES)
+def test_a_launch_gets_as_far_as_cudnn(primitive):
+    library = cudnn.Cudnn.without_gpu(90)
+    engine = next(library.engines(problems("pointwise", primitive)[0]))
+    library._device = {"handle": 0}
+    with pytest.raises(DeviceFailed, match="CUDNN_STATUS_BAD_PARAM"):
+        engine.launch([256, 512, 768], 1024)
+
+
 # With a driver that only tells its version, the bindings take each call as far as the library.
 CALLS_WITHOUT_A_HANDLE = """
 import pytest

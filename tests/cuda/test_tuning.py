@@ -129,6 +129,22 @@ def test_tf32_may_round_where_it_is_asked_for(emulated):
     assert chosen(emulated, pointwise(6)._replace(tf32=True), altered(rounds_to_tf32)) == 0
 
 
+@pytest.mark.parametrize("stride", [2, 4, 8])
+def test_an_engine_is_not_blamed_for_a_gradient_that_is_mostly_zeros(emulated, stride):
+    def truncates(a, b, result, convolve):
+        exact = a.copy(), b.copy()
+        for operand in (a, b):
+            operand.view(np.uint32)[:] &= 0xFFFFE000
+        convolve()
+        a[:], b[:] = exact
+
+    for batch in range(1, 9):
+        x, y = (batch, 16, 4 * stride, 4 * stride), (batch, 64, 4, 4)
+        conv = Convolution(x, (64, 16, 1, 1), y, (stride, stride), (0, 0), (1, 1))
+        problem = ConvolutionProblem("conv_input_gradient", conv, FLOAT32, True, True)
+        assert chosen(emulated, problem, altered(truncates)) == 0
+
+
 def test_a_card_without_bfloat16_convolutions_widens_them_for_cudnn(emulated):
     engines, launched = emulated.engines, []
 

@@ -109,11 +109,16 @@ def test_a_worker_is_used_again_unless_it_has_died():
 
 def test_the_real_nvrtc_is_stopped_when_it_never_ends(tmp_path):
     pytest.importorskip("cuda.bindings.nvrtc")
-    os.mkfifo(endless := tmp_path / "endless.h")  # opening it waits for a writer
-    command = [sys.executable, "-m", "outboard_kernels.cuda.compiling.worker", "sm_90", tmp_path]
-    compiler = Compiler(command, kernel_limit=KERNEL_LIMIT._replace(seconds=3))
-    with pytest.raises(CompileLimitExceeded):
-        compiler.compile([f'#include "{endless}"'], Requester())
+    os.mkfifo(endless := tmp_path / "endless.h")
+    compiler, ada = Compiler.for_gpu("sm_90", tmp_path), Impatient("ada")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        job = threads.submit(compiler.compile, [f'#include "{endless}"'], ada)
+        # Opening returns once NVRTC has opened the other end, and writing fails once it has gone.
+        with endless.open("wb", buffering=0) as header:
+            ada.is_cancelled = True
+            assert isinstance(job.exception(), ob.CancelledError)
+            with pytest.raises(BrokenPipeError):
+                header.write(b" ")
 
 
 # Compiling a cube root never ends on this server.
@@ -126,13 +131,13 @@ from outboard_server.runtime.device import Device, Devices
 from support.host_gpu import HostDriver
 
 WORKER = """
-import pathlib, sys, time
+import os, pathlib, sys, time
 from outboard_kernels.cuda.compiling import worker
 from support.host_kernels import host_binary
 
 def compile(source):
     if "cbrt" in source:
-        pathlib.Path(sys.argv[1]).touch()
+        pathlib.Path(sys.argv[1]).write_text(str(os.getpid()))
         time.sleep(200)
     return host_binary(source)
 
@@ -171,15 +176,20 @@ def test_a_compilation_ends_with_its_call_or_its_server(tmp_path):
         concurrent.futures.ThreadPoolExecutor() as threads,
     ):
         ws = client.workspace("w")
-        with pytest.raises(ob.DeadlineError):
-            ws.function(ob.cbrt, timeout=1)(np.ones(2))
-        sign.unlink(missing_ok=True)
-        threads.submit(ws.function(ob.cbrt), np.ones(2))
-        wait_until(sign.exists)
-        workers = psutil.Process(server.process.pid).children()
+
+        def stuck_worker():
+            sign.unlink(missing_ok=True)
+            threads.submit(ws.function(ob.cbrt), np.ones(2))
+            wait_until(lambda: sign.exists() and sign.read_text())
+            return psutil.Process(int(sign.read_text()))
+
+        worker = stuck_worker()
+        client.delete_workspace("w")  # which cancels its calls
+        wait_until(lambda: not is_running(worker))
+        ws = client.workspace("another")
+        worker = stuck_worker()
         server.process.kill()
-        wait_until(lambda: not any(map(is_running, workers)))
-        assert workers
+        wait_until(lambda: not is_running(worker))
 
 
 def is_running(process):

@@ -16,24 +16,23 @@ def job_runner(monkeypatch):
     return job_runner
 
 
-def test_outcomes_are_kept_until_the_source_changes(job_runner, tmp_path, monkeypatch):
+def test_outcomes_are_kept_until_the_source_changes(job_runner, tmp_path):
     def job(name, code, **options):
         note = f"open({str(tmp_path / 'ran')!r}, 'a').write({name!r})"
         return job_runner.Job(name, [sys.executable, "-c", f"{note}; {code}"], **options)
 
-    def run(revision="first", deadline=math.inf):
+    def run(revision="first", seconds=math.inf, job_seconds=100):
         (tmp_path / "ran").write_text("")
-        runner = job_runner.Runner(tmp_path, revision, deadline)
+        runner = job_runner.Runner(tmp_path, revision, seconds, job_seconds)
         runner.run(jobs, at_once=1)
         passed = {name: outcome.passed for name, outcome in runner.outcomes.items()}
         return (tmp_path / "ran").read_text(), passed
 
     jobs = [job("a", "exit(1)"), job("b", "print(96)", must_print="97")]
-    assert run(deadline=0) == ("", {})
-    assert run() == ("ab", {"a": False, "b": False})
+    assert run(seconds=0) == ("a", {"a": False})
+    assert run() == ("b", {"a": False, "b": False})
     jobs.append(job("c", "print(97)", must_print="97"))
     assert run() == ("c", {"a": False, "b": False, "c": True})
     assert run("second")[0] == "abc"
-    monkeypatch.setattr(job_runner, "_LIMIT_SECONDS", 0.2)
     jobs[:] = [job("d", "import time; time.sleep(100)")]
-    assert run("third")[1] == {"d": False}
+    assert run("third", job_seconds=0.2)[1] == {"d": False}

@@ -103,7 +103,16 @@ def test_a_sound_box_passes_and_is_left_as_it_was(card, tmp_path):
     status, findings = run("--data", tmp_path / "new" / "data")
     assert status == 0
     assert [*findings] == [
-        *("driver", "packages", "card", "self-test", "bandwidth", "data folder", "certificate")
+        *(
+            "driver",
+            "packages",
+            "card",
+            "self-test",
+            "bandwidth",
+            "data folder",
+            "users",
+            "certificate",
+        )
     ]
     assert "B/s to cuda:0" in findings["bandwidth"]
     assert not any(tmp_path.iterdir())
@@ -121,10 +130,27 @@ def test_the_data_folder(tmp_path):
     (tmp_path / "file").touch()
     status, findings = run("--device", "cpu", "--data", tmp_path / "file" / "data")
     assert (status, "cannot be written" in findings["data folder"]) == (1, True)
+    (tmp_path / "link").symlink_to(tmp_path / "unmounted")
+    assert "is mounted" in run("--device", "cpu", "--data", tmp_path / "link")[1]["data folder"]
     tmp_path.chmod(0o755)
     status, findings = run("--device", "cpu", "--data", tmp_path)
     assert (status, "chmod 700" in findings["data folder"]) == (0, True)
     assert "a reboot" in run("--device", "cpu", "--data", "/dev/shm/absent")[1]["data folder"]
+
+
+def test_what_would_stop_a_server_from_starting(tmp_path):
+    (tmp_path / "users.sqlite").write_text("junk" * 100)
+    status, findings = run("--device", "cpu", "--data", tmp_path, OUTBOARD_QUOTA="lots")
+    assert status == 1
+    assert "not a database" in findings["users"]
+    assert "OUTBOARD_QUOTA" in findings["settings"]
+
+
+@pytest.mark.parametrize(("choice", "status"), [("auto", 0), ("cuda", 1)])
+def test_a_box_without_a_gpu_is_a_problem_only_if_one_is_asked_for(monkeypatch, choice, status):
+    monkeypatch.setattr(installation, "nvidia_driver", lambda: None)
+    monkeypatch.setattr(installation, "installed_versions", dict)
+    assert run("--device", choice)[0] == status
 
 
 @pytest.mark.parametrize(
@@ -155,10 +181,13 @@ def laptop(monkeypatch, team):
 
 
 def test_a_laptop_measures_its_link_and_leaves_nothing_behind(laptop, team):
+    ada = team.connect("ada", trust=laptop["OUTBOARD_TRUST"])
+    ada.workspace("outboard-doctor-0123456789abcdef")  # as a doctor that was killed leaves it
+    ada.workspace("outboard-doctor-notes")
     status, findings = run(**laptop, OUTBOARD_TOKEN=team.token("ada"))
     assert (status, [*findings]) == (0, ["login", "round trip", "transfer"])
     assert findings["login"].startswith(f"ok: ada at {team.address}")
-    assert team.connect("ada", trust=laptop["OUTBOARD_TRUST"]).workspaces() == []
+    assert ada.workspaces() == ["outboard-doctor-notes"]
 
 
 def test_a_laptop_is_told_what_to_do_about_its_login(laptop, request):
@@ -167,7 +196,7 @@ def test_a_laptop_is_told_what_to_do_about_its_login(laptop, request):
     closed = f"127.0.0.1:{unused.getsockname()[1]}"
     for environment, advice in [
         ({}, "paste an invitation"),
-        (laptop | {"OUTBOARD_TOKEN": "stale"}, "a new invitation"),
+        (laptop | {"OUTBOARD_TOKEN": "stale"}, "OUTBOARD_TOKEN"),
         ({"OUTBOARD_ADDRESS": closed, "OUTBOARD_TOKEN": "x"}, "outboard health"),
     ]:
         status, findings = run(**environment)

@@ -25,7 +25,7 @@ _COMPILER = ["g++", "-std=c++20", "-O0", "-fPIC", "-ffp-contract=off", "-fvisibi
 _COMPILER += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a GPU would
 _COMPILER += ["-fno-exceptions"]
 _LINKING = ["-shared", "-nodefaultlibs", "-lgcc", "-lm"]  # reading libstdc++ would double the time
-_DEFAULT_CACHE = Path(__file__).parents[2] / "build/host-kernels"
+_DEFAULT_CACHE = Path.home() / ".cache/outboard-tests/host-kernels"
 _STACK_BYTES = 1 << 15
 _stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
 

@@ -117,8 +117,10 @@ def need_module(name):
 def available_devices():
     if importlib.util.find_spec("cupy") is None:
         return ["cpu"]
-    with ob.embedded() as client:
-        return ["cpu"] if client.device == "cpu" else ["cpu", "cuda"]
+    # A GPU that would fail the self-test counts too, since the tests are what tell why it does.
+    code = "from outboard_server.runtime.opening import find_gpus; find_gpus(None)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    return ["cpu"] if done.returncode else ["cpu", "cuda"]
 
 
 @contextlib.contextmanager
@@ -127,7 +129,8 @@ def running(device="cpu"):
     environment = dict(os.environ)
     if device == "emulated":
         need(shutil.which("g++"), "g++")
-        command = ["-m", "support.host_gpu"]
+    if device != "cpu":
+        command = ["-m", "support.host_gpu" if device == "emulated" else "support.untested_gpu"]
         inherited = filter(None, [environment.get("PYTHONPATH")])
         environment["PYTHONPATH"] = os.pathsep.join([str(TESTS), *inherited])
     with subprocess.Popen(

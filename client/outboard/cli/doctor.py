@@ -52,8 +52,8 @@ def doctor(
 ) -> None:
     """Check this machine, and exit with 1 if it has a problem.
 
-    On a box, give it the options or the environment of `outboard serve`. With a login, it checks
-    the way to that server too.
+    On a box, run it in the environment of `outboard serve`, and give it those of the options below
+    that the server gets. With a login, it checks the way to that server too.
     """
     if bool(cert) != bool(key):
         raise click.UsageError("--cert and --key go together")
@@ -94,8 +94,10 @@ def _check_machine(
         # A laptop may have the server's packages only for `embedded()`.
         if not has_login or data.exists() or device != "auto" or installation.nvidia_driver():
             if device != "cpu":
-                yield from gpus.check_gpus()
+                yield from gpus.check_gpus(are_required=device == "cuda")
             yield from files.check_data_folder(data)
+            yield files.check_users(data)
+            yield from _check_settings()
             yield files.check_certificate(data, cert, key)
     if has_login:
         yield from check_link(None)
@@ -107,6 +109,14 @@ def _check_machine(
             "On a laptop, paste an invitation into `outboard login`. On a box, install Outboard "
             "with its cuda12 or cuda13 extra, or with its server extra for a CPU.",
         )
+
+
+def _check_settings() -> Iterator[Finding]:
+    """The variables that only `outboard serve` reads."""
+    try:
+        serving.serve.make_context("serve", [])
+    except click.UsageError as error:
+        yield Finding("problem", "settings", error.format_message(), "Correct that variable.")
 
 
 def _show(finding: Finding) -> None:

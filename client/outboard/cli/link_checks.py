@@ -1,5 +1,7 @@
 """The doctor's checks of the way to a server: the login, the round trip and the transfer rate."""
 
+import os
+import re
 import secrets
 import statistics
 import time
@@ -8,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from outboard.client import Client, connect
-from outboard.errors import AuthenticationError, Error, InvalidArgumentError, UnavailableError
+from outboard.errors import AuthenticationError, Error, QuotaError, UnavailableError
 from outboard.findings import Finding, rate
 
 _ROUND_TRIPS = 15
@@ -18,18 +20,8 @@ _SLOW_BYTES_PER_SECOND = 50e6
 _TRANSFER_BYTES = (1 << 18, 1 << 21, 1 << 24, 1 << 26)
 _LONG_ENOUGH_SECONDS = 0.2
 _TIMEOUT_SECONDS = 60
-
-_ADVICE = {
-    AuthenticationError: (
-        "Ask the box's admin for a new invitation (`outboard user rotate NAME --invite "
-        "HOST:PORT`), and paste it into `outboard login`."
-    ),
-    InvalidArgumentError: "Ask the box's admin for an invitation, for `outboard login`.",
-    UnavailableError: (
-        "Run `outboard health` on the box. If it is serving, see that it listens beyond loopback "
-        "(`--listen 0.0.0.0:7460`), and that the firewall or the VPN lets this machine reach it."
-    ),
-}
+_WORKSPACE = re.compile(r"outboard-doctor-[0-9a-f]{16}")
+_VARIABLES = ("OUTBOARD_ADDRESS", "OUTBOARD_TOKEN", "OUTBOARD_TRUST", "OUTBOARD_INSECURE")
 
 
 def check_link(address: str | None) -> Iterator[Finding]:
@@ -42,9 +34,31 @@ def check_link(address: str | None) -> Iterator[Finding]:
             yield _round_trip(client)
             subject = "transfer"
             yield _transfer(client)
+    except QuotaError as error:
+        advice = "Delete what you no longer need, or ask the box's admin for a larger quota."
+        yield Finding("warning", subject, str(error), advice)
     except Error as error:
-        advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), "")
-        yield Finding("problem", subject, str(error), advice)
+        yield Finding("problem", subject, str(error), _advice(error))
+
+
+def _advice(error: Error) -> str:
+    """Errors about TLS, addresses and files say themselves what to do."""
+    advice = []
+    if overriding := [name for name in _VARIABLES if os.environ.get(name)]:
+        advice.append(
+            f"See that these are right, as they override a login: {', '.join(overriding)}."
+        )
+    if isinstance(error, AuthenticationError):
+        advice.append(
+            "If your token has been revoked, ask the box's admin for a new invitation, and paste "
+            "it into `outboard login`."
+        )
+    if isinstance(error, UnavailableError) and "TLS" not in str(error):
+        advice.append(
+            "Run `outboard health` on the box. If it is serving, see that it listens beyond "
+            "loopback (`--listen 0.0.0.0:7460`), and that no firewall is in the way."
+        )
+    return " ".join(advice)
 
 
 def _round_trip(client: Client) -> Finding:
@@ -57,15 +71,16 @@ def _round_trip(client: Client) -> Finding:
 
 
 def _transfer(client: Client) -> Finding:
-    ws = client.workspace(f"doctor-{secrets.token_hex(4)}")
     try:
+        ws = client.workspace(f"outboard-doctor-{secrets.token_hex(8)}")
         for nbytes in _TRANSFER_BYTES:
             up = _seconds(ws.feed, "x", np.zeros(nbytes, np.uint8))
             down = _seconds(ws.fetch, "x")
             if max(up, down) > _LONG_ENOUGH_SECONDS:
                 break
     finally:
-        client.delete_workspace(ws.name)
+        for name in filter(_WORKSPACE.fullmatch, client.workspaces()):  # also a killed doctor's
+            client.delete_workspace(name)
     fact = f"{rate(nbytes, up)} to the server, and {rate(nbytes, down)} back"
     if nbytes / up >= _SLOW_BYTES_PER_SECOND:
         return Finding("ok", "transfer", fact)

@@ -92,7 +92,7 @@ class Credentials:
             )
         if not self.uses_tls and re.search("Socket closed|reset by peer|Broken pipe", failure):
             return UnavailableError(
-                f"{self.address} hung up on plain text, and may expect TLS: join with "
-                f"`outboard login`, or set OUTBOARD_TRUST to its certificate ({failure})"
+                f"{self.address} hung up on plain text, and may expect TLS: ask for an invitation "
+                f"that is made with --tls, or set OUTBOARD_TRUST to its certificate ({failure})"
             )
         return UnavailableError(failure)

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 
 from outboard_kernels.cuda.plan import aligned
 
-_GRANULE = 512  # CUDA rounds every allocation up to at least this
+# CUDA packs allocations of up to half a page into shared pages, and gives larger ones whole pages.
+_GRANULE, _PAGE = 512, 2 << 20
+_SPARE_BYTES = 256 << 20  # past which spare blocks are given back before more memory is taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +35,18 @@ class Allocator:
         self._malloc = malloc
         self._free = free
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
+        self._spare_bytes = 0
         self._dropped: deque[tuple[int, int]] = deque()  # by finalizers, which may take no lock
 
     def allocate(self, nbytes: int) -> Block:
-        size = aligned(max(nbytes, 1), _GRANULE)
+        size = aligned(max(nbytes, 1), _PAGE if nbytes > _PAGE // 2 else _GRANULE)
         self._collect_dropped()
         if spare := self._spare.get(size):
             address = spare.pop()
+            self._spare_bytes -= size
         else:
+            if self._spare_bytes > _SPARE_BYTES:
+                self.trim()
             try:
                 address = self._take_from_device(size)
             except MemoryError:
@@ -58,11 +64,13 @@ class Allocator:
             for address in addresses:
                 self._free(address)
                 self.held_bytes -= size
+        self._spare_bytes = 0
 
     def _collect_dropped(self) -> None:
         while self._dropped:
             size, address = self._dropped.popleft()
             self._spare[size].append(address)
+            self._spare_bytes += size
 
     def _take_from_device(self, size: int) -> int:
         if self.held_bytes + size > self.limit:

@@ -30,6 +30,7 @@ _TYPES = {
     BFLOAT16: cudnn.data_type.BFLOAT16,
     FLOAT32: cudnn.data_type.FLOAT,
 }
+_REASONS = 3  # that an error gives, of those of all the engines
 _OUT_OF_MEMORY = re.compile(r"ALLOC(ATION)?_FAILED")
 
 
@@ -90,14 +91,18 @@ class Cudnn:
             pointers = dict(zip(tensors, addresses, strict=True))
             graph.execute_plan_at_index(pointers, workspace, index, **self._device)
 
+        refusals = []
         for index in range(count):
             try:
                 with _in_our_terms():
                     graph.build_plan_at_index(index)
                     workspace_bytes = graph.get_workspace_size_plan_at_index(index)
-            except DeviceFailed:  # it has been deselected, or does not fit the problem
+            except DeviceFailed as refusal:  # it has been deselected, or does not fit the problem
+                refusals.append(str(refusal))
                 continue
             yield Engine(workspace_bytes, functools.partial(launch, index))
+        if len(refusals) == count:
+            raise DeviceFailed("; ".join(list(dict.fromkeys(refusals))[:_REASONS]))
 
     def _describe(self, problem: ConvolutionProblem) -> tuple[Any, list[Any]]:
         """A graph of the one operation, and its operands and result."""

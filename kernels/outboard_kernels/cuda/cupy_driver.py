@@ -38,15 +38,20 @@ class CupyDriver:
         capability = 10 * properties["major"] + properties["minor"]
         require_supported(self.description, capability)
         self.compiler = _compiler_for(f"sm_{capability}", kernel_cache)
-        with _in_our_terms(), cupy.cuda.Device(index):
+        with _in_our_terms():
+            runtime.setDevice(index)
             self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
             self.gemm = Cublas(self._stream.ptr, self.allocate).gemm
             self.engines = Cudnn.on_stream(self._stream.ptr, capability).engines
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        with _in_our_terms(), cupy.cuda.Device(self._device), self._stream:
-            yield
+        # `with cupy.cuda.Device` would switch back to the first GPU afterwards, which starts a
+        # context there, and fails if that GPU is one that has been left out.
+        with _in_our_terms():
+            runtime.setDevice(self._device)
+            with self._stream:
+                yield
 
     def limit_memory(self, nbytes: int | None) -> int:
         total = runtime.memGetInfo()[1]

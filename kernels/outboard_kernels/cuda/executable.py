@@ -121,7 +121,10 @@ class CudaExecutable:
             self._graphs[at] = None
             return
         if (graph := self._graphs[at]) is None:
-            graph = self._graphs[at] = self._capture(at)
+            try:
+                graph = self._graphs[at] = self._capture(at)
+            except MemoryError:  # nothing has run, and the next visit tries again
+                graph = functools.partial(self._enqueue_all, at)
         graph()
 
     def _capture(self, at: _Addresses) -> Callable[[], None]:
@@ -129,7 +132,7 @@ class CudaExecutable:
         try:
             with self._driver.current():
                 graph = self._driver.capture(enqueue)
-        except (MemoryError, DeviceFailed) as error:  # nothing has run
+        except DeviceFailed as error:  # nothing has run
             logger.warning("a plan will run step by step, since capturing it failed: %s", error)
             return enqueue
 

@@ -1,6 +1,7 @@
 """Tries cuDNN's engines on one convolution: how fast each is, and whether it is right."""
 
 import functools
+import math
 import time
 from collections.abc import Mapping
 
@@ -18,6 +19,7 @@ from outboard_kernels.program import Spec
 _LAUNCHES = 4  # in one graph, since a launch from Python may take longer than the kernel
 _SAMPLES = 128  # elements of the result that are checked
 _LANES = 256  # the most threads that share one sample's terms
+_NOISE_VARIANCE = 1 / 12  # which is also the typical size of a product of two such numbers
 
 # Which of a convolution's input, weight and output are a primitive's operands and its result.
 _ROLES = {"conv": (0, 1, 2), "conv_input_gradient": (2, 1, 0), "conv_weight_gradient": (0, 2, 1)}
@@ -37,7 +39,7 @@ class Trial:
         self._picks = np.unique(
             [0, size - 1, *np.random.default_rng(0).integers(size, size=_SAMPLES)]
         )
-        lanes = min(_LANES, -(-conv.multiplications // size))
+        lanes = min(_LANES, _most_terms(problem))
         self._picks_view = self._place(Spec(INT64, self._picks.shape))
         self._rows = self._place(Spec(FLOAT64, (len(self._picks), lanes + 1)))
         self._fills = [fixed.noise(tensor, seed) for seed, tensor in enumerate(tensors)]
@@ -79,7 +81,9 @@ class Trial:
             driver.read(arena + self._rows.pointer.offset, rows)
             driver.synchronize()
         tolerance = tolerance_for(self._problem.dtype, self._problem.tf32)
-        return disagreement(rows[:, -1], rows[:, :-1].sum(axis=1), tolerance)
+        # The samples' own mean will not do: with strides, most of a gradient's may be zeros.
+        typical = _NOISE_VARIANCE * math.sqrt(_most_terms(self._problem))
+        return disagreement(rows[:, -1], rows[:, :-1].sum(axis=1), tolerance, typical)
 
     def _place(self, spec: Spec) -> View:
         start, self.nbytes = self.nbytes, self.nbytes + aligned(spec.nbytes)
@@ -97,6 +101,15 @@ class Trial:
     def _launcher(self, engine: Engine, arena: int) -> functools.partial[None]:
         addresses = [arena + view.pointer.offset for view in self._arguments]
         return functools.partial(engine.launch, addresses, arena + self.nbytes)
+
+
+def _most_terms(problem: ConvolutionProblem) -> int:
+    """The number of products that one element of the result may be a sum of."""
+    conv = problem.geometry
+    if problem.primitive == "conv_weight_gradient":
+        return conv.output[0] * math.prod(conv.output[2:])
+    channels = conv.weight[1] if problem.primitive == "conv" else conv.weight[0] // conv.groups
+    return channels * math.prod(conv.window)
 
 
 def _launch(step: Launch, arena: int, context: Context, binaries: Mapping[str, bytes]) -> None:

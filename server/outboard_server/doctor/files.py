@@ -1,5 +1,6 @@
-"""The data folder and the certificate. Neither is changed, or made if it is missing."""
+"""The data folder, its users and the certificate. None is changed, or made if it is missing."""
 
+import contextlib
 import datetime
 import os
 import shutil
@@ -13,6 +14,7 @@ from cryptography import x509
 from outboard.errors import Error
 from outboard.findings import Finding, Verdict
 from outboard_server.access.certificates import given_identity
+from outboard_server.access.users import Users
 
 _LOW_BYTES = 10 << 30
 _IN_MEMORY = ("tmpfs", "ramfs")
@@ -25,13 +27,16 @@ def check_data_folder(data: Path) -> Iterator[Finding]:
 
     data = data.absolute()
     try:
-        nearest = next(folder for folder in (data, *data.parents) if folder.exists())
+        nearest = next(folder for folder in (data, *data.parents) if os.path.lexists(folder))
         with tempfile.TemporaryFile(dir=nearest) as file:
             file.write(b"0")
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        advice = "Run as the account that owns it, or give another folder with `--data`."
+        advice = (
+            "See that its disk is mounted, and run as the account that owns it; or give another "
+            "folder with `--data`."
+        )
         yield finding("problem", f"cannot be written: {error.strerror}", advice)
         return
     free = shutil.disk_usage(nearest).free
@@ -47,6 +52,19 @@ def check_data_folder(data: Path) -> Iterator[Finding]:
     if nearest == data and data.stat().st_mode & 0o077:
         advice = "It holds everyone's work. Close it with `chmod 700`."
         yield finding("warning", "is open to the machine's other accounts", advice)
+
+
+def check_users(data: Path) -> Finding:
+    try:
+        count = 0
+        if (data / "users.sqlite").exists():
+            with contextlib.closing(Users(data)) as users:
+                count = len(users.by_token_hash())
+    except (Error, OSError) as error:
+        return Finding("problem", "users", str(error), "Restore that file from a backup.")
+    if count:
+        return Finding("ok", "users", f"{count:,} can log in")
+    return Finding("ok", "users", "none yet; `outboard user add NAME --invite HOST:PORT` adds one")
 
 
 def check_certificate(data: Path, certificate: Path | None, key: Path | None) -> Finding:

@@ -27,11 +27,16 @@ _SLOW_BYTES_PER_SECOND = 5e9  # eight lanes of PCIe 3 carry more
 _SHOWN_FAILURES = 5
 
 
-def check_gpus() -> Iterator[Finding]:
-    driver = installation.nvidia_driver()
+def check_gpus(are_required: bool) -> Iterator[Finding]:
+    driver, installed = installation.nvidia_driver(), installation.installed_versions()
+    if not (are_required or driver or any(name.startswith("cupy") for name in installed)):
+        fact = "there is no NVIDIA driver and no CUDA extra, so a server uses the CPU"
+        advice = "If the machine has a GPU, install its driver and run this again."
+        yield Finding("warning", "driver", fact, advice)
+        return
     findings = [
         installation.check_driver(driver),
-        installation.check_packages(installation.installed_versions(), driver),
+        installation.check_packages(installed, driver),
     ]
     yield from findings
     if any(finding.verdict == "problem" for finding in findings):

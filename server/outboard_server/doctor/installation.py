@@ -10,8 +10,9 @@ from outboard.findings import Finding
 _CUDA_VERSIONS = (12, 13)  # that have an extra
 _NO_DEVICE = 100  # CUDA's status
 _GET_A_DRIVER = (
-    "Install NVIDIA's driver, version 525 or later. A container needs NVIDIA's Container Toolkit "
-    "on its host, and `--gpus all`. To serve on the CPU, give `--device cpu`."
+    "Install NVIDIA's driver: 580 or later, or for the cuda12 extra 525. A container needs "
+    "NVIDIA's Container Toolkit on its host, and `--gpus all`. To serve on the CPU, give "
+    "`--device cpu`."
 )
 
 

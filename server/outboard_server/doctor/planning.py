@@ -8,7 +8,7 @@ from pathlib import Path
 from outboard.findings import Finding
 from outboard_kernels.backend import CompileLimitExceeded, DeviceFailed, Requester
 from outboard_kernels.cuda import planner
-from outboard_kernels.cuda.cards import require_supported
+from outboard_kernels.cuda.cards import MIN_CAPABILITY, require_supported
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.convolutions import unsupported_problems
 from outboard_kernels.cuda.executable import kernel_sources
@@ -21,6 +21,10 @@ from outboard_server.selftest.samples import guarded_update, huge_sum, samples
 _SHOWN_CHARACTERS = 400  # of a compiler's log
 
 
+class _UnknownCard(Exception):
+    """The architecture is mistyped, or newer than the compiler."""
+
+
 def check_plans(capability: int) -> Iterator[Finding]:
     try:
         require_supported(f"sm_{capability}", capability)
@@ -28,10 +32,16 @@ def check_plans(capability: int) -> Iterator[Finding]:
         yield Finding("problem", "card", str(error), "Serve on a newer card, or on the CPU.")
         return
     yield (packages := installation.check_packages(installation.installed_versions(), None))
-    if packages.verdict == "ok":
+    if packages.verdict != "ok":
+        return
+    try:
         yield _attempt("kernels", _compile_kernels, capability)
-        yield _attempt("libraries", _load_libraries)
-        yield _attempt("cuDNN", _plan_convolutions, capability)
+    except _UnknownCard as error:
+        advice = "`nvidia-smi --query-gpu=compute_cap --format=csv` gives a card's architecture."
+        yield Finding("problem", "card", str(error), advice)
+        return
+    yield _attempt("libraries", _load_libraries)
+    yield _attempt("cuDNN", _plan_convolutions, capability)
 
 
 def every_kind_of_kernel() -> set[str]:
@@ -45,6 +55,8 @@ def every_kind_of_kernel() -> set[str]:
 def _attempt(subject: str, check: Callable[..., str], *arguments: int) -> Finding:
     try:
         return Finding("ok", subject, check(*arguments))
+    except _UnknownCard:
+        raise
     except Exception as error:  # each CUDA library has errors of its own, also when it is imported
         is_ours = isinstance(error, DeviceFailed | CompileLimitExceeded)
         fact = str(error) if is_ours else f"{type(error).__name__}: {error}"
@@ -54,6 +66,9 @@ def _attempt(subject: str, check: Callable[..., str], *arguments: int) -> Findin
 def _compile_kernels(capability: int) -> str:
     from outboard_kernels.cuda.compiling import nvrtc
 
+    if capability not in (known := nvrtc.capabilities()):
+        listed = ", ".join(f"sm_{n}" for n in known if n >= MIN_CAPABILITY)
+        raise _UnknownCard(f"NVRTC {nvrtc.version()} does not know sm_{capability}, only {listed}")
     with tempfile.TemporaryDirectory() as empty_cache:
         compiler = Compiler.for_gpu(f"sm_{capability}", Path(empty_cache))
         binaries = compiler.compile(every_kind_of_kernel(), Requester())

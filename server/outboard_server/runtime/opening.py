@@ -21,6 +21,7 @@ logger = logging.getLogger("outboard")
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 Gpus = Mapping[str, Callable[[], Driver]]  # by each one's name, what opens it
 
+_NEXT_STEP = "`outboard doctor` says what to do, and with the device 'cpu' a server needs no GPU"
 _NO_DEVICE = 100  # CUDA's status
 
 
@@ -39,7 +40,7 @@ def open_devices(
             backends = usable_backends(find_gpus(kernel_cache_in(data)))
         except NoGpu as error:
             if choice == "cuda":
-                raise
+                raise DeviceError(f"{error}. {_NEXT_STEP}") from error
             why = f", because {error}"
     listed = ", ".join(f"{backend.name} ({backend.description})" for backend in backends)
     return Devices([Device(backend, memory) for backend in backends]), f"using {listed}{why}"
@@ -100,7 +101,4 @@ def _tested(backend: CudaBackend) -> CudaBackend:
 
 
 def _unusable(why: str) -> DeviceError:
-    return DeviceError(
-        f"no GPU can be used: {why}. `outboard doctor` says what to do, and with the device "
-        "'cpu' a server needs none"
-    )
+    return DeviceError(f"no GPU can be used: {why}. {_NEXT_STEP}")

@@ -53,7 +53,7 @@ class _Compiled:
 
 
 def failures_of(backend: CudaBackend) -> Iterator[Failure]:
-    """What the GPU gets wrong, part by part. A sound one gives nothing."""
+    """What the GPU gets wrong, part by part. A sound one gives nothing, and a full one raises."""
     with ThreadPoolExecutor(CORES) as threads:  # compiling takes most of the time
         compiled = [(s, threads.submit(_Compiled, backend, s.program)) for s in samples()]
     for sample, future in compiled:
@@ -70,7 +70,7 @@ def _failure(part: str, check: Callable[..., None], *arguments: object) -> Failu
         check(*arguments)
     except GuardFailed:
         return Failure(part, "a guard refused a valid element")
-    except (_Wrong, DeviceFailed, CompileLimitExceeded, MemoryError) as error:
+    except (_Wrong, DeviceFailed, CompileLimitExceeded) as error:
         return Failure(part, str(error))
     return None
 

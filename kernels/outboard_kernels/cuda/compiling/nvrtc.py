@@ -29,6 +29,11 @@ def version() -> str:
     return f"{major}.{minor}"
 
 
+def capabilities() -> list[int]:
+    """That it compiles for, with 90 for sm_90."""
+    return list(nvrtc.nvrtcGetSupportedArchs()[1])
+
+
 def compile_cubin(source: str, architecture: str) -> bytes:
     """For an architecture such as "sm_90"."""
     options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
