@@ -7,7 +7,7 @@ import scipy.special
 import outboard as ob
 from outboard_kernels.cpu.backend import CpuExecutable
 from outboard_server.compiler.scope import Scope
-from support.engine import Engine
+from support.engine import Engine, blob
 from support.graphs import block, constant, op
 
 X = np.float32([1, 2, 3])
@@ -117,3 +117,10 @@ def test_a_fifth_derivative(ws):
         return y
 
     assert fifth(np.array(0.5)) == pytest.approx(32 * np.e + 360)
+
+
+def test_a_blob_that_is_assigned_its_own_value_is_not_stored(engine):
+    engine.workspace.feed_together({"a": X, "b": 2 * X})
+    engine.run(lambda: [blob("b", blob("a")), blob("a", blob("a").detach())])
+    assert len(engine.programs[-1].stores) == 1
+    assert [engine.workspace.fetch(name).tolist() for name in "ab"] == [X.tolist()] * 2

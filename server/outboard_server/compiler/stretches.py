@@ -83,6 +83,7 @@ class Cutter:
         With `hold`, the outputs are its last stores; otherwise they are its first fetches.
         """
         outputs, changes, checks = lowered
+        changes = {key: value for key, value in changes.items() if not _is_held_by(key, value)}
         stored = changes | {next(self._registers): output for output in outputs if hold}
         fetched = checks if hold else outputs + checks
         stretch = self._stretch(list(stored.values()), tuple(stored), fetched)
@@ -121,6 +122,12 @@ def _base(value: Value) -> Value:
     while value.place is None and value.primitive in ALIASES:
         value = value.operands[0]
     return value
+
+
+def _is_held_by(key: Key, value: Value) -> bool:
+    """Whether the value is the one that the blob had before the run, and so needs no storing."""
+    place = _base(value).place
+    return place is not None and place.key == key
 
 
 def _is_literal(value: Value) -> bool:
