@@ -132,6 +132,7 @@ class TraceCache:
             leaves, structure = trees.flatten(result)
             is_output = [_is_output(leaf) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
+        guards += trace.guards
         graph = trace.finish(outputs, self._tf32)
         marked = [
             Tensor if output else copy.deepcopy(leaf)

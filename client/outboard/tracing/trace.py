@@ -15,6 +15,7 @@ from outboard import limits, wire
 from outboard.errors import LimitError, TracingError
 from outboard.graph import EncodedGraph, Graph, Input, Node
 from outboard.modes import current_modes
+from outboard.tracing.guards import Guard
 from outboard.tracing.source import user_line
 from outboard.tracing.specs import Specs
 from outboard.transport.remote import RemoteWorkspace
@@ -51,6 +52,7 @@ class Trace:
         self.captured: dict[EagerTensor, str] = {}  # which become the last inputs
         self.has_read_shapes = False
         self.find_nans = False
+        self.guards: list[Guard] = []  # of what the library's own code has read
         self.assumed_models: dict[str, bytes] = {}  # the versions of those that it has copied
         self.assumed_functions: dict[str, bytes] = {}
         self.made_without_gradients: set[str] = set()
