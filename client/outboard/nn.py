@@ -272,10 +272,11 @@ class Dropout(Module):
     def __init__(self, rate: float = 0.5) -> None:
         if not 0 <= rate <= 1:
             raise InvalidArgumentError(f"a dropout rate of {rate} is not in [0, 1]")
-        self._rate = rate
+        self.rate = rate
 
+    @counts_as_user_code
     def __call__(self, x: Tensor, *, training: bool) -> Tensor:
-        return random.dropout(x, self._rate) if training and self._rate else x
+        return random.dropout(x, self.rate) if training and self.rate else x
 
 
 class Attention(Module):

@@ -251,3 +251,11 @@ def test_a_loss_made_under_no_grad_is_refused(ws):
 
 def test_a_numpy_integer_is_a_square_window(ws):
     assert ob.nn.Conv(ws, "conv", 1, 2, np.int64(3)).weight.shape == (2, 1, 3, 3)
+
+
+def test_a_traced_function_follows_the_rate_of_a_dropout_layer(ws):
+    dropout = nn.Dropout(1.0)
+    function = ws.function(lambda x: dropout(x, training=True))
+    assert function(np.ones(2, np.float32)).tolist() == [0, 0]
+    dropout.rate = 0.0
+    assert function(np.ones(2, np.float32)).tolist() == [1, 1]
