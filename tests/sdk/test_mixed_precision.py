@@ -81,6 +81,31 @@ def test_an_overflow_skips_the_step_as_pytorchs_scaler_does(ws):
     assert (optimizer.steps, optimizer.skipped_steps) == (4, 4)
 
 
+def test_an_overflow_is_skipped_by_whichever_handle_applies_it(ws):
+    ws.feed("w", np.ones((2, 2), np.float32))
+    worker, stepper = (optim.SGD(ws, ["w"], lr=0.25) for _ in range(2))
+    apply = ws.function(stepper.apply)
+    apply({"w": np.ones((2, 2), np.float32)})  # traced before any loss is scaled
+
+    @ws.function
+    def gradients(x):
+        with ob.autocast("float16"):
+            return worker.gradients((x @ ws["w"]).sum())
+
+    for x in (2, 0.25):
+        apply(gradients(np.full((1, 2), x, np.float32)))
+    assert (stepper.steps, stepper.skipped_steps, stepper.loss_scale) == (2, 1, 2**15)
+    np.testing.assert_array_equal(ws.fetch("w"), np.full((2, 2), 0.75 - 0.0625))
+
+
+def test_small_steps_add_up_across_optimizers(ws):
+    for name in "vw":
+        ws.feed(name, np.ones(4, np.float16))
+    for names in (["w"], ["v", "w"], ["w"]):  # Only the three steps together change the weight.
+        optim.SGD(ws, names, lr=1e-4).apply({"w": np.ones(4, np.float32)})
+    np.testing.assert_array_equal(ws.fetch("w"), np.full(4, 0.9997, np.float16))
+
+
 def test_an_overflow_spoils_only_its_own_accumulation(ws):
     optimizer, step = scaled_step(ws, accumulate=2)
     for factor in (1e9, 0.25, 0.25, 0.75):

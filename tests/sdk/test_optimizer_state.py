@@ -58,18 +58,18 @@ def test_building_again_changes_nothing_that_is_stored(ws):
     stepper(ws, first)("ab")
     first.lr = 0.001
     before = contents(ws)
-    for names in (["b", "a"], ["b"]):
-        again = optim.Adam(ws, names, lr=0.1)
-        assert (again.resumed, again.lr, again.steps) == (True, 0.001, 1)
+    again = optim.Adam(ws, ["b", "a"], lr=0.1)
+    assert (again.resumed, again.lr, again.steps) == (True, 0.001, 1)
     assert contents(ws) == before
 
 
 def test_an_edited_rate_replaces_the_stored_one_and_the_rest_goes_on(ws):
-    first = optim.SGD(ws, ["a"], lr=0.1, momentum=0.5)
-    step = ws.function(lambda: first.minimize(ws["a"].sum()))
+    optim.SGD(ws, ["a"], lr=0.2, momentum=0.5)  # edited before it takes a step
+    edited = optim.SGD(ws, ["a"], lr=0.1, momentum=0.5)
+    step = ws.function(lambda: edited.minimize(ws["a"].sum()))
     step()
     for rate in (0.2, 0.1):
-        first.lr = 0.001
+        edited.lr = 0.001
         edited = optim.SGD(ws, ["a"], lr=rate, momentum=0.5)
         assert (edited.resumed, edited.lr) == (True, rate)
         step()
@@ -79,13 +79,70 @@ def test_an_edited_rate_replaces_the_stored_one_and_the_rest_goes_on(ws):
 
 def test_an_optimizer_that_an_edit_has_replaced_refuses_the_new_rate(ws):
     first = optim.SGD(ws, ["a"], lr=0.1)
-    stepper(ws, first)("a")
+    traced = stepper(ws, first)
+    traced("a")
+    first.apply({"a": START})
     optim.SGD(ws, ["a"], lr=0.2)
-    with pytest.raises(ob.InvalidArgumentError, match=r"built again with lr=0\.2.*name="):
-        stepper(ws, first)("a")
+    for use in (
+        lambda: traced("a"),
+        lambda: stepper(ws, first)("a"),
+        lambda: first.apply({"a": START}),
+        lambda: setattr(first, "lr", 0.3),
+    ):
+        with pytest.raises(ob.InvalidArgumentError, match=r"built again with lr=0\.2.*name="):
+            use()
 
 
-@pytest.mark.parametrize("sets", [("ab", "ac"), ("ac", "bc"), ("ab", "a"), ("ab", "ab")], ids=str)
+@pytest.mark.parametrize("names", ["a", "b", "abc"])
+def test_an_optimizer_that_is_built_later_leaves_the_first_alone(ws, names):
+    theirs = Reference("Adam", [{"params": "ab"}], lr=0.1)
+    first = optim.Adam(ws, ["a", "b"], lr=0.1)
+    step = stepper(ws, first)
+    for run in range(3):
+        step("ab")
+        theirs.step("ab")
+        second = optim.Adam(ws, list(names), lr=0.1)
+        second.lr = 0
+        stepper(ws, second)(names)
+        assert (first.lr, first.steps, second.steps) == (0.1, run + 1, run + 1)
+    theirs.assert_matches(ws)
+
+
+@pytest.mark.parametrize("crash_after", [1, 3, 4, 7, 9])
+def test_phases_have_their_own_schedules_and_resume_after_a_crash(ws, crash_after):
+    phases = [("b", 3), ("ab", 3), ("abc", 3)]
+
+    def script(allowed):
+        for names, steps in phases:
+            optimizer = optim.Adam(ws, list(names), lr=0.3, schedule=optim.linear_decay(steps))
+            step = stepper(ws, optimizer)
+            for _ in range(optimizer.steps, steps):
+                step("abc")
+                if not (allowed := allowed - 1):
+                    return
+
+    script(crash_after)
+    script(np.inf)
+    theirs = Reference("Adam")
+    for names, steps in phases:
+        for taken in range(steps):
+            theirs.optimizer.param_groups[0]["lr"] = 0.3 * (1 - taken / steps)
+            theirs.step(names)
+    theirs.assert_matches(ws)
+
+
+def test_an_optimizer_that_has_yet_to_step_starts_from_the_latest_moments(ws):
+    theirs, step = Reference("Adam", lr=0.1), stepper(ws, optim.Adam(ws, ["a", "b"], lr=0.1))
+    for _ in range(2):
+        step("ab")
+        theirs.step("ab")
+        frozen = optim.Adam(ws, ["b"], lr=0.1)
+    stepper(ws, frozen)("b")
+    theirs.step("b")
+    theirs.assert_matches(ws)
+
+
+@pytest.mark.parametrize("sets", [("ab", "ac"), ("ac", "bc"), ("ab", "a")], ids=str)
 def test_two_optimizers_share_nothing_in_this_run_or_the_next(ws, sets):
     theirs = Reference("Adam", [{"params": sets[0]}], lr=0.1)
     second = type(theirs.optimizer)([theirs.weights[name] for name in sets[1]], lr=0.01)
@@ -107,7 +164,7 @@ def test_parameters_come_and_go_with_their_moments(ws, kind, settings):
     phases = ["b", "ab", "b", "abc", "ac", "abc"]
     for number, names in enumerate(phases):
         optimizer = getattr(optim, kind)(ws, list(names), lr=0.1, **settings)
-        assert optimizer.steps == number
+        assert optimizer.steps == phases[:number].count(names)
         stepper(ws, optimizer)("abc")
         theirs.step(names)
     theirs.assert_matches(ws)
@@ -129,7 +186,7 @@ def test_a_job_outlives_the_addition_of_a_parameter(ws):
     job = stepper(ws, optim.Adam(ws, ["b"])).start("b", steps=10**9, every=10**9)
     while not job.steps_done:
         assert job.status == "running"
-    assert optim.Adam(ws, ["a", "b"]).resumed
+    optim.Adam(ws, ["a", "b"])
     before = job.steps_done
     while job.steps_done < before + 2:
         assert job.status == "running"
@@ -202,6 +259,72 @@ def test_groups_have_their_own_settings_and_follow_the_rate(ws):
             group["lr"] /= 2
     theirs.assert_matches(ws)
     assert optimizer.parameters == ["a", "b", "c"]
+
+
+def test_the_rate_is_the_first_groups_if_every_group_has_its_own(ws):
+    optimizer = optim.SGD(ws, [{"params": "a", "lr": 0.25}, {"params": "b", "lr": 0.5}], lr=1e-3)
+    assert optimizer.lr == 0.25
+    optimizer.apply({"a": 1.0, "b": 1.0}, lr=1.0)
+    np.testing.assert_array_equal([ws.fetch("a"), ws.fetch("b")], [START - 1, START - 2])
+
+
+def test_settings_that_an_assignment_would_not_reach_refuse_it(ws):
+    optimizer = optim.SGD(ws, ["a"], lr=0.1)
+    for name in ("weight_decay", "momentum", "schedule", "max_grad_norm", "accumulate"):
+        with pytest.raises(AttributeError, match=f"again with {name}="):
+            setattr(optimizer, name, 1)
+
+
+def test_a_function_reads_and_sets_the_rate_at_every_call(ws):
+    optimizer = optim.SGD(ws, ["a"], lr=0.5)
+
+    @ws.function
+    def step():
+        optimizer.minimize(ws["a"].sum())
+        optimizer.lr /= 2
+        return optimizer.steps
+
+    assert ([step(), step()], optimizer.lr) == ([1, 2], 0.125)
+    np.testing.assert_array_equal(ws.fetch("a"), START - 0.75)
+
+
+@pytest.mark.parametrize("others", [[], ["a"], ["z"]], ids=str)
+@pytest.mark.parametrize("how", ["replace", "delete"])
+def test_the_state_of_a_models_weights_goes_with_them(ws, tmp_path, others, how):
+    onnx = servers.need_module("onnx")
+    graph = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        scale (float[2] x) => (float[2] y) <float[2] w = {1, -2}> { y = Mul(x, w) }""")
+    path = onnx_models.save(graph, tmp_path / "m.onnx")
+    ws.feed("m/w/note.steps_seen", START)
+    weights = []
+    for run in range(2):
+        if run and how == "delete":
+            ws.delete_model("m")
+        names = ws.load_onnx(path, replace=how == "replace").parameters + others
+        for name in others:
+            ws.feed(name, START)
+        optimizer = optim.Adam(ws, names, lr=0.1, schedule=optim.cosine_decay(2))
+        assert (optimizer.resumed, optimizer.steps) == (False, 0)
+        list(stepper(ws, optimizer).map([(tuple(names),)] * 2))
+        weights.append([ws.fetch(name).tolist() for name in names])
+    assert weights[0] == weights[1]
+    assert weights[0][0] != START.tolist()
+    assert "m/w/note.steps_seen" in ws
+
+
+def test_a_step_is_still_skipped_after_restoring_a_checkpoint_from_before_any_scaling(ws):
+    optimizer = optim.SGD(ws, ["a"], lr=0.1)
+    ws.checkpoint("unscaled")
+
+    @ws.function
+    def gradients():
+        with ob.autocast("float16"):
+            return optimizer.gradients(START @ ws["a"])
+
+    for _ in range(2):
+        ws.restore("unscaled")
+        optimizer.apply(gradients())
+        assert (optimizer.steps, optimizer.skipped_steps) == (0, 1)
 
 
 def test_accumulated_gradients_are_averaged_and_survive_the_script(ws):

@@ -62,11 +62,12 @@ def test_the_parameter_that_holds_the_counter_can_be_frozen_at_once(ada):
         ws = as_released(ada, "adamw")
         body, head, loss_of = sample.network(ws)
         both = body.parameters + head.parameters
-        for names in [both] * builds_whole_first + [head.parameters, both]:
+        if builds_whole_first:
+            ob.optim.AdamW(ws, both, lr=0.1)
+        for names in (head.parameters, both):
             optimizer = ob.optim.AdamW(ws, names, lr=0.1)
-            if names != both or optimizer.steps > sample.STEPS:
-                sample.training(ws, loss_of, optimizer)[1]()
-        assert optimizer.steps == sample.STEPS + 2
+            sample.training(ws, loss_of, optimizer)[1]()
+        assert optimizer.steps == sample.STEPS + 1
         return {name: ws.fetch(name).tolist() for name in both}
 
     assert weights_after_freezing(False) == weights_after_freezing(True)

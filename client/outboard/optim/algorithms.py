@@ -79,10 +79,14 @@ class Adam(Optimizer):
             gradient = gradient + decay * value
         mean = beta1 * mean + (1 - beta1) * gradient
         square = beta2 * square + (1 - beta2) * gradient * gradient
-        correction = number.map(lambda n: cast_like(ops.sqrt(1 - beta2**n), value))
-        step_size = number.map(lambda n: cast_like(lr / (1 - beta1**n), value))
-        deviation = ops.sqrt(square) / correction
-        return value - step_size * mean / (deviation + settings["eps"]), [mean, square]
+
+        # The bias of `square` is corrected in these two numbers, which saves a pass over it.
+        def correction(n: Tensor) -> Tensor:
+            return ops.sqrt(1 - beta2**n)
+
+        step_size = number.map(lambda n: cast_like(lr * correction(n) / (1 - beta1**n), value))
+        eps = number.map(lambda n: cast_like(settings["eps"] * correction(n), value))
+        return value - step_size * mean / (ops.sqrt(square) + eps), [mean, square]
 
 
 class AdamW(Adam):

@@ -49,6 +49,12 @@ def settings_by_parameter(parameters: Parameters, defaults: Settings) -> dict[st
     return found
 
 
+def base_rate(settings: Mapping[str, Settings], defaults: Settings) -> float:
+    """The rate that `optimizer.lr` stands for: `lr=` or, if no parameter has that, a group's."""
+    rates = [each["lr"] for each in settings.values()]
+    return float(defaults["lr"] if defaults["lr"] in rates else next(filter(None, rates), 0))
+
+
 def _several(value: Any) -> list[Any]:
     is_several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
     return list(value) if is_several else [value]

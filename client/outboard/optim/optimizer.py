@@ -1,6 +1,6 @@
 """What all optimizers share: from a loss to gradients, and from those to one step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -8,14 +8,37 @@ import numpy as np
 from outboard import modes, ops
 from outboard.errors import InvalidArgumentError, quoted, suggestion
 from outboard.ops.arguments import TensorLike
-from outboard.optim import counts, losses, precision
-from outboard.optim.arguments import Parameters, Settings, require_range, settings_by_parameter
+from outboard.optim import losses, precision
+from outboard.optim.arguments import (
+    Parameters,
+    Settings,
+    base_rate,
+    require_range,
+    settings_by_parameter,
+)
 from outboard.optim.clipping import clip_by_norm
 from outboard.optim.schedules import Schedule
 from outboard.optim.storage import Storage
-from outboard.tensor import Tensor, apply_many
+from outboard.tensor import Tensor, apply, apply_many
 from outboard.tracing.trace import current_trace
 from outboard.workspace import Workspace
+
+# These are built into each traced step, so an assignment would silently change nothing.
+_FIXED_ARGUMENTS = frozenset(
+    {"momentum", "nesterov", "betas", "eps", "weight_decay"}
+    | {"schedule", "max_grad_norm", "accumulate"}
+)
+
+
+class Count(NamedTuple):
+    """The number of the update that a parameter is about to have, from 1."""
+
+    of_all: Tensor  # a float64 for each parameter
+    place: int | slice  # A slice is quicker, and broadcasts to any parameter but a scalar.
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """An elementwise function of the number. The server computes it once for all."""
+        return function(self.of_all)[self.place]
 
 
 class Update(NamedTuple):
@@ -26,7 +49,7 @@ class Update(NamedTuple):
     moments: list[Tensor]
     lr: Tensor  # in float64
     settings: Settings
-    number: counts.Count | None  # of this update among the parameter's own
+    number: Count | None  # of this update among the parameter's own
 
 
 class _Gradients(NamedTuple):
@@ -41,7 +64,7 @@ class Optimizer:
     """Updates the blobs that `parameters` names, inside a function or eagerly.
 
     Each has its moments in "PARAMETER/NAME.moment". If the workspace has the state of this
-    optimizer, or of one that it is an edit of, training goes on from there.
+    optimizer, training goes on from there.
     """
 
     _counts_updates: ClassVar[bool] = False
@@ -61,9 +84,8 @@ class Optimizer:
             raise InvalidArgumentError(f"accumulate must be 1 or more calls, not {accumulate!r}")
         self._settings = settings_by_parameter(parameters, defaults)
         self.parameters = list(self._settings)
-        self._ws, self._given_lr = ws, float(defaults["lr"])
+        self._ws, self._given_lr = ws, base_rate(self._settings, defaults)
         self._schedule, self._max_grad_norm, self._accumulate = schedule, max_grad_norm, accumulate
-        self._scales_loss = False
         self._storage = Storage(
             ws,
             name or type(self).__name__.lower(),
@@ -78,14 +100,24 @@ class Optimizer:
         self._unscale_function = ws.function(self._unscale)
         self._rate_function = ws.function(self._rate)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_ARGUMENTS:
+            raise AttributeError(f"{name} cannot be set; build the optimizer again with {name}=")
+        super().__setattr__(name, value)
+
     @property
-    def lr(self) -> float:
+    def lr(self) -> Any:
         """The learning rate. Setting it reaches traced functions too, and compiles nothing."""
-        return float(self._ws.fetch(self._blob("lr")))
+        return self._read("lr")
 
     @lr.setter
-    def lr(self, rate: float) -> None:
-        self._ws.feed(self._blob("lr"), np.array(require_range("lr", rate), np.float64))
+    def lr(self, rate: Any) -> None:
+        self._storage.require_current()
+        if current_trace():
+            rate = rate if isinstance(rate, Tensor) else np.float64(require_range("lr", rate))
+            self._ws[self._blob("lr")] = ops.astype(rate, np.float64).reshape(()).detach()
+        else:
+            self._ws.feed(self._blob("lr"), np.array(require_range("lr", rate), np.float64))
 
     @property
     def effective_lr(self) -> Any:
@@ -94,14 +126,15 @@ class Optimizer:
         return rate if current_trace() else float(rate)
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Any:
         """How many steps have been taken, by earlier runs of the script too."""
-        return int(self._ws.fetch(self._blob("steps")))
+        return self._read("steps")
 
     @property
     def loss_scale(self) -> float:
         """What a loss that was computed under float16 autocast is multiplied by."""
-        return float(self._ws.fetch(self._blob("loss_scale")))
+        scale = self._ws.fetch(self._blob("loss_scale"))
+        return float(scale) if scale.size else precision.INITIAL_SCALE
 
     @property
     def skipped_steps(self) -> int:
@@ -113,10 +146,7 @@ class Optimizer:
         # Trying a scale that overflows makes NaNs, which are not the ones to be found.
         if modes.current_modes.get().find_nans or not losses.used_float16_autocast(loss):
             return losses.gradients_of(self._ws, loss, self.parameters)
-        self._scales_loss = True
-        if current_trace():
-            self._storage.check()
-        scale = self._ws[self._blob("loss_scale")]
+        scale = self._storage.loss_scale()
         gradients = losses.gradients_of(self._ws, losses.scaled(loss, scale), self.parameters)
         return self._unscale_function(gradients, scale)
 
@@ -131,7 +161,7 @@ class Optimizer:
         given = {n: gradients[n] for n in self.parameters if gradients.get(n) is not None}
         # Eagerly, no history must split the step; in a function, detaching its results is enough.
         with modes.changed(tracks_gradients=current_trace() is not None):
-            self._step_function(given, lr, self._scales_loss)
+            self._step_function(given, lr)
 
     def minimize(self, loss: Tensor, lr: TensorLike = None) -> None:
         """Take one step down the gradient of a scalar."""
@@ -148,6 +178,11 @@ class Optimizer:
     def _blob(self, part: str, parameter: str | None = None) -> str:
         return self._storage.record.blob(part, parameter)
 
+    def _read(self, part: str) -> Any:
+        """A stored number. In a function it is a tensor, which every call reads anew."""
+        blob = self._blob(part)
+        return self._ws[blob] if current_trace() else self._ws.fetch(blob).item()
+
     def _rate(self, lr: TensorLike) -> Tensor:
         rate = ops.astype(self._ws[self._blob("lr")] if lr is None else lr, np.float64)
         if self._schedule:
@@ -157,30 +192,43 @@ class Optimizer:
     def _unscale(self, gradients: dict[str, Tensor], scale: Tensor) -> dict[str, Tensor]:
         return {name: precision.unscaled(gradient, scale) for name, gradient in gradients.items()}
 
-    def _step(self, given: dict[str, TensorLike], lr: TensorLike, is_scaled: bool) -> None:
+    def _step(self, given: dict[str, TensorLike], lr: TensorLike) -> None:
         """Every condition here selects a value, and none branches, so a step is one program.
 
         The server drops those that are constant, which in a plain step they all are.
         """
         self._storage.check()
-        ws, record = self._ws, self._storage.record
+        ws = self._ws
         gradients = self._prepared(given)
         if self._accumulate > 1:
             gradients = self._accumulated(gradients)
-        takes_step = self._unless_overflowed(gradients) if is_scaled else gradients.is_due
+        takes_step = self._unless_overflowed(gradients)
         values = gradients.values
         if self._max_grad_norm is not None:
             values = clip_by_norm(values, self._max_grad_norm)
 
         rate = self._rate(lr)
-        upcoming = counts.upcoming(ws, record) if self._counts_updates else {}
+        upcoming = self._upcoming() if self._counts_updates else {}
         is_updated = {name: gradients.is_present[name] & takes_step for name in values}
         for name, gradient in values.items():
             for blob, new in self._new_state(name, gradient, rate, upcoming.get(name)).items():
                 ws[blob] = ops.where(is_updated[name], new, ws[blob]).detach()
         if self._counts_updates:
-            counts.advance(ws, record, takes_step, is_updated)
+            self._count_missed(takes_step, is_updated)
         ws[self._blob("steps")] += takes_step
+
+    def _upcoming(self) -> dict[str, Count]:
+        updates = self._ws[self._blob("steps")] - self._ws[self._blob("missed")]
+        numbers = updates.astype(np.float64) + 1
+        return {
+            name: Count(numbers, slice(at, at + 1) if self._storage.specs[name].shape else at)
+            for at, name in enumerate(self._storage.record.parameters)
+        }
+
+    def _count_missed(self, takes_step: TensorLike, is_updated: Mapping[str, Tensor]) -> None:
+        names, blob = self._storage.record.parameters, self._blob("missed")
+        misses = takes_step & ~ops.stack([is_updated.get(name, False) for name in names])
+        self._ws[blob] = ops.where(misses.any(), self._ws[blob] + misses, self._ws[blob])
 
     def _prepared(self, given: dict[str, TensorLike]) -> _Gradients:
         values = {}
@@ -211,19 +259,23 @@ class Optimizer:
         return _Gradients(means, is_present, is_due)
 
     def _unless_overflowed(self, gradients: _Gradients) -> TensorLike:
-        """Whether a step is due and its gradients are finite. The scale of the loss adapts."""
+        """Whether a step is due and, if losses are scaled, its gradients are finite.
+
+        The scale adapts. While no loss has been scaled it is empty, and all this is dropped.
+        """
         ws, is_due = self._ws, gradients.is_due
+        is_checked = ops.where(apply("Size", ws[self._blob("loss_scale")]) > 0, is_due, False)
         sums = [gradient.sum() for gradient in gradients.values.values()]
         is_finite = ops.isfinite(ops.stack([0.0, *sums]).sum())
-        blobs = self._blob("loss_scale"), self._blob("finite_streak")
-        adapted = precision.next_scale(ws[blobs[0]], ws[blobs[1]], is_finite)
+        blobs = [self._blob(part) for part in ("loss_scale", "finite_streak", "skipped_steps")]
+        scale, streak, skipped = (ws[blob] for blob in blobs)
+        adapted = *precision.next_scale(scale, streak, is_finite), skipped + ~is_finite
         for blob, new in zip(blobs, adapted, strict=True):
-            ws[blob] = ops.where(is_due, new, ws[blob])
-        ws[self._blob("skipped_steps")] += is_due & ~is_finite
-        return is_due & is_finite
+            ws[blob] = ops.where(is_checked, new, ws[blob])
+        return ops.where(is_checked, is_finite, is_due)
 
     def _new_state(
-        self, name: str, gradient: Tensor, rate: Tensor, count: counts.Count | None
+        self, name: str, gradient: Tensor, rate: Tensor, count: Count | None
     ) -> dict[str, Tensor]:
         """The values that an update would give a parameter and its blobs."""
         ws, settings = self._ws, self._settings[name]

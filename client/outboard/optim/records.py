@@ -1,125 +1,123 @@
-"""Which of a workspace's stored optimizers, if any, a newly built one continues.
+"""What a workspace keeps about each of its optimizers, and the names of their blobs.
 
-A script does not say so, and between two runs its author may edit the rate or add and drop
-parameters. So each stored optimizer has a record, and the closest related one is chosen.
+An optimizer is known by its name and its set of parameters, and shares no blob with another. One
+that has parameters in common with earlier ones starts from copies of their moments.
 """
 
 import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from outboard.workspace import Workspace
 
+_PARTS = (
+    *("velocity", "mean", "square", "master", "gradient_sum", "has_gradient", "member"),
+    *("record", "lr", "steps", "missed", "accumulated"),
+    *("loss_scale", "scales_loss", "finite_streak", "skipped_steps"),
+)
+_STATE_BLOB = re.compile(rf"(.+)/[^/]+\.(?:{'|'.join(_PARTS)})", re.DOTALL)
 
-@dataclass
+
+def parameter_of(blob: str) -> str | None:
+    """The parameter beside which a blob of an optimizer's state lies. None for any other blob."""
+    match = _STATE_BLOB.fullmatch(blob)
+    return match[1] if match else None
+
+
+@dataclass(eq=False)
 class Record:
     """Describes one stored optimizer. It is kept as JSON in the blob "ANCHOR/LABEL.record"."""
 
     anchor: str  # the parameter beside which the rate and the counters lie
     label: str  # its name, with a number if another optimizer of that name shares a parameter
+    parameters: list[str]  # sorted
     lr: float | None = None  # as it was last built with, whatever has been set since
-    # All the parameters that it has ever had. Those that were added together are one cohort.
-    cohorts: list[list[str]] = field(default_factory=list)
-    # If it once had no record, the steps that it had taken when it got one.
-    unrecorded_steps: int | None = None
+    # How many steps the others had taken, by `key`, when it last copied moments from them.
+    seen: dict[str, int] = field(default_factory=dict)
+    # If the first release stored it, without a record, the steps that it had taken until then.
+    released_steps: int | None = None
+    steps: int = 0  # when the record was read; they are stored in a blob of their own
 
     @property
-    def parameters(self) -> set[str]:
-        return set().union(*self.cohorts)
+    def key(self) -> str:
+        return f"{self.anchor}/{self.label}"
 
     def blob(self, part: str, parameter: str | None = None) -> str:
         """The name of a part of a parameter's state or, without one, of the optimizer's own."""
+        assert part in _PARTS
         return f"{parameter or self.anchor}/{self.label}.{part}"
 
-    def slots(self) -> dict[str, tuple[int, int]]:
-        """Each parameter's cohort, and its position there. If it was added twice, the later."""
-        return {
-            name: (number, position)
-            for number, cohort in enumerate(self.cohorts)
-            for position, name in enumerate(cohort)
-        }
+    def markers(self) -> list[str]:
+        """Empty blobs that show whether the state is whole.
+
+        Replacing a model deletes the state beside its weights. Where all the parameters are of
+        one model or of none, the record goes with that state, and no marker is needed.
+        """
+        models = {name.partition("/")[0] if "/" in name else None for name in self.parameters}
+        return [self.blob("member", name) for name in self.parameters] if len(models) > 1 else []
+
+    def is_behind(self, other: "Record") -> bool:
+        """Whether training has moved on to the other, which so has the later moments.
+
+        That is so if only the other has taken steps since one copied from the other. Two that
+        both have are in use side by side, and each keeps its own moments.
+        """
+        has_moved = other.steps != self.seen.get(other.key, 0)
+        has_stood_still = other.seen.get(self.key) == self.steps or (self.seen and not self.steps)
+        return bool(has_stood_still) and other is not self and has_moved
 
     def encode(self) -> np.ndarray:
-        return np.frombuffer(json.dumps(dataclasses.asdict(self)).encode(), np.uint8)
+        fields = dataclasses.asdict(self)
+        del fields["steps"]
+        return np.frombuffer(json.dumps(fields).encode(), np.uint8)
 
 
 def stored_records(ws: Workspace, blobs: Collection[str], name: str) -> list[Record]:
     """The records of the optimizers of this name, except those whose counter has been deleted."""
     pattern = re.compile(rf"(.+/{re.escape(name)}(?:#\d+)?)\.record", re.DOTALL)
     return [
-        Record(**json.loads(ws.fetch(blob).tobytes()))
+        Record(**json.loads(ws.fetch(blob).tobytes()), steps=int(ws.fetch(f"{match[1]}.steps")))
         for blob in blobs
         if (match := pattern.fullmatch(blob)) and f"{match[1]}.steps" in blobs
     ]
 
 
-def unrecorded_optimizer(
-    ws: Workspace,
-    blobs: Collection[str],
-    name: str,
-    parameters: Collection[str],
-    with_moments: Collection[str],
+def released_record(
+    ws: Workspace, blobs: Collection[str], name: str, parameters: list[str], stored: list[Record]
 ) -> Record | None:
-    """A record for the optimizer of these parameters that has its state stored, but no record.
+    """A record for the optimizer, as the first release stored it, that had these parameters.
 
-    The first release stored optimizers so, with the counter beside the alphabetically first
-    parameter. `with_moments` are the parameters that have moments which no record accounts for.
+    That release kept no record, and the counter beside the alphabetically first parameter.
     """
+    recorded = {record.anchor: record.released_steps for record in stored if record.label == name}
     suffix = f"/{name}.steps"
-    anchors = [blob.removesuffix(suffix) for blob in blobs if blob.endswith(suffix)]
-    anchors = [anchor for anchor in anchors if Record(anchor, name).blob("record") not in blobs]
-    if with_moments:
-        anchor = max((anchor for anchor in anchors if anchor <= min(with_moments)), default=None)
-    else:
-        anchor = min(set(anchors).intersection(parameters), default=None)
-    if anchor is None:
+    anchors = (blob.removesuffix(suffix) for blob in blobs if blob.endswith(suffix))
+    earlier = [a for a in anchors if a <= parameters[0] and recorded.get(a, 0) is not None]
+    if not earlier:
         return None
-    members = with_moments or [parameter for parameter in parameters if parameter >= anchor]
-    steps = int(ws.fetch(anchor + suffix))
-    return Record(anchor, name, cohorts=[sorted(members)], unrecorded_steps=steps)
+    anchor = max(earlier)
+    steps = recorded[anchor] if anchor in recorded else int(ws.fetch(anchor + suffix))
+    return Record(anchor, name, parameters, released_steps=steps, steps=steps or 0)
 
 
-def continued_by(
-    parameters: set[str],
-    lr: float,
-    records: Sequence[Record],
-    steps_of: Callable[[Record], int],
-    was_built_here: Callable[[Record], bool],
-) -> Record | None:
-    """The record of the optimizer that one with these parameters and this rate continues."""
-
-    def is_continued(record: Record) -> bool:
-        if record.parameters == parameters and record.lr in (lr, None):
-            return True
-        if was_built_here(record) and not steps_of(record):
-            return False  # The script is building several optimizers before it trains.
-        added, dropped = parameters - record.parameters, record.parameters - parameters
-        if added and dropped:
-            return False  # Think of two heads on one encoder.
-        others = (other for other in records if other is not record)
-        return all(added.isdisjoint(other.parameters) for other in others)
-
-    def distance(record: Record) -> tuple[float, ...]:
-        return (
-            len(record.parameters ^ parameters),
-            record.lr != lr,
-            not steps_of(record),
-            abs((record.lr or 0) - lr),
-        )
-
-    return min(filter(is_continued, records), key=distance, default=None)
-
-
-def new_record(blobs: Collection[str], name: str, anchor: str, related: Sequence[Record]) -> Record:
+def new_record(
+    blobs: Collection[str], name: str, parameters: list[str], related: Sequence[Record]
+) -> Record:
     """A record whose blobs are not those of any of the related optimizers."""
     taken = {record.label for record in related}
-    records = (Record(anchor, label) for label in _labels(name) if label not in taken)
+    free = (label for label in _labels(name) if label not in taken)
+    records = (Record(parameters[0], label, parameters) for label in free)
     return next(record for record in records if record.blob("steps") not in blobs)
+
+
+def latest(records: Sequence[Record]) -> Record:
+    """The one that training has moved on to or, of several in use, the one with most steps."""
+    return max(records, key=lambda record: (not any(map(record.is_behind, records)), record.steps))
 
 
 def _labels(name: str) -> Iterator[str]:

@@ -15,29 +15,29 @@ from outboard.errors import (
     quoted,
     suggestion,
 )
-from outboard.optim import counts, records
+from outboard.optim import records
 from outboard.optim.precision import INITIAL_SCALE, wide_dtype
 from outboard.optim.records import Record
 from outboard.state import partial_state, require_shape, require_untraced
+from outboard.tensor import Tensor
+from outboard.tracing.guards import Guard
+from outboard.tracing.trace import current_trace
 from outboard.wire import TensorSpec
 from outboard.workspace import Workspace
 
-# The `lr=` with which this process last built each optimizer, by `_key`.
+# The `lr=` with which this process last built each optimizer, by server, workspace and record.
 _built: dict[tuple[str, str, str], float] = {}
 
-_COUNTERS = {
-    "steps": np.int64(0),
-    "loss_scale": np.float32(INITIAL_SCALE),
-    "finite_streak": np.int64(0),
-    "skipped_steps": np.int64(0),
-}
+_EMPTY = np.zeros(0, np.float32)
+_COUNTERS = ("steps", "finite_streak", "skipped_steps")
 
 
 class Storage:
     """The blobs of one optimizer. Opening them again with the same arguments writes nothing.
 
-    `moments` names the moments of each parameter. With `counts_updates`, there are also counts
-    of each parameter's updates, as `outboard.optim.counts` describes.
+    `moments` names the moments of each parameter. With `counts_updates`, the vector "missed" says
+    by how many the updates of each parameter fall short of the optimizer's steps: it grows when a
+    step leaves the parameter out, and is negative for moments that were copied from another.
     """
 
     def __init__(
@@ -62,41 +62,63 @@ class Storage:
         self.specs = {parameter: self._spec_of(parameter) for parameter in self._moments}
         self._needed: set[str] = set()
         self._writes: dict[str, Callable[[], Any]] = {}  # to be traced, as one function
-        parameters = set(self._moments)
 
-        stored = records.stored_records(self._ws, self._blobs, self._name)
-        related = [record for record in stored if record.parameters & parameters]
-        continued = self._continued(related)
-        record = continued or records.new_record(self._blobs, self._name, min(parameters), related)
-        self.record, before = record, record.encode().tobytes()
+        parameters, related = sorted(self._moments), self._related()
+        same = next((r for r in related if self._is_described_by(r)), None)
+        self.record = same or records.new_record(self._blobs, self._name, parameters, related)
+        self._resumes = same is not None and self._is_whole(same)
+        before = self.record.encode().tobytes()
 
-        self._plan_parameters(related)
+        self._plan_parameters([r for r in related if r is not same and self._is_whole(r)])
         self._plan_own_blobs()
-        if record.encode().tobytes() != before:
-            self._writes[record.blob("record")] = record.encode
+        if self.record.encode().tobytes() != before:
+            self._writes[self.record.blob("record")] = self.record.encode
         if self._writes:
             self._ws.function(self._write)()
-        _built[self._key(record)] = self._lr
-        return continued is not None
+        self._key = self._ws._remote.connection.address, self._ws.name, self.record.key
+        _built[self._key] = self._lr
+        return self._resumes
 
-    def check(self) -> None:
-        """Make sure that the blobs are still this optimizer's, before a step is traced."""
-        if (later := _built[self._key(self.record)]) != self._lr:
+    def require_current(self) -> None:
+        """Refuse to go on, now or in a step that is being traced, once `lr=` has been edited."""
+        if (later := _built[self._key]) != self._lr:
             raise InvalidArgumentError(
                 f"{self._owner} with lr={self._lr} has been built again with lr={later}, and that "
                 "one has taken over its state; if they are meant to be two, give each a name="
             )
-        # An older checkpoint may have been restored, or a parameter fed in another dtype.
+        if trace := current_trace():
+            trace.guards.append(Guard("lr=", functools.partial(_built.get, self._key)))
+
+    def check(self) -> None:
+        """Make sure that the blobs are still there and this optimizer's, before they are used."""
+        self.require_current()
+        # A checkpoint may have been restored, a model replaced, or a parameter's dtype changed.
         blobs = self._ws.blobs()
         if not (self._needed <= blobs.keys() and self.specs.items() <= blobs.items()):
-            contextvars.Context().run(self.open)  # outside the trace
+            _untraced(self.open)
+
+    def loss_scale(self) -> Tensor:
+        """The scale. It is empty until it is first asked for here, by any process.
+
+        So a step can tell from its shape whether gradients may have overflowed, which costs nothing
+        when the step runs: the server compiles a graph for the shapes of its blobs.
+        """
+        started = self.record.blob("scales_loss")
+        if current_trace() or started not in self._ws:
+            self.check()
+            if started not in self._ws:
+                _untraced(self._ws.function(self._start_scaling))
+        if current_trace():
+            self._ws[started]  # Restoring an earlier checkpoint then leads to a new trace.
+        return self._ws[self.record.blob("loss_scale")]
 
     def has_master(self, parameter: str) -> bool:
         """Whether the parameter has 16 bits, too few to add a small step to, and so a wide copy."""
         return self.specs[parameter].dtype.itemsize == 2
 
-    def _key(self, record: Record) -> tuple[str, str, str]:
-        return self._ws._remote.connection.address, self._ws.name, record.blob("record")
+    def _start_scaling(self) -> None:
+        self._ws[self.record.blob("loss_scale")] = np.float32(INITIAL_SCALE)
+        self._ws[self.record.blob("scales_loss")] = _EMPTY
 
     def _spec_of(self, parameter: str) -> TensorSpec:
         if parameter not in self._blobs:
@@ -107,24 +129,33 @@ class Storage:
             raise DtypeError(f"only floats can be trained, and {quoted(parameter)} is {spec.dtype}")
         return spec
 
-    def _continued(self, related: Sequence[Record]) -> Record | None:
-        plain = Record("", self._name)
-        recorded = set().union(*(r.parameters for r in related if r.label == self._name))
-        unrecorded = [p for p in self._moments if p not in recorded and self._has_moments(plain, p)]
-        found = records.unrecorded_optimizer(
-            self._ws, self._blobs, self._name, self._moments, unrecorded
-        )
-        return records.continued_by(
-            set(self._moments),
-            self._lr,
-            [*related, found] if found else related,
-            self._steps_of,
-            lambda record: self._key(record) in _built,
-        )
+    def _related(self) -> list[Record]:
+        """The stored optimizers of this name that have any of these parameters."""
+        ws, blobs, name = self._ws, self._blobs, self._name
+        stored = records.stored_records(ws, blobs, name)
+        related = [r for r in stored if not self._moments.keys().isdisjoint(r.parameters)]
 
-    def _steps_of(self, record: Record) -> int:
-        blob = record.blob("steps")
-        return int(self._ws.fetch(blob)) if blob in self._blobs else 0
+        # Moments that no record accounts for were stored by the first release.
+        plain = Record("", name, [])
+        recorded = {p for record in related if record.label == name for p in record.parameters}
+        rest = [p for p in sorted(self._moments) if plain.blob("member", p) not in blobs]
+        with_moments = [p for p in rest if p not in recorded and self._has_moments(plain, p)]
+        members = [p for p in rest if p in with_moments or not self._moments[p]]
+        released = records.released_record(ws, blobs, name, members, stored) if members else None
+        if with_moments and not released:
+            moment = plain.blob(self._moments[with_moments[0]][0], with_moments[0])
+            raise partial_state(self._owner, moment, plain.blob("steps", min(self._moments)))
+        if released and (with_moments or self._is_described_by(released)):
+            related.append(released)
+        return related
+
+    def _is_described_by(self, record: Record) -> bool:
+        if record.lr is None and record.blob("record") in self._blobs:
+            return False  # It is what another optimizer has left of one from the first release.
+        return record.parameters == sorted(self._moments) and record.anchor == min(self._moments)
+
+    def _is_whole(self, record: Record) -> bool:
+        return record.lr is None or self._blobs.keys() >= set(record.markers())
 
     def _has_moments(self, record: Record, parameter: str) -> bool:
         blobs = [record.blob(moment, parameter) for moment in self._moments[parameter]]
@@ -135,78 +166,93 @@ class Storage:
             raise partial_state(self._owner, found[0], min(set(blobs) - set(found)))
         return bool(found)
 
-    def _plan_parameters(self, related: Sequence[Record]) -> None:
-        record, known = self.record, self.record.parameters
-        # The parameters of a new cohort, each with the number of updates that it has had.
-        joining: dict[str, Callable[[], Any]] = {}
-        for parameter in self._moments:
-            has_moments = self._has_moments(record, parameter)
-            if not has_moments and (self._moments[parameter] or parameter not in known):
-                joining[parameter] = self._plan_moments(parameter, related)
-            elif parameter not in known:  # Its moments are from before there was a record.
-                if record.unrecorded_steps is None:
-                    moment = record.blob(self._moments[parameter][0], parameter)
-                    raise partial_state(self._owner, moment, record.blob("steps"))
-                joining[parameter] = _constant(np.int64(record.unrecorded_steps))
-            self._needed.update(record.blob(part, parameter) for part in self._moments[parameter])
+    def _plan_parameters(self, others: Sequence[Record]) -> None:
+        record = self.record
+        if not self._resumes:
+            record.seen, record.steps = {}, 0
+        sources = {parameter: self._source_of(parameter, others) for parameter in record.parameters}
+        for parameter, source in sources.items():
+            for moment in self._moments[parameter]:
+                self._plan_state(moment, parameter, source)
             if self.has_master(parameter):
-                self._plan_zeros("master", parameter)
+                self._plan_state("master", parameter, source)
             if self._accumulates:
-                self._plan_zeros("gradient_sum", parameter)
+                self._plan_state("gradient_sum", parameter, record if self._resumes else None)
                 self._plan_default(record.blob("has_gradient", parameter), np.False_)
-        if joining:
-            record.cohorts.append(list(joining))
+        if any(source not in (record, None) for source in sources.values()):
+            record.seen = {other.key: other.steps for other in others if other.steps}
         if self._counts_updates:
-            for number, cohort in enumerate(record.cohorts):
-                self._plan_default(counts.blob(record, number), np.zeros(len(cohort), np.int64))
-            if joining:
-                number = len(record.cohorts) - 1
-                self._writes[counts.blob(record, number)] = lambda: counts.initial(
-                    number, [updates() for updates in joining.values()]
-                )
+            missed = record.blob("missed")
+            self._plan_default(missed, np.zeros(len(sources), np.int64))
+            if any(source is not record for source in sources.values()):
+                self._writes[missed] = functools.partial(self._missed, sources)
 
-    def _plan_moments(self, parameter: str, related: Sequence[Record]) -> Callable[[], Any]:
-        """Start from zeros, or from copies of another optimizer's. Gives their count of updates."""
-        ws, moments = self._ws, self._moments[parameter]
-        donors = [r for r in related if parameter in r.parameters]
-        donors = [donor for donor in donors if self._has_moments(donor, parameter)]
-        if not donors:
-            for moment in moments:
-                self._plan_zeros(moment, parameter)
-            return _constant(np.int64(0))
-        donor = max(donors, key=self._steps_of)
-        for moment in moments:
-            copy = functools.partial(ws.__getitem__, donor.blob(moment, parameter))
-            self._writes[self.record.blob(moment, parameter)] = copy
-        return lambda: counts.of_parameter(ws, donor, parameter)
+    def _source_of(self, parameter: str, others: Sequence[Record]) -> Record | None:
+        """The optimizer, this or another, whose state of the parameter is to go on, if any."""
+        holders = [
+            other
+            for other in others
+            if parameter in other.parameters and self._has_state(other, parameter) and other.steps
+        ]
+        if self._resumes and self._has_state(self.record, parameter):
+            later = list(filter(self.record.is_behind, holders))
+            return records.latest(later) if later else self.record
+        if not holders and self._resumes and not self._moments[parameter]:
+            return self.record
+        return records.latest(holders) if holders else None
+
+    def _has_state(self, record: Record, parameter: str) -> bool:
+        if self._moments[parameter]:
+            return self._has_moments(record, parameter)
+        return record.blob("master", parameter) in self._blobs
+
+    def _plan_state(self, part: str, parameter: str, source: Record | None) -> None:
+        blob, (dtype, shape) = self.record.blob(part, parameter), self.specs[parameter]
+        self._needed.add(blob)
+        if source and (held := source.blob(part, parameter)) in self._blobs:
+            require_shape(self._owner, held, self._blobs[held].shape, shape)
+            if held != blob:
+                self._writes[blob] = functools.partial(self._ws.__getitem__, held)
+        else:
+            self._writes[blob] = functools.partial(ops.zeros, shape, wide_dtype(dtype))
+
+    def _missed(self, sources: Mapping[str, Record | None]) -> Tensor:
+        updates = [self._updates(source, name) if source else 0 for name, source in sources.items()]
+        steps = self._ws[self.record.blob("steps")] if self._resumes else 0
+        return steps - ops.stack(updates).astype(np.int64)
+
+    def _updates(self, source: Record, parameter: str) -> Tensor | int:
+        if source.lr is None or source.blob("missed") not in self._blobs:
+            return source.steps
+        updates = self._ws[source.blob("steps")] - self._ws[source.blob("missed")]
+        return updates[source.parameters.index(parameter)]
 
     def _plan_own_blobs(self) -> None:
         record = self.record
-        for part, value in _COUNTERS.items():
-            self._plan_default(record.blob(part), value)
-        if self._accumulates:
-            self._plan_default(record.blob("accumulated"), np.int64(0))
-        if record.lr != self._lr or record.blob("lr") not in self._blobs:
+        for part in (*_COUNTERS, "accumulated") if self._accumulates else _COUNTERS:
+            self._plan_default(record.blob(part), np.int64(0))
+        if record.blob("scales_loss") not in self._blobs:
+            self._plan_default(record.blob("loss_scale"), _EMPTY)
+        for marker in record.markers():
+            self._plan_default(marker, _EMPTY)
+        if record.lr != self._lr or not self._resumes or record.blob("lr") not in self._blobs:
             record.lr = self._lr
             self._writes[record.blob("lr")] = _constant(np.float64(self._lr))
 
     def _plan_default(self, blob: str, value: Any) -> None:
         self._needed.add(blob)
-        if blob not in self._blobs:
+        if not (self._resumes and blob in self._blobs):
             self._writes[blob] = _constant(value)
 
-    def _plan_zeros(self, part: str, parameter: str) -> None:
-        blob, (dtype, shape) = self.record.blob(part, parameter), self.specs[parameter]
-        self._needed.add(blob)
-        if blob in self._blobs:
-            require_shape(self._owner, blob, self._blobs[blob].shape, shape)
-        else:
-            self._writes[blob] = functools.partial(ops.zeros, shape, wide_dtype(dtype))
-
     def _write(self) -> None:
-        for blob, make in self._writes.items():
-            self._ws[blob] = make()
+        values = {blob: make() for blob, make in self._writes.items()}
+        for blob, value in values.items():
+            self._ws[blob] = value
 
 
 def _constant(value: Any) -> Callable[[], np.ndarray]:
     return functools.partial(np.asarray, value)
+
+
+def _untraced(action: Callable[[], Any]) -> None:
+    contextvars.Context().run(action)

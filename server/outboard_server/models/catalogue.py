@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from outboard.errors import InvalidArgumentError, ModelNotFoundError, quoted, suggestion
+from outboard.optim.records import parameter_of
 from outboard_server.models.model import Model
 from outboard_server.runtime.workspace import Workspace
 
@@ -36,17 +37,28 @@ def add(
     workspace.models[name] = model
     if old:
         _delete_blobs(workspace, set(old.description.blobs) - blobs.keys())
+    if replace:
+        _delete_optimizer_state(workspace, {*blobs, *(old.description.blobs if old else ())})
     workspace.note_change()
 
 
 def delete(workspace: Workspace, name: str) -> None:
-    _delete_blobs(workspace, find(workspace, name).description.blobs)
+    blobs = set(find(workspace, name).description.blobs)
+    _delete_blobs(workspace, blobs)
+    _delete_optimizer_state(workspace, blobs)
     del workspace.models[name]
     workspace.note_change()
 
 
 def _digests(model: Model) -> tuple[bytes, bytes]:
     return model.description.file_digest, model.description.external_digest
+
+
+def _delete_optimizer_state(workspace: Workspace, weights: set[str]) -> None:
+    """Moments and counters describe the training of weights that are gone."""
+    state = {blob for blob in workspace.specs() if parameter_of(blob) in weights}
+    of_models = (model.description.blobs for model in workspace.models.values())
+    _delete_blobs(workspace, state.difference(*of_models))
 
 
 def _delete_blobs(workspace: Workspace, blobs: Iterable[str]) -> None:
