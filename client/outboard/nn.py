@@ -13,7 +13,7 @@ from outboard.ops.arguments import Ints, TensorLike, integers
 from outboard.ops.layers import Padding
 from outboard.state import Initial, create_or_resume
 from outboard.tensor import Tensor
-from outboard.tracing.frames import counts_as_user_code
+from outboard.tracing.user_code import counts_as_user_code
 from outboard.workspace import Workspace
 
 __all__ = [

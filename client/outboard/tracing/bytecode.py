@@ -4,69 +4,204 @@ Bytecode is there even when the source is not, as at Python's prompt.
 """
 
 import dis
+import enum
 import functools
-from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+# These methods change a container, and their callers learn nothing of what it held.
+WRITING_METHODS = ("add", "append", "appendleft", "clear", "extend", "insert", "update")
+_CHANGING_METHODS = (*WRITING_METHODS, "discard", "pop", "popleft", "remove", "setdefault")
+
+
+class Scope(enum.Enum):
+    GLOBAL = enum.auto()
+    CLOSURE = enum.auto()
+    MODULE = enum.auto()  # the `m` of `from m import x`
+    PARAMETER = enum.auto()  # that is never rebound, so it has one value in a call
+    LOCAL = enum.auto()  # which may have had any number of values
 
 
 class Step(NamedTuple):
     """`.key`, or `[key]` if it is an item."""
 
-    key: str | int
+    key: Any
     is_item: bool = False
 
     def __str__(self) -> str:
         return f"[{self.key!r}]" if self.is_item else f".{self.key}"
 
 
-class Read(NamedTuple):
-    """A variable and the steps that follow it. `f().lr` has steps and no variable."""
+ANY_ITEM = Step(None, is_item=True)  # what `log.append(x)` and `log[name] = x` write
+EACH_FIELD = Step("*")  # of a dataclass, and of those within it
+_READ_BY = {
+    "vars": Step("__dict__"),
+    "type": Step("__class__"),
+    "asdict": EACH_FIELD,
+    "astuple": EACH_FIELD,
+}
 
+
+class Use(NamedTuple):
+    """A variable and the steps that follow it. `f().lr` counts as of a local without a name."""
+
+    scope: Scope = Scope.LOCAL
     variable: str = ""
-    is_global: bool = False
     steps: tuple[Step, ...] = ()
+    is_write: bool = False
+    is_optional: bool = False  # as with `getattr` and `get`, which do not need it to exist
+
+
+class _Op(NamedTuple):
+    name: str
+    argument: Any
+    stack_effect: int
+    line: int
+    is_jump_target: bool
+
+
+@dataclass
+class _Expression:
+    use: Use
+    line: int
 
 
 @functools.lru_cache(1024)
-def reads_in(code: CodeType) -> tuple[Read, ...]:
-    return tuple(dict.fromkeys(read for read in _reads(code) if read.variable or read.steps))
+def uses_in(code: CodeType) -> tuple[Use, ...]:
+    """Writes are left out if they may depend on the old value: `if m.k is None: m.k = 2`."""
+    expressions = _Reader(code).expressions()
+    first_read: dict[tuple[str, tuple[Step, ...]], int] = {}
+    for each in expressions:
+        if not each.use.is_write:
+            first_read.setdefault((each.use.variable, each.use.steps), each.line)
+
+    def follows_a_read(use: Use, line: int) -> bool:
+        container = use.steps[:-1] if use.steps and use.steps[-1].is_item else use.steps
+        return any(first_read.get((use.variable, s), line) < line for s in (use.steps, container))
+
+    kept = (e.use for e in expressions if not (e.use.is_write and follows_a_read(e.use, e.line)))
+    return tuple(dict.fromkeys(kept))
 
 
-@functools.lru_cache(1024)
-def names_assigned_in(code: CodeType) -> frozenset[str]:
-    """Of the globals, closure variables and attributes that the code has an assignment to."""
-    return frozenset(op.argval for op in dis.get_instructions(code) if op.opname in _STORES)
+class _Reader:
+    """Walks the instructions in order, and tracks which expression is where on Python's stack."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self._ops = list(_ops_of(code))
+        rebound = {op.argument for op in self._ops if op.name in ("STORE_FAST", "STORE_DEREF")}
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        self._parameters = set(parameters) - rebound
+        self._found: list[_Expression] = []
+        self._stack: dict[int, _Expression | Step | None] = {}  # a constant key is a Step
+        self._depth = self._line = 0
+        self._module = ""
+
+    def expressions(self) -> list[_Expression]:
+        for index, op in enumerate(self._ops):
+            if op.is_jump_target:  # the value may come from elsewhere, as in `(a if c else b).k`
+                self._stack.clear()
+            self._line = op.line
+            result = self._result_of(op, index)
+            self._depth += op.stack_effect
+            self._stack[self._depth] = result
+        return self._found
+
+    def _result_of(self, op: _Op, index: int) -> _Expression | Step | None:
+        before = self._ops[index - 1].name
+        # An update such as `a.n += 1` copies its operands, and swaps them back for the store.
+        match op.name:
+            case "LOAD_CONST" | "LOAD_SMALL_INT" if type(op.argument) in (str, int):
+                return Step(op.argument, is_item=True)
+            case "LOAD_GLOBAL" | "LOAD_DEREF" | "LOAD_FAST":
+                return self._add(Use(self._scope_of(op), op.argument))
+            case "STORE_GLOBAL" | "STORE_DEREF" if self._scope_of(op) is not Scope.LOCAL:
+                self._add(Use(self._scope_of(op), op.argument, is_write=True))
+            case "IMPORT_NAME":
+                self._module = "." * self._ops[index - 2].argument + op.argument
+            case "IMPORT_FROM":
+                self._add(Use(Scope.MODULE, self._module, (Step(op.argument),)))
+            case "LOAD_ATTR" if before == "COPY":
+                self._extend(1, Step(op.argument), is_write=True)
+            case "LOAD_ATTR" | "LOAD_METHOD":
+                if op.argument in _CHANGING_METHODS and (owner := self._use_at(0)):
+                    self._add(owner._replace(steps=(*owner.steps, ANY_ITEM), is_write=True))
+                return self._extend(0, Step(op.argument))
+            case "STORE_ATTR" if before != "SWAP":
+                self._extend(0, Step(op.argument), is_write=True)
+            case "BINARY_SUBSCR" if before == "COPY":
+                self._extend(3, self._key_at(2) or ANY_ITEM, is_write=True)
+            case "BINARY_SUBSCR" if key := self._key_at(0):
+                return self._extend(1, key)
+            case "STORE_SUBSCR" if before != "SWAP":
+                self._extend(1, self._key_at(0) or ANY_ITEM, is_write=True)
+            case "PRECALL" | "CALL" if before != "PRECALL":
+                return self._call(op.argument)
+            case "CALL" | "PUSH_NULL":
+                return self._stack.get(self._depth)
+        return None
+
+    def _call(self, count: int) -> _Expression | None:
+        """Some calls are steps in another spelling."""
+        callee = self._stack.get(self._depth - count)
+        if not (count and isinstance(callee, _Expression)):
+            return None
+        _, variable, steps, *_ = callee.use
+        name = steps[-1].key if steps else variable
+        if name == "get" and steps and (key := self._key_at(count - 1)):
+            callee.use = callee.use._replace(steps=steps[:-1])
+            self._extend(count, key, is_optional=True)
+        elif name in ("getattr", "hasattr") and (key := self._key_at(count - 2)):
+            self._extend(count - 1, Step(str(key.key)), is_optional=True)
+        elif name == "setattr" and (key := self._key_at(count - 2)):
+            self._extend(count - 1, Step(str(key.key)), is_write=True)
+        elif name in _READ_BY and count == 1 and (argument := self._use_at(0)):
+            return self._add(argument._replace(steps=(*argument.steps, _READ_BY[name])))
+        return None
+
+    def _scope_of(self, op: _Op) -> Scope:
+        if op.name.endswith("GLOBAL"):
+            return Scope.GLOBAL
+        if op.argument in self._code.co_freevars:
+            return Scope.CLOSURE
+        return Scope.PARAMETER if op.argument in self._parameters else Scope.LOCAL
+
+    def _use_at(self, below_top: int) -> Use | None:
+        entry = self._stack.get(self._depth - below_top)
+        return entry.use if isinstance(entry, _Expression) else None
+
+    def _key_at(self, below_top: int) -> Step | None:
+        entry = self._stack.get(self._depth - below_top)
+        return entry if isinstance(entry, Step) else None
+
+    def _extend(self, below_top: int, step: Step, **flags: Any) -> _Expression:
+        entry = self._stack.get(self._depth - below_top)
+        expression = entry if isinstance(entry, _Expression) else self._add(Use())
+        expression.use = expression.use._replace(steps=(*expression.use.steps, step), **flags)
+        return expression
+
+    def _add(self, use: Use) -> _Expression:
+        self._found.append(_Expression(use, self._line))
+        return self._found[-1]
 
 
-def _reads(code: CodeType) -> Iterator[Read]:
-    ops = deque(op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG")
-    previous = read = Read()
-    while ops:
-        op, steps = ops.popleft(), read.steps
-        is_key = op.opname in _CONSTANTS and type(op.argval) in (str, int)
-        if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            read = read._replace(steps=(*steps, Step(op.argval)))
-        elif is_key and (ops[0].opname == "BINARY_SUBSCR" or ops[0].argrepr == "[]"):
-            ops.popleft()
-            read = read._replace(steps=(*steps, Step(op.argval, is_item=True)))
-        elif is_key and steps[-1:] == (Step("get"),):
-            read = read._replace(steps=(*steps[:-1], Step(op.argval, is_item=True)))
-        elif is_key and previous.variable in ("getattr", "hasattr"):
-            previous, read = Read(), read._replace(steps=(*steps, Step(str(op.argval))))
+def _ops_of(code: CodeType) -> Iterator[_Op]:
+    """Without the variants and the pairs of instructions that Pythons after 3.11 have added."""
+    is_target = False
+    for op in dis.get_instructions(code):
+        is_target |= op.is_jump_target
+        if op.opname == "EXTENDED_ARG":
+            continue
+        line = (op.positions and op.positions.lineno) or 0
+        if "_FAST" in op.opname:
+            verbs = [word for word in op.opname.split("_") if word in ("LOAD", "STORE")]
+            variables = op.argval if isinstance(op.argval, tuple) else (op.argval,)
+            for verb, variable in zip(verbs, variables, strict=False):
+                yield _Op(f"{verb}_FAST", variable, 1 if verb == "LOAD" else -1, line, is_target)
         else:
-            yield read
-            previous, read = read, _started_by(op)
-
-
-def _started_by(op: dis.Instruction) -> Read:
-    if op.opname == "LOAD_GLOBAL":
-        return Read(op.argval, is_global=True)
-    if op.opname == "LOAD_DEREF" or "LOAD_FAST" in op.opname:
-        # From Python 3.13 on, one instruction may have two variables. Steps follow the last.
-        return Read(op.argval[-1] if isinstance(op.argval, tuple) else op.argval)
-    return Read()
+            name = "BINARY_SUBSCR" if (op.opname, op.argrepr) == ("BINARY_OP", "[]") else op.opname
+            effect = dis.stack_effect(op.opcode, op.arg, jump=False)
+            yield _Op(name, op.argval, effect, line, is_target)
+        is_target = False

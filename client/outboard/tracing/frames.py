@@ -1,88 +1,134 @@
-"""Records which of the user's own functions run during a trace."""
+"""Records which of the user's functions run during a trace, and what their variables held."""
 
 import contextlib
-import functools
 import gc
-import inspect
-import os
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from types import CellType, CodeType, FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
-_OURS = f"{Path(__file__).parents[1]}{os.sep}"
-_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+from outboard.tensor import TracedTensor
+from outboard.tracing import bytecode
+from outboard.tracing.bytecode import Scope, Use
+from outboard.tracing.user_code import UserCode
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_counted_as_users: dict[int, CodeType] = {}  # by id, since hashing a code object is slow
+_MAX_CALLS = 1000  # that are looked at for each function; looking costs far more than a small call
 
 
-class UserCode:
-    """All that is not Python's, ours or installed. The function's own package may be installed."""
+@dataclass
+class Ran:
+    """A function that ran."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._package = _package_of(str(getattr(function, "__module__", "")))
+    code: CodeType
+    module_globals: dict[str, Any]
+    calls: int = 0
 
-    def includes(self, module_globals: Mapping[str, Any]) -> bool:
-        name, file = module_globals.get("__name__"), module_globals.get("__file__")
-        return _is_users(str(name), str(file or ""), self._package)
+    @property
+    def has_unseen_calls(self) -> bool:
+        return self.calls >= _MAX_CALLS
+
+
+@dataclass
+class Held:
+    """A value that a variable held, or the cell of a closure's variable."""
+
+    value: Any
+    uses: dict[Use, None] = field(default_factory=dict)  # a set in a repeatable order
+    is_new_cell: bool = False
+
+
+class Recording:
+    """Keeps no frame for long, and no value that the traced code has let go of."""
+
+    def __init__(self, user_code: UserCode) -> None:
+        self.functions: dict[int, Ran] = {}  # by the id of their code, which is slow to hash
+        self.held: dict[int, Held] = {}
+        self.of_temporaries: dict[Use, None] = {}  # uses of values and cells that have gone
+        self._user_code = user_code
+        self._ignored: dict[int, CodeType] = {}
+        self._frames: dict[FrameType, None] = {}
+        self._room = 0
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[dict[FrameType, None]]:
-        """Gives the frames in the order of their calls. A frame that is kept keeps its locals."""
-        frames: dict[FrameType, None] = {}
+    def active(self) -> Iterator[None]:
+        ignored = self._ignored
 
         def on_event(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call" and self._runs_in(frame):
-                frames[frame] = None
+            if event == "call" and id(frame.f_code) not in ignored:
+                self._enter(frame)
 
         profiler: Any = sys.getprofile()
         sys.setprofile(on_event)
         try:
-            yield frames
+            yield
         finally:
             if hasattr(profiler, "enable"):  # cProfile's, which sys.setprofile cannot put back
                 profiler.enable()
             else:
                 sys.setprofile(profiler if callable(profiler) else None)
+        self._read_frames(list(self._frames))
+        while self._drop_temporaries():  # one may have held another
+            pass
 
-    def _runs_in(self, frame: FrameType) -> bool:
-        if self.includes(frame.f_globals):  # the body of a class or a module has a frame too
-            return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
-        return id(frame.f_code) in _counted_as_users
+    def _enter(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if not self._user_code.runs_in(frame):
+            self._ignored[id(code)] = code
+            return
+        ran = self.functions.setdefault(id(code), Ran(code, frame.f_globals))
+        ran.calls += 1
+        if ran.has_unseen_calls:
+            self._ignored[id(code)] = code
+        if len(self._frames) > self._room:
+            self._read_frames([frame for frame in self._frames if _function_of(frame)])
+            self._drop_temporaries()
+            # Both take time for all that is kept, so the more that is, the less often they run.
+            self._room = 2 * len(self._frames) + len(self.held) // 32
+        self._frames[frame] = None
+
+    def _read_frames(self, frames: Iterable[FrameType]) -> None:
+        for frame in frames:
+            del self._frames[frame]
+            function, variables = _function_of(frame), frame.f_locals
+            closure = closure_of(function) if function else {}
+            for use in bytecode.uses_in(frame.f_code):
+                if use.scope is Scope.CLOSURE and use.variable in closure:
+                    self._hold(closure[use.variable]).uses[use] = None
+                if use.scope not in (Scope.GLOBAL, Scope.MODULE) and use.variable in variables:
+                    self._hold_value(variables[use.variable], use)
+            inherited = set(map(id, closure.values()))
+            for part in gc.get_referents(frame):
+                if type(part) is CellType and id(part) not in inherited:
+                    self._hold(part).is_new_cell = True
+
+    def _hold_value(self, value: Any, use: Use) -> None:
+        if type(value) not in (TracedTensor, int, float, str, CellType):
+            self._hold(value).uses[use] = None
+
+    def _hold(self, value: Any) -> Held:
+        return self.held.get(id(value)) or self.held.setdefault(id(value), Held(value))
+
+    def _drop_temporaries(self) -> bool:
+        """Those that nothing else refers to. A weak reference cannot tell: a list has none."""
+        alone = _references(Held(object()))
+        gone = [key for key, held in self.held.items() if _references(held) == alone]
+        for key in gone:
+            self.of_temporaries |= self.held.pop(key).uses
+        return bool(gone)
 
 
-def counts_as_user_code(function: _Function) -> _Function:
-    """Marks a function of ours that reads what users change, such as a list of layers."""
-    _counted_as_users[id(function.__code__)] = function.__code__
-    return function
+def closure_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def cells_of(frame: FrameType) -> tuple[dict[str, CellType], list[CellType]]:
-    """Of a call that has returned: its closure by name, and the cells that it made itself.
-
-    A frame has no attribute for either, but it shows both to the garbage collector.
-    """
-    code, parts = frame.f_code, gc.get_referents(frame)
-    functions = (part for part in parts if type(part) is FunctionType and part.__code__ is code)
-    closure = next((function.__closure__ for function in functions), None) or ()
-    inherited = set(map(id, closure))
-    made = [part for part in parts if type(part) is CellType and id(part) not in inherited]
-    return dict(zip(code.co_freevars, closure, strict=False)), made
+def _function_of(frame: FrameType) -> FunctionType | None:
+    """A frame has no attribute for it, but shows it to the garbage collector once it has ended."""
+    for part in gc.get_referents(frame):
+        if type(part) is FunctionType and part.__code__ is frame.f_code:
+            return part
+    return None
 
 
-@functools.lru_cache(4096)
-def _is_users(module: str, file: str, own_package: str) -> bool:
-    if not file:  # a notebook, or a module that is built into Python
-        return _package_of(module) not in sys.stdlib_module_names
-    if file.startswith(_OURS):
-        return False
-    if {"site-packages", "dist-packages"}.intersection(Path(file).parts):
-        return _package_of(module) == own_package
-    return not file.startswith(_STANDARD_LIBRARY)
-
-
-def _package_of(module: str) -> str:
-    return module.partition(".")[0]
+def _references(held: Held) -> int:
+    return sys.getrefcount(held.value)

@@ -7,7 +7,7 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,14 +33,6 @@ class Guard:
             return self._read()
         except Exception:  # it is absent, and a class's own __getattr__ may say so in any way
             return MISSING
-
-    def has_owner(self) -> bool:
-        """False once the object whose attribute it reads is gone."""
-        try:
-            self._read()
-        except Exception as error:
-            return not isinstance(error, ReferenceError)
-        return True
 
     def renew(self) -> None:
         """Accept the present value. An object is not kept alive: it may own this very trace."""
@@ -94,27 +86,28 @@ def _is_same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, _PLAIN) and bool(a == b))
 
 
-_tolerant: weakref.WeakSet[Guard] = weakref.WeakSet()
-_tolerant_lock = threading.Lock()
+_written: weakref.WeakKeyDictionary[Guard, Hashable] = weakref.WeakKeyDictionary()
+_written_lock = threading.Lock()
 
 
-def tolerate_tracing(guard: Guard) -> None:
-    """For a value that the traced code changes itself, such as a counter of its calls.
-
-    Two traces that count in one variable would otherwise outdate each other for ever.
-    """
-    with _tolerant_lock:
-        _tolerant.add(guard)
+def note_written(guard: Guard, place: Hashable) -> None:
+    """The guard's own trace writes the place that it reads, such as a counter of its calls."""
+    with _written_lock:
+        _written[guard] = place
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    """What changes within this block does not break the guards that tolerate tracing."""
-    with _tolerant_lock:
-        tolerant = list(_tolerant)
-    intact = [guard for guard in tolerant if guard.holds()]
-    try:
-        yield
-    finally:
-        for guard in intact:
+def tracing() -> Iterator[set[Hashable]]:
+    """Add the places that this trace writes to the set that the block gives.
+
+    Other traces that write them too accept the new values. Two that count in one variable would
+    otherwise outdate each other for ever. Any other change breaks a guard as usual.
+    """
+    with _written_lock:
+        written = list(_written.items())
+    intact = [(guard, place) for guard, place in written if guard.holds()]
+    places: set[Hashable] = set()
+    yield places
+    for guard, place in intact:
+        if place in places:
             guard.renew()
