@@ -113,6 +113,24 @@ def test_a_damaged_login_is_named_and_then_set_aside(outboard, team):
     assert "ob_precious" in aside.read_text()
 
 
+def test_a_login_that_was_edited_by_hand_works_or_names_the_field(outboard, secure):
+    outboard("login", invitation(secure, "ada"))
+    stored = json.loads(login.path().read_text())
+    login.path().write_text(json.dumps(stored | {"port": str(stored["port"])}))
+    assert who() == who(secure.address) == f"ada@{secure.address}"
+    for name, value in [("port", "http"), ("port", 70000), ("host", 1), ("insecure", "false")]:
+        login.path().write_text(json.dumps(stored | {name: value}))
+        with pytest.raises(ob.InvalidArgumentError, match=f'login in .*"{name}" must be'):
+            who()
+
+
+def test_a_login_can_be_chosen_by_its_user(outboard, team):
+    for user in ("ada", "bob"):
+        outboard("login", invitation(team, user))
+    outboard("use", "ada")
+    assert who() == f"ada@{team.address}"
+
+
 def wrapped(word, separator):
     return separator.join(word[start : start + 70] for start in range(0, len(word), 70))
 

@@ -68,7 +68,7 @@ def logins(as_json: bool) -> None:
 def use(name: str) -> None:
     """Make another login the current one.
 
-    NAME is one that `outboard logins` lists, or a host or address that only one of them has.
+    NAME is one that `outboard logins` lists, or a host, address or user that only one of them has.
     """
     click.echo(f"using {printable(stored.use(name))}")
 

@@ -17,6 +17,13 @@ from outboard.transport import pem, resolver
 PINNED_NAME = "outboard.invalid"
 
 _NAME_OVERRIDE = "grpc.ssl_target_name_override"
+_JSON_TYPES = {
+    "host": (str, "a string"),
+    "port": (int, "a whole number"),
+    "token": (str, "a string"),
+    "trusted": (str, 'a string: certificates in PEM, or ""'),
+    "insecure": (bool, "true or false, without quotes"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,16 @@ class Credentials:
 
     @classmethod
     def from_json(cls, text: bytes) -> Self:
-        return cls(**json.loads(text))
+        """The text may have been edited by hand, and JSON takes a value of any type."""
+        values = {**json.loads(text)}
+        if isinstance(port := values.get("port"), str) and port.strip().isdecimal():
+            values["port"] = int(port)
+        for name, (kind, expected) in _JSON_TYPES.items():
+            if name in values and type(values[name]) is not kind:
+                raise InvalidArgumentError(f'"{name}" must be {expected}')
+        if values.get("port", 1) not in range(1, 65536):
+            raise InvalidArgumentError('"port" must be from 1 to 65535')
+        return cls(**values)
 
     def as_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()

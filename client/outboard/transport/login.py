@@ -84,7 +84,7 @@ def write_privately(file: Path, data: bytes) -> None:
 
 
 def _chosen(choice: str) -> tuple[str, Credentials]:
-    """By its name, or by an address or a host that only one login has."""
+    """By its name, or by an address, a host or a user that only one login has."""
     known = by_name()
     if choice in known:
         return choice, known[choice]
@@ -92,6 +92,7 @@ def _chosen(choice: str) -> tuple[str, Credentials]:
         name
         for name, login in known.items()
         if choice.lower() in (login.address.lower(), login.host.lower(), name.rpartition(":")[0])
+        or choice == name.rpartition("@")[0]
     ]
     if len(matches) != 1:
         problem = "several logins match" if matches else "no login matches"
