@@ -125,6 +125,7 @@ BAD_FILES = [
     *((f"w{suffix}", POINTER, "Git LFS") for suffix in (".npy", ".npz", ".safetensors")),
     ("w.safetensors", b"\n<!DOCTYPE html><html>", "web page"),
     ("w.npy", b"", "is empty"),
+    ("w.npy", 2 * written(np.save, [1.0]), "several arrays"),
     ("w.npy", gzip.compress(written(np.save, [1.0])), "gzip"),
     ("w.npy", written(np.savez, [1.0]), r"is a \.npz file"),
     ("w.npz", written(np.save, [1.0]), r"is a \.npy file"),

@@ -22,6 +22,7 @@ _DAMAGE = (
 _SAFETENSORS_DTYPES = {
     "BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "U64", "I64", "F16", "BF16", "F32", "F64",
 }  # fmt: skip
+_NPY_SIGNATURE = b"\x93NUMPY"
 _FROM_PYTORCH = "load it in PyTorch and write it with safetensors.torch.save_file"
 
 
@@ -85,7 +86,12 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_npy(path: Path) -> dict[str, np.ndarray]:
-    return {path.stem: np.lib.format.open_memmap(path, "r")}
+    array = np.lib.format.open_memmap(path, "r")
+    with path.open("rb") as file:
+        file.seek(array.offset + array.nbytes)
+        if file.read(len(_NPY_SIGNATURE)) == _NPY_SIGNATURE:
+            raise ValueError("it holds several arrays in a row; save them with np.savez")
+    return {path.stem: array}
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -107,9 +113,9 @@ def _other_format(path: Path) -> str | None:
         start = file.read(128)
     if b"/data.pkl" in start or start.startswith(b"\x80\x02\x8a"):
         return f"it is a PyTorch checkpoint; {_FROM_PYTORCH}"
-    if start.startswith(b"\x93NUMPY") and b"'|O'" in start:
+    if start.startswith(_NPY_SIGNATURE) and b"'|O'" in start:
         return "it holds Python objects, such as a dict or a ragged list; save arrays with np.savez"
-    signatures = {".npy": (0, b"\x93NUMPY"), ".npz": (0, b"PK"), ".safetensors": (8, b'{"')}
+    signatures = {".npy": (0, _NPY_SIGNATURE), ".npz": (0, b"PK"), ".safetensors": (8, b'{"')}
     for suffix, (offset, signature) in signatures.items():
         if start.startswith(signature, offset) and suffix != path.suffix.lower():
             return f"it is a {suffix} file, so give it that suffix"
