@@ -21,6 +21,11 @@ EXPORTERS = {
     "plain": {"optimize": False},
     "optimized": {},
     "older": {"dynamo": False, "training": torch.onnx.TrainingMode.PRESERVE},
+    "older for training": {
+        "dynamo": False,
+        "training": torch.onnx.TrainingMode.TRAINING,
+        "do_constant_folding": False,
+    },
     "older for inference": {"dynamo": False},
 }
 
@@ -74,15 +79,118 @@ class Normalized(nn.Module):
         return (self.bare(self.twice(self.twice(x + 2).exp()).sin()) * x,)
 
 
-@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize("exporter", ["plain", "optimized", "older", "older for inference"])
 def test_batch_norm_trains_and_then_infers(ws, export, exporter):
     module = Normalized()
     model = export(module, X, exporter)
     assert len(model.parameters) == 2
     assert_trains_alike(ws, model, module, X, training=True)
-    (expected,) = module.eval()(torch.tensor(X))
-    assert_allclose(*model(X, training=False).values(), expected.detach(), rtol=1e-3, atol=1e-4)
+    assert_infers_alike(model, module, X)
     assert_allclose(ws.fetch("m/twice.running_var"), module.twice.running_var, rtol=1e-4)
+
+
+def assert_infers_alike(model, module, x):
+    (expected,) = module.eval()(torch.tensor(x))
+    assert_allclose(*model(x, training=False).values(), expected.detach(), rtol=1e-3, atol=1e-4)
+
+
+class Formula(nn.Module):
+    """Computes `formula(self, x)` with the given layers and parameters."""
+
+    def __init__(self, formula, **parts):
+        super().__init__()
+        self.formula = formula
+        for name, part in parts.items():
+            setattr(self, name, part if isinstance(part, nn.Module) else nn.Parameter(part))
+
+    def forward(self, x):
+        return (self.formula(self, x),)
+
+
+@pytest.mark.parametrize("exporter", ["plain", "optimized", "older"])
+def test_a_batch_norm_that_was_frozen_stays_frozen(ws, export, exporter):
+    module = Formula(
+        lambda m, x: m.live(m.frozen(3 * x + 1).sin()) * x,
+        frozen=nn.BatchNorm1d(3).eval(),
+        live=nn.BatchNorm1d(3),
+    )
+    model = export(copy.deepcopy(module), X, exporter)
+    ws.feed("m/live.running_mean", module.live.running_mean.numpy())  # tracing may have moved them
+    ws.feed("m/live.running_var", module.live.running_var.numpy())
+    assert_trains_alike(ws, model, module, X, training=True)
+    assert_infers_alike(model, module, X)
+
+
+@pytest.mark.parametrize("exporter", ["plain", "optimized", "older"])
+def test_dropout_shows_that_a_batch_norm_was_frozen(export, exporter):
+    model = export(nn.Sequential(nn.BatchNorm1d(3).eval(), nn.Dropout(0.5)), X, exporter)
+    (y,) = model(X + 9, training=True).values()
+    assert_allclose(y[y != 0], 2 * (X + 9)[y != 0], rtol=1e-4)
+
+
+def instance_norm():
+    norm = nn.InstanceNorm1d(3, momentum=0.3, affine=True, track_running_stats=True)
+    return Formula(lambda m, x: m.norm(x + 2) * x, norm=norm)
+
+
+@pytest.mark.parametrize("exporter", ["older for training", "older for inference"])
+def test_an_instance_norm_tracks_its_statistics(ws, export, exporter):
+    module = instance_norm()
+    model = export(module, X, exporter)
+    assert_trains_alike(ws, model, module, X, training=True)
+    assert_infers_alike(model, module, X)
+    assert_allclose(ws.fetch("m/norm.running_var"), module.norm.running_var, rtol=1e-4)
+
+
+def test_layers_that_meet_inputs_of_two_ranks_stay_whole(ws, export, tmp_path):
+    """The exporter transposes a weight for one rank only, and merges all that are equal."""
+
+    def formula(m, x):
+        for layer in m.layers:
+            x = (layer(layer(x).tanh() + x) + layer(x[0])).sin() + x
+        return x
+
+    first, bare, symmetric = nn.Linear(5, 5), nn.Linear(5, 5, bias=False), nn.Linear(5, 5)
+    nn.init.eye_(symmetric.weight)
+    layers = [first, copy.deepcopy(first), bare, copy.deepcopy(bare), symmetric]
+    module = Formula(formula, layers=nn.ModuleList(layers))
+    model = export(module, X, "optimized")
+    assert set(model.parameters) == {f"m/{name}" for name, _ in module.named_parameters()}
+    assert_trains_alike(ws, model, module, X, training=True)
+    model.export(path := tmp_path / "tuned.onnx")
+    assert_trains_alike(ws, ws.load_onnx(path), module, X, training=True)
+
+
+def test_biases_of_zeros_are_trained_and_an_unused_layer_is_no_loss(ws, export):
+    module = Formula(
+        lambda m, x: m.linear(m.up(m.down(x).tanh()).flatten(1)),
+        down=nn.Conv1d(3, 4, 2),
+        up=nn.ConvTranspose1d(4, 6, 1, groups=2),
+        linear=nn.Linear(24, 2),
+        unused=nn.Linear(1, 1),
+    )
+    for layer in module.children():
+        nn.init.zeros_(layer.bias)
+    assert_trains_alike(ws, export(module, X, "optimized"), module, X, training=True)
+
+
+def scalars():
+    return Formula(
+        lambda m, x: (x + m.rezero * m.linear(x) * m.gate + m.offset) / m.temperature * 0.5,
+        linear=nn.Linear(5, 5),
+        rezero=torch.zeros(1),
+        gate=torch.tensor(1.0),
+        offset=torch.tensor(0.0),
+        temperature=torch.tensor(2.0),
+    )
+
+
+@pytest.mark.parametrize("exporter", ["plain", "older for training"])
+def test_scalars_are_learned_in_a_module_with_nothing_to_switch(ws, export, exporter):
+    module = scalars()
+    model = export(module, X, exporter)
+    assert len(model.parameters) == 6
+    assert_trains_alike(ws, model, module, X, training=True)
 
 
 class Detaching(nn.Module):
@@ -164,6 +272,16 @@ def dropping():
     return nn.Sequential(nn.Dropout(), nn.Tanh()).eval()
 
 
+def token():
+    return Formula(lambda m, x: x + m.token.expand(4, -1, -1), token=torch.randn(1, 1, 5))
+
+
+def adapters():
+    return Formula(
+        lambda m, x: (x @ m.a.T + x).sin() @ m.b.T, a=torch.zeros(5, 5), b=torch.zeros(5, 5)
+    )
+
+
 @pytest.mark.parametrize(
     ("make", "exporter", "training", "message"),
     [
@@ -171,7 +289,13 @@ def dropping():
         (convolution, "older for inference", True, "folded a batch norm"),
         (dropping, "plain", True, "removed the dropout in '0'"),
         (dropping, "optimized", True, "such as dropout"),
-        (dropping, "older for inference", True, "no dropout or batch norm"),
+        (dropping, "older for inference", True, "removed the layer '0'"),
+        (scalars, "older for inference", True, "simplified for inference"),
+        (scalars, "optimized", True, "lacks the parameter.* 'gate', 'offset'"),
+        (token, "optimized", True, "computed 'expand' from 'token'"),
+        (adapters, "optimized", True, "lacks the parameter.* 'b'"),
+        (instance_norm, "plain", True, "instance norm in 'norm'.*dynamo=False"),
+        (instance_norm, "plain", False, "instance norm in 'norm'.*dynamo=False"),
         (Attending, "optimized", True, "dropout of the attention"),
         (Counting, "plain", True, "updates 'total'"),
         (nn.Dropout1d, "plain", False, "no switch"),

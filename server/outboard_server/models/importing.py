@@ -20,6 +20,7 @@ from outboard_server.models.parameters import find_parameters
 from outboard_server.models.parsing import describe_port, parse
 from outboard_server.models.pytorch import ExportRecord
 from outboard_server.models.quantized import pass_gradients_through
+from outboard_server.models.repairs import repair
 from outboard_server.models.statistics import track_statistics
 from outboard_server.models.tensors import Location
 from outboard_server.models.translation import translate
@@ -44,6 +45,7 @@ class Import:
         """Translate the model, and say what external data it needs."""
         self._external = self._set_data_aside()
         self._record = ExportRecord(self._proto)
+        repair(self._proto, self._record)
         untie(self._proto.graph, self._record)
         self._translate()
         return self._external
@@ -65,7 +67,7 @@ class Import:
         parameters = find_parameters(stored, arrays, nodes, self._record)
         pass_gradients_through(body)
         floats = [name for name, array in arrays.items() if "float" in array.dtype.name]
-        statistics = track_statistics(body, floats, unbiased=self._record.is_pytorch)
+        statistics = track_statistics(body, floats, self._record.is_pytorch)
         parameters -= statistics.keys()
         blobs = self._name_blobs(
             name
@@ -110,7 +112,7 @@ class Import:
             external=map(as_range, self._external),
             training=ModelDescription.Training(
                 obstacle_to_training=obstacle_to_training(graph, self._record, notes),
-                obstacle_to_inference=obstacle_to_inference(graph),
+                obstacle_to_inference=obstacle_to_inference(graph, self._record),
             ),
         )
 

@@ -58,7 +58,11 @@ def find_parameters(
         ):
             return False
         recorded = record.is_parameter(name)
-        return flow.suggests_parameter(value, array) if recorded is None else recorded
+        if recorded is not None:
+            return recorded
+        if array.size == 1 and record.is_unlabelled_state(name):
+            return flow.may_be_learned(value)  # a number in the source would be a Constant node
+        return flow.suggests_parameter(value, array)
 
     return set(filter(is_parameter, stored))
 
@@ -80,12 +84,19 @@ class _Flow:
     def reads(self, name: str) -> bool:
         return name in self._uses
 
+    def may_be_learned(self, name: str) -> bool:
+        """Whether it is anything but a running statistic or a scale of quantisation."""
+        return not any(
+            _is_statistic(use)
+            or self._scales_quantized(use)
+            or (use.position > 0 and use.operator in ("QuantizeLinear", "DequantizeLinear"))
+            for use in self._uses_of(name)
+        )
+
     def suggests_parameter(self, name: str, array: np.ndarray) -> bool:
-        if array.ndim == 0:
-            return False
         uses = list(self._uses_of(name))
-        if any(use.operator == "BatchNormalization" and use.position > 2 for use in uses):
-            return False  # running statistics
+        if array.ndim == 0 or any(map(_is_statistic, uses)):
+            return False
         if any(use.position in WEIGHT_INPUTS.get(use.operator, ()) for use in uses):
             return True
         if array.ndim > 1 and any(use.operator == "Gather" and use.position == 0 for use in uses):
@@ -119,6 +130,10 @@ class _Flow:
     def _adds_to_product(self, use: _Use) -> bool:
         operands = map(self._producers.get, use.node.inputs)
         return use.operator == "Add" and not {"MatMul", "Conv"}.isdisjoint(operands)
+
+
+def _is_statistic(use: _Use) -> bool:
+    return use.operator == "BatchNormalization" and use.position > 2
 
 
 def _is_mask(array: np.ndarray) -> bool:

@@ -18,6 +18,8 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _CALL = re.compile(r"%(\w+) [^=]*=[^=]*=[^=]*=([^\]]*)\]\(args = \((.*)")
 # The older exporter's name for a weight that it has computed from the module's own.
 _ANONYMOUS = re.compile(r"onnx::\w+_\d+")
+# Its name for a parameter or buffer is a path of attributes, unlike those that optimizers make up.
+_ATTRIBUTE_PATH = re.compile(r"(?!ortshared|_v_\d|\d+$)\w+(\.\w+)*")
 
 
 class Call(NamedTuple):
@@ -43,9 +45,11 @@ class ExportRecord:
         signature = _entry(model.graph.metadata_props, _SIGNATURE)
         lines = _STATE_LINE.findall(signature)
         self.is_pytorch = model.producer_name == "pytorch" or bool(signature)
-        self.is_of_older_exporter = self.is_pytorch and not signature
+        is_newer = signature or any(node.name.startswith("node_") for node in model.graph.node)
+        self.is_of_older_exporter = self.is_pytorch and not is_newer
         self.outputs: list[str] = _OUTPUT_LINE.findall(signature)  # the calls that give them
         self.mutated_buffers: list[str] = _MUTATION_LINE.findall(signature)
+        self.parameters = [name for _, kind, name in lines if kind == "PARAMETER"]
         self._state = {placeholder: name for placeholder, _, name in lines}
         self._kinds = {name: kind for _, kind, name in lines}
         self._ingredients = {
@@ -71,6 +75,15 @@ class ExportRecord:
     def ingredients(self, name: str) -> list[str]:
         """The values that the exporter computed an initializer from."""
         return self._ingredients.get(name, [])
+
+    def note_ingredients(self, graph: onnx.GraphProto, name: str, state: list[str]) -> None:
+        """Records in the graph too, as the exporter would, so that an export keeps the note."""
+        self._ingredients[name] = state
+        graph.value_info.add(name=name).metadata_props.add(key=_FOLDED_FROM, value=repr(state))
+
+    def is_unlabelled_state(self, name: str) -> bool:
+        """Whether an initializer is a parameter or a buffer, in a file that does not say which."""
+        return self.is_of_older_exporter and bool(_ATTRIBUTE_PATH.fullmatch(name))
 
     def is_parameter(self, name: str) -> bool | None:
         """Whether an initializer is a parameter, or was computed from one. None if unrecorded."""
@@ -109,20 +122,6 @@ def is_anonymous(name: str) -> bool:
 def is_result_of(operator: str, name: str) -> bool:
     """Calls are named after their operators, which is all that is left of one with no node."""
     return bool(re.fullmatch(rf"{operator}[_\d]*", name))
-
-
-def was_exported_in_training(graph: onnx.GraphProto) -> bool:
-    """Whether any layer shows it. After .eval(), PyTorch exports no dropout that acts."""
-    for inner in graphs_in(graph):
-        operators = {call.operator for call in calls_in(inner).values()}
-        if operators & {"_native_batch_norm_legit_functional", "bernoulli"}:
-            return True
-        for node in inner.node:
-            if node.op_type == "Dropout" and len(node.input) == 3:
-                return True
-            if node.op_type == "BatchNormalization" and len(node.output) > 1:
-                return True
-    return False
 
 
 def _call(node: onnx.NodeProto, name: str, target: str, rest: str) -> Call:

@@ -7,14 +7,16 @@ from outboard.graph import Graph, Node
 
 # Their first output is their first input, as far as a statistic is concerned.
 _COPIES = {"Identity", "Cast", "CastLike"}
+# PyTorch exports an instance norm as a batch norm whose statistics are repeated for each sample.
+_REPEATS = {"Expand", "Tile"}
 
 
-def track_statistics(graph: Graph, stored: Collection[str], unbiased: bool) -> dict[str, bool]:
+def track_statistics(graph: Graph, stored: Collection[str], is_pytorch: bool) -> dict[str, bool]:
     """Appends an output for each stored statistic.
 
     Gives their names in that order, each with whether the file has its batch norm in training.
     """
-    tracker = _Tracker(stored, unbiased)
+    tracker = _Tracker(stored, is_pytorch)
     tracker.add_to(graph)
     starts = [Node("onnx", "Identity", [name], [new], {}) for name, new in tracker.running.items()]
     graph.nodes[:0] = starts
@@ -28,10 +30,10 @@ class _Tracker:
     That holds in branches and loops too, since they share the names around them.
     """
 
-    def __init__(self, stored: Collection[str], unbiased: bool) -> None:
+    def __init__(self, stored: Collection[str], is_pytorch: bool) -> None:
         self.running: dict[str, str] = {}
         self.flagged: set[str] = set()
-        self._unbiased = unbiased
+        self._is_pytorch = is_pytorch
         self._sources = {name: name for name in stored}
 
     def add_to(self, graph: Graph) -> None:
@@ -42,7 +44,7 @@ class _Tracker:
             self.add_to(subgraph)
         operator = node.operator.partition("@")[0]
         sources = [self._sources.get(name, "") for name in node.inputs]
-        if operator in _COPIES:
+        if operator in _COPIES or (self._is_pytorch and operator in _REPEATS):
             self._sources.update(zip(node.outputs[:1], sources, strict=False))
         if operator != "BatchNormalization" or not _flag(node, "spatial", True):
             return
@@ -60,7 +62,7 @@ class _Tracker:
         attributes = {
             "momentum": node.attributes.get("momentum"),
             "training_mode": is_on,
-            "unbiased": self._unbiased,
+            "unbiased": self._is_pytorch,
         }
         inputs = [node.inputs[0], *running]
         yield Node("outboard", "RunningStatistics", inputs, running, attributes, node.source)

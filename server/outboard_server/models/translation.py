@@ -18,6 +18,7 @@ from outboard_server.models import opsets
 from outboard_server.models.attributes import bind, check_dtypes
 from outboard_server.models.gradient_notes import GradientNotes
 from outboard_server.models.inference import Types
+from outboard_server.models.modes import frozen_layers
 from outboard_server.models.ordering import in_running_order
 
 _MAX_DEPTH = 64  # of functions and subgraphs within each other
@@ -81,6 +82,7 @@ class _Translator:
         self.unsupported: set[str] = set()
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._notes = notes
+        self._frozen = frozen_layers(model.graph)
         self._types = Types()
         # We have no sequences, but can take a part from what one would be split from.
         self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
@@ -164,6 +166,8 @@ class _Translator:
             elif ours == "Concat":
                 values["skips_empty"] = True
             added = self._add(translated, frame)
+            if noted and noted in self._frozen:
+                frame.nodes[-1] = self._always_in_inference(added)
             if schema:
                 self._types.note(schema, frame.opsets, list(attributes.values()), added)
         elif form == ("", "SplitToSequence", 1) and inputs:
@@ -189,6 +193,16 @@ class _Translator:
         frame.nodes.append(node)
         self.nodes.append(node)
         return node
+
+    def _always_in_inference(self, node: Node) -> Node:
+        """A call of the node with a mode of its own, which overrides that of the model's call."""
+        inputs = [name and self._fresh_name() for name in node.inputs]
+        outputs = [self._fresh_name() for _ in node.outputs]
+        inner = node._replace(inputs=inputs, outputs=outputs)
+        body = Graph([Input(name) for name in inputs if name], [inner], outputs)
+        attributes: dict[str, Any] = {"body": body, "training": False}
+        operands = list(filter(None, node.inputs))
+        return Node("outboard", "Call", operands, node.outputs, attributes, node.source)
 
     def _empty_stacks(
         self, node: onnx.NodeProto, attributes: Mapping[str, AttributeProto]

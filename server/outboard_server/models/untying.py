@@ -9,15 +9,10 @@ from collections.abc import Iterator
 
 import onnx
 
+from outboard_server.models.modes import was_exported_in_training
 from outboard_server.models.ordering import names_read
 from outboard_server.models.parameters import WEIGHT_INPUTS
-from outboard_server.models.pytorch import (
-    Call,
-    ExportRecord,
-    calls_in,
-    is_anonymous,
-    was_exported_in_training,
-)
+from outboard_server.models.pytorch import Call, ExportRecord, calls_in, is_anonymous
 from outboard_server.models.tensors import spec_of
 
 _MAX_MERGED_ELEMENTS = 1024  # PyTorch compares no larger ones, so those are tied on purpose
@@ -88,11 +83,14 @@ def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord) -> None:
     constants = []
     for call in calls_in(graph).values():
         for node in call.nodes:
-            originals = (
-                _originals_of_batch_norm(call, record, statistics)
-                if node.op_type == "BatchNormalization" and len(node.input) == 5
-                else _originals(node, initializers, record.state_given_to(call))
-            )
+            given = record.state_given_to(call)
+            if node.op_type == "BatchNormalization" and len(node.input) == 5:
+                originals = _originals_of_batch_norm(call, record, statistics)
+            elif (call.operator, node.op_type, len(node.input)) == ("linear", "MatMul", 2):
+                given = list(filter(None, [record.state_called(call.argument(1))]))
+                originals = _original_of_transpose(node, given, record)
+            else:
+                originals = _originals(node, initializers, given, record)
             for position, original in list(originals):
                 tensor = shared.get(node.input[position])
                 if tensor is None or original in taken or not _may_be_merged(tensor, record):
@@ -104,6 +102,8 @@ def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord) -> None:
                     )
                 elif original not in restored:
                     _add_copy(graph, tensor, original)
+                    if original not in given:
+                        record.note_ingredients(graph, original, given)
                 restored.add(original)
                 node.input[position] = original
     for constant in constants:
@@ -124,14 +124,21 @@ def _originals_of_batch_norm(
             yield position, f"{call.name}:{position}"
 
 
-def _originals(
-    node: onnx.NodeProto, initializers: set[str], given: list[str]
+def _original_of_transpose(
+    node: onnx.NodeProto, weights: list[str], record: ExportRecord
 ) -> Iterator[tuple[int, str]]:
-    """The name in PyTorch of each stored input that is not called by it."""
+    """A linear layer's MatMul takes the transpose of its weight, which needs a name of its own."""
+    yield from ((1, f"{w}:1") for w in weights if w not in record.ingredients(node.input[1]))
+
+
+def _originals(
+    node: onnx.NodeProto, initializers: set[str], given: list[str], record: ExportRecord
+) -> Iterator[tuple[int, str]]:
+    """The name in PyTorch of each stored input that stands in for another tensor."""
     unclaimed, strangers = list(given), []
     for position, name in enumerate(node.input):
-        if name in unclaimed:
-            unclaimed.remove(name)
+        if own := [state for state in record.state_behind(name) if state in unclaimed]:
+            unclaimed = [state for state in unclaimed if state not in own]
         elif name in initializers:
             strangers.append(position)
     if len(strangers) == len(unclaimed):

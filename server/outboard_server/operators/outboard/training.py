@@ -24,6 +24,7 @@ def running_statistics(
     """A batch norm's running mean and variance after it has seen `x`, which moves them in training.
 
     With `unbiased`, the batch's variance is divided by n - 1, as in PyTorch, and not by n.
+    If the channels of `x` are those of several samples in a row, their moments are averaged.
     """
     if not scope.is_training(training_mode):
         return mean, variance
@@ -31,6 +32,10 @@ def running_statistics(
     if count < 1 + unbiased:
         raise ShapeError(f"training needs {1 + unbiased} value(s) for each channel, and got {x}")
     batch_mean, batch_variance = f.batch_moments(x)
+    if 0 < mean.size < batch_mean.size:
+        by_sample = batch_mean.size // mean.size, *mean.shape
+        batch_mean = batch_mean.reshape(*by_sample).mean(0)
+        batch_variance = batch_variance.reshape(*by_sample).mean(0)
     if unbiased:
         batch_variance = batch_variance * (count / (count - 1))
     return (
