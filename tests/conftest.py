@@ -27,6 +27,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "on_device: uses the server of each device under test")
+    config.addinivalue_line("markers", "not_emulated: a case outside the emulated GPU's sample")
     for name in ("OUTBOARD_ADDRESS", "OUTBOARD_TOKEN"):  # tests use only servers of their own
         os.environ.pop(name, None)
 
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker("on_device")
+            if (
+                item.get_closest_marker("not_emulated")
+                and item.callspec.params["device"] == "emulated"
+            ):
+                item.add_marker(pytest.mark.skip("outside the sample that the emulated GPU runs"))
 
 
 @pytest.fixture(scope="session")

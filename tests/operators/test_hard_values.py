@@ -4,6 +4,8 @@ The values are drawn from seeds: large offsets, long axes, infinite logits and 1
 arguments of a GPU's kernels, so the draws of one test share them.
 """
 
+import random
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,16 +15,28 @@ import outboard as ob
 from support.table import BF16, F16, F32, F64, I32, I64, node
 
 SEEDS = range(3)
+SAMPLE_SEED = 0
 ROUNDINGS = 4  # how many roundings to float32 an error may amount to
 FINITE_STAND_IN = 1e4  # a logit so large that in float64 it gives the limit
 
 
-@pytest.fixture
-def native_ws(ws, device):
-    """A workspace on a real device, for the many cases that would each need new kernels."""
-    if device == "emulated":
-        pytest.skip("compiling its kernels for the host takes too long")
-    return ws
+def sampled(names, cases, on_emulated=1):
+    """Like `parametrize`, but the emulated GPU runs only a seeded sample of the cases.
+
+    It compiles each new kernel for the host, and a case needs up to a dozen.
+    """
+    cases = list(cases)
+    chosen = random.Random(SAMPLE_SEED).sample(range(len(cases)), on_emulated)
+    parameters = [
+        pytest.param(
+            *(case if "," in names else [case]),
+            marks=[] if k in chosen else pytest.mark.not_emulated,
+        )
+        for k, case in enumerate(cases)
+    ]
+    return pytest.mark.parametrize(
+        names, parameters, ids=lambda value: getattr(value, "__name__", str(value))
+    )
 
 
 def assert_accurate(got, exact, dtype, scale=None, roundings=ROUNDINGS):
@@ -64,18 +78,26 @@ def test_statistics_along_a_long_leading_axis(ws):
     check_statistics(ws, F32, (60_001, 2), 0)
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16, F32, I32, I64], ids=str)
-@pytest.mark.parametrize(
-    ("shape", "axis"),
-    [((3, 50_001), 1), ((2, 30_011, 3), 1), ((20_011, 3, 2), (0, 2)), ((301, 299, 2), (0, 1))],
+REDUCTIONS = [
+    ((3, 50_001), 1),
+    ((2, 30_011, 3), 1),
+    ((20_011, 3, 2), (0, 2)),
+    ((301, 299, 2), (0, 1)),
+]
+
+
+@sampled(
+    "dtype, shape, axis",
+    [(dtype, *reduction) for dtype in (F16, BF16, F32, I32, I64) for reduction in REDUCTIONS],
+    on_emulated=3,
 )
-def test_statistics_along_any_axes(native_ws, dtype, shape, axis):
-    check_statistics(native_ws, dtype, shape, axis)
+def test_statistics_along_any_axes(ws, dtype, shape, axis):
+    check_statistics(ws, dtype, shape, axis)
 
 
-@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
-def test_gradients_of_statistics(native_ws, dtype):
-    slopes = native_ws.function(lambda x: [ob.grad(y.sum(), x) for y in (x.var(0), x.std(0))])
+@sampled("dtype", [F16, F32])
+def test_gradients_of_statistics(ws, dtype):
+    slopes = ws.function(lambda x: [ob.grad(y.sum(), x) for y in (x.var(0), x.std(0))])
     for seed in SEEDS:
         x = offset_noise(np.random.default_rng(seed), (5_000, 2), dtype)
         deviations = np.float64(x) - np.float64(x).mean(0)
@@ -108,9 +130,9 @@ def segment_sum(x):
 
 
 @pytest.mark.parametrize("total", [bias_gradient, pooled, segment_sum])
-def test_sums_within_other_operations(native_ws, total):
+def test_sums_within_other_operations(ws, total):
     x = np.full((200_000, 2), 0.1, F32)
-    assert_accurate(native_ws.function(total)(x), np.float64(x).sum(0), F32)
+    assert_accurate(ws.function(total)(x), np.float64(x).sum(0), F32)
 
 
 @pytest.mark.parametrize(
@@ -121,8 +143,8 @@ def test_sums_within_other_operations(native_ws, total):
         lambda x: node("Mean")(x[0], x[1]),
     ],
 )
-def test_a_mean_of_integers_does_not_wrap_around(native_ws, mean):
-    assert native_ws.function(mean)(np.full(300, 100, np.int8)).item() == 100
+def test_a_mean_of_integers_does_not_wrap_around(ws, mean):
+    assert ws.function(mean)(np.full(300, 100, np.int8)).item() == 100
 
 
 def masked_logits(rng, dtype, classes=300):
@@ -160,9 +182,9 @@ def test_infinite_logits_give_the_limit(ws):
     check_softmax_family(ws, BF16)
 
 
-@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
-def test_infinite_logits_give_the_limit_in_other_dtypes(native_ws, dtype):
-    check_softmax_family(native_ws, dtype)
+@sampled("dtype", [F16, F32])
+def test_infinite_logits_give_the_limit_in_other_dtypes(ws, dtype):
+    check_softmax_family(ws, dtype)
 
 
 inf = np.inf
@@ -201,9 +223,9 @@ AT_THE_LIMIT = {
 }
 
 
-@pytest.mark.parametrize("name", AT_THE_LIMIT)
-def test_infinite_logits_give_what_large_ones_do(native_ws, name):
-    @native_ws.function
+@sampled("name", AT_THE_LIMIT, on_emulated=4)
+def test_infinite_logits_give_what_large_ones_do(ws, name):
+    @ws.function
     def with_gradient(x):
         y = AT_THE_LIMIT[name](x)
         return y, ob.grad((y * y).sum(), x)
@@ -212,8 +234,8 @@ def test_infinite_logits_give_what_large_ones_do(native_ws, name):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, equal_nan=False)
 
 
-def test_a_row_that_is_all_masked_has_no_weight(native_ws):
-    @native_ws.function
+def test_a_row_that_is_all_masked_has_no_weight(ws):
+    @ws.function
     def results(x):
         weights, total = ob.softmax(x), ob.logsumexp(x)
         padding = ob.cross_entropy(x, np.int64(-1), ignore_index=-1, reduction="sum")
@@ -225,6 +247,6 @@ def test_a_row_that_is_all_masked_has_no_weight(native_ws):
     assert all((y == -inf).all() for y in logarithms)
 
 
-def test_a_nan_logit_is_not_hidden(native_ws):
-    results = native_ws.function(lambda x: (ob.softmax(x), ob.logsumexp(x)))
+def test_a_nan_logit_is_not_hidden(ws):
+    results = ws.function(lambda x: (ob.softmax(x), ob.logsumexp(x)))
     assert all(np.isnan(y).all() for y in results(np.float32([np.nan, -inf, inf, 0])))
