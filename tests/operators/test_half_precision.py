@@ -27,13 +27,25 @@ def test_a_python_number_is_not_rounded_before_use(ws, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_comparison_sees_the_python_number_itself(ws, dtype):
-    x = np.array([0, 2048, np.inf]).astype(dtype)
+def test_a_comparison_rounds_a_python_number_to_the_tensors_dtype(ws, dtype):
+    x = np.array([0.1, 0.3, 1, 2048]).astype(dtype)
 
-    def comparisons(x):
-        return x >= 1e-8, x < 2049, x > 1e5, x == 2049
+    def comparisons(x, number):
+        return x == number, number < x, x.clip(None, number) <= number, x == 2049
 
-    np.testing.assert_array_equal(ws.function(comparisons)(x), comparisons(np.float64(x)))
+    expected = (*comparisons(x, dtype(0.3))[:3], x == dtype(2049))
+    np.testing.assert_array_equal(ws.function(comparisons)(x, 0.3), expected)
+    np.testing.assert_array_equal(ws.function(lambda x: comparisons(x, 0.3))(x), expected)
+
+
+def test_a_comparison_does_not_round_a_python_number_to_zero_or_infinity(ws):
+    x = np.float16([0, 2048, np.inf])
+
+    def comparisons(x, tiny):
+        return x >= tiny, x == -tiny, x > 1e5, x == 70000, x == np.inf
+
+    exact = comparisons(np.float64(x), 1e-8)
+    np.testing.assert_array_equal(ws.function(comparisons)(x, 1e-8), exact)
 
 
 def test_a_python_number_is_not_rounded_before_it_is_scattered(ws):

@@ -1,5 +1,7 @@
 """An np.float64 is a Python float too, but it is never rounded unless a float tensor asks."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,22 @@ def test_it_takes_the_dtype_of_floats(ws, dtype):
 
     results = ws.function(compute)(np.array([1, 2], dtype), np.sqrt(0.25))
     assert [result.dtype for result in results] == [dtype] * len(results)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_on_the_left_of_an_operator_it_is_a_python_float_too(ws, dtype):
+    names = ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod"]
+    operators = [getattr(operator, name) for name in (*names, "pow")]
+
+    def compute(x, s):
+        return [*(op(s, x) for op in operators), *(op(x, s) for op in operators), *divmod(s, x)]
+
+    x = np.array([0.1, 0.03, 2], dtype)
+    expected = ws.function(compute)(x, 0.1)
+    assert expected[0].tolist() == [True, False, False]
+    for results in in_every_mode(ws, compute, x, np.float64(0.1)):
+        for result, of_python_float in zip(results, expected, strict=True):
+            np.testing.assert_array_equal(result, of_python_float, strict=True)
 
 
 def test_it_is_stored_as_float64(ws):

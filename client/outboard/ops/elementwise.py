@@ -41,6 +41,19 @@ def _binary(
     return function
 
 
+def _comparison(operator: str, doc: str) -> Callable[[TensorLike, TensorLike], Tensor]:
+    def function(a: TensorLike, b: TensorLike, /) -> Tensor:
+        return apply(operator, _scalar_if_no_axes(a), _scalar_if_no_axes(b))
+
+    function.__doc__ = doc
+    return function
+
+
+def _scalar_if_no_axes(x: TensorLike) -> TensorLike:
+    """NumPy hands us the `s` of `s == x` as an array, and `x == s` must give the same."""
+    return x[()] if type(x) is np.ndarray and not x.ndim else x
+
+
 negative = _unary("Neg", "`-x`.")
 abs = absolute = _unary("Abs", "The absolute value.")
 sign = _unary("Sign", "-1, 0 or 1.")
@@ -89,11 +102,11 @@ hypot = _binary("outboard.Hypot", "`sqrt(a * a + b * b)`, without overflow.")
 logaddexp = _binary("outboard.LogAddExp", "`log(exp(a) + exp(b))`, without overflow.")
 maximum = _binary("Max", "The greater element. Equal ones share the gradient.")
 minimum = _binary("Min", "The lesser element. Equal ones share the gradient.")
-equal = _binary("Equal", "`a == b`.")
-less = _binary("Less", "`a < b`.")
-less_equal = _binary("LessOrEqual", "`a <= b`.")
-greater = _binary("Greater", "`a > b`.")
-greater_equal = _binary("GreaterOrEqual", "`a >= b`.")
+equal = _comparison("Equal", "`a == b`.")
+less = _comparison("Less", "`a < b`.")
+less_equal = _comparison("LessOrEqual", "`a <= b`.")
+greater = _comparison("Greater", "`a > b`.")
+greater_equal = _comparison("GreaterOrEqual", "`a >= b`.")
 logical_and = _binary("And", "Whether both elements are true.")
 logical_or = _binary("Or", "Whether either element is true.")
 logical_xor = _binary("Xor", "Whether exactly one element is true.")

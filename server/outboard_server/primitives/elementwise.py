@@ -99,9 +99,21 @@ def _comparison(primitive: str) -> Callable[[Operand, Operand], Value]:
             unsigned = compare(cast(x, UINT64), cast(y, UINT64))
             signed = x if x.dtype.kind == "i" else y
             return where(signed < 0, compare(cast(x, dtype), cast(y, dtype)), unsigned)
-        return _emit(primitive, [x, y], working_dtype([x, y], dtype), BOOL)
+        if (working := working_dtype([x, y], dtype)) != dtype:
+            x, y = (_as_compared(value, dtype) if value.weak else value for value in (x, y))
+        return _emit(primitive, [x, y], working, BOOL)
 
     return compare
+
+
+def _as_compared(number: Value, half: np.dtype) -> Value:
+    """A Python number rounded to 16 bits, unless that would make it 0 or infinite.
+
+    So a tensor that was filled with 0.3 equals 0.3, and yet 0 is less than 1e-8.
+    """
+    exact = cast(number, FLOAT32)
+    rounded = cast(cast(exact, half), FLOAT32)
+    return where(equal(rounded, 0) | equal(absolute(rounded), np.inf), exact, rounded)
 
 
 def _rounding(primitive: str) -> Callable[[Operand], Value]:
