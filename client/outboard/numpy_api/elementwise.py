@@ -8,6 +8,7 @@ import numpy as np
 
 from outboard import ops
 from outboard.numpy_api.dispatch import (
+    as_tensors,
     implement_by_name,
     implements,
     require_writable,
@@ -77,6 +78,8 @@ def clip(
 
 @implements(np.polyval)
 def polyval(coefficients: TensorLike, x: TensorLike) -> Tensor:
+    # As in NumPy, the coefficients are an array, so that small integers do not wrap around.
+    coefficients, x = as_tensors(coefficients, x)
     result = ops.zeros_like(x)
     for coefficient in coefficients:
         result = result * x + coefficient

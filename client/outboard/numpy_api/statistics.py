@@ -101,6 +101,11 @@ def _widened(x: Tensor) -> Tensor:
     return x * np.float32(1)
 
 
+def _widened_exactly(x: Tensor) -> Tensor:
+    """In float64 for integers, whose differences may lie in digits that float32 lacks."""
+    return x.astype(np.float64) if x.dtype.kind in "iu" else _widened(x)
+
+
 @implements(np.mean)
 def mean(
     x: TensorLike,
@@ -133,15 +138,16 @@ def var(
     where: TensorLike = True,
     correction: int | None = None,
 ) -> Tensor:
-    x, ddof = _as_floats(x, dtype), ddof if correction is None else correction
+    x, ddof = ops.asarray(x, dtype), ddof if correction is None else correction
     if where is True:
         return ops.var(x, axis, ddof=ddof, keepdims=keepdims)
-    return apply("CastLike", _masked_variance(_widened(x), where, axis, keepdims, ddof), x)
+    return apply("CastLike", _masked_variance(x, where, axis, keepdims, ddof), _as_floats(x))
 
 
 def _masked_variance(
     x: Tensor, where: TensorLike, axis: Axes, keepdims: bool, ddof: float
 ) -> Tensor:
+    x = _widened_exactly(x)
     deviations = ops.where(where, x - _masked_mean(x, where, axis, keepdims=True), 0)
     return _masked_mean(deviations * deviations, where, axis, keepdims, ddof)
 
@@ -156,12 +162,13 @@ def std(
     where: TensorLike = True,
     correction: int | None = None,
 ) -> Tensor:
-    x, ddof = _as_floats(x, dtype), ddof if correction is None else correction
+    x, ddof = ops.asarray(x, dtype), ddof if correction is None else correction
     if where is True:
         return ops.std(x, axis, ddof=ddof, keepdims=keepdims)
-    variance = _masked_variance(_widened(x), where, axis, keepdims, ddof)
+    variance = _masked_variance(x, where, axis, keepdims, ddof)
     is_zero = variance == 0  # where the root has no finite slope
-    return apply("CastLike", ops.where(is_zero, 0, ops.sqrt(ops.where(is_zero, 1, variance))), x)
+    root = ops.where(is_zero, 0, ops.sqrt(ops.where(is_zero, 1, variance)))
+    return apply("CastLike", root, _as_floats(x))
 
 
 @implements(np.average)
@@ -256,8 +263,11 @@ def cov(
     ddof: int | None = None,
 ) -> Tensor:
     parts = [_variables(part, rowvar) for part in (x, y) if part is not None]
-    variables = _widened(ops.concatenate(parts))
-    centred = variables - variables.mean(1, keepdims=True)
+    variables = ops.concatenate(parts)
+    exact = _widened_exactly(variables)
+    centred = apply(
+        "CastLike", exact - exact.mean(1, keepdims=True), _widened(_as_floats(variables))
+    )
     freedom = variables.shape[1] - ((0 if bias else 1) if ddof is None else ddof)
     return (centred @ centred.T / builtins.max(freedom, 0)).squeeze()
 
