@@ -10,7 +10,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from outboard import graph, jobs, saved
+import numpy as np
+
+from outboard import graph, jobs, ops, saved
 from outboard.drawing import Drawing
 from outboard.eager.executor import Executor
 from outboard.eager.tensor import EagerTensor
@@ -26,6 +28,7 @@ from outboard.tracing.calls import Call
 from outboard.tracing.trace import current_trace
 from outboard.transport.remote import check_timeout
 from outboard.transport.session import Held
+from outboard.updates import Updates, eager_updates
 
 
 class Function:
@@ -69,8 +72,7 @@ class Function:
         if is_eager and (
             _needs_history((args, kwargs)) or _needs_history(self._traces.get(call).enclosed)
         ):
-            with entered(self._executor), changed(stream_owner=self._step_fields["owner"]):
-                return _with_tensors_copied(self._body(*args, **kwargs))
+            return self._run_eagerly(args, kwargs)
         for attempts in itertools.count(1):
             traced = self._traces.get(call)
             held = sum(leaf is Tensor for leaf in traced.leaves) if is_eager else None
@@ -131,6 +133,27 @@ class Function:
         call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "step")
         return measure(name, self._traces, call, self._step_fields)
 
+    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+        """Run the body one operation at a time, so that a history goes through it."""
+        with entered(self._executor):
+            args, kwargs = _with_arrays_as_tensors((args, kwargs))
+        caller = eager_updates.get()  # a function that another calls is a part of that one
+        updates = caller or Updates()
+        updates.scalar_arguments.update(
+            leaf._held
+            for leaf in trees.flatten((args, kwargs))[0]
+            if isinstance(leaf, EagerTensor) and not leaf.ndim
+        )
+        token = eager_updates.set(updates)
+        try:
+            with entered(self._executor), changed(stream_owner=self._step_fields["owner"]):
+                results = _with_tensors_copied(self._body(*args, **kwargs))
+        finally:
+            eager_updates.reset(token)
+        if not caller:
+            updates.refuse_lost()
+        return results
+
     def _function_of(self, instance: Any) -> "Function":
         """Kept outside the instance, or a copy of that would run the original's traces."""
         if (key := id(instance)) not in self._by_instance:
@@ -149,6 +172,13 @@ class Function:
         function = Function(self._executor, body, False, self._step_fields["timeout"])
         function._step_fields |= {"owner": "", "dry_run": True}
         return function
+
+
+def _with_arrays_as_tensors(arguments: Any) -> Any:
+    """As they are when the body is traced. Otherwise `x *= 2` would change the caller's array."""
+    leaves, structure = trees.flatten(arguments)
+    tensors = (ops.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves)
+    return trees.unflatten(structure, tensors)
 
 
 def _with_tensors_copied(results: Any) -> Any:

@@ -13,7 +13,7 @@ from outboard.v1 import graph_pb2
 
 _VIEW_OPERATORS = frozenset({
     "BroadcastTo", "Diagonal", "MoveAxis", "Reshape", "Slice", "SplitEvenly", "Squeeze",
-    "SwapAxes", "Transpose", "Unsqueeze",
+    "StopGradient", "SwapAxes", "Transpose", "Unsqueeze",
 })  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Workspaces: named sets of blobs that live on the server."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, Self, overload
 
@@ -9,6 +10,7 @@ import numpy as np
 from outboard import limits, modes, ops, saved, wire
 from outboard.durability import DurabilityMethods
 from outboard.eager.executor import Executor
+from outboard.eager.fetching import refuse_write_to_copy
 from outboard.eager.tensor import EagerTensor
 from outboard.errors import TracingError, quoted
 from outboard.function import Function
@@ -41,6 +43,7 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
     def fetch(self, name: str, index: Any = None) -> np.ndarray:
         """A blob's value as a new array or, with an index such as `np.s_[:10]`, only that part."""
         self._require_untraced("fetch", "ws[name]")
+        refuse_write_to_copy(sys._getframe(1))
         if index is None:
             return self._remote.fetch(name)
         return self.function(lambda: self[name][index])()
@@ -109,7 +112,7 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
         if trace := self._trace():
             return TracedTensor(trace, trace.read_blob(name))
         held = self._executor.read_blob(limits.check_name(name, "blob"))
-        return EagerTensor(self._executor, held, is_of_blob=True)
+        return EagerTensor(self._executor, held, blob=name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if trace := self._trace():

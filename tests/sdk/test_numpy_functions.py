@@ -3,6 +3,7 @@
 import inspect
 import io
 import math
+import types
 import warnings
 
 import numpy as np
@@ -190,6 +191,12 @@ HIDDEN_FETCHES = {
     "np.asarray of a list": lambda x: np.asarray([y.sum() for y in x]),
     "np.float32 of a list": lambda x: (lambda rows: np.float32(rows))(list(x)),
     "np.asanyarray of a list": lambda x: np.asanyarray(list(x)),
+    "np.array of a list,": lambda x: (lambda rows: np.array(rows[-2:]))(list(x)),
+    "np.array of a list, or": lambda x: (lambda rows: np.array(rows[0]))([list(x)]),
+    "np.array of a list, or of": lambda x: np.array((lambda: [x + 1])()),
+    "this would compute": lambda x: np.array(X.T).dot(x),
+    "this would": lambda x: X * [x],
+    "list would": lambda x: list(map(math.exp, x[0])),
     "np.exp would": lambda x: np.exp([x, x]),
     "np.dot would": lambda x: np.dot([x[0], x[1]], X[0]),
     "numpy.mean": lambda x: np.mean([x, x]),
@@ -216,24 +223,53 @@ def test_a_fetch_that_would_cut_a_gradient_is_refused(ws, message):
 
 def test_a_gradient_is_not_lost_in_an_array(ws):
     x, array = ws.tensor([1.0, 2.0], requires_grad=True), np.zeros(2)
-    with pytest.raises(ob.AutogradError, match="an assignment into an array"):
+    with pytest.raises(ob.AutogradError, match="would compute on the host"):
         array[:] = x
     with pytest.raises((ob.AutogradError, ValueError)):  # NumPy may replace the error of a scalar
         array[0] = x[0]
     assert not array.any()
 
 
+def test_fetches_are_told_apart_in_code_that_has_no_source(ws):
+    names = {"np": np, "math": math, "x": ws.tensor([1.0, 2.0], requires_grad=True)}
+
+    def run(expression):  # as Python's prompt does
+        return types.FunctionType(compile(expression, "<stdin>", "eval"), names)()
+
+    assert run("np.asarray(x).sum() + np.array(2 * x).sum() + float(x[0])") == 10
+    for expression in ("np.array([x])", "math.exp(x[0])"):
+        with pytest.raises(ob.AutogradError):
+            run(expression)
+
+
+def test_statistics_of_integers_keep_their_last_digits(ws):
+    seconds = np.int64([1_700_000_001, 1_700_000_003, 1_700_000_008])
+    for statistic in (np.var, np.std, np.nanvar, np.nanstd, np.cov):
+        result = statistic(ws.tensor(seconds))
+        assert result.dtype == np.float32
+        np.testing.assert_allclose(result, statistic(seconds), rtol=1e-6)
+
+
+def test_a_polynomial_of_small_integers_does_not_wrap_around(ws):
+    assert np.polyval([1, 2, 3], ws.tensor(np.uint8([20]))).item() == 443
+
+
 def test_a_value_that_is_asked_for_is_fetched(ws):
     x = ws.tensor(X, requires_grad=True)
-    total = x.sum()
+    total, held, last = x.sum(), {"all": [x]}, -1
     for array in (
+        np.asarray(x * 1),
+        np.asarray(held["all"][last], dtype=np.float32),
+        np.asarray(x + 0 if held else None),
+        *[np.asarray(tensor) for tensor in held["all"]],
         np.asarray(x),
         np.array(x, np.float32),
         x.numpy(),
         np.array([r.numpy() for r in x]),
     ):
         assert array.tolist() == x.tolist() == X.tolist()
-    assert [float(total), total.item(), np.float32(total), *map(float, [total])] == [28] * 4
+    assert [float(total), total.item(), np.float32(total), float(x.sum())] == [28] * 4
+    assert "%.1f" % total == "28.0"  # noqa: UP031
     assert (f"{total:.0f}", math.exp(float(total)), math.isnan(total)) == (
         "28",
         math.exp(28),

@@ -18,6 +18,7 @@ from outboard.tensor import Tensor, stacked
 from outboard.tracing.source import user_line
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
+from outboard.updates import eager_updates
 
 _MAX_HANDLES = 1024
 
@@ -90,6 +91,8 @@ class Executor:
         value = stacked(value)
         source = self.source_of(value)  # refuses a tensor of another workspace
         self._run_alone(node, [getattr(value, "_held", source)], 0)
+        if body := eager_updates.get():
+            body.note_assignment(blob)
 
     def source_of(self, operand: Any) -> Source:
         if operand is None:

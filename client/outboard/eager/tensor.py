@@ -20,23 +20,32 @@ from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
+from outboard.updates import Updates, eager_updates
 
 if TYPE_CHECKING:
     from outboard.eager.executor import Executor
 
 
 class EagerTensor(Tensor):
-    __slots__ = ("__weakref__", "_bases", "_executor", "_held", "_source", "grad", "is_of_blob")
+    __slots__ = ("__weakref__", "_bases", "_body", "_executor", "_source", "_value", "blob", "grad")
 
     def __init__(
-        self, executor: Executor, held: Held, source: Result | None = None, is_of_blob: bool = False
+        self, executor: Executor, held: Held, source: Result | None = None, blob: str | None = None
     ) -> None:
         self._executor = executor
-        self._held = held
+        self._value = held
         self._source: Result | Leaf | None = source
         self._bases: tuple[weakref.ref[EagerTensor], ...] = ()  # what NumPy would change with it
-        self.is_of_blob = is_of_blob  # a blob's value, or a part of it
+        self._body = eager_updates.get()  # stands for the call of a function that made it
+        self.blob = blob  # whose value it is, or a part of
         self.grad = None
+
+    @property
+    def _held(self) -> Held:
+        """The value, for a use of it. An update whose result is used has not been lost."""
+        if self._body:
+            self._body.note_use(self._value)
+        return self._value
 
     @property
     def requires_grad(self) -> bool:
@@ -67,7 +76,7 @@ class EagerTensor(Tensor):
     def note_view_of(self, base: EagerTensor) -> Self:
         """Remember that in NumPy or PyTorch, an update of this tensor would change `base` too."""
         self._bases = (weakref.ref(base), *(ref for ref in base._bases if ref() is not None))
-        self.is_of_blob = base.is_of_blob
+        self.blob = base.blob
         return self
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
@@ -105,20 +114,24 @@ class EagerTensor(Tensor):
         fetching.refuse_write_to_copy(sys._getframe(1))
         return self._executor.fetch(self._held)
 
+    def tolist(self) -> Any:
+        fetching.refuse_write_to_copy(sys._getframe(1))
+        return super().tolist()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a tensor is on the server, so an array of it is always a copy")
-        self._refuse_hidden_fetch(caller := sys._getframe(1))
+        self._require_explicit_fetch(caller := sys._getframe(1))
         fetching.refuse_write_to_copy(caller)
         return np.asarray(self._executor.fetch(self._held), dtype)
 
     def __float__(self) -> float:
-        self._refuse_hidden_fetch(sys._getframe(1))
+        self._require_explicit_fetch(sys._getframe(1), as_number=True)
         return float(self.item())
 
-    def _refuse_hidden_fetch(self, caller: FrameType) -> None:
+    def _require_explicit_fetch(self, caller: FrameType, as_number: bool = False) -> None:
         if self.requires_grad and modes.current_modes.get().tracks_gradients:
-            fetching.refuse_hidden_fetch(caller)
+            fetching.require_explicit_fetch(self, caller, as_number)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -152,17 +165,37 @@ class EagerTensor(Tensor):
                 f"at {user_line()}: this would change only a temporary copy; write x[0, 1] = y "
                 "for x[0][1] = y, and ws[name] = ob.scatter(ws[name], key, y) for a blob"
             )
-        self._refuse_if_view()
+        self._refuse_if_copy()
         self._become(ops.scatter(self, key, value))
 
     def _update(self, result: Tensor, is_stored_back: bool = False) -> Tensor:
         if current_trace():
             return super()._update(result)
+        # Even in a function, a step of gradient descent on a leaf is meant for that very leaf.
+        is_step = isinstance(self._source, Leaf) and not modes.current_modes.get().tracks_gradients
+        if (body := eager_updates.get()) and (self.blob or not is_step):
+            self._note_update(body, result)
+            return result
         if not is_stored_back:
-            self._refuse_if_view()
+            self._refuse_if_copy()
         return self._become(result)
 
-    def _refuse_if_view(self) -> None:
+    def _note_update(self, body: Updates, result: Tensor) -> None:
+        """As `Trace.note_update` does, so that a body means the same when it runs eagerly."""
+        assert isinstance(result, EagerTensor)
+        if self.blob and not self._bases:
+            body.note_blob(self.blob)
+        elif self._bases or (self._body is not body and self._value not in body.scalar_arguments):
+            body.note_tensor(result._value)
+
+    def _refuse_if_copy(self) -> None:
+        """For an update that is likely meant for what this tensor was taken from."""
+        if self.blob:
+            raise InvalidArgumentError(
+                f"at {user_line()}: this would change only a copy of the blob {quoted(self.blob)}; "
+                "write ws[name] -= y or ws[name] = ob.scatter(ws[name], key, y) to change the "
+                "blob, or update a .copy() to leave it"
+            )
         if any(ref() is not None for ref in self._bases):
             raise InvalidArgumentError(
                 f"at {user_line()}: this tensor was taken from another, which an update in place "
@@ -184,15 +217,15 @@ class EagerTensor(Tensor):
                 raise AutogradError(
                     f"at {user_line()}: update a leaf that requires a gradient under ob.no_grad()"
                 )
-            self._held, self._source = new._held, Leaf(new._held, weakref.ref(self))
+            self._value, self._source = new._held, Leaf(new._held, weakref.ref(self))
         elif self._source and not is_tracking:
             raise AutogradError("an update under no_grad() would cut this tensor's history")
         else:
-            self._held, self._source = new._held, new._source
+            self._value, self._source = new._held, new._source
         return self
 
     def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
-        return self._held.spec
+        return self._value.spec
 
     def _name_in(self, trace: Trace) -> str:
         self.require_workspace(trace.remote)

@@ -19,6 +19,7 @@ from outboard.errors import ShapeError, UnsupportedError
 from outboard.tensor import Tensor, entered, executor_for, first_tensor, operation
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import current_trace
+from outboard.updates import eager_updates
 
 _Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
 
@@ -97,12 +98,12 @@ def store(name: str, target: Any, result: Tensor) -> Tensor:
 
 
 def require_writable(name: str, target: Any) -> None:
-    if current_trace() or not isinstance(target, EagerTensor):
+    if current_trace() or eager_updates.get() or not isinstance(target, EagerTensor):
         raise UnsupportedError(
             f"at {user_line()}: {name} can write only into an eager tensor, outside a function; "
             "assign its result instead, as in `a = a + x` for `a += x`"
         )
-    if target.is_of_blob:
+    if target.blob:
         raise UnsupportedError(
             f"at {user_line()}: {name} would change only a copy of the blob; assign its result "
             "to ws[name] instead"

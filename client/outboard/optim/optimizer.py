@@ -251,8 +251,8 @@ class Optimizer:
             sum_blob, flag_blob = self._blob("gradient_sum", name), self._blob("has_gradient", name)
             total, is_present[name] = ws[sum_blob], ws[flag_blob]
             if name in new.values:
-                total += new.values[name]
-                is_present[name] |= new.is_present[name]
+                total = total + new.values[name]
+                is_present[name] = is_present[name] | new.is_present[name]
             means[name] = total / precision.cast_like(calls, total)
             ws[sum_blob] = ops.where(is_due, 0, total).detach()
             ws[flag_blob] = is_present[name] & ~is_due

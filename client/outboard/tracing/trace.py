@@ -19,6 +19,7 @@ from outboard.tracing.guards import Guard
 from outboard.tracing.source import user_line
 from outboard.tracing.specs import Specs
 from outboard.transport.remote import RemoteWorkspace
+from outboard.updates import Updates
 
 if TYPE_CHECKING:
     from outboard.eager.tensor import EagerTensor
@@ -62,7 +63,7 @@ class Trace:
         self._node_count = 0
         self._literals: dict[tuple[object, ...], str] = {}
         self._out_of_scope: set[str] = set()
-        self._updates: dict[str, str] = {}  # the user's line, by the name of an update's result
+        self._updates = Updates()
 
     @property
     def graph(self) -> Graph:
@@ -170,6 +171,7 @@ class Trace:
         (value,) = self.add_node("outboard", "Assign", [name], {})
         self._blocks[-1].blobs_assigned[blob] = value
         self._blob_values[blob].append(value)
+        self._updates.note_assignment(blob)
         if len(self._blocks) == 1:
             self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
 
@@ -188,21 +190,21 @@ class Trace:
 
     def note_update(self, target: str, result: str) -> None:
         """Note an `x += y`, if it may be meant to change a blob, an argument or another tensor."""
-        is_blob = any(target in values for values in self._blob_values.values())
-        if is_blob or Input(target) in self.graph.inputs or self.specs.is_view_in_numpy(target):
-            self._updates[result] = user_line()
+        blobs = [blob for blob, values in self._blob_values.items() if target in values]
+        if blobs:
+            self._updates.note_blob(blobs[0])
+        elif target in self.captured.values() or self._is_shared_in_numpy(target):
+            self._updates.note_tensor(result)
 
-    def _refuse_lost_updates(self, outputs: Sequence[str]) -> None:
-        used = self.specs.names_used().union(outputs) if self._updates else set()
-        for result, line in self._updates.items():
-            if result not in used:
-                raise TracingError(
-                    f"at {line}: in a function, `x += y` and its like make a new tensor, and "
-                    "nothing uses this one; return it, or assign it to a blob as in ws[name] += y"
-                )
+    def _is_shared_in_numpy(self, name: str) -> bool:
+        """Whether it is an argument or a view, and not a scalar, which NumPy never changes."""
+        is_view = self.specs.is_view_in_numpy(name) and name not in self.made_without_gradients
+        return (is_view or Input(name) in self.graph.inputs) and self.specs.of(name).shape != ()
 
     def finish(self, outputs: Sequence[str], tf32: bool) -> EncodedGraph:
-        self._refuse_lost_updates(outputs)
+        for name in self.specs.names_used().union(outputs):
+            self._updates.note_use(name)
+        self._updates.refuse_lost()
         reads = self._blocks[0].blobs_at_start
         assumed = dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
         self.graph.outputs = list(outputs)
