@@ -1,6 +1,7 @@
 """A function follows values that it reaches indirectly, and those that other traces change."""
 
 import collections
+import configparser
 import copy
 import dataclasses
 import sys
@@ -181,6 +182,26 @@ def test_an_import_inside_the_function(ws, monkeypatch):
     follows(ws, body, lambda: setattr(settings, "k", 3.0))
     follows(ws, body, lambda: setattr(settings, "gain", 3.0))
     follows(ws, body, lambda: setattr(settings.blocks[0], "k", 3.0))
+
+
+def test_a_setting_of_a_config_parser(ws):
+    parser = configparser.ConfigParser()
+    parser["model"] = {"k": "2"}
+
+    def change():
+        parser["model"]["k"] += "1"
+
+    follows(ws, lambda x: x * parser.getfloat("model", "k"), change)
+    follows(ws, lambda x: x * float(parser.get("model", "k")), change)
+    follows(ws, lambda x: x * parser["model"].getint("k"), change)
+
+
+def test_a_pytorch_tensor_that_changes_in_place(ws):
+    torch = pytest.importorskip("torch")
+    first = torch.ones(2)
+    tensors = [first, torch.ones(2)]
+    follows(ws, lambda x: x * first.numpy(), lambda: first.add_(1))
+    follows(ws, lambda x: x * torch.stack(tensors).numpy(), lambda: first.add_(1))
 
 
 def test_the_rate_of_a_dropout_layer(ws):

@@ -116,6 +116,8 @@ class _Search:
         """Guard each step. The code has the value at their end in hand, so that is loose."""
         if value is MISSING or isinstance(value, _WITHOUT_STATE):
             return
+        if changes := places.of_change_count(value):
+            self._read(changes, name)
         if not use.steps:
             self._loosen_value(value, name)
             return
@@ -215,6 +217,8 @@ class _Search:
                 is_possible = key in names or use.is_optional or isinstance(value, Mapping)
             if is_possible:
                 self._follow(value, name, use)
+        if changes := places.of_change_count(value):
+            self._read(changes, name)
         if isinstance(value, FunctionType):
             self._follow_unseen_closure(value)
 

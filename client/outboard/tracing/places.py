@@ -1,6 +1,7 @@
 """Places that hold a Python value: a variable, an attribute or an item."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -34,6 +35,13 @@ def of_cell(cell: CellType) -> Place:
 def of_item(owner: Mapping[Any, Any], key: Any) -> Place:
     """Read with `get`, since `[]` would add the key to a defaultdict."""
     return Place(owner, Step(key, is_item=True), partial(owner.get, key, MISSING))
+
+
+def of_change_count(value: Any) -> Place | None:
+    """A PyTorch tensor counts the changes that are made to it in place."""
+    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return None
+    return Place(value, Step("_version"), partial(getattr, weakref.proxy(value), "_version"))
 
 
 def after(owner: Any, step: Step) -> Place | None:

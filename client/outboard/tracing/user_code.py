@@ -44,6 +44,8 @@ def _is_users(module: str, file: str, own_package: str) -> bool:
     if not file:  # a notebook, a module that is built into Python, or code that Python generates
         is_generated = module.startswith("namedtuple_")
         return not (is_generated or _package_of(module) in sys.stdlib_module_names)
+    if module == "configparser":  # it is Python's, but all that it reads are the user's settings
+        return True
     if file.startswith(_OURS):
         return False
     if {"site-packages", "dist-packages"}.intersection(Path(file).parts):
