@@ -99,7 +99,7 @@ def test_autocast_rounds_products_and_keeps_weights_and_gradients_float32(ws):
     np.testing.assert_allclose(traced(x, w)[0], w[..., 0] @ x, rtol=1e-5, atol=1e-6)
     with ob.autocast("bfloat16"):
         results = traced(x, w), products(ws.tensor(x), ws.tensor(w))
-    for convolved, multiplied, gradient in ([np.asarray(y) for y in ys] for ys in results):
+    for convolved, multiplied, gradient in (map(np.asarray, result) for result in results):
         for y in (convolved, multiplied):
             np.testing.assert_array_equal(y, rounded(rounded(w[..., 0]) @ rounded(x)), strict=True)
         np.testing.assert_array_equal(

@@ -280,3 +280,11 @@ def test_a_value_that_is_asked_for_is_fetched(ws):
     np.testing.assert_array_almost_equal(x, X)
     np.testing.assert_almost_equal(total, 28)
     np.testing.assert_equal(x, X)
+
+
+def test_a_fetch_may_be_mapped_over_tensors(ws):
+    x = ws.tensor(np.float32([1, 2])).requires_grad_()
+    losses = [x.sum(), x.max()]
+    assert (list(map(float, losses)), sum(map(float, losses))) == ([3, 2], 5)
+    total, largest = map(np.asarray, losses)
+    assert (type(total), largest) == (np.ndarray, 2)

@@ -83,6 +83,25 @@ def test_updates_that_reach_their_tensor_are_numpys(ws):
         assert result.tolist() == expected.tolist()
 
 
+def test_a_blobs_value_may_be_changed_if_it_is_stored_again(ws):
+    def change(name):
+        w = ws[name]
+        w[0] = 0
+        w -= 1
+        ws[f"{name}"] = w
+
+    def keep_elsewhere(log):
+        w = ws["w"]
+        w -= 1
+        log["w"] = w
+
+    ws.feed("w", X)
+    change("w")
+    np.testing.assert_array_equal(ws.fetch("w"), [[-1, -1, -1], X[1] - 1])
+    with pytest.raises(ob.InvalidArgumentError, match="only a copy of the blob 'w'"):
+        keep_elsewhere({})
+
+
 def test_a_blob_is_updated_by_storing_a_value(ws):
     def increment():
         ws["w"] += 1

@@ -20,6 +20,7 @@ from outboard.tracing.source import is_numerical_library, user_line
 
 _TO_ARRAY = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray)
 _TO_NUMBER = (float, math.isfinite, math.isinf, math.isnan, math.isclose, math.floor, math.ceil)
+_CONSUMERS = (dict, list, max, min, next, sorted, sum, tuple)
 _CONVERSIONS = (*_TO_ARRAY, *set(np.sctypeDict.values()))
 
 
@@ -39,6 +40,8 @@ def require_explicit_fetch(tensor: object, caller: FrameType, as_number: bool = 
         _is_among(call.function, _TO_NUMBER) or instructions.is_binary_operator(caller)
     ):
         return  # The only operator that asks for a number is the `%` that formats it.
+    elif _is_mapping_a_fetch(caller, call, as_number):
+        return
     else:
         culprit = call.name or "this"
     raise AutogradError(
@@ -55,6 +58,15 @@ def refuse_write_to_copy(caller: FrameType) -> None:
             f"at {user_line()}: a fetched value is a copy, so this would change nothing on the "
             "server; assign to the tensor or the blob itself"
         )
+
+
+def _is_mapping_a_fetch(caller: FrameType, call: instructions.Call, as_number: bool) -> bool:
+    """In `list(map(float, losses))`, the caller is seen only to consume an iterator."""
+    if not (_is_among(call.function, _CONSUMERS) or instructions.is_iterating(caller)):
+        return False
+    names = instructions.names_in(caller.f_code)
+    fetches = {"float"} if as_number else {"array", "asarray"}
+    return "map" in names and "math" not in names and not names.isdisjoint(fetches)
 
 
 def _is_among(function: object, functions: tuple[object, ...]) -> bool:

@@ -10,11 +10,12 @@ import functools
 import inspect
 import itertools
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _IDLE = ("EXTENDED_ARG", "KW_NAMES", "NOP", "PUSH_NULL")
+_ITERATING = ("FOR_ITER", "LIST_EXTEND", "UNPACK_EX", "UNPACK_SEQUENCE")
 _MUTATING_METHODS = ("fill", "partition", "put", "sort")
 
 
@@ -37,6 +38,28 @@ class Call(NamedTuple):
 def is_binary_operator(frame: FrameType) -> bool:
     instructions, index = _running(frame.f_code, frame.f_lasti)
     return instructions[index].name == "BINARY_OP"
+
+
+def is_iterating(frame: FrameType) -> bool:
+    instructions, index = _running(frame.f_code, frame.f_lasti)
+    return instructions[index].name in _ITERATING
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that the code mentions, in its comprehensions too."""
+    inner = (names_in(part) for part in code.co_consts if isinstance(part, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def containers_of(value: object, frame: FrameType) -> Iterator[Any]:
+    """The containers in the frame's later statements of the form `container[key] = value`."""
+    instructions, now = _running(frame.f_code, frame.f_lasti)
+    for index in range(now + 1, len(instructions)):
+        if instructions[index].name == "STORE_SUBSCR":
+            start = _start(instructions, index, instructions[index].depth - 3)
+            stack, _ = _loaded(instructions[start:index], frame)
+            if len(stack) > 1 and stack[0] is value:
+                yield stack[1]
 
 
 def call_in(frame: FrameType) -> Call:
@@ -89,6 +112,12 @@ def _start(instructions: Sequence[Instruction], call: int, depth: int) -> int:
 
 def _value_of(instructions: Sequence[Instruction], frame: FrameType) -> Any:
     """What these instructions load, or None if they compute. It runs none of the user's code."""
+    stack, is_all = _loaded(instructions, frame)
+    return stack[0] if stack and is_all else None
+
+
+def _loaded(instructions: Sequence[Instruction], frame: FrameType) -> tuple[list[Any], bool]:
+    """The stack before the first instruction that computes, and whether there is none."""
     variables = ChainMap(frame.f_locals, frame.f_globals, frame.f_builtins)
     stack: list[Any] = []
     for _, name, argument, *_ in instructions:
@@ -102,8 +131,8 @@ def _value_of(instructions: Sequence[Instruction], frame: FrameType) -> Any:
         elif name == "BINARY_SUBSCR" and len(stack) > 1:
             stack[-2:] = [_item(*stack[-2:])]
         elif name not in _IDLE:
-            return None
-    return stack[0] if stack else None
+            return stack, False
+    return stack, True
 
 
 def _item(container: Any, key: Any) -> Any:

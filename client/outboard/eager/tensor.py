@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
+from inspect import getattr_static
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from outboard import modes, ops, wire
-from outboard.eager import fetching, history
+from outboard.eager import fetching, history, instructions
 from outboard.eager.history import Leaf, Record, Result
 from outboard.eager.temporaries import is_temporary
 from outboard.errors import AutogradError, DtypeError, InvalidArgumentError, ShapeError, quoted
@@ -165,7 +166,7 @@ class EagerTensor(Tensor):
                 f"at {user_line()}: this would change only a temporary copy; write x[0, 1] = y "
                 "for x[0][1] = y, and ws[name] = ob.scatter(ws[name], key, y) for a blob"
             )
-        self._refuse_if_copy()
+        self._refuse_if_copy(sys._getframe(1))
         self._become(ops.scatter(self, key, value))
 
     def _update(self, result: Tensor, is_stored_back: bool = False) -> Tensor:
@@ -177,7 +178,7 @@ class EagerTensor(Tensor):
             self._note_update(body, result)
             return result
         if not is_stored_back:
-            self._refuse_if_copy()
+            self._refuse_if_copy(sys._getframe(2))
         return self._become(result)
 
     def _note_update(self, body: Updates, result: Tensor) -> None:
@@ -188,9 +189,9 @@ class EagerTensor(Tensor):
         elif self._bases or (self._body is not body and self._value not in body.scalar_arguments):
             body.note_tensor(result._value)
 
-    def _refuse_if_copy(self) -> None:
+    def _refuse_if_copy(self, caller: FrameType) -> None:
         """For an update that is likely meant for what this tensor was taken from."""
-        if self.blob:
+        if self.blob and not self._will_be_stored(caller):
             raise InvalidArgumentError(
                 f"at {user_line()}: this would change only a copy of the blob {quoted(self.blob)}; "
                 "write ws[name] -= y or ws[name] = ob.scatter(ws[name], key, y) to change the "
@@ -201,6 +202,14 @@ class EagerTensor(Tensor):
                 f"at {user_line()}: this tensor was taken from another, which an update in place "
                 "would not change as it does in NumPy; update that one, or a .copy() of this one"
             )
+
+    def _will_be_stored(self, caller: FrameType) -> bool:
+        """Whether the caller goes on to `ws[name] = x`, so that its update is not lost."""
+        containers = instructions.containers_of(self, caller)
+        return any(
+            getattr_static(c, "_executor", None) is self._executor and not isinstance(c, Tensor)
+            for c in containers
+        )
 
     def _become(self, new: Tensor) -> Self:
         """Take another value. Histories keep the old one, so their gradients stay right."""
