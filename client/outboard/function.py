@@ -15,7 +15,7 @@ import numpy as np
 from outboard import graph, jobs, ops, saved
 from outboard.drawing import Drawing
 from outboard.eager.executor import Executor
-from outboard.eager.tensor import EagerTensor
+from outboard.eager.tensor import EagerTensor, note_untracked_blobs
 from outboard.errors import Error, InvalidArgumentError, TracingError
 from outboard.modes import changed, current_modes
 from outboard.pipeline import Steps
@@ -81,6 +81,8 @@ class Function:
             if not isinstance(answer, Error):
                 if is_eager:
                     answer = [EagerTensor(self._executor, output) for output in answer]
+                    operands = [*trees.flatten((args, kwargs))[0], *traced.enclosed]
+                    note_untracked_blobs(answer, operands, traced.blobs_behind)
                 return traced.result(answer)
             if not self._traces.recover(call, traced, answer, attempts):
                 raise answer

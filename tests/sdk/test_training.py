@@ -259,3 +259,16 @@ def test_a_traced_function_follows_the_rate_of_a_dropout_layer(ws):
     assert function(np.ones(2, np.float32)).tolist() == [0, 0]
     dropout.rate = 0.0
     assert function(np.ones(2, np.float32)).tolist() == [1, 1]
+
+
+def test_an_eager_loss_may_not_use_a_parameter_through_a_function(ws):
+    body, head = ob.nn.Linear(ws, "body", 2, 2), ob.nn.Linear(ws, "head", 2, 1)
+    both = optim.SGD(ws, [*body.parameters, *head.parameters], lr=0.1)
+    features, x = ws.function(lambda x: body(x)), ws.tensor(np.ones((1, 2), np.float32))
+    with pytest.raises(ob.AutogradError, match=r"uses 'body\.bias' through a ws\.function"):
+        both.minimize(head(ws.function(ob.tanh)(features(x) + 1)).sum())
+    with ob.no_grad():
+        frozen = features(x)
+    for hidden in (frozen, features(x).detach()):
+        assert [*both.gradients(head(hidden).sum())] == head.parameters
+    assert optim.SGD(ws, head.parameters, lr=0.1, name="head").gradients(head(features(x)).sum())

@@ -10,7 +10,7 @@ from outboard import graph as graphs
 from outboard import wire
 from outboard.eager import history
 from outboard.eager.history import Fed, Record, Result, Source
-from outboard.eager.tensor import EagerTensor
+from outboard.eager.tensor import EagerTensor, note_untracked_blobs
 from outboard.errors import AutogradError, Error, GraphNotFoundError, TracingError
 from outboard.graph import EncodedGraph, Graph, Input, Node
 from outboard.modes import current_modes
@@ -58,6 +58,8 @@ class Executor:
             EagerTensor(self, value, Result(record, k) if is_tracked and _is_float(value) else None)
             for k, value in enumerate(held)
         ]
+        if operator not in ("StopGradient", "Gradient"):
+            note_untracked_blobs(results, operands)
         if node.is_view_in_numpy and isinstance(operands[0], EagerTensor):
             for result in results:
                 if result.ndim:  # NumPy copies a single element

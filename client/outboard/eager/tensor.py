@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Iterable
 from inspect import getattr_static
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
@@ -28,7 +29,17 @@ if TYPE_CHECKING:
 
 
 class EagerTensor(Tensor):
-    __slots__ = ("__weakref__", "_bases", "_body", "_executor", "_source", "_value", "blob", "grad")
+    __slots__ = (
+        "__weakref__",
+        "_bases",
+        "_body",
+        "_executor",
+        "_source",
+        "_value",
+        "blob",
+        "grad",
+        "untracked_blobs",
+    )
 
     def __init__(
         self, executor: Executor, held: Held, source: Result | None = None, blob: str | None = None
@@ -39,6 +50,8 @@ class EagerTensor(Tensor):
         self._bases: tuple[weakref.ref[EagerTensor], ...] = ()  # what NumPy would change with it
         self._body = eager_updates.get()  # stands for the call of a function that made it
         self.blob = blob  # whose value it is, or a part of
+        # Those that it depends on through a function's call, of which there is no history.
+        self.untracked_blobs: frozenset[str] = frozenset()
         self.grad = None
 
     @property
@@ -231,6 +244,7 @@ class EagerTensor(Tensor):
             raise AutogradError("an update under no_grad() would cut this tensor's history")
         else:
             self._value, self._source = new._held, new._source
+            self.untracked_blobs = new.untracked_blobs
         return self
 
     def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
@@ -239,3 +253,16 @@ class EagerTensor(Tensor):
     def _name_in(self, trace: Trace) -> str:
         self.require_workspace(trace.remote)
         return trace.capture(self)
+
+
+def note_untracked_blobs(
+    results: Iterable[EagerTensor], operands: Iterable[Any], blobs: frozenset[str] = frozenset()
+) -> None:
+    """Let an optimizer see that a loss depends on a parameter whose gradient it cannot have."""
+    for operand in operands:
+        if isinstance(operand, EagerTensor) and operand.untracked_blobs:
+            blobs |= operand.untracked_blobs
+    if blobs and modes.current_modes.get().tracks_gradients:
+        for result in results:
+            if result.dtype.kind not in "biu":
+                result.untracked_blobs = blobs

@@ -7,7 +7,7 @@ import numpy as np
 from outboard import modes, ops
 from outboard.eager import history
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import InvalidArgumentError
+from outboard.errors import AutogradError, InvalidArgumentError, quoted
 from outboard.graph import Node
 from outboard.ops.gradients import refuse_cut_paths
 from outboard.optim.precision import widened
@@ -62,6 +62,12 @@ def _eager(loss: Tensor) -> EagerTensor:
 
 def _eager_gradients(loss: EagerTensor, parameters: Sequence[str]) -> dict[str, Tensor]:
     names = set(parameters)
+    if untracked := names & loss.untracked_blobs:
+        raise AutogradError(
+            f"at {user_line()}: the loss uses {quoted(min(untracked))} through a ws.function, "
+            "whose results have no history. Put the whole step in one function, or call the "
+            "layers directly; or detach() its result if no gradient is meant to pass"
+        )
     leaves = [leaf for leaf in loss.leaves() if leaf.blob in names]
     if not leaves:
         raise InvalidArgumentError("the loss uses no parameter; read them with ws.parameter()")

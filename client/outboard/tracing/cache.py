@@ -48,6 +48,7 @@ class Traced:
     structure: trees.Structure
     leaves: list[Any]  # of the result; `Tensor`, the class, marks an output of the graph
     guards: list[Guard]
+    blobs_behind: frozenset[str]  # that its results are computed from
 
     @property
     def captured(self) -> list[Held]:
@@ -133,13 +134,16 @@ class TraceCache:
             is_output = [_is_output(leaf) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
         guards += trace.guards
+        blobs = trace.blobs_behind(outputs)
         graph = trace.finish(outputs, self._tf32)
         marked = [
             Tensor if output else copy.deepcopy(leaf)
             for leaf, output in zip(leaves, is_output, strict=True)
         ]
         handle, enclosed = self.remote.register(graph), list(trace.captured)
-        return Traced(graph, handle, enclosed, trace.has_read_shapes, structure, marked, guards)
+        return Traced(
+            graph, handle, enclosed, trace.has_read_shapes, structure, marked, guards, blobs
+        )
 
     def recover(self, call: Call, traced: Traced, error: Error, attempts: int) -> bool:
         """Deal with a failure that only means "send it again", and say whether this was one."""

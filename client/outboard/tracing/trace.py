@@ -151,6 +151,11 @@ class Trace:
         assigned = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
         return assigned or self.blob_at_start(blob, depth)
 
+    def blobs_behind(self, results: Sequence[str]) -> frozenset[str]:
+        """The blobs whose values, at the start of a call, these results are computed from."""
+        names, reads = self.specs.names_behind(results), self._blocks[0].blobs_at_start
+        return frozenset(blob for blob, name in reads.items() if name in names)
+
     def blob_at_start(self, blob: str, depth: int = -1) -> str:
         """The value that a blob held when the block at `depth` began."""
         block = self._blocks[depth]
