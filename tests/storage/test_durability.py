@@ -197,12 +197,12 @@ def test_damage_is_reported_kept_and_mended_while_other_workspaces_go_on(team):
     team.kill()
     flipped.write_bytes(flipped.read_bytes()[:-1] + b"\x01")
     (folder_of(team, "eve/headless") / "snapshot").unlink()
-    (folder_of(team, "eve/newer") / "snapshot").write_text("outboard-snapshot 2 who knows\n")
+    (folder_of(team, "eve/newer") / "snapshot").write_text("outboard-snapshot 999 who knows\n")
     next(folder_of(team, "eve/forgetful").glob("*.checkpoint")).write_text("")
     causes = {
         "flipped": f"{flipped.name} does not match its checksum.* backup.*'good'",
         "headless": "snapshot is missing",
-        "newer": "newer release.* snapshot format 2",
+        "newer": "newer release.* snapshot format 999",
     }
     before = {name: contents(folder_of(team, f"eve/{name}")) for name in causes}
     team.start()

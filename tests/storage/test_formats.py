@@ -16,9 +16,14 @@ DTYPES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 6
 
 
 @pytest.fixture(scope="module", params=range(1, VERSION + 1))
-def ada(request, tmp_path_factory):
+def version(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ada(version, tmp_path_factory):
     data = tmp_path_factory.mktemp("data")
-    shutil.copytree(Path(__file__).parent / f"formats/{request.param}", data / "workspaces")
+    shutil.copytree(Path(__file__).parent / f"formats/{version}", data / "workspaces")
     server = TeamServer(data)
     server.token("ada")  # before the start, which ends the jobs of users who are gone
     with server:
@@ -49,11 +54,22 @@ def test_a_model_can_still_be_exported(ada, tmp_path):
     np.testing.assert_allclose(y, onnx_models.dense_output(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("version", [1], indirect=True, scope="module")
 def test_a_model_stored_without_training_modes_says_how_to_get_them(ada):
     model, x = ada.workspace("sample").model("dense"), np.ones((1, 64), np.float32)
     np.testing.assert_array_equal(model(x, training=False)["y"], model(x)["y"])
     with pytest.raises(ob.InvalidArgumentError, match="load that with replace=True"):
         model(x, training=True)
+
+
+@pytest.mark.parametrize("version", range(2, VERSION + 1), indirect=True, scope="module")
+def test_training_goes_on_with_the_same_losses(ada):
+    ws = ada.workspace("training")
+    expected, model = ws.fetch("next losses"), ws.model("norm")
+    np.testing.assert_allclose([ws.load_function("step")() for _ in expected], expected, 1e-5)
+    mean = (1 - 0.9**9) * ws.fetch("x").mean(0)
+    np.testing.assert_allclose(ws.fetch("norm/mean"), mean, 1e-5)
+    assert ob.optim.Adam(ws, [*model.parameters, "shift"], lr=0.1, accumulate=2).steps == 4
 
 
 def test_a_finished_job_has_its_results_and_an_unfinished_one_goes_on(ada):

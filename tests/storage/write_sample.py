@@ -37,6 +37,31 @@ def fill(ws, scratch):
     ws.share("bo")
 
 
+def train(ws, scratch):
+    """A model with running statistics, half way through an optimizer's accumulation."""
+    ones, zeros = np.ones(3, np.float32), np.zeros(3, np.float32)
+    graph = "m (float[n, 3] x) => (y) { y = BatchNormalization(x, g, b, mean, var) }"
+    file = onnx_models.parse(graph, g=ones, b=zeros, mean=zeros, var=ones)
+    model = ws.load_onnx(onnx_models.save(file, scratch / "norm.onnx"), name="norm")
+    ws.feed("shift", zeros.astype("bfloat16"))
+    ws.feed("x", onnx_models.normal(8, 3))
+    optimizer = ob.optim.Adam(ws, [*model.parameters, "shift"], lr=0.1, accumulate=2)
+
+    @ws.function
+    def step():
+        loss = ob.mean((model(ws["x"], training=True)["y"] + ws["shift"] - 2) ** 2)
+        optimizer.minimize(loss)
+        return loss
+
+    step.save("step")
+    for _ in range(3):
+        step()
+    ws.checkpoint("stopped")
+    next_losses = np.array([step() for _ in range(6)])
+    ws.restore("stopped")
+    ws.feed("next losses", next_losses)
+
+
 def start_jobs(ws):
     ws.feed("count", 0)
 
@@ -52,6 +77,7 @@ if __name__ == "__main__":
         server.token("bo")
         client = server.connect("ada")
         fill(client.workspace("sample"), Path(scratch))
+        train(client.workspace("training"), Path(scratch))
         start_jobs(client.workspace("jobs"))
         assert server.stop() == 0
         shutil.copytree(server.data / "workspaces", Path(__file__).parent / f"formats/{VERSION}")

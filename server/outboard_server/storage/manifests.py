@@ -12,7 +12,7 @@ from outboard_server.storage.tensor_files import TensorFile
 
 # What a release has written must open in every later one. So a change of the format takes a new
 # version, goes on reading the older ones, and adds a folder to tests/storage/formats/.
-VERSION = 1
+VERSION = 2
 
 Document: TypeAlias = dict[str, Any]
 
