@@ -109,16 +109,13 @@ def test_a_worker_is_used_again_unless_it_has_died():
 
 def test_the_real_nvrtc_is_stopped_when_it_never_ends(tmp_path):
     pytest.importorskip("cuda.bindings.nvrtc")
-    os.mkfifo(endless := tmp_path / "endless.h")
-    compiler, ada = Compiler.for_gpu("sm_90", tmp_path), Impatient("ada")
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        job = threads.submit(compiler.compile, [f'#include "{endless}"'], ada)
-        # Opening returns once NVRTC has opened the other end, and writing fails once it has gone.
-        with endless.open("wb", buffering=0) as header:
-            ada.is_cancelled = True
-            assert isinstance(job.exception(), ob.CancelledError)
-            with pytest.raises(BrokenPipeError):
-                header.write(b" ")
+    os.mkfifo(endless := tmp_path / "endless.h")  # opening it waits for a writer
+    compiler = Compiler.for_gpu("sm_90", tmp_path)
+    # The worker starts under the usual limit, so that only NVRTC can use up the short one.
+    assert compiler.compile(["KERNEL() {}"], Requester())
+    compiler._kernel_limit = KERNEL_LIMIT._replace(seconds=2)
+    with pytest.raises(CompileLimitExceeded, match="took more than 2 s"):
+        compiler.compile([f'#include "{endless}"'], Requester())
 
 
 # Compiling a cube root never ends on this server.
