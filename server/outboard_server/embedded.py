@@ -14,9 +14,9 @@ from typing import cast
 
 from outboard.errors import Error, StorageError
 from outboard_server.access.users import User, Users
-from outboard_server.runtime.box import UNLIMITED, Box, Settings
-from outboard_server.runtime.device import Devices
-from outboard_server.runtime.opening import DeviceChoice, open_devices
+from outboard_server.box import UNLIMITED, Box, Settings
+from outboard_server.execution.device import Devices
+from outboard_server.execution.opening import DeviceChoice, open_devices
 from outboard_server.service.admission import Gate
 from outboard_server.service.server import serve
 

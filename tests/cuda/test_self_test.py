@@ -14,7 +14,7 @@ from outboard_kernels.cuda.cards import require_supported
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.expressions import EXPRESSIONS, c_type
 from outboard_server.doctor.planning import every_kind_of_kernel
-from outboard_server.runtime.opening import usable_backends
+from outboard_server.execution.opening import usable_backends
 from outboard_server.selftest.checking import failures_of
 from outboard_server.selftest.samples import samples
 from support import host_gpu

@@ -9,7 +9,7 @@ from support import servers
 TWO_GPUS = """
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_server.embedded import serve_parent
-from outboard_server.runtime.device import Device, Devices
+from outboard_server.execution.device import Device, Devices
 from support.host_gpu import HostDriver
 
 drivers = HostDriver(), HostDriver()

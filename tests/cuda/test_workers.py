@@ -124,7 +124,7 @@ import sys
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.compiling.compiler import KERNEL_LIMIT, Compiler
 from outboard_server.embedded import serve_parent
-from outboard_server.runtime.device import Device, Devices
+from outboard_server.execution.device import Device, Devices
 from support.host_gpu import HostDriver
 
 WORKER = """

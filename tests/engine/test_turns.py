@@ -6,8 +6,8 @@ import time
 import pytest
 
 from outboard.errors import CancelledError
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.turns import BriefTurn, Turn, Turns, WouldDelay
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.scheduling.turns import BriefTurn, Turn, Turns, WouldDelay
 
 
 def queue_up(turns, users, seconds):

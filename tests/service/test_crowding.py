@@ -11,7 +11,7 @@ import pytest
 import outboard as ob
 from outboard.v1.service_pb2 import HoldRequest
 from outboard.v1.service_pb2_grpc import OutboardStub
-from outboard_server.runtime.accounts import MAX_OPEN_CALLS
+from outboard_server.quotas.accounts import MAX_OPEN_CALLS
 from support import servers
 
 

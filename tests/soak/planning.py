@@ -27,7 +27,7 @@ class EmulatedServer(servers.TeamServer):
         "-c",
         """
 from outboard.cli import main
-from outboard_server.runtime import opening
+from outboard_server.execution import opening
 from support.host_gpu import HostDriver
 
 opening.find_gpus = lambda kernel_cache: {"cuda:0": HostDriver}

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard_server.runtime import catalogue
-from outboard_server.runtime.accounts import Caller, current_caller
-from outboard_server.runtime.box import Box, Settings
-from outboard_server.runtime.contents import Image, JobRecord
-from outboard_server.runtime.opening import open_devices
+from outboard_server.box import Box, Settings
+from outboard_server.execution.opening import open_devices
+from outboard_server.quotas.accounts import Caller, current_caller
+from outboard_server.state import catalogue
+from outboard_server.state.contents import Image, JobRecord
 from outboard_server.storage import files, schedule, tensor_files
 from outboard_server.storage.folder import Folder
 

@@ -13,10 +13,10 @@ import pytest
 import safetensors.numpy
 
 from outboard.v1 import graph_pb2
+from outboard_server.execution.residency import Stored
 from outboard_server.primitives import Stream
-from outboard_server.runtime.contents import Contents, Image, JobRecord
-from outboard_server.runtime.receipts import Lane, Receipt
-from outboard_server.runtime.residency import Stored
+from outboard_server.state.contents import Contents, Image, JobRecord
+from outboard_server.state.receipts import Lane, Receipt
 from outboard_server.storage import files
 from outboard_server.storage.folder import Checkpoint, Folder
 from outboard_server.storage.schedule import Schedule

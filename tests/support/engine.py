@@ -8,14 +8,14 @@ from outboard.tracing import trees
 from outboard.tracing.trace import Trace, current_trace
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Spec
+from outboard_server.box import UNLIMITED
+from outboard_server.execution.device import Device, Devices
 from outboard_server.graph.decoding import decode_function
-from outboard_server.runtime.accounts import Account, Caller, current_caller
-from outboard_server.runtime.box import UNLIMITED
-from outboard_server.runtime.contents import Image
-from outboard_server.runtime.device import Device, Devices
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.transaction import Options
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import Account, Caller, current_caller
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.state.contents import Image
+from outboard_server.state.transaction import Options
+from outboard_server.state.workspace import Workspace
 
 
 def blob(name, value=None):

@@ -173,6 +173,6 @@ def convolve(problem, addresses, workspace):
 
 if __name__ == "__main__":
     from outboard_server.embedded import serve_parent
-    from outboard_server.runtime.device import Device, Devices
+    from outboard_server.execution.device import Device, Devices
 
     serve_parent(Devices([Device(CudaBackend(HostDriver()))]))

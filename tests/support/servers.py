@@ -118,7 +118,7 @@ def available_devices():
     if importlib.util.find_spec("cupy") is None:
         return ["cpu"]
     # A GPU that would fail the self-test counts too, since the tests are what tell why it does.
-    code = "from outboard_server.runtime.opening import find_gpus; find_gpus(None)"
+    code = "from outboard_server.execution.opening import find_gpus; find_gpus(None)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     return ["cpu"] if done.returncode else ["cpu", "cuda"]
 

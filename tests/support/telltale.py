@@ -11,7 +11,7 @@ import numpy as np
 
 from outboard_kernels.cpu.backend import CpuBackend, CpuExecutable
 from outboard_server.embedded import serve_parent
-from outboard_server.runtime.device import Device, Devices
+from outboard_server.execution.device import Device, Devices
 
 
 class TelltaleExecutable(CpuExecutable):

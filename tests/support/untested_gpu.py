@@ -3,8 +3,8 @@
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.cupy_driver import CupyDriver
 from outboard_server.embedded import serve_parent
-from outboard_server.runtime.device import Device, Devices
-from outboard_server.runtime.opening import kernel_cache_in
+from outboard_server.execution.device import Device, Devices
+from outboard_server.execution.opening import kernel_cache_in
 
 if __name__ == "__main__":
     serve_parent(Devices([Device(CudaBackend(CupyDriver(0, kernel_cache_in(None))))]))

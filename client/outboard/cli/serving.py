@@ -113,8 +113,8 @@ def serve(
     from outboard_server import logs
     from outboard_server.access import certificates
     from outboard_server.access.users import Users
-    from outboard_server.runtime.box import Box, Settings
-    from outboard_server.runtime.opening import open_devices
+    from outboard_server.box import Box, Settings
+    from outboard_server.execution.opening import open_devices
     from outboard_server.service import server
     from outboard_server.service.admission import Gate
 

@@ -14,7 +14,7 @@ from outboard_kernels.cuda.driver import Driver
 from outboard_kernels.dtypes import FLOAT32
 from outboard_kernels.program import Instruction, Program, Spec
 from outboard_server.doctor import installation
-from outboard_server.runtime.opening import find_gpus
+from outboard_server.execution.opening import find_gpus
 from outboard_server.selftest.checking import failures_of
 
 REINSTALL = (

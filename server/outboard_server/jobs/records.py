@@ -12,10 +12,10 @@ import numpy as np
 from outboard.errors import CancelledError, Error, JobNotFoundError, StorageError, quoted
 from outboard.v1 import jobs_pb2 as pb
 from outboard.v1.service_pb2 import RunResponse
-from outboard_server.runtime.contents import JobRecord
-from outboard_server.runtime.residency import Stored
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.execution.residency import Stored
 from outboard_server.service.failures import bounded_message
+from outboard_server.state.contents import JobRecord
+from outboard_server.state.workspace import Workspace
 
 _RUNNING, _ENDED = b"running 1\n", b"ended 1\n"  # the catalogue looks for the first word
 

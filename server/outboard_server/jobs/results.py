@@ -7,8 +7,8 @@ import numpy as np
 
 from outboard import wire
 from outboard.v1.jobs_pb2 import StepOutputs
+from outboard_server.execution.residency import Stored
 from outboard_server.jobs.records import frozen
-from outboard_server.runtime.residency import Stored
 
 _PAGE_BYTES = 2 << 20
 

@@ -14,13 +14,13 @@ from outboard.errors import (
     PermissionDeniedError,
 )
 from outboard.v1 import jobs_pb2 as pb
+from outboard_server.box import Box
 from outboard_server.jobs import records
 from outboard_server.jobs.stepping import Stepper
-from outboard_server.runtime.accounts import Caller, current_caller
-from outboard_server.runtime.box import Box
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import Caller, current_caller
+from outboard_server.scheduling.interrupt import Interrupt
 from outboard_server.service.failures import as_error
+from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
 

@@ -13,9 +13,9 @@ from outboard_server.graph.decoding import decode_function
 from outboard_server.jobs import records
 from outboard_server.jobs.records import Parts, frozen
 from outboard_server.jobs.results import entry_bytes
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.state.workspace import Workspace
 
 MAX_JOBS_PER_WORKSPACE = 100
 _MAX_ID_LENGTH = 64

@@ -10,10 +10,10 @@ from outboard.errors import PermissionDeniedError
 from outboard_server.graph.decoding import decode_function
 from outboard_server.jobs import records
 from outboard_server.jobs.results import ResultLog
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.transaction import Options
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.state.transaction import Options
+from outboard_server.state.workspace import Workspace
 
 _RECOUNT_BYTES = 64 << 10  # of results, which may be missing from the quotas for that long
 

@@ -7,7 +7,7 @@ import numpy as np
 from outboard.errors import InvalidArgumentError, ModelNotFoundError, quoted, suggestion
 from outboard.optim.records import parameter_of
 from outboard_server.models.model import Model
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.state.workspace import Workspace
 
 
 def find(workspace: Workspace, name: str) -> Model:

@@ -13,8 +13,8 @@ from prometheus_client.registry import Collector
 from outboard import wire
 from outboard.errors import BY_REASON, UnavailableError
 from outboard.v1.monitoring_pb2 import Overview
+from outboard_server.box import Box
 from outboard_server.monitoring.overview import overview_of
-from outboard_server.runtime.box import Box
 
 logger = logging.getLogger("outboard")
 

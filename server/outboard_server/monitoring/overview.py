@@ -3,10 +3,10 @@
 import time
 
 from outboard.v1.monitoring_pb2 import Overview
+from outboard_server.box import Box
 from outboard_server.jobs import records
 from outboard_server.jobs.runner import JobInterrupt
-from outboard_server.runtime.activity import Activity
-from outboard_server.runtime.box import Box
+from outboard_server.scheduling.activity import Activity
 
 
 def overview_of(box: Box) -> Overview:

@@ -18,9 +18,9 @@ from outboard.errors import (
     quoted,
 )
 from outboard_server.access.users import User, Users, token_hash
-from outboard_server.runtime.box import Box
-from outboard_server.runtime.contents import Access
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.box import Box
+from outboard_server.state.contents import Access
+from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
 

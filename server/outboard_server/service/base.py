@@ -9,13 +9,13 @@ import grpc
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError
-from outboard_server.runtime.accounts import Caller, current_caller
-from outboard_server.runtime.box import Box
-from outboard_server.runtime.contents import Access
-from outboard_server.runtime.receipts import CallId
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.box import Box
+from outboard_server.quotas.accounts import Caller, current_caller
 from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.failures import reported_to
+from outboard_server.state.contents import Access
+from outboard_server.state.receipts import CallId
+from outboard_server.state.workspace import Workspace
 
 Context: TypeAlias = grpc.aio.ServicerContext
 Handler = Callable[[Any, Any, Context], Awaitable[Any]]

@@ -9,7 +9,7 @@ import grpc
 from outboard import limits, wire
 from outboard.errors import DeviceError, Error, InternalError, OutOfMemoryError, RolledBackError
 from outboard_kernels.backend import DeviceFailed
-from outboard_server.runtime.accounts import current_caller
+from outboard_server.quotas.accounts import current_caller
 
 logger = logging.getLogger("outboard")
 

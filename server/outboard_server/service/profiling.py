@@ -6,10 +6,10 @@ import numpy as np
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.profile_pb2 import ProfileRequest
+from outboard_server.execution.run import Tensor
 from outboard_server.profiling.recorder import Recorder, current_recorder
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.run import Tensor
-from outboard_server.runtime.transaction import Options
+from outboard_server.quotas.accounts import current_caller
+from outboard_server.state.transaction import Options
 
 Answer = tuple[list[Tensor], str]  # the outputs, and the mark of the workspace's state
 

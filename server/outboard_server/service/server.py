@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 from outboard import wire
 from outboard.errors import DeviceError, UnavailableError
 from outboard_server.access.certificates import Identity
-from outboard_server.runtime.box import Box
+from outboard_server.box import Box
 from outboard_server.service import calls
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Service

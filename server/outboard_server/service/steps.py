@@ -14,21 +14,21 @@ from outboard import limits, wire
 from outboard.errors import CancelledError, InvalidArgumentError, LimitError
 from outboard.framing import Frame
 from outboard.v1.service_pb2 import RunRequest, RunResponse
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.box import Box
-from outboard_server.runtime.budget import Charge
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.receipts import CallId
-from outboard_server.runtime.residency import Stored
-from outboard_server.runtime.run import Tensor
-from outboard_server.runtime.transaction import Options
-from outboard_server.runtime.turns import WouldDelay
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.box import Box
+from outboard_server.execution.residency import Stored
+from outboard_server.execution.run import Tensor
+from outboard_server.quotas.accounts import current_caller
+from outboard_server.quotas.budget import Charge
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.scheduling.turns import WouldDelay
 from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.answers import Answers
 from outboard_server.service.failures import as_error, bounded_message
 from outboard_server.service.profiling import profiled
 from outboard_server.service.transfers import charged_assembler
+from outboard_server.state.receipts import CallId
+from outboard_server.state.transaction import Options
+from outboard_server.state.workspace import Workspace
 
 # With this much unanswered we stop reading, and flow control holds the client back.
 _MAX_STEPS_AHEAD = 128

@@ -9,8 +9,8 @@ from outboard import limits, wire
 from outboard.errors import InvalidArgumentError
 from outboard.v1 import graph_pb2
 from outboard_kernels.cpu.memory import require_host_memory
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.budget import Charge
+from outboard_server.quotas.accounts import current_caller
+from outboard_server.quotas.budget import Charge
 
 _Message = TypeVar("_Message")
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from outboard_kernels.backend import DeviceFailed
-from outboard_server.runtime.box import Box
+from outboard_server.box import Box
 
 logger = logging.getLogger("outboard")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outboard.errors import CheckpointNotFoundError, InvalidArgumentError, quoted, suggestion
-from outboard_server.runtime.contents import Access, Image
+from outboard_server.state.contents import Access, Image
 from outboard_server.storage import files, images, manifests, packing, tensor_files
 from outboard_server.storage.manifests import Document
 from outboard_server.storage.packing import Ledger, Piece, Place

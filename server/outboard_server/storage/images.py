@@ -14,12 +14,12 @@ import numpy as np
 from outboard.graph import EncodedGraph
 from outboard.v1.models_pb2 import ModelDescription
 from outboard_kernels.program import Spec
+from outboard_server.execution.residency import Stored
 from outboard_server.models.model import Model
 from outboard_server.primitives import Stream
-from outboard_server.runtime.contents import Contents, Image, JobRecord, SavedFunction
-from outboard_server.runtime.history import History
-from outboard_server.runtime.receipts import Lane, Receipt
-from outboard_server.runtime.residency import Stored
+from outboard_server.state.contents import Contents, Image, JobRecord, SavedFunction
+from outboard_server.state.history import History
+from outboard_server.state.receipts import Lane, Receipt
 from outboard_server.storage import tensor_files
 from outboard_server.storage.manifests import Document
 from outboard_server.storage.packing import Ledger, Piece, Place

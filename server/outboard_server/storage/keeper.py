@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from outboard.errors import Error, StorageError, WorkspaceNotFoundError, quoted
-from outboard_server.runtime.accounts import Account
-from outboard_server.runtime.contents import Contents, Image
-from outboard_server.runtime.workers import Workers
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import Account
+from outboard_server.scheduling.workers import Workers
+from outboard_server.state.contents import Contents, Image
+from outboard_server.state.workspace import Workspace
 from outboard_server.storage import files
 from outboard_server.storage.folder import Checkpoint, Folder
 from outboard_server.storage.schedule import Schedule

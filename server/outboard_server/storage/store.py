@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 
 from outboard.errors import StorageError
-from outboard_server.runtime.contents import Image
+from outboard_server.state.contents import Image
 from outboard_server.storage import files
 from outboard_server.storage.folder import LABEL, Folder
 

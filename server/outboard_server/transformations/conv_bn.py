@@ -6,7 +6,7 @@ import numpy as np
 
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
 from outboard.errors import DtypeError, InvalidArgumentError, ShapeError, quoted
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.rewriting import CONVOLUTIONS, Rewriter, argument
 
 

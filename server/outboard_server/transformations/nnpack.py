@@ -1,7 +1,7 @@
 """Caffe2's NNPACK passes. The engine tag chooses no kernel here; it only travels with the net."""
 
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.rewriting import Rewriter, argument
 
 

@@ -16,13 +16,13 @@ from outboard_kernels.program import Spec
 from outboard_server.graph.decoding import decode_function
 from outboard_server.graph.model import Function
 from outboard_server.operators import all_operators
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.turns import Turn
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.scheduling.turns import Turn
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.steps import StepStream
 from outboard_server.service.transfers import header_of, receive, receive_graph
+from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
 

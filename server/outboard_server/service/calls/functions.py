@@ -7,10 +7,10 @@ from outboard.errors import FunctionNotFoundError, quoted, suggestion
 from outboard.v1 import functions_pb2 as pb
 from outboard.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
 from outboard_server.graph.decoding import decode_function
-from outboard_server.runtime.contents import SavedFunction
-from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of, receive_graph
+from outboard_server.state.contents import SavedFunction
+from outboard_server.state.workspace import Workspace
 
 
 class Functions(Service):

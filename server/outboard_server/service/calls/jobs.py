@@ -11,15 +11,15 @@ from outboard.errors import Error
 from outboard.v1 import graph_pb2
 from outboard.v1 import jobs_pb2 as pb
 from outboard.v1.jobs_pb2_grpc import add_JobsServicer_to_server
+from outboard_server.box import Box
 from outboard_server.jobs import records, starting
 from outboard_server.jobs.runner import Runner
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.box import Box
-from outboard_server.runtime.contents import JobRecord
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import current_caller
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of, receive
+from outboard_server.state.contents import JobRecord
+from outboard_server.state.workspace import Workspace
 
 _MAX_WAIT_SECONDS = 20.0
 

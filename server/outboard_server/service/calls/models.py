@@ -16,7 +16,7 @@ from outboard_server.models import catalogue
 from outboard_server.models.exporting import export
 from outboard_server.models.importing import Import, as_range
 from outboard_server.models.model import Model
-from outboard_server.runtime.accounts import current_caller
+from outboard_server.quotas.accounts import current_caller
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import assembler_for, header_of, receive
 

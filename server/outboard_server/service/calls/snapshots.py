@@ -6,8 +6,8 @@ from outboard import limits
 from outboard.errors import StorageError
 from outboard.v1 import snapshots_pb2 as pb
 from outboard.v1.snapshots_pb2_grpc import add_SnapshotsServicer_to_server
-from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.base import Context, Service, rpc
+from outboard_server.state.workspace import Workspace
 from outboard_server.storage.keeper import Keeper
 
 

@@ -11,9 +11,9 @@ from outboard.errors import GraphError, InvalidArgumentError, LimitError
 from outboard.v1 import transformations_pb2 as pb
 from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 from outboard.v1.transformations_pb2_grpc import add_TransformationsServicer_to_server
-from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of, receive
+from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.conv_bn import fuse_conv_bn
 from outboard_server.transformations.nnpack import add_nnpack, fuse_nnpack_conv_relu
 

@@ -7,10 +7,10 @@ from outboard import limits, wire
 from outboard.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from outboard.v1 import workspaces_pb2 as pb
 from outboard.v1.workspaces_pb2_grpc import add_WorkspacesServicer_to_server
-from outboard_server.runtime.contents import Access, Image
-from outboard_server.runtime.history import History
-from outboard_server.runtime.workspace import Workspace
 from outboard_server.service.base import Context, Service, rpc
+from outboard_server.state.contents import Access, Image
+from outboard_server.state.history import History
+from outboard_server.state.workspace import Workspace
 
 _ACCESS: dict[int, Access | None] = {
     pb.ACCESS_NONE: None,

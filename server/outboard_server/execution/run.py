@@ -17,13 +17,13 @@ from outboard_kernels.backend import GuardFailed
 from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import Scope
 from outboard_server.compiler.stretches import Cutter, Feed, Stretch
+from outboard_server.execution.device import Compiled, Device
+from outboard_server.execution.residency import Reservation, Stored
 from outboard_server.graph.model import Function
 from outboard_server.primitives import Key, Stream
 from outboard_server.profiling.recorder import HOST, LOWERING, current_recorder, phase
-from outboard_server.runtime.accounts import Account
-from outboard_server.runtime.device import Compiled, Device
-from outboard_server.runtime.residency import Reservation, Stored
-from outboard_server.runtime.turns import Turn
+from outboard_server.quotas.accounts import Account
+from outboard_server.scheduling.turns import Turn
 
 # Past these, as in a long loop, a run goes on by lowering, though still with cached executables.
 _MAX_ROUTE_STRETCHES = 64

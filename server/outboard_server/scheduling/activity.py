@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from outboard_server.runtime.interrupt import Interrupt
+from outboard_server.scheduling.interrupt import Interrupt
 
 
 class Activity(NamedTuple):

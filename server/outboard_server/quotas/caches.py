@@ -6,8 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from outboard_server.runtime.accounts import Account
-from outboard_server.runtime.budget import Charge
+from outboard_server.quotas.accounts import Account
+from outboard_server.quotas.budget import Charge
 
 _Value = TypeVar("_Value")
 

@@ -13,7 +13,7 @@ import numpy as np
 from outboard.errors import OutOfMemoryError
 from outboard_kernels.backend import Backend, Buffer
 from outboard_kernels.program import Spec
-from outboard_server.runtime.budget import Budget, Charge
+from outboard_server.quotas.budget import Budget, Charge
 
 # One lock for all devices, since a tensor may move between two.
 _lock = threading.RLock()

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
-from outboard_server.runtime.accounts import Accounts
-from outboard_server.runtime.activity import Activities
-from outboard_server.runtime.catalogue import Workspaces
-from outboard_server.runtime.device import Devices
-from outboard_server.runtime.workers import Workers
+from outboard_server.execution.device import Devices
+from outboard_server.quotas.accounts import Accounts
+from outboard_server.scheduling.activity import Activities
+from outboard_server.scheduling.workers import Workers
+from outboard_server.state.catalogue import Workspaces
 
 UNLIMITED = 2**62
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outboard.errors import CancelledError, LimitError
-from outboard_server.runtime.residency import Stored
+from outboard_server.execution.residency import Stored
 
 _MAX_LANES = 4096
 _MAX_UNACKNOWLEDGED = 256  # in one lane

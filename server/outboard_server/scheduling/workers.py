@@ -12,9 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from outboard_server.profiling.recorder import QUEUE, phase
-from outboard_server.runtime.accounts import current_caller
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
 _Lock = asyncio.Lock | asyncio.Semaphore

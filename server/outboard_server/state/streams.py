@@ -4,8 +4,8 @@ import secrets
 
 import numpy as np
 
+from outboard_server.execution.residency import Stored
 from outboard_server.primitives import Stream
-from outboard_server.runtime.residency import Stored
 
 # The owner of a seeded stream, or "" for the unseeded one; and the stream.
 StreamKey = tuple[str, Stream]

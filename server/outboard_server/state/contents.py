@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from outboard_server.execution.residency import Stored
 from outboard_server.graph.digests import digest_of
 from outboard_server.models.model import Model
-from outboard_server.runtime.history import History
-from outboard_server.runtime.receipts import Lane
-from outboard_server.runtime.residency import Stored
-from outboard_server.runtime.streams import StreamKey
+from outboard_server.state.history import History
+from outboard_server.state.receipts import Lane
+from outboard_server.state.streams import StreamKey
 
 Access = Literal["read", "write"]
 

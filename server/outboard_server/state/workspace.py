@@ -14,19 +14,19 @@ from outboard.errors import (
 )
 from outboard_kernels.program import Spec
 from outboard_server.compiler.scope import missing_blob
+from outboard_server.execution.device import Device, Devices
+from outboard_server.execution.residency import Stored
+from outboard_server.execution.run import Outcome, Run, Tensor, describe
 from outboard_server.graph.model import Function
-from outboard_server.runtime.accounts import Account, current_caller
-from outboard_server.runtime.caches import ChargedCache
-from outboard_server.runtime.contents import Contents, Image
-from outboard_server.runtime.device import Device, Devices
-from outboard_server.runtime.interrupt import Interrupt
-from outboard_server.runtime.receipts import CallId, Receipt, Receipts
-from outboard_server.runtime.residency import Stored
-from outboard_server.runtime.run import Outcome, Run, Tensor, describe
-from outboard_server.runtime.sessions import Sessions
-from outboard_server.runtime.streams import Streams, inherited_by_a_fork
-from outboard_server.runtime.transaction import Options, Transaction, stored_bytes
-from outboard_server.runtime.turns import BriefTurn, Turn
+from outboard_server.quotas.accounts import Account, current_caller
+from outboard_server.quotas.caches import ChargedCache
+from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.scheduling.turns import BriefTurn, Turn
+from outboard_server.state.contents import Contents, Image
+from outboard_server.state.receipts import CallId, Receipt, Receipts
+from outboard_server.state.sessions import Sessions
+from outboard_server.state.streams import Streams, inherited_by_a_fork
+from outboard_server.state.transaction import Options, Transaction, stored_bytes
 
 Loan = Callable[[Sequence[Tensor], Interrupt], list[Tensor]]
 

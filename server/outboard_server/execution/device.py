@@ -11,12 +11,12 @@ from outboard_kernels.backend import Backend, CompileLimitExceeded, Executable, 
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Program, Spec
 from outboard_server.compiler.stretches import Stretch
+from outboard_server.execution.residency import DeviceMemory, Stored
 from outboard_server.profiling.recorder import COMPILING, phase
-from outboard_server.runtime.accounts import Account
-from outboard_server.runtime.budget import Charge
-from outboard_server.runtime.caches import ChargedCache
-from outboard_server.runtime.residency import DeviceMemory, Stored
-from outboard_server.runtime.turns import Turn, Turns
+from outboard_server.quotas.accounts import Account
+from outboard_server.quotas.budget import Charge
+from outboard_server.quotas.caches import ChargedCache
+from outboard_server.scheduling.turns import Turn, Turns
 
 _CACHE_BYTES = 512 << 20
 _BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its executable

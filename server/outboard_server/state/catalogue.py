@@ -18,11 +18,11 @@ from outboard.errors import (
     quoted,
     suggestion,
 )
-from outboard_server.runtime.accounts import Accounts
-from outboard_server.runtime.contents import Access, Image
-from outboard_server.runtime.device import Device, Devices
-from outboard_server.runtime.workers import Workers
-from outboard_server.runtime.workspace import Workspace
+from outboard_server.execution.device import Device, Devices
+from outboard_server.quotas.accounts import Accounts
+from outboard_server.scheduling.workers import Workers
+from outboard_server.state.contents import Access, Image
+from outboard_server.state.workspace import Workspace
 from outboard_server.storage import files, schedule
 from outboard_server.storage.folder import Folder
 from outboard_server.storage.keeper import Keeper

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from outboard.errors import DtypeError, PermissionDeniedError, quoted
 from outboard_kernels.program import Spec
 from outboard_server.compiler.stretches import Stretch
+from outboard_server.execution.residency import Stored
 from outboard_server.graph.model import Function
 from outboard_server.primitives import Key, Stream
-from outboard_server.runtime.receipts import CallId
-from outboard_server.runtime.residency import Stored
-from outboard_server.runtime.streams import Streams
+from outboard_server.state.receipts import CallId
+from outboard_server.state.streams import Streams
 
 
 class Options(NamedTuple):

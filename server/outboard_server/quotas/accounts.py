@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from outboard.errors import LimitError, QuotaError
-from outboard_server.runtime.budget import Budget, Charge
+from outboard_server.quotas.budget import Budget, Charge
 
 MAX_OPEN_CALLS = 4096  # of one user
 

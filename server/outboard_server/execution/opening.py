@@ -13,7 +13,7 @@ from outboard_kernels.backend import Backend, DeviceFailed
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.driver import Driver
-from outboard_server.runtime.device import Device, Devices
+from outboard_server.execution.device import Device, Devices
 from outboard_server.selftest.checking import failures_of
 
 logger = logging.getLogger("outboard")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from outboard.errors import TensorNotFoundError
-from outboard_server.runtime.residency import Stored
+from outboard_server.execution.residency import Stored
 
 
 class Session:

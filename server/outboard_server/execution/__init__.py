@@ -1,0 +1,1 @@
+"""Runs functions on devices. It knows nothing of workspaces."""

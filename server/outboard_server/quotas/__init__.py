@@ -1,0 +1,1 @@
+"""Who pays for each byte: budgets, the charges on them, and the accounts of users."""

@@ -1,1 +1,0 @@
-"""Workspaces, devices and the running of graphs. Nothing here knows of gRPC."""

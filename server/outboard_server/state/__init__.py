@@ -1,0 +1,1 @@
+"""What workspaces hold, and the one way in which that changes."""
