@@ -92,7 +92,11 @@ class Workspaces:
 
     def with_unfinished_jobs(self) -> list[_Key]:
         """The workspaces to load when the server starts."""
-        return [key for key, k in self._keepers.items() if k.folder.summary.has_unfinished_jobs]
+        return [
+            key
+            for key, keeper in self._keepers.items()
+            if any(state.startswith(b"running") for state in keeper.folder.summary.jobs.values())
+        ]
 
     def loaded(self) -> list[Workspace]:
         return list(self._loaded.values())

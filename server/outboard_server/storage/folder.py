@@ -24,7 +24,7 @@ class Summary(NamedTuple):
 
     nbytes: int
     grants: dict[str, Access]
-    has_unfinished_jobs: bool
+    jobs: dict[str, bytes]  # the state of each, by its id
 
 
 class Checkpoint(NamedTuple):
@@ -44,7 +44,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.summary = Summary(0, {}, False)
+        self.summary = Summary(0, {}, {})
         self.checkpoints: Mapping[str, Checkpoint] = {}  # by file name
         self._snapshot_files: set[str] = set()
         self._ledger = Ledger()
@@ -60,8 +60,8 @@ class Folder:
             self.checkpoints = {path.name: self._survey_checkpoint(path) for path in found}
         document, needed = manifests.read(path := self.path / _SNAPSHOT)
         with files.reading(path):
-            is_busy = images.has_unfinished_jobs(document)
-            self.summary = Summary(document["bytes"], document["grants"], is_busy)
+            jobs = images.job_states(document)
+            self.summary = Summary(document["bytes"], document["grants"], jobs)
             self._snapshot_files = {file.name for file in needed}
             if not any(map(self._lacks, needed)):
                 self._sweep()
@@ -93,6 +93,7 @@ class Folder:
             files.sync(self.path)
         finally:
             self._sweep()
+        self.summary = Summary(nbytes, dict(image.grants), images.job_states(document))
         self._ledger.forget_the_dead()
         for piece in pieces:
             assert piece.place

@@ -45,9 +45,8 @@ def decode(document: Document, folder: Path, files: Sequence[TensorFile], ledger
     return _Decoder(found, ledger).image(document)
 
 
-def has_unfinished_jobs(document: Document) -> bool:
-    states = (base64.b64decode(job["state"]) for job in document["jobs"].values())
-    return any(state.startswith(b"running") for state in states)
+def job_states(document: Document) -> dict[str, bytes]:
+    return {name: base64.b64decode(job["state"]) for name, job in document["jobs"].items()}
 
 
 def _references(document: Document) -> Iterator[list[str]]:
