@@ -216,9 +216,8 @@ def test_a_failure_at_any_step_of_a_save_leaves_a_whole_snapshot(folder, monkeyp
     monkeypatch.setattr(os, "fsync", fail_once)
     with pytest.raises(OSError, match="No space"):
         save(folder, new)
-    if failing < 3:  # the last sync follows the replacement of the manifest
-        assert contents(folder.path) == before
-    assert firsts(Folder(folder.path).load()) == {"a": 1 if failing < 3 else 2}
+    assert contents(folder.path) == before
+    assert firsts(Folder(folder.path).load()) == {"a": 1}
     save(folder, new)
     assert firsts(Folder(folder.path).load()) == {"a": 2}
 

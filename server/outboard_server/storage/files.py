@@ -3,11 +3,16 @@
 import contextlib
 import hashlib
 import os
+import secrets
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from outboard.errors import StorageError
+
+# The clock that stamps files ticks at least this often, on every usual file system.
+CLOCK_TICK_NS = 20_000_000
 
 
 class Unreadable(Exception):
@@ -35,15 +40,8 @@ def creating(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
-def replace(path: Path, data: bytes) -> None:
-    """Whatever happens, the file is either as it was or whole. Its folder remains to be synced."""
-    draft = path.with_suffix(".tmp")
-    try:
-        with creating(draft) as file:
-            file.write(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def temporary(folder: Path) -> Path:
+    return folder / f"{secrets.token_hex(8)}.tmp"
 
 
 def sync(path: Path) -> None:
@@ -59,6 +57,11 @@ def size_of(path: Path) -> int | None:
         return path.stat().st_size
     except FileNotFoundError:
         return None
+
+
+def is_fresh(timestamp_ns: int) -> bool:
+    """Whether a file could be changed now and yet keep this timestamp."""
+    return abs(time.time_ns() - timestamp_ns) < CLOCK_TICK_NS
 
 
 @contextlib.contextmanager

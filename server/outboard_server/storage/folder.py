@@ -3,19 +3,21 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from outboard.errors import CheckpointNotFoundError, InvalidArgumentError, quoted, suggestion
 from outboard_server.state.contents import Access, Image
 from outboard_server.storage import files, images, manifests, packing, tensor_files
+from outboard_server.storage.integrity import Inspector
 from outboard_server.storage.manifests import Document
 from outboard_server.storage.packing import Ledger, Piece, Place
+from outboard_server.storage.renames import Renamer
 
 LABEL = "name"
+SNAPSHOT = "snapshot"
 
-_SNAPSHOT = "snapshot"
 _CHECKPOINT_SUFFIX = ".checkpoint"
 
 
@@ -39,15 +41,18 @@ class Checkpoint(NamedTuple):
 class Folder:
     """Methods block, and must not overlap. Attributes may be read at any time.
 
-    Reading raises `Unreadable`, and writing `OSError`.
+    Reading raises `Unreadable`, and writing `OSError`. A change is on disk when its method
+    returns. A method that raises has changed nothing, as `Renamer` describes.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.summary = Summary(0, {}, {})
         self.checkpoints: Mapping[str, Checkpoint] = {}  # by file name
-        self._snapshot_files: set[str] = set()
+        self.renamer = Renamer()
+        self._snapshot_files: set[str] | None = set()  # None while the snapshot cannot be read
         self._ledger = Ledger()
+        self._inspector = Inspector()
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -56,53 +61,44 @@ class Folder:
     def survey(self) -> tuple[Document, list[tensor_files.TensorFile]]:
         """Read the manifests and, if nothing is amiss, clear away what a crash has left."""
         with files.reading(self.path):
+            self.renamer.settle()
             found = sorted(self.path.glob(f"*{_CHECKPOINT_SUFFIX}"))
             self.checkpoints = {path.name: self._survey_checkpoint(path) for path in found}
-        document, needed = manifests.read(path := self.path / _SNAPSHOT)
+        self._snapshot_files = None
+        document, needed = manifests.read(path := self.path / SNAPSHOT)
         with files.reading(path):
             jobs = images.job_states(document)
             self.summary = Summary(document["bytes"], document["grants"], jobs)
-            self._snapshot_files = {file.name for file in needed}
-            if not any(map(self._lacks, needed)):
+            if all(files.size_of(self.path / file.name) == file.size for file in needed):
+                self._snapshot_files = {file.name for file in needed}
                 self._sweep()
         return document, needed
 
     def load(self) -> Image:
-        document, needed = self.survey()
-        with files.reading(self.path / _SNAPSHOT):
-            return images.decode(document, self.path, needed, self._ledger)
+        return self._decode(self.path / SNAPSHOT, *self.survey())
 
     def save(
         self, path: str, image: Image, nbytes: int, relatives: Sequence["Folder"] = ()
     ) -> None:
         """Make the image the snapshot of the workspace `path`. It may share `relatives`' files."""
         document, pieces = images.encode(image)
-        for piece in pieces:
-            piece.place = self._ledger.find(piece)
-        for relative in relatives:
-            self._borrow(relative, [piece for piece in pieces if not piece.place])
-        packing.displace(pieces, self._lacks)
-        packing.compact(pieces, _kept_by(self.checkpoints))
-        try:
-            self._write(pieces)
-            needed = packing.files_of(pieces)
+        summary = Summary(nbytes, dict(image.grants), images.job_states(document))
+        with self._changing():
+            self._find(pieces, relatives)
+            packing.compact(pieces, _kept_by(self.checkpoints))
+            needed = self._write(pieces)
             manifest = manifests.encode({"workspace": path, "bytes": nbytes} | document, needed)
-            if not self._has_snapshot(manifest):
-                files.replace(self.path / _SNAPSHOT, manifest)
-            self._snapshot_files = {file.name for file in needed}
-            files.sync(self.path)
-        finally:
-            self._sweep()
-        self.summary = Summary(nbytes, dict(image.grants), images.job_states(document))
-        self._ledger.forget_the_dead()
-        for piece in pieces:
-            assert piece.place
-            self._ledger.note(piece.holder, piece.part, piece.place)
+            if self._has_snapshot(manifest):
+                files.sync(self.path)  # The server that wrote it may have been killed before this.
+            else:
+                self.renamer.write(self.path / SNAPSHOT, manifest)
+            self.summary, self._snapshot_files = summary, {file.name for file in needed}
+        self._remember(pieces)
 
     def add_checkpoint(
         self, wanted: Checkpoint, image: Image, replace: bool, admit: Callable[[int], None]
     ) -> None:
-        """Of the image that was saved last. `admit` may refuse the growth of `checkpoint_bytes`."""
+        """Keep the image under a name. `admit` may refuse the growth of `checkpoint_bytes`."""
         path = self._checkpoint_path(wanted.name)
         if taken := self.checkpoints.get(path.name):
             if wanted.request and taken.request == wanted.request:
@@ -113,18 +109,20 @@ class Folder:
                     "or pass replace=True"
                 )
         document, pieces = images.encode(Image(image.contents, image.history))
-        for piece in pieces:
-            piece.place = self._ledger.find(piece)
-        needed, created = packing.files_of(pieces), time.time()
-        about = {"name": wanted.name, "created": created, "request": wanted.request}
-        manifest = manifests.encode(
-            {"checkpoint": about, "bytes": wanted.nbytes} | document, needed
-        )
-        sizes = {file.name: file.size for file in needed} | {path.name: len(manifest)}
-        checkpoints = {**self.checkpoints, path.name: wanted._replace(sizes=sizes, created=created)}
-        admit(sum(_kept_by(checkpoints).values()) - self.checkpoint_bytes)
-        files.replace(path, manifest)
-        self._settle(checkpoints)
+        with self._changing():
+            self._find(pieces)
+            needed, created = self._write(pieces), time.time()
+            about = {"name": wanted.name, "created": created, "request": wanted.request}
+            manifest = manifests.encode(
+                {"checkpoint": about, "bytes": wanted.nbytes} | document, needed
+            )
+            sizes = {file.name: file.size for file in needed} | {path.name: len(manifest)}
+            added = wanted._replace(sizes=sizes, created=created)
+            checkpoints = {**self.checkpoints, path.name: added}
+            admit(sum(_kept_by(checkpoints).values()) - self.checkpoint_bytes)
+            self.renamer.write(path, manifest)
+            self.checkpoints = checkpoints
+        self._remember(pieces)
 
     def find_checkpoint(self, name: str) -> Checkpoint:
         if (checkpoint := self.checkpoints.get(self._checkpoint_path(name).name)) is None:
@@ -134,14 +132,25 @@ class Folder:
 
     def load_checkpoint(self, name: str) -> Image:
         self.find_checkpoint(name)
-        document, needed = manifests.read(path := self._checkpoint_path(name))
-        with files.reading(path):
-            return images.decode(document, self.path, needed, self._ledger)
+        with files.reading(path := self._checkpoint_path(name)):
+            self.renamer.settle()
+        return self._decode(path, *manifests.read(path))
 
     def delete_checkpoint(self, name: str) -> None:
         self.find_checkpoint(name)
-        (path := self._checkpoint_path(name)).unlink(missing_ok=True)
-        self._settle({file: kept for file, kept in self.checkpoints.items() if file != path.name})
+        path = self._checkpoint_path(name)
+        with self._changing():
+            with contextlib.suppress(FileNotFoundError):
+                self.renamer.move(path, files.temporary(self.path))
+            self.checkpoints = {
+                file: kept for file, kept in self.checkpoints.items() if file != path.name
+            }
+
+    def _decode(
+        self, manifest: Path, document: Document, needed: Sequence[tensor_files.TensorFile]
+    ) -> Image:
+        with self._inspector.verifying(self.path, needed), files.reading(manifest):
+            return images.decode(document, self.path, needed, self._ledger)
 
     def _survey_checkpoint(self, path: Path) -> Checkpoint:
         try:
@@ -157,10 +166,22 @@ class Folder:
     def _checkpoint_path(self, name: str) -> Path:
         return self.path / (files.disguise(name) + _CHECKPOINT_SUFFIX)
 
-    def _settle(self, checkpoints: Mapping[str, Checkpoint]) -> None:
-        self.checkpoints = checkpoints
-        files.sync(self.path)
-        self._sweep()
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Afterwards, either the old files or the new ones are litter."""
+        self.renamer.settle()
+        try:
+            yield
+        finally:
+            self._sweep()
+
+    def _find(self, pieces: Sequence[Piece], relatives: Sequence["Folder"] = ()) -> None:
+        """Give their places to the pieces that are in an intact file already."""
+        for piece in pieces:
+            piece.place = self._ledger.find(piece)
+        for relative in relatives:
+            self._borrow(relative, [piece for piece in pieces if not piece.place])
+        packing.displace(pieces, lambda file: self._inspector.is_damaged(self.path, file))
 
     def _borrow(self, relative: "Folder", pieces: Sequence[Piece]) -> None:
         """Link the files in which another workspace has these tensors, as a fork's origin does."""
@@ -171,29 +192,44 @@ class Folder:
         for piece, place in borrowed:
             piece.place = place
 
-    def _write(self, pieces: Sequence[Piece]) -> None:
+    def _write(self, pieces: Sequence[Piece]) -> set[tensor_files.TensorFile]:
+        """Write the pieces that have no place. Gives the files of all of them."""
         for batch in packing.batches(pieces):
             file = tensor_files.write(self.path, {piece.key: piece.source for piece in batch})
+            self._inspector.note_written(self.path, file)
             for piece in batch:
                 piece.place = Place(file, piece.key)
-        if any(file.name not in self._snapshot_files for file in packing.files_of(pieces)):
+        needed = packing.files_of(pieces)
+        if any(file.name not in (self._snapshot_files or ()) for file in needed):
             files.sync(self.path)  # before a manifest names them
+        return needed
 
-    def _lacks(self, file: tensor_files.TensorFile) -> bool:
-        return files.size_of(self.path / file.name) != file.size
+    def _remember(self, pieces: Sequence[Piece]) -> None:
+        self._ledger.forget_the_dead()
+        for piece in pieces:
+            assert piece.place
+            self._ledger.note(piece.holder, piece.part, piece.place)
 
     def _has_snapshot(self, manifest: bytes) -> bool:
-        path = self.path / _SNAPSHOT
-        return files.size_of(path) == len(manifest) and path.read_bytes() == manifest
+        path = self.path / SNAPSHOT
+        try:
+            return files.size_of(path) == len(manifest) and path.read_bytes() == manifest
+        except OSError:
+            return False
 
     def _sweep(self) -> None:
         """Delete the files of ours that no manifest names. If that fails, the next sweep will."""
+        if self._snapshot_files is None:  # Its repair might need any of them.
+            return
         needed = self._snapshot_files.union(_kept_by(self.checkpoints))
+        self._inspector.keep_only(needed)
         with contextlib.suppress(OSError):
-            if litter := [p for p in self.path.iterdir() if p.name not in needed and _is_ours(p)]:
+            self.renamer.settle()
+            litter = [p for p in self.path.iterdir() if p.name not in needed and _is_ours(p)]
+            if any(path.suffix == tensor_files.SUFFIX for path in litter):
                 files.sync(self.path)  # or a power cut could bring back a manifest that needs them
-                for path in litter:
-                    path.unlink()
+            for path in litter:
+                path.unlink()
 
 
 def _kept_by(checkpoints: Mapping[str, Checkpoint]) -> dict[str, int]:

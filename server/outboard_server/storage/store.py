@@ -15,6 +15,7 @@ from outboard.errors import StorageError
 from outboard_server.state.contents import Image
 from outboard_server.storage import files
 from outboard_server.storage.folder import LABEL, Folder
+from outboard_server.storage.renames import InDoubt, Renamer
 
 logger = logging.getLogger("outboard")
 
@@ -23,12 +24,17 @@ _TRANSIENT = re.compile(r"[0-9a-f]{16}\.tmp")  # being created or deleted
 
 
 class Store:
-    """Methods block. Those for different workspaces may overlap."""
+    """Methods block. Those for different workspaces may overlap.
+
+    A change is on disk when its method returns. A method that raises has changed nothing, as
+    `Renamer` describes.
+    """
 
     def __init__(self, data: Path) -> None:
         self._data = data
         self._workspaces = data / "workspaces"
         self._damaged = data / "damaged"
+        self._in_doubt: dict[Path, Renamer] = {}  # by the folder that it made or removed
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -44,6 +50,9 @@ class Store:
         try:
             yield
         finally:
+            for path in list(self._in_doubt):
+                with contextlib.suppress(OSError):
+                    self._settle(path)
             lock.release()
 
     def survey(self) -> Iterator[tuple[str | None, Folder]]:
@@ -51,57 +60,76 @@ class Store:
         self._make(self._workspaces)
         for path in list(self._workspaces.iterdir()):
             if _TRANSIENT.fullmatch(path.name):
-                shutil.rmtree(path, ignore_errors=True)
+                self._discard(path)
             elif _WORKSPACE.fullmatch(path.name):
                 folder = Folder(path)
                 yield _identify(folder), folder
 
     def create(self, path: str, image: Image, nbytes: int, relatives: Sequence[Folder]) -> Folder:
-        folder = Folder(draft := self._transient())
+        self._settle(home := self._workspaces / files.disguise(path))
+        folder = Folder(draft := files.temporary(self._workspaces))
         try:
             draft.mkdir(0o700)
             with files.creating(draft / LABEL) as label:
                 label.write(path.encode())
             folder.save(path, image, nbytes, relatives)
-            folder.path = draft.rename(self._workspaces / files.disguise(path))
-            files.sync(self._workspaces)
+            with self._noting_doubt(home, folder):
+                folder.renamer.move(draft, home)
         except BaseException:
-            shutil.rmtree(folder.path, ignore_errors=True)
+            self._discard(draft)
             raise
+        folder.path = home
         return folder
 
     def delete(self, folder: Folder) -> None:
-        doomed = folder.path.rename(self._transient())
-        files.sync(self._workspaces)
+        with self._noting_doubt(folder.path, folder):
+            folder.renamer.move(folder.path, doomed := files.temporary(self._workspaces))
         shutil.rmtree(doomed, ignore_errors=True)
 
     def move_aside(self, folder: Folder) -> None:
         """Delete a workspace that cannot be read, but leave its files to the operator."""
-        folder.path.rename(self._place_aside(folder))
-        files.sync(self._damaged)
-        files.sync(self._workspaces)
+        with self._noting_doubt(folder.path, folder):
+            self._put_aside(folder.path, folder)
 
     def copy_aside(self, folder: Folder) -> None:
         """Keep a damaged snapshot that is about to be replaced."""
-        draft = self._transient()
+        draft = files.temporary(self._workspaces)
         try:
             shutil.copytree(folder.path, draft)
             for path in (*draft.iterdir(), draft):
                 files.sync(path)
-            draft.rename(self._place_aside(folder))
-            files.sync(self._damaged)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            self._put_aside(draft, folder)
+        except BaseException:
+            self._discard(draft)
+            raise
 
-    def _place_aside(self, folder: Folder) -> Path:
+    def _put_aside(self, source: Path, folder: Folder) -> None:
         self._make(self._damaged)
         when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         path = self._damaged / f"{folder.path.name}-{when}-{secrets.token_hex(2)}"
+        folder.renamer.move(source, path)
         logger.warning("keeping the files of a workspace that cannot be read in %s", path)
-        return path
 
-    def _transient(self) -> Path:
-        return self._workspaces / f"{secrets.token_hex(8)}.tmp"
+    @contextlib.contextmanager
+    def _noting_doubt(self, home: Path, folder: Folder) -> Iterator[None]:
+        """The folder may never be used again, so the store sees to a rename that is in doubt."""
+        try:
+            yield
+        except InDoubt:
+            self._in_doubt[home] = folder.renamer
+            raise
+
+    def _settle(self, home: Path) -> None:
+        if renamer := self._in_doubt.get(home):
+            renamer.settle()
+            files.sync(self._workspaces)
+            del self._in_doubt[home]
+
+    def _discard(self, transient: Path) -> None:
+        """If that fails, the next start will do it."""
+        with contextlib.suppress(OSError):
+            files.sync(self._workspaces)  # or a power cut could leave a part of it as a workspace
+            shutil.rmtree(transient)
 
     def _make(self, path: Path) -> None:
         path.mkdir(0o700, exist_ok=True)

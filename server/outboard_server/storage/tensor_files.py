@@ -4,8 +4,10 @@ The library wants all of a file's tensors in host memory at once, and has no che
 tensor streams between its own memory and the disk, and is hashed on the way, outside the GIL.
 """
 
+import contextlib
 import hashlib
 import json
+import os
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -54,6 +56,10 @@ def write(folder: Path, tensors: Mapping[str, Source]) -> TensorFile:
             digest.update(chunk)
             file.write(chunk)
         size = file.tell()
+    # An earlier time makes any later write show, even one within the same tick of the clock.
+    earlier = path.stat().st_mtime_ns - 2 * files.CLOCK_TICK_NS
+    with contextlib.suppress(PermissionError):  # Some mounts give all files to another account.
+        os.utime(path, ns=(earlier, earlier))
     data_bytes = sum(tensor.spec.nbytes for tensor in tensors.values())
     return TensorFile(path.name, size, data_bytes, digest.hexdigest())
 
@@ -69,11 +75,13 @@ def read(folder: Path, expected: TensorFile, keys: Collection[str]) -> dict[str,
             spec = Spec(_DTYPES[entry["dtype"]], tuple(entry["shape"]))
             if file.tell() + spec.nbytes > size:
                 raise files.Unreadable(path, "is malformed")
-            array = np.empty(spec.shape, spec.dtype)
-            file.readinto(memory := _memory_of(array))
-            digest.update(memory)
             if key in keys:
-                arrays[key] = array
+                arrays[key] = np.empty(spec.shape, spec.dtype)
+                file.readinto(memory := _memory_of(arrays[key]))
+                digest.update(memory)
+            else:
+                for left in range(spec.nbytes, 0, -_CHUNK_BYTES):
+                    digest.update(file.read(min(left, _CHUNK_BYTES)))
         if digest.hexdigest() != expected.sha256:
             raise files.Unreadable(path, "does not match its checksum")
         return {key: arrays[key] for key in keys}
