@@ -1,6 +1,7 @@
-"""Reading and writing the client's own files."""
+"""Reading the client's own files, and writing them so that they survive a power cut."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -59,6 +60,49 @@ def replacing(path: Path) -> Iterator[Path]:
             yield temporary
             with temporary.open("r+b") as file:
                 os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
+            rename(temporary, path)
+        except BaseException:
             temporary.unlink(missing_ok=True)
+            raise
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """Whole or not at all, and never readable by others."""
+    with replacing(path) as temporary:
+        temporary.touch(0o600, exist_ok=False)
+        temporary.write_bytes(data)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Within one folder, and over the target if there is one."""
+    source.replace(target)
+    sync_folder(target.parent)
+
+
+def remove(path: Path) -> None:
+    """The file need not exist."""
+    with contextlib.suppress(FileNotFoundError):
+        path.unlink()
+        sync_folder(path.parent)
+
+
+def make_folder(path: Path, mode: int = 0o700) -> None:
+    """With its parents, unless it exists. The mode is that of the folder itself."""
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(mode, parents=True, exist_ok=True)
+    for folder in missing:
+        sync_folder(folder.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """A name that was added to a folder, or removed from it, is on disk only after this."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows opens no folder, and some network file systems sync none.
+        if error.errno not in (errno.EACCES, errno.EINVAL):
+            raise

@@ -6,7 +6,6 @@ newer token of the same user on the same server removes one.
 
 import os
 import secrets
-import tempfile
 import urllib.parse
 from pathlib import Path
 
@@ -47,11 +46,11 @@ def add(credentials: Credentials, user: str) -> None:
     _keep_current()
     kept, name = _kept(), f"{user}@{credentials.address}"
     if (old := kept.get(name)) and not _supersedes(credentials, old):
-        _file_of(name).rename(_file_of(_unused(name, kept)))
+        disk.rename(_file_of(name), _file_of(_unused(name, kept)))
     _activate(name, credentials)
     for other, login in kept.items():
         if other != name and login == credentials:
-            _file_of(other).unlink(missing_ok=True)
+            disk.remove(_file_of(other))
 
 
 def use(choice: str) -> str:
@@ -68,19 +67,10 @@ def forget(choice: str | None) -> str | None:
     if choice is None and active is None:
         return None
     name, credentials = _chosen(choice or next(iter(by_name())))
-    _file_of(name).unlink(missing_ok=True)
+    disk.remove(_file_of(name))
     if credentials == active:
-        path().unlink()
+        disk.remove(path())
     return name
-
-
-def write_privately(file: Path, data: bytes) -> None:
-    """Whole or not at all, and never readable by others."""
-    with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as temporary:
-        temporary.write(data)
-        temporary.flush()
-        os.fsync(temporary.fileno())
-    Path(temporary.name).replace(file)
 
 
 def _chosen(choice: str) -> tuple[str, Credentials]:
@@ -108,20 +98,20 @@ def _supersedes(new: Credentials, old: Credentials) -> bool:
 
 def _keep_current() -> None:
     """Its file is about to be replaced, and may be the only copy: one put there by hand, say."""
-    path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _folder().mkdir(mode=0o700, exist_ok=True)
+    disk.make_folder(path().parent)
+    disk.make_folder(_folder())
     try:
         active = current()
     except InvalidArgumentError:
-        path().rename(f"{path()}.damaged-{secrets.token_hex(4)}")
+        disk.rename(path(), Path(f"{path()}.damaged-{secrets.token_hex(4)}"))
         return
     if active and active not in (kept := _kept()).values():
-        write_privately(_file_of(_unused(active.address, kept)), active.as_json())
+        disk.write_privately(_file_of(_unused(active.address, kept)), active.as_json())
 
 
 def _activate(name: str, credentials: Credentials) -> None:
     for file in (_file_of(name), path()):
-        write_privately(file, credentials.as_json())
+        disk.write_privately(file, credentials.as_json())
 
 
 def _kept() -> dict[str, Credentials]:

@@ -1,6 +1,8 @@
 """The certificate that a server presents: one that it is given, or one that it makes."""
 
 import datetime
+import logging
+import secrets
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,8 @@ from outboard.errors import InvalidArgumentError
 from outboard.models import disk
 from outboard.transport import pem
 from outboard.transport.credentials import PINNED_NAME
-from outboard.transport.login import write_privately
+
+logger = logging.getLogger("outboard")
 
 _PEM = serialization.Encoding.PEM
 _LIFETIME = datetime.timedelta(days=36_500)  # clients pin it, so expiry would only lock them out
@@ -40,12 +43,17 @@ def given_identity(certificate: Path, key: Path) -> Identity:
 def own_identity(data: Path) -> Identity:
     """Made on first use, by the server or by the first invitation."""
     certificate, key = data / "tls" / "certificate.pem", data / "tls" / "key.pem"
-    certificate.parent.mkdir(mode=0o700, exist_ok=True)
+    disk.make_folder(certificate.parent)
     with filelock.FileLock(certificate.with_name("lock")):
-        if not certificate.exists():
+        if not all(path.exists() and path.stat().st_size for path in (certificate, key)):
+            for half in filter(Path.exists, (certificate, key)):
+                # A crash leaves one of the two. So does a loss, which a backup may still mend.
+                aside = half.with_name(f"{half.name}.unpaired-{secrets.token_hex(4)}")
+                disk.rename(half, aside)
+                logger.warning("making a new certificate; half of the old pair is in %s", aside)
             made = self_signed(PINNED_NAME)
-            write_privately(key, made.key)
-            write_privately(certificate, made.chain)
+            disk.write_privately(key, made.key)
+            disk.write_privately(certificate, made.chain)
     return given_identity(certificate, key)
 
 
