@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 
 from outboard_kernels.backend import Buffer, Requester, Timing
+from outboard_kernels.cpu import pieces
 from outboard_kernels.cpu.kernels import kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Lifetimes
 from outboard_kernels.cpu.memory import keep_free_memory, require_host_memory, return_free_memory
@@ -90,14 +91,20 @@ class CpuExecutable:
         if timings is not None:
             watch = Stopwatch(program, timings)
             steps = [step._replace(kernel=watch.kernel(step.result, step.kernel)) for step in steps]
-            compact = watch.copy_out(_compact)
-        with np.errstate(all="ignore"):
-            for result, kernel, operands, released in steps:
-                checkpoint()
-                values[result] = kernel(*[values[operand] for operand in operands])
-                for position in released:
-                    values[position] = None
-        stores = [Buffer(program.instructions[i].spec, compact(values[i])) for i in program.stores]
+            compact, checkpoint = watch.copy_out(_compact), watch.pausing(checkpoint)
+        token = pieces.current_checkpoint.set(checkpoint)
+        try:
+            with np.errstate(all="ignore"):
+                for result, kernel, operands, released in steps:
+                    checkpoint()
+                    values[result] = kernel(*[values[operand] for operand in operands])
+                    for position in released:
+                        values[position] = None
+            for position in program.stores:
+                values[position] = compact(values[position])
+        finally:
+            pieces.current_checkpoint.reset(token)
+        stores = [Buffer(program.instructions[i].spec, values[i]) for i in program.stores]
         return stores, [np.asarray(values[i]) for i in program.fetches]
 
 
@@ -107,6 +114,6 @@ def _into(kernel: Callable[..., np.ndarray], out: np.ndarray, *operands: np.ndar
 
 def _compact(value: np.ndarray) -> np.ndarray:
     """A row-major array that keeps no larger one alive."""
-    array = np.asarray(value, order="C")
+    array = np.asarray(value)
     is_excerpt = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
-    return array.copy() if is_excerpt else array
+    return array if array.flags.c_contiguous and not is_excerpt else pieces.copied(array)

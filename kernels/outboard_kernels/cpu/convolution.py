@@ -10,7 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from outboard_kernels.cpu import pieces
 from outboard_kernels.cpu.movement import windows
+from outboard_kernels.cpu.products import matmul, partial_sum_size
 from outboard_kernels.program import Convolution, Shape
 
 # Unfolding multiplies the input by the window's size, so take a few rows of positions at a time.
@@ -22,7 +24,7 @@ def forward(x: np.ndarray, weight: np.ndarray, *, conv: Convolution) -> np.ndarr
     taps, filters = _taps(_padded(x, conv), conv), _grouped(weight, conv)
     result = np.empty(_batch_last(conv.output), x.dtype)
     for rows, columns in _slabs(conv, x.itemsize):
-        np.matmul(filters, _unfold(taps, rows, conv), out=_grouped(result, conv)[..., columns])
+        matmul(filters, _unfold(taps, rows, conv), out=_grouped(result, conv)[..., columns])
     return np.moveaxis(result, -1, 0)
 
 
@@ -33,10 +35,10 @@ def input_gradient(gradient: np.ndarray, weight: np.ndarray, *, conv: Convolutio
     taps = _taps(padded, conv)
     for rows, columns in _slabs(conv, gradient.itemsize):
         targets = _rows_of(taps, rows, conv)
-        parts = (filters @ outputs[..., columns]).reshape(targets.shape)
+        parts = matmul(filters, outputs[..., columns]).reshape(targets.shape)
         for tap in np.ndindex(*conv.window):  # windows overlap, but one tap of them all does not
-            target = targets[:, *tap]
-            target += parts[:, *tap]
+            pieces.add_to(targets[:, *tap], parts[:, *tap])
+        del parts  # or it would stay in memory while the next slab's is computed
     return np.moveaxis(padded[_interior(conv)], -1, 0)
 
 
@@ -44,16 +46,26 @@ def weight_gradient(x: np.ndarray, gradient: np.ndarray, *, conv: Convolution) -
     taps, outputs = _taps(_padded(x, conv), conv), _grouped(np.moveaxis(gradient, 0, -1), conv)
     result = np.zeros(conv.weight, x.dtype)
     for rows, columns in _slabs(conv, x.itemsize):
-        part = outputs[..., columns] @ _unfold(taps, rows, conv).swapaxes(1, 2)
-        result += part.reshape(conv.weight)
+        part = matmul(outputs[..., columns], _unfold(taps, rows, conv).swapaxes(1, 2))
+        pieces.add_to(result, part.reshape(conv.weight))
+        del part
     return result
 
 
-def scratch_bytes(conv: Convolution, itemsize: int) -> int:
-    """What any of the three takes beside its operands and its result."""
-    rows, columns = _slab_shape(conv, itemsize)
-    unfolded = conv.input[1] * math.prod(conv.window) * min(rows, conv.output[2]) * columns
-    return (math.prod(_padded_shape(conv)) + unfolded) * itemsize
+def scratch_size(primitive: str, conv: Convolution, dtype: np.dtype) -> int:
+    """How many elements one of the three holds at most, beside its operands and its result."""
+    rows, columns = _slab_shape(conv, dtype.itemsize)
+    columns *= min(rows, conv.output[2])
+    filters, taps = conv.weight[0] // conv.groups, math.prod(conv.weight[1:])
+    rearranged = math.prod(_padded_shape(conv)) + math.prod(conv.weight)
+    if primitive != "conv":
+        rearranged += math.prod(conv.output)
+    factors = {
+        "conv": ((filters, taps), (taps, columns)),
+        "conv_input_gradient": ((taps, filters), (filters, columns)),
+        "conv_weight_gradient": ((filters, columns), (columns, taps)),
+    }[primitive]
+    return rearranged + conv.groups * taps * columns + partial_sum_size(*factors, dtype)
 
 
 def _slab_shape(conv: Convolution, itemsize: int) -> tuple[int, int]:
@@ -67,6 +79,7 @@ def _slabs(conv: Convolution, itemsize: int) -> Iterator[tuple[slice, slice]]:
     """Parts of the first axis of positions, and the columns that each makes when unfolded."""
     count, columns = _slab_shape(conv, itemsize)
     for start in range(0, conv.output[2], count):
+        pieces.checkpoint()
         yield slice(start, start + count), slice(start * columns, (start + count) * columns)
 
 
@@ -76,7 +89,7 @@ def _batch_last(shape: Shape) -> Shape:
 
 def _grouped(x: np.ndarray, conv: Convolution) -> np.ndarray:
     """The first axis split into groups, and all others merged."""
-    return x.reshape(conv.groups, len(x) // conv.groups, -1)
+    return pieces.reshaped(x, (conv.groups, len(x) // conv.groups, -1))
 
 
 def _padded_shape(conv: Convolution) -> Shape:
@@ -90,10 +103,11 @@ def _interior(conv: Convolution) -> tuple[slice, ...]:
 
 
 def _padded(x: np.ndarray, conv: Convolution) -> np.ndarray:
+    x = np.moveaxis(x, 0, -1)
     if not any(conv.padding):
-        return np.ascontiguousarray(np.moveaxis(x, 0, -1))
+        return x if x.flags.c_contiguous else pieces.copied(x)
     padded = np.zeros(_padded_shape(conv), x.dtype)
-    padded[_interior(conv)] = np.moveaxis(x, 0, -1)
+    pieces.assign(padded[_interior(conv)], x)
     return padded
 
 
@@ -111,4 +125,6 @@ def _rows_of(taps: np.ndarray, rows: slice, conv: Convolution) -> np.ndarray:
 
 def _unfold(taps: np.ndarray, rows: slice, conv: Convolution) -> np.ndarray:
     """(groups, a group's channels * window, some positions * batch)."""
-    return _rows_of(taps, rows, conv).reshape(conv.groups, math.prod(conv.weight[1:]), -1)
+    return pieces.reshaped(
+        _rows_of(taps, rows, conv), (conv.groups, math.prod(conv.weight[1:]), -1)
+    )

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from outboard_kernels.cpu import pieces
 from outboard_kernels.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, computed_in
+from outboard_kernels.program import Spec
 
 _NAMED_AS_IN_NUMPY = (
     *("negative", "absolute", "sign", "floor", "ceil", "rint", "sqrt", "cbrt"),
@@ -56,9 +58,10 @@ def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 
 
 def subtract_peak(x: np.ndarray, peak: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    if np.isfinite(peak).all():
+    once = tuple(slice(None if stride else 1) for stride in peak.strides)  # if it is broadcast
+    if np.isfinite(peak[once]).all():
         return np.subtract(x, peak, out=out)
-    return np.where(x == -np.inf, x, np.where(x == peak, 0, x - peak))
+    return np.positive(np.where(x == -np.inf, x, np.where(x == peak, 0, x - peak)), out=out)
 
 
 KERNELS: dict[str, Callable[..., np.ndarray]] = {
@@ -68,6 +71,29 @@ KERNELS: dict[str, Callable[..., np.ndarray]] = {
     "relu": relu,
     "subtract_peak": subtract_peak,
 }
+PRIMITIVES = frozenset({*KERNELS, "cast", "where"})
+
+
+def in_tiles(
+    kernel: Callable[..., np.ndarray],
+    spec: Spec,
+    takes_out: bool,
+    *operands: np.ndarray,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Apply any of these kernels piece by piece. Its intermediate arrays are then small too."""
+    spread = [np.broadcast_to(x, spec.shape) if x.ndim else x for x in operands]
+    # In `x + x.T`, writing one tile of `x` would change an operand of another.
+    if out is None or any(x is not out and np.may_share_memory(x, out) for x in operands):
+        like = next((x for x in operands if x.shape == spec.shape and all(x.strides)), None)
+        out = np.empty(spec.shape, spec.dtype) if like is None else np.empty_like(like, spec.dtype)
+    for tile in pieces.tiles_of(out):
+        parts = [x[tile] if x.ndim else x for x in spread]
+        if takes_out:
+            kernel(*parts, out=out[tile])
+        else:
+            out[tile] = kernel(*parts)
+    return out
 
 
 def where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -6,7 +6,15 @@ from collections.abc import Callable
 import numpy as np
 
 from outboard_kernels.backend import GuardFailed
-from outboard_kernels.cpu import convolution, elementwise, movement, reductions
+from outboard_kernels.cpu import (
+    convolution,
+    elementwise,
+    movement,
+    pieces,
+    products,
+    reductions,
+    sorting,
+)
 from outboard_kernels.dtypes import FLOAT32, HALVES
 from outboard_kernels.program import Instruction
 
@@ -15,28 +23,28 @@ Kernel = Callable[..., np.ndarray]
 # These only pick or move elements, or see to the precision themselves.
 _EXACT: dict[str, Kernel] = {
     "constant": movement.constant,
-    "iota": lambda *, length, dtype: np.arange(length, dtype=dtype),
+    "iota": movement.iota,
     "random_bits": movement.random_bits,
     "cast": elementwise.cast,
     "where": elementwise.where,
-    "reshape": lambda x, *, shape: x.reshape(shape),
+    "reshape": pieces.reshaped,
     "transpose": lambda x, *, axes: x.transpose(axes),
     "broadcast": lambda x, *, shape: np.broadcast_to(x, shape),
     "slice": movement.strided_slice,
     "pad": movement.pad,
-    "concatenate": lambda *parts, axis: np.concatenate(parts, axis),
+    "concatenate": movement.concatenate,
     "windows": movement.windows,
-    "gather": lambda x, indices, *, axis: np.take(x, indices, axis),
+    "gather": movement.gather,
     "scatter": movement.scatter,
-    "argsort": reductions.argsort,
+    "argsort": sorting.argsort,
+    "reduce": reductions.reduce,
+    "cumsum": reductions.cumsum,
 }
 
 _ARITHMETIC: dict[str, Kernel] = {
     **elementwise.KERNELS,
-    "reduce": reductions.reduce,
-    "cumsum": reductions.cumsum,
     "overlap_add": movement.overlap_add,
-    "matmul": np.matmul,
+    "matmul": products.matmul,
     "conv": convolution.forward,
     "conv_input_gradient": convolution.input_gradient,
     "conv_weight_gradient": convolution.weight_gradient,
@@ -45,6 +53,13 @@ _ARITHMETIC: dict[str, Kernel] = {
 
 def kernel_for(instruction: Instruction) -> Kernel:
     """A function from the operands' arrays to the instruction's result."""
+    kernel, spec = _untiled_kernel_for(instruction), instruction.spec
+    if instruction.primitive in elementwise.PRIMITIVES and spec.size > pieces.PIECE:
+        return functools.partial(elementwise.in_tiles, kernel, spec, takes_out(instruction))
+    return kernel
+
+
+def _untiled_kernel_for(instruction: Instruction) -> Kernel:
     primitive, params = instruction.primitive, dict(instruction.params)
     if primitive == "guard":
         return functools.partial(_guard, instruction)
@@ -64,10 +79,13 @@ def takes_out(instruction: Instruction) -> bool:
 
 
 def _in_float32(kernel: Kernel, dtype: np.dtype, *operands: np.ndarray) -> np.ndarray:
-    return kernel(*[operand.astype(FLOAT32) for operand in operands]).astype(dtype)
+    return pieces.converted(kernel(*[pieces.converted(x, FLOAT32) for x in operands]), dtype)
 
 
 def _guard(instruction: Instruction, x: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    if not valid.all():
+    if valid.size > pieces.PIECE:
+        for tile in pieces.tiles(valid.shape):
+            _guard(instruction, x[tile], valid[tile])
+    elif not valid.all():
         raise GuardFailed(instruction, np.asarray(x).flat[np.argmin(valid)].item())
     return x

@@ -5,17 +5,36 @@ import functools
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from outboard_kernels.cpu import pieces
+from outboard_kernels.dtypes import UINT64
 from outboard_kernels.program import Shape, Spec
+
+_SCATTERING_COST = 2
 
 
 def constant(*, data: bytes, spec: Spec) -> np.ndarray:
     return np.frombuffer(data, spec.dtype).reshape(spec.shape)
 
 
+def iota(*, length: int, dtype: np.dtype) -> np.ndarray:
+    if length <= pieces.PIECE:
+        return np.arange(length, dtype=dtype)
+    result = np.empty(length, dtype)
+    for (part,) in pieces.tiles(result.shape):
+        result[part] = np.arange(part.start, part.stop)
+    return result
+
+
 def random_bits(stream: np.ndarray, *, count: int) -> np.ndarray:
     """`count` words of Philox4x64-10, from a key (two words) and a draw's number (two more)."""
     counter = np.array([0, 0, *stream[2:]], np.uint64)
-    return np.asarray(np.random.Philox(key=stream[:2], counter=counter).random_raw(count))
+    generator = np.random.Philox(key=stream[:2], counter=counter)
+    if count <= pieces.PIECE:
+        return np.asarray(generator.random_raw(count))
+    result = np.empty(count, UINT64)
+    for (part,) in pieces.tiles(result.shape):
+        result[part] = generator.random_raw(part.stop - part.start)
+    return result
 
 
 @functools.lru_cache(4096)  # Building them takes much longer than taking the view.
@@ -34,8 +53,21 @@ def strided_slice(x: np.ndarray, *, starts: Shape, steps: Shape, shape: Shape) -
 def pad(
     x: np.ndarray, fill: np.ndarray, *, starts: Shape, steps: Shape, shape: Shape
 ) -> np.ndarray:
-    result = np.full_like(x, fill, shape=shape)
-    result[_slices(starts, steps, x.shape)] = x
+    pieces.assign(result := np.empty_like(x, shape=shape), fill)
+    pieces.assign(result[_slices(starts, steps, x.shape)], x)
+    return result
+
+
+def concatenate(*parts: np.ndarray, axis: int) -> np.ndarray:
+    if sum([part.size for part in parts]) <= pieces.PIECE:
+        return np.concatenate(parts, axis)
+    first, start = parts[0], 0
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    result = np.empty_like(first, shape=shape, order="K" if all(first.strides) else "C")
+    for part in parts:
+        pieces.checkpoint()
+        pieces.assign(result[pieces.along(axis, slice(start, start + part.shape[axis]))], part)
+        start += part.shape[axis]
     return result
 
 
@@ -59,17 +91,42 @@ def windows(x: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape) ->
 def overlap_add(x: np.ndarray, *, shape: Shape, strides: Shape, dilations: Shape) -> np.ndarray:
     """Add each element of the windows `x` into the place that `windows` took it from."""
     sizes = x.shape[: len(strides)]
-    result = np.zeros_like(x[(0,) * len(sizes)], shape=shape)  # and in the same layout
+    result = np.empty_like(x[(0,) * len(sizes)], shape=shape)  # and in the same layout
+    pieces.assign(result, np.zeros((), x.dtype))
     targets = windows(result, sizes=sizes, strides=strides, dilations=dilations)
     for tap in np.ndindex(*sizes):  # windows overlap, but one tap of them all does not
-        target = targets[tap]
-        target += x[tap]
+        pieces.add_to(targets[tap], x[tap])
     return result
+
+
+def gather(x: np.ndarray, indices: np.ndarray, *, axis: int) -> np.ndarray:
+    if x.size * indices.size <= pieces.PIECE * x.shape[axis]:
+        return _take(x, indices, axis)
+    result = np.empty((*x.shape[:axis], indices.size, *x.shape[axis + 1 :]), x.dtype)
+    for tile in pieces.tiles(result.shape):
+        result[tile] = _take(x[_whole_along(axis, tile)], indices[tile[axis]], axis)
+    return result
+
+
+def _take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    """np.take is faster than indexing, but first copies all of an array that is not row-major."""
+    if x.flags.c_contiguous:
+        return x.take(indices, axis)
+    return np.ascontiguousarray(x[pieces.along(axis, indices)])
 
 
 def scatter(
     x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int, operation: str
 ) -> np.ndarray:
-    result = np.array(x, order="C")
-    getattr(np, operation).at(result, (*[slice(None)] * axis, indices), updates)
+    result, combine_at = pieces.copied(x), getattr(np, operation).at
+    if updates.size * _SCATTERING_COST <= pieces.PIECE:
+        combine_at(result, pieces.along(axis, indices), updates)
+        return result
+    for tile in pieces.tiles(updates.shape, _SCATTERING_COST):
+        target = result[_whole_along(axis, tile)]
+        combine_at(target, pieces.along(axis, indices[tile[axis]]), updates[tile])
     return result
+
+
+def _whole_along(axis: int, tile: pieces.Tile) -> pieces.Tile:
+    return (*tile[:axis], slice(None), *tile[axis + 1 :])

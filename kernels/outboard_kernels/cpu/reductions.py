@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
-from outboard_kernels.dtypes import FLOAT64, FLOATS, computed_in, identity
+from outboard_kernels.cpu import pieces
+from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, computed_in, identity
+from outboard_kernels.program import Spec
 
 # Up to this many terms are combined slab by slab. For a pooling window, NumPy's own reduction
 # would start an inner loop of two or three elements for each result.
@@ -14,6 +16,40 @@ _RUN = 16
 
 
 def reduce(x: np.ndarray, *, operation: str, axes: tuple[int, ...], ties: str) -> np.ndarray:
+    if 0 < x.size <= pieces.PIECE:
+        result = _reduce(x, operation, axes)
+        return result.astype(x.dtype) if x.dtype in HALVES else result
+    count = math.prod(x.shape[axis] for axis in axes)
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    result = np.empty_like(x, shape=shape, order="K" if all(x.strides) else "C")
+    # Tiles have many results each, so that NumPy's inner loops are long along any axes.
+    for tile in pieces.lanes(x, axes, min(1, _FEW_TERMS / max(1, count))):
+        result[tile] = _reduce_by_halving(x[tile], operation, axes)
+    return result
+
+
+def scratch_size(x: Spec, result: Spec) -> int:
+    """How many elements `reduce` holds at most, beside its operand and its result."""
+    piece = min(x.size, pieces.PIECE)
+    partial_results = min(result.size, piece) * (x.size // pieces.PIECE).bit_length()
+    partial_sums = piece // _RUN if x.size > _RUN * result.size else 0
+    widened = piece + min(result.size, piece) if x.dtype in HALVES else 0
+    return min(partial_results, piece) + partial_sums + widened
+
+
+def _reduce_by_halving(x: np.ndarray, operation: str, axes: tuple[int, ...]) -> np.ndarray:
+    """Halves are combined pairwise, so a sum in pieces is as accurate as a whole one."""
+    if x.size <= pieces.PIECE:
+        pieces.checkpoint()
+        return _reduce(x, operation, axes)
+    axis = next(axis for axis in pieces.memory_order(x) if x.shape[axis] > 1)
+    halves = [_reduce_by_halving(half, operation, axes) for half in np.array_split(x, 2, axis)]
+    return getattr(np, operation)(*halves) if axis in axes else np.concatenate(halves, axis)
+
+
+def _reduce(x: np.ndarray, operation: str, axes: tuple[int, ...]) -> np.ndarray:
+    """Of 16-bit floats, the result has 32 bits."""
+    x = x.astype(FLOAT32) if x.dtype in HALVES else x
     combine = getattr(np, operation)
     terms = [x.shape[axis] for axis in axes]
     count = math.prod(terms)
@@ -64,9 +100,22 @@ def _cascade_sum(rows: np.ndarray) -> np.ndarray:
 def cumsum(x: np.ndarray, *, axis: int) -> np.ndarray:
     """Floats are added in float64, or a long sum would stop taking in small terms."""
     wide = FLOAT64 if x.dtype in FLOATS else x.dtype
-    return np.cumsum(x, axis, dtype=wide).astype(x.dtype, copy=False)
+    if x.size <= pieces.PIECE:
+        return _narrowed(np.cumsum(x, axis, dtype=wide), x.dtype)
+    result = np.empty(x.shape, x.dtype)
+    first, last = pieces.along(axis, slice(1)), pieces.along(axis, slice(-1, None))
+    for tile in pieces.lanes(x, [axis]):
+        carried = None
+        for (span,) in pieces.tiles((x.shape[axis],)):
+            part = pieces.along(axis, span)
+            sums = x[tile][part].astype(wide)
+            if carried is not None:
+                sums[first] += carried
+            np.cumsum(sums, axis, dtype=wide, out=sums)
+            carried = sums[last].copy()
+            result[tile][part] = _narrowed(sums, x.dtype)
+    return result
 
 
-def argsort(x: np.ndarray, *, axis: int) -> np.ndarray:
-    keys = x.astype(computed_in(x.dtype), copy=False)
-    return np.argsort(keys, axis, kind="stable").astype(np.int64, copy=False)
+def _narrowed(sums: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return sums.astype(computed_in(dtype), copy=False).astype(dtype, copy=False)

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,17 @@ class Stopwatch:
         self._instructions = program.instructions
         self._timings = timings
         self._live_bytes = 0
+        self._paused_seconds = 0.0
+
+    def pausing(self, checkpoint: Callable[[], None]) -> Callable[[], None]:
+        """The checkpoint, made to stop the watch. A long kernel calls it between its pieces."""
+
+        def paused() -> None:
+            start = time.perf_counter()
+            checkpoint()
+            self._paused_seconds += time.perf_counter() - start
+
+        return paused
 
     def kernel(self, position: int, kernel: Kernel) -> Kernel:
         """The kernel of an instruction, made to record each call."""
@@ -23,9 +35,9 @@ class Stopwatch:
             return kernel
 
         def timed(*operands: np.ndarray) -> np.ndarray:
-            start = time.perf_counter()
+            start = self._now()
             result = kernel(*operands)
-            seconds = time.perf_counter() - start
+            seconds = self._now() - start
             is_new = not any(np.may_share_memory(result, operand) for operand in operands)
             if is_new:
                 self._follow(result)
@@ -39,15 +51,18 @@ class Stopwatch:
         """What makes a value fit to be stored, made to record the calls that copy it."""
 
         def timed(value: np.ndarray) -> np.ndarray:
-            start = time.perf_counter()
+            start = self._now()
             result = compact(value)
-            seconds = time.perf_counter() - start
+            seconds = self._now() - start
             if isinstance(value, np.ndarray) and result is not value:
                 self._follow(result)
                 self._record((), "copy out", seconds, result.nbytes)
             return result
 
         return timed
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._paused_seconds
 
     def _record(self, positions: tuple[int, ...], kind: str, seconds: float, nbytes: int) -> None:
         self._timings.append(Timing(positions, kind, seconds, nbytes, self._live_bytes))

@@ -1,0 +1,119 @@
+"""Splits long work into pieces, and calls the run's checkpoint between them.
+
+A call of NumPy cannot be interrupted. A kernel therefore hands it a large array tile by tile, so
+that a run can be cancelled, or let another user have the device, about ten times a second.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+
+import numpy as np
+
+from outboard_kernels.program import Shape
+
+# The work in one piece, in elements. The slowest ufuncs take some 50 ns for an element.
+PIECE = 1 << 21
+
+Tile = tuple[slice, ...]
+
+current_checkpoint: ContextVar[Callable[[], None]] = ContextVar("checkpoint", default=lambda: None)
+
+
+def checkpoint() -> None:
+    current_checkpoint.get()()
+
+
+def blocks(shape: Shape, block: Sequence[int]) -> Iterator[Tile]:
+    """Cover `shape` with tiles of the shape `block`, in row-major order."""
+    if 0 in shape:
+        return
+    axes = (
+        [slice(start, min(start + step, extent)) for start in range(0, extent, step)]
+        for extent, step in zip(shape, block, strict=True)
+    )
+    for tile in itertools.product(*axes):
+        checkpoint()
+        yield tile
+
+
+def tiles(shape: Shape, cost: float = 1, order: Sequence[int] | None = None) -> Iterator[Tile]:
+    """Cover `shape` with pieces, where each element takes the work of `cost` ordinary ones.
+
+    `order` lists the axes from the outermost in memory, which are the first to be split.
+    """
+    block, room = [1] * len(shape), max(1, int(PIECE / cost))
+    for axis in reversed(range(len(shape)) if order is None else order):
+        block[axis] = max(1, min(shape[axis], room))
+        room //= block[axis]
+    return blocks(shape, block)
+
+
+def tiles_of(x: np.ndarray, cost: float = 1) -> Iterator[Tile]:
+    """Pieces of `x` whose elements lie close together."""
+    return tiles(x.shape, cost, memory_order(x))
+
+
+def lanes(x: np.ndarray, axes: Sequence[int], cost: float = 1) -> Iterator[Tile]:
+    """Pieces of `x` that are whole along `axes`, and so are larger than a piece if one lane is."""
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    length = math.prod(x.shape[axis] for axis in axes)
+    for tile in tiles(shape, max(1, length * cost), memory_order(x)):
+        yield tuple(slice(None) if axis in axes else part for axis, part in enumerate(tile))
+
+
+def along(axis: int, index: slice | np.ndarray) -> tuple[slice | np.ndarray, ...]:
+    return (*[slice(None)] * axis, index)
+
+
+def memory_order(x: np.ndarray) -> list[int]:
+    """The axes from the outermost to the innermost. Those that only repeat count as outermost."""
+    return sorted(range(x.ndim), key=lambda axis: -(abs(x.strides[axis]) or math.inf))
+
+
+def assign(target: np.ndarray, source: np.ndarray) -> None:
+    """`target[...] = source`."""
+    if target.size <= PIECE:
+        target[...] = source
+        return
+    source = np.broadcast_to(source, target.shape)
+    for tile in tiles_of(target):
+        target[tile] = source[tile]
+
+
+def add_to(target: np.ndarray, source: np.ndarray) -> None:
+    """`target += source`, for arrays of one shape. It is always a piece of its own."""
+    if target.size <= PIECE:
+        checkpoint()
+        target += source
+        return
+    for tile in tiles_of(target):
+        part = target[tile]
+        part += source[tile]
+
+
+def converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`x.astype(dtype)`."""
+    if x.size <= PIECE:
+        return x.astype(dtype)
+    assign(result := np.empty_like(x, dtype), x)
+    return result
+
+
+def copied(x: np.ndarray) -> np.ndarray:
+    """A row-major copy."""
+    if x.size <= PIECE:
+        return np.array(x, order="C")
+    assign(result := np.empty(x.shape, x.dtype), x)
+    return result
+
+
+def reshaped(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """`x.reshape(shape)`, which copies if no strides can describe the result."""
+    if x.size <= PIECE:
+        return x.reshape(shape)
+    try:
+        return x.reshape(shape, copy=False)
+    except ValueError:
+        return copied(x).reshape(shape)

@@ -1,0 +1,63 @@
+"""The memory that a kernel takes while it runs, beside its operands and its result."""
+
+from collections.abc import Sequence
+
+from outboard_kernels.cpu import convolution, elementwise, pieces, products, reductions, sorting
+from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, computed_in
+from outboard_kernels.program import Instruction, Spec
+
+# How many arrays like its result each of these kernels makes along the way.
+_INTERMEDIATES = {"sigmoid": 2, "subtract_peak": 2, "where": 1}
+
+
+def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], are_row_major: bool) -> int:
+    """An upper estimate, for any layout of the operands unless they `are_row_major`."""
+    primitive, result = instruction.primitive, instruction.spec
+    wide = computed_in(result.dtype)
+    piece = min(result.size, pieces.PIECE)
+    if primitive in elementwise.PRIMITIVES:
+        return piece * _elementwise_bytes(instruction, operands)
+    match primitive:
+        case "matmul":
+            a, b = operands
+            size = products.partial_sum_size(a.shape, b.shape, wide) if result.size else 0
+            size += 0 if are_row_major else min(a.size + b.size, products.largest_copy_size())
+            return size * wide.itemsize + _widened_bytes(result, operands)
+        case "conv" | "conv_input_gradient" | "conv_weight_gradient":
+            size = convolution.scratch_size(primitive, instruction.param("conv"), wide)
+            return size * wide.itemsize + _widened_bytes(result, operands)
+        case "overlap_add":
+            return _widened_bytes(result, operands)
+        case "reduce":
+            return reductions.scratch_size(operands[0], result) * wide.itemsize
+        case "cumsum":
+            return 2 * piece * (FLOAT64 if result.dtype in FLOATS else wide).itemsize
+        case "argsort":
+            length = result.shape[instruction.param("axis")]
+            return sorting.scratch_bytes(result.size, length, operands[0].dtype)
+        case "gather" | "iota" | "random_bits" if result.size > pieces.PIECE:
+            return piece * INT64.itemsize
+    return 0
+
+
+def _elementwise_bytes(instruction: Instruction, operands: Sequence[Spec]) -> int:
+    """For each element of a piece."""
+    primitive, result = instruction.primitive, instruction.spec
+    is_tiled = result.size > pieces.PIECE
+    if primitive == "cast":
+        is_saturating = operands[0].dtype in FLOATS and result.dtype not in FLOATS
+        widened = FLOAT32.itemsize * (operands[0].dtype in HALVES)
+        return is_tiled * result.dtype.itemsize + is_saturating * (1 + widened)
+    count = _INTERMEDIATES.get(primitive, 0)
+    if primitive == "where":
+        return (count + is_tiled) * result.dtype.itemsize
+    if result.dtype in HALVES:
+        count += len(operands) + 1
+    return count * computed_in(result.dtype).itemsize
+
+
+def _widened_bytes(result: Spec, operands: Sequence[Spec]) -> int:
+    """The float32 copies of a kernel that converts whole arrays of 16-bit floats."""
+    if result.dtype not in HALVES:
+        return 0
+    return FLOAT32.itemsize * (result.size + sum(operand.size for operand in operands))

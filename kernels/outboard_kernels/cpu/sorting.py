@@ -1,0 +1,74 @@
+"""Stable sorting on NumPy. A lane that is too long for one piece is sorted in runs, and merged."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from outboard_kernels.cpu import pieces
+from outboard_kernels.dtypes import INT64, computed_in
+
+_COST = 4  # of sorting an element
+
+
+class _Run(NamedTuple):
+    keys: np.ndarray  # in ascending order
+    positions: np.ndarray  # where each was in its lane
+
+
+def argsort(x: np.ndarray, *, axis: int) -> np.ndarray:
+    if x.size <= _run_length():
+        return _order(x, axis)
+    result = np.empty(x.shape, INT64)
+    for tile in pieces.lanes(x, [axis], _COST):
+        if x.shape[axis] <= _run_length():
+            result[tile] = _order(x[tile], axis)
+        else:
+            pieces.assign(result[tile].squeeze(), _sorted(x[tile].squeeze(), 0).positions)
+    return result
+
+
+def scratch_bytes(size: int, length: int, dtype: np.dtype) -> int:
+    """What sorting lanes of this length takes, beside the operand and the result."""
+    pair = computed_in(dtype).itemsize + INT64.itemsize
+    if length <= _run_length():
+        return pair * min(size, _run_length()) + pair * length
+    return 2 * pair * length + 4 * pair * _run_length()
+
+
+def _run_length() -> int:
+    return pieces.PIECE // _COST
+
+
+def _order(x: np.ndarray, axis: int = 0) -> np.ndarray:
+    keys = x.astype(computed_in(x.dtype), copy=False)
+    return np.argsort(keys, axis, kind="stable").astype(INT64, copy=False)
+
+
+def _sorted(lane: np.ndarray, start: int) -> _Run:
+    if len(lane) > _run_length():
+        half = len(lane) // 2
+        return _merged(_sorted(lane[:half], start), _sorted(lane[half:], start + half))
+    pieces.checkpoint()
+    keys = lane.astype(computed_in(lane.dtype), copy=False)
+    order = _order(keys)
+    return _Run(keys[order], order + start)
+
+
+def _merged(left: _Run, right: _Run) -> _Run:
+    """The next n keys of a merge are among the next n of each run.
+
+    NumPy's stable sort takes linear time for two sorted runs, and puts the left one's ties first.
+    """
+    total = len(left.keys) + len(right.keys)
+    merged = _Run(np.empty(total, left.keys.dtype), np.empty(total, INT64))
+    taken_left = 0
+    for (part,) in pieces.tiles((total,), _COST):
+        count, taken_right = part.stop - part.start, part.start - taken_left
+        from_left = slice(taken_left, taken_left + count)
+        from_right = slice(taken_right, taken_right + count)
+        keys = np.concatenate([left.keys[from_left], right.keys[from_right]])
+        positions = np.concatenate([left.positions[from_left], right.positions[from_right]])
+        order = _order(keys)[:count]
+        merged.keys[part], merged.positions[part] = keys[order], positions[order]
+        taken_left += int(np.count_nonzero(order < len(left.keys[from_left])))
+    return merged
