@@ -8,7 +8,7 @@ import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outboard import limits
-from outboard.errors import CheckpointNotFoundError
+from outboard.errors import CheckpointNotFoundError, escaped
 from outboard.transport.remote import RemoteWorkspace
 from outboard.v1 import snapshots_pb2 as pb
 from outboard.v1.snapshots_pb2_grpc import SnapshotsStub
@@ -46,7 +46,7 @@ class DurabilityMethods:
     def checkpoints(self) -> list[Checkpoint]:
         """The oldest first. One that cannot be read gets a warning instead."""
         listed = _call(self._remote, "ListCheckpoints", pb.ListCheckpointsRequest())
-        for problem in listed.problems:
+        for problem in map(escaped, listed.problems):
             warnings.warn(f"a checkpoint cannot be read: {problem}", RuntimeWarning, stacklevel=2)
         return [
             Checkpoint(c.name, datetime.datetime.fromtimestamp(c.created, datetime.UTC), c.bytes)

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import re
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -20,12 +21,24 @@ __all__ = [
 
 BY_REASON: dict[str, type["Error"]] = {}
 
+# What a terminal would obey or hide. The joiners stay, since Persian and emoji are spelt with them.
+_UNSAFE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u2028\u2029"  # control characters, and other ends of lines
+    r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u206f"  # changes of direction
+    r"\u200b\u2060-\u2065\ufeff\ufff9-\ufffb\U000e0000-\U000e007f"  # invisible characters
+    r"\ud800-\udfff]+"  # surrogates, which may be written as any raw byte
+)
+
 
 class Error(RuntimeError):
     """Whatever goes wrong in Outboard. A call that raises it has changed nothing."""
 
     reason: ClassVar[str] = "INTERNAL"
     status: ClassVar[StatusCode] = StatusCode.INTERNAL
+
+    def __init__(self, *args: object) -> None:
+        """A message may hold another user's text, so it is always made one harmless line."""
+        super().__init__(*[escaped(arg) if isinstance(arg, str) else arg for arg in args])
 
     def __init_subclass__(cls, reason: str = "", status: StatusCode | None = None) -> None:
         cls.status = status or cls.status
@@ -167,6 +180,16 @@ class UnavailableError(Error, reason="UNAVAILABLE", status=StatusCode.UNAVAILABL
 
 class DeviceError(Error, reason="DEVICE"):
     """The device is missing or has failed."""
+
+    def __init__(self, message: str = "") -> None:
+        """A compiler's report keeps its lines. They are indented, so none passes for a message."""
+        first, *others = map(escaped, message.split("\n"))
+        self.args = ("\n".join([first, *(f"  {line.removeprefix('  ')}" for line in others)]),)
+
+
+def escaped(text: str) -> str:
+    """Text that a terminal will only show, on one line. Escaping it again changes nothing."""
+    return _UNSAFE.sub(lambda unsafe: ascii(unsafe[0])[1:-1], text)
 
 
 def quoted(text: str) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 import outboard.ops as ops
 from outboard import wire
 from outboard.eager.temporaries import is_temporary
-from outboard.errors import InvalidArgumentError, ShapeError, TracingError
+from outboard.errors import InvalidArgumentError, ShapeError, TracingError, escaped
 from outboard.modes import current_modes
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
@@ -278,7 +278,7 @@ class TracedTensor(Tensor):
         self._name = name
 
     def __repr__(self) -> str:
-        return f"<traced Tensor {self._name}>"
+        return f"<traced Tensor {escaped(self._name)}>"
 
     def _lacks_history(self, *_: Any) -> NoReturn:
         raise _use_grad()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from outboard.caffe2 import scope
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, escaped
 
 if TYPE_CHECKING:
     from outboard.caffe2._net import Net
@@ -36,7 +36,7 @@ class BlobReference:
         return self._name
 
     def __repr__(self) -> str:
-        return f'BlobReference("{self._name}")'
+        return f'BlobReference("{escaped(self._name)}")'
 
     def __hash__(self) -> int:
         return hash(self._name)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from outboard import wire
+from outboard.errors import escaped
 from outboard.v1.models_pb2 import ModelDescription
 
 
@@ -30,4 +31,4 @@ class Port(NamedTuple):
 
     def __str__(self) -> str:
         axes = ["..."] if self.shape is None else ["?" if a is None else str(a) for a in self.shape]
-        return f"{'any' if self.dtype is None else self.dtype}[{', '.join(axes)}]"
+        return f"{'any' if self.dtype is None else self.dtype}[{escaped(', '.join(axes))}]"

@@ -11,6 +11,7 @@ from outboard.errors import (
     DtypeError,
     InvalidArgumentError,
     ShapeError,
+    escaped,
     quoted,
 )
 from outboard.models.ports import Port
@@ -85,4 +86,4 @@ def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
 
 
 def _entries(ports: Mapping[str, Port]) -> list[str]:
-    return [f"{name}: {port}" for name, port in ports.items()]
+    return [f"{escaped(name)}: {port}" for name, port in ports.items()]

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from outboard.errors import escaped
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -23,7 +25,7 @@ def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
         return
     with _lock:  # transfers on all threads share one display
         display = _display()
-        task = display.add_task(label, total=nbytes)
+        task = display.add_task(escaped(label), total=nbytes)
         display.start()
     try:
         yield functools.partial(display.advance, task)
