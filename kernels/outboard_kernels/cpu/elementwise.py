@@ -21,7 +21,7 @@ _NAMED_AS_IN_NUMPY = (
 
 # Below this many elements, one NumPy call beats several faster ones.
 _MANY = 4096
-_BLOCK = 1 << 15  # elements that stay in the cache through many passes
+BLOCK = 1 << 15  # elements that stay in the cache through many passes
 # Fitted so that tanh(x * polynomial(x * x)) is erf(x) to 3e-7, relatively, in float32.
 _ERF_POLYNOMIAL = (
     *(1.42021392e-07, -5.67080906e-06, 8.76484264e-05, -6.19806815e-04),
@@ -35,7 +35,7 @@ def erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         return scipy.special.erf(x, out=out)
     flags: Any = ["external_loop", "buffered"]
     with np.nditer(
-        [x, out], flags, [["readonly"], ["writeonly", "allocate"]], buffersize=_BLOCK
+        [x, out], flags, [["readonly"], ["writeonly", "allocate"]], buffersize=BLOCK
     ) as blocks:
         for block, result in blocks:
             square = block * block

@@ -16,7 +16,8 @@ def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], are_row_ma
     wide = computed_in(result.dtype)
     piece = min(result.size, pieces.PIECE)
     if primitive in elementwise.PRIMITIVES:
-        return piece * _elementwise_bytes(instruction, operands)
+        blocks = 3 * min(piece, elementwise.BLOCK) * wide.itemsize if primitive == "erf" else 0
+        return piece * _elementwise_bytes(instruction, operands) + blocks
     match primitive:
         case "matmul":
             a, b = operands
