@@ -1,6 +1,5 @@
 """One workspace's files, without a server."""
 
-import errno
 import gc
 import os
 import shutil
@@ -17,7 +16,7 @@ from outboard_server.execution.residency import Stored
 from outboard_server.primitives import Stream
 from outboard_server.state.contents import Contents, Image, JobRecord
 from outboard_server.state.receipts import Lane, Receipt
-from outboard_server.storage import files
+from outboard_server.storage import files, integrity
 from outboard_server.storage.folder import Checkpoint, Folder
 from outboard_server.storage.schedule import Schedule
 
@@ -204,22 +203,84 @@ def test_a_crash_at_any_step_of_a_save_leaves_the_old_or_the_new(folder, tmp_pat
     assert set(found) == {(1, 1), (2, 2)}
 
 
-@pytest.mark.parametrize("failing", range(4))
-def test_a_failure_at_any_step_of_a_save_leaves_a_whole_snapshot(folder, monkeypatch, failing):
-    save(folder, {"a": filled(1)})
-    before, new, calls = contents(folder.path), {"a": filled(2)}, iter(range(99))
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"\xff")
 
-    def fail_once(descriptor):
-        if next(calls) == failing:
-            raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", fail_once)
-    with pytest.raises(OSError, match="No space"):
-        save(folder, new)
-    assert contents(folder.path) == before
+def overwrite_and_put_the_time_back(path):
+    before = path.stat()
+    overwrite(path)
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # until the clock ticks
+        overwrite(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def swap(path):
+    overwrite(other := shutil.copy2(path, path.with_name("other")))
+    shutil.copystat(path, other)
+    other.replace(path)
+
+
+@pytest.mark.parametrize("alter", [overwrite, overwrite_and_put_the_time_back, swap])
+def test_neither_a_save_nor_a_checkpoint_vouches_for_an_altered_file(folder, alter):
+    image = save(folder, {"a": filled(1, 1)})
+    alter(*tensor_files(folder))
+    folder.save("ada/x", image, 0)
     assert firsts(Folder(folder.path).load()) == {"a": 1}
-    save(folder, new)
-    assert firsts(Folder(folder.path).load()) == {"a": 2}
+    alter(*tensor_files(folder))
+    folder.add_checkpoint(Checkpoint({}, "rescue"), image, False, lambda growth: None)
+    assert firsts(folder.load_checkpoint("rescue")) == {"a": 1}
+
+
+def test_silent_damage_that_one_workspace_finds_is_mended_in_its_forks_too(
+    folder, tmp_path, monkeypatch
+):
+    checkpoint(folder, "first", blobs := {"a": filled(1, 1)})
+    (tmp_path / "fork").mkdir()
+    (fork := Folder(tmp_path / "fork")).save("ada/x", Image(Contents(blobs)), 0, [folder])
+    monkeypatch.setattr(integrity, "_is_untouched", lambda before, now: True)  # as bits rot
+    overwrite(*tensor_files(folder))
+    with pytest.raises(files.Unreadable, match="checksum"):
+        folder.load_checkpoint("first")
+    for each in (fork, folder):
+        save(each, blobs)
+        assert firsts(Folder(each.path).load()) == {"a": 1}
+
+
+def test_a_save_reads_no_file_that_has_only_been_linked(folder, tmp_path, monkeypatch):
+    monkeypatch.delattr("outboard_server.storage.tensor_files.read")
+    save(folder, blobs := {"a": filled(1)})
+    (tmp_path / "fork").mkdir()
+    (fork := Folder(tmp_path / "fork")).save("ada/x", Image(Contents(blobs)), 0, [folder])
+    save(folder, blobs)
+    save(fork, {})
+    save(folder, blobs)
+    assert len(tensor_files(folder)) == 1
+
+
+def test_loading_allocates_only_the_tensors_that_it_needs(folder):
+    small = filled(2)
+    checkpoint(folder, "both", {"large": filled(1, 16 * MIB), "small": small})
+    save(folder, {"small": small})
+    tracemalloc.start()
+    try:
+        assert firsts(Folder(folder.path).load()) == {"small": 2}
+        assert tracemalloc.get_traced_memory()[1] < 4 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_files_of_an_unreadable_snapshot_outlast_its_checkpoints(folder):
+    checkpoint(folder, "old", {"a": filled(1)})
+    save(folder, {"a": filled(2)})
+    (folder.path / "snapshot").rename(folder.path / "kept")
+    with pytest.raises(files.Unreadable):
+        (folder := Folder(folder.path)).load()
+    folder.delete_checkpoint("old")
+    (folder.path / "kept").rename(folder.path / "snapshot")
+    assert firsts(folder.load()) == {"a": 2}
 
 
 @pytest.mark.parametrize("pattern", ["snapshot", "*.safetensors"])

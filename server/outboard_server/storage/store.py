@@ -72,7 +72,10 @@ class Store:
             draft.mkdir(0o700)
             with files.creating(draft / LABEL) as label:
                 label.write(path.encode())
-            folder.save(path, image, nbytes, relatives)
+            try:
+                folder.save(path, image, nbytes, relatives)
+            except InDoubt as doubt:  # No start takes a draft for a workspace, so there is none.
+                raise doubt.__cause__ or doubt from None
             with self._noting_doubt(home, folder):
                 folder.renamer.move(draft, home)
         except BaseException:
