@@ -89,8 +89,10 @@ class TeamServer:
         """Adds the user if need be. The settings are `User`'s."""
         if user not in self._tokens:
             with self.users() as users:
-                exists = any(user == known.name for known in users.by_token_hash().values())
-                token = users.rotate(user) if exists else users.add(User(user, **settings))
+                try:
+                    token = users.add(User(user, **settings), restore=True)
+                except ob.InvalidArgumentError:  # there is such a user already
+                    token = users.rotate(user)
             self._tokens[user] = token
         return self._tokens[user]
 

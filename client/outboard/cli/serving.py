@@ -12,6 +12,7 @@ import click
 
 from outboard import wire
 from outboard.cli.common import UserPath
+from outboard.models import disk
 from outboard.transport.child_server import require_server_extra
 
 logger = logging.getLogger("outboard")
@@ -108,7 +109,7 @@ def serve(
     if bool(cert) != bool(key):
         raise click.UsageError("--cert and --key go together")
     tls = uses_tls(listen, tls, cert, insecure)
-    data.mkdir(mode=0o700, parents=True, exist_ok=True)
+    disk.make_folder(data)
 
     from outboard_server import logs
     from outboard_server.access import certificates
@@ -130,8 +131,6 @@ def serve(
     logger.info("%s", explanation)
     logger.info("keeping data in %s", data)
     users = Users(data)
-    if not users.by_token_hash():
-        logger.info("there are no users yet: add one with `outboard user add NAME`")
     box = Box(devices, Settings(data, quota, disk_quota, metrics))
     server.serve(
         listen, box, Gate(box, users), lambda bound: click.echo(f"listening on {bound}"), identity

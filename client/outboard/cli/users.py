@@ -1,6 +1,5 @@
 """The commands that manage who may use a server."""
 
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from rich.filesize import decimal
 
 from outboard import wire
 from outboard.cli import common, serving
+from outboard.models.disk import make_folder
 from outboard.transport import invitations
 from outboard.transport.child_server import require_server_extra
 from outboard.transport.credentials import Credentials
@@ -50,7 +50,7 @@ def user() -> None:
 @serving.data_option
 @click.option("--admin", is_flag=True, help="Let them see and cancel everyone's calls.")
 @_quota_options
-@click.option("--restore", is_flag=True, help="Bring a removed user back, with their workspaces.")
+@click.option("--restore", is_flag=True, help="Bring a former user back, with their workspaces.")
 @_invitation_options
 def add(
     name: str,
@@ -64,7 +64,7 @@ def add(
     """Add a user, and print their token. It cannot be shown again."""
     from outboard_server.access.users import User
 
-    data.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_folder(data)
     present = _presenter(data, **invitation)
     added = User(name, admin, quota or None, disk_quota or None)
     click.echo(present(_users(data).add(added, restore=restore)))
@@ -129,7 +129,7 @@ def _users(data: Path) -> "Users":
 
     if not data.is_dir():
         raise click.ClickException(f"there is no data folder {data}")
-    return click.get_current_context().with_resource(contextlib.closing(Users(data)))
+    return Users(data)
 
 
 def _presenter(

@@ -1,6 +1,5 @@
 """The data folder, its users and the certificate. None is changed, or made if it is missing."""
 
-import contextlib
 import datetime
 import os
 import shutil
@@ -56,12 +55,13 @@ def check_data_folder(data: Path) -> Iterator[Finding]:
 
 def check_users(data: Path) -> Finding:
     try:
-        count = 0
-        if (data / "users.sqlite").exists():
-            with contextlib.closing(Users(data)) as users:
-                count = len(users.by_token_hash())
-    except (Error, OSError) as error:
-        return Finding("problem", "users", str(error), "Restore that file from a backup.")
+        count = len(Users(data).by_token_hash())
+    except Error as error:
+        advice = (
+            "Nobody can log in until that file is put back from a backup. Failing that, delete it, "
+            "and give everyone a new token with `outboard user add NAME --restore`."
+        )
+        return Finding("problem", "users", str(error), advice)
     if count:
         return Finding("ok", "users", f"{count:,} can log in")
     return Finding("ok", "users", "none yet; `outboard user add NAME --invite HOST:PORT` adds one")

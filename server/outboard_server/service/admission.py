@@ -5,7 +5,7 @@ import functools
 import logging
 import threading
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from outboard import limits, wire
 from outboard.errors import (
@@ -17,7 +17,7 @@ from outboard.errors import (
     WorkspaceNotFoundError,
     quoted,
 )
-from outboard_server.access.users import User, Users, token_hash
+from outboard_server.access.users import Roster, User, Users, token_hash
 from outboard_server.box import Box
 from outboard_server.state.contents import Access
 from outboard_server.state.workspace import Workspace
@@ -25,6 +25,11 @@ from outboard_server.state.workspace import Workspace
 logger = logging.getLogger("outboard")
 
 _WATCH_SECONDS = 0.25
+# Anyone who can reach the server may see this, so the details are in the log only.
+_NO_USERS = (
+    "the server cannot read its users file, so it admits nobody until that is put back; "
+    "its operator can run `outboard doctor`"
+)
 
 
 class Ticket:
@@ -86,9 +91,12 @@ class Gate:
         self._box = box
         self._users = users
         self._lock = threading.Lock()
-        self._version: int | None = None
-        self._by_token_hash: dict[bytes, User] = {}
+        self._version: Hashable = object()
+        self._roster = Roster({})  # as it was last read
+        self._problem = ""  # why it cannot be read now
         self._refresh()
+        if not (self._problem or self._roster.by_token_hash):
+            logger.info("there are no users yet: add one with `outboard user add NAME`")
 
     def admit(self, metadata: Mapping[str, str]) -> Ticket:
         protocol = metadata.get(wire.PROTOCOL_KEY, str(wire.PROTOCOL))
@@ -110,36 +118,62 @@ class Gate:
         self._user_with(ticket.token_hash)
 
     def is_user(self, name: str) -> bool:
+        """While the users file is unusable, nobody is known not to be one."""
         self._refresh()
-        return any(user.name == name for user in self._by_token_hash.values())
+        users = self._roster.by_token_hash.values()
+        return bool(self._problem) or any(user.name == name for user in users)
+
+    def is_removed(self, name: str) -> bool:
+        """On purpose, that is, and not because the users file was lost or is an older copy."""
+        self._refresh()
+        return name in self._roster.removed
 
     async def watch(self) -> None:
-        """Notice a revocation even while no call arrives."""
+        """Notice a revocation or a repair even while no call arrives."""
+        seen = None
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            try:
-                self._refresh()
-            except StorageError as error:
-                logger.error("%s", error)
+            before, seen = seen, self._users.version_of_the_rest()
+            self._refresh(anyway=bool(self._problem) or seen != before)
 
     def _user_with(self, hashed_token: bytes) -> User:
         self._refresh()
-        if (user := self._by_token_hash.get(hashed_token)) is None:
+        if self._problem:
+            raise StorageError(_NO_USERS)
+        if (user := self._roster.by_token_hash.get(hashed_token)) is None:
             raise AuthenticationError("the token is wrong, or has been revoked")
         return user
 
-    def _refresh(self) -> None:
+    def _refresh(self, anyway: bool = False) -> None:
         with self._lock:
-            if (version := self._users.version()) == self._version:
+            if (version := self._users.version()) == self._version and not anyway:
                 return
-            before, now = self._by_token_hash, self._users.by_token_hash()
-            self._version, self._by_token_hash = version, now
+            before, old_problem = self._roster, self._problem
+            try:
+                self._roster, self._problem = self._users.read(), ""
+            except StorageError as error:
+                self._problem = str(error)
+            self._version, now, problem = version, self._roster, self._problem
+        if problem != old_problem:
+            if problem:
+                logger.error("nobody is admitted: %s", problem)
+                self._stop_runs(None, _NO_USERS)
+            else:
+                logger.info("the users file can be read again")
+        if now != before:
+            self._apply(before.by_token_hash, now.by_token_hash)
+
+    def _stop_runs(self, users: set[str] | None, reason: str) -> None:
+        """Of these users, or of all. A job takes this as a cue to ask about its user."""
+        for activity in list(self._box.activities.current.values()):
+            if users is None or activity.user in users:
+                activity.interrupt.cancel(AuthenticationError(reason))
+
+    def _apply(self, before: Mapping[bytes, User], now: Mapping[bytes, User]) -> None:
         accounts = self._box.accounts
         for user in now.values():
             account = accounts.of(user.name)
             account.memory.limit = user.memory_quota or accounts.memory_quota
             account.disk.limit = user.disk_quota or accounts.disk_quota
         revoked = {before[key].name for key in before.keys() - now.keys()}
-        for activity in list(self._box.activities.current.values()):
-            if activity.user in revoked:
-                activity.interrupt.cancel(AuthenticationError("the token has been revoked"))
+        self._stop_runs(revoked, "the token has been revoked")
