@@ -47,6 +47,11 @@ class Job:
         return self._look().steps_done
 
     @property
+    def waiting(self) -> str | None:
+        """Why a running job cannot go on now, such as a full quota or disk. It keeps trying."""
+        return self._look().waiting or None
+
+    @property
     def error(self) -> Error | None:
         """Why the job failed or was cancelled."""
         job = self._look()
@@ -66,7 +71,8 @@ class Job:
             if time.monotonic() >= deadline:
                 raise DeadlineError(
                     f"job {job.id} has done {job.steps_done:,} of its {job.steps:,} steps after "
-                    f"a wait of {timeout:g} s, and goes on"
+                    f"a wait of {timeout:g} s, and "
+                    + (f"is waiting: {job.waiting}" if job.waiting else "goes on")
                 )
         if error := self.error:
             raise error

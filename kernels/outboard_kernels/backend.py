@@ -94,6 +94,8 @@ class Backend(Protocol):
 
     name: str
     description: str
+    # Such a device copies tensors in and out, and a run there writes over the buffers it replaces.
+    has_own_memory: bool
     on_fatal_error: Callable[[Exception], None]  # hears of a fault that only a restart can clear
 
     def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:

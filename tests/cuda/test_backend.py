@@ -52,7 +52,7 @@ def test_a_warm_step_is_one_graph_launch_and_agrees_with_numpy(driver):
             for name, shape in {"w": (2, 1, 3, 3), "v": (18, 3)}.items():
                 value = rng.normal(0, 0.1, shape).astype(np.float32)
                 for engine in engines:
-                    engine.workspace.feed(name, value.copy())
+                    engine.feed(name, value.copy())
         batch = rng.normal(size=(4, 1, 5, 5)).astype(np.float32), rng.integers(3, size=4)
         counts.clear()
         on_gpu, on_cpu = (engine.run(STEP, *batch) for engine in engines)
@@ -64,8 +64,8 @@ def test_a_graph_is_not_replayed_on_memory_that_has_moved(driver):
     engine = Engine(CudaBackend(driver))
     double = block("", [op("@x", "Add", "@x @x")], "@x")
     for size in (10, 300_000, 10):  # the larger one also moves the arena
-        engine.workspace.feed("x", np.ones(size, np.float32))
-        engine.workspace.feed(f"other {size}", np.zeros(10, np.float32))
+        engine.feed("x", np.ones(size, np.float32))
+        engine.feed(f"other {size}", np.zeros(10, np.float32))
         for power in range(1, 5):
             np.testing.assert_array_equal(engine.run(double)[0], np.full(size, 2**power))
 
@@ -100,7 +100,7 @@ def test_a_plan_that_cannot_be_captured_still_runs(driver, caplog):
         raise DeviceFailed("operation not permitted when stream is capturing")
 
     driver.capture, engine = refuse, Engine(CudaBackend(driver))
-    engine.workspace.feed("x", np.ones(4, np.float32))
+    engine.feed("x", np.ones(4, np.float32))
     doubled = [engine.run(block("", [op("@x", "Add", "@x @x")], "@x"))[0][0] for _ in range(4)]
     assert doubled == [2, 4, 8, 16]
     assert caplog.text.count("step by step") == 1
@@ -121,13 +121,13 @@ def test_asking_for_a_missing_gpu_is_an_error_that_says_why(monkeypatch):
 def test_a_copy_keeps_its_value_while_steps_go_on_in_place(driver):
     engine = Engine(CudaBackend(driver))
     double = block("", [op("@x", "Add", "@x @x")], "")
-    engine.workspace.feed("x", np.ones(9, np.float32))
+    engine.feed("x", np.ones(9, np.float32))
     copies = []
     for _ in range(3):
         for _ in range(3):
             engine.run(double)
-        copies.append(engine.workspace.capture().contents.blobs["x"])
-    engine.workspace.feed("x", np.zeros(9, np.float32))
+        copies.append(engine.workspace.contents.copy().blobs["x"])
+    engine.feed("x", np.zeros(9, np.float32))
     assert [copy.read()[0] for copy in copies] == [8, 64, 512]
 
 
@@ -136,9 +136,9 @@ def test_idle_blobs_move_to_the_host_and_come_back(driver):
     budget = engine.device.memory.budget
     budget.limit = 4 * 40_000
     for name in "abcdef":
-        engine.workspace.feed(name, np.ones(10_000, np.float32))
+        engine.feed(name, np.ones(10_000, np.float32))
     for name in "abcdef" * 3:
         engine.run(block("", [op(f"@{name}", "Add", f"@{name} @{name}")], ""))
         assert 0 < budget.used <= budget.limit
     engine.device.backend.trim()
-    assert {float(engine.workspace.fetch(name).mean()) for name in "abcdef"} == {8}
+    assert {float(engine.fetch(name).mean()) for name in "abcdef"} == {8}

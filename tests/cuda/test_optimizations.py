@@ -74,9 +74,9 @@ def test_random_programs_that_overwrite_their_blobs(driver, seed):
 
     x, results = whole_numbers(rng, shape), []
     for engine in engines(driver):
-        engine.workspace.feed_together({name: array.copy() for name, array in blobs.items()})
+        engine.feed_together({name: array.copy() for name, array in blobs.items()})
         outputs = [output for _ in range(3) for output in engine.run(body, x)]
-        results.append([*outputs, *map(engine.workspace.fetch, blobs)])
+        results.append([*outputs, *map(engine.fetch, blobs)])
     for fused, plain, on_cpu in zip(*results, strict=True):
         np.testing.assert_array_equal(fused, plain, strict=True)
         np.testing.assert_array_equal(fused, on_cpu, strict=True)
@@ -107,7 +107,7 @@ def test_passes_over_rows_and_columns_of_any_size(driver, shape, axis):
     for engine in engines(driver)[:2]:
         np.testing.assert_array_equal(engine.run(body, x)[0], x.min(axis))
         expected = centred * 2 + centred.sum(axis, keepdims=True)
-        np.testing.assert_array_equal(engine.workspace.fetch("y"), expected)
+        np.testing.assert_array_equal(engine.fetch("y"), expected)
 
 
 def test_random_words_are_the_same_however_they_are_walked(driver):
@@ -149,13 +149,13 @@ def test_a_failed_check_stops_writes_that_were_fused_with_their_arithmetic(drive
     )
     engine = Engine(CudaBackend(driver))
     blobs = {"early": np.zeros(4, F32), "late": np.zeros(4, F32), "table": np.ones((2, 4), F32)}
-    engine.workspace.feed_together(blobs)
+    engine.feed_together(blobs)
     for count in (1, 2, 3):
         engine.run(step, 1)
         with pytest.raises(ob.IndexOutOfRangeError, match="index 2 "):
             engine.run(step, 2)
         for name in ("early", "late"):
-            np.testing.assert_array_equal(engine.workspace.fetch(name), np.full(4, count))
+            np.testing.assert_array_equal(engine.fetch(name), np.full(4, count))
 
 
 def test_a_check_sees_elements_that_a_slice_leaves_out(driver):

@@ -16,7 +16,7 @@ from support.graphs import block, op
 
 def plan_of(body, *shapes, blobs="", tf32=False):
     engine = Engine()
-    engine.workspace.feed_together({name: np.ones(shapes[0], np.float32) for name in blobs})
+    engine.feed_together({name: np.ones(shapes[0], np.float32) for name in blobs})
     engine.run(body, *(np.ones(shape, np.float32) for shape in shapes), tf32=tf32)
     return planner.plan(engine.programs[-1])
 

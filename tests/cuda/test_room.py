@@ -32,7 +32,7 @@ def filled(driver, mebibytes, capacity=None):
     """An engine whose device is nearly full of blobs of 1 MiB."""
     engine = Engine(CudaBackend(capped(driver, (capacity or mebibytes) * MIB)), mebibytes * MIB)
     for number in range((capacity or mebibytes) - 1):
-        engine.workspace.feed(f"idle {number}", np.full(MIB // 4, number, np.float32))
+        engine.feed(f"idle {number}", np.full(MIB // 4, number, np.float32))
         engine.run(lambda name=f"idle {number}": blob(name)[0])
     return engine
 

@@ -120,7 +120,7 @@ def test_a_fifth_derivative(ws):
 
 
 def test_a_blob_that_is_assigned_its_own_value_is_not_stored(engine):
-    engine.workspace.feed_together({"a": X, "b": 2 * X})
+    engine.feed_together({"a": X, "b": 2 * X})
     engine.run(lambda: [blob("b", blob("a")), blob("a", blob("a").detach())])
     assert len(engine.programs[-1].stores) == 1
-    assert [engine.workspace.fetch(name).tolist() for name in "ab"] == [X.tolist()] * 2
+    assert [engine.fetch(name).tolist() for name in "ab"] == [X.tolist()] * 2

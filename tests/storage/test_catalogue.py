@@ -12,8 +12,8 @@ import pytest
 import outboard as ob
 from outboard_server.box import Box, Settings
 from outboard_server.execution.opening import open_devices
-from outboard_server.quotas.accounts import Caller, current_caller
-from outboard_server.state import catalogue
+from outboard_server.scheduling.callers import Caller
+from outboard_server.state.changes import Change
 from outboard_server.state.contents import Image, JobRecord
 from outboard_server.storage import files, schedule, tensor_files
 from outboard_server.storage.folder import Folder
@@ -26,9 +26,9 @@ def on_a_loop(test):
 @contextlib.asynccontextmanager
 async def started(data, **settings):
     box = Box(open_devices("cpu")[0], Settings(data, **settings))
-    current_caller.set(Caller(box.accounts.of("ada")))
-    async with box.workspaces.running():
-        yield box
+    with Caller(box.accounts.of("ada")):
+        async with box.workspaces.running():
+            yield box
 
 
 @pytest.fixture
@@ -40,13 +40,24 @@ def hurried(monkeypatch):
 async def fed(box, name, value=1, size=1):
     workspace = await box.workspaces.create("ada", name, Image())
     array = np.full(size, value, np.uint8)
-    await box.workers.in_order(workspace, lambda: workspace.feed("x", array))
+
+    def feed():
+        return box.workers.in_order(workspace, lambda: workspace.feed("x", array))
+
+    await box.room.using(workspace, "change", feed)
     return workspace
 
 
-async def value_of(box, name):
-    await box.workspaces.load("ada", name)
-    return box.workspaces.find("ada", name).fetch("x")[0]
+async def value_of(box, name, purpose="read"):
+    async def look():
+        return workspace.blob("x").read()[0]
+
+    workspace = box.workspaces.find("ada", name)
+    return await box.room.using(workspace, purpose, look)
+
+
+async def delete(box, name):
+    await box.workspaces.delete(box.workspaces.find("ada", name))
 
 
 def is_saved(data, name):
@@ -63,26 +74,17 @@ async def until(condition):
 
 
 @on_a_loop
-async def test_an_endless_run_holds_up_neither_others_saves_nor_the_end(
-    tmp_path, hurried, monkeypatch
-):
-    monkeypatch.setattr(catalogue, "_UNWINDING_SECONDS", 1)
+async def test_an_endless_run_holds_up_neither_a_save_nor_the_end(tmp_path, hurried, monkeypatch):
     released = threading.Event()
-
-    async def serve():
-        async with started(tmp_path) as box:
-            stuck = await box.workspaces.create("ada", "stuck", Image())
-            stuck.note_change()
-            run = asyncio.create_task(box.workers.in_order(stuck, lambda: released.wait(60)))
-            await fed(box, "early")
-            await until(lambda: is_saved(tmp_path, "early"))
-            run.cancel()
-            await fed(box, "late")
-
-    with pytest.raises(ob.StorageError, match=r"unsaved changes in 1 .* 'ada/stuck' does not end"):
-        await serve()
+    async with started(tmp_path) as box:
+        stuck = await fed(box, "stuck")
+        run = asyncio.create_task(box.workers.in_order(stuck, lambda: released.wait(60)))
+        await until(lambda: is_saved(tmp_path, "stuck"))
+        monkeypatch.setattr(schedule, "DELAY_SECONDS", 60)
+        stuck.apply(Change(blobs={"x": None}))
+    assert not run.done()
+    assert not is_saved(tmp_path, "stuck")
     released.set()
-    assert is_saved(tmp_path, "late")
 
 
 @on_a_loop
@@ -106,21 +108,22 @@ async def test_calls_for_one_name_may_race_and_be_cancelled(tmp_path, hurried):
 
     async def meddle(box):
         async def save():
-            await box.workspaces.save(await fed(box, "a", chance.randrange(256)))
+            await box.workspaces.keeper(await fed(box, "a", chance.randrange(256))).save()
 
-        load, delete = box.workspaces.load, box.workspaces.delete
         for _ in range(40):
-            act = chance.choice([save, save, lambda: load("ada", "a"), lambda: delete("ada", "a")])
-            with contextlib.suppress(ob.WorkspaceNotFoundError, TimeoutError):
+            act = chance.choice([save, save, lambda: value_of(box, "a"), lambda: delete(box, "a")])
+            with (
+                contextlib.suppress(ob.NotFoundError, TimeoutError),
+                Caller(box.accounts.of("ada")),
+            ):
                 await asyncio.wait_for(act(), chance.choice([0.001, 30]))
 
     for last in range(3):
         async with started(tmp_path) as box:
             assert last == 0 or await value_of(box, "a") == last - 1
             await asyncio.gather(*(meddle(box) for _ in range(6)))
-            await box.workspaces.load("ada", "a")
             with contextlib.suppress(ob.WorkspaceNotFoundError):  # after any that are under way
-                await box.workspaces.delete("ada", "a")
+                await delete(box, "a")
             workspace = await fed(box, "a", last)
             assert box.accounts.of("ada").disk.used == workspace.nbytes
         assert len(list((tmp_path / "workspaces").iterdir())) == 1
@@ -133,16 +136,16 @@ async def test_workspaces_are_known_and_charged_before_they_load_and_load_once(
     async with started(tmp_path) as box:
         await fed(box, "idle", size=50_000)
         busy = await fed(box, "busy")
-        busy.grants["bo"], busy.jobs["j"] = "write", JobRecord(b"running", ())
-        busy.named_device = "cuda:7"
+        busy.apply(Change(grants={"bo": "write"}, jobs={"j": JobRecord(b"running", ())}))
+        busy._image.device = "cuda:7"
         charged = box.accounts.of("ada").disk.used
 
     loads, load = [], Folder.load
     monkeypatch.setattr(Folder, "load", lambda folder: loads.append(folder) or load(folder))
     async with started(tmp_path) as box:
         account, workspaces = box.accounts.of("ada"), box.workspaces
-        assert workspaces.grants() == {("ada", "idle"): {}, ("ada", "busy"): {"bo": "write"}}
-        assert workspaces.with_unfinished_jobs() == [("ada", "busy")]
+        known = {w.name: (w.grants, list(w.jobs)) for w in workspaces.all()}
+        assert known == {"idle": ({}, []), "busy": ({"bo": "write"}, ["j"])}
         assert (workspaces.loaded(), account.disk.used, account.memory.used) == ([], charged, 0)
         await asyncio.gather(*(value_of(box, name) for name in ["idle", "busy"] * 5))
         assert (len(loads), account.disk.used, account.memory.used) == (2, charged, charged)
@@ -150,27 +153,24 @@ async def test_workspaces_are_known_and_charged_before_they_load_and_load_once(
 
 
 @on_a_loop
-async def test_loading_stops_once_the_memory_quota_is_used_up_but_deleting_does_not(tmp_path):
+async def test_workspaces_that_have_outgrown_a_lowered_quota_can_be_read_and_changed(tmp_path):
     async with started(tmp_path) as box:
         for name in "abc":
             await fed(box, name, size=50_000)
     async with started(tmp_path, memory_quota=40_000) as box:
-        assert await value_of(box, "a") == 1
-        with pytest.raises(ob.QuotaError, match="loading the workspace 'b'"):
-            await value_of(box, "b")
-        await box.workspaces.delete("ada", "c")
-        await box.workspaces.delete("ada", "a")
-        assert await value_of(box, "b") == 1
+        for name in "abc":
+            assert await value_of(box, name) == await value_of(box, name, "change") == 1
+            assert [w.name for w in box.workspaces.loaded() if w.is_in_quota] == [name]
 
 
 @on_a_loop
 async def test_a_fork_links_its_origins_files_and_outlives_it(tmp_path):
     async with started(tmp_path) as box:
-        await box.workspaces.save(origin := await fed(box, "origin", 7))
-        await box.workspaces.create("ada", "fork", Image(origin.capture().contents))
+        await box.workspaces.keeper(origin := await fed(box, "origin", 7)).save()
+        await box.workspaces.create("ada", "fork", Image(origin.contents.copy()))
         first, second = tmp_path.glob("workspaces/*/*.safetensors")
         assert first.samefile(second)
-        await box.workspaces.delete("ada", "origin")
+        await delete(box, "origin")
     async with started(tmp_path) as box:
         assert await value_of(box, "fork") == 7
 
@@ -181,7 +181,7 @@ async def test_names_never_become_paths_and_files_are_private(tmp_path):
     async with started(tmp_path) as box:
         for value, name in enumerate(names):
             workspace = await fed(box, name, value)
-            await box.workspaces.keeper_of(workspace).checkpoint(workspace, f"../{name}", "", False)
+            await box.workspaces.keeper(workspace).checkpoint(f"../{name}", "", False)
     for path in tmp_path.rglob("*"):
         assert set(path.name) <= set("0123456789abcdefghijklmnopqrstuvwxyz.")
         assert path.stat().st_mode & 0o777 == (0o700 if path.is_dir() else 0o600)
@@ -211,4 +211,4 @@ async def test_a_workspace_that_has_lost_even_its_name_is_not_opened_as_empty(tm
         path.write_bytes(b"\xff")
     async with started(tmp_path) as box:
         with pytest.raises(ob.StorageError, match="'ada/a' is damaged"):
-            await box.workspaces.create("ada", "a", Image())
+            await fed(box, "a")

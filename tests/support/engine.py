@@ -11,9 +11,12 @@ from outboard_kernels.program import Spec
 from outboard_server.box import UNLIMITED
 from outboard_server.execution.device import Device, Devices
 from outboard_server.graph.decoding import decode_function
-from outboard_server.quotas.accounts import Account, Caller, current_caller
-from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.quotas.accounts import Account
+from outboard_server.quotas.budget import Budget
+from outboard_server.scheduling.callers import Caller
+from outboard_server.state.changes import feeding
 from outboard_server.state.contents import Image
+from outboard_server.state.executor import Executor
 from outboard_server.state.transaction import Options
 from outboard_server.state.workspace import Workspace
 
@@ -32,9 +35,22 @@ class Engine:
         backend = backend or CpuBackend()
         compile = backend.compile
         backend.compile = lambda program, by: self.programs.append(program) or compile(program, by)
-        self.device, account = Device(backend, memory), Account("test", UNLIMITED, UNLIMITED)
-        current_caller.set(Caller(account))
-        self.workspace = Workspace(account, "test", Devices([self.device]), self.device, Image())
+        self.device = Device(backend, memory)
+        self.account = Account("test", UNLIMITED, UNLIMITED, Budget("memory", UNLIMITED))
+        self.executor = Executor(Devices([self.device]))
+        self.workspace = Workspace(self.account, "test", Image(), 0)
+        self.workspace.load(Image(), self.device)
+
+    def feed(self, name, array):
+        with Caller(self.account):
+            self.workspace.feed(name, array)
+
+    def feed_together(self, arrays):
+        with Caller(self.account):
+            self.workspace.apply(feeding(arrays))
+
+    def fetch(self, name):
+        return self.workspace.blob(name).read()
 
     def run(self, body, *feeds, tf32=False):
         """Run a hand-written graph, or a function of tensors."""
@@ -48,13 +64,14 @@ class Engine:
                 trace.graph.outputs = [name_in(trace, x) for x in trees.flatten(results)[0]]
             body = trace.graph
         function = decode_function(*graph.encode(body, tf32=tf32))
-        return self.workspace.run(function, feeds, Interrupt(), Options())
+        with Caller(self.account):
+            return self.executor.run(self.workspace, function, feeds, Options()).tensors
 
     def describe(self, encoded, inputs):
         """What a trace asks of its server."""
         specs = [Spec(x.dtype, x.shape) for x in inputs]
-        with self.workspace.turn(Interrupt()) as turn:
-            return self.workspace.describe(decode_function(*encoded), specs, turn)
+        with Caller(self.account), self.executor.turn(self.workspace) as turn:
+            return self.executor.describe(self.workspace, decode_function(*encoded), specs, turn)
 
     @property
     def primitives(self):

@@ -27,7 +27,7 @@ from outboard.v1 import graph_pb2 as outboard_dot_v1_dot_graph__pb2
 from outboard.v1 import service_pb2 as outboard_dot_v1_dot_service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16outboard/v1/jobs.proto\x12\x0boutboard.v1\x1a\x1boutboard/v1/functions.proto\x1a\x17outboard/v1/graph.proto\x1a\x19outboard/v1/service.proto\"\x97\x03\n\x0fStartJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\r\n\x05\x65very\x18\x04 \x01(\x04\x12\"\n\x07results\x18\x05 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x13\n\x0bgraph_bytes\x18\x06 \x01(\x04\x12*\n\tconstants\x18\x07 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12&\n\x05\x66\x65\x65\x64s\x18\x08 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x41\n\x0bheld_inputs\x18\t \x03(\x0b\x32,.outboard.v1.StartJobRequest.HeldInputsEntry\x12\r\n\x05owner\x18\n \x01(\t\x12\x0f\n\x07timeout\x18\x0b \x01(\x01\x12\x0c\n\x04\x64\x61ta\x18\x0c \x01(\x0c\x1aJ\n\x0fHeldInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.HeldTensor:\x02\x38\x01\"\xb4\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\'\n\x06status\x18\x04 \x01(\x0e\x32\x17.outboard.v1.Job.Status\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x12\n\nsteps_done\x18\x06 \x01(\x04\x12\x31\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32 .outboard.v1.RunResponse.Failure\x12\x12\n\nstarted_at\x18\x08 \x01(\x01\"n\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x0f\n\x0bSTATUS_DONE\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03\x12\x14\n\x10STATUS_CANCELLED\x10\x04\"\x13\n\x05JobId\x12\n\n\x02id\x18\x01 \x01(\t\")\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04wait\x18\x02 \x01(\x01\"\x11\n\x0fListJobsRequest\"2\n\x10ListJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.outboard.v1.Job\"N\n\nJobResults\x12\"\n\x07results\x18\x01 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"7\n\x0bStepOutputs\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"\x13\n\x11\x44\x65leteJobResponse2\x8f\x03\n\x04Jobs\x12<\n\x08StartJob\x12\x1c.outboard.v1.StartJobRequest\x1a\x10.outboard.v1.Job(\x01\x12;\n\x06GetJob\x12\x1a.outboard.v1.GetJobRequest\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x01\x12L\n\x08ListJobs\x12\x1c.outboard.v1.ListJobsRequest\x1a\x1d.outboard.v1.ListJobsResponse\"\x03\x90\x02\x01\x12\x45\n\x0f\x46\x65tchJobResults\x12\x12.outboard.v1.JobId\x1a\x17.outboard.v1.JobResults\"\x03\x90\x02\x01\x30\x01\x12\x36\n\tCancelJob\x12\x12.outboard.v1.JobId\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x02\x12?\n\tDeleteJob\x12\x12.outboard.v1.JobId\x1a\x1e.outboard.v1.DeleteJobResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16outboard/v1/jobs.proto\x12\x0boutboard.v1\x1a\x1boutboard/v1/functions.proto\x1a\x17outboard/v1/graph.proto\x1a\x19outboard/v1/service.proto\"\x97\x03\n\x0fStartJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\r\n\x05\x65very\x18\x04 \x01(\x04\x12\"\n\x07results\x18\x05 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x13\n\x0bgraph_bytes\x18\x06 \x01(\x04\x12*\n\tconstants\x18\x07 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12&\n\x05\x66\x65\x65\x64s\x18\x08 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x41\n\x0bheld_inputs\x18\t \x03(\x0b\x32,.outboard.v1.StartJobRequest.HeldInputsEntry\x12\r\n\x05owner\x18\n \x01(\t\x12\x0f\n\x07timeout\x18\x0b \x01(\x01\x12\x0c\n\x04\x64\x61ta\x18\x0c \x01(\x0c\x1aJ\n\x0fHeldInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.HeldTensor:\x02\x38\x01\"\xc5\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\'\n\x06status\x18\x04 \x01(\x0e\x32\x17.outboard.v1.Job.Status\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x12\n\nsteps_done\x18\x06 \x01(\x04\x12\x31\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32 .outboard.v1.RunResponse.Failure\x12\x12\n\nstarted_at\x18\x08 \x01(\x01\x12\x0f\n\x07waiting\x18\t \x01(\t\"n\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x0f\n\x0bSTATUS_DONE\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03\x12\x14\n\x10STATUS_CANCELLED\x10\x04\"\x13\n\x05JobId\x12\n\n\x02id\x18\x01 \x01(\t\")\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04wait\x18\x02 \x01(\x01\"\x11\n\x0fListJobsRequest\"2\n\x10ListJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.outboard.v1.Job\"N\n\nJobResults\x12\"\n\x07results\x18\x01 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"7\n\x0bStepOutputs\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"\x13\n\x11\x44\x65leteJobResponse2\x8f\x03\n\x04Jobs\x12<\n\x08StartJob\x12\x1c.outboard.v1.StartJobRequest\x1a\x10.outboard.v1.Job(\x01\x12;\n\x06GetJob\x12\x1a.outboard.v1.GetJobRequest\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x01\x12L\n\x08ListJobs\x12\x1c.outboard.v1.ListJobsRequest\x1a\x1d.outboard.v1.ListJobsResponse\"\x03\x90\x02\x01\x12\x45\n\x0f\x46\x65tchJobResults\x12\x12.outboard.v1.JobId\x1a\x17.outboard.v1.JobResults\"\x03\x90\x02\x01\x30\x01\x12\x36\n\tCancelJob\x12\x12.outboard.v1.JobId\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x02\x12?\n\tDeleteJob\x12\x12.outboard.v1.JobId\x1a\x1e.outboard.v1.DeleteJobResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,23 +49,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._serialized_start=454
   _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._serialized_end=528
   _globals['_JOB']._serialized_start=531
-  _globals['_JOB']._serialized_end=839
-  _globals['_JOB_STATUS']._serialized_start=729
-  _globals['_JOB_STATUS']._serialized_end=839
-  _globals['_JOBID']._serialized_start=841
-  _globals['_JOBID']._serialized_end=860
-  _globals['_GETJOBREQUEST']._serialized_start=862
-  _globals['_GETJOBREQUEST']._serialized_end=903
-  _globals['_LISTJOBSREQUEST']._serialized_start=905
-  _globals['_LISTJOBSREQUEST']._serialized_end=922
-  _globals['_LISTJOBSRESPONSE']._serialized_start=924
-  _globals['_LISTJOBSRESPONSE']._serialized_end=974
-  _globals['_JOBRESULTS']._serialized_start=976
-  _globals['_JOBRESULTS']._serialized_end=1054
-  _globals['_STEPOUTPUTS']._serialized_start=1056
-  _globals['_STEPOUTPUTS']._serialized_end=1111
-  _globals['_DELETEJOBRESPONSE']._serialized_start=1113
-  _globals['_DELETEJOBRESPONSE']._serialized_end=1132
-  _globals['_JOBS']._serialized_start=1135
-  _globals['_JOBS']._serialized_end=1534
+  _globals['_JOB']._serialized_end=856
+  _globals['_JOB_STATUS']._serialized_start=746
+  _globals['_JOB_STATUS']._serialized_end=856
+  _globals['_JOBID']._serialized_start=858
+  _globals['_JOBID']._serialized_end=877
+  _globals['_GETJOBREQUEST']._serialized_start=879
+  _globals['_GETJOBREQUEST']._serialized_end=920
+  _globals['_LISTJOBSREQUEST']._serialized_start=922
+  _globals['_LISTJOBSREQUEST']._serialized_end=939
+  _globals['_LISTJOBSRESPONSE']._serialized_start=941
+  _globals['_LISTJOBSRESPONSE']._serialized_end=991
+  _globals['_JOBRESULTS']._serialized_start=993
+  _globals['_JOBRESULTS']._serialized_end=1071
+  _globals['_STEPOUTPUTS']._serialized_start=1073
+  _globals['_STEPOUTPUTS']._serialized_end=1128
+  _globals['_DELETEJOBRESPONSE']._serialized_start=1130
+  _globals['_DELETEJOBRESPONSE']._serialized_end=1149
+  _globals['_JOBS']._serialized_start=1152
+  _globals['_JOBS']._serialized_end=1551
 # @@protoc_insertion_point(module_scope)

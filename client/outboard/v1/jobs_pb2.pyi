@@ -45,7 +45,7 @@ class StartJobRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ..., function: _Optional[str] = ..., steps: _Optional[int] = ..., every: _Optional[int] = ..., results: _Optional[_Union[_functions_pb2.Tree, _Mapping]] = ..., graph_bytes: _Optional[int] = ..., constants: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., held_inputs: _Optional[_Mapping[int, _service_pb2.HeldTensor]] = ..., owner: _Optional[str] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "function", "user", "status", "steps", "steps_done", "failure", "started_at")
+    __slots__ = ("id", "function", "user", "status", "steps", "steps_done", "failure", "started_at", "waiting")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATUS_UNSPECIFIED: _ClassVar[Job.Status]
@@ -66,6 +66,7 @@ class Job(_message.Message):
     STEPS_DONE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     id: str
     function: str
     user: str
@@ -74,7 +75,8 @@ class Job(_message.Message):
     steps_done: int
     failure: _service_pb2.RunResponse.Failure
     started_at: float
-    def __init__(self, id: _Optional[str] = ..., function: _Optional[str] = ..., user: _Optional[str] = ..., status: _Optional[_Union[Job.Status, str]] = ..., steps: _Optional[int] = ..., steps_done: _Optional[int] = ..., failure: _Optional[_Union[_service_pb2.RunResponse.Failure, _Mapping]] = ..., started_at: _Optional[float] = ...) -> None: ...
+    waiting: str
+    def __init__(self, id: _Optional[str] = ..., function: _Optional[str] = ..., user: _Optional[str] = ..., status: _Optional[_Union[Job.Status, str]] = ..., steps: _Optional[int] = ..., steps_done: _Optional[int] = ..., failure: _Optional[_Union[_service_pb2.RunResponse.Failure, _Mapping]] = ..., started_at: _Optional[float] = ..., waiting: _Optional[str] = ...) -> None: ...
 
 class JobId(_message.Message):
     __slots__ = ("id",)

@@ -104,7 +104,7 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteJob(self, request, context):
-        """Stops a job and forgets it, with its results.
+        """Stops a job and forgets it, with its results. Answers once that is on disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

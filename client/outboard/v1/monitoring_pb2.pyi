@@ -10,7 +10,7 @@ class GetOverviewRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Overview(_message.Message):
-    __slots__ = ("devices", "users", "calls", "jobs", "workspaces_loaded")
+    __slots__ = ("devices", "users", "calls", "jobs", "workspaces_loaded", "memory_used", "memory_limit")
     class Device(_message.Message):
         __slots__ = ("name", "description", "memory_used", "memory_limit", "seconds", "waiting")
         class SecondsEntry(_message.Message):
@@ -41,18 +41,20 @@ class Overview(_message.Message):
         waiting: _containers.ScalarMap[str, int]
         def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., seconds: _Optional[_Mapping[str, float]] = ..., waiting: _Optional[_Mapping[str, int]] = ...) -> None: ...
     class User(_message.Message):
-        __slots__ = ("name", "memory_used", "memory_quota", "disk_used", "disk_quota")
+        __slots__ = ("name", "memory_used", "memory_quota", "disk_used", "disk_quota", "memory_cached")
         NAME_FIELD_NUMBER: _ClassVar[int]
         MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
         MEMORY_QUOTA_FIELD_NUMBER: _ClassVar[int]
         DISK_USED_FIELD_NUMBER: _ClassVar[int]
         DISK_QUOTA_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_CACHED_FIELD_NUMBER: _ClassVar[int]
         name: str
         memory_used: int
         memory_quota: int
         disk_used: int
         disk_quota: int
-        def __init__(self, name: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_quota: _Optional[int] = ..., disk_used: _Optional[int] = ..., disk_quota: _Optional[int] = ...) -> None: ...
+        memory_cached: int
+        def __init__(self, name: _Optional[str] = ..., memory_used: _Optional[int] = ..., memory_quota: _Optional[int] = ..., disk_used: _Optional[int] = ..., disk_quota: _Optional[int] = ..., memory_cached: _Optional[int] = ...) -> None: ...
     class Activity(_message.Message):
         __slots__ = ("number", "user", "workspace", "seconds", "job")
         NUMBER_FIELD_NUMBER: _ClassVar[int]
@@ -67,27 +69,33 @@ class Overview(_message.Message):
         job: Overview.Progress
         def __init__(self, number: _Optional[int] = ..., user: _Optional[str] = ..., workspace: _Optional[str] = ..., seconds: _Optional[float] = ..., job: _Optional[_Union[Overview.Progress, _Mapping]] = ...) -> None: ...
     class Progress(_message.Message):
-        __slots__ = ("id", "function", "steps", "steps_done")
+        __slots__ = ("id", "function", "steps", "steps_done", "waiting")
         ID_FIELD_NUMBER: _ClassVar[int]
         FUNCTION_FIELD_NUMBER: _ClassVar[int]
         STEPS_FIELD_NUMBER: _ClassVar[int]
         STEPS_DONE_FIELD_NUMBER: _ClassVar[int]
+        WAITING_FIELD_NUMBER: _ClassVar[int]
         id: str
         function: str
         steps: int
         steps_done: int
-        def __init__(self, id: _Optional[str] = ..., function: _Optional[str] = ..., steps: _Optional[int] = ..., steps_done: _Optional[int] = ...) -> None: ...
+        waiting: str
+        def __init__(self, id: _Optional[str] = ..., function: _Optional[str] = ..., steps: _Optional[int] = ..., steps_done: _Optional[int] = ..., waiting: _Optional[str] = ...) -> None: ...
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     USERS_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
     WORKSPACES_LOADED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     devices: _containers.RepeatedCompositeFieldContainer[Overview.Device]
     users: _containers.RepeatedCompositeFieldContainer[Overview.User]
     calls: _containers.RepeatedCompositeFieldContainer[Overview.Activity]
     jobs: _containers.RepeatedCompositeFieldContainer[Overview.Activity]
     workspaces_loaded: int
-    def __init__(self, devices: _Optional[_Iterable[_Union[Overview.Device, _Mapping]]] = ..., users: _Optional[_Iterable[_Union[Overview.User, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Overview.Activity, _Mapping]]] = ..., jobs: _Optional[_Iterable[_Union[Overview.Activity, _Mapping]]] = ..., workspaces_loaded: _Optional[int] = ...) -> None: ...
+    memory_used: int
+    memory_limit: int
+    def __init__(self, devices: _Optional[_Iterable[_Union[Overview.Device, _Mapping]]] = ..., users: _Optional[_Iterable[_Union[Overview.User, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Overview.Activity, _Mapping]]] = ..., jobs: _Optional[_Iterable[_Union[Overview.Activity, _Mapping]]] = ..., workspaces_loaded: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...
 
 class CancelActivityRequest(_message.Message):
     __slots__ = ("number",)

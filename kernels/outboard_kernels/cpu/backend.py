@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from outboard_kernels.backend import Buffer, Requester, Timing
 from outboard_kernels.cpu import pieces
 from outboard_kernels.cpu.kernels import kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Lifetimes
-from outboard_kernels.cpu.memory import keep_free_memory, require_host_memory, return_free_memory
+from outboard_kernels.cpu.memory import (
+    keep_free_memory,
+    require_host_memory,
+    return_free_memory,
+    total_bytes,
+)
 from outboard_kernels.cpu.stopwatch import Stopwatch
 from outboard_kernels.program import Program, Shape, Spec
 
@@ -21,6 +25,7 @@ _REUSED_BYTES = 1 << 14
 
 class CpuBackend:
     name = "cpu"
+    has_own_memory = False
     description = f"NumPy {np.__version__}"
 
     def __init__(self) -> None:
@@ -41,7 +46,7 @@ class CpuBackend:
             return CpuExecutable(program)
 
     def limit_memory(self, nbytes: int | None) -> int:
-        return nbytes or psutil.virtual_memory().total
+        return nbytes or total_bytes()
 
     def trim(self) -> None:
         return_free_memory()

@@ -19,6 +19,8 @@ _STAGING_BYTES = 256 << 20
 
 
 class CudaBackend:
+    has_own_memory = True
+
     def __init__(self, driver: Driver, optimize: bool = True) -> None:
         self.name = driver.name
         self.description = driver.description

@@ -14,7 +14,7 @@ from outboard_server.compiler.stretches import Stretch
 from outboard_server.execution.residency import DeviceMemory, Stored
 from outboard_server.profiling.recorder import COMPILING, phase
 from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Charge
+from outboard_server.quotas.budget import Budget, Kind
 from outboard_server.quotas.caches import ChargedCache
 from outboard_server.scheduling.turns import Turn, Turns
 
@@ -27,13 +27,17 @@ class Compiled:
     stretch: Stretch
     executable: Executable
     constants: Stored | None  # the executable's last argument
-    charge: Charge
     seconds: float = math.inf  # that its last run took
 
     @functools.cached_property
     def store_specs(self) -> list[Spec]:
         program = self.stretch.program
         return [program.instructions[store].spec for store in program.stores]
+
+    @functools.cached_property
+    def fetch_bytes(self) -> int:
+        program = self.stretch.program
+        return sum(program.instructions[fetch].spec.nbytes for fetch in program.fetches)
 
 
 class Device:
@@ -46,35 +50,48 @@ class Device:
         self._by_program: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
         self._by_route: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
 
-    def compile(self, stretch: Stretch, account: Account, turn: Turn) -> Compiled:
+    def compile(
+        self, stretch: Stretch, route: Hashable | None, account: Account, turn: Turn
+    ) -> Compiled:
         """Equal programs share an executable, whichever graph or loop trip they come from."""
-        if earlier := self._by_program.get(stretch.program):
-            stretch = stretch._replace(program=earlier.stretch.program)
-            return Compiled(stretch, earlier.executable, earlier.constants, earlier.charge)
-        charge = account.memory.charge(_nbytes(stretch.program), "the plan")
-        try:
-            with phase(COMPILING):
-                executable = self._executable(stretch.program, _InTurn(turn, self.memory))
-        except CompileLimitExceeded as error:
-            raise LimitError(f"{error}, and was stopped") from None
-        block = executable.take_constants()
-        compiled = Compiled(stretch, executable, None if block is None else Stored(block), charge)
-        self._by_program.put(stretch.program, compiled, account, charge)
+        earlier, charge = self._by_program.share_charge(stretch.program) or (
+            None,
+            account.memory.charge(_nbytes(stretch.program), "the plan", Kind.CACHED),
+        )
+        with charge:
+            if earlier:
+                stretch = stretch._replace(program=earlier.stretch.program)
+                compiled = Compiled(stretch, earlier.executable, earlier.constants)
+            else:
+                compiled = self._compile_anew(stretch, turn)
+                self._by_program.put(stretch.program, compiled, charge)
+            if route:
+                self._by_route.put(route, compiled, charge)
         return compiled
 
     def recall(self, route: Hashable) -> Compiled | None:
         """The stretch that an earlier run came to by the same route."""
         return self._by_route.get(route)
 
-    def remember(self, route: Hashable, compiled: Compiled, account: Account) -> None:
-        self._by_route.put(route, compiled, account, compiled.charge)
+    def forget_plans(self, budget: Budget | None = None) -> None:
+        """Drop the plans that count in a budget, or all."""
+        self._by_program.forget(budget)
+        self._by_route.forget(budget)
 
     def free_all(self) -> None:
         """When the driver has less than our budget says, as when another program took some."""
-        self._by_program.forget()
-        self._by_route.forget()
+        self.forget_plans()
         self.memory.evict_idle()
         self.backend.trim()
+
+    def _compile_anew(self, stretch: Stretch, turn: Turn) -> Compiled:
+        try:
+            with phase(COMPILING):
+                executable = self._executable(stretch.program, _InTurn(turn, self.memory))
+        except CompileLimitExceeded as error:
+            raise LimitError(f"{error}, and was stopped") from None
+        block = executable.take_constants()
+        return Compiled(stretch, executable, None if block is None else Stored(block))
 
     def _executable(self, program: Program, requester: Requester) -> Executable:
         try:
@@ -117,6 +134,10 @@ class Devices:
 
     def all(self) -> list[Device]:
         return list(self._by_name.values())
+
+    def bytes_on_gpus(self) -> int:
+        gpus = (device for device in self.homes if device.backend.has_own_memory)
+        return sum(device.memory.resident_bytes() for device in gpus)
 
     def named(self, name: str) -> Device:
         if name not in self._by_name:

@@ -13,7 +13,7 @@ import numpy as np
 from outboard.errors import OutOfMemoryError
 from outboard_kernels.backend import Backend, Buffer
 from outboard_kernels.program import Spec
-from outboard_server.quotas.budget import Budget, Charge
+from outboard_server.quotas.budget import Budget, Charge, Kind
 
 # One lock for all devices, since a tensor may move between two.
 _lock = threading.RLock()
@@ -25,7 +25,7 @@ class Stored:
     """A tensor. That of a blob or a stream takes new values, until it `is_shared`."""
 
     __slots__ = (
-        *("spec", "is_shared", "paid_by", "__weakref__"),
+        *("spec", "is_shared", "__weakref__"),
         *("_array", "_buffer", "_memory", "_charge", "_used_at"),
     )
 
@@ -33,6 +33,15 @@ class Stored:
         """In host memory. The caller gives the array up."""
         self._start(Spec(array.dtype, array.shape))
         self._array: np.ndarray | None = array
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
+
+    @property
+    def is_on_gpu(self) -> bool:
+        """Then reading it makes a copy."""
+        return (memory := self._memory) is not None and memory.backend.has_own_memory
 
     def read(self) -> np.ndarray:
         """Not to be written. Safe beside runs if `is_shared`, and otherwise only between them."""
@@ -47,7 +56,6 @@ class Stored:
     def _start(self, spec: Spec) -> None:
         self.spec = spec
         self.is_shared = False  # with a fork, a snapshot or a reader
-        self.paid_by: Charge | None = None  # for a tensor that is not a blob
         self._array = None
         self._buffer: Buffer | None = None
         self._memory: DeviceMemory | None = None
@@ -58,7 +66,15 @@ class Stored:
         if self._memory:
             self._array = self.read()
             self._memory._residents.discard(self)
+            self._leave_device()
+
+    def _leave_device(self) -> None:
+        if self._charge:
+            self._charge.release()
             self._buffer = self._memory = self._charge = None
+
+    # A device's budget mirrors its memory, which a tensor keeps for as long as it lives.
+    __del__ = _leave_device
 
 
 class DeviceMemory:
@@ -68,6 +84,10 @@ class DeviceMemory:
         self.backend = backend
         self.budget = Budget(f"the memory of {backend.name}", limit)
         self._residents: weakref.WeakSet[Stored] = weakref.WeakSet()
+
+    def resident_bytes(self) -> int:
+        """Of the tensors that are here, without the scratch space of runs."""
+        return self.budget.used - self.budget.bytes_of(Kind.RUNNING)
 
     def writable(self, tensors: Sequence[Stored | None]) -> list[Buffer | None]:
         """The memory of each tensor that is being replaced, if its next value may take it over."""
@@ -102,7 +122,7 @@ class DeviceMemory:
                 before_moving()
                 if not self._bring(set(absent), set(tensors), scratch):
                     return None
-            return Reservation(tensors, self.budget.charge(scratch))
+            return Reservation(tensors, self.budget.charge(scratch, kind=Kind.RUNNING))
 
     def evict_idle(self) -> None:
         with _lock:
@@ -166,7 +186,7 @@ class Reservation:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._scratch.resize(0)
+        self._scratch.release()
         with _lock:
             _reservations.remove(self)
 

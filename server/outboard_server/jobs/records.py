@@ -17,7 +17,7 @@ from outboard_server.service.failures import bounded_message
 from outboard_server.state.contents import JobRecord
 from outboard_server.state.workspace import Workspace
 
-_RUNNING, _ENDED = b"running 1\n", b"ended 1\n"  # the catalogue looks for the first word
+_RUNNING, _ENDED = b"running 1\n", b"ended 1\n"
 
 
 class Parts(NamedTuple):
@@ -61,7 +61,7 @@ def ended(record: JobRecord, error: Error | None) -> JobRecord:
     """Without what only further steps would need."""
     job, parts = job_of(record), parts_of(record)
     job.status = pb.Job.STATUS_DONE
-    if error:
+    if error and not (isinstance(error, CancelledError) and job.steps_done == job.steps):
         is_cancelled = isinstance(error, CancelledError)
         job.status = pb.Job.STATUS_CANCELLED if is_cancelled else pb.Job.STATUS_FAILED
         reason, message = f"REASON_{error.reason}", bounded_message(error)

@@ -1,30 +1,47 @@
-"""Keeps a task going for each unfinished job."""
+"""Runs the jobs of all workspaces, and takes them up again when the server starts."""
 
 import asyncio
 import contextlib
+import contextvars
 import logging
+import time
+import weakref
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from outboard.errors import (
     AuthenticationError,
     CancelledError,
     Error,
+    JobNotFoundError,
     LimitError,
     PermissionDeniedError,
+    StorageError,
+    WorkspaceNotFoundError,
 )
 from outboard.v1 import jobs_pb2 as pb
 from outboard_server.box import Box
 from outboard_server.jobs import records
 from outboard_server.jobs.stepping import Stepper
-from outboard_server.quotas.accounts import Caller, current_caller
-from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.quotas.budget import Kind, Shortage
+from outboard_server.quotas.host import HostMemory
+from outboard_server.scheduling.callers import Caller
+from outboard_server.scheduling.interrupt import Interrupt, Stopping, forget_frames
+from outboard_server.scheduling.workers import to_its_end
 from outboard_server.service.failures import as_error
+from outboard_server.state.changes import Change
 from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
 
 MAX_RUNNING_PER_USER = 16  # half of their threads, so that their own calls still get through
+
+_POLL_SECONDS = 0.05
+_RETRY_SECONDS = 1.0
+_SHARE_OF_TIME_FOR_RETRIES = 0.1
+_UNWINDING_SECONDS = 2.0
+
+_Key = tuple[Workspace, str]
 
 
 class JobInterrupt(Interrupt):
@@ -35,49 +52,58 @@ class JobInterrupt(Interrupt):
         self.workspace = workspace
         self.job_id = job_id
         self.user = records.job_of(workspace.jobs[job_id]).user
+        self.caller: Caller | None = None
+        self.obstacle = ""  # why its last attempt to go on failed
+        self.is_suspended = False
         self._is_user = is_user
+
+    @property
+    def waiting(self) -> str:
+        """Why it takes no steps now, if it does not."""
+        return (self.caller and self.caller.waiting) or self.obstacle
 
     def cancel(self, error: Error | None = None) -> None:
         if isinstance(error, AuthenticationError):  # a job outlives a token, but not its user
             self.cancel_if_user_is_gone()
-        else:
+        elif not self.is_suspended:
+            self.is_suspended = isinstance(error, Stopping)
             super().cancel(error)
 
     def cancel_if_user_is_gone(self) -> None:
         if not self._is_user(self.user):
-            super().cancel(PermissionDeniedError(f"the user {self.user} has been removed"))
-
-
-class _Suspended(Error):
-    """The server is stopping, and the next one will go on with the job."""
+            self.cancel(PermissionDeniedError(f"the user {self.user} has been removed"))
 
 
 class Runner:
-    """Used on the event loop only."""
+    """Each unfinished job has a task, which waits through whatever time or a repair can mend.
+
+    Used on the event loop only.
+    """
 
     def __init__(self, box: Box, is_user: Callable[[str], bool]) -> None:
         self._box = box
         self._is_user = is_user
-        self._active: dict[tuple[Workspace, str], tuple[JobInterrupt, asyncio.Task[None]]] = {}
+        self._active: dict[_Key, tuple[JobInterrupt, asyncio.Task[None]]] = {}
+        self._pauses = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
         self._starting: Counter[str] = Counter()
-        self._is_stopping = False
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        resuming = asyncio.create_task(self._resume_all())  # calls need not wait for the loading
+        self._box.workspaces.on_read = self.launch
+        for workspace in self._box.workspaces.all():
+            self.launch(workspace)
         try:
             yield
         finally:
-            self._is_stopping = True
-            resuming.cancel()
-            for interrupt, _ in self._active.values():
-                interrupt.cancel(_Suspended())
-            await asyncio.wait([resuming, *(task for _, task in self._active.values())])
+            for job, _ in self._active.values():
+                job.cancel(Stopping())
+            if tasks := [task for _, task in self._active.values()]:
+                await asyncio.wait(tasks, timeout=_UNWINDING_SECONDS)
 
     @contextlib.contextmanager
     def place_for(self, user: str) -> Iterator[None]:
         """Holds one of the user's places for a job that is not yet launched."""
-        running = sum(interrupt.user == user for interrupt, _ in self._active.values())
+        running = sum(job.user == user for job, _ in self._active.values())
         if running + self._starting[user] >= MAX_RUNNING_PER_USER:
             raise LimitError(f"a user may run {MAX_RUNNING_PER_USER} jobs at once")
         self._starting[user] += 1
@@ -86,92 +112,152 @@ class Runner:
         finally:
             self._starting[user] -= 1
 
-    def launch(self, workspace: Workspace, job_id: str) -> None:
-        """Unless it has ended, or has been launched before."""
-        record = records.find(workspace, job_id)
-        if records.is_running(record) and not (self._is_stopping or self.has(workspace, job_id)):
-            interrupt = JobInterrupt(workspace, job_id, self._is_user)
-            self._active[workspace, job_id] = interrupt, asyncio.create_task(self._run(interrupt))
+    def launch(self, workspace: Workspace) -> None:
+        """Give a task to each of its unfinished jobs that has none."""
+        for job_id, record in workspace.jobs.items():
+            key = workspace, job_id
+            is_taken = key in self._active or ((lock := self._pauses.get(key)) and lock.locked())
+            if records.is_running(record) and not (
+                is_taken or workspace.is_frozen or workspace.is_deleted
+            ):
+                job = JobInterrupt(workspace, job_id, self._is_user)
+                # It takes nothing from the call that happens to launch it.
+                task = asyncio.create_task(self._run(job), context=contextvars.Context())
+                self._active[key] = job, task
 
-    def has(self, workspace: Workspace, job_id: str) -> bool:
-        """True until the job's end is on disk."""
-        return (workspace, job_id) in self._active
+    def waiting(self, workspace: Workspace, job_id: str) -> str:
+        active = self._active.get((workspace, job_id))
+        return active[0].waiting if active else ""
 
     async def wait(self, workspace: Workspace, job_id: str, seconds: float | None = None) -> None:
-        self.launch(workspace, job_id)  # in case it is still to be resumed
-        if self.has(workspace, job_id):
-            await asyncio.wait([self._active[workspace, job_id][1]], timeout=seconds)
+        if active := self._active.get((workspace, job_id)):
+            await asyncio.wait([active[1]], timeout=seconds)
 
     async def cancel(self, workspace: Workspace, job_id: str, by: str) -> None:
-        self.launch(workspace, job_id)
-        if self.has(workspace, job_id):
-            self._active[workspace, job_id][0].cancel(CancelledError(f"cancelled by {by}"))
-            await self.wait(workspace, job_id)
+        """If its end cannot be saved, this raises and the job goes on."""
+        async with self.paused(workspace, job_id):
+            await self._end(workspace, job_id, CancelledError(f"cancelled by {by}"))
 
-    async def _resume_all(self) -> None:
-        for owner, name in self._box.workspaces.with_unfinished_jobs():
-            try:
-                await self._box.workspaces.load(owner, name)
-                workspace = self._box.workspaces.find(owner, name)
-                for job_id in list(workspace.jobs):
-                    self.launch(workspace, job_id)
-            except Exception as exception:
-                fields = {"event": "jobs_not_resumed", "workspace": f"{owner}/{name}"}
-                logger.error("cannot resume jobs: %s", as_error(exception, "Job"), extra=fields)
+    @contextlib.asynccontextmanager
+    async def paused(self, workspace: Workspace, job_id: str) -> AsyncIterator[None]:
+        """Keep a job from stepping. It goes on afterwards, unless it has been ended or deleted."""
+        try:
+            async with self._pauses.setdefault((workspace, job_id), asyncio.Lock()):
+                if active := self._active.get((workspace, job_id)):
+                    job, task = active
+                    job.cancel(Stopping())
+                    await to_its_end(task)
+                yield
+        finally:
+            self.launch(workspace)
 
     async def _run(self, job: JobInterrupt) -> None:
-        workspace = job.workspace
-        current_caller.set(caller := Caller(self._box.accounts.of(job.user)))
-        _log("job_started", job)
+        workspace, accounts = job.workspace, self._box.accounts
+        _log("job_started", workspace, job.job_id)
         try:
-            with caller.held, self._box.activities.tracking(job.user, workspace.path, job):
-                error = await self._take_steps(job)
-            if not isinstance(error, _Suspended):
-                await self._end(job, error)
+            with self._box.activities.tracking(job.user, workspace.path, job):
+                error: Error | None = None
+                try:
+                    await self._persist(job, lambda: self._take_steps(job))
+                except (Stopping, WorkspaceNotFoundError, JobNotFoundError):
+                    raise
+                except CancelledError as cancellation:  # It is no failure for the log to count.
+                    forget_frames(error := cancellation)
+                except Exception as exception:
+                    error = as_error(exception, "Job", job.user)
+
+                async def end() -> None:
+                    with Caller(accounts.of(workspace.owner.user)):  # Its starter may be gone.
+                        await self._end(workspace, job.job_id, error)
+
+                await self._persist(job, end, is_ending=True)
+        except (Stopping, WorkspaceNotFoundError, JobNotFoundError) as stop:
+            forget_frames(stop)  # It goes on later, or has gone with its workspace.
         finally:
             del self._active[workspace, job.job_id]
 
-    async def _take_steps(self, job: JobInterrupt) -> Error | None:
-        """Gives what stopped the job short, if anything did."""
-        workspace, in_order = job.workspace, self._box.workers.in_order
-        try:
-            stepper = await in_order(workspace, lambda: Stepper(workspace, job.job_id, job), job)
-            while not stepper.is_done:
-                job.cancel_if_user_is_gone()
-                await in_order(workspace, stepper.step, job)
-        except (_Suspended, CancelledError) as stop:  # which is no failure for the log to count
-            return stop.with_traceback(None)
-        except Exception as exception:
-            return as_error(exception, "Job").with_traceback(None)
-        return None
-
-    async def _end(self, job: JobInterrupt, error: Error | None) -> None:
-        workspace = job.workspace
-
-        def end() -> None:
-            workspace.jobs[job.job_id] = records.ended(workspace.jobs[job.job_id], error)
-            workspace.note_change()
-
-        await self._box.workers.in_order(workspace, end)
-        status = pb.Job.Status.Name(records.job_of(workspace.jobs[job.job_id]).status)
-        reason = {"reason": error.reason} if error else {}
-        _log("job_ended", job, status=status.removeprefix("STATUS_").lower(), **reason)
-        if not workspace.is_deleted:
+    async def _persist(
+        self, job: JobInterrupt, attempt: Callable[[], Awaitable[None]], is_ending: bool = False
+    ) -> None:
+        """Try again for as long as memory or the disk is in the way, and say that it is."""
+        while True:
+            started_at = time.monotonic()
             try:
-                await self._box.workspaces.save(workspace)
-            except Error as failure:
-                logger.error("cannot save a job's end: %s", failure, extra=_fields(job))
+                return await attempt()
+            except (Shortage, MemoryError, StorageError) as obstacle:
+                if isinstance(obstacle, Shortage) and not is_ending:
+                    _require_hope(obstacle, job)
+                forget_frames(obstacle)
+                if not job.obstacle:
+                    _log("job_waiting", job.workspace, job.job_id, reason=_reason(obstacle))
+                    started_at = time.monotonic()  # That attempt may have taken many steps.
+                job.obstacle = str(obstacle) or "the server is out of memory"
+            took = time.monotonic() - started_at
+            retry_at = time.monotonic() + max(_RETRY_SECONDS, took / _SHARE_OF_TIME_FOR_RETRIES)
+            while time.monotonic() < retry_at:
+                await asyncio.sleep(_POLL_SECONDS)
+                job.workspace.require_existence()
+                if job.is_suspended or not is_ending:
+                    job.check()
+
+    async def _take_steps(self, job: JobInterrupt) -> None:
+        box, workspace = self._box, job.workspace
+
+        async def take_steps() -> None:
+            with Caller(account, job) as job.caller:
+                stepper = await box.workers.in_order(
+                    workspace, lambda: Stepper(box.executor, workspace, job.job_id)
+                )
+                while not stepper.is_done:
+                    job.cancel_if_user_is_gone()
+                    await box.room.with_room(
+                        lambda: box.workers.in_order(workspace, stepper.step), workspace
+                    )
+                    job.obstacle = ""
+
+        account = box.accounts.of(job.user)
+        job.cancel_if_user_is_gone()
+        job.check()
+        with Caller(account, job) as job.caller:
+            await box.room.using(workspace, "job", take_steps)
+
+    async def _end(self, workspace: Workspace, job_id: str, error: Error | None) -> None:
+        """A job counts as running until its end is on disk, so that no crash takes an end back."""
+
+        def ending() -> Change | None:
+            if not records.is_running(record := records.find(workspace, job_id)):
+                return None
+            return Change(jobs={job_id: records.ended(record, error)}, is_revision=False)
+
+        if records.is_running(records.find(workspace, job_id)):
+            await self._box.room.using(
+                workspace, "read", lambda: self._box.workspaces.commit_durably(workspace, ending)
+            )
+            job = records.job_of(records.find(workspace, job_id))
+            status = pb.Job.Status.Name(job.status).removeprefix("STATUS_").lower()
+            reason = {"reason": error.reason} if error and job.HasField("failure") else {}
+            _log("job_ended", workspace, job_id, status=status, **reason)
 
 
-def _log(event: str, job: JobInterrupt, **more: str) -> None:
-    logger.info(event.replace("_", " "), extra={"event": event, **_fields(job), **more})
+def _require_hope(shortage: Shortage, job: JobInterrupt) -> None:
+    """Fail a job that would not fit even if it had the budget to itself."""
+    workspace, budget = job.workspace, shortage.budget
+    is_counted = budget in (workspace.owner.memory, workspace.owner.disk, workspace.owner.host)
+    own = workspace.nbytes if is_counted and workspace.is_loaded else 0
+    others = shortage.stored - own + shortage.held(Kind.RUNNING, Kind.IN_TRANSIT, but_by=job)
+    if isinstance(budget, HostMemory):
+        others += budget.capacity - budget.limit  # which other programs have taken
+    if shortage.excess > others:
+        raise shortage
 
 
-def _fields(job: JobInterrupt) -> dict[str, object]:
-    steps_done = records.job_of(job.workspace.jobs[job.job_id]).steps_done
-    return {
-        "user": job.user,
-        "workspace": job.workspace.path,
-        "job": job.job_id,
-        "step": steps_done,
-    }
+def _reason(obstacle: Exception) -> str:
+    return obstacle.reason if isinstance(obstacle, Error) else Shortage.reason
+
+
+def _log(event: str, workspace: Workspace, job_id: str, **more: str) -> None:
+    if record := workspace.jobs.get(job_id):
+        job = records.job_of(record)
+        about = {"user": job.user, "workspace": workspace.path, "job": job_id}
+        fields = {"event": event, **about, "step": job.steps_done, **more}
+        logger.info(event.replace("_", " "), extra=fields)

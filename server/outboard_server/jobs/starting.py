@@ -1,4 +1,4 @@
-"""Checks a request for a job, and adds the job to its workspace."""
+"""Checks a request for a job, and makes its record."""
 
 import time
 from collections.abc import Sequence
@@ -13,8 +13,10 @@ from outboard_server.graph.decoding import decode_function
 from outboard_server.jobs import records
 from outboard_server.jobs.records import Parts, frozen
 from outboard_server.jobs.results import entry_bytes
-from outboard_server.quotas.accounts import current_caller
-from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.scheduling.callers import current_caller
+from outboard_server.state.changes import Change
+from outboard_server.state.contents import JobRecord
+from outboard_server.state.executor import Executor
 from outboard_server.state.workspace import Workspace
 
 MAX_JOBS_PER_WORKSPACE = 100
@@ -33,12 +35,21 @@ def check_request(request: pb.StartJobRequest) -> None:
     limits.check_graph_size(request.graph_bytes)
 
 
-def add_job(workspace: Workspace, request: pb.StartJobRequest, data: Sequence[np.ndarray]) -> None:
-    """In the workspace's order. `data` is what came with the request."""
-    if request.id in workspace.jobs:
-        raise InvalidArgumentError(f"there is a job {quoted(request.id)} already")
+def adding(workspace: Workspace, job_id: str, record: JobRecord) -> Change:
+    if job_id in workspace.jobs:
+        raise InvalidArgumentError(f"there is a job {quoted(job_id)} already")
     if len(workspace.jobs) >= MAX_JOBS_PER_WORKSPACE:
         raise LimitError(f"a workspace may keep {MAX_JOBS_PER_WORKSPACE} jobs; delete some")
+    return Change(jobs={job_id: record}, is_revision=False)
+
+
+def new_record(
+    executor: Executor,
+    workspace: Workspace,
+    request: pb.StartJobRequest,
+    data: Sequence[np.ndarray],
+) -> JobRecord:
+    """`data` is what came with the request. It raises if the job's results could not be kept."""
     user = current_caller.get().account.user
     graph, feeds = data[: 1 + len(request.constants)], data[1 + len(request.constants) :]
     inputs = list(map(frozen, feeds))
@@ -59,21 +70,22 @@ def add_job(workspace: Workspace, request: pb.StartJobRequest, data: Sequence[np
     record = records.pack(job, Parts(frozen(serialized), list(map(frozen, graph)), inputs, ()))
 
     kept = -(-request.steps // request.every)
-    results = kept * entry_bytes(_describe(workspace, graph, [x.spec for x in inputs]))
+    results = kept * entry_bytes(_describe(executor, workspace, graph, [x.spec for x in inputs]))
     what = f"a job that keeps {kept:,} results (every= keeps fewer)"
-    workspace.owner.memory.require(results, what)
-    workspace.require_room(results + sum(tensor.spec.nbytes for tensor in record.tensors), what)
-    workspace.jobs[request.id] = record
-    workspace.note_change()
+    workspace.admit(results + record.nbytes, what, current_caller.get().charged())
+    return record
 
 
 def _describe(
-    workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
+    executor: Executor, workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
 ) -> list[wire.TensorSpec]:
     """The outputs, or none if only a run can tell. It raises whatever lowering finds wrong."""
-    with workspace.turn(Interrupt()) as turn:
+    with executor.turn(workspace) as turn:
         function = decode_function(graph[0].tobytes(), graph[1:], turn.checkpoint)
         try:
-            return [wire.TensorSpec(*spec) for spec in workspace.describe(function, inputs, turn)]
+            return [
+                wire.TensorSpec(*spec)
+                for spec in executor.describe(workspace, function, inputs, turn)
+            ]
         except DataDependentError:
             return []

@@ -6,43 +6,46 @@ from typing import cast
 
 import numpy as np
 
-from outboard.errors import PermissionDeniedError
+from outboard.errors import OutOfMemoryError, PermissionDeniedError
+from outboard_server.execution.outputs import Outputs
 from outboard_server.graph.decoding import decode_function
 from outboard_server.jobs import records
 from outboard_server.jobs.results import ResultLog
-from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.callers import Caller, current_caller
 from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.state.changes import Change
+from outboard_server.state.executor import Executor
 from outboard_server.state.transaction import Options
 from outboard_server.state.workspace import Workspace
 
-_RECOUNT_BYTES = 64 << 10  # of results, which may be missing from the quotas for that long
-
 
 class Stepper:
-    """Made and used in the workspace's order.
+    """Made and used in the workspace's order, for as long as that stays loaded.
 
-    So is a snapshot, which thus has weights, random streams, progress and results of one step.
+    A step's progress and result are part of its commit. So a snapshot has the weights, random
+    streams, progress and results of one and the same step.
     """
 
-    def __init__(self, workspace: Workspace, job_id: str, interrupt: Interrupt) -> None:
+    def __init__(self, executor: Executor, workspace: Workspace, job_id: str) -> None:
         record = records.find(workspace, job_id)
+        self._executor = executor
         self._workspace = workspace
-        self._interrupt = interrupt
         self._job = records.job_of(record)
         self._request = records.request_of(record)
         self._parts = parts = records.parts_of(record)
         self._results = ResultLog(parts.pages)
-        self._last_result_bytes = self._uncounted_bytes = 0
+        self._last_result_bytes = 0
+        self._has_lost_a_result = False
         # Scalars stay on the host, where lowering can read them. The rest moves to the device once.
         self._inputs = [x if x.spec.shape else x.read() for x in parts.inputs]
         serialized, *constants = (tensor.read() for tensor in parts.graph)
-        with workspace.turn(interrupt) as turn:
+        with executor.turn(workspace) as turn:
             function = decode_function(serialized.tobytes(), constants, turn.checkpoint)
         # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
         self._function = dataclasses.replace(function, assumed_functions={})
-        caller, nbytes = current_caller.get(), self._function.nbytes
-        nodes = caller.account.memory.charge(nbytes - sum(c.nbytes for c in constants), "the graph")
-        caller.held.enter_context(nodes)
+        nodes = function.nbytes - sum(constant.nbytes for constant in constants)
+        caller = current_caller.get()
+        caller.hold(caller.account.memory.charge(nodes, "the graph"))
 
     @property
     def is_done(self) -> bool:
@@ -50,27 +53,34 @@ class Stepper:
 
     def step(self) -> None:
         workspace, job, request = self._workspace, self._job, self._request
-        if job.user != workspace.owner.user and workspace.grants.get(job.user) != "write":
+        if not workspace.may_write(job.user):
             raise PermissionDeniedError(f"{job.user} may no longer write to the workspace")
-        is_kept = (job.steps_done + 1) % request.every == 0 or job.steps_done + 1 == job.steps
-        if is_kept:  # checked first: once the step has committed, its result has to be kept
-            for budget in (workspace.owner.memory, workspace.owner.disk):
-                budget.require(self._uncounted_bytes + self._last_result_bytes, "the job's result")
+        if self._is_kept():  # This comes first: once the step has committed, it is too late.
+            workspace.admit(self._last_result_bytes, "the job's result")
+        whole_job = current_caller.get()
+        interrupt = _StepInterrupt(whole_job.interrupt, request.timeout or math.inf)
+        with Caller(whole_job.account, interrupt, whole_job.holder):
+            options = Options(request.owner)
+            self._executor.run(workspace, self._function, self._inputs, options, self._complete)
+        if self._has_lost_a_result:
+            raise OutOfMemoryError("the step committed, but the host had no room for its result")
 
-        interrupt = _StepInterrupt(self._interrupt, request.timeout or math.inf)
-        outputs = workspace.run(self._function, self._inputs, interrupt, Options(request.owner))
+    def _is_kept(self) -> bool:
+        """Whether the next step's result is."""
+        number = self._job.steps_done + 1
+        return number % self._request.every == 0 or number == self._job.steps
 
-        job.steps_done += 1
-        try:
-            if is_kept:
-                self._last_result_bytes = self._results.append(cast(list[np.ndarray], outputs))
-                self._uncounted_bytes += self._last_result_bytes
+    def _complete(self, change: Change, outputs: Outputs) -> Change:
+        if self._is_kept():
+            try:
+                arrays = cast(list[np.ndarray], outputs.tensors)
+                self._last_result_bytes = self._results.append(arrays)
                 self._parts = self._parts._replace(pages=tuple(self._results.pages))
-        finally:  # even if the host had no room for the result, the step counts
-            workspace.jobs[job.id] = records.pack(job, self._parts)
-            workspace.note_change(recount=self._uncounted_bytes > _RECOUNT_BYTES)
-            if self._uncounted_bytes > _RECOUNT_BYTES:
-                self._uncounted_bytes = 0
+            except MemoryError:  # The blobs have their new values, so the step has to count.
+                self._has_lost_a_result = True
+        self._job.steps_done += 1
+        record = records.pack(self._job, self._parts)
+        return change._replace(jobs={self._job.id: record}, is_revision=True)
 
 
 class _StepInterrupt(Interrupt):

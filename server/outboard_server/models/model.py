@@ -8,11 +8,16 @@ from outboard.v1.models_pb2 import ModelDescription
 from outboard_server.graph.digests import digest_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     description: ModelDescription
     graph: EncodedGraph  # takes the model's inputs, and then its blobs
     skeleton: bytes  # the ModelProto, in which a weight has a blob's name in place of data
+
+    @property
+    def nbytes(self) -> int:
+        serialized, constants = self.graph
+        return len(self.skeleton) + len(serialized) + sum(array.nbytes for array in constants)
 
     @functools.cached_property
     def version(self) -> bytes:

@@ -88,6 +88,12 @@ class _State(Collector):
         yield GaugeMetricFamily(
             "outboard_workspaces_loaded", "Workspaces in memory", overview.workspaces_loaded
         )
+        yield GaugeMetricFamily(
+            "outboard_memory_used_bytes", "What all users take of the host", overview.memory_used
+        )
+        yield GaugeMetricFamily(
+            "outboard_memory_limit_bytes", "What they may take now", overview.memory_limit
+        )
 
 
 def _of_devices(overview: Overview) -> Iterator[Metric]:
@@ -110,6 +116,7 @@ def _of_devices(overview: Overview) -> Iterator[Metric]:
 def _of_users(overview: Overview) -> Iterator[Metric]:
     for field, meaning in (
         ("memory_used", "What counts against the memory quota"),
+        ("memory_cached", "Graphs and plans, which give way to other uses of the quota"),
         ("memory_quota", "The memory quota"),
         ("disk_used", "What counts against the disk quota"),
         ("disk_quota", "The disk quota"),

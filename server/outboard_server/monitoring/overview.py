@@ -6,12 +6,17 @@ from outboard.v1.monitoring_pb2 import Overview
 from outboard_server.box import Box
 from outboard_server.jobs import records
 from outboard_server.jobs.runner import JobInterrupt
+from outboard_server.quotas.budget import Kind
 from outboard_server.scheduling.activity import Activity
 
 
 def overview_of(box: Box) -> Overview:
     """On the event loop."""
-    overview = Overview(workspaces_loaded=len(box.workspaces.loaded()))
+    overview = Overview(
+        workspaces_loaded=len(box.workspaces.loaded()),
+        memory_used=max(0, box.host.limit - box.host.free),
+        memory_limit=box.host.limit,
+    )
     for device in box.devices.all():
         overview.devices.add(
             name=device.name,
@@ -22,9 +27,11 @@ def overview_of(box: Box) -> Overview:
             waiting=device.turns.waiting(),
         )
     for account in sorted(box.accounts.all(), key=lambda account: account.user):
+        cached = account.memory.bytes_of(Kind.CACHED)
         overview.users.add(
             name=account.user,
-            memory_used=account.memory.used,
+            memory_used=max(0, account.memory.used - cached),
+            memory_cached=cached,
             memory_quota=account.memory.limit,
             disk_used=account.disk.used,
             disk_quota=account.disk.limit,
@@ -40,14 +47,20 @@ def hide_others_names(overview: Overview, viewer: str) -> None:
             row.workspace = ""
             if row.HasField("job"):
                 row.job.id = row.job.function = ""
+                row.job.waiting = row.job.waiting and "it is waiting"  # The reason may have names.
 
 
 def _row(activity: Activity) -> Overview.Activity:
     progress = None
-    if isinstance(interrupt := activity.interrupt, JobInterrupt):
+    interrupt = activity.interrupt
+    if isinstance(interrupt, JobInterrupt) and interrupt.job_id in interrupt.workspace.jobs:
         job = records.job_of(interrupt.workspace.jobs[interrupt.job_id])
         progress = Overview.Progress(
-            id=job.id, function=job.function, steps=job.steps, steps_done=job.steps_done
+            id=job.id,
+            function=job.function,
+            steps=job.steps,
+            steps_done=job.steps_done,
+            waiting=interrupt.waiting,
         )
     return Overview.Activity(
         number=activity.number,

@@ -1,13 +1,11 @@
 """A bounded cache whose entries count against the quota of the user who made them."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-from cachetools import LRUCache
-
-from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Charge
+from outboard_server.quotas.budget import Budget, Charge
 
 _Value = TypeVar("_Value")
 
@@ -20,29 +18,47 @@ class _Entry(NamedTuple, Generic[_Value]):
 
 
 class ChargedCache(Generic[_Value]):
-    def __init__(self, capacity: int) -> None:
-        def weight(entry: _Entry[_Value]) -> int:
-            """Bounds the entries in number as well as in bytes, yet lets any single one in."""
-            return min(capacity, max(entry.charge.nbytes, capacity // _MAX_ENTRIES))
+    """The entry that has been idle longest goes first. Any single one is let in."""
 
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._nbytes = 0
         self._lock = threading.Lock()
-        self._entries: LRUCache[Hashable, _Entry[_Value]] = LRUCache(capacity, weight)
+        self._entries: OrderedDict[Hashable, _Entry[_Value]] = OrderedDict()
 
     def get(self, key: Hashable) -> _Value | None:
-        try:
-            with self._lock:
-                return self._entries[key].value
-        except KeyError:
-            return None
-
-    def put(self, key: Hashable, value: _Value, account: Account, charge: Charge) -> None:
-        account.caches.add(self)
         with self._lock:
-            self._entries[key] = _Entry(value, charge)
+            if (entry := self._entries.get(key)) is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry.value
 
-    def forget(self, account: Account | None = None) -> None:
-        """Drop an account's entries, or all."""
+    def share_charge(self, key: Hashable) -> tuple[_Value, Charge] | None:
+        """The value, and a share of its charge for the caller to release."""
+        with self._lock:
+            if (entry := self._entries.get(key)) is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry.value, entry.charge.share()
+
+    def put(self, key: Hashable, value: _Value, charge: Charge) -> None:
+        """The entry takes a share of the charge."""
+        with self._lock:
+            if key in self._entries:
+                self._drop(key)
+            self._entries[key] = _Entry(value, charge.share())
+            self._nbytes += charge.nbytes
+            while len(self._entries) > (1 if self._nbytes > self._capacity else _MAX_ENTRIES):
+                self._drop(next(iter(self._entries)))
+
+    def forget(self, budget: Budget | None = None) -> None:
+        """Drop the entries that count in a budget, or all."""
         with self._lock:
             for key, entry in list(self._entries.items()):
-                if account is None or entry.charge.budget is account.memory:
-                    del self._entries[key]
+                if budget is None or entry.charge.counts_in(budget):
+                    self._drop(key)
+
+    def _drop(self, key: Hashable) -> None:
+        charge = self._entries.pop(key).charge
+        self._nbytes -= charge.nbytes
+        charge.release()

@@ -1,13 +1,21 @@
-"""How a run learns that it should stop."""
+"""How a call learns that it should stop."""
 
+import copy
 import math
 import time
 
-from outboard.errors import CancelledError, DeadlineError, Error
+from outboard.errors import CancelledError, DeadlineError, Error, UnavailableError
+
+
+class Stopping(UnavailableError):
+    """The server is stopping. A client sends its call to the next one, and a job goes on there."""
+
+    def __init__(self, message: str = "the server is stopping") -> None:
+        super().__init__(message)
 
 
 class Interrupt:
-    """Set from any thread, and checked by the run wherever it can stop."""
+    """Set from any thread, and checked by the work wherever it can stop."""
 
     def __init__(self, timeout: float = math.inf) -> None:
         self._timeout = timeout
@@ -19,6 +27,14 @@ class Interrupt:
 
     def check(self) -> None:
         if self._error is not None:
-            raise self._error
+            # A raised error gathers frames, and with them tensors, which this object would keep.
+            raise copy.copy(self._error)
         if time.monotonic() > self._deadline:
             raise DeadlineError(f"the run did not end within {self._timeout:g} s")
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """Free what the failed work held. Its frames often refer to the error, which makes a cycle."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

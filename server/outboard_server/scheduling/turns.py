@@ -109,12 +109,12 @@ class Turn:
     def __init__(self, turns: Turns, user: str, check: Callable[[], None]) -> None:
         self._turns = turns
         self.user = user
-        self._check = check
+        self.check = check  # It raises if the work should stop.
         self._since: float | None = None
 
     def __enter__(self) -> Self:
-        self._check()
-        self._turns.acquire(self.user, self._check)
+        self.check()
+        self._turns.acquire(self.user, self.check)
         self._since = time.monotonic()
         return self
 
@@ -124,7 +124,7 @@ class Turn:
             self._since = None
 
     def checkpoint(self) -> None:
-        self._check()
+        self.check()
         if self._since is not None and time.monotonic() - self._since > _SLICE_SECONDS:
             self.expect_delay()
             self.__exit__()

@@ -3,47 +3,81 @@
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import math
 import time
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from outboard_server.profiling.recorder import QUEUE, phase
-from outboard_server.quotas.accounts import current_caller
-from outboard_server.scheduling.interrupt import Interrupt
-from outboard_server.state.workspace import Workspace
+from outboard_server.scheduling.callers import current_caller
+from outboard_server.scheduling.interrupt import forget_frames
 
 _Result = TypeVar("_Result")
-_Lock = asyncio.Lock | asyncio.Semaphore
 
-# Threads are made on demand, and a workspace runs on one at a time.
-_MAX_THREADS = 1024
+# Threads are made on demand, and only each user's share limits them. With a limit on them all,
+# one user's call could hold its workspace while it waits for a thread that others are using.
+_MAX_THREADS = 1 << 20
 _THREADS_PER_USER = 32
 _POLL_SECONDS = 0.05
 _LOOP_SECONDS = 0.001  # after which one pass of the event loop starts no more brief work
 
 
+class _Waiter(NamedTuple):
+    user: str
+    subject: Hashable
+    admitted: asyncio.Future[None]
+
+
 class Workers:
+    """A call gets its subject and one of its user's threads at once, and holds neither before.
+
+    So a user who has no thread left keeps nobody from a workspace, and calls that wait for a busy
+    workspace keep their user from no other.
+    """
+
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "outboard-worker")
-        self._shares: defaultdict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_THREADS_PER_USER)
-        )
-        self._queues: weakref.WeakKeyDictionary[Hashable, asyncio.Lock] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._running: set[Future] = set()
-        self._waiting = 0  # calls, for their queue or their share
+        self._running = 0
+        self._busy_subjects: set[Hashable] = set()
+        self._busy_threads: Counter[str] = Counter()  # by user
+        self._waiting: list[_Waiter] = []
+        self._ticks = itertools.count(1)
+        self._served_at: Counter[str] = Counter()  # by user, in ticks
         self._loop_due_at = math.inf  # while its present pass has brief work
 
-    def start(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Do work on a thread at once. The caller bounds how much of that there can be."""
         in_context = contextvars.copy_context().run  # which says who is calling
-        self._running.add(result := self._threads.submit(in_context, work))
-        result.add_done_callback(self._running.discard)
-        return asyncio.wrap_future(result)
+        self._running += 1
+        try:
+            return await to_its_end(asyncio.wrap_future(self._threads.submit(in_context, work)))
+        finally:
+            self._running -= 1
+
+    async def in_order(self, subject: Hashable, work: Callable[[], _Result]) -> _Result:
+        """Do `work` after the caller's earlier work on a subject, such as a workspace."""
+        async with self.exclusive(subject):
+            return await self.run(work)
+
+    async def in_share(self, work: Callable[[], _Result]) -> _Result:
+        """Do work that needs no order, but that a caller could ask for any amount of."""
+        return await self.in_order(object(), work)
+
+    @contextlib.asynccontextmanager
+    async def exclusive(self, subject: Hashable) -> AsyncIterator[None]:
+        """Keep others from a subject. Users who wait for the same one take turns."""
+        user = current_caller.get().account.user
+        if self._is_free(user, subject):
+            self._take(user, subject)
+        else:
+            await self._wait(_Waiter(user, subject, asyncio.get_running_loop().create_future()))
+        try:
+            yield
+        finally:
+            self._give_back(user, subject)
 
     async def lend_loop(self) -> bool:
         """Whether brief work may be done here and now, which saves two handovers between threads.
@@ -53,84 +87,60 @@ class Workers:
         """
         if time.monotonic() > self._loop_due_at:
             await asyncio.sleep(0)
-        if self._running or self._waiting or (now := time.monotonic()) > self._loop_due_at:
+        if self._running or self._busy_subjects or (now := time.monotonic()) > self._loop_due_at:
             return False
         if self._loop_due_at == math.inf:
             self._loop_due_at = now + _LOOP_SECONDS
             asyncio.get_running_loop().call_soon(setattr, self, "_loop_due_at", math.inf)
         return True
 
-    def is_idle(self, subject: Hashable) -> bool:
-        """Then code on the event loop may touch it, until it next awaits."""
-        return subject not in self._queues or not self._queues[subject].locked()
-
-    async def in_order(
-        self, subject: Hashable, work: Callable[[], _Result], interrupt: Interrupt | None = None
-    ) -> _Result:
-        """Do `work` after the earlier work on a subject, such as a workspace; or be interrupted."""
-        queue = self._queues.get(subject) or self._queues.setdefault(subject, asyncio.Lock())
-        return await self._holding([queue, self._callers_share()], work, interrupt)
-
-    async def between_changes(self, workspace: Workspace, look: Callable[[], _Result]) -> _Result:
-        """Look at a workspace in its order or, if that comes first, in a pause of a long run."""
-        result: Future[_Result] = Future()
-
-        def look_once() -> None:
-            if not result.done() and result.set_running_or_notify_cancel():
-                try:
-                    result.set_result(look())
-                except Exception as error:
-                    result.set_exception(error)
-
-        workspace.interludes.append(look_once)
-        queued = asyncio.create_task(self.in_order(workspace, look_once))
+    async def _wait(self, waiter: _Waiter) -> None:
+        interrupt = current_caller.get().interrupt
+        self._waiting.append(waiter)
         try:
-            return await asyncio.wrap_future(result)
-        finally:
-            workspace.interludes.remove(look_once)
-            queued.cancel()
+            with phase(QUEUE):
+                while not (await asyncio.wait([waiter.admitted], timeout=_POLL_SECONDS))[0]:
+                    interrupt.check()
+        except BaseException:
+            if waiter.admitted.done():  # It came just too late.
+                self._give_back(waiter.user, waiter.subject)
+            else:
+                self._waiting.remove(waiter)
+            raise
 
-    async def in_share(self, work: Callable[[], _Result]) -> _Result:
-        """Do work that needs no order, but that a caller could ask for any amount of."""
-        return await self._holding([self._callers_share()], work, None)
+    def _is_free(self, user: str, subject: Hashable) -> bool:
+        return subject not in self._busy_subjects and self._busy_threads[user] < _THREADS_PER_USER
 
-    def _callers_share(self) -> asyncio.Semaphore:
-        """One user's many calls wait for this, not on threads that other users need."""
-        caller = current_caller.get(None)
-        return self._shares[caller.account.user if caller else ""]
+    def _take(self, user: str, subject: Hashable) -> None:
+        self._busy_subjects.add(subject)
+        self._busy_threads[user] += 1
+        self._served_at[user] = next(self._ticks)
 
-    async def _holding(
-        self, locks: Sequence[_Lock], work: Callable[[], _Result], interrupt: Interrupt | None
-    ) -> _Result:
-        self._waiting += 1
-        try:
-            with contextlib.ExitStack() as acquired:
-                for lock in locks:
-                    await _acquire(lock, interrupt)
-                    acquired.callback(lock.release)
-                result, held = self.start(work), acquired.pop_all()
-        finally:
-            self._waiting -= 1
-
-        def release(_: object) -> None:
-            held.close()
-            result.exception()  # counts as seen, in case the caller has gone
-
-        # A thread cannot be cancelled, so the next call waits for it even if this one is.
-        result.add_done_callback(release)
-        return await asyncio.shield(result)
+    def _give_back(self, user: str, subject: Hashable) -> None:
+        self._busy_subjects.remove(subject)
+        self._busy_threads[user] -= 1
+        while ready := [w for w in self._waiting if self._is_free(w.user, w.subject)]:
+            waiter = min(ready, key=lambda waiter: self._served_at[waiter.user])
+            self._waiting.remove(waiter)
+            self._take(waiter.user, waiter.subject)
+            waiter.admitted.set_result(None)
 
 
-async def _acquire(queue: _Lock, interrupt: Interrupt | None) -> None:
-    if interrupt is None or not queue.locked():
-        await queue.acquire()
-        return
-    turn = asyncio.create_task(queue.acquire())
+async def to_its_end(work: Awaitable[_Result]) -> _Result:
+    """Await work that cannot be abandoned half way, such as a thread's.
+
+    If the call is cancelled, this interrupts the work and still waits for it. So a call never ends
+    while something is still using its memory, or could still commit in its name.
+    """
+    future = asyncio.ensure_future(work)
     try:
-        with phase(QUEUE):
-            while not (await asyncio.wait([turn], timeout=_POLL_SECONDS))[0]:
-                interrupt.check()
-    except BaseException:
-        if not turn.cancel():  # it came just too late
-            queue.release()
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        if caller := current_caller.get(None):
+            caller.interrupt.cancel()
+        while not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        if not future.cancelled():
+            forget_frames(future.exception())
         raise

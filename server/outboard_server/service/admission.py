@@ -54,33 +54,23 @@ class Ticket:
     def is_owner(self) -> bool:
         return self.path[0] == self.account.user
 
-    async def load_workspace(self) -> None:
-        if self._workspace is not None:
-            self._require("read")
-            await self._box.workspaces.load(*self.path)
-
     def workspace(self, needs: Access) -> Workspace:
-        self._require(needs)
-        return self._box.workspaces.find(*self.path)
-
-    def may_write(self, workspace: Workspace) -> bool:
-        user = self.account.user
-        return user == workspace.owner.user or workspace.grants.get(user) == "write"
-
-    def require_owner(self, action: str) -> None:
-        if not self.is_owner:
-            raise PermissionDeniedError(f"only its owner can {action} {self._quoted_path()}")
-
-    def _require(self, needs: Access) -> None:
+        """It may not be loaded."""
         if self.is_owner:
-            return
-        granted = (self._box.workspaces.grants_of(*self.path) or {}).get(self.account.user)
-        if granted is None:  # the same answer whether or not it exists
+            return self._box.workspaces.find(*self.path)
+        workspace = self._box.workspaces.get(*self.path)
+        if not (workspace and (granted := workspace.grants.get(self.account.user))):
+            # The answer is the same whether or not it exists.
             raise WorkspaceNotFoundError(f"no workspace {self._quoted_path()} is shared with you")
         if needs == "write" and granted != "write":
             raise PermissionDeniedError(
                 f"{self._quoted_path()} is shared with you for reading only; fork it to change it"
             )
+        return workspace
+
+    def require_owner(self, action: str) -> None:
+        if not self.is_owner:
+            raise PermissionDeniedError(f"only its owner can {action} {self._quoted_path()}")
 
     def _quoted_path(self) -> str:
         return quoted("/".join(self.path))

@@ -1,24 +1,30 @@
-"""What the calls of every service share: admission, error reports and finding the workspace."""
+"""What the calls of every service share: admission, error reports and reaching the workspace."""
 
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import grpc
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError
 from outboard_server.box import Box
-from outboard_server.quotas.accounts import Caller, current_caller
+from outboard_server.scheduling.callers import Caller, current_caller
+from outboard_server.scheduling.interrupt import forget_frames
 from outboard_server.service.admission import Gate, Ticket
-from outboard_server.service.failures import reported_to
+from outboard_server.service.failures import report
+from outboard_server.service.transfers import Uploads
+from outboard_server.state.changes import Answer, Change
 from outboard_server.state.contents import Access
 from outboard_server.state.receipts import CallId
+from outboard_server.state.room import Purpose
 from outboard_server.state.workspace import Workspace
 
 Context: TypeAlias = grpc.aio.ServicerContext
 Handler = Callable[[Any, Any, Context], Awaitable[Any]]
+
+_Result = TypeVar("_Result")
 
 
 class Service:
@@ -40,22 +46,103 @@ class Service:
         return self.gate.admit(dict(context.invocation_metadata()))
 
     def workspace(self, context: Context, needs: Access = "write") -> Workspace:
-        """The call's workspace, if the caller may use it so, and has seen nothing that it lost."""
-        workspace = self.ticket(context).workspace(needs)
-        workspace.history.require_includes(_metadata(context, wire.SEEN_KEY))
-        return workspace
+        """The call's workspace, if the caller may use it so. It may not be loaded."""
+        return self.ticket(context).workspace(needs)
+
+    def uploads(self, context: Context, needs: Access = "write") -> Uploads:
+        return Uploads(self.box.room, self.workspace(context, needs))
+
+    async def using(
+        self,
+        context: Context,
+        purpose: Purpose,
+        work: Callable[[Workspace], Awaitable[_Result]],
+        needs: Access | None = None,
+    ) -> _Result:
+        """Work on the loaded workspace, if the caller has seen nothing that it has lost.
+
+        The work is done again if it lacks room, and must not wait for the client.
+        """
+        workspace = self.workspace(context, needs or ("read" if purpose == "read" else "write"))
+
+        def attempt() -> Awaitable[_Result]:
+            workspace.history.require_includes(_metadata(context, wire.SEEN_KEY))
+            return work(workspace)
+
+        return await self.box.room.using(workspace, purpose, attempt)
+
+    async def peek(self, context: Context, look: Callable[[Workspace], _Result]) -> _Result:
+        """Take a quick look, on the event loop."""
+
+        async def peek(workspace: Workspace) -> _Result:
+            return look(workspace)
+
+        return await self.using(context, "read", peek)
+
+    async def glance(self, context: Context, look: Callable[[Workspace], _Result]) -> _Result:
+        """Look on a thread, which may take the workspace's lock, without waiting for any run."""
+        return await self.using(
+            context, "read", lambda workspace: self.workers.in_share(lambda: look(workspace))
+        )
+
+    async def read(self, context: Context, look: Callable[[Workspace], _Result]) -> _Result:
+        """Look at blobs. A writer does so after the changes before it, and a reader at once."""
+        if not self.workspace(context, "read").may_write(current_caller.get().account.user):
+            return await self.glance(context, look)
+        return await self.using(
+            context, "read", lambda found: self.workers.in_order(found, lambda: look(found))
+        )
 
     async def change(
-        self, context: Context, workspace: Workspace, work: Callable[[], None]
+        self, context: Context, prepare: Callable[[Workspace], Change], what: str = "the data"
     ) -> None:
-        """Change a workspace in its order, once however often the call is sent, and acknowledge."""
-        self.workspace(context)  # an upload may have outlasted the right to make it
+        """Change the workspace in its order, once however often the call is sent."""
+        await self.once(
+            context,
+            lambda workspace, answer: workspace.apply(
+                prepare(workspace)._replace(answer=answer), what
+            ),
+        )
+
+    async def once(
+        self, context: Context, commit: Callable[[Workspace, Answer | None], None]
+    ) -> None:
+        """Like `change`, for work that makes its own commit, with the answer."""
+        answer = self.answer(context)
+
+        def unless_done(workspace: Workspace) -> None:
+            if not workspace.receipts.has(answer and answer.call):
+                commit(workspace, answer)
+
+        async def in_order(workspace: Workspace) -> None:
+            await self.workers.in_order(workspace, lambda: unless_done(workspace))
+            self.acknowledge(context, workspace)
+
+        await self.using(context, "change", in_order)
+
+    async def change_durably(
+        self,
+        context: Context,
+        workspace: Workspace,
+        prepare: Callable[[], Change | None],
+        what: str = "",
+    ) -> None:
+        """Make a change once it is on disk, and once however often the call is sent."""
+        answer = self.answer(context)
+
+        def unless_done() -> Change | None:
+            change = None if workspace.receipts.has(answer and answer.call) else prepare()
+            return change and change._replace(answer=answer)
+
+        await self.box.workspaces.commit_durably(workspace, unless_done, what)
+
+    def answer(self, context: Context) -> Answer | None:
+        """What the workspace keeps of this call, if its client has given it an id."""
         lane, _, number = _metadata(context, wire.CALL_KEY)[:200].rpartition(".")
-        call = None
-        if lane and number.isascii() and number.isdigit():
-            call = CallId(f"{current_caller.get().account.user}/{lane}", int(number), int(number))
-        await self.workers.in_order(workspace, lambda: workspace.once(call, work))
-        self.acknowledge(context, workspace)
+        if not (lane and number.isascii() and number.isdigit()):
+            return None
+        user = current_caller.get().account.user
+        return Answer(CallId(f"{user}/{lane}", int(number), int(number)))
 
     def acknowledge(self, context: Context, workspace: Workspace) -> None:
         """Tell the client which state its change has brought the workspace to."""
@@ -67,14 +154,19 @@ def rpc(handler: Handler) -> Handler:
 
     @functools.wraps(handler)
     async def guarded(self: Service, request: Any, context: Context) -> Any:
-        async with reported_to(context, handler.__name__):
-            ticket = self.ticket(context)
+        user = ""
+        try:
+            account = self.ticket(context).account
+            user = account.user
             if isinstance(request, InvalidArgumentError):  # from `Parsing`
                 raise request
-            current_caller.set(caller := Caller(ticket.account))
-            with ticket.account.counting_call(), caller.held:
-                await ticket.load_workspace()
+            with account.counting_call(), Caller(account):
                 return await handler(self, request, context)
+        except Exception as exception:
+            report(exception, context, handler.__name__, user)
+        except BaseException as cancellation:
+            forget_frames(cancellation)
+            raise
 
     return guarded
 

@@ -1,29 +1,23 @@
 """Turns whatever a call raises into one of our errors, and that into a gRPC status."""
 
-import contextlib
 import logging
-from collections.abc import AsyncIterator
 
 import grpc
 
 from outboard import limits, wire
 from outboard.errors import DeviceError, Error, InternalError, OutOfMemoryError, RolledBackError
 from outboard_kernels.backend import DeviceFailed
-from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.interrupt import Stopping, forget_frames
 
 logger = logging.getLogger("outboard")
 
 
-def as_error(exception: Exception, method: str) -> Error:
+def as_error(exception: Exception, method: str, user: str) -> Error:
     """Also logs it. The log has no message, which could show one user's names to another."""
     error = _translated(exception)
-    caller = current_caller.get(None)
-    fields = {
-        "user": caller.account.user if caller else "",
-        "method": method,
-        "reason": error.reason,
-    }
-    logger.info("a call failed", extra={"event": "call_failed", **fields})
+    forget_frames(exception)
+    fields = {"event": "call_failed", "user": user, "method": method, "reason": error.reason}
+    logger.info("a call failed", extra=fields)
     return error
 
 
@@ -45,17 +39,15 @@ def bounded_message(error: Error) -> str:
     return b" ... ".join([encoded[:half], encoded[-half:]]).decode(errors="ignore")
 
 
-@contextlib.asynccontextmanager
-async def reported_to(context: grpc.aio.ServicerContext, method: str) -> AsyncIterator[None]:
-    try:
-        yield
-    except Exception as exception:
-        if context.done():  # the client has gone, which is why reading or writing failed
-            return
-        error = as_error(exception, method)
-        trailers = [(wire.REASON_KEY, error.reason)]
-        if isinstance(error, RolledBackError):  # so that the client knows which mark to drop
-            trailers += [
-                (k, v) for k, v in context.invocation_metadata() if k == wire.WORKSPACE_KEY
-            ]
-        await context.abort(error.status, bounded_message(error), tuple(trailers))
+def report(exception: Exception, context: grpc.aio.ServicerContext, method: str, user: str) -> None:
+    """Give the call its status. Aborting it would raise, and gRPC would keep the call's frames."""
+    if context.done():  # the client has gone, which is why reading or writing failed
+        return forget_frames(exception)
+    error = as_error(exception, method, user)
+    # Without a reason, a client takes it for a lost connection, and sends the call again.
+    trailers = [] if isinstance(error, Stopping) else [(wire.REASON_KEY, error.reason)]
+    if isinstance(error, RolledBackError):  # so that the client knows which mark to drop
+        trailers += [(k, v) for k, v in context.invocation_metadata() if k == wire.WORKSPACE_KEY]
+    context.set_code(error.status)
+    context.set_details(bounded_message(error))
+    context.set_trailing_metadata(tuple(trailers))

@@ -6,26 +6,28 @@ import numpy as np
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.profile_pb2 import ProfileRequest
-from outboard_server.execution.run import Tensor
+from outboard_server.execution.outputs import Outputs, Tensor
 from outboard_server.profiling.recorder import Recorder, current_recorder
-from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.callers import current_caller
 from outboard_server.state.transaction import Options
 
 Answer = tuple[list[Tensor], str]  # the outputs, and the mark of the workspace's state
 
 
 async def profiled(
-    request: ProfileRequest, run: Callable[[Options], Awaitable[Answer]], options: Options
+    request: ProfileRequest,
+    run: Callable[[Options], Awaitable[tuple[Outputs, str]]],
+    options: Options,
 ) -> Answer:
     """A dry run, with its record as the last output."""
     if options.hold or options.repeats:
         raise InvalidArgumentError("a step with a profile can have no hold_outputs and no repeats")
-    with current_caller.get().account.memory.charge(0) as charge:
-        recorder = Recorder(request.by_operator, lambda size: charge.resize(size, "the profile"))
-        token = current_recorder.set(recorder)
-        try:
-            outputs, seen = await run(Options(options.owner, hold=request.drop_outputs, dry=True))
-        finally:
-            current_recorder.reset(token)
-        record = np.frombuffer(recorder.finish().SerializeToString(), np.uint8)
-    return [record] if request.drop_outputs else [*outputs, record], seen
+    charge = current_caller.get().charge(0)
+    recorder = Recorder(request.by_operator, lambda size: charge.resize(size, "the profile"))
+    token = current_recorder.set(recorder)
+    try:
+        outputs, seen = await run(Options(options.owner, hold=request.drop_outputs, dry=True))
+    finally:
+        current_recorder.reset(token)
+    record = np.frombuffer(recorder.finish().SerializeToString(), np.uint8)
+    return [record] if request.drop_outputs else [*outputs.tensors, record], seen

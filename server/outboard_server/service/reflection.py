@@ -7,7 +7,7 @@ from grpc_reflection.v1alpha import reflection
 
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Context
-from outboard_server.service.failures import reported_to
+from outboard_server.service.failures import report
 
 
 class Reflection:
@@ -17,8 +17,10 @@ class Reflection:
 
     async def ServerReflectionInfo(self, requests: AsyncIterator[Any], context: Context) -> None:
         metadata = dict(context.invocation_metadata())
-        async with reported_to(context, "ServerReflectionInfo"):
+        try:
             self._gate.admit(metadata)
             async for response in self._standard.ServerReflectionInfo(requests, context):
                 self._gate.admit(metadata)
                 await context.write(response)
+        except Exception as exception:
+            report(exception, context, "ServerReflectionInfo", user="")

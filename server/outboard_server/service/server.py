@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import gc
 import importlib
+import os
 import pkgutil
 import signal
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable
 
 import grpc
@@ -17,18 +19,20 @@ from outboard import wire
 from outboard.errors import DeviceError, UnavailableError
 from outboard_server.access.certificates import Identity
 from outboard_server.box import Box
+from outboard_server.scheduling.interrupt import Stopping
 from outboard_server.service import calls
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Service
 from outboard_server.service.parsing import Parsing
 from outboard_server.service.reflection import Reflection
-from outboard_server.service.upkeep import keep_up
+from outboard_server.service.upkeep import keep_up, watch_memory
 
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),  # or a second server would share the port, and half the calls
 )
 _GRACE_SECONDS = 1.0
+_EXIT_SECONDS = 5.0
 
 
 @contextlib.asynccontextmanager
@@ -54,13 +58,25 @@ async def listening(
         for service in services:
             await running.enter_async_context(service.running())
         running.callback(asyncio.create_task(keep_up(box)).cancel)
+        running.callback(asyncio.create_task(watch_memory(box)).cancel)
         running.callback(asyncio.create_task(gate.watch()).cancel)
         await server.start()
         try:
             yield f"{host}:{port}"
         finally:
             await status.enter_graceful_shutdown()
-            await server.stop(_GRACE_SECONDS)
+            await _stop(server, box)
+
+
+async def _stop(server: grpc.aio.Server, box: Box) -> None:
+    """Saving waits for no call, and calls have a moment to send the answers that they owe."""
+    for activity in list(box.activities.current.values()):
+        activity.interrupt.cancel(Stopping())
+    closing = asyncio.create_task(server.stop(_GRACE_SECONDS))
+    try:
+        await box.workspaces.stop()
+    finally:
+        await asyncio.wait([closing], timeout=2 * _GRACE_SECONDS)
 
 
 def _add_services(
@@ -84,7 +100,7 @@ def serve(
     ready: Callable[[str], None],
     identity: Identity | None = None,
 ) -> None:
-    """Serve until SIGINT or SIGTERM; or raise if a device fails for good, to be restarted."""
+    """Serve until a signal says to stop; or raise if a device fails for good, to be restarted."""
     failures: list[Exception] = []
 
     async def until_stopped() -> None:
@@ -98,9 +114,17 @@ def serve(
             device.backend.on_fatal_error = fail
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
-        async with listening(address, box, gate, identity) as bound:
-            ready(bound)
-            await stop.wait()
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            loop.add_signal_handler(signal.SIGHUP, stop.set)
+        status = 1
+        try:
+            async with listening(address, box, gate, identity) as bound:
+                ready(bound)
+                await stop.wait()
+            status = 1 if failures else 0
+        finally:
+            if stop.is_set():
+                _exit_soon(status)
 
     # A compilation's objects would otherwise set off long collections, and its Python would keep
     # the event loop waiting for 5 ms at each of the many handovers that a step takes.
@@ -114,3 +138,10 @@ def serve(
             raise DeviceError(
                 f"the GPU has failed, and only a new process can use it: {failures[0]}"
             )
+
+
+def _exit_soon(status: int) -> None:
+    """Saving is over, but Python would wait for threads, which may be in a long kernel."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()

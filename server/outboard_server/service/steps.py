@@ -15,17 +15,18 @@ from outboard.errors import CancelledError, InvalidArgumentError, LimitError
 from outboard.framing import Frame
 from outboard.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.box import Box
+from outboard_server.execution.outputs import Outputs, Tensor
 from outboard_server.execution.residency import Stored
-from outboard_server.execution.run import Tensor
-from outboard_server.quotas.accounts import current_caller
 from outboard_server.quotas.budget import Charge
-from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.scheduling.callers import Caller, current_caller
+from outboard_server.scheduling.interrupt import Interrupt, Stopping, forget_frames
 from outboard_server.scheduling.turns import WouldDelay
 from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.answers import Answers
 from outboard_server.service.failures import as_error, bounded_message
 from outboard_server.service.profiling import profiled
-from outboard_server.service.transfers import charged_assembler
+from outboard_server.service.transfers import Uploads
+from outboard_server.state.executor import Step
 from outboard_server.state.receipts import CallId
 from outboard_server.state.transaction import Options
 from outboard_server.state.workspace import Workspace
@@ -54,6 +55,8 @@ class StepStream:
         self._gate = gate
         self._ticket = ticket
         self._answers = Answers(write)
+        self._caller = current_caller.get()  # It holds the feeds; each step has a scope of its own.
+        self._uploads = Uploads(box.room, ticket.workspace("read"))
         self._arrived: asyncio.Queue[_Step | None] = asyncio.Queue()
         self._unanswered: deque[_Step] = deque()
         self._bytes_ahead = 0  # of their feeds
@@ -74,13 +77,26 @@ class StepStream:
                 self._answered.set()
                 del step  # or an idle stream would keep its feeds
             await self._answers.flush()
-            await reader  # for the error, if the stream itself was malformed
+            if error := await reader:  # The stream itself was malformed.
+                raise error
         finally:
             reader.cancel()
             self._answers.abandon()
-            self._cancel_all()
+            self._unanswered.clear()
+            while not self._arrived.empty():
+                self._arrived.get_nowait()
 
-    async def _read(self, requests: _Requests) -> None:
+    async def _read(self, requests: _Requests) -> Exception | None:
+        """Gives its error, since a task that raised would keep the feeds in its traceback."""
+        try:
+            await self._read_steps(requests)
+        except asyncio.CancelledError as cancellation:
+            forget_frames(cancellation)
+        except Exception as error:
+            return error
+        return None
+
+    async def _read_steps(self, requests: _Requests) -> None:
         async for request, data in requests:
             if request.more:
                 await self._receive_bundle(_bundled_steps(request), memoryview(data))
@@ -125,7 +141,7 @@ class StepStream:
             # Steps that merely wait must not take the quota that the one before them needs to run.
             room = self._ticket.account.memory.limit // 8 - sum([spec.nbytes for spec in specs])
             await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
-        return charged_assembler(specs, self._box.devices.default.backend.empty_feed)
+        return await self._uploads.assembler(specs, self._box.devices.default.backend.empty_feed)
 
     def _enqueue(
         self, header: RunRequest.Step, feeds: list[np.ndarray], charge: Charge, is_bundled: bool
@@ -136,80 +152,89 @@ class StepStream:
         self._arrived.put_nowait(step)
 
     async def _answer(self, step: _Step) -> bool:
-        try:
-            with step.charge:
+        """The outputs are charged until they have been sent."""
+        account = self._ticket.account
+        with Caller(account, step.interrupt, self._caller.holder):
+            try:
                 outputs, seen = await self._run(step)
-        except Exception as exception:
-            error = as_error(exception, "Run")
-            failure = RunResponse.Failure(
-                reason=f"REASON_{error.reason}", message=bounded_message(error)
-            )
-            await self._answers.send(RunResponse(failure=failure), [], step.is_bundled)
-            return False
-        specs = [wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs]
-        arrays = [x for x in outputs if not isinstance(x, Stored)]
-        await self._answers.send(RunResponse(outputs=specs, seen=seen), arrays, step.is_bundled)
-        return True
+            except Stopping:  # The stream ends, so that the client sends the step again.
+                await self._answers.flush()
+                raise
+            except Exception as exception:
+                error = as_error(exception, "Run", account.user)
+                failure = RunResponse.Failure(
+                    reason=f"REASON_{error.reason}", message=bounded_message(error)
+                )
+                answer, arrays = RunResponse(failure=failure), []
+            else:
+                specs = [wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs]
+                answer = RunResponse(outputs=specs, seen=seen)
+                arrays = [x for x in outputs if not isinstance(x, Stored)]
+            finally:
+                step.feeds = []
+                self._caller.release(step.charge)
+            await self._answers.send(answer, arrays, step.is_bundled)
+        return not answer.HasField("failure")
 
     async def _run(self, step: _Step) -> tuple[list[Tensor], str]:
         """The outputs, and the mark of the workspace's state after the step."""
         header, ticket = step.header, self._ticket
         self._gate.require_valid(ticket)  # a stream may outlive a token, a grant or a workspace
         user, workspace = ticket.account.user, ticket.workspace("read")
-        workspace.history.require_includes(header.seen)
-        inputs: list[Tensor] = list(step.feeds)
-        for position in sorted(header.held_inputs):
-            held = header.held_inputs[position]
-            inputs.insert(position, workspace.sessions.find(user, held.session).get(held.number))
-        holder = None
-        if header.HasField("hold_outputs"):
-            holder = workspace.sessions.find(user, header.hold_outputs.session)
-            holder.release(header.released)
         lane, number, acknowledged = header.call.lane, header.call.number, header.call.acknowledged
         options = Options(
             owner=header.owner,
-            hold=holder is not None,
+            hold=header.HasField("hold_outputs"),
             dry=header.dry_run,
             repeats=header.repeats,
             call=CallId(f"{user}/{lane}", number, acknowledged) if lane else None,
         )
-        run = self._run_in_order if ticket.may_write(workspace) else self._run_as_reader
         with self._box.activities.tracking(user, workspace.path, step.interrupt):
             if header.HasField("profile"):
-                start = functools.partial(run, workspace, step, inputs)
+                start = functools.partial(self._take, workspace, step)
                 return await profiled(header.profile, start, options)
-            outputs, seen = await run(workspace, step, inputs, options)
-        if holder:
-            holder.hold(header.hold_outputs.number, [x for x in outputs if isinstance(x, Stored)])
-        return outputs, seen
+            outputs, seen = await self._take(workspace, step, options)
+        if options.hold:
+            session = workspace.sessions.find(user, header.hold_outputs.session)
+            session.hold(header.hold_outputs.number, outputs)
+        return outputs.tensors, seen
 
-    async def _run_in_order(
-        self, workspace: Workspace, step: _Step, inputs: list[Tensor], options: Options
-    ) -> tuple[list[Tensor], str]:
-        def run(options: Options, done: int) -> tuple[int, list[Tensor], str]:
-            progress = workspace.step(step.header.handle, inputs, step.interrupt, options, done)
-            return *progress, workspace.history.mark
+    async def _take(
+        self, workspace: Workspace, request: _Step, options: Options
+    ) -> tuple[Outputs, str]:
+        box, header, user = self._box, request.header, self._ticket.account.user
+        step = Step(box.executor, workspace, header.handle, options)
 
-        if not options.repeats and await self._box.workers.lend_loop():
-            with contextlib.suppress(WouldDelay):
-                return run(options._replace(brief=True), 0)[1:]
-        done = 0
-        while done <= options.repeats:
-            work = functools.partial(run, options, done)
-            done, outputs, seen = await self._box.workers.in_order(workspace, work, step.interrupt)
-        return outputs, seen
+        async def as_writer() -> tuple[Outputs, str]:
+            inputs = self._inputs(workspace, request)
+            if not options.repeats and await box.workers.lend_loop():
+                with contextlib.suppress(WouldDelay):
+                    if answer := step.advance(inputs, brief=True):
+                        return answer
+            advance = functools.partial(step.advance, inputs)
+            while (answer := await box.workers.in_order(workspace, advance)) is None:
+                pass
+            return answer
 
-    async def _run_as_reader(
-        self, workspace: Workspace, step: _Step, inputs: list[Tensor], options: Options
-    ) -> tuple[list[Tensor], str]:
-        in_order, interrupt = self._box.workers.in_order, step.interrupt
-        streams = workspace.streams_of_reader(current_caller.get().account.user)
-        loan, seen = await in_order(
-            workspace,
-            lambda: (workspace.lend(step.header.handle, streams, options), workspace.history.mark),
-            interrupt,
-        )
-        return await in_order(streams, lambda: loan(inputs, interrupt), interrupt), seen
+        async def as_reader() -> tuple[Outputs, str]:
+            read = functools.partial(step.read, self._inputs(workspace, request))
+            return await box.workers.in_order((workspace, user), read)  # for their random streams
+
+        if workspace.may_write(user):
+            return await box.room.using(workspace, "change", as_writer)
+        return await box.room.using(workspace, "read", as_reader)
+
+    def _inputs(self, workspace: Workspace, step: _Step) -> list[Tensor]:
+        """If the client has seen nothing that the workspace has lost."""
+        header, sessions, user = step.header, workspace.sessions, self._ticket.account.user
+        workspace.history.require_includes(header.seen)
+        inputs: list[Tensor] = list(step.feeds)
+        for position in sorted(header.held_inputs):
+            held = header.held_inputs[position]
+            inputs.insert(position, sessions.find(user, held.session).get(held.number))
+        if header.HasField("hold_outputs"):
+            sessions.find(user, header.hold_outputs.session).release(header.released)
+        return inputs
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

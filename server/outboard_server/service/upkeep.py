@@ -1,27 +1,35 @@
-"""Gives back, now and then, what an idle server no longer needs."""
+"""Gives back, now and then, what an idle server no longer needs, and watches the host's memory."""
 
 import asyncio
 import logging
 
 from outboard_kernels.backend import DeviceFailed
 from outboard_server.box import Box
+from outboard_server.quotas.host import HostMemory
 
 logger = logging.getLogger("outboard")
 
 _SECONDS = 5
+_MEASURING_SECONDS = 0.5
 
 
 async def keep_up(box: Box) -> None:
     busy_seconds = dict.fromkeys(box.devices.all(), 0.0)
     while True:
         await asyncio.sleep(_SECONDS)
+        for workspace in box.workspaces.all():
+            workspace.receipts.expire()
         for device, before in busy_seconds.items():
             busy_seconds[device] = sum(device.turns.seconds.copy().values())
             if busy_seconds[device] == before:  # teammates run other programs there
                 try:
-                    await box.workers.start(device.backend.trim)
+                    await box.workers.run(device.backend.trim)
                 except (DeviceFailed, MemoryError) as error:  # a lasting one ends the server too
                     logger.error("%s failed while it was idle: %s", device.name, error)
-        for workspace in box.workspaces.loaded():
-            if box.workers.is_idle(workspace):
-                workspace.receipts.drop_old_outputs()
+
+
+async def watch_memory(box: Box) -> None:
+    while isinstance(box.host, HostMemory):
+        await asyncio.sleep(_MEASURING_SECONDS)
+        await asyncio.to_thread(box.host.measure)
+        await box.room.unload_excess(box.host)

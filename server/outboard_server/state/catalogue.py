@@ -1,4 +1,4 @@
-"""A server's workspaces, and the one place that decides which device each lives on."""
+"""A server's workspaces: which there are, on disk and in memory, and on which device each lives."""
 
 import asyncio
 import contextlib
@@ -6,26 +6,30 @@ import logging
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from outboard.errors import (
     DeviceError,
-    QuotaError,
     StorageError,
     WorkspaceNotFoundError,
     quoted,
     suggestion,
 )
+from outboard_kernels.cpu.memory import require_host_memory
 from outboard_server.execution.device import Device, Devices
 from outboard_server.quotas.accounts import Accounts
-from outboard_server.scheduling.workers import Workers
-from outboard_server.state.contents import Access, Image
+from outboard_server.quotas.budget import Charge, Kind
+from outboard_server.scheduling.callers import current_caller
+from outboard_server.scheduling.interrupt import Stopping, forget_frames
+from outboard_server.scheduling.workers import Workers, to_its_end
+from outboard_server.state.changes import Change
+from outboard_server.state.contents import Image
 from outboard_server.state.workspace import Workspace
 from outboard_server.storage import files, schedule
 from outboard_server.storage.folder import Folder
-from outboard_server.storage.keeper import Keeper
+from outboard_server.storage.keeper import Keeper, outline_of
 from outboard_server.storage.store import Store
 
 logger = logging.getLogger("outboard")
@@ -34,7 +38,6 @@ _Result = TypeVar("_Result")
 _Key = tuple[str, str]  # the owner and the name
 
 _DISK_THREADS_PER_USER = 8
-_UNWINDING_SECONDS = 20.0  # for a run to notice that the server is stopping
 
 
 class Workspaces:
@@ -43,18 +46,24 @@ class Workspaces:
     def __init__(
         self, devices: Devices, accounts: Accounts, workers: Workers, data: Path | None
     ) -> None:
+        # It hears of a workspace whose jobs may be news, since they have just been read from disk.
+        self.on_read: Callable[[Workspace], None] = lambda workspace: None
         self._devices = devices
         self._accounts = accounts
         self._workers = workers
         self._store = Store(data) if data else None
-        self._loaded: dict[_Key, Workspace] = {}
-        self._keepers: dict[_Key, Keeper] = {}  # of all on disk, loaded or not
+        self._by_key: dict[_Key, Workspace] = {}
+        self._keepers: dict[Workspace, Keeper] = {}
         self._nameless: dict[str, Folder] = {}  # so damaged that only asking for them finds them
         self._locks = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_stopping = False
         self._shares: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_DISK_THREADS_PER_USER)
         )
+
+    @property
+    def has_disk(self) -> bool:
+        return self._store is not None
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -64,11 +73,11 @@ class Workspaces:
             return
         with store.locked():
             with files.failing_to("read its data folder"):
-                found = await self._workers.start(lambda: list(store.survey()))
+                found = await self._workers.run(lambda: list(store.survey()))
             for path, folder in found:
                 if path:
                     owner, _, name = path.rpartition("/")
-                    self._keep(owner, name, folder)
+                    self._add_from_disk(owner, name, folder)
                 else:
                     self._nameless[folder.path.name] = folder
             saving = asyncio.create_task(self._save_in_background())
@@ -76,222 +85,231 @@ class Workspaces:
                 yield
             finally:
                 saving.cancel()
-                await self._stop()
+                await self.stop()
 
-    def grants(self) -> dict[_Key, dict[str, Access]]:
-        """By the owner and name of every workspace, loaded or not."""
-        on_disk = {key: keeper.folder.summary.grants for key, keeper in self._keepers.items()}
-        return on_disk | {key: workspace.grants for key, workspace in self._loaded.items()}
-
-    def grants_of(self, owner: str, name: str) -> dict[str, Access] | None:
-        """None if there is no such workspace."""
-        if workspace := self._loaded.get((owner, name)):
-            return workspace.grants
-        keeper = self._keeper_if_any(owner, name)
-        return keeper.folder.summary.grants if keeper else None
-
-    def with_unfinished_jobs(self) -> list[_Key]:
-        """The workspaces to load when the server starts."""
-        return [
-            key
-            for key, keeper in self._keepers.items()
-            if any(state.startswith(b"running") for state in keeper.folder.summary.jobs.values())
-        ]
+    def all(self) -> list[Workspace]:
+        return list(self._by_key.values())
 
     def loaded(self) -> list[Workspace]:
-        return list(self._loaded.values())
+        return [workspace for workspace in self._by_key.values() if workspace.is_loaded]
 
-    async def load(self, owner: str, name: str) -> None:
-        """Make `find` work for this workspace, if it exists; or else say why it cannot."""
-        if (owner, name) not in self._loaded and self._keeper_if_any(owner, name):
-            await self._alone(owner, name, lambda: self._load(owner, name))
+    def get(self, owner: str, name: str) -> Workspace | None:
+        if self._nameless and (
+            folder := self._nameless.pop(files.disguise(f"{owner}/{name}"), None)
+        ):
+            self._add_from_disk(owner, name, folder)
+        return self._by_key.get((owner, name))
 
     def find(self, owner: str, name: str) -> Workspace:
-        if workspace := self._loaded.get((owner, name)):
-            return workspace
-        if not (keeper := self._keepers.get((owner, name))):
-            raise self._missing(owner, name)
-        if keeper.problem:
-            raise StorageError(str(keeper.problem))
-        what = f"loading the workspace {quoted(name)}"
-        raise self._accounts.of(owner).memory.refusal(keeper.folder.summary.nbytes, what)
+        if (workspace := self.get(owner, name)) is None:
+            hint = suggestion(name, (own for user, own in self._by_key if user == owner))
+            raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
+        return workspace
 
-    async def create(self, owner: str, name: str, image: Image) -> Workspace:
-        """A new workspace. If there is one of that name, gives that and leaves the image unused."""
-
-        async def create() -> Workspace:
-            if self.grants_of(owner, name) is None:
-                await self._create(owner, name, image)
-            await self._load(owner, name)
-            return self.find(owner, name)
-
-        return self._loaded.get((owner, name)) or await self._alone(owner, name, create)
-
-    async def delete(self, owner: str, name: str) -> None:
-        """The files of a workspace that cannot be read are only moved aside."""
-
-        async def delete() -> None:
-            if self.grants_of(owner, name) is None:
-                raise self._missing(owner, name)
-            if keeper := self._keepers.get((owner, name)):
-                await keeper.delete()
-                del self._keepers[owner, name]
-            if workspace := self._loaded.pop((owner, name), None):
-                workspace.close()
-
-        await self._alone(owner, name, delete)
-
-    async def save(self, workspace: Workspace) -> None:
-        """Returns when its changes so far are on disk; or at once, if there is no data folder."""
-        if self._store:
-            await self.finish(self.keeper_of(workspace).save(workspace))
-
-    async def recover(self, owner: str, name: str, checkpoint: str) -> bool:
-        """Load a damaged workspace from a checkpoint. False if it is not damaged after all."""
-
-        async def recover() -> bool:
-            if not (keeper := self.keeper(owner, name)).problem:
-                return False
-            self._open(owner, name, await keeper.recover(checkpoint))
-            return True
-
-        return await self._alone(owner, name, recover)
-
-    def keeper(self, owner: str, name: str) -> Keeper:
+    def keeper(self, workspace: Workspace) -> Keeper:
         if not self._store:
             raise StorageError(
                 "this server has no data folder, so nothing outlasts it; start it with --data DIR, "
                 "or with embedded(data=DIR)"
             )
-        if not (keeper := self._keeper_if_any(owner, name)):
-            raise self._missing(owner, name)
-        return keeper
+        workspace.require_existence()
+        return self._keepers[workspace]
 
-    def keeper_of(self, workspace: Workspace) -> Keeper:
-        if workspace.is_deleted:  # its name may be another's by now
-            raise WorkspaceNotFoundError(f"the workspace {quoted(workspace.name)} has been deleted")
-        return self.keeper(workspace.owner.user, workspace.name)
+    async def create(self, owner: str, name: str, image: Image) -> Workspace:
+        """A new workspace. If there is one of that name, gives that and leaves the image unused."""
 
-    def finish(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Future[_Result]:
-        """Work on the disk goes on to its end, even if whoever waits for it is cancelled."""
+        async def create() -> Workspace:
+            return self.get(owner, name) or await self._create(owner, name, image)
 
-        def forget(task: asyncio.Task[_Result]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled():
-                task.exception()  # counts as seen, in case the caller has gone
+        return self.get(owner, name) or await self._alone((owner, name), create)
 
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(forget)
-        return asyncio.shield(task)
+    async def delete(self, workspace: Workspace) -> None:
+        async def delete() -> None:
+            workspace.require_existence()
+            if caller := current_caller.get(None):
+                caller.interrupt.check()
+            if self._store:
+                await self._keepers[workspace].delete()
+                del self._keepers[workspace]
+            else:
+                await self._workers.run(workspace.close)
+            workspace.sessions.clear()
+            workspace.graphs.forget()
+            del self._by_key[_key_of(workspace)]
+            if caller:
+                caller.commits += 1
 
-    async def _alone(
-        self, owner: str, name: str, work: Callable[[], Awaitable[_Result]]
-    ) -> _Result:
-        """Whatever decides if a name exists, or is loaded, takes turns."""
+        await self._alone(_key_of(workspace), delete)
 
-        async def in_turn() -> _Result:
-            async with lock:
-                return await work()
+    async def load(self, workspace: Workspace) -> None:
+        """Bring its contents from disk. They are sure to stay only within `Room.using`."""
 
-        lock = self._locks.setdefault((owner, name), asyncio.Lock())
-        return await self.finish(in_turn())
+        async def load() -> None:
+            if not workspace.is_loaded:
+                with self._room_to_read(workspace.nbytes, workspace):
+                    image = await self.keeper(workspace).load()
+                workspace.load(image, self._home_again(workspace, image.device))
+                self.on_read(workspace)
 
-    async def _load(self, owner: str, name: str) -> None:
-        if (owner, name) in self._loaded or not (keeper := self._keepers.get((owner, name))):
+        await self._alone(_key_of(workspace), load)
+
+    async def recover(self, workspace: Workspace, checkpoint: str) -> None:
+        """Make a checkpoint the snapshot of a workspace that cannot be loaded."""
+
+        async def recover() -> None:
+            if (keeper := self.keeper(workspace)).problem:
+                with self._room_to_read(
+                    keeper.folder.find_checkpoint(checkpoint).nbytes, workspace
+                ):
+                    await keeper.recover(checkpoint)
+
+        await self._alone(_key_of(workspace), recover)
+
+    async def commit_durably(
+        self, workspace: Workspace, prepare: Callable[[], Change | None], what: str = ""
+    ) -> None:
+        """Make a change that no crash takes back, or raise and change nothing.
+
+        The workspace must stay loaded. Only a change to its contents needs its order too.
+        """
+
+        def apply() -> None:
+            if change := prepare():
+                workspace.apply(change, what)
+                current_caller.get().commits += 1
+
+        if self._store:
+            await self.keeper(workspace).commit(prepare, what)
+        else:
+            await self._workers.in_share(apply)
+
+    async def save_all(self) -> None:
+        """Returns when all changes so far are on disk. It tries every workspace, then raises."""
+        await self._save_each(is_last=False)
+
+    async def stop(self) -> None:
+        """Refuse further commits, and save those so far. It does not wait for what is running."""
+        if self._is_stopping:
             return
-        # Any one workspace opens, even past a quota that has been lowered; but then no more do.
-        memory = self._accounts.of(owner).memory
+        self._is_stopping = True
+        for workspace in self._by_key.values():
+            workspace.is_frozen = True
         try:
-            memory.require(1, "the workspace")
-        except QuotaError:
-            return
-        with memory.charge(keeper.folder.summary.nbytes):
-            if image := await keeper.load():
-                self._open(owner, name, image)
+            await self._save_each(is_last=True)
+        except StorageError as error:
+            raise StorageError(f"stopped with {error}") from None
+        finally:
+            for lock in list(self._locks.values()):
+                async with lock:  # A workspace that is being created has no keeper yet.
+                    pass
 
-    def _open(self, owner: str, name: str, image: Image) -> None:
-        try:
-            home = self._home(image.device)
-        except DeviceError as error:
-            home = self._home("")
-            logger.warning("%s/%s moves to %s: %s", owner, name, home.name, error)
-        workspace = Workspace(self._accounts.of(owner), name, self._devices, home, image)
-        self._keepers[owner, name].hand_over(workspace)
-        self._loaded[owner, name] = workspace
+    async def forget_lanes(self, prefix: str, for_good: bool) -> None:
+        """Drop what every workspace keeps for a client's retries."""
+        for workspace in self._by_key.values():
+            workspace.receipts.forget(prefix, for_good)
 
-    async def _create(self, owner: str, name: str, image: Image) -> None:
-        account = self._accounts.of(owner)
-        workspace = Workspace(account, name, self._devices, self._home(image.device), image)
-        try:
-            for budget in (account.memory, account.disk):
-                budget.require(1, "the workspace")
+    async def _save_each(self, is_last: bool) -> None:
+        saves = [keeper.save(is_last=is_last) for keeper in self._keepers.values()]
+        outcomes = await asyncio.gather(*saves, return_exceptions=True)
+        if failures := [o for o in outcomes if o and not isinstance(o, WorkspaceNotFoundError)]:
+            raise StorageError(
+                f"unsaved changes in {len(failures)} of the workspaces: {failures[0]}"
+            )
+
+    async def _alone(self, key: _Key, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Whatever decides if a name exists, or is loaded, takes turns and is never cut short."""
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if self._is_stopping:
+                raise Stopping
+            return await to_its_end(work())
+
+    def _room_to_read(self, nbytes: int, workspace: Workspace) -> Charge:
+        host, what = self._accounts.host, f"loading the workspace {quoted(workspace.name)}"
+        if nbytes > host.limit:  # It was saved by a larger server, and may still just fit.
+            require_host_memory(nbytes)
+            what = ""
+        return host.charge(nbytes, what, Kind.RUNNING)
+
+    async def _create(self, owner: str, name: str, image: Image) -> Workspace:
+        account, nbytes, caller = self._accounts.of(owner), image.nbytes, current_caller.get()
+        caller.interrupt.check()
+        home, folder = self._home(image.device), None
+        with (
+            account.disk.charge(nbytes, "the workspace"),
+            account.memory.charge(nbytes, "the workspace", Kind.RUNNING),
+        ):
             if store := self._store:
                 others = [keeper.folder for keeper in self._keepers.values()]
-                first = workspace.path, workspace.capture(), workspace.nbytes
                 async with self._shares[owner]:
                     with files.failing_to(f"create the workspace {quoted(name)}"):
-                        folder = await self._workers.start(lambda: store.create(*first, others))
-                self._keep(owner, name, folder).hand_over(workspace)
-        except BaseException:
-            workspace.close()
-            raise
-        self._loaded[owner, name] = workspace
+                        folder = await self._workers.run(
+                            lambda: store.create(f"{owner}/{name}", image, nbytes, others)
+                        )
+        workspace = Workspace(account, name, Image(), nbytes)
+        workspace.load(image, home)
+        workspace.claim(True)
+        self._add(workspace, folder)
+        caller.commits += 1
+        return workspace
 
-    def _keep(self, owner: str, name: str, folder: Folder) -> Keeper:
-        assert self._store
-        account, share = self._accounts.of(owner), self._shares[owner]
-        keeper = Keeper(account, name, folder, self._store, self._workers, share)
-        self._keepers[owner, name] = keeper
-        return keeper
+    def _add_from_disk(self, owner: str, name: str, folder: Folder) -> None:
+        account = self._accounts.of(owner)
+        self._add(Workspace(account, name, outline_of(folder), folder.summary.nbytes), folder)
 
-    def _keeper_if_any(self, owner: str, name: str) -> Keeper | None:
-        if folder := self._nameless.pop(files.disguise(f"{owner}/{name}"), None):
-            self._keep(owner, name, folder)
-        return self._keepers.get((owner, name))
-
-    def _missing(self, owner: str, name: str) -> WorkspaceNotFoundError:
-        hint = suggestion(name, (own for user, own in self.grants() if user == owner))
-        return WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
+    def _add(self, workspace: Workspace, folder: Folder | None) -> None:
+        workspace.is_frozen = self._is_stopping
+        self._by_key[_key_of(workspace)] = workspace
+        if self._store and folder:
+            share = self._shares[workspace.owner.user]
+            self._keepers[workspace] = Keeper(workspace, folder, self._store, self._workers, share)
 
     async def _save_in_background(self) -> None:
-        under_way: dict[Workspace, asyncio.Future[None]] = {}
+        under_way: dict[Workspace, asyncio.Task[None]] = {}
         while True:
             await asyncio.sleep(schedule.TICK_SECONDS)
-            for workspace in [workspace for workspace, save in under_way.items() if save.done()]:
-                under_way.pop(workspace).exception()  # it is in the log, and will be tried again
-            for key, workspace in self._loaded.items():
-                keeper, revision = self._keepers[key], workspace.history.revision
-                if workspace not in under_way and keeper.schedule.is_due(
-                    revision, time.monotonic()
-                ):
-                    under_way[workspace] = self.finish(keeper.save(workspace))
+            under_way = {
+                workspace: task for workspace, task in under_way.items() if not task.done()
+            }
+            now = time.monotonic()
+            for workspace, keeper in self._keepers.items():
+                if workspace in under_way:
+                    continue
+                revision = workspace.history.revision
+                if not workspace.nbytes:  # Its manifest could not be read.
+                    under_way[workspace] = asyncio.create_task(self._survey_again(workspace))
+                elif workspace.is_loaded and keeper.schedule.is_due(revision, now):
+                    under_way[workspace] = asyncio.create_task(_save_quietly(keeper))
 
-    async def _stop(self) -> None:
-        async def save(workspace: Workspace) -> None:
-            try:
-                async with asyncio.timeout(_UNWINDING_SECONDS):
-                    await self._workers.in_order(workspace, lambda: None)
-            except TimeoutError:
-                raise StorageError(f"a run in {quoted(workspace.path)} does not end") from None
-            await self.save(workspace)
+    async def _survey_again(self, workspace: Workspace) -> None:
+        if keeper := self._keepers.get(workspace):
+            await keeper.survey_again()
+        self.on_read(workspace)
+        await asyncio.sleep(schedule.DELAY_SECONDS)
 
-        for lock in list(self._locks.values()):
-            async with lock:  # what was being created, loaded or deleted
-                pass
-        outcomes = await asyncio.gather(*map(save, self.loaded()), return_exceptions=True)
-        for keeper in list(self._keepers.values()):
-            await keeper.close()
-        for task in self._tasks:
-            task.cancel()
-        if failures := [outcome for outcome in outcomes if isinstance(outcome, StorageError)]:
-            raise StorageError(
-                f"stopped with unsaved changes in {len(failures)} of the workspaces: {failures[0]}"
-            )
+    def _home_again(self, workspace: Workspace, named: str) -> Device:
+        """A workspace that was only unloaded stays on its device, where its plans are."""
+        try:
+            return workspace.home if workspace.has_home else self._home(named)
+        except DeviceError as error:
+            home = self._home("")
+            logger.warning("%s moves to %s: %s", workspace.path, home.name, error)
+            return home
 
     def _home(self, named: str) -> Device:
         """The device of that name, or else the emptiest."""
 
         def load(device: Device) -> int:
-            return sum(w.nbytes for w in self._loaded.values() if w.home is device)
+            return sum(w.nbytes for w in self.loaded() if w.home is device)
 
         return self._devices.named(named) if named else min(self._devices.homes, key=load)
+
+
+async def _save_quietly(keeper: Keeper) -> None:
+    try:
+        await keeper.save()
+    except Exception as error:  # It is in the log, and the save will be tried again.
+        forget_frames(error)
+
+
+def _key_of(workspace: Workspace) -> _Key:
+    return workspace.owner.user, workspace.name

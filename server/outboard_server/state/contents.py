@@ -1,12 +1,12 @@
 """All that a workspace holds and a snapshot keeps."""
 
-import copy
 import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from outboard_kernels.program import Spec
 from outboard_server.execution.residency import Stored
 from outboard_server.graph.digests import digest_of
 from outboard_server.models.model import Model
@@ -16,8 +16,10 @@ from outboard_server.state.streams import StreamKey
 
 Access = Literal["read", "write"]
 
+_BYTES_PER_WORKSPACE = 8192
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class SavedFunction:
     """As its client sent it."""
 
@@ -28,6 +30,10 @@ class SavedFunction:
     def version(self) -> bytes:
         return digest_of(self.interface, self.arrays)
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.interface) + sum(array.nbytes for array in self.arrays)
+
 
 class JobRecord(NamedTuple):
     """A job as far as it has got. Only the jobs' own code looks inside. Replace it to change it."""
@@ -35,22 +41,39 @@ class JobRecord(NamedTuple):
     state: bytes
     tensors: tuple[Stored, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return sum([tensor.nbytes for tensor in self.tensors])
+
+
+Part = Stored | SavedFunction | Model  # what takes a workspace's memory
+
 
 @dataclass
 class Contents:
-    """What a fork or a checkpoint takes. No value in these dicts ever changes."""
+    """What a fork or a checkpoint takes."""
 
     blobs: dict[str, Stored] = field(default_factory=dict)
     streams: dict[StreamKey, Stored] = field(default_factory=dict)
     saved_functions: dict[str, SavedFunction] = field(default_factory=dict)
     models: dict[str, Model] = field(default_factory=dict)
 
+    @property
+    def nbytes(self) -> int:
+        blobs = sum(stored_bytes(name, blob.spec) for name, blob in self.blobs.items())
+        functions = sum(saved.nbytes for saved in self.saved_functions.values())
+        return blobs + functions + sum(model.nbytes for model in self.models.values())
+
+    def parts(self) -> list[Part]:
+        return [*self.blobs.values(), *self.saved_functions.values(), *self.models.values()]
+
     def copy(self) -> "Contents":
         """Shares all memory, until either side writes."""
         for tensor in (*self.blobs.values(), *self.streams.values()):
             tensor.is_shared = True
-        parts = self.blobs, self.streams, self.saved_functions, self.models
-        return Contents(*map(copy.copy, parts))  # type: ignore[arg-type]
+        return Contents(
+            dict(self.blobs), dict(self.streams), dict(self.saved_functions), dict(self.models)
+        )
 
 
 @dataclass
@@ -63,3 +86,18 @@ class Image:
     jobs: dict[str, JobRecord] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)
     device: str = ""  # if its owner has named one
+    client: str = ""  # if it is private to one, and ends with it
+
+    @property
+    def nbytes(self) -> int:
+        """What it counts for in its owner's quotas."""
+        jobs = sum(job.nbytes for job in self.jobs.values())
+        return _BYTES_PER_WORKSPACE + self.contents.nbytes + jobs
+
+    def parts(self) -> list[Part]:
+        return [*self.contents.parts(), *(t for job in self.jobs.values() for t in job.tensors)]
+
+
+def stored_bytes(name: str, spec: Spec) -> int:
+    """What a blob counts for in quotas. Even an empty one takes something."""
+    return spec.nbytes + len(name) + 256

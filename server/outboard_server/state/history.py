@@ -1,5 +1,6 @@
 """Numbers a workspace's changes, so that a client can be told if a crash undid one that it saw."""
 
+import copy
 import secrets
 from dataclasses import dataclass, field
 
@@ -20,7 +21,8 @@ class History:
     era: str = field(default_factory=_random_name)
     revision: int = 0
     ended_eras: dict[str, int] = field(default_factory=dict)  # the last revision that survived
-    is_era_ours: bool = field(default=False, init=False)
+    # It is chosen beforehand, so that a copy which is advanced on disk agrees with its original.
+    _own_era: str = field(default_factory=_random_name, init=False, compare=False)
 
     @property
     def mark(self) -> str:
@@ -28,14 +30,14 @@ class History:
         return f"{self.identity}.{self.era}.{self.revision}"
 
     def advance(self) -> None:
-        if not self.is_era_ours:
+        if self.era != self._own_era:
             ended = [*self.ended_eras.items(), (self.era, self.revision)]
             self.ended_eras = dict(ended[-_REMEMBERED_ERAS:])
-            self.era, self.is_era_ours = _random_name(), True
+            self.era = self._own_era
         self.revision += 1
 
     def copy(self) -> "History":
-        return History(self.identity, self.era, self.revision, self.ended_eras)
+        return copy.copy(self)
 
     def require_includes(self, mark: str) -> None:
         identity, era, number, *_ = [*mark.split("."), "", ""]

@@ -1,15 +1,22 @@
 """Remembers which changing calls have been applied, so that a retry is applied only once."""
 
+import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outboard.errors import CancelledError, LimitError
+from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.residency import Stored
+from outboard_server.quotas.budget import Budget, Kind
+
+SMALL_OUTPUT_BYTES = 256 << 10
 
 _MAX_LANES = 4096
 _MAX_UNACKNOWLEDGED = 256  # in one lane
 _OUTPUT_SECONDS = 600
+_CLOSED = 2**64  # As a lane's `acknowledged`, it refuses every call.
 
 
 class CallId(NamedTuple):
@@ -21,59 +28,145 @@ class CallId(NamedTuple):
 
 
 class Receipt(NamedTuple):
+    """As a snapshot has it."""
+
     runs: int  # that committed: several for a step with repeats, none if it changed nothing
-    outputs: list[Stored] | None  # None once they have been kept for too long
+    outputs: list[Stored] | None  # None once they are no longer kept
 
 
 @dataclass
 class Lane:
+    """As a snapshot has it."""
+
     acknowledged: int = 0
     receipts: dict[int, Receipt] = field(default_factory=dict)
+
+
+@dataclass
+class _OpenLane:
+    acknowledged: int
+    runs: dict[int, int] = field(default_factory=dict)  # by the call's number
+    outputs: dict[int, Outputs] = field(default_factory=dict)
     used_at: float = field(default_factory=time.monotonic)
+
+    def drop_outputs(self, is_unwanted: Callable[[Outputs], bool] = lambda _: True) -> None:
+        for number, outputs in list(self.outputs.items()):
+            if outputs.tensors and is_unwanted(outputs):
+                self.outputs.pop(number).release()
+
+    def acknowledge(self, below: int) -> None:
+        self.acknowledged = max(self.acknowledged, below)
+        for number in [number for number in self.runs if number < below]:
+            del self.runs[number]
+            if outputs := self.outputs.pop(number, None):
+                outputs.release()
 
 
 class Receipts:
-    """Used only in a workspace's order."""
+    """Outputs stay charged to their caller for as long as they are kept here."""
 
-    def __init__(self, lanes: dict[str, Lane] | None = None) -> None:
-        self._lanes = lanes or {}  # the least recently used first
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lanes: dict[str, _OpenLane] = {}  # the least recently used first
 
-    def find(self, call: CallId | None) -> Receipt | None:
-        if call is None or (lane := self._lanes.get(call.lane)) is None:
+    def find(self, call: CallId | None) -> tuple[int, Outputs | None] | None:
+        """How often an earlier copy of the call has run, and a share of its outputs."""
+        with self._lock:
+            if call is None or (lane := self._lanes.get(call.lane)) is None:
+                return None
+            if call.number < lane.acknowledged:
+                raise CancelledError("this is a late copy of a call that has been answered")
+            lane.acknowledge(call.acknowledged)
+            if call.number in lane.runs:
+                outputs = lane.outputs.get(call.number)
+                return lane.runs[call.number], outputs and outputs.share()
+            if len(lane.runs) >= _MAX_UNACKNOWLEDGED:
+                raise LimitError(f"a lane may have {_MAX_UNACKNOWLEDGED} unacknowledged calls")
             return None
-        if call.number < lane.acknowledged:
-            raise CancelledError("this is a late copy of a call that has been answered")
-        lane.acknowledged = max(lane.acknowledged, call.acknowledged)
-        for number in [number for number in lane.receipts if number < lane.acknowledged]:
-            del lane.receipts[number]
-        if len(lane.receipts) >= _MAX_UNACKNOWLEDGED and call.number not in lane.receipts:
-            raise LimitError(f"a lane may have {_MAX_UNACKNOWLEDGED} unacknowledged calls")
-        return lane.receipts.get(call.number)
+
+    def has(self, call: CallId | None) -> bool:
+        """Whether an earlier copy of a call without outputs has been applied."""
+        if (found := self.find(call)) and found[1]:
+            found[1].release()
+        return found is not None
 
     def is_overtaken(self, call: CallId | None) -> bool:
         """Whether a later call of its lane has made a change."""
-        if call is None or (lane := self._lanes.get(call.lane)) is None:
-            return False
-        return any(receipt.runs for later, receipt in lane.receipts.items() if later > call.number)
+        with self._lock:
+            if call is None or (lane := self._lanes.get(call.lane)) is None:
+                return False
+            return any(runs for later, runs in lane.runs.items() if later > call.number)
 
-    def record(self, call: CallId | None, receipt: Receipt) -> None:
-        if call is None:
-            return
-        lane = self._lanes.pop(call.lane, None) or Lane(call.acknowledged)
-        lane.receipts[call.number], lane.used_at = receipt, time.monotonic()
-        self._lanes[call.lane] = lane
-        if len(self._lanes) > _MAX_LANES:
-            del self._lanes[next(iter(self._lanes))]
+    def record(self, call: CallId, runs: int, outputs: Outputs | None) -> None:
+        with self._lock:
+            lane = self._lanes.pop(call.lane, None) or _OpenLane(call.acknowledged)
+            self._lanes[call.lane], lane.used_at = lane, time.monotonic()
+            if call.number >= lane.acknowledged:  # or else its client has left meanwhile
+                if earlier := lane.outputs.get(call.number):
+                    earlier.release()
+                lane.runs[call.number] = runs
+                lane.outputs[call.number] = outputs.share() if outputs else Outputs([], [])
+            if len(self._lanes) > _MAX_LANES:
+                self._lanes.pop(next(iter(self._lanes))).acknowledge(_CLOSED)
 
-    def drop_old_outputs(self) -> None:
-        for lane in self._lanes.values():
-            if time.monotonic() - lane.used_at > _OUTPUT_SECONDS:
-                lane.receipts = {
-                    number: receipt._replace(outputs=None) if receipt.outputs else receipt
-                    for number, receipt in lane.receipts.items()
-                }
+    def forget(self, prefix: str, for_good: bool) -> None:
+        """Drop the outputs of some lanes. Unless it is `for_good`, a retry is still recognised."""
+        with self._lock:
+            for name, lane in self._lanes.items():
+                if name.startswith(prefix):
+                    lane.acknowledge(_CLOSED) if for_good else lane.drop_outputs()
 
-    def copy(self) -> dict[str, Lane]:
-        return {
-            name: Lane(lane.acknowledged, dict(lane.receipts)) for name, lane in self._lanes.items()
-        }
+    def drop_large_outputs(self, budget: Budget) -> None:
+        """Nearly all have reached their clients, so they give way when memory is short."""
+
+        def is_in_the_way(outputs: Outputs) -> bool:
+            return _is_large(outputs) and any(c.counts_in(budget) for c in outputs.charges)
+
+        with self._lock:
+            for lane in self._lanes.values():
+                lane.drop_outputs(is_in_the_way)
+
+    def expire(self) -> None:
+        with self._lock:
+            for name, lane in list(self._lanes.items()):
+                if time.monotonic() - lane.used_at > _OUTPUT_SECONDS:
+                    lane.drop_outputs()
+                    if lane.acknowledged == _CLOSED:
+                        del self._lanes[name]
+
+    def for_snapshot(self, room: int) -> dict[str, Lane]:
+        """With large outputs only as far as they fit in `room` bytes."""
+        lanes = {}
+        with self._lock:
+            for name, lane in self._lanes.items():
+                if lane.acknowledged != _CLOSED:
+                    lanes[name] = saved = Lane(lane.acknowledged)
+                    for number, runs in lane.runs.items():
+                        outputs = lane.outputs.get(number)
+                        if outputs and _is_large(outputs):
+                            room -= outputs.nbytes
+                            outputs = outputs if room >= 0 else None
+                        tensors = outputs.as_stored() if outputs else None
+                        saved.receipts[number] = Receipt(runs, tensors)
+        return lanes
+
+    def replace(self, lanes: dict[str, Lane], payer: Budget) -> None:
+        """Take up the receipts of a snapshot, in place of all that are here."""
+
+        def charged(tensors: list[Stored]) -> Outputs:
+            charges = [payer.charge(tensor.nbytes, kind=Kind.IN_TRANSIT) for tensor in tensors]
+            return Outputs([*tensors], charges)
+
+        with self._lock:
+            while self._lanes:
+                self._lanes.popitem()[1].acknowledge(_CLOSED)
+            for name, saved in lanes.items():
+                self._lanes[name] = lane = _OpenLane(saved.acknowledged)
+                for number, (runs, tensors) in saved.receipts.items():
+                    lane.runs[number] = runs
+                    if tensors is not None:
+                        lane.outputs[number] = charged(tensors)
+
+
+def _is_large(outputs: Outputs) -> bool:
+    return outputs.nbytes > SMALL_OUTPUT_BYTES

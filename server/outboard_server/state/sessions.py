@@ -1,30 +1,41 @@
 """Tensors that clients hold on the device between steps, as eager mode does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from outboard.errors import TensorNotFoundError
+from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.residency import Stored
+from outboard_server.quotas.budget import Charge
 
 
 class Session:
+    """Changed on the event loop only."""
+
     def __init__(self) -> None:
         self.attachments = 0  # how often a client has taken it up
-        self._tensors: dict[int, Stored] = {}
+        self._tensors: dict[int, tuple[Stored, Charge]] = {}
+        self._has_ended = False
 
     def get(self, number: int) -> Stored:
-        if number not in self._tensors:
+        if (held := self._tensors.get(number)) is None:
             raise _lost()
-        return self._tensors[number]
+        return held[0]
 
-    def hold(self, first_number: int, tensors: Sequence[Stored]) -> None:
-        self._tensors.update(enumerate(tensors, first_number))
+    def hold(self, first_number: int, outputs: Outputs) -> None:
+        if not self._has_ended:  # as it may have, while the step ran
+            numbers = range(first_number, first_number + len(outputs.tensors))
+            self.release(numbers)
+            held = zip(outputs.as_stored(), outputs.share().charges, strict=True)
+            self._tensors.update(zip(numbers, held, strict=True))
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            self._tensors.pop(number, None)
+            if held := self._tensors.pop(number, None):
+                held[1].release()
 
-    def clear(self) -> None:
-        self._tensors.clear()
+    def end(self) -> None:
+        self._has_ended = True
+        self.release(list(self._tensors))
 
 
 class Sessions:
@@ -40,7 +51,7 @@ class Sessions:
         """Free a session, unless it has been attached again since it counted `attachments`."""
         session = self._by_name.get((user, name))
         if session and session.attachments == attachments:
-            self._by_name.pop((user, name)).clear()
+            self._by_name.pop((user, name)).end()
 
     def find(self, user: str, name: str) -> Session:
         if (user, name) not in self._by_name:
@@ -49,7 +60,7 @@ class Sessions:
 
     def clear(self) -> None:
         while self._by_name:
-            self._by_name.popitem()[1].clear()
+            self._by_name.popitem()[1].end()
 
 
 def _lost() -> TensorNotFoundError:

@@ -27,6 +27,7 @@ class Summary(NamedTuple):
     nbytes: int
     grants: dict[str, Access]
     jobs: dict[str, bytes]  # the state of each, by its id
+    client: str = ""  # to which it is private
 
 
 class Checkpoint(NamedTuple):
@@ -67,8 +68,8 @@ class Folder:
         self._snapshot_files = None
         document, needed = manifests.read(path := self.path / SNAPSHOT)
         with files.reading(path):
-            jobs = images.job_states(document)
-            self.summary = Summary(document["bytes"], document["grants"], jobs)
+            jobs, client = images.job_states(document), document.get("client", "")
+            self.summary = Summary(document["bytes"], document["grants"], jobs, client)
             if all(files.size_of(self.path / file.name) == file.size for file in needed):
                 self._snapshot_files = {file.name for file in needed}
                 self._sweep()
@@ -82,7 +83,7 @@ class Folder:
     ) -> None:
         """Make the image the snapshot of the workspace `path`. It may share `relatives`' files."""
         document, pieces = images.encode(image)
-        summary = Summary(nbytes, dict(image.grants), images.job_states(document))
+        summary = Summary(nbytes, dict(image.grants), images.job_states(document), image.client)
         with self._changing():
             self._find(pieces, relatives)
             packing.compact(pieces, _kept_by(self.checkpoints))

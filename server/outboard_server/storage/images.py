@@ -71,6 +71,7 @@ class _Encoder:
         contents, history = image.contents, image.history
         return {
             "device": image.device,
+            **({"client": image.client} if image.client else {}),
             "grants": image.grants,
             "history": {
                 "identity": history.identity,
@@ -168,6 +169,7 @@ class _Decoder:
             jobs={name: self._job(job) for name, job in document["jobs"].items()},
             lanes={name: self._lane(lane) for name, lane in document["lanes"].items()},
             device=document["device"],
+            client=document.get("client", ""),
         )
 
     def _function(self, entry: Document) -> SavedFunction:

@@ -1,4 +1,4 @@
-"""Keeps one workspace on disk: what the event loop asks of its folder, in a safe order."""
+"""Keeps one workspace on disk: what the event loop asks of its folder, one thing at a time."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from outboard.errors import Error, StorageError, WorkspaceNotFoundError, quoted
+from outboard.errors import Error, StorageError, quoted
 from outboard_server.quotas.accounts import Account
+from outboard_server.scheduling.callers import current_caller
+from outboard_server.scheduling.interrupt import Stopping
 from outboard_server.scheduling.workers import Workers
-from outboard_server.state.contents import Contents, Image
+from outboard_server.state.changes import Change
+from outboard_server.state.contents import Contents, Image, JobRecord
 from outboard_server.state.workspace import Workspace
 from outboard_server.storage import files
 from outboard_server.storage.folder import Checkpoint, Folder
@@ -22,13 +25,19 @@ logger = logging.getLogger("outboard")
 _Result = TypeVar("_Result")
 
 
+def outline_of(folder: Folder) -> Image:
+    """What a workspace knows of itself before it is loaded."""
+    summary = folder.summary
+    jobs = {name: JobRecord(state, ()) for name, state in summary.jobs.items()}
+    return Image(grants=summary.grants, jobs=jobs, client=summary.client)
+
+
 class Keeper:
-    """A thread cannot be cancelled, so neither may these coroutines be: callers shield them."""
+    """Each piece of work is done whole on one thread, so a cancelled call leaves none half done."""
 
     def __init__(
         self,
-        owner: Account,
-        name: str,
+        workspace: Workspace,
         folder: Folder,
         store: Store,
         workers: Workers,
@@ -36,52 +45,75 @@ class Keeper:
     ) -> None:
         """`share` bounds the threads that all of the owner's workspaces take for the disk."""
         self.folder = folder
-        self.schedule = Schedule(0)
-        self.problem: StorageError | None = None  # why it could not be loaded
-        self._owner, self._name = owner, name
+        self.schedule = Schedule(workspace.history.revision)
+        self.problem = ""  # why it could not be loaded
+        self._workspace = workspace
+        self._owner: Account = workspace.owner
         self._store, self._workers, self._share = store, workers, share
-        self._is_deleted = False
-        self._unloaded = owner.disk.charge(folder.summary.nbytes)
+        self._is_closed = False
         # In full, since the snapshot may stop sharing their files, and a save is never refused.
-        self._checkpoints = owner.disk.charge(folder.checkpoint_bytes)
+        self._checkpoints = self._owner.disk.charge(folder.checkpoint_bytes)
         self._using_folder = asyncio.Lock()
-        # Held from a capture until it is written. A capture may wait for a long kernel, which
-        # must not stop anyone from using the folder, least of all to delete it.
-        self._saving = asyncio.Lock()
 
-    def hand_over(self, workspace: Workspace) -> None:
-        """A loaded workspace charges its own bytes."""
-        self._unloaded.resize(0)
-        self.problem, self.schedule = None, Schedule(workspace.history.revision)
+    @property
+    def is_busy(self) -> bool:
+        return self._using_folder.locked()
 
-    async def load(self) -> Image | None:
-        """None, with a `problem`, if it cannot be read. The next call tries again."""
+    async def load(self) -> Image:
+        """If it cannot be read, that is its `problem`. The next call tries again."""
         try:
-            return await self._use_folder("load", self.folder.load)
+            image = await self._use_folder("load", self.folder.load)
         except files.Unreadable as cause:
-            problem = self._explain(cause)
-            if str(problem) != str(self.problem):
+            if (problem := self._explain(cause)) != self.problem:
                 logger.error("%s", problem)
             self.problem = problem
-            return None
+            raise StorageError(problem) from None
+        self.problem, self.schedule = "", Schedule(image.history.revision)
+        return image
 
-    async def save(self, workspace: Workspace) -> None:
-        async with self._saving:
-            await self._save(workspace)
+    async def survey_again(self) -> None:
+        """For a workspace whose manifest could not be read, in case it has been put back."""
+        with contextlib.suppress(files.Unreadable, Error):
+            await self._use_folder("read", self.folder.survey)
+            self._workspace.outline(outline_of(self.folder), self.folder.summary.nbytes)
 
-    async def checkpoint(
-        self, workspace: Workspace, name: str, request: str, replace: bool
-    ) -> None:
+    async def save(self, *, is_last: bool = False) -> None:
+        """An unloaded workspace is on disk already."""
+
+        def save() -> None:
+            self._is_closed |= is_last
+            if self._workspace.is_loaded:
+                # Only the last save is likely to be followed by retries that need large results.
+                self._write(None, self._owner.disk.free if is_last else 0)
+
+        if self._workspace.is_loaded or self.is_busy:
+            await self._use_folder("save", save)
+        self._is_closed |= is_last
+
+    async def commit(self, prepare: Callable[[], Change | None], what: str) -> None:
+        """Write a change to disk, and only then make it. If it cannot be written, raise."""
+
+        def commit() -> None:
+            workspace, caller = self._workspace, current_caller.get()
+            if change := prepare():
+                workspace.admit(workspace.growth(change), what, caller.charged())
+                self._write(change)
+                workspace.commit(change)
+                caller.commits += 1
+
+        await self._use_folder("save", commit)
+
+    async def checkpoint(self, name: str, request: str, replace: bool) -> None:
         def admit(growth: int) -> None:
+            self._workspace.admit()
             self._checkpoints.resize(self._checkpoints.nbytes + growth, "the checkpoint")
 
-        async with self._saving:
-            image, nbytes = await self._save(workspace)
-            wanted = Checkpoint({}, name, nbytes=nbytes, request=request)
-            await self._use_folder(
-                "write a checkpoint of",
-                lambda: self.folder.add_checkpoint(wanted, image, replace, admit),
-            )
+        def add(image: Image) -> None:
+            wanted = Checkpoint({}, name, nbytes=image.nbytes, request=request)
+            self.folder.add_checkpoint(wanted, image, replace, admit)
+            current_caller.get().commits += 1
+
+        await self._use_folder("write a checkpoint of", lambda: self._write(None, then=add))
 
     async def read_checkpoint(self, name: str) -> Contents:
         with _blaming_checkpoint(name):
@@ -89,84 +121,85 @@ class Keeper:
         return image.contents
 
     async def delete_checkpoint(self, name: str) -> None:
-        await self._use_folder("change", lambda: self.folder.delete_checkpoint(name))
+        def delete() -> None:
+            self._workspace.admit()
+            self.folder.delete_checkpoint(name)
+            current_caller.get().commits += 1
 
-    async def recover(self, name: str) -> Image:
+        await self._use_folder("change", delete)
+
+    async def recover(self, name: str) -> None:
         """Replace a snapshot that cannot be read with a checkpoint."""
 
-        def recover() -> Image:
+        def recover() -> None:
             try:
                 self.folder.survey()
             except files.TooNew as cause:
-                raise self._explain(cause) from None
+                raise StorageError(self._explain(cause)) from None
             except files.Unreadable:
                 pass
             image = self.folder.load_checkpoint(name)
-            image.grants = self.folder.summary.grants
+            image.grants, image.client = self.folder.summary.grants, self.folder.summary.client
             image.history.advance()
+            self._workspace.admit()
             self._store.copy_aside(self.folder)
-            self.folder.save(self._path, image, self.folder.find_checkpoint(name).nbytes)
-            return image
+            self.folder.save(self._workspace.path, image, image.nbytes)
+            self._workspace.outline(outline_of(self.folder), image.nbytes)
+            self.problem = ""
+            current_caller.get().commits += 1
 
         with _blaming_checkpoint(name):
-            return await self._use_folder("restore", recover)
+            await self._use_folder("restore", recover)
 
     async def delete(self) -> None:
+        """The files of a workspace that cannot be read are only moved aside."""
+
         def delete() -> None:
             (self._store.move_aside if self.problem else self._store.delete)(self.folder)
-            self._is_deleted = True
+            self._workspace.close()
+            self._checkpoints.release()
 
         await self._use_folder("delete", delete)
-        self._unloaded.resize(0)
 
-    async def close(self) -> None:
-        """Wait for the folder's last user, and let no other in."""
-        await self._using_folder.acquire()
-
-    @property
-    def _path(self) -> str:
-        return f"{self._owner.user}/{self._name}"
-
-    async def _save(self, workspace: Workspace) -> tuple[Image, int]:
-        def write() -> float:
-            started = time.monotonic()
-            self.folder.save(self._path, image, nbytes)
-            return started
-
-        try:
-            image, nbytes = await self._workers.between_changes(
-                workspace, lambda: (workspace.capture(), workspace.nbytes)
-            )
-            started = await self._use_folder("save", write)
-        except Exception as error:
-            self.schedule.note_failure(time.monotonic())
-            if not self._is_deleted:
-                details = None if isinstance(error, Error) else error
-                logger.error("%s keeps its last snapshot: %s", self._path, error, exc_info=details)
-            raise
-        self.schedule.note_save(image.history.revision, started, time.monotonic())
-        return image, nbytes
+    def _write(
+        self, change: Change | None, room: int = 0, then: Callable[[Image], None] | None = None
+    ) -> None:
+        """Save the workspace as it is now, whatever is running in it, or as a change leaves it."""
+        path, started = self._workspace.path, time.monotonic()
+        image, lease = self._workspace.capture(change, room)
+        with lease:
+            try:
+                self.folder.save(path, image, image.nbytes)
+            except Exception as error:
+                self.schedule.note_failure(time.monotonic())
+                details = None if isinstance(error, Error | OSError) else error
+                logger.error("%s keeps its last snapshot: %s", path, str(error), exc_info=details)
+                raise
+            self.schedule.note_save(image.history.revision, started, time.monotonic())
+            if then:
+                then(image)
 
     async def _use_folder(self, verb: str, work: Callable[[], _Result]) -> _Result:
         async with self._using_folder, self._share:
-            if self._is_deleted:
-                raise WorkspaceNotFoundError(f"the workspace {quoted(self._name)} has been deleted")
+            self._workspace.require_existence()
+            if self._is_closed:
+                raise Stopping
             try:
-                with files.failing_to(f"{verb} the workspace {quoted(self._name)}"):
-                    return await self._workers.start(work)
+                with files.failing_to(f"{verb} the workspace {quoted(self._workspace.name)}"):
+                    return await self._workers.run(work)
             finally:
-                self._checkpoints.resize(0 if self._is_deleted else self.folder.checkpoint_bytes)
+                self._checkpoints.resize(self.folder.checkpoint_bytes)
 
-    def _explain(self, cause: files.Unreadable) -> StorageError:
-        subject = f"the workspace {quoted(self._path)}"
+    def _explain(self, cause: files.Unreadable) -> str:
+        subject = f"the workspace {quoted(self._workspace.path)}"
         if isinstance(cause, files.TooNew):
-            return StorageError(
+            return (
                 f"{subject} was saved by a newer release of Outboard: {cause}. It is untouched; "
                 "upgrade the server to open it"
             )
         by_age = sorted(self.folder.checkpoints.values(), key=lambda each: -each.created)
         names = ", ".join([quoted(each.name) for each in by_age if not each.problem][:5])
-        return StorageError(
+        return (
             f"{subject} is damaged: in the server's data folder, {cause}. Its files are kept. "
             "Have the operator put back its folder from a backup, "
             + (f"or use outboard.durability.recover with a checkpoint ({names}), " if names else "")

@@ -15,8 +15,11 @@ class Schedule:
         self._rested_at = -math.inf
         self._durations = deque([0.0], maxlen=2)
 
+    def is_saved(self, revision: int) -> bool:
+        return revision == self._saved_revision
+
     def is_due(self, revision: int, now: float) -> bool:
-        if revision == self._saved_revision:
+        if self.is_saved(revision):
             return False
         self._changed_at = min(self._changed_at, now)
         return now >= max(self._changed_at + DELAY_SECONDS, self._rested_at)

@@ -6,6 +6,7 @@ import numpy as np
 
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
 from outboard.errors import DtypeError, InvalidArgumentError, ShapeError, quoted
+from outboard_server.state.changes import feeding
 from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.rewriting import CONVOLUTIONS, Rewriter, argument
 
@@ -21,8 +22,8 @@ def fuse_conv_bn(net: NetDef, workspace: Workspace) -> None:
             names = [*norm.input[1:], *conv.input[1:]]
             if not _is_foldable(conv, norm) or any(map(rewriter.is_written, names)):
                 break
-            statistics = [workspace.fetch(name) for name in norm.input[1:]]
-            weights = folded or [workspace.fetch(name) for name in conv.input[1:]]
+            statistics = [workspace.blob(name).read() for name in norm.input[1:]]
+            weights = folded or [workspace.blob(name).read() for name in conv.input[1:]]
             _check(names, statistics, weights)
             candidate = _fold(statistics, _epsilon(norm), *weights)
             if not all(np.isfinite(array).all() for array in candidate):
@@ -34,7 +35,7 @@ def fuse_conv_bn(net: NetDef, workspace: Workspace) -> None:
             conv.input[1:] = names
             new_blobs.update(zip(names, folded, strict=True))
     rewriter.finish()
-    workspace.feed_together(new_blobs)
+    workspace.apply(feeding(new_blobs))
 
 
 def _is_foldable(conv: OperatorDef, norm: OperatorDef) -> bool:

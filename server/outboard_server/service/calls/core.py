@@ -16,12 +16,12 @@ from outboard_kernels.program import Spec
 from outboard_server.graph.decoding import decode_function
 from outboard_server.graph.model import Function
 from outboard_server.operators import all_operators
-from outboard_server.quotas.accounts import current_caller
-from outboard_server.scheduling.interrupt import Interrupt
+from outboard_server.scheduling.callers import current_caller
 from outboard_server.scheduling.turns import Turn
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.steps import StepStream
-from outboard_server.service.transfers import header_of, receive, receive_graph
+from outboard_server.service.transfers import header_of
+from outboard_server.state.changes import Change
 from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
@@ -60,25 +60,24 @@ class Core(Service):
     async def Feed(
         self, requests: AsyncIterator[Frame[pb.FeedRequest]], context: Context
     ) -> pb.FeedResponse:
-        workspace = self.workspace(context)
+        uploads = self.uploads(context)
         first = await header_of(requests)
         name = limits.check_name(first.header.name, "blob")
-        (array,) = await receive([first.header.spec], first, requests)
-        await self.change(context, workspace, lambda: workspace.feed(name, array))
+        (array,) = await uploads.tensors([first.header.spec], first, requests)
+        await self.once(context, lambda workspace, answer: workspace.feed(name, array, answer))
         return pb.FeedResponse()
 
     @rpc
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
-        workspace = self.workspace(context, "read")
         name = limits.check_name(request.name, "blob")
-        array = await self.workers.in_order(workspace, lambda: workspace.fetch(name))
+        (array,) = await self.read(context, lambda workspace: workspace.fetch([name]))
         header = pb.FetchResponse(spec=wire.encode_spec(array))
         for message in FETCH_RESPONSES.write(header, [array]):
             await context.write(message)
 
     @rpc
     async def ListBlobs(self, request: pb.ListBlobsRequest, context: Context) -> None:
-        specs = sorted(self.workspace(context, "read").specs(request.names).items())
+        specs = sorted((await self.peek(context, lambda found: found.specs(request.names))).items())
         for start in range(0, len(specs), _BLOBS_PER_PAGE):
             page = specs[start : start + _BLOBS_PER_PAGE]
             blobs = {name: wire.encode_spec(spec) for name, spec in page}
@@ -88,40 +87,43 @@ class Core(Service):
     async def DeleteBlob(
         self, request: pb.DeleteBlobRequest, context: Context
     ) -> pb.DeleteBlobResponse:
-        workspace = self.workspace(context)
         name = limits.check_name(request.name, "blob")
-        await self.change(context, workspace, lambda: workspace.delete(name))
+
+        def deleting(workspace: Workspace) -> Change:
+            workspace.blob(name)
+            return Change(blobs={name: None})
+
+        await self.change(context, deleting)
         return pb.DeleteBlobResponse()
 
     @rpc
     async def RegisterGraph(
         self, requests: AsyncIterator[pb.GraphUpload], context: Context
     ) -> pb.RegisterGraphResponse:
-        workspace = self.workspace(context, "read")
-        arrays = await receive_graph(await header_of(requests), requests)
-        function = await self._in_turn(workspace, lambda turn: _decode(arrays, turn))
-        current_caller.get().held.close()  # the upload's charge gives way to the graph's
-        workspace.register(function)
+        arrays = await self.uploads(context, "read").graph(await header_of(requests), requests)
+        function = await self._in_turn(context, lambda _, turn: _decode(arrays, turn))
+        current_caller.get().release_all()  # the upload's charge gives way to the graph's
+        await self.peek(context, lambda workspace: self.box.executor.register(workspace, function))
         return pb.RegisterGraphResponse(handle=function.handle)
 
     @rpc
     async def DescribeGraph(
         self, requests: AsyncIterator[pb.GraphUpload], context: Context
     ) -> pb.DescribeGraphResponse:
-        workspace = self.workspace(context, "read")
+        uploads = self.uploads(context, "read")
         header = await header_of(requests)
         feeds = [Spec(*wire.decode_spec(spec)) for spec in header.inputs]
-        arrays = await receive_graph(header, requests)
-        specs = await self._in_turn(
-            workspace, lambda turn: workspace.describe(_decode(arrays, turn), feeds, turn)
-        )
+        arrays = await uploads.graph(header, requests)
+
+        def describe(workspace: Workspace, turn: Turn) -> list[Spec]:
+            return self.box.executor.describe(workspace, _decode(arrays, turn), feeds, turn)
+
+        specs = await self._in_turn(context, describe)
         return pb.DescribeGraphResponse(outputs=map(wire.encode_spec, specs))
 
     @rpc
     async def Run(self, requests: AsyncIterator[Frame[pb.RunRequest]], context: Context) -> None:
-        ticket = self.ticket(context)
-        ticket.workspace("read")
-        await StepStream(self.box, self.gate, ticket, context.write).serve(requests)
+        await StepStream(self.box, self.gate, self.ticket(context), context.write).serve(requests)
 
     @rpc
     async def Hold(self, requests: AsyncIterator[pb.HoldRequest], context: Context) -> None:
@@ -140,18 +142,18 @@ class Core(Service):
         finally:
             asyncio.get_running_loop().call_later(wire.SESSION_GRACE_SECONDS, end)
 
-    async def _in_turn(self, workspace: Workspace, work: Callable[[Turn], _Result]) -> _Result:
+    async def _in_turn(
+        self, context: Context, work: Callable[[Workspace, Turn], _Result]
+    ) -> _Result:
         """Python keeps other threads waiting, so even work on the host takes its turn."""
-        interrupt = Interrupt()
 
-        def in_turn() -> _Result:
-            with workspace.turn(interrupt) as turn:
-                return work(turn)
+        def in_turn(workspace: Workspace) -> _Result:
+            with self.box.executor.turn(workspace) as turn:
+                return work(workspace, turn)
 
-        try:
-            return await self.workers.in_share(in_turn)
-        finally:
-            interrupt.cancel()
+        return await self.using(
+            context, "read", lambda workspace: self.workers.in_share(lambda: in_turn(workspace))
+        )
 
 
 def _decode(arrays: Sequence[np.ndarray], turn: Turn) -> Function:

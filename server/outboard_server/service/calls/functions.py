@@ -8,7 +8,8 @@ from outboard.v1 import functions_pb2 as pb
 from outboard.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
 from outboard_server.graph.decoding import decode_function
 from outboard_server.service.base import Context, Service, rpc
-from outboard_server.service.transfers import header_of, receive_graph
+from outboard_server.service.transfers import header_of
+from outboard_server.state.changes import Change
 from outboard_server.state.contents import SavedFunction
 from outboard_server.state.workspace import Workspace
 
@@ -21,27 +22,30 @@ class Functions(Service):
     async def SaveFunction(
         self, requests: AsyncIterator[pb.SavedFunction], context: Context
     ) -> pb.SaveFunctionResponse:
-        workspace = self.workspace(context)
+        uploads = self.uploads(context)
         header = await header_of(requests)
         name = limits.check_name(header.name, "function")
-        arrays = await receive_graph(header, requests)
+        arrays = await uploads.graph(header, requests)
         function = await self.workers.in_share(
             lambda: decode_function(arrays[0].tobytes(), arrays[1:])
         )
         saved = SavedFunction(header.interface.SerializeToString(), arrays)
 
-        def save() -> None:
+        def saving(workspace: Workspace) -> Change:
             workspace.require_current(function)
-            workspace.require_room(sum(array.nbytes for array in arrays), "the function")
-            workspace.saved_functions[name] = saved
-            workspace.note_change()
+            return Change(saved_functions={name: saved})
 
-        await self.change(context, workspace, save)
+        await self.change(context, saving, "the function")
         return pb.SaveFunctionResponse()
 
     @rpc
     async def LoadFunction(self, request: pb.FunctionName, context: Context) -> None:
-        saved = _find(self.workspace(context, "read"), request.name)
+        def lease(workspace: Workspace) -> SavedFunction:
+            with workspace.lock:
+                workspace.lease([saved := _find(workspace, request.name)])
+            return saved
+
+        saved = await self.glance(context, lease)
         if request.known_version == saved.version:
             await context.write(pb.SavedFunction(version=saved.version))
             return
@@ -61,27 +65,23 @@ class Functions(Service):
 
     @rpc
     async def ListFunctions(self, request: object, context: Context) -> pb.ListFunctionsResponse:
-        return pb.ListFunctionsResponse(
-            names=sorted(self.workspace(context, "read").saved_functions)
-        )
+        names = await self.peek(context, lambda found: sorted(found.contents.saved_functions))
+        return pb.ListFunctionsResponse(names=names)
 
     @rpc
     async def DeleteFunction(
         self, request: pb.FunctionName, context: Context
     ) -> pb.DeleteFunctionResponse:
-        workspace = self.workspace(context)
-
-        def delete() -> None:
+        def deleting(workspace: Workspace) -> Change:
             _find(workspace, request.name)
-            del workspace.saved_functions[request.name]
-            workspace.note_change()
+            return Change(saved_functions={request.name: None})
 
-        await self.change(context, workspace, delete)
+        await self.change(context, deleting)
         return pb.DeleteFunctionResponse()
 
 
 def _find(workspace: Workspace, name: str) -> SavedFunction:
-    if (saved := workspace.saved_functions.get(name)) is None:
-        hint = suggestion(name, list(workspace.saved_functions))
+    if (saved := workspace.contents.saved_functions.get(name)) is None:
+        hint = suggestion(name, list(workspace.contents.saved_functions))
         raise FunctionNotFoundError(f"there is no saved function {quoted(name)}{hint}")
     return saved

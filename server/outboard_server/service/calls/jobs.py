@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 
 from outboard import wire
-from outboard.errors import Error
 from outboard.v1 import graph_pb2
 from outboard.v1 import jobs_pb2 as pb
 from outboard.v1.jobs_pb2_grpc import add_JobsServicer_to_server
 from outboard_server.box import Box
+from outboard_server.execution.residency import Stored
 from outboard_server.jobs import records, starting
 from outboard_server.jobs.runner import Runner
-from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.callers import current_caller
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Context, Service, rpc
-from outboard_server.service.transfers import header_of, receive
+from outboard_server.service.transfers import header_of
+from outboard_server.state.changes import Change
 from outboard_server.state.contents import JobRecord
 from outboard_server.state.workspace import Workspace
 
@@ -41,54 +43,76 @@ class Jobs(Service):
     async def StartJob(
         self, requests: AsyncIterator[pb.StartJobRequest], context: Context
     ) -> pb.Job:
-        workspace = self.workspace(context)
+        uploads = self.uploads(context)
         request = await header_of(requests)
         starting.check_request(request)
         graph = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[request.graph_bytes])
-        data = await receive([graph, *request.constants, *request.feeds], request, requests)
-        # Even if the client goes now, a job that has been added must be launched.
-        return await asyncio.shield(self._start(context, workspace, request, data))
+        data = await uploads.tensors([graph, *request.constants, *request.feeds], request, requests)
+
+        async def start(workspace: Workspace) -> pb.Job:
+            answer = self.answer(context)
+            if not workspace.receipts.has(answer and answer.call):
+                with self._runner.place_for(current_caller.get().account.user):
+                    await self._start(context, workspace, request, data)
+            return self._shown(workspace, request.id)
+
+        return await self.using(context, "change", start)
 
     @rpc
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
-        workspace = self._watched(context)
+        workspace = await self._watched(context)
         if request.wait > 0:
             await self._runner.wait(workspace, request.id, min(request.wait, _MAX_WAIT_SECONDS))
-        return self._shown(self._watched(context), request.id)
+        return self._shown(self.workspace(context, "read"), request.id)
 
     @rpc
     async def ListJobs(self, request: object, context: Context) -> pb.ListJobsResponse:
-        workspace = self._watched(context)
-        jobs = [self._as_shown(workspace, record) for record in list(workspace.jobs.values())]
+        workspace = await self._watched(context)
+        jobs = [self._as_shown(workspace, record) for record in workspace.jobs.values()]
         return pb.ListJobsResponse(jobs=sorted(jobs, key=lambda job: job.started_at))
 
     @rpc
     async def FetchJobResults(self, request: pb.JobId, context: Context) -> None:
-        record = records.find(self._watched(context), request.id)
-        pages = records.parts_of(record).pages
-        chunks = wire.chunks(page.read() for page in pages)
-        header = pb.JobResults(
-            results=records.request_of(record).results,
-            nbytes=sum(page.spec.nbytes for page in pages),
-            data=next(chunks),
+        workspace = self.workspace(context, "read")
+
+        def lease() -> tuple[pb.StartJobRequest, Sequence[Stored]]:
+            with workspace.lock:
+                record = records.find(workspace, request.id)
+                workspace.lease(pages := records.parts_of(record).pages)
+            return records.request_of(record), pages
+
+        started, pages = await self.box.room.using(
+            workspace, "read", lambda: self.workers.in_share(lease)
         )
-        await context.write(header)
+        chunks = wire.chunks(page.read() for page in pages)
+        nbytes = sum(page.nbytes for page in pages)
+        await context.write(
+            pb.JobResults(results=started.results, nbytes=nbytes, data=next(chunks))
+        )
         for chunk in chunks:
             await context.write(pb.JobResults(data=chunk))
 
     @rpc
     async def CancelJob(self, request: pb.JobId, context: Context) -> pb.Job:
-        workspace = self.ticket(context).workspace("write")
+        workspace = self.workspace(context)
         await self._runner.cancel(workspace, request.id, current_caller.get().account.user)
-        await self.box.workspaces.save(workspace)  # to report it, if the job's own saving failed
         return self._shown(workspace, request.id)
 
     @rpc
     async def DeleteJob(self, request: pb.JobId, context: Context) -> pb.DeleteJobResponse:
         workspace = self.workspace(context)
-        if request.id in workspace.jobs:
-            await self._runner.cancel(workspace, request.id, current_caller.get().account.user)
-        await self.change(context, workspace, lambda: _forget(workspace, request.id))
+
+        def deleting() -> Change:
+            records.find(workspace, request.id)
+            return Change(jobs={request.id: None}, is_revision=False)
+
+        async with self._runner.paused(workspace, request.id):
+            await self.using(
+                context,
+                "read",
+                lambda _: self.change_durably(context, workspace, deleting),
+                needs="write",
+            )
         return pb.DeleteJobResponse()
 
     async def _start(
@@ -96,39 +120,32 @@ class Jobs(Service):
         context: Context,
         workspace: Workspace,
         request: pb.StartJobRequest,
-        data: list[np.ndarray],
-    ) -> pb.Job:
-        is_retry, user = request.id in workspace.jobs, current_caller.get().account.user
-        with contextlib.nullcontext() if is_retry else self._runner.place_for(user):
-            await self.change(
-                context, workspace, lambda: starting.add_job(workspace, request, data)
-            )
-            try:
-                await self.box.workspaces.save(workspace)
-            except Error:
-                if not (is_retry or self._runner.has(workspace, request.id)):
-                    await self.workers.in_order(workspace, lambda: _forget(workspace, request.id))
-                raise
-        self._runner.launch(workspace, request.id)
-        return self._shown(workspace, request.id)
+        data: Sequence[np.ndarray],
+    ) -> None:
+        record = await self.workers.in_share(
+            lambda: starting.new_record(self.box.executor, workspace, request, data)
+        )
+        try:
+            adding = functools.partial(starting.adding, workspace, request.id, record)
+            await self.change_durably(context, workspace, adding, "the job")
+        finally:  # Even if the client has gone, a job that has been added must be launched.
+            self._runner.launch(workspace)
 
-    def _watched(self, context: Context) -> Workspace:
-        """With no check for a rollback, since a job makes up for the steps that it lost."""
-        return self.ticket(context).workspace("read")
+    async def _watched(self, context: Context) -> Workspace:
+        """With no check for a rollback, since a job makes up for the steps that it lost.
+
+        An unloaded workspace knows how far its jobs have got, unless it may be damaged.
+        """
+        workspace = self.workspace(context, "read")
+        if not workspace.nbytes:
+            await self.box.room.using(workspace, "read", lambda: asyncio.sleep(0))
+        return workspace
 
     def _shown(self, workspace: Workspace, job_id: str) -> pb.Job:
         return self._as_shown(workspace, records.find(workspace, job_id))
 
     def _as_shown(self, workspace: Workspace, record: JobRecord) -> pb.Job:
-        """A job counts as running until its end is on disk, so that no crash takes an end back."""
         job = records.job_of(record)
-        if self._runner.has(workspace, job.id):
-            job.status = pb.Job.STATUS_RUNNING
-            job.ClearField("failure")
+        if records.is_running(record):
+            job.waiting = self._runner.waiting(workspace, job.id)
         return job
-
-
-def _forget(workspace: Workspace, job_id: str) -> None:
-    records.find(workspace, job_id)
-    del workspace.jobs[job_id]
-    workspace.note_change()

@@ -8,7 +8,6 @@ import numpy as np
 from outboard import limits, wire
 from outboard.errors import InvalidArgumentError
 from outboard.models.names import check_model_name
-from outboard.v1 import graph_pb2
 from outboard.v1 import models_pb2 as pb
 from outboard.v1.models_pb2_grpc import add_ModelsServicer_to_server
 from outboard_kernels.cpu.memory import require_host_memory
@@ -16,9 +15,11 @@ from outboard_server.models import catalogue
 from outboard_server.models.exporting import export
 from outboard_server.models.importing import Import, as_range
 from outboard_server.models.model import Model
-from outboard_server.quotas.accounts import current_caller
+from outboard_server.scheduling.callers import current_caller
 from outboard_server.service.base import Context, Service, rpc
-from outboard_server.service.transfers import assembler_for, header_of, receive
+from outboard_server.service.transfers import Uploads, header_of
+from outboard_server.state.changes import feeding
+from outboard_server.state.workspace import Workspace
 
 
 class Models(Service):
@@ -29,31 +30,36 @@ class Models(Service):
     async def LoadModel(
         self, requests: AsyncIterator[pb.LoadModelRequest], context: Context
     ) -> None:
-        workspace = self.workspace(context)
+        uploads = self.uploads(context)
         header = await header_of(requests)
         name = check_model_name(header.name)
-        importing = await self._receive_file(header, requests)
+        importing = await self._receive_file(uploads, header, requests)
         locations = await self.workers.in_share(importing.prepare)
         await context.write(pb.LoadModelResponse(external=map(as_range, locations)))
 
         specs = [wire.encode_spec(location.spec) for location in locations]
-        external = await receive(specs, pb.LoadModelRequest(), requests)
+        external = await uploads.tensors(specs, pb.LoadModelRequest(), requests)
         caller, paid = current_caller.get(), header.file_bytes + sum(a.nbytes for a in external)
 
         def reserve(nbytes: int) -> None:
             """A model may use the same bytes for many tensors."""
             excess = max(0, nbytes - paid)
-            caller.held.enter_context(caller.account.memory.charge(excess, "the model"))
+            caller.charge(excess, "the model")
             require_host_memory(excess)
 
-        model, blobs = await self.workers.in_share(lambda: importing.finish(external, reserve))
+        model, blobs = await self.box.room.with_room(
+            lambda: self.workers.in_share(lambda: importing.finish(external, reserve)),
+            self.workspace(context),
+        )
         await self.change(
-            context, workspace, lambda: catalogue.add(workspace, name, model, blobs, header.replace)
+            context,
+            lambda found: catalogue.adding(found.contents, name, model, blobs, header.replace),
+            "the model",
         )
 
     @rpc
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> None:
-        model = catalogue.find(self.workspace(context, "read"), request.name)
+        model = await self.glance(context, lambda workspace: _lease(workspace, request.name))
         if request.known_version == model.version:
             await context.write(pb.GetModelResponse(version=model.version))
             return
@@ -68,26 +74,27 @@ class Models(Service):
 
     @rpc
     async def ListModels(self, request: object, context: Context) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(names=sorted(self.workspace(context, "read").models))
+        names = await self.peek(context, lambda workspace: sorted(workspace.contents.models))
+        return pb.ListModelsResponse(names=names)
 
     @rpc
     async def DeleteModel(
         self, request: pb.DeleteModelRequest, context: Context
     ) -> pb.DeleteModelResponse:
-        workspace = self.workspace(context)
-        await self.change(context, workspace, lambda: catalogue.delete(workspace, request.name))
+        await self.change(context, lambda found: catalogue.deleting(found.contents, request.name))
         return pb.DeleteModelResponse()
 
     @rpc
     async def ExportModel(self, request: pb.ExportModelRequest, context: Context) -> None:
-        workspace = self.workspace(context, "read")
         path = limits.check_name(request.external_path, "data file")
 
-        def fetch() -> tuple[Model, dict[str, np.ndarray]]:
-            model = catalogue.find(workspace, request.name)
-            return model, {blob: workspace.fetch(blob) for blob in model.description.blobs}
+        def fetch(workspace: Workspace) -> tuple[Model, dict[str, np.ndarray]]:
+            with workspace.lock:
+                model = _lease(workspace, request.name)
+                names = model.description.blobs
+                return model, dict(zip(names, workspace.fetch(names), strict=True))
 
-        model, blobs = await self.workers.in_order(workspace, fetch)
+        model, blobs = await self.read(context, fetch)
         file, external = await self.workers.in_share(
             lambda: export(model, blobs, path, request.external_data)
         )
@@ -100,34 +107,44 @@ class Models(Service):
     async def FeedBlobs(
         self, requests: AsyncIterator[pb.Blobs], context: Context
     ) -> pb.FeedBlobsResponse:
-        workspace = self.workspace(context)
+        uploads = self.uploads(context)
         header = await header_of(requests)
         names = [limits.check_name(name, "blob") for name in header.names]
         if not len(set(names)) == len(names) == len(header.specs):
             raise InvalidArgumentError("each blob needs a name of its own, and one spec")
-        arrays = dict(zip(names, await receive(header.specs, header, requests), strict=True))
-        await self.change(context, workspace, lambda: workspace.feed_together(arrays))
+        arrays = dict(
+            zip(names, await uploads.tensors(header.specs, header, requests), strict=True)
+        )
+        await self.change(context, lambda _: feeding(arrays))
         return pb.FeedBlobsResponse()
 
     @rpc
     async def FetchBlobs(self, request: pb.FetchBlobsRequest, context: Context) -> None:
-        workspace = self.workspace(context, "read")
         names = list(dict.fromkeys(request.names))
-        arrays = await self.workers.in_order(workspace, lambda: list(map(workspace.fetch, names)))
+        arrays = await self.read(context, lambda workspace: workspace.fetch(names))
         await _send(context, pb.Blobs(names=names, specs=map(wire.encode_spec, arrays)), arrays)
 
     async def _receive_file(
-        self, header: pb.LoadModelRequest, rest: AsyncIterator[pb.LoadModelRequest]
+        self,
+        uploads: Uploads,
+        header: pb.LoadModelRequest,
+        rest: AsyncIterator[pb.LoadModelRequest],
     ) -> Import:
         """Its bytes are let go as soon as they are parsed."""
         if header.file_bytes >= 2**31:
             raise InvalidArgumentError("the file is not an ONNX model: those are under 2 GiB")
-        as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.file_bytes])
-        assembler = assembler_for([as_bytes])
+        as_bytes = wire.TensorSpec(np.dtype(np.uint8), (header.file_bytes,))
+        assembler, _ = await uploads.assembler([as_bytes])
         assembler.add(header.data)
         while assembler.missing and (message := await anext(aiter(rest), None)):
             assembler.add(message.data)
         return await self.workers.in_share(lambda: Import(header.name, *assembler.arrays()))
+
+
+def _lease(workspace: Workspace, name: str) -> Model:
+    with workspace.lock:
+        workspace.lease([model := catalogue.find(workspace.contents, name)])
+    return model
 
 
 async def _send(context: Context, header: Any, arrays: Sequence[np.ndarray]) -> None:

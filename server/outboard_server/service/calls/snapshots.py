@@ -1,13 +1,16 @@
 """The calls of protos/outboard/v1/snapshots.proto."""
 
-import contextlib
+import asyncio
+from collections.abc import Awaitable, Callable
 
 from outboard import limits
 from outboard.errors import StorageError
 from outboard.v1 import snapshots_pb2 as pb
 from outboard.v1.snapshots_pb2_grpc import add_SnapshotsServicer_to_server
+from outboard_server.quotas.budget import Kind
+from outboard_server.scheduling.callers import current_caller
 from outboard_server.service.base import Context, Service, rpc
-from outboard_server.state.workspace import Workspace
+from outboard_server.state.changes import Change
 from outboard_server.storage.keeper import Keeper
 
 
@@ -17,27 +20,24 @@ class Snapshots(Service):
 
     @rpc
     async def SaveWorkspace(self, request: object, context: Context) -> pb.SaveWorkspaceResponse:
-        workspace, keeper = self._kept(context)
-        await self.box.workspaces.finish(keeper.save(workspace))
+        await self._with_keeper(context, lambda keeper: keeper.save())
         return pb.SaveWorkspaceResponse()
 
     @rpc
     async def CreateCheckpoint(
         self, request: pb.CreateCheckpointRequest, context: Context
     ) -> pb.CreateCheckpointResponse:
-        workspace, keeper = self._kept(context)
         name = limits.check_name(request.name, "checkpoint")
-        making = keeper.checkpoint(workspace, name, request.id[:200], request.replace)
-        await self.box.workspaces.finish(making)
+        await self._with_keeper(
+            context, lambda keeper: keeper.checkpoint(name, request.id[:200], request.replace)
+        )
         return pb.CreateCheckpointResponse()
 
     @rpc
     async def ListCheckpoints(
         self, request: object, context: Context
     ) -> pb.ListCheckpointsResponse:
-        keeper = self._damaged(context) or self.box.workspaces.keeper_of(
-            self.workspace(context, "read")
-        )
+        keeper = self.box.workspaces.keeper(self.workspace(context, "read"))
         response = pb.ListCheckpointsResponse()
         for each in sorted(keeper.folder.checkpoints.values(), key=lambda each: each.created):
             if each.problem:
@@ -50,37 +50,43 @@ class Snapshots(Service):
     async def RestoreCheckpoint(
         self, request: pb.CheckpointName, context: Context
     ) -> pb.RestoreCheckpointResponse:
-        workspaces, path = self.box.workspaces, self.ticket(context).path
-        if self._damaged(context) and await workspaces.recover(*path, request.name):
-            self.acknowledge(context, workspaces.find(*path))
-            return pb.RestoreCheckpointResponse()
-
-        workspace, keeper = self._kept(context)
-        nbytes = keeper.folder.find_checkpoint(request.name).nbytes
-        what, growth = "the restored workspace", max(0, nbytes - workspace.nbytes)
-        workspace.owner.disk.require(growth, what)
-        with workspace.owner.memory.charge(growth, what):
-            contents = await workspaces.finish(keeper.read_checkpoint(request.name))
-            await self.change(context, workspace, lambda: workspace.replace_contents(contents))
-        # The checkpoint may be deleted next. But the change is made, even if the disk is full.
-        with contextlib.suppress(StorageError):
-            await workspaces.save(workspace)
+        workspace = self.workspace(context)
+        keeper = self.box.workspaces.keeper(workspace)
+        try:
+            await self.using(
+                context, "change", lambda _: self._restore(context, keeper, request.name)
+            )
+        except StorageError:
+            if not (keeper.problem and self.ticket(context).is_owner):
+                raise
+            await self.box.room.with_room(
+                lambda: self.box.workspaces.recover(workspace, request.name)
+            )
+            await self.box.room.using(workspace, "read", lambda: asyncio.sleep(0))
+        self.acknowledge(context, workspace)
         return pb.RestoreCheckpointResponse()
 
     @rpc
     async def DeleteCheckpoint(
         self, request: pb.CheckpointName, context: Context
     ) -> pb.DeleteCheckpointResponse:
-        _, keeper = self._kept(context)
-        await self.box.workspaces.finish(keeper.delete_checkpoint(request.name))
+        await self._with_keeper(context, lambda keeper: keeper.delete_checkpoint(request.name))
         return pb.DeleteCheckpointResponse()
 
-    def _kept(self, context: Context) -> tuple[Workspace, Keeper]:
-        workspace = self.workspace(context)
-        return workspace, self.box.workspaces.keeper_of(workspace)
+    async def _with_keeper(
+        self, context: Context, work: Callable[[Keeper], Awaitable[None]]
+    ) -> None:
+        """Such work adds nothing to memory, so it is done even if the owner's quota is full."""
+        keeper = self.box.workspaces.keeper(self.workspace(context))
+        await self.using(context, "read", lambda _: work(keeper), needs="write")
 
-    def _damaged(self, context: Context) -> Keeper | None:
-        """The keeper of a workspace of the caller's own that could not be loaded."""
-        ticket = self.ticket(context)
-        keeper = self.box.workspaces.keeper(*ticket.path) if ticket.is_owner else None
-        return keeper if keeper and keeper.problem else None
+    async def _restore(self, context: Context, keeper: Keeper, name: str) -> None:
+        workspace, what = self.workspace(context), "the restored workspace"
+        nbytes, caller = keeper.folder.find_checkpoint(name).nbytes, current_caller.get()
+        workspace.admit(nbytes - workspace.nbytes, what)
+        # The old contents stay until the new ones are on disk, and the server pays for that.
+        with workspace.owner.host.charge(nbytes, what, Kind.RUNNING, caller.holder) as charge:
+            change = Change(contents=await keeper.read_checkpoint(name))
+            async with self.workers.exclusive(workspace):
+                charge.resize(min(nbytes, workspace.nbytes))  # The commit checks for the rest.
+                await self.change_durably(context, workspace, lambda: change, what)

@@ -12,7 +12,7 @@ from outboard.v1 import transformations_pb2 as pb
 from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 from outboard.v1.transformations_pb2_grpc import add_TransformationsServicer_to_server
 from outboard_server.service.base import Context, Service, rpc
-from outboard_server.service.transfers import header_of, receive
+from outboard_server.service.transfers import header_of
 from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.conv_bn import fuse_conv_bn
 from outboard_server.transformations.nnpack import add_nnpack, fuse_nnpack_conv_relu
@@ -34,17 +34,21 @@ class Transformations(Service):
     async def Transform(
         self, requests: AsyncIterator[pb.TransformRequest], context: Context
     ) -> None:
-        workspace = self.workspace(context)
+        uploads = self.uploads(context)
         header = await header_of(requests)
         rewrite = _REWRITES.get(header.transformation)
         if rewrite is None:
             raise InvalidArgumentError(f"there is no transformation {header.transformation}")
         limits.check_graph_size(header.net_bytes)
         as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
-        (given,) = await receive([as_bytes], header, requests)
-        self.workspace(context)  # the upload may have outlasted the right to make it
-        changed = await self.workers.in_order(workspace, lambda: _apply(rewrite, given, workspace))
-        self.acknowledge(context, workspace)
+        (given,) = await uploads.tensors([as_bytes], header, requests)
+
+        async def transform(workspace: Workspace) -> np.ndarray:
+            net = await self.workers.in_order(workspace, lambda: _apply(rewrite, given, workspace))
+            self.acknowledge(context, workspace)
+            return net
+
+        changed = await self.using(context, "change", transform)
         await context.write(pb.TransformResponse(net_bytes=changed.size))
         for chunk in wire.chunks([changed]):
             await context.write(pb.TransformResponse(data=chunk))

@@ -8,8 +8,10 @@ from outboard.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from outboard.v1 import workspaces_pb2 as pb
 from outboard.v1.workspaces_pb2_grpc import add_WorkspacesServicer_to_server
 from outboard_server.service.base import Context, Service, rpc
-from outboard_server.state.contents import Access, Image
+from outboard_server.state.changes import Change
+from outboard_server.state.contents import Access, Contents, Image
 from outboard_server.state.history import History
+from outboard_server.state.streams import inherited_by_a_fork
 from outboard_server.state.workspace import Workspace
 
 _ACCESS: dict[int, Access | None] = {
@@ -34,8 +36,8 @@ class Workspaces(Service):
     ) -> pb.OpenWorkspaceResponse:
         ticket = self.ticket(context)
         if ticket.is_owner:
-            await self.box.workspaces.create(*ticket.path, Image(device=request.device))
-        workspace = self.workspace(context, "read")
+            await self._create(*ticket.path, Image(device=request.device))
+        workspace = await self.peek(context, lambda loaded: loaded)
         if request.device not in ("", workspace.home.name):
             raise InvalidArgumentError(
                 f"the workspace {quoted(workspace.name)} exists already on {workspace.home.name}, "
@@ -45,7 +47,7 @@ class Workspaces(Service):
 
     @rpc
     async def DescribeWorkspace(self, request: object, context: Context) -> pb.WorkspaceInfo:
-        ticket, workspace = self.ticket(context), self.workspace(context, "read")
+        ticket, workspace = self.ticket(context), await self.peek(context, lambda loaded: loaded)
         grants = {
             user: pb.ACCESS_WRITE if access == "write" else pb.ACCESS_READ
             for user, access in workspace.grants.items()
@@ -55,9 +57,9 @@ class Workspaces(Service):
 
     @rpc
     async def ListWorkspaces(self, request: object, context: Context) -> pb.ListWorkspacesResponse:
-        user, listed = self.ticket(context).account.user, self.box.workspaces.grants()
-        own = [name for owner, name in listed if owner == user]
-        shared = ["/".join(path) for path, grants in listed.items() if user in grants]
+        user, listed = self.ticket(context).account.user, self.box.workspaces.all()
+        own = [workspace.name for workspace in listed if workspace.owner.user == user]
+        shared = [workspace.path for workspace in listed if user in workspace.grants]
         return pb.ListWorkspacesResponse(names=[*sorted(own), *sorted(shared)])
 
     @rpc
@@ -66,7 +68,7 @@ class Workspaces(Service):
     ) -> pb.DeleteWorkspaceResponse:
         ticket = self.ticket(context)
         ticket.require_owner("delete")
-        await self.box.workspaces.delete(*ticket.path)
+        await self.box.workspaces.delete(ticket.workspace("write"))
         return pb.DeleteWorkspaceResponse()
 
     @rpc
@@ -79,14 +81,17 @@ class Workspaces(Service):
             raise InvalidArgumentError(f"{quoted(user)} owns the workspace")
         if user not in workspace.grants and not self.gate.is_user(user):
             raise InvalidArgumentError(f"there is no user {quoted(user)}")
-        # At once, so that whatever was admitted under the old grant is ahead of us in the queue.
         before, access = workspace.grants.get(user), _ACCESS[request.access]
-        others = {name: granted for name, granted in workspace.grants.items() if name != user}
-        workspace.grants = (others | {user: access}) if access else others
-        if before and access not in (before, "write"):
-            self._stop_runs(workspace, user)
-        await self.box.workspaces.finish(self._save_grants(workspace))
-        self.acknowledge(context, workspace)
+        change = Change(grants={user: access}, is_revision=False)
+
+        async def share(workspace: Workspace) -> None:
+            try:  # A crash must not give back a right that was taken away.
+                await self.change_durably(context, workspace, lambda: change)
+            finally:
+                if before and workspace.grants.get(user) not in (before, "write"):
+                    self._stop_runs(workspace, user)
+
+        await self.using(context, "read", share)
         return pb.ShareResponse()
 
     @rpc
@@ -98,23 +103,28 @@ class Workspaces(Service):
         # Named after the call, so that a retry knows its own fork, even after a restart.
         call = dict(context.invocation_metadata()).get(wire.CALL_KEY) or secrets.token_hex()
         identity = hashlib.sha256(call.encode()).hexdigest()[:12]
-        contents = await self.workers.between_changes(source, source.contents_for_a_fork)
+        contents = await self.glance(context, _contents_for_a_fork)
         self.workspace(context, "read")  # it may have been unshared or deleted meanwhile
         # Memory is shared only on one device.
         device = source.home.name if len(self.box.devices.homes) > 1 else source.named_device
         image = Image(contents, History(identity), device=device)
-        fork = await self.box.workspaces.create(user, name, image)
+        fork = await self._create(user, name, image)
         if fork.history.identity != identity:
             raise InvalidArgumentError(f"there is a workspace {quoted(name)} already")
         return pb.ForkResponse(name=name)
 
-    async def _save_grants(self, workspace: Workspace) -> None:
-        """A crash must not give back a right that was taken away."""
-        await self.workers.in_order(workspace, lambda: workspace.note_change(recount=False))
-        await self.box.workspaces.save(workspace)
+    async def _create(self, owner: str, name: str, image: Image) -> Workspace:
+        return await self.box.room.with_room(lambda: self.box.workspaces.create(owner, name, image))
 
     def _stop_runs(self, workspace: Workspace, user: str) -> None:
         for activity in list(self.box.activities.current.values()):
             if (activity.user, activity.workspace) == (user, workspace.path):
                 error = PermissionDeniedError(f"your access to {quoted(workspace.path)} has ended")
                 activity.interrupt.cancel(error)
+
+
+def _contents_for_a_fork(source: Workspace) -> Contents:
+    with source.lock:
+        contents = source.contents.copy()
+    contents.streams = inherited_by_a_fork(contents.streams)
+    return contents

@@ -1,0 +1,66 @@
+"""The call in progress: who pays for it, what it holds, and how it is stopped."""
+
+from contextvars import ContextVar
+from typing import Protocol, Self, TypeVar
+
+from outboard_server.quotas.accounts import Account
+from outboard_server.quotas.budget import Charge, Kind
+from outboard_server.scheduling.interrupt import Interrupt
+
+
+class Releasable(Protocol):
+    def release(self) -> None: ...
+
+
+_Held = TypeVar("_Held", bound=Releasable)
+
+
+class Caller:
+    """The scope of a call, of one step of a Run stream, or of a job.
+
+    Within its `with` block it is the `current_caller`, on worker threads too. What it holds is
+    released when the block ends, however it ends; its threads have always ended by then.
+    """
+
+    def __init__(
+        self, account: Account, interrupt: Interrupt | None = None, holder: object = None
+    ) -> None:
+        """The steps of a stream have one `holder`, since a step cannot wait for those behind it."""
+        self.account = account
+        self.interrupt = interrupt or Interrupt()
+        self.holder = holder or self.interrupt
+        self.commits = 0  # how often it has taken effect
+        self.waiting = ""  # the reason, for as long as it waits for room
+        self._held: list[Releasable] = []
+
+    def charge(self, nbytes: int, what: str = "") -> Charge:
+        """Take memory until the call ends. Resizing the charge to 0 gives it back sooner."""
+        return self.hold(self.account.memory.charge(nbytes, what, Kind.IN_TRANSIT, self.holder))
+
+    def charged(self) -> int:
+        return sum([held.nbytes for held in self._held if isinstance(held, Charge)])
+
+    def hold(self, held: _Held) -> _Held:
+        self._held.append(held)
+        return held
+
+    def release(self, held: Releasable) -> None:
+        """Let go of something before the call ends."""
+        self._held.remove(held)
+        held.release()
+
+    def release_all(self) -> None:
+        while self._held:
+            self._held.pop().release()
+
+    def __enter__(self) -> Self:
+        self._token = current_caller.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release_all()
+        current_caller.reset(self._token)
+        del self._token
+
+
+current_caller: ContextVar[Caller] = ContextVar("current_caller")

@@ -1,0 +1,114 @@
+"""A change to a workspace, as data: it can be weighed and written to disk before it is made."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from outboard_server.execution.outputs import Outputs
+from outboard_server.execution.residency import Stored
+from outboard_server.models.model import Model
+from outboard_server.state import streams as random_streams
+from outboard_server.state.contents import (
+    Access,
+    Contents,
+    Image,
+    JobRecord,
+    Part,
+    SavedFunction,
+    stored_bytes,
+)
+from outboard_server.state.receipts import CallId
+from outboard_server.state.streams import StreamKey
+
+_Value = TypeVar("_Value")
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+
+class Answer(NamedTuple):
+    """What a copy of a call gets, in place of being applied again."""
+
+    call: CallId
+    runs: int = 1
+    outputs: Outputs | None = None
+
+
+class Change(NamedTuple):
+    """In each mapping, None deletes the name."""
+
+    blobs: Mapping[str, Stored | None] = _NOTHING
+    streams: Mapping[StreamKey, Stored] = _NOTHING
+    saved_functions: Mapping[str, SavedFunction | None] = _NOTHING
+    models: Mapping[str, Model | None] = _NOTHING
+    jobs: Mapping[str, JobRecord | None] = _NOTHING
+    grants: Mapping[str, Access | None] = _NOTHING
+    contents: Contents | None = None  # replaces them all, as restoring a checkpoint does
+    answer: Answer | None = None
+    # A revision tells a client if a crash has undone what it saw. That needs no telling for a
+    # change that is on disk before it is made, or for one that nobody can see.
+    is_revision: bool = True
+
+    def growth(self, image: Image) -> int:
+        """The bytes that it adds to the image, which may be fewer than none."""
+        contents = image.contents
+        growth = self.contents.nbytes - contents.nbytes if self.contents else 0
+        for name, blob in self.blobs.items():
+            growth += stored_bytes(name, blob.spec) if blob else 0
+            growth -= stored_bytes(name, old.spec) if (old := contents.blobs.get(name)) else 0
+        for new, before in self._others(image):
+            for name, part in new.items():
+                growth += part.nbytes if part else 0
+                growth -= before[name].nbytes if name in before else 0
+        return growth
+
+    def displaced(self, image: Image) -> list[Part]:
+        """What the image has now, and will no longer have."""
+        contents = image.contents
+        parts = contents.parts() if self.contents else []
+        parts += filter(None, map(contents.blobs.get, self.blobs))
+        parts += filter(None, map(contents.saved_functions.get, self.saved_functions))
+        parts += filter(None, map(contents.models.get, self.models))
+        for name in self.jobs.keys() & image.jobs.keys():
+            kept = new.tensors if (new := self.jobs[name]) else ()
+            parts += set(image.jobs[name].tensors).difference(kept)
+        return parts
+
+    def apply_to(self, image: Image) -> None:
+        """The small dicts are replaced, so the event loop may go through them at any time."""
+        if self.contents:
+            image.contents = self.contents.copy()
+        contents = image.contents
+        for name, blob in self.blobs.items():
+            if blob:
+                contents.blobs[name] = blob
+            else:
+                del contents.blobs[name]
+        for key, state in self.streams.items():
+            random_streams.keep(contents.streams, key, state)
+        if self.saved_functions or self.models or self.jobs or self.grants:
+            contents.saved_functions = _updated(contents.saved_functions, self.saved_functions)
+            contents.models = _updated(contents.models, self.models)
+            image.jobs = _updated(image.jobs, self.jobs)
+            image.grants = _updated(image.grants, self.grants)
+        if self.is_revision:
+            image.history.advance()
+
+    def _others(self, image: Image) -> list[tuple[Mapping[str, Any], Mapping[str, Any]]]:
+        return [
+            (self.saved_functions, image.contents.saved_functions),
+            (self.models, image.contents.models),
+            (self.jobs, image.jobs),
+        ]
+
+
+def feeding(arrays: Mapping[str, np.ndarray]) -> Change:
+    """New blobs wait in host memory for the first run that needs them."""
+    return Change(blobs={name: Stored(array) for name, array in arrays.items()})
+
+
+def _updated(old: dict[str, _Value], new: Mapping[str, _Value | None]) -> dict[str, _Value]:
+    if not new:
+        return old
+    return {name: value for name, value in {**old, **new}.items() if value is not None}

@@ -1,0 +1,61 @@
+"""Keeps parts of a workspace as they are, for a reader or a snapshot, while it goes on."""
+
+import threading
+from collections.abc import Iterable
+from typing import Self
+
+from outboard_server.execution.residency import Stored
+from outboard_server.quotas.budget import Charge
+from outboard_server.state.contents import Part
+
+
+class Leases:
+    """Those on one workspace. A lease is free for as long as the workspace has the same parts.
+
+    Once a part is replaced, deleted or unloaded, only the lease keeps it in memory, and its holder
+    pays. So the owner of a workspace never pays for a slow reader.
+    """
+
+    def __init__(self) -> None:
+        self.open: set[Lease] = set()
+        self._lock = threading.Lock()
+
+    def take(self, parts: Iterable[Part], charge: Charge) -> "Lease":
+        """Under the workspace's lock. The lease takes the charge over, and grows it."""
+        lease = Lease(self, set(parts), charge)
+        for part in lease.free_parts:
+            if isinstance(part, Stored):
+                part.is_shared = True
+        with self._lock:
+            self.open.add(lease)
+        return lease
+
+    def note_displaced(self, parts: Iterable[Part]) -> None:
+        displaced = set(parts)
+        with self._lock:
+            for lease in self.open:
+                if kept := lease.free_parts & displaced:
+                    lease.free_parts -= kept
+                    lease.charge.resize(lease.charge.nbytes + sum(part.nbytes for part in kept))
+
+    def end(self, lease: "Lease") -> None:
+        with self._lock:
+            self.open.remove(lease)
+        lease.free_parts.clear()
+        lease.charge.release()
+
+
+class Lease:
+    def __init__(self, leases: Leases, parts: set[Part], charge: Charge) -> None:
+        self.free_parts = parts
+        self.charge = charge
+        self._leases = leases
+
+    def release(self) -> None:
+        self._leases.end(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
