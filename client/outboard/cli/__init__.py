@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from outboard.cli import contents, doctor, health, joining, running, serving, top, users
+from outboard.cli import backups, contents, doctor, health, joining, running, serving, top, users
 from outboard.errors import Error
 
 
@@ -23,6 +23,7 @@ class _Commands(click.Group):
     commands=[
         *(serving.serve, contents.ls, contents.put, contents.get, contents.rm, running.run),
         *(*users.COMMANDS, *joining.COMMANDS, *top.COMMANDS, *health.COMMANDS, doctor.doctor),
+        *backups.COMMANDS,
     ],
 )
 @click.version_option(package_name="outboard")

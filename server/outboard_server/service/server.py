@@ -22,6 +22,7 @@ from outboard_server.box import Box
 from outboard_server.scheduling.interrupt import Stopping
 from outboard_server.service import calls
 from outboard_server.service.admission import Gate
+from outboard_server.service.backups import saving_on_request
 from outboard_server.service.base import Service
 from outboard_server.service.parsing import Parsing
 from outboard_server.service.reflection import Reflection
@@ -55,6 +56,7 @@ async def listening(
         raise UnavailableError(f"cannot listen on {host}:{port}; is the port in use?") from None
     async with contextlib.AsyncExitStack() as running:
         await running.enter_async_context(box.workspaces.running())
+        await running.enter_async_context(saving_on_request(box))
         for service in services:
             await running.enter_async_context(service.running())
         running.callback(asyncio.create_task(keep_up(box)).cancel)

@@ -1,0 +1,102 @@
+"""The commands that copy a server's data folder to an archive and back."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import click
+
+from outboard.cli import serving
+from outboard.errors import escaped
+from outboard.models import disk
+from outboard.transport.child_server import require_server_extra
+
+_DONE_WITH_PROBLEMS = 3
+
+
+@click.command()
+@click.argument("file")
+@serving.data_option
+@click.option("--replace", is_flag=True, help="Overwrite FILE if it exists.")
+def backup(file: str, data: Path, replace: bool) -> None:
+    """Copy a data folder to the tar archive FILE, or with - to standard output.
+
+    A server may be running: it saves first, and goes on serving. The exit status is 3 if the
+    archive was written but something in it is damaged or out of date.
+    """
+    _prepare()
+    from outboard_server.backup import taking
+
+    if file == "-":
+        if sys.stdout.isatty():
+            raise click.UsageError(
+                "an archive cannot go to a terminal; redirect it, or name a file"
+            )
+        outcome = taking.back_up(data, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+    else:
+        with disk.replacing(_destination(file, data, replace)) as draft:
+            draft.touch(0o600, exist_ok=False)
+            with draft.open("wb") as output:
+                outcome = taking.back_up(data, output)
+    _conclude("backed up", outcome.workspaces, outcome.problems)
+
+
+@click.command()
+@click.argument("file")
+@serving.data_option
+@click.option(
+    "--replace", is_flag=True, help="If the folder has data, move that to its subfolder `replaced`."
+)
+def restore(file: str, data: Path, replace: bool) -> None:
+    """Fill an empty data folder from the archive FILE, or with - from standard input.
+
+    No server may be using the folder. Nothing changes unless the whole archive is intact. The exit
+    status is 3 if it was restored but holds something that was damaged already.
+    """
+    _prepare()
+    from outboard_server.backup import restoring
+
+    if file == "-" and sys.stdin.isatty():
+        raise click.UsageError(
+            "an archive cannot come from a terminal; redirect it, or name a file"
+        )
+    with click.open_file(file if file == "-" else disk.as_path(file), "rb") as stream:
+        outcome = restoring.restore(cast(BinaryIO, stream), data, replace=replace)
+    if outcome.replaced:
+        click.echo(f"the former data is in {outcome.replaced}, until you delete it", err=True)
+    _conclude("restored", outcome.workspaces, outcome.problems)
+
+
+def _prepare() -> None:
+    """Being told to stop must clear away unfinished files, as Ctrl-C does."""
+    require_server_extra()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+
+
+def _destination(file: str, data: Path, replace: bool) -> Path:
+    path = disk.as_path(file)
+    if path.exists() and not path.is_file():
+        raise click.ClickException(f"{path} is not a plain file; to write to a pipe, use -")
+    if path.exists() and not replace:
+        raise click.ClickException(f"{path} exists; choose another name, or add --replace")
+    if not path.parent.is_dir():
+        raise click.ClickException(f"there is no folder {path.parent}")
+    if path.resolve().is_relative_to(data.resolve()):
+        raise click.ClickException(f"{path} is in the data folder, and would be lost with it")
+    return path.resolve()
+
+
+def _conclude(verb: str, workspaces: int, problems: list[str]) -> None:
+    """Standard output may be the archive, so all of this goes to standard error."""
+    for problem in problems:
+        click.echo(f"Warning: {escaped(problem)}", err=True)
+    summary = f"{verb} {workspaces} workspace{'' if workspaces == 1 else 's'}"
+    click.echo(f"{summary}, with the problems above" if problems else summary, err=True)
+    if problems:
+        sys.exit(_DONE_WITH_PROBLEMS)
+
+
+COMMANDS: list[click.Command] = [backup, restore]
