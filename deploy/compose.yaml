@@ -25,6 +25,9 @@ services:
       OUTBOARD_QUOTA:
       OUTBOARD_DISK_QUOTA:
       OUTBOARD_METRICS:
+    # The server keeps within this by itself. Swap would only make it slow, so it gets none.
+    mem_limit: ${OUTBOARD_CONTAINER_MEMORY:-0}
+    memswap_limit: ${OUTBOARD_CONTAINER_MEMORY:-0}
     volumes:
       - data:/data
     healthcheck:
