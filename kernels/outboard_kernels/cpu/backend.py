@@ -71,7 +71,7 @@ class CpuExecutable:
                 self._arguments.append((position, instruction.param("index")))
                 continue
             kernel, operands = kernel_for(instruction), instruction.operands
-            is_worth_it = instruction.spec.nbytes >= _REUSED_BYTES and takes_out(instruction)
+            is_worth_it = lifetimes.nbytes[position] >= _REUSED_BYTES and takes_out(instruction)
             if is_worth_it and (spare := lifetimes.spare_operand(position)) is not None:
                 kernel, operands = functools.partial(_into, kernel), (spare, *operands)
             self._steps.append(_Step(position, kernel, operands, lifetimes.released[position]))

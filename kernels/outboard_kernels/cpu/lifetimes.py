@@ -1,7 +1,8 @@
 """When each of a program's arrays dies, how much memory that takes, and which may be reused."""
 
-from outboard_kernels.cpu.scratch import scratch_bytes
-from outboard_kernels.program import Program, Shape
+from outboard_kernels.cpu.scratch import WITHOUT_SCRATCH, scratch_bytes
+from outboard_kernels.dtypes import HALVES
+from outboard_kernels.program import Instruction, Program, Shape
 
 # Their results may share memory with their first operand.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows", "guard"})
@@ -9,8 +10,6 @@ _ARGUMENTS = frozenset({"feed", "load", "constant"})
 # Their results are row-major whatever their operands are, or may not be although those are.
 _ROW_MAJOR = frozenset({"matmul", "gather", "scatter", "argsort"})
 _REARRANGING = frozenset({"transpose", "slice", "windows", "conv", "conv_input_gradient"})
-# The temporaries of kernels on arrays below this size are not worth the time to estimate them.
-_NEGLIGIBLE_BYTES = 1 << 14
 
 
 class Lifetimes:
@@ -19,6 +18,7 @@ class Lifetimes:
         self._instructions = program.instructions
         last_uses = program.last_uses()
         self.released = _by_position(last_uses)
+        self.nbytes = [instruction.spec.nbytes for instruction in self._instructions]
 
         self._bases = list(range(len(last_uses)))  # whose memory each result lies in
         self._memory_last_uses = last_uses.copy()
@@ -48,30 +48,27 @@ class Lifetimes:
 
     def peak_bytes(self) -> int:
         """The most memory that the program's arrays and its kernels take at one time."""
-        instructions, stores = self._instructions, set(self._program.stores)
-        nbytes = [instruction.spec.nbytes for instruction in instructions]
+        instructions, nbytes, stores = self._instructions, self.nbytes, set(self._program.stores)
         row_major = self._row_major()
-        sizes = [
-            size if position in stores or self._allocates(position, row_major) else 0
-            for position, size in enumerate(nbytes)
-        ]
+        freed = [0] * (len(instructions) + 1)  # after each instruction
         peak = held = 0
-        ends = [self._memory_last_uses[base] for base in self._bases]
-        for position, released in enumerate(_by_position(ends)[:-1]):
-            primitive, operands = instructions[position][:2]
-            held += sizes[position]
-            scratch = 0
+        for position, instruction in enumerate(instructions):
+            primitive, operands, scratch = instruction.primitive, instruction.operands, 0
+            is_free = primitive in _VIEWS or primitive in _ARGUMENTS
+            if not is_free or position in stores or self._is_copy(instruction, row_major):
+                held += nbytes[position]
+                freed[self._memory_last_uses[self._bases[position]]] += nbytes[position]
             if primitive in ("broadcast", "windows"):
                 # A view takes no memory, but one larger than memory would take an age to read.
                 peak = max(peak, nbytes[position])
-            elif max(map(nbytes.__getitem__, (position, *operands))) >= _NEGLIGIBLE_BYTES or (
-                primitive.startswith("conv")  # whose padding may be far larger than its operands
+            elif not is_free and (
+                primitive not in WITHOUT_SCRATCH or instruction.spec.dtype in HALVES
             ):
                 specs = [instructions[operand].spec for operand in operands]
-                are_row_major = all(row_major[operand] for operand in operands)
-                scratch = scratch_bytes(instructions[position], specs, are_row_major)
-            peak = max(peak, held + scratch)
-            held -= sum(map(sizes.__getitem__, released))
+                scratch = scratch_bytes(instruction, specs, all(row_major[i] for i in operands))
+            if held + scratch > peak:
+                peak = held + scratch
+            held -= freed[position]
         # At the end, each store that is not row-major gives way to a copy that is.
         rearranged = (nbytes[i] for i in stores if not row_major[i] and self._bases[i] == i)
         return max(peak, held + max(rearranged, default=0))
@@ -80,24 +77,23 @@ class Lifetimes:
         """For each result, whether it is sure to be row-major. NumPy hands on most layouts."""
         row_major: list[bool] = []
         in_order: list[bool] = []  # row-major, or a broadcast of such, which sets no layout
-        for primitive, operands, *_ in self._instructions:
-            is_in_order = primitive in _ROW_MAJOR or (
-                primitive not in _REARRANGING and all(map(in_order.__getitem__, operands))
-            )
+        for primitive, operands, _, _, _ in self._instructions:
+            is_in_order = primitive not in _REARRANGING
+            if primitive not in _ROW_MAJOR:
+                for operand in operands:
+                    is_in_order &= in_order[operand]
             in_order.append(is_in_order)
-            is_view = primitive in _VIEWS
-            row_major.append(
-                is_in_order and primitive != "broadcast" and (not is_view or row_major[operands[0]])
-            )
+            if primitive in _VIEWS:
+                is_in_order &= primitive != "broadcast" and row_major[operands[0]]
+            row_major.append(is_in_order)
         return row_major
 
-    def _allocates(self, position: int, row_major: list[bool]) -> bool:
-        instruction = self._instructions[position]
-        if instruction.primitive != "reshape":
-            return instruction.primitive not in _VIEWS and instruction.primitive not in _ARGUMENTS
-        (operand,) = instruction.operands
-        before, after = self._instructions[operand].spec.shape, instruction.spec.shape
-        return not row_major[operand] and _without_ones(before) != _without_ones(after)
+    def _is_copy(self, view: Instruction, row_major: list[bool]) -> bool:
+        """Whether it is a reshape that strides may be unable to describe."""
+        if view.primitive != "reshape" or row_major[view.operands[0]]:
+            return False
+        before = self._instructions[view.operands[0]].spec.shape
+        return _without_ones(before) != _without_ones(view.spec.shape)
 
 
 def _without_ones(shape: Shape) -> list[int]:

@@ -8,6 +8,8 @@ from outboard_kernels.program import Instruction, Spec
 
 # How many arrays like its result each of these kernels makes along the way.
 _INTERMEDIATES = {"sigmoid": 2, "subtract_peak": 2, "where": 1}
+# Most instructions are of these, which take nothing more unless they are of 16-bit floats.
+WITHOUT_SCRATCH = frozenset(elementwise.KERNELS.keys() - {*_INTERMEDIATES, "erf"})
 
 
 def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], are_row_major: bool) -> int:
