@@ -44,6 +44,7 @@ class Scope:
     """The names of one run, and what each holds now."""
 
     def __init__(self, function: Function, blobs: Mapping[str, HasSpec], cutter: Cutter) -> None:
+        self.meter = cutter.meter
         self.origin = ""
         self.autocast: np.dtype | None = None
         self.training: bool | None = None  # overrides the flags of dropout and batch norm
@@ -51,7 +52,7 @@ class Scope:
         self._function = function
         self._blobs = blobs
         self._cutter = cutter
-        self._checkpoint = cutter.checkpoint
+        self._checkpoint = cutter.meter.checkpoint
         self._frames: list[dict[str, Value]] = []  # local names
         self._state: dict[Key, Value] = {}  # blobs and streams
         self._changed: dict[Key, None] = {}
@@ -107,7 +108,7 @@ class Scope:
     def describe(self, graph: Graph, arguments: Sequence[Value]) -> list[Spec]:
         """The specs of what `call` would give. It runs nothing and assigns nothing."""
         twin = copy.copy(self)
-        twin._cutter, twin.checks = Cutter(self._function, None, self._checkpoint), Checks()
+        twin._cutter, twin.checks = Cutter(self._function, None, self.meter), Checks()
         twin._frames, twin._state, twin._changed = [dict(self._frames[-1])], dict(self._state), {}
         token = p.current_trace.set(twin)
         try:

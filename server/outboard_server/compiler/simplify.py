@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from outboard_kernels.program import Instruction, Program
+from outboard_server.metering import Meter
 from outboard_server.primitives import ALIASES, Place, Value
+
+_BYTES_PER_INSTRUCTION = 700  # of Python objects, with the tables that find its duplicates
 
 
 def needed_for(results: Iterable[Value], checkpoint: Callable[[], None]) -> list[Value]:
@@ -21,14 +24,27 @@ def needed_for(results: Iterable[Value], checkpoint: Callable[[], None]) -> list
 
 
 def build_program(
-    stores: Sequence[Value], fetches: Sequence[Value], tf32: bool, checkpoint: Callable[[], None]
+    stores: Sequence[Value], fetches: Sequence[Value], tf32: bool, meter: Meter
 ) -> tuple[Program, list[Place]]:
-    """The program, and where each of its arguments is."""
+    """The program, and where each of its arguments is. It is metered only until it is made."""
+    needed = needed_for([*stores, *fetches], meter.checkpoint)
+    constants = {id(value.known): value.known.nbytes for value in needed if value.known is not None}
+    with meter.taking(_BYTES_PER_INSTRUCTION * len(needed) + sum(constants.values())):
+        return _program(needed, stores, fetches, tf32, meter.checkpoint)
+
+
+def _program(
+    needed: Sequence[Value],
+    stores: Sequence[Value],
+    fetches: Sequence[Value],
+    tf32: bool,
+    checkpoint: Callable[[], None],
+) -> tuple[Program, list[Place]]:
     instructions: list[Instruction] = []
     arguments: dict[Place, int] = {}
     positions: dict[Value, int] = {}
     computed: dict[tuple[object, ...], int] = {}
-    for value in needed_for([*stores, *fetches], checkpoint):
+    for value in needed:
         checkpoint()
         operands: tuple[int, ...] = ()
         origin = ""

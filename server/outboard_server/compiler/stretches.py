@@ -11,7 +11,10 @@ from outboard.errors import DataDependentError
 from outboard_kernels.program import Program, Spec
 from outboard_server.compiler.simplify import build_program, needed_for
 from outboard_server.graph.model import Function
+from outboard_server.metering import Meter
 from outboard_server.primitives import ALIASES, Key, Place, Value
+
+_BYTES_PER_REGISTER = 1500  # of the Python objects that keep a tensor, beside its elements
 
 
 class Feed(NamedTuple):
@@ -48,9 +51,9 @@ class Cutter:
         self,
         function: Function,
         run: Callable[[Stretch], list[Any]] | None,
-        checkpoint: Callable[[], None],
+        meter: Meter,
     ) -> None:
-        self.checkpoint = checkpoint
+        self.meter = meter
         self.is_describing = run is None
         self._function = function
         self._run = run or _refuse
@@ -63,7 +66,7 @@ class Cutter:
 
     def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
         """Compute only what `value` needs, and keep whatever of that has a name."""
-        on_the_way = set(needed_for([value], self.checkpoint))
+        on_the_way = set(needed_for([value], self.meter.checkpoint))
         kept = [v for v in named if v in on_the_way and v.place is None and v.known is None]
         return self._cut(kept, [value])[0]
 
@@ -92,6 +95,8 @@ class Cutter:
     def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
         bases = {value: _base(value) for value in kept}
         stored = [b for b in dict.fromkeys(bases.values()) if b.place is None or b.place.on_host]
+        for value in stored:
+            value.count(_BYTES_PER_REGISTER)
         registers = tuple(next(self._registers) for _ in stored)
         fetches = self._run(self._stretch(stored, registers, fetched))
         for value, register in zip(stored, registers, strict=True):
@@ -106,7 +111,7 @@ class Cutter:
     def _stretch(
         self, stored: Sequence[Value], keys: tuple[Key, ...], fetched: Sequence[Value]
     ) -> Stretch:
-        program, places = build_program(stored, fetched, self._function.tf32, self.checkpoint)
+        program, places = build_program(stored, fetched, self._function.tf32, self.meter)
         released = tuple(self._released.pop() for _ in range(len(self._released)))
         indices = {place.key: index for index, place in enumerate(places)}
         program = program._replace(overwrites=tuple(map(indices.get, keys)))

@@ -33,6 +33,7 @@ from outboard_server.scheduling.turns import Turn
 _MAX_ROUTE_STRETCHES = 64
 _MAX_ROUTE_VALUE_BYTES = 4096
 _BRIEF_SECONDS = 0.003  # past which a stretch is no work for a `BriefTurn`
+_LOWERING = "lowering the graph"
 
 Route = tuple[Hashable, ...]
 
@@ -128,9 +129,9 @@ class Run:
         self._turn.expect_delay()
         self._clear_registers()
         self._start(signature)
-        cutter = Cutter(self._function, self._compile_and_advance, self._turn.checkpoint)
-        scope = Scope(self._function, self._state.blobs, cutter)
-        with phase(LOWERING):
+        with self._caller.metering(_LOWERING, self._turn.checkpoint) as meter, phase(LOWERING):
+            cutter = Cutter(self._function, self._compile_and_advance, meter)
+            scope = Scope(self._function, self._state.blobs, cutter)
             cutter.finish(scope.lower(feeds), self._hold)
 
     def _start(self, signature: Hashable) -> None:
@@ -287,8 +288,9 @@ def describe(
     blobs: Mapping[str, Stored], function: Function, feeds: Sequence[Spec], turn: Turn
 ) -> list[Spec]:
     """The specs of a function's outputs, if lowering alone can tell them."""
-    scope = Scope(function, blobs, Cutter(function, None, turn.checkpoint))
-    return [output.spec for output in scope.lower(list(map(Feed, feeds))).outputs]
+    with current_caller.get().metering(_LOWERING, turn.checkpoint) as meter:
+        scope = Scope(function, blobs, Cutter(function, None, meter))
+        return [output.spec for output in scope.lower(list(map(Feed, feeds))).outputs]
 
 
 def _extended(route: Route | None, fetches: list[np.ndarray]) -> Route | None:

@@ -13,25 +13,39 @@ from outboard.v1 import graph_pb2
 from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import Spec
 from outboard_server.graph.digests import digest_of
+from outboard_server.graph.footprint import take_census
 from outboard_server.graph.model import Function, Graph, Input, Node
 from outboard_server.graph.origins import describe_origin, locate
+from outboard_server.metering import Meter
 from outboard_server.operators import find_operator
 from outboard_server.primitives import Stream
 
-_BYTES_PER_NODE = 600  # of Python objects
+DECODING = "decoding the graph"  # what a refusal calls this work
+
+# Of the Python objects that a function keeps, for each part of its message.
+_BYTES_PER_MESSAGE, _BYTES_PER_STRING, _BYTES_PER_NUMBER = 100, 100, 48
+_BYTES_PER_CHARACTER = 2  # One emoji makes Python keep each character of a string in four bytes.
 
 
 def decode_function(
-    serialized: bytes,
-    constants: Sequence[np.ndarray],
-    checkpoint: Callable[[], None] = lambda: None,
+    serialized: bytes | memoryview, constants: Sequence[np.ndarray], meter: Meter | None = None
 ) -> Function:
+    """The meter counts what decoding takes beside the arguments, the function included."""
+    meter = meter or Meter()
+    census = take_census(serialized, graph_pb2.Graph, meter)
+    nbytes = (
+        _BYTES_PER_MESSAGE * (census.messages + len(constants))
+        + _BYTES_PER_STRING * census.strings
+        + _BYTES_PER_NUMBER * census.numbers
+        + _BYTES_PER_CHARACTER * census.string_bytes
+    )
+    meter.take(nbytes)
     try:
-        message = graph_pb2.Graph.FromString(serialized)
+        message = graph_pb2.Graph.FromString(serialized)  # type: ignore[arg-type]
     except DecodeError:
         depth = limits.MAX_GRAPH_NESTING
         raise GraphError(f"the bytes are not a Graph that nests at most {depth} deep") from None
-    decoder = _Decoder(constants, checkpoint)
+    decoder = _Decoder(list(map(_read_only, constants)), meter.checkpoint)
     graph = decoder.graph(message, depth=0)
 
     return Function(
@@ -48,8 +62,15 @@ def decode_function(
         device=message.device,
         blobs_read=tuple(decoder.blobs_read),
         differentiates=decoder.differentiates,
-        nbytes=len(serialized) + _BYTES_PER_NODE * decoder.nodes + sum(c.nbytes for c in constants),
+        nbytes=nbytes + sum(constant.nbytes for constant in constants),
     )
+
+
+def _read_only(constant: np.ndarray) -> np.ndarray:
+    """All runs of a function share its constants."""
+    view = constant.view()
+    view.flags.writeable = False
+    return view
 
 
 class _Decoder:

@@ -9,7 +9,7 @@ from outboard import limits, wire
 from outboard.errors import DataDependentError, InvalidArgumentError, LimitError, quoted
 from outboard.v1 import jobs_pb2 as pb
 from outboard_kernels.program import Spec
-from outboard_server.graph.decoding import decode_function
+from outboard_server.graph.decoding import DECODING, decode_function
 from outboard_server.jobs import records
 from outboard_server.jobs.records import Parts, frozen
 from outboard_server.jobs.results import entry_bytes
@@ -80,8 +80,9 @@ def _describe(
     executor: Executor, workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
 ) -> list[wire.TensorSpec]:
     """The outputs, or none if only a run can tell. It raises whatever lowering finds wrong."""
-    with executor.turn(workspace) as turn:
-        function = decode_function(graph[0].tobytes(), graph[1:], turn.checkpoint)
+    caller = current_caller.get()
+    with executor.turn(workspace) as turn, caller.metering(DECODING, turn.checkpoint) as meter:
+        function = decode_function(graph[0].data, graph[1:], meter)
         try:
             return [
                 wire.TensorSpec(*spec)

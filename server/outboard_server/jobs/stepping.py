@@ -8,7 +8,7 @@ import numpy as np
 
 from outboard.errors import OutOfMemoryError, PermissionDeniedError
 from outboard_server.execution.outputs import Outputs
-from outboard_server.graph.decoding import decode_function
+from outboard_server.graph.decoding import DECODING, decode_function
 from outboard_server.jobs import records
 from outboard_server.jobs.results import ResultLog
 from outboard_server.scheduling.callers import Caller, current_caller
@@ -39,12 +39,12 @@ class Stepper:
         # Scalars stay on the host, where lowering can read them. The rest moves to the device once.
         self._inputs = [x if x.spec.shape else x.read() for x in parts.inputs]
         serialized, *constants = (tensor.read() for tensor in parts.graph)
-        with executor.turn(workspace) as turn:
-            function = decode_function(serialized.tobytes(), constants, turn.checkpoint)
+        caller = current_caller.get()
+        with executor.turn(workspace) as turn, caller.metering(DECODING, turn.checkpoint) as meter:
+            function = decode_function(serialized.data, constants, meter)
         # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
         self._function = dataclasses.replace(function, assumed_functions={})
         nodes = function.nbytes - sum(constant.nbytes for constant in constants)
-        caller = current_caller.get()
         caller.hold(caller.account.memory.charge(nodes, "the graph"))
 
     @property

@@ -6,10 +6,14 @@ import onnx
 from onnx import AttributeProto
 
 from outboard.errors import DtypeError, quoted
+from outboard_server.graph.footprint import take_census
+from outboard_server.metering import Meter
 from outboard_server.models.tensors import dtype_of
 
 _DTYPE_NAMES = {"to", "dtype", "output_dtype", "output_datatype"}
 _STRING_CONSTANTS = {"value_string", "value_strings"}
+# Of Python objects, and of the message and the bytes that a translated graph is encoded in.
+_BYTES_PER_ATTRIBUTE, _BYTES_PER_ITEM, BYTES_PER_CHARACTER = 700, 100, 5
 
 
 def bind(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
@@ -23,6 +27,17 @@ def bind(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto]) -> dict[st
             copy.CopyFrom(of_call[attribute.ref_attr_name])
             copy.name = attribute.name
     return {name: value for name, value in bound.items() if not _says_nothing(value, node.op_type)}
+
+
+def count(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto], meter: Meter) -> None:
+    """Meter the copies that `bind` and translation make, as often as a function is expanded."""
+    for own in node.attribute:
+        attribute = of_call.get(own.ref_attr_name, own) if own.ref_attr_name else own
+        if attribute is not own:
+            take_census(attribute.SerializeToString(), AttributeProto, meter)
+        items = len(attribute.ints) + len(attribute.floats) + len(attribute.strings)
+        text = len(attribute.name) + len(attribute.s) + sum(map(len, attribute.strings))
+        meter.take(_BYTES_PER_ATTRIBUTE + _BYTES_PER_ITEM * items + BYTES_PER_CHARACTER * text)
 
 
 def check_dtypes(attributes: Mapping[str, AttributeProto], place: str) -> None:

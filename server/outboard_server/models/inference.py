@@ -9,6 +9,8 @@ import onnx
 from onnx.defs import OpSchema
 
 from outboard.graph import Graph, Node
+from outboard_server.graph.footprint import take_census
+from outboard_server.metering import Meter
 from outboard_server.models.opsets import REFUSALS
 from outboard_server.models.tensors import is_external
 
@@ -23,7 +25,8 @@ class _Application(NamedTuple):
 class Types:
     """Notes operators as they are translated, and infers nothing until it is asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
         self._types: dict[str, onnx.TypeProto] = {}
         self._constants: dict[str, onnx.TensorProto] = {}
         self._pending: deque[_Application] = deque()
@@ -49,6 +52,7 @@ class Types:
     def __getitem__(self, name: str) -> onnx.TypeProto:
         """An empty type if it cannot be told."""
         while name and not self._is_settled(name) and self._pending:
+            self._meter.checkpoint()
             self._infer(*self._pending.popleft())
         return self._types.get(name, onnx.TypeProto())
 
@@ -79,6 +83,8 @@ class Types:
                 {name: self._constants[name] for name in inputs if name in self._constants},
                 opset_imports=[onnx.helper.make_opsetid(*opset) for opset in opsets.items()],
             )
+            for kind in inferred.values():
+                take_census(kind.SerializeToString(), onnx.TypeProto, self._meter)
             self._types |= {n: kind for n, kind in inferred.items() if not self._is_settled(n)}
 
     def _pass_on_dtypes(self, body: Graph, node: Node) -> None:

@@ -31,9 +31,13 @@ def versions_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain: version for domain, version in versions.items() if 0 < version < 2**31}
 
 
+# onnx copies a schema's kilobytes each time that it is asked, and every node keeps its schema.
+_get_schema = functools.lru_cache(1024)(onnx.defs.get_schema)
+
+
 def find_schema(domain: str, name: str, version: int) -> OpSchema | None:
     try:
-        return onnx.defs.get_schema(name, version, domain)
+        return _get_schema(name, version, domain)
     except onnx.defs.SchemaError:
         return None
 

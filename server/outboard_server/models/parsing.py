@@ -9,7 +9,10 @@ from google.protobuf.message import DecodeError, Message
 
 from outboard.errors import DtypeError, InvalidArgumentError, quoted
 from outboard.v1.models_pb2 import ModelDescription
+from outboard_server.graph.footprint import take_census
+from outboard_server.metering import Meter
 from outboard_server.models.tensors import dtype_of
+from outboard_server.models.weights import Weights, without_weights
 
 _PYTORCH = "it looks like a PyTorch checkpoint or another archive; export it with torch.onnx.export"
 _WEB_PAGE = "it is a web page; download the file that it links to"
@@ -21,19 +24,30 @@ _LOOKALIKES = {
     **{bytes([0x80, pickle_protocol]): _PYTORCH for pickle_protocol in range(2, 6)},
 }
 
+# Of the tables that an import keeps about each part of the file, and of the file's later encoding.
+_BYTES_PER_MESSAGE, _BYTES_PER_STRING, _COPIES = 500, 50, 3
 
-def parse(file: np.ndarray) -> onnx.ModelProto:
+
+def parse(file: np.ndarray, meter: Meter) -> tuple[onnx.ModelProto, Weights]:
+    """The model, and the parts of the file that its large tensors' `raw_data` are keys to."""
+    serialized, weights = without_weights(file, meter)
+    census = take_census(serialized, onnx.ModelProto, meter)
+    meter.take(
+        _BYTES_PER_MESSAGE * census.messages
+        + _BYTES_PER_STRING * census.strings
+        + _COPIES * census.string_bytes
+    )
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(file.data)  # type: ignore[arg-type]
+        model.ParseFromString(serialized)
     except DecodeError:
         model.Clear()
     # Exporters write the opsets last, so a file that is cut between two fields lacks them.
     if not (model.graph.output and model.opset_import):
         raise InvalidArgumentError(f"the file is not an ONNX model: {_diagnose(file)}")
-    if any(isinstance(text, bytes) for text in _texts(model)):
+    if any(isinstance(text, bytes) for text in _texts(model, meter)):
         raise InvalidArgumentError("the model is damaged: it has text that is not UTF-8")
-    return model
+    return model, weights
 
 
 def _diagnose(file: np.ndarray) -> str:
@@ -46,14 +60,15 @@ def _diagnose(file: np.ndarray) -> str:
     return "it is truncated, damaged or of another format" if start else "it is empty"
 
 
-def _texts(message: Message) -> Iterator[Any]:
+def _texts(message: Message, meter: Meter) -> Iterator[Any]:
     """Protobuf hands out a string field as bytes if it cannot decode it."""
+    meter.checkpoint()
     for field, value in message.ListFields():
         if field.type == field.TYPE_STRING:
             yield from [value] if isinstance(value, str | bytes) else value
         elif field.type == field.TYPE_MESSAGE:
             for child in [value] if isinstance(value, Message) else value:
-                yield from _texts(child)
+                yield from _texts(child, meter)
 
 
 def describe_port(port: onnx.ValueInfoProto) -> ModelDescription.Port:

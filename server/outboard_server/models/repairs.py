@@ -2,20 +2,21 @@
 
 import onnx
 
-from outboard_server.models import opsets
+from outboard_server.metering import Meter
+from outboard_server.models import opsets, tensors
 from outboard_server.models.pytorch import ExportRecord, calls_in, graphs_in
 
 _BIAS = 2  # among the inputs of a Gemm or a convolution, and the arguments of its call
 _MAX_WIDTH = 1 << 22  # a weight's shape is only a claim until its data has arrived
 
 
-def repair(model: onnx.ModelProto, record: ExportRecord) -> None:
-    _restore_biases(model.graph, record)
+def repair(model: onnx.ModelProto, record: ExportRecord, meter: Meter) -> None:
+    _restore_biases(model.graph, record, meter)
     if record.is_of_older_exporter and opsets.versions_of(model.opset_import).get("", 0) >= 14:
         _update_batch_norms(model.graph)
 
 
-def _restore_biases(graph: onnx.GraphProto, record: ExportRecord) -> None:
+def _restore_biases(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
     """The optimizer drops a bias that is all zeros, as that of a new layer often is."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for call in calls_in(graph).values():
@@ -32,6 +33,7 @@ def _restore_biases(graph: onnx.GraphProto, record: ExportRecord) -> None:
                 name=bias, data_type=weight.data_type, dims=[width]
             )
             itemsize = onnx.helper.tensor_dtype_to_np_dtype(weight.data_type).itemsize
+            meter.take(tensors.EMBEDDING_COPIES * width * itemsize)
             stored[bias].raw_data = bytes(width * itemsize)
         node.input.append(bias)
 

@@ -10,6 +10,11 @@ from onnx import TensorProto
 from outboard import wire
 from outboard.errors import DtypeError, InvalidArgumentError, quoted
 
+# A constant up to this size stays in the graph, where the compiler can fold it.
+SMALL_BYTES = 4096
+# Of embedded data in a serialized message: the message's, protobuf's encoding, and the result.
+EMBEDDING_COPIES = 3
+
 _DATA_FIELDS = (
     "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data",
     "external_data", "data_location",
@@ -74,22 +79,26 @@ def location_of(tensor: TensorProto) -> Location:
     return Location(entries.get("location", ""), int(offset), spec)
 
 
-def embedded_data(tensor: TensorProto) -> np.ndarray:
+def embedded_data(tensor: TensorProto, raw_data: np.ndarray | None = None) -> np.ndarray:
+    """Given the bytes that were cut out of the tensor, the result may be a view of them."""
     assert not is_external(tensor), "onnx would open a file of the server's"
     spec = spec_of(tensor)
     try:
-        array = onnx.numpy_helper.to_array(tensor)
+        if raw_data is None:
+            array = onnx.numpy_helper.to_array(tensor).copy()
+        else:
+            array = raw_data.view(spec.dtype).reshape(spec.shape)
     except (ValueError, TypeError):
         raise InvalidArgumentError(
             f"the data of {quoted(tensor.name)} does not fill {spec.dtype}{list(spec.shape)}"
         ) from None
     # NumPy takes any byte but 0 for true; kernels need 1.
-    return np.asarray(array.view(np.uint8) != 0) if spec.dtype == np.bool_ else array.copy()
+    return np.asarray(array.view(np.uint8) != 0) if spec.dtype == np.bool_ else array
 
 
-def embed(tensor: TensorProto, array: np.ndarray) -> None:
+def embed(tensor: TensorProto, raw_data: bytes) -> None:
     _clear_data(tensor)
-    tensor.raw_data = array.tobytes()
+    tensor.raw_data = raw_data
 
 
 def point_to(tensor: TensorProto, path: str, offset: int = 0) -> None:

@@ -14,8 +14,9 @@ from onnx.defs import OpSchema
 from outboard import limits, wire
 from outboard.errors import GraphError, LimitError, quoted
 from outboard.graph import Graph, Input, Node
+from outboard_server.metering import Meter
 from outboard_server.models import opsets
-from outboard_server.models.attributes import bind, check_dtypes
+from outboard_server.models.attributes import BYTES_PER_CHARACTER, bind, check_dtypes, count
 from outboard_server.models.gradient_notes import GradientNotes
 from outboard_server.models.inference import Types
 from outboard_server.models.modes import frozen_layers
@@ -23,6 +24,8 @@ from outboard_server.models.ordering import in_running_order
 
 _MAX_DEPTH = 64  # of functions and subgraphs within each other
 _MAX_LABEL_LENGTH = 200
+# Of Python objects, and of the message and the bytes that the translated graph is encoded in.
+_BYTES_PER_NODE, _BYTES_PER_NAME, _BYTES_PER_TENSOR = 400, 120, 2000
 
 
 class Stored(NamedTuple):
@@ -64,8 +67,8 @@ class _Frame:
     depth: int = 0
 
 
-def translate(model: onnx.ModelProto, notes: GradientNotes) -> Translation:
-    translator = _Translator(model, notes)
+def translate(model: onnx.ModelProto, notes: GradientNotes, meter: Meter) -> Translation:
+    translator = _Translator(model, notes, meter)
     graph = translator.graph(model.graph, _Frame(opsets.versions_of(model.opset_import)))
     for position in notes.detached_outputs:
         graph.outputs[position] = translator.detached(graph.outputs[position], "", graph.nodes)
@@ -76,14 +79,15 @@ def translate(model: onnx.ModelProto, notes: GradientNotes) -> Translation:
 
 
 class _Translator:
-    def __init__(self, model: onnx.ModelProto, notes: GradientNotes) -> None:
+    def __init__(self, model: onnx.ModelProto, notes: GradientNotes, meter: Meter) -> None:
         self.stored: dict[str, Stored] = {}
         self.nodes: list[Node] = []
         self.unsupported: set[str] = set()
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._notes = notes
+        self._meter = meter
         self._frozen = frozen_layers(model.graph)
-        self._types = Types()
+        self._types = Types(meter)
         # We have no sequences, but can take a part from what one would be split from.
         self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self._taken: set[str] = set()
@@ -104,6 +108,7 @@ class _Translator:
 
     def detached(self, name: str, source: str, nodes: list[Node]) -> str:
         """Appends a node that copies a value without its gradient, and gives the copy's name."""
+        self._meter.take(_BYTES_PER_NODE + BYTES_PER_CHARACTER * len(source))
         node = Node("outboard", "StopGradient", [name], [self._fresh_name()], {}, source)
         nodes.append(node)
         self.nodes.append(node)
@@ -134,6 +139,8 @@ class _Translator:
         if next(self._visits) >= limits.MAX_GRAPH_NODES:
             raise LimitError(f"a model may have only {limits.MAX_GRAPH_NODES:,} operators")
         source = frame.caller or _label(node.name or next(iter(node.output), ""))
+        self._meter.checkpoint()
+        count(node, frame.attributes, self._meter)
         inputs = self._read(node.input, f"{node.op_type} at {source}", frame)
         noted = "" if frame.caller else next(iter(node.output), "")  # functions have no notes
         cut = self._notes.detached_inputs.get(noted, ())
@@ -188,6 +195,7 @@ class _Translator:
 
     def _add(self, node: Node, frame: _Frame) -> Node:
         """Its outputs still have the file's names."""
+        self._meter.take(_BYTES_PER_NODE + BYTES_PER_CHARACTER * len(node.source))
         outputs = self._assign(node.outputs, frame)
         node = node._replace(inputs=_trimmed(node.inputs), outputs=_trimmed(outputs))
         frame.nodes.append(node)
@@ -217,6 +225,7 @@ class _Translator:
             return None
         nodes = []
         for row in rows:
+            self._meter.take(_BYTES_PER_TENSOR + _BYTES_PER_NAME * len(row.shape.dim))
             # As in ONNX Runtime, an extent that is not declared is 0.
             extents = [0, *(max(0, axis.dim_value) for axis in row.shape.dim)]
             empty = onnx.TensorProto(data_type=row.elem_type, dims=extents)
@@ -259,6 +268,7 @@ class _Translator:
         arguments = dict.fromkeys(function.input, "") | dict(
             zip(function.input, inputs, strict=False)
         )
+        self._meter.take(_BYTES_PER_NAME * (len(outer.opsets) + len(function.opset_import)))
         versions = {**outer.opsets, **opsets.versions_of(function.opset_import)}
         inner = _Frame(
             versions, ChainMap(arguments), outer.nodes, attributes, place, outer.depth + 1
@@ -300,6 +310,8 @@ class _Translator:
         raise GraphError(f"{source}: {quoted(attribute.name)} is of the unsupported kind {kind}")
 
     def _store(self, stored: Stored, frame: _Frame) -> None:
+        self._meter.checkpoint()
+        self._meter.take(_BYTES_PER_TENSOR + _BYTES_PER_NAME * len(stored.tensor.dims))
         (name,) = self._assign([stored.name], frame)
         if name:
             self.stored[name] = stored
@@ -317,6 +329,7 @@ class _Translator:
             is_reserved = name.startswith((wire.BLOB_PREFIX, wire.UNNAMED_PREFIX))
             is_usable = not (is_reserved or name in self._taken or len(name) > _MAX_LABEL_LENGTH)
             ours.append(name if is_usable else f"{wire.UNNAMED_PREFIX}{len(self._taken)}")
+            self._meter.take(_BYTES_PER_NAME + BYTES_PER_CHARACTER * len(name))
             if name:
                 self._taken.add(ours[-1])
                 frame.names[name] = ours[-1]
@@ -331,7 +344,9 @@ class _Translator:
         for name in filter(None, names):
             if name not in frame.names:
                 raise GraphError(f"{reader} needs {quoted(name)}, which the model does not define")
-        return [name and frame.names[name] for name in names]
+        ours = [name and frame.names[name] for name in names]
+        self._meter.take(_BYTES_PER_NAME * len(ours) + BYTES_PER_CHARACTER * sum(map(len, ours)))
+        return ours
 
 
 def _defaults(schema: OpSchema) -> dict[str, AttributeProto]:

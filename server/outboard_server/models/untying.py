@@ -9,11 +9,13 @@ from collections.abc import Iterator
 
 import onnx
 
+from outboard_server.graph.footprint import take_census
+from outboard_server.metering import Meter
 from outboard_server.models.modes import was_exported_in_training
 from outboard_server.models.ordering import names_read
 from outboard_server.models.parameters import WEIGHT_INPUTS
 from outboard_server.models.pytorch import Call, ExportRecord, calls_in, is_anonymous
-from outboard_server.models.tensors import spec_of
+from outboard_server.models.tensors import EMBEDDING_COPIES, spec_of
 
 _MAX_MERGED_ELEMENTS = 1024  # PyTorch compares no larger ones, so those are tied on purpose
 _ALIAS_NAME = re.compile(r"Identity_\d+")
@@ -21,10 +23,10 @@ _REPEATED_CALL = re.compile(r"_\d+(?=/)")  # the second call of "/fc/" is "/fc_1
 _STATISTICS = (3, 4)  # among the inputs of BatchNormalization
 
 
-def untie(graph: onnx.GraphProto, record: ExportRecord) -> None:
-    _replace_aliases(graph, record)
-    _restore_from_record(graph, record)
-    _separate_statistics(graph)
+def untie(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
+    _replace_aliases(graph, record, meter)
+    _restore_from_record(graph, record, meter)
+    _separate_statistics(graph, meter)
 
 
 def _readers(graph: onnx.GraphProto) -> Counter[str]:
@@ -42,7 +44,7 @@ def _names(graph: onnx.GraphProto) -> set[str]:
     return names | {tensor.name for tensor in graph.initializer}
 
 
-def _replace_aliases(graph: onnx.GraphProto, record: ExportRecord) -> None:
+def _replace_aliases(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
     """PyTorch's older exporter leaves an Identity in place of each weight that it drops.
 
     In training it drops only those that are tied, and otherwise all that are equal.
@@ -68,13 +70,13 @@ def _replace_aliases(graph: onnx.GraphProto, record: ExportRecord) -> None:
         is_of_layer = is_anonymous(alias) and "/" in layers.get(alias, "")
         owner = owners.setdefault((original, layers[alias]), alias) if is_of_layer else alias
         if owner == alias:
-            _add_copy(graph, shared[original], alias)
+            _add_copy(graph, shared[original], alias, meter)
             del graph.node[position]
         else:
             node.input[0] = owner
 
 
-def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord) -> None:
+def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
     """Its newer one leaves no trace in the graph, but notes what each node was given."""
     shared, taken = _shared(graph), _names(graph)
     initializers = {tensor.name for tensor in graph.initializer}
@@ -97,11 +99,12 @@ def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord) -> None:
                     continue
                 is_absent = original == f"{call.name}:{position}"
                 if is_absent:
+                    _count_copy(tensor, meter)
                     constants.append(
                         onnx.helper.make_node("Constant", [], [original], value=tensor)
                     )
                 elif original not in restored:
-                    _add_copy(graph, tensor, original)
+                    _add_copy(graph, tensor, original, meter)
                     if original not in given:
                         record.note_ingredients(graph, original, given)
                 restored.add(original)
@@ -151,7 +154,7 @@ def _originals(
         yield from ((i, f"{given[0]}:{i}") for i in strangers if i in weights)
 
 
-def _separate_statistics(graph: onnx.GraphProto) -> None:
+def _separate_statistics(graph: onnx.GraphProto, meter: Meter) -> None:
     """Whoever has merged them, training must not move a statistic that serves as something else."""
     shared, readers, taken = _shared(graph), _readers(graph), _names(graph)
     layers: dict[tuple[str, ...], list[onnx.NodeProto]] = {}
@@ -167,7 +170,7 @@ def _separate_statistics(graph: onnx.GraphProto) -> None:
             while copy in taken:
                 copy += f"#{len(taken)}"
             taken.add(copy)
-            _add_copy(graph, shared[name], copy)
+            _add_copy(graph, shared[name], copy, meter)
             readers[name] -= len(uses)
             for node in uses:
                 node.input[position] = copy
@@ -179,7 +182,15 @@ def _may_be_merged(tensor: onnx.TensorProto, record: ExportRecord) -> bool:
     return is_small and "float" in dtype.name and not record.is_literal(tensor.name)
 
 
-def _add_copy(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> None:
+def _count_copy(tensor: onnx.TensorProto, meter: Meter) -> None:
+    """A file can ask for any number of copies of a tensor, and of all that is noted in it."""
+    serialized = tensor.SerializeToString()
+    take_census(serialized, onnx.TensorProto, meter)
+    meter.take(EMBEDDING_COPIES * len(serialized))
+
+
+def _add_copy(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str, meter: Meter) -> None:
+    _count_copy(tensor, meter)
     copy = graph.initializer.add()
     copy.CopyFrom(tensor)
     copy.name = name

@@ -16,9 +16,14 @@ from outboard.errors import LimitError
 from outboard_kernels.backend import GuardFailed
 from outboard_kernels.cpu.kernels import kernel_for
 from outboard_kernels.program import Instruction, Shape, Spec
+from outboard_server.metering import Meter
 
 # Up to this size, what depends only on constants is computed at once, on the host.
 _FOLDED_ELEMENTS = 1024
+
+# Of Python objects: a value, its parts, and its entries in a scope's and a gradient's tables.
+_BYTES_PER_VALUE, _BYTES_PER_OPERAND, _BYTES_PER_AXIS = 600, 16, 16
+_BYTES_PER_ARRAY = 160
 
 _serials = itertools.count()
 
@@ -28,6 +33,7 @@ class Trace(Protocol):
 
     origin: str  # of the operator that is being lowered
     autocast: np.dtype | None  # what its float32 products round their operands to
+    meter: Meter  # counts each value for as long as it lives
 
     def checkpoint(self) -> None:
         """Where long work may be stopped, or give others a turn."""
@@ -66,25 +72,40 @@ class Value:
 
     __slots__ = (
         *("primitive", "operands", "params", "spec", "dtype", "shape", "origin", "serial"),
-        *("weak", "known", "place", "label"),
+        *("weak", "known", "place", "label", "_meter", "_nbytes"),
     )
     __array_ufunc__ = None  # so that `np.float32(2) * value` comes to us
 
     def __init__(
         self, primitive: str, operands: tuple[Value, ...], params: dict[str, Any], spec: Spec
     ) -> None:
+        trace = current_trace.get()
+        self._meter, self._nbytes = trace.meter, 0
+        self.count(
+            _BYTES_PER_VALUE
+            + _BYTES_PER_OPERAND * len(operands)
+            + _BYTES_PER_AXIS * len(spec.shape)
+        )
         self.primitive = primitive
         self.operands = operands
         self.params = params
         self.spec = spec
         self.dtype: np.dtype = spec.dtype
         self.shape: Shape = spec.shape
-        self.origin = current_trace.get().origin
+        self.origin = trace.origin
         self.serial = next_serial()  # later than its operands', so it sorts a graph
         self.weak = wire.Weakness.NONE  # or it is a number that adopts the other operand's dtype
         self.known: np.ndarray | None = None  # its contents, if they depend on no input
         self.place: Place | None = None  # once it has been computed, or if it is an input
         self.label = ""  # the user's name for it
+
+    def __del__(self) -> None:
+        self._meter.total -= self._nbytes
+
+    def count(self, nbytes: int) -> None:
+        """Meter host memory that will last as long as this value."""
+        self._meter.take(nbytes)
+        self._nbytes += nbytes
 
     @property
     def ndim(self) -> int:
@@ -176,6 +197,7 @@ def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
     is_large = any(operand.size > _FOLDED_ELEMENTS for operand in value.operands)
     if is_large or "conv" in value.params:  # whose padding may be huge, and is not charged here
         return None
+    value.count(_BYTES_PER_ARRAY + value.spec.nbytes)
     kernel = kernel_for(Instruction(value.primitive, (), tuple(value.params.items()), value.spec))
     try:
         with np.errstate(all="ignore"):
@@ -191,6 +213,8 @@ def constant(contents: Any, dtype: np.dtype | None = None) -> Value:
     except OverflowError as error:  # an extent or an attribute, too large for the operator's dtype
         raise LimitError(str(error)) from None
     value = Value("constant", (), {}, Spec(array.dtype, array.shape))
+    if array.flags.writeable:  # A graph's own constants are read-only, and counted with the graph.
+        value.count(_BYTES_PER_ARRAY + array.nbytes)
     value.known = array
     return value
 

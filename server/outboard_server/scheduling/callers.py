@@ -1,10 +1,13 @@
 """The call in progress: who pays for it, what it holds, and how it is stopped."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Protocol, Self, TypeVar
 
+from outboard_server.metering import Meter
 from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Charge, Kind
+from outboard_server.quotas.budget import Charge, Kind, Shortage
 from outboard_server.scheduling.interrupt import Interrupt
 
 
@@ -37,6 +40,19 @@ class Caller:
         """Take memory until the call ends. Resizing the charge to 0 gives it back sooner."""
         return self.hold(self.account.memory.charge(nbytes, what, Kind.IN_TRANSIT, self.holder))
 
+    def meter(self, what: str) -> Meter:
+        """Charge for the working memory of `what`, as it grows, until the call ends."""
+        return _meter_for(self.charge(0), what, self.interrupt.check)
+
+    @contextlib.contextmanager
+    def metering(self, what: str, checkpoint: Callable[[], None] | None = None) -> Iterator[Meter]:
+        """Like `meter`, for the length of a block. Work that has a turn gives its checkpoint."""
+        charge = self.charge(0)
+        try:
+            yield _meter_for(charge, what, checkpoint or self.interrupt.check)
+        finally:
+            self.release(charge)
+
     def charged(self) -> int:
         return sum([held.nbytes for held in self._held if isinstance(held, Charge)])
 
@@ -61,6 +77,17 @@ class Caller:
         self.release_all()
         current_caller.reset(self._token)
         del self._token
+
+
+def _meter_for(charge: Charge, what: str, checkpoint: Callable[[], None]) -> Meter:
+    def reserve(nbytes: int) -> None:
+        with contextlib.suppress(Shortage):
+            return charge.resize(nbytes, what)
+        # The work will be dropped and begun again, so the shortage has to name all that it needs.
+        charge.resize(0)
+        return charge.resize(nbytes, what)
+
+    return Meter(reserve, checkpoint)
 
 
 current_caller: ContextVar[Caller] = ContextVar("current_caller")

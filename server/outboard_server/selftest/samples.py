@@ -10,6 +10,7 @@ from outboard_kernels import dtypes
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64
 from outboard_kernels.program import Convolution, Program, Shape, Spec
 from outboard_server.compiler.simplify import build_program
+from outboard_server.metering import Meter
 from outboard_server.primitives import Value
 
 _PRECISIONS: dict[str, tuple[np.dtype, bool]] = {
@@ -53,9 +54,7 @@ def guarded_update() -> Program:
     with _Lowering() as lowering:
         table = _argument(0, Spec(FLOAT32, (8,)), on_host=False)
         index = p.checked_indices(_argument(1, Spec(INT64, ())), 8, wrap=False)
-        program, _ = build_program(
-            [table + p.gather(table, index, 0)], [], False, lowering.checkpoint
-        )
+        program, _ = build_program([table + p.gather(table, index, 0)], [], False, lowering.meter)
     return program._replace(overwrites=(0,))
 
 
@@ -152,7 +151,7 @@ def _sample(
 ) -> Sample:
     with _Lowering() as lowering:
         arguments = [_argument(key, Spec(dtype, shape)) for key, shape in enumerate(shapes)]
-        return Sample(part, build_program([], compute(*arguments), tf32, lowering.checkpoint)[0])
+        return Sample(part, build_program([], compute(*arguments), tf32, lowering.meter)[0])
 
 
 def _argument(key: int, spec: Spec, on_host: bool = True) -> Value:
@@ -166,6 +165,9 @@ class _Lowering:
 
     origin = "the self-test"
     autocast: np.dtype | None = None
+
+    def __init__(self) -> None:
+        self.meter = Meter()
 
     def __enter__(self) -> Self:
         self._token = p.current_trace.set(self)

@@ -71,6 +71,13 @@ class Service:
 
         return await self.box.room.using(workspace, purpose, attempt)
 
+    async def prepare(
+        self, context: Context, work: Callable[[], _Result], needs: Access = "write"
+    ) -> _Result:
+        """Work on a thread, without the workspace. The work is done again if it lacks room."""
+        spared = self.workspace(context, needs)
+        return await self.box.room.with_room(lambda: self.workers.in_share(work), spared)
+
     async def peek(self, context: Context, look: Callable[[Workspace], _Result]) -> _Result:
         """Take a quick look, on the event loop."""
 

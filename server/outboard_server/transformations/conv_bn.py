@@ -6,12 +6,16 @@ import numpy as np
 
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
 from outboard.errors import DtypeError, InvalidArgumentError, ShapeError, quoted
+from outboard_server.metering import Meter
 from outboard_server.state.changes import feeding
 from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.rewriting import CONVOLUTIONS, Rewriter, argument
 
+_BYTES_PER_BLOB = 1000  # of Python objects
+_BYTES_PER_FOLDED_ELEMENT = 9  # its product in float64, and whether that is finite
 
-def fuse_conv_bn(net: NetDef, workspace: Workspace) -> None:
+
+def fuse_conv_bn(net: NetDef, workspace: Workspace, meter: Meter) -> None:
     """The folded weights get new names, since other operators and nets may read the old ones."""
     rewriter = Rewriter(net, workspace.specs())
     new_blobs: dict[str, np.ndarray] = {}
@@ -22,11 +26,17 @@ def fuse_conv_bn(net: NetDef, workspace: Workspace) -> None:
             names = [*norm.input[1:], *conv.input[1:]]
             if not _is_foldable(conv, norm) or any(map(rewriter.is_written, names)):
                 break
+            meter.checkpoint()
             statistics = [workspace.blob(name).read() for name in norm.input[1:]]
             weights = folded or [workspace.blob(name).read() for name in conv.input[1:]]
             _check(names, statistics, weights)
-            candidate = _fold(statistics, _epsilon(norm), *weights)
-            if not all(np.isfinite(array).all() for array in candidate):
+            if not folded:  # Many operators may share one weight, and each gets its own copy.
+                weight = weights[0]
+                meter.take(2 * _BYTES_PER_BLOB + weight.nbytes + len(weight) * weight.itemsize)
+            with meter.taking(_BYTES_PER_FOLDED_ELEMENT * weights[0].size):
+                candidate = _fold(statistics, _epsilon(norm), *weights)
+                is_finite = all(np.isfinite(array).all() for array in candidate)
+            if not is_finite:
                 break  # such as float16 weights that the scale takes out of range
             folded, position = candidate, rewriter.merge(position, follower)
         if folded:

@@ -1,18 +1,21 @@
 """Caffe2's NNPACK passes. The engine tag chooses no kernel here; it only travels with the net."""
 
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
+from outboard_server.metering import Meter
 from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.rewriting import Rewriter, argument
 
 
-def add_nnpack(net: NetDef, workspace: Workspace) -> None:
+def add_nnpack(net: NetDef, workspace: Workspace, meter: Meter) -> None:
     for op in filter(_suits_nnpack, net.op):
+        meter.checkpoint()
         op.engine = "NNPACK"
 
 
-def fuse_nnpack_conv_relu(net: NetDef, workspace: Workspace) -> None:
+def fuse_nnpack_conv_relu(net: NetDef, workspace: Workspace, meter: Meter) -> None:
     rewriter = Rewriter(net, workspace.specs())
     for position in rewriter.positions({"Conv"}):
+        meter.checkpoint()
         conv = net.op[position]
         if conv.engine != "NNPACK" or argument(conv, "activation") or not _suits_nnpack(conv):
             continue

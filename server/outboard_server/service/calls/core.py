@@ -3,17 +3,15 @@
 import asyncio
 import functools
 import importlib.metadata
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
-
-import numpy as np
 
 from outboard import limits, wire
 from outboard.framing import FETCH_RESPONSES, Frame
 from outboard.v1 import service_pb2 as pb
 from outboard.v1.service_pb2_grpc import add_OutboardServicer_to_server
 from outboard_kernels.program import Spec
-from outboard_server.graph.decoding import decode_function
+from outboard_server.graph.decoding import DECODING, decode_function
 from outboard_server.graph.model import Function
 from outboard_server.operators import all_operators
 from outboard_server.scheduling.callers import current_caller
@@ -101,7 +99,12 @@ class Core(Service):
         self, requests: AsyncIterator[pb.GraphUpload], context: Context
     ) -> pb.RegisterGraphResponse:
         arrays = await self.uploads(context, "read").graph(await header_of(requests), requests)
-        function = await self._in_turn(context, lambda _, turn: _decode(arrays, turn))
+
+        def decode(workspace: Workspace, turn: Turn) -> Function:
+            with current_caller.get().metering(DECODING, turn.checkpoint) as meter:
+                return decode_function(arrays[0].data, arrays[1:], meter)
+
+        function = await self._in_turn(context, decode)
         current_caller.get().release_all()  # the upload's charge gives way to the graph's
         await self.peek(context, lambda workspace: self.box.executor.register(workspace, function))
         return pb.RegisterGraphResponse(handle=function.handle)
@@ -116,7 +119,9 @@ class Core(Service):
         arrays = await uploads.graph(header, requests)
 
         def describe(workspace: Workspace, turn: Turn) -> list[Spec]:
-            return self.box.executor.describe(workspace, _decode(arrays, turn), feeds, turn)
+            with current_caller.get().metering(DECODING, turn.checkpoint) as meter:
+                function = decode_function(arrays[0].data, arrays[1:], meter)
+                return self.box.executor.describe(workspace, function, feeds, turn)
 
         specs = await self._in_turn(context, describe)
         return pb.DescribeGraphResponse(outputs=map(wire.encode_spec, specs))
@@ -154,7 +159,3 @@ class Core(Service):
         return await self.using(
             context, "read", lambda workspace: self.workers.in_share(lambda: in_turn(workspace))
         )
-
-
-def _decode(arrays: Sequence[np.ndarray], turn: Turn) -> Function:
-    return decode_function(arrays[0].tobytes(), arrays[1:], turn.checkpoint)

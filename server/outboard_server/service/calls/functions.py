@@ -6,7 +6,9 @@ from outboard import limits, wire
 from outboard.errors import FunctionNotFoundError, quoted, suggestion
 from outboard.v1 import functions_pb2 as pb
 from outboard.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
-from outboard_server.graph.decoding import decode_function
+from outboard_server.graph.decoding import DECODING, decode_function
+from outboard_server.graph.model import Function
+from outboard_server.scheduling.callers import current_caller
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of
 from outboard_server.state.changes import Change
@@ -26,9 +28,11 @@ class Functions(Service):
         header = await header_of(requests)
         name = limits.check_name(header.name, "function")
         arrays = await uploads.graph(header, requests)
-        function = await self.workers.in_share(
-            lambda: decode_function(arrays[0].tobytes(), arrays[1:])
-        )
+
+        def decode() -> Function:
+            return decode_function(arrays[0].data, arrays[1:], current_caller.get().meter(DECODING))
+
+        function = await self.prepare(context, decode)
         saved = SavedFunction(header.interface.SerializeToString(), arrays)
 
         def saving(workspace: Workspace) -> Change:

@@ -10,7 +10,6 @@ from outboard.errors import InvalidArgumentError
 from outboard.models.names import check_model_name
 from outboard.v1 import models_pb2 as pb
 from outboard.v1.models_pb2_grpc import add_ModelsServicer_to_server
-from outboard_kernels.cpu.memory import require_host_memory
 from outboard_server.models import catalogue
 from outboard_server.models.exporting import export
 from outboard_server.models.importing import Import, as_range
@@ -30,27 +29,14 @@ class Models(Service):
     async def LoadModel(
         self, requests: AsyncIterator[pb.LoadModelRequest], context: Context
     ) -> None:
-        uploads = self.uploads(context)
+        self.workspace(context)
         header = await header_of(requests)
         name = check_model_name(header.name)
-        importing = await self._receive_file(uploads, header, requests)
-        locations = await self.workers.in_share(importing.prepare)
-        await context.write(pb.LoadModelResponse(external=map(as_range, locations)))
-
-        specs = [wire.encode_spec(location.spec) for location in locations]
-        external = await uploads.tensors(specs, pb.LoadModelRequest(), requests)
-        caller, paid = current_caller.get(), header.file_bytes + sum(a.nbytes for a in external)
-
-        def reserve(nbytes: int) -> None:
-            """A model may use the same bytes for many tensors."""
-            excess = max(0, nbytes - paid)
-            caller.charge(excess, "the model")
-            require_host_memory(excess)
-
-        model, blobs = await self.box.room.with_room(
-            lambda: self.workers.in_share(lambda: importing.finish(external, reserve)),
-            self.workspace(context),
-        )
+        model, blobs = await self._import(header, requests, context)
+        # The file and the import's working memory are gone, and their charges give way to this.
+        caller = current_caller.get()
+        caller.release_all()
+        caller.charge(model.nbytes + sum(array.nbytes for array in blobs.values()))
         await self.change(
             context,
             lambda found: catalogue.adding(found.contents, name, model, blobs, header.replace),
@@ -95,13 +81,17 @@ class Models(Service):
                 return model, dict(zip(names, workspace.fetch(names), strict=True))
 
         model, blobs = await self.read(context, fetch)
-        file, external = await self.workers.in_share(
-            lambda: export(model, blobs, path, request.external_data)
-        )
+
+        def encode() -> tuple[list[np.ndarray], list[np.ndarray]]:
+            meter = current_caller.get().meter("exporting the model")
+            return export(model, blobs, path, request.external_data, meter)
+
+        file, external = await self.prepare(context, encode, "read")
         header = pb.ExportModelResponse(
-            file_bytes=len(file), external_bytes=sum(piece.nbytes for piece in external)
+            file_bytes=sum(piece.nbytes for piece in file),
+            external_bytes=sum(piece.nbytes for piece in external),
         )
-        await _send(context, header, [np.frombuffer(file, np.uint8), *external])
+        await _send(context, header, [*file, *external])
 
     @rpc
     async def FeedBlobs(
@@ -124,21 +114,41 @@ class Models(Service):
         arrays = await self.read(context, lambda workspace: workspace.fetch(names))
         await _send(context, pb.Blobs(names=names, specs=map(wire.encode_spec, arrays)), arrays)
 
-    async def _receive_file(
+    async def _import(
         self,
-        uploads: Uploads,
         header: pb.LoadModelRequest,
         rest: AsyncIterator[pb.LoadModelRequest],
-    ) -> Import:
-        """Its bytes are let go as soon as they are parsed."""
-        if header.file_bytes >= 2**31:
-            raise InvalidArgumentError("the file is not an ONNX model: those are under 2 GiB")
-        as_bytes = wire.TensorSpec(np.dtype(np.uint8), (header.file_bytes,))
-        assembler, _ = await uploads.assembler([as_bytes])
-        assembler.add(header.data)
-        while assembler.missing and (message := await anext(aiter(rest), None)):
-            assembler.add(message.data)
-        return await self.workers.in_share(lambda: Import(header.name, *assembler.arrays()))
+        context: Context,
+    ) -> tuple[Model, dict[str, np.ndarray]]:
+        """Receive the file, ask for its external data, and make the model and its blobs."""
+        uploads = self.uploads(context)
+        file = await _receive_file(uploads, header, rest)
+
+        def begin() -> Import:
+            return Import(header.name, file, current_caller.get().meter("importing the model"))
+
+        begun = [await self.prepare(context, begin)]
+        locations = begun[0].external
+        await context.write(pb.LoadModelResponse(external=map(as_range, locations)))
+        specs = [wire.encode_spec(location.spec) for location in locations]
+        external = await uploads.tensors(specs, pb.LoadModelRequest(), rest)
+        # An import that lacks room is spoilt, so each further attempt begins a new one.
+        return await self.prepare(
+            context, lambda: (begun.pop() if begun else begin()).finish(external)
+        )
+
+
+async def _receive_file(
+    uploads: Uploads, header: pb.LoadModelRequest, rest: AsyncIterator[pb.LoadModelRequest]
+) -> np.ndarray:
+    if header.file_bytes >= 2**31:
+        raise InvalidArgumentError("the file is not an ONNX model: those are under 2 GiB")
+    as_bytes = wire.TensorSpec(np.dtype(np.uint8), (header.file_bytes,))
+    assembler, _ = await uploads.assembler([as_bytes])
+    assembler.add(header.data)
+    while assembler.missing and (message := await anext(aiter(rest), None)):
+        assembler.add(message.data)
+    return assembler.arrays()[0]
 
 
 def _lease(workspace: Workspace, name: str) -> Model:

@@ -11,13 +11,19 @@ from outboard.errors import GraphError, InvalidArgumentError, LimitError
 from outboard.v1 import transformations_pb2 as pb
 from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 from outboard.v1.transformations_pb2_grpc import add_TransformationsServicer_to_server
+from outboard_server.graph.footprint import take_census
+from outboard_server.metering import Meter
+from outboard_server.scheduling.callers import current_caller
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of
 from outboard_server.state.workspace import Workspace
 from outboard_server.transformations.conv_bn import fuse_conv_bn
 from outboard_server.transformations.nnpack import add_nnpack, fuse_nnpack_conv_relu
 
-_Rewrite = Callable[[NetDef, Workspace], None]
+_Rewrite = Callable[[NetDef, Workspace, Meter], None]
+
+# Of the tables in which a rewrite looks names up, and of the net's new encoding.
+_BYTES_PER_STRING, _COPIES = 300, 4
 
 _REWRITES: dict[int, _Rewrite] = {
     pb.TRANSFORMATION_FUSE_CONV_BN: fuse_conv_bn,
@@ -55,11 +61,17 @@ class Transformations(Service):
 
 
 def _apply(rewrite: _Rewrite, serialized: np.ndarray, workspace: Workspace) -> np.ndarray:
-    try:
-        net = NetDef.FromString(serialized.tobytes())
-    except DecodeError as error:
-        raise GraphError(f"the net is not a NetDef: {error}") from None
-    if len(net.op) > limits.MAX_GRAPH_NODES:
-        raise LimitError(f"the net has more than {limits.MAX_GRAPH_NODES:,} operators")
-    rewrite(net, workspace)
-    return np.frombuffer(net.SerializeToString(), np.uint8)
+    caller = current_caller.get()
+    with caller.metering("transforming the net") as meter:
+        census = take_census(serialized.data, NetDef, meter)
+        meter.take(_BYTES_PER_STRING * census.strings + _COPIES * serialized.size)
+        try:
+            net = NetDef.FromString(serialized.tobytes())
+        except DecodeError as error:
+            raise GraphError(f"the net is not a NetDef: {error}") from None
+        if len(net.op) > limits.MAX_GRAPH_NODES:
+            raise LimitError(f"the net has more than {limits.MAX_GRAPH_NODES:,} operators")
+        rewrite(net, workspace, meter)
+        changed = np.frombuffer(net.SerializeToString(), np.uint8)
+    caller.charge(changed.nbytes)  # The rewrite has committed, so this may no longer be refused.
+    return changed
