@@ -26,6 +26,7 @@ from outboard.ops.reductions import *
 from outboard.ops.renorm import *
 from outboard.ops.shapes import *
 from outboard.ops.sorting import *
+from outboard.outcomes import took_effect as took_effect
 from outboard.pipeline import Steps as Steps
 from outboard.profiling.profile import Profile as Profile
 from outboard.tensor import Tensor as Tensor

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import secrets
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
 from outboard import limits, wire
@@ -92,8 +94,10 @@ class Client:
         return [OperatorInfo(o.domain, o.name, o.signature, o.documentation) for o in listed]
 
     def close(self) -> None:
-        """Disconnect, which cancels calls in progress. An embedded server ends."""
-        self._temporary.sweep()
+        """Cancel the calls in progress, have the server clean up, and disconnect.
+
+        An embedded server ends.
+        """
         self._connection.close()
 
     def __enter__(self) -> Self:
@@ -110,6 +114,17 @@ class Client:
         owner, name = limits.split_workspace_name(path)
         is_own = not owner or owner == self.user
         return RemoteWorkspace(self._connection, name if is_own else path, self._timeout)
+
+    def _private_workspace(
+        self, prefix: str, owner: object
+    ) -> tuple[Workspace, Callable[[], None]]:
+        """A workspace that ends with `owner` or with this client, and a function that ends it."""
+        self._temporary.sweep()
+        remote = self._remote(prefix + secrets.token_hex(16))
+        remote.make_private()
+        delete = self._temporary.tie(remote, owner)
+        remote.open()
+        return Workspace(remote), delete
 
     def _ask(self, service: type, method: str, request: Any) -> Any:
         def attempt() -> Any:

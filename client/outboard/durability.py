@@ -1,8 +1,6 @@
 """The methods of a workspace that save and restore it."""
 
-import contextlib
 import datetime
-import itertools
 import secrets
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -60,14 +58,8 @@ class DurabilityMethods:
 
     def delete_checkpoint(self, name: str) -> None:
         self._require_untraced("delete_checkpoint", "it outside")
-        attempts = itertools.count()
-
-        def attempt() -> None:
-            is_again = next(attempts) > 0  # then the first may have got through
-            with contextlib.suppress(*[CheckpointNotFoundError] * is_again):
-                _call(self._remote, "DeleteCheckpoint", _named(name), retry=False)
-
-        self._remote.connection.retrying(attempt)
+        request, gone = _named(name), CheckpointNotFoundError
+        self._remote.call(SnapshotsStub, "DeleteCheckpoint", request, waits=True, gone=gone)
 
     if TYPE_CHECKING:
 
@@ -84,5 +76,5 @@ def _named(checkpoint: str) -> pb.CheckpointName:
     return pb.CheckpointName(name=limits.check_name(checkpoint, "checkpoint"))
 
 
-def _call(remote: RemoteWorkspace, method: str, request: Any, retry: bool = True) -> Any:
-    return remote.call(SnapshotsStub, method, request, waits=True, retry=retry)
+def _call(remote: RemoteWorkspace, method: str, request: Any) -> Any:
+    return remote.call(SnapshotsStub, method, request, waits=True)

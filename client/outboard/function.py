@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from outboard import graph, jobs, ops, saved
+from outboard import graph, jobs, ops, outcomes, saved
 from outboard.drawing import Drawing
 from outboard.eager.executor import Executor
 from outboard.eager.tensor import EagerTensor, note_untracked_blobs
@@ -72,18 +72,20 @@ class Function:
         if is_eager and (
             _needs_history((args, kwargs)) or _needs_history(self._traces.get(call).enclosed)
         ):
-            return self._run_eagerly(args, kwargs)
+            with outcomes.Reporting():
+                return self._run_eagerly(args, kwargs)
         for attempts in itertools.count(1):
             traced = self._traces.get(call)
             held = sum(leaf is Tensor for leaf in traced.leaves) if is_eager else None
             inputs = [*call.feeds, *traced.captured]
-            answer = self._remote.run_holding(traced.handle, inputs, held, **self._step_fields)
-            if not isinstance(answer, Error):
-                if is_eager:
-                    answer = [EagerTensor(self._executor, output) for output in answer]
-                    operands = [*trees.flatten((args, kwargs))[0], *traced.enclosed]
-                    note_untracked_blobs(answer, operands, traced.blobs_behind)
-                return traced.result(answer)
+            with outcomes.Reporting():
+                answer = self._remote.run_holding(traced.handle, inputs, held, **self._step_fields)
+                if not isinstance(answer, Error):
+                    if is_eager:
+                        answer = [EagerTensor(self._executor, output) for output in answer]
+                        operands = [*trees.flatten((args, kwargs))[0], *traced.enclosed]
+                        note_untracked_blobs(answer, operands, traced.blobs_behind)
+                    return traced.result(answer)
             if not self._traces.recover(call, traced, answer, attempts):
                 raise answer
 

@@ -5,7 +5,6 @@ Models run on the server at OUTBOARD_ADDRESS or, without one, on an embedded ser
 
 import functools
 import os
-import secrets
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
@@ -38,12 +37,12 @@ def _current_client() -> Client:
 class Prepared(base.BackendRep):
     """A model in a workspace of its own, which `close()` deletes.
 
-    If this object is dropped instead, the next `prepare` does, or the end of the process.
+    If this object is dropped instead, the next `prepare` does, or the end of the process, however
+    it ends.
     """
 
     def __init__(self, client: Client, model: onnx.ModelProto) -> None:
-        workspace = client.workspace(f"onnx-backend-{secrets.token_hex(8)}")
-        self.close = client._temporary.tie(workspace._remote, self)
+        workspace, self.close = client._private_workspace("onnx-backend-", self)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "model.onnx")

@@ -1,5 +1,6 @@
 """`Function.map`: many steps on one stream, without waiting for each answer."""
 
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -10,9 +11,10 @@ from outboard.errors import Error
 from outboard.tracing.cache import TraceCache, Traced
 from outboard.tracing.calls import Call
 from outboard.transport import forking
+from outboard.transport.changes import Change
 from outboard.transport.reader import Reader, Tally
 from outboard.transport.remote import split_held
-from outboard.transport.retries import ConnectionLost, Lane, Patience
+from outboard.transport.retries import ConnectionLost, Patience
 from outboard.transport.steps import Packed, StepStream
 
 _MAX_STEPS_IN_FLIGHT = 32
@@ -37,7 +39,7 @@ class Steps:
     @property
     def committed(self) -> int:
         """How many steps are known to have committed. They are always the first ones."""
-        return self._pipeline.tally.committed
+        return self._pipeline.committed
 
     def close(self) -> None:
         self._results.close()
@@ -59,17 +61,19 @@ class _Numbered(NamedTuple):
     call: Call  # with only its held inputs: the others are in `feeds`
     feeds: Packed
     number: int  # in the lane; it stays the same when the step is sent again
+    made_at: float
 
 
 class _Pipeline:
     def __init__(
         self, traces: TraceCache, batches: Iterable[Any], step_fields: Mapping[str, Any]
     ) -> None:
-        self.tally = Tally()
+        self._tally = Tally()
+        self._change: Change
+        self._settled = 0  # steps that the server says have committed, whose answers may be lost
         self._traces = traces
         self._batches: Iterator[Any] | None = iter(batches)
         self._step_fields = dict(step_fields)
-        self._lane = Lane()
         self._patience = Patience(traces.remote.connection.reconnect)
         self._waiting: deque[_Numbered] = deque()
         self._in_flight: deque[tuple[_Numbered, Traced]] = deque()
@@ -77,35 +81,55 @@ class _Pipeline:
         self._recoveries = 0  # since a step last succeeded
         self._input_failure: Exception | None = None
 
+    @property
+    def committed(self) -> int:
+        return max(self._tally.committed, self._settled)
+
     def results(self) -> Generator[Any, None, None]:
         try:
-            with self._traces.remote.connection.lanes.borrowed() as self._lane:
+            yield from self._in_one_lane()
+        except Error as error:
+            error.args = (f"step {self.committed}: {error}",)
+            raise
+        if isinstance(self._input_failure, Error):
+            failure = self._input_failure
+            raise type(failure)(f"step {self.committed}: {failure}")
+        if self._input_failure:
+            raise self._input_failure
+
+    def _in_one_lane(self) -> Iterator[Any]:
+        self._change = change = Change(self._traces.remote.connection)
+        numbers_before = change.lane.last_number
+        try:
+            with change:
                 self._take_batch()  # before a stream opens: a data loader may fork for its first
                 while self._waiting:
                     try:
                         yield from self._over_one_stream()
                     except ConnectionLost as error:
                         self._patience.wait(error)
-        except Error as error:
-            raise type(error)(f"step {self.tally.committed}: {error}") from None
-        if isinstance(self._input_failure, Error):
-            failure = self._input_failure
-            raise type(failure)(f"step {self.tally.committed}: {failure}")
-        if self._input_failure:
-            raise self._input_failure
+        finally:
+            if change.settlement is not None:
+                self._settled = change.settlement.number - numbers_before
 
     def _over_one_stream(self) -> Iterator[Any]:
         try:
-            with self._traces.remote.steps() as stream, Reader(stream, self.tally) as reader:
+            with self._traces.remote.steps() as stream, Reader(stream, self._tally) as reader:
+                # Ctrl-C does not wait for the answers. It has the change settled, which is quicker.
                 try:
                     yield from self._exchange(stream, reader)
-                finally:
-                    if self._in_flight and not forking.is_broken():
-                        reader.wind_up()
+                except (Error, GeneratorExit):
+                    self._wind_up(reader)
+                    raise
+                self._wind_up(reader)
         finally:  # if the stream broke, what it did not answer goes again on the next
             self._waiting.extendleft(step for step, _ in reversed(self._in_flight))
             self._in_flight.clear()
             self._bytes_in_flight = 0
+
+    def _wind_up(self, reader: Reader) -> None:
+        if self._in_flight and not forking.is_broken():
+            reader.wind_up()
 
     def _exchange(self, stream: StepStream, reader: Reader) -> Iterator[Any]:
         """Ends early if a step has to go again, and those behind it with it."""
@@ -120,6 +144,7 @@ class _Pipeline:
             self._in_flight.popleft()
             self._bytes_in_flight -= step.feeds.nbytes
             self._recoveries = 0
+            self._change.note_answered(step.number, step.made_at)
             yield traced.result(answer)
 
     def _send_ahead(self, stream: StepStream) -> bool:
@@ -127,14 +152,14 @@ class _Pipeline:
         if len(self._in_flight) > _MAX_STEPS_IN_FLIGHT - _STEPS_PER_REFILL:
             return True
         while self._has_room() and (self._waiting or self._take_batch()):
-            call, feeds, number = self._waiting[0]
+            call, feeds, number, _ = self._waiting[0]
             traced = self._traces.find(call) if self._in_flight else self._traces.get(call)
             if traced is None:
                 break  # a trace must see the blobs as the earlier steps leave them
             self._in_flight.append((self._waiting.popleft(), traced))
             self._bytes_in_flight += feeds.nbytes
             oldest = self._in_flight[0][0].number
-            call_id = {"lane": self._lane.name, "number": number, "acknowledged": oldest}
+            call_id = {"lane": self._change.lane.name, "number": number, "acknowledged": oldest}
             step = {"handle": traced.handle, "call": call_id, "after_success": number > oldest}
             _, fields = split_held([*call.feeds, *traced.captured], self._step_fields | step)
             stream.send(fields, feeds)
@@ -161,5 +186,5 @@ class _Pipeline:
         # Packed at once, since the source of batches may fill the same arrays again.
         feeds = Packed([x for x in call.feeds if isinstance(x, np.ndarray)])
         call.feeds[:] = [_PACKED if isinstance(x, np.ndarray) else x for x in call.feeds]
-        self._waiting.append(_Numbered(call, feeds, self._lane.next_number()))
+        self._waiting.append(_Numbered(call, feeds, self._change.lane.next_number(), time.time()))
         return True

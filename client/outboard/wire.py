@@ -26,6 +26,7 @@ BLOB_PREFIX = "@"
 UNNAMED_PREFIX = "%"
 CHUNK_BYTES = 1 << 20
 SESSION_GRACE_SECONDS = 10
+HEARTBEAT_SECONDS = 5
 
 # Both sides ping, so that a silent run outlives firewalls and a vanished peer is noticed.
 CHANNEL_OPTIONS: tuple[tuple[str, int], ...] = (

@@ -34,6 +34,7 @@ OPEN_TO_READERS = {
     *("RegisterGraph", "DescribeGraph", "Run", "Hold", "LoadFunction", "ListFunctions"),
     *("GetModel", "ListModels", "ExportModel", "ListCheckpoints", "GetOverview"),
     *("GetJob", "ListJobs", "FetchJobResults", "CancelActivity"),
+    *("Attend", "Settle", "Leave"),
 }
 
 

@@ -8,11 +8,12 @@ import threading
 import uuid
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from outboard import outcomes
 from outboard.caffe2._nodes import DOMAIN
 from outboard.caffe2._translation import translate
 from outboard.caffe2.caffe2_pb2 import NetDef
@@ -43,23 +44,27 @@ class OpenWorkspace:
     """
 
     def __init__(self, client: Client, name: str | None = None) -> None:
-        is_private = name is None
-        self.name = PRIVATE_PREFIX + uuid.uuid4().hex if name is None else name
-        self.remote: RemoteWorkspace = client.workspace(self.name)._remote
+        self._delete: Callable[[], None] | None = None
+        if name is None:
+            workspace, self._delete = client._private_workspace(PRIVATE_PREFIX, self)
+        else:
+            workspace = client.workspace(name)
+        self.name = workspace.name if name is None else name
+        self.remote: RemoteWorkspace = workspace._remote
         self.nets: dict[str, FrozenNet] = {}
         self._devices = client.devices
         self._handles: OrderedDict[object, str] = OrderedDict()
-        self._delete = client._temporary.tie(self.remote, self) if is_private else None
 
     def close(self) -> None:
         if self._delete:
             self._delete()
 
     def reset(self) -> None:
-        with contextlib.suppress(WorkspaceNotFoundError):
-            self.remote.delete()
-        self.remote.open()
-        self.nets.clear()
+        with outcomes.Reporting():
+            with contextlib.suppress(WorkspaceNotFoundError):
+                self.remote.delete()
+            self.remote.open()
+            self.nets.clear()
 
     def register(self, net: FrozenNet) -> str:
         """Upload the net, which the server checks as far as it can without its inputs."""
@@ -74,7 +79,7 @@ class OpenWorkspace:
     ) -> list[np.ndarray]:
         """`fields` are RunRequest.Step's."""
         answer = self.remote.run(self._handles.get(net.key) or self.register(net), feeds, **fields)
-        if isinstance(answer, GraphNotFoundError):
+        if isinstance(answer, GraphNotFoundError) and not outcomes.took_effect(answer):
             answer = self.remote.run(self.register(net), feeds, **fields)
         if isinstance(answer, Error):
             raise answer
@@ -122,7 +127,7 @@ def current() -> Session:
     with _lock:
         if _session is None:
             client = connect() if os.environ.get("OUTBOARD_ADDRESS") else embedded()
-            # At exit, after the private workspaces have gone. gRPC complains of open streams.
+            # At exit, since gRPC complains of open streams.
             weakref.finalize(client, client.close)
             _session = Session(client)
         return _session

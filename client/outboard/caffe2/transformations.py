@@ -8,7 +8,8 @@ from outboard import limits, wire
 from outboard.caffe2 import core, workspace
 from outboard.caffe2.caffe2_pb2 import NetDef
 from outboard.transport import transfers
-from outboard.transport.remote import cancelled_after
+from outboard.transport.connection import Metadata
+from outboard.transport.remote import cancelled_after, raise_result_lost
 from outboard.v1 import transformations_pb2 as pb
 from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 from outboard.v1.transformations_pb2_grpc import TransformationsStub
@@ -44,9 +45,9 @@ def _transform(net: core.Net | NetDef, transformation: pb.Transformation) -> Non
         for chunk in wire.chunks([serialized]):
             yield pb.TransformRequest(data=chunk)
 
-    def attempt() -> np.ndarray:
+    def attempt(metadata: Metadata) -> np.ndarray:
         with remote.connection.stub(TransformationsStub) as stub:
-            responses = stub.Transform(requests(), remote.timeout, remote.metadata)
+            responses = stub.Transform(requests(), remote.timeout, metadata)
             with cancelled_after(responses):
                 header = transfers.header_of(responses)
                 as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
@@ -56,4 +57,4 @@ def _transform(net: core.Net | NetDef, transformation: pb.Transformation) -> Non
                 return changed
 
     # Safe to repeat: no blob is overwritten, so at worst some folded weights go unused.
-    proto.ParseFromString(remote.connection.retrying(attempt).tobytes())
+    proto.ParseFromString(remote.change(attempt, raise_result_lost).tobytes())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from outboard import wire
+from outboard import outcomes, wire
 from outboard.errors import InvalidArgumentError, TracingError, quoted
 from outboard.models import tensor_files
 from outboard.models.disk import PathLike, as_path
@@ -30,8 +30,10 @@ class ModelMethods:
         remote, file = self._untraced("load_onnx"), OnnxFile(as_path(path))
         name = check_model_name(file.path.stem if name is None else name)
         if replace or name not in remote.names():
-            remote.load(name, file, replace)
-        elif not file.is_source_of(remote.get(name).description):
+            with outcomes.Reporting():
+                remote.load(name, file, replace)
+                return self.model(name)
+        if not file.is_source_of(remote.get(name).description):
             raise InvalidArgumentError(
                 f"the workspace has a model {quoted(name)} from another file than {file.path}; "
                 "give this one another name, or pass replace=True to discard that one's weights"

@@ -18,6 +18,7 @@ from outboard.models.disk import replacing
 from outboard.models.names import check_model_name
 from outboard.models.onnx_file import OnnxFile
 from outboard.transport import transfers
+from outboard.transport.connection import Metadata
 from outboard.transport.progress import progress_bar
 from outboard.transport.remote import RemoteWorkspace, cancelled_after
 from outboard.v1 import models_pb2 as pb
@@ -32,9 +33,9 @@ class RemoteModels:
         return list(self._workspace.call(ModelsStub, "ListModels", pb.ListModelsRequest()).names)
 
     def load(self, name: str, file: OnnxFile, replace: bool) -> None:
-        self._workspace.connection.retrying(lambda: self._load(name, file, replace))
+        self._workspace.change(functools.partial(self._load, name, file, replace), lambda: None)
 
-    def _load(self, name: str, file: OnnxFile, replace: bool) -> None:
+    def _load(self, name: str, file: OnnxFile, replace: bool, metadata: Metadata) -> None:
         wanted: queue.SimpleQueue[tuple[int, Iterable[bytes]]] = queue.SimpleQueue()
         failures: list[Error] = []
 
@@ -53,7 +54,7 @@ class RemoteModels:
         workspace = self._workspace
         try:
             with workspace.connection.stub(ModelsStub) as stub:
-                call = stub.LoadModel(requests(), workspace.timeout, workspace.metadata)
+                call = stub.LoadModel(requests(), workspace.timeout, metadata)
                 with cancelled_after(call):
                     ranges = transfers.header_of(call).external
                     wanted.put((sum(part.length for part in ranges), file.external_chunks(ranges)))

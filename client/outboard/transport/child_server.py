@@ -69,6 +69,9 @@ class ChildServer:
     def resume(self) -> None:
         pass
 
+    def leave(self) -> None:
+        pass
+
     def disown(self) -> None:
         if self._process.stdin:
             self._process.stdin.close()

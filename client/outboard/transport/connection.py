@@ -10,7 +10,9 @@ import grpc
 
 from outboard import errors, wire
 from outboard.transport import forking
+from outboard.transport.changes import Change
 from outboard.transport.credentials import Credentials
+from outboard.transport.presence import Presence
 from outboard.transport.retries import ConnectionLost, Lanes, Marks, Patience
 from outboard.transport.steps import StepStream
 from outboard.transport.transfers import FramedStub
@@ -57,7 +59,10 @@ class Connection:
         self.address = credentials.address
         self.reconnect = reconnect
         self.lanes = Lanes()
+        self.presence = Presence(self)
+        self.changes: set[Change] = set()  # that are in progress
         self.marks = Marks()
+        self.is_closing = False
         self._server = server
         self._metadata = ((wire.PROTOCOL_KEY, str(wire.PROTOCOL)), *credentials.metadata())
         self._channel: grpc.Channel | None = None
@@ -87,6 +92,14 @@ class Connection:
             if patience:
                 self.resume()
             return result
+
+    def begin(self, change: Change) -> None:
+        """Either `close` finds the change and settles it, or the change is refused."""
+        forking.require_usable()
+        self.changes.add(change)
+        if self.is_closing:
+            self.changes.discard(change)
+            raise errors.UnavailableError("the client has been closed")
 
     @contextlib.contextmanager
     def stub(self, kind: type = OutboardStub) -> Iterator[Any]:
@@ -122,6 +135,7 @@ class Connection:
     def steps(self, workspace: str) -> Iterator[StepStream]:
         """A Run stream for the caller alone. It is kept for the next if all has been answered."""
         with self.stub(FramedStub) as stub:
+            self.presence.attend()
             stream = self._take_idle(workspace) or StepStream(
                 stub.Run, workspace, self.metadata(workspace), self.marks
             )
@@ -141,23 +155,45 @@ class Connection:
                 call.resume()
 
     def disown(self) -> None:
-        self.lanes = Lanes()
+        self.presence.abandon()
         if not forking.is_broken():  # or even dropping a call would reach into gRPC
+            self._become_another_client()
             for call in list(self._long_calls):
                 call.start_afresh()
+
+    def leave(self) -> None:
+        """A later exit handler may still make calls, and does so as a new client.
+
+        With a daemon thread's call in progress, the process ends as a killed one does.
+        """
+        if not (forking.is_broken() or self.changes):
+            presence = self.presence
+            self._become_another_client()
+            presence.leave()
 
     def attach(self, call: LongCall) -> None:
         with forking.lock:
             self._long_calls.add(call)
 
     def close(self) -> None:
-        for call in [] if forking.is_broken() else list(self._long_calls):
-            call.end()
-        with forking.lock:
-            self._is_closed = True
-            self._close_channel()
-        if self._server:
-            self._server.stop()
+        self.is_closing = True
+        try:
+            if not forking.is_broken():
+                for change in list(self.changes):  # while the server can still be asked
+                    change.settle()
+                for call in list(self._long_calls):
+                    call.end()
+                self.presence.leave()
+        finally:
+            with forking.lock:
+                self._is_closed = True
+                self._close_channel()
+            if self._server:
+                self._server.stop()
+
+    def _become_another_client(self) -> None:
+        self.lanes, self.changes = Lanes(), set()
+        self.presence = Presence(self)
 
     def _take_idle(self, workspace: str) -> StepStream | None:
         with forking.lock:
@@ -194,6 +230,14 @@ class Connection:
         reason = trailers.get(wire.REASON_KEY)
         if reason == errors.RolledBackError.reason:
             self.marks.forget(urllib.parse.unquote(trailers.get(wire.WORKSPACE_KEY, "")))
+        if reason == errors.WorkspaceNotFoundError.reason and any(
+            name in details for name in list(self.presence.private_workspaces)
+        ):
+            details = (
+                "this client's private workspace is gone with all that it held: the server deletes "
+                "it when the client has been out of touch for too long, or stops without a data "
+                f"folder ({details})"
+            )
         if reason is not None:
             return errors.BY_REASON.get(reason, errors.Error)(details)
         is_cut_off = code == grpc.StatusCode.CANCELLED and not self._is_closed

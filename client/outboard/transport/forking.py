@@ -23,6 +23,9 @@ class ForkAware(Protocol):
     def disown(self) -> None:
         """In the child: let go of what only the parent may use or end."""
 
+    def leave(self) -> None:
+        """At exit: have the server free what it keeps for this process."""
+
 
 _GRPC_THREADS = ("grpc", "event_engine", "lifeguard")
 _WIND_DOWN_SECONDS = 0.5  # waited in full only if the program has channels of its own
@@ -99,5 +102,8 @@ if hasattr(os, "register_at_fork"):
 def _before_exit() -> None:
     """A call that is collected after gRPC's threads have been frozen can wait for them for ever."""
     with lock:
-        for member in list(_members):
+        members = list(_members)
+    for member in members:
+        member.leave()
+        with lock:
             member.suspend()

@@ -2,23 +2,28 @@
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor_pb2 import MethodOptions
 
-from outboard import framing, limits, wire
+from outboard import framing, limits, outcomes, wire
 from outboard.errors import (
+    CancelledError,
+    DeadlineError,
     Error,
     InvalidArgumentError,
+    ResultLostError,
     TensorNotFoundError,
     WorkspaceNotFoundError,
     quoted,
 )
 from outboard.graph import EncodedGraph
 from outboard.transport import transfers
+from outboard.transport.changes import Change
 from outboard.transport.connection import Connection, Metadata
 from outboard.transport.session import Held, Session
 from outboard.transport.steps import Answer, StepStream
@@ -45,6 +50,7 @@ class RemoteWorkspace:
         self.name = limits.check_workspace_name(name)
         self.timeout = timeout
         self.connection = connection
+        self._private_to = ""  # the id of the client with which the server deletes it
 
     @property
     def metadata(self) -> Metadata:
@@ -54,15 +60,30 @@ class RemoteWorkspace:
     def session(self) -> Session:
         return Session(self.connection, self.name)
 
+    @property
+    def is_private_to_this_client(self) -> bool:
+        """A forked child is another client than its parent, and so is one that has left at exit."""
+        return self._private_to == self.connection.lanes.client
+
     def is_same(self, other: "RemoteWorkspace") -> bool:
         return (self.connection.address, self.name) == (other.connection.address, other.name)
 
     def call(
-        self, service: type, method: str, request: Any, *, waits: bool = False, retry: bool = True
+        self,
+        service: type,
+        method: str,
+        request: Any,
+        *,
+        waits: bool = False,
+        gone: type[Error] | None = None,
     ) -> Any:
-        """A unary call. `waits` if it may queue behind a run; `retry` if it is safe to repeat."""
+        """A unary call. `waits` if it may queue behind a run.
+
+        For a deletion that leaves no receipt, `gone` is the error by which a second attempt finds
+        that the first got through.
+        """
         timeout = self.timeout if waits else PROMPT_SECONDS
-        return self._complete(service, method, lambda: request, timeout, retry)
+        return self._complete(service, method, lambda: request, timeout, gone)
 
     def upload(
         self,
@@ -71,7 +92,6 @@ class RemoteWorkspace:
         label: str,
         arrays: Sequence[np.ndarray],
         service: type = OutboardStub,
-        retry: bool = True,
     ) -> Any:
         """A call whose requests are `header` and the arrays' chunks."""
 
@@ -83,7 +103,7 @@ class RemoteWorkspace:
             for chunk in chunks:
                 yield type(header)(data=chunk)
 
-        return self._complete(service, method, requests, self.timeout, retry)
+        return self._complete(service, method, requests, self.timeout)
 
     def download(
         self, service: type, method: str, request: Any, read: Callable[[Iterator[Any]], _Result]
@@ -100,21 +120,44 @@ class RemoteWorkspace:
 
         return self.connection.retrying(attempt)
 
+    def change(
+        self, attempt: Callable[[Metadata], _Result], lost_result: Callable[[], _Result]
+    ) -> _Result:
+        """Make a changing call, once however often `attempt` has to send it with that metadata.
+
+        If the call takes effect but is cut short, as by its deadline, `lost_result` answers for it.
+        """
+
+        def identified_attempt() -> _Result:
+            self.connection.presence.attend()
+            return attempt((*self.metadata, (wire.CALL_KEY, call_id)))
+
+        with outcomes.Reporting(), Change(self.connection) as change:
+            call_id = f"{change.lane.name}.{change.lane.next_number()}"
+            try:
+                result = self.connection.retrying(identified_attempt)
+            except (CancelledError, DeadlineError):
+                if not change.took_effect():
+                    raise
+                result = lost_result()
+            outcomes.note_effect()
+            return result
+
+    def make_private(self) -> None:
+        """From now on, `open` makes a workspace that the server deletes when this client goes."""
+        self._private_to = self.connection.lanes.client
+
     def open(self, device: str = "") -> str:
         """Gives the device that the workspace lives on."""
-        request = workspaces_pb2.OpenWorkspaceRequest(device=device)
+        if self._private_to:
+            self.connection.presence.keep(self.name)
+        request = workspaces_pb2.OpenWorkspaceRequest(device=device, private_to=self._private_to)
         return self.call(WorkspacesStub, "OpenWorkspace", request, waits=True).device
 
     def delete(self) -> None:
-        attempts = itertools.count()
-
-        def attempt() -> None:
-            is_again = next(attempts)  # then the first may have got through
-            with contextlib.suppress(*[WorkspaceNotFoundError] * bool(is_again)):
-                request = workspaces_pb2.DeleteWorkspaceRequest()
-                self.call(WorkspacesStub, "DeleteWorkspace", request, waits=True, retry=False)
-
-        self.connection.retrying(attempt)
+        request, gone = workspaces_pb2.DeleteWorkspaceRequest(), WorkspaceNotFoundError
+        self.call(WorkspacesStub, "DeleteWorkspace", request, waits=True, gone=gone)
+        self.connection.presence.private_workspaces.discard(self.name)
 
     def feed(self, name: str, array: np.ndarray) -> None:
         header = pb.FeedRequest(name=limits.check_name(name, "blob"), spec=wire.encode_spec(array))
@@ -123,7 +166,7 @@ class RemoteWorkspace:
             messages = framing.FEED_REQUESTS.write(header, [array])
             return transfers.upload(quoted(name), [array], messages)
 
-        self._complete(FramedStub, "Feed", requests, self.timeout, retry=True)
+        self._complete(FramedStub, "Feed", requests, self.timeout)
 
     def fetch(self, name: str) -> np.ndarray:
         def read(responses: Iterator[framing.Frame[pb.FetchResponse]]) -> np.ndarray:
@@ -163,11 +206,16 @@ class RemoteWorkspace:
             with self.steps() as stream:
                 return stream.exchange(step, feeds)
 
-        with self.connection.lanes.borrowed() as lane:
-            number = lane.next_number()
-            call = {"lane": lane.name, "number": number, "acknowledged": number}
+        runs = 1 + fields.get("repeats", 0)
+        with outcomes.Reporting(), Change(self.connection, runs) as change:
+            number = change.lane.next_number()
+            call = {"lane": change.lane.name, "number": number, "acknowledged": number}
             step = {"handle": handle, "call": call, "timeout": self.timeout, **fields}
-            return self.connection.retrying(attempt)
+            answer = self.connection.retrying(attempt)
+            # The runs before a failure stay, and so does a step whose second copy `close` refused.
+            if isinstance(answer, Error) and (runs > 1 or self.connection.is_closing):
+                change.report(answer)
+            return answer
 
     def run_holding(
         self, handle: str, inputs: Sequence[np.ndarray | Held], outputs: int | None, **fields: Any
@@ -202,26 +250,50 @@ class RemoteWorkspace:
         method: str,
         request: Callable[[], Any],
         timeout: float | None,
-        retry: bool,
+        gone: type[Error] | None = None,
     ) -> Any:
-        """Make a call that has one response. Its id lets the server apply it only once."""
+        """Make a call that has one response."""
+        response_type, is_changing = _described(service, method)
+        attempts = 0
 
-        def attempt() -> Any:
-            with self.connection.stub(service) as stub:
-                metadata = (*self.metadata, (wire.CALL_KEY, call_id))
+        def attempt(metadata: Metadata) -> Any:
+            nonlocal attempts
+            attempts += 1
+            done_before = [gone] if gone and attempts > 1 else []
+            with contextlib.suppress(*done_before), self.connection.stub(service) as stub:
                 pending = getattr(stub, method).future(request(), timeout, metadata)
                 with cancelled_after(pending):
                     response = pending.result()
                 self.note_mark(pending)
                 return response
+            return response_type()
 
-        with self.connection.lanes.borrowed() as lane:
-            call_id = f"{lane.name}.{lane.next_number()}"
-            return self.connection.retrying(attempt) if retry else attempt()
+        def lost_result() -> Any:
+            return raise_result_lost() if response_type.DESCRIPTOR.fields else response_type()
+
+        if is_changing:
+            return self.change(attempt, lost_result)
+        return self.connection.retrying(lambda: attempt(self.metadata))
 
     def note_mark(self, finished_call: Any) -> None:
         trailers = dict(finished_call.trailing_metadata() or ())
         self.connection.marks.note(self.name, trailers.get(wire.SEEN_KEY, ""))
+
+
+@functools.cache
+def _described(stub: type, method: str) -> tuple[Any, bool]:
+    """The class of a method's response, and whether the method may change a workspace."""
+    service = "Outboard" if stub is FramedStub else stub.__name__.removesuffix("Stub")
+    described = descriptor_pool.Default().FindMethodByName(f"outboard.v1.{service}.{method}")
+    only_reads = described.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
+    is_changing = not only_reads and method != "RegisterGraph"  # which only fills a cache
+    return message_factory.GetMessageClass(described.output_type), is_changing
+
+
+def raise_result_lost() -> NoReturn:
+    raise ResultLostError(
+        "the call took effect, but it ran out of time or was cancelled before its result arrived"
+    ) from None
 
 
 def split_held(

@@ -1,10 +1,9 @@
 """What it takes to send a call again after a lost connection, and have it applied once."""
 
-import contextlib
+import itertools
 import secrets
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from outboard.errors import UnavailableError
 
@@ -46,28 +45,30 @@ class Patience:
 class Lane:
     """Numbers the calls of one caller at a time. See CallId in service.proto."""
 
-    name: str = field(default_factory=lambda: secrets.token_hex(12))
-    _last: int = 0
+    name: str
+    last_number: int = 0
 
     def next_number(self) -> int:
-        self._last += 1
-        return self._last
+        self.last_number += 1
+        return self.last_number
 
 
 class Lanes:
+    """One client's lanes. Their names start with its id, by which the server finds them all."""
+
     def __init__(self) -> None:
+        self.client = secrets.token_hex(12)
+        self._count = itertools.count()
         self._free: list[Lane] = []
 
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[Lane]:
+    def take(self) -> Lane:
         try:
-            lane = self._free.pop()
+            return self._free.pop()
         except IndexError:
-            lane = Lane()
-        try:
-            yield lane
-        finally:
-            self._free.append(lane)
+            return Lane(f"{self.client}-{next(self._count)}")
+
+    def give_back(self, lane: Lane) -> None:
+        self._free.append(lane)
 
 
 class Marks:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard import errors, limits, wire
+from outboard import errors, limits, outcomes, wire
 from outboard.framing import RUN_REQUESTS, Frame
 from outboard.transport import transfers
 from outboard.transport.retries import ConnectionLost, Marks
@@ -102,6 +102,8 @@ class StepStream:
             if isinstance(error, errors.RolledBackError):
                 self._marks.forget(self.workspace)
             return error
+        if header.committed:
+            outcomes.note_effect()
         self._marks.note(self.workspace, header.seen)
         if is_held:
             return [wire.decode_spec(spec) for spec in header.outputs]

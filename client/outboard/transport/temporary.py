@@ -1,7 +1,6 @@
-"""Workspaces that last only as long as some object in this process."""
+"""Private workspaces that last only as long as some object. The server deletes those left over."""
 
 import contextlib
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -17,11 +16,11 @@ class TemporaryWorkspaces:
     """
 
     def __init__(self) -> None:
-        self._dropped: deque[tuple[RemoteWorkspace, int]] = deque()
+        self._dropped: deque[RemoteWorkspace] = deque()
 
     def tie(self, workspace: RemoteWorkspace, owner: object) -> Callable[[], None]:
         """Gives a function that deletes the workspace at once."""
-        drop = weakref.finalize(owner, self._dropped.append, (workspace, os.getpid()))
+        drop = weakref.finalize(owner, self._dropped.append, workspace)
 
         def delete() -> None:
             drop()
@@ -32,7 +31,6 @@ class TemporaryWorkspaces:
     def sweep(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                workspace, process = self._dropped.popleft()
-                if process == os.getpid():  # a forked child leaves its parent's alone
+                if (workspace := self._dropped.popleft()).is_private_to_this_client:
                     with contextlib.suppress(Error):  # the server may have gone first
                         workspace.delete()

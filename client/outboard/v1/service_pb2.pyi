@@ -242,7 +242,7 @@ class RunRequest(_message.Message):
     def __init__(self, step: _Optional[_Union[RunRequest.Step, _Mapping]] = ..., cancel: bool = ..., data: _Optional[bytes] = ..., more: _Optional[_Iterable[_Union[RunRequest.Step, _Mapping]]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "failure", "data", "seen", "more")
+    __slots__ = ("outputs", "failure", "data", "seen", "more", "committed")
     class Failure(_message.Message):
         __slots__ = ("reason", "message")
         REASON_FIELD_NUMBER: _ClassVar[int]
@@ -255,12 +255,14 @@ class RunResponse(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
     failure: RunResponse.Failure
     data: bytes
     seen: str
     more: _containers.RepeatedCompositeFieldContainer[RunResponse]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., failure: _Optional[_Union[RunResponse.Failure, _Mapping]] = ..., data: _Optional[bytes] = ..., seen: _Optional[str] = ..., more: _Optional[_Iterable[_Union[RunResponse, _Mapping]]] = ...) -> None: ...
+    committed: bool
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., failure: _Optional[_Union[RunResponse.Failure, _Mapping]] = ..., data: _Optional[bytes] = ..., seen: _Optional[str] = ..., more: _Optional[_Iterable[_Union[RunResponse, _Mapping]]] = ..., committed: bool = ...) -> None: ...
 
 class HeldTensor(_message.Message):
     __slots__ = ("session", "number")

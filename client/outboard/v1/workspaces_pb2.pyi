@@ -28,10 +28,12 @@ class User(_message.Message):
     def __init__(self, name: _Optional[str] = ..., is_admin: bool = ...) -> None: ...
 
 class OpenWorkspaceRequest(_message.Message):
-    __slots__ = ("device",)
+    __slots__ = ("device", "private_to")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_TO_FIELD_NUMBER: _ClassVar[int]
     device: str
-    def __init__(self, device: _Optional[str] = ...) -> None: ...
+    private_to: str
+    def __init__(self, device: _Optional[str] = ..., private_to: _Optional[str] = ...) -> None: ...
 
 class OpenWorkspaceResponse(_message.Message):
     __slots__ = ("device",)

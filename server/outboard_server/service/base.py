@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError
@@ -14,6 +15,7 @@ from outboard_server.scheduling.callers import Caller, current_caller
 from outboard_server.scheduling.interrupt import forget_frames
 from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.failures import report
+from outboard_server.service.ledger import ledger_of
 from outboard_server.service.transfers import Uploads
 from outboard_server.state.changes import Answer, Change
 from outboard_server.state.contents import Access
@@ -69,7 +71,8 @@ class Service:
             workspace.history.require_includes(_metadata(context, wire.SEEN_KEY))
             return work(workspace)
 
-        return await self.box.room.using(workspace, purpose, attempt)
+        with _recording(context):
+            return await self.box.room.using(workspace, purpose, attempt)
 
     async def prepare(
         self, context: Context, work: Callable[[], _Result], needs: Access = "write"
@@ -145,11 +148,9 @@ class Service:
 
     def answer(self, context: Context) -> Answer | None:
         """What the workspace keeps of this call, if its client has given it an id."""
-        lane, _, number = _metadata(context, wire.CALL_KEY)[:200].rpartition(".")
-        if not (lane and number.isascii() and number.isdigit()):
+        if (call := _call_id(context)) is None:
             return None
-        user = current_caller.get().account.user
-        return Answer(CallId(f"{user}/{lane}", int(number), int(number)))
+        return Answer(call._replace(lane=f"{current_caller.get().account.user}/{call.lane}"))
 
     def acknowledge(self, context: Context, workspace: Workspace) -> None:
         """Tell the client which state its change has brought the workspace to."""
@@ -168,7 +169,10 @@ def rpc(handler: Handler) -> Handler:
             if isinstance(request, InvalidArgumentError):  # from `Parsing`
                 raise request
             with account.counting_call(), Caller(account):
-                return await handler(self, request, context)
+                # An upload commits only within `using`, so nobody need wait for its parsing.
+                is_upload = not isinstance(request, Message)
+                with contextlib.nullcontext() if is_upload else _recording(context):
+                    return await handler(self, request, context)
         except Exception as exception:
             report(exception, context, handler.__name__, user)
         except BaseException as cancellation:
@@ -176,6 +180,21 @@ def rpc(handler: Handler) -> Handler:
             raise
 
     return guarded
+
+
+def _recording(context: Context) -> contextlib.AbstractContextManager[None]:
+    """Within, a call that has an id can be stopped by it, and what it commits is in the ledger."""
+    if (call := _call_id(context)) is None:
+        return contextlib.nullcontext()
+    caller = current_caller.get()
+    return ledger_of(caller.account).recording(call.lane, call.number, caller)
+
+
+def _call_id(context: Context) -> CallId | None:
+    lane, _, number = _metadata(context, wire.CALL_KEY)[:200].rpartition(".")
+    if not (lane and number.isascii() and number.isdigit() and int(number) < 2**64):
+        return None
+    return CallId(lane, int(number), int(number))
 
 
 def _metadata(context: Context, key: str) -> str:

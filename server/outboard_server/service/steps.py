@@ -24,6 +24,7 @@ from outboard_server.scheduling.turns import WouldDelay
 from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.answers import Answers
 from outboard_server.service.failures import as_error, bounded_message
+from outboard_server.service.ledger import ledger_of
 from outboard_server.service.profiling import profiled
 from outboard_server.service.transfers import Uploads
 from outboard_server.state.executor import Step
@@ -54,6 +55,7 @@ class StepStream:
         self._box = box
         self._gate = gate
         self._ticket = ticket
+        self._ledger = ledger_of(ticket.account)
         self._answers = Answers(write)
         self._caller = current_caller.get()  # It holds the feeds; each step has a scope of its own.
         self._uploads = Uploads(box.room, ticket.workspace("read"))
@@ -154,7 +156,7 @@ class StepStream:
     async def _answer(self, step: _Step) -> bool:
         """The outputs are charged until they have been sent."""
         account = self._ticket.account
-        with Caller(account, step.interrupt, self._caller.holder):
+        with Caller(account, step.interrupt, self._caller.holder) as caller:
             try:
                 outputs, seen = await self._run(step)
             except Stopping:  # The stream ends, so that the client sends the step again.
@@ -168,7 +170,7 @@ class StepStream:
                 answer, arrays = RunResponse(failure=failure), []
             else:
                 specs = [wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs]
-                answer = RunResponse(outputs=specs, seen=seen)
+                answer = RunResponse(outputs=specs, seen=seen, committed=caller.commits > 0)
                 arrays = [x for x in outputs if not isinstance(x, Stored)]
             finally:
                 step.feeds = []
@@ -189,7 +191,8 @@ class StepStream:
             repeats=header.repeats,
             call=CallId(f"{user}/{lane}", number, acknowledged) if lane else None,
         )
-        with self._box.activities.tracking(user, workspace.path, step.interrupt):
+        recording = self._ledger.recording(lane, number, current_caller.get(), workspace.lock)
+        with recording, self._box.activities.tracking(user, workspace.path, step.interrupt):
             if header.HasField("profile"):
                 start = functools.partial(self._take, workspace, step)
                 return await profiled(header.profile, start, options)

@@ -8,6 +8,7 @@ from outboard.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from outboard.v1 import workspaces_pb2 as pb
 from outboard.v1.workspaces_pb2_grpc import add_WorkspacesServicer_to_server
 from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.departures import check_client_id
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Access, Contents, Image
 from outboard_server.state.history import History
@@ -36,7 +37,8 @@ class Workspaces(Service):
     ) -> pb.OpenWorkspaceResponse:
         ticket = self.ticket(context)
         if ticket.is_owner:
-            await self._create(*ticket.path, Image(device=request.device))
+            client = request.private_to and check_client_id(request.private_to)
+            await self._create(*ticket.path, Image(device=request.device, client=client))
         workspace = await self.peek(context, lambda loaded: loaded)
         if request.device not in ("", workspace.home.name):
             raise InvalidArgumentError(

@@ -1,0 +1,122 @@
+"""Tells the server that this client lives, so that it can clean up when the client is gone."""
+
+import contextlib
+import math
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import grpc
+
+from outboard import wire
+from outboard.errors import Error
+from outboard.transport import forking
+from outboard.v1.clients_pb2 import Heartbeat, LeaveRequest
+from outboard.v1.clients_pb2_grpc import ClientsStub
+
+if TYPE_CHECKING:
+    from outboard.transport.connection import Connection
+
+_Signals = queue.SimpleQueue[Literal["leave", "stop"]]
+
+_LEAVE_SECONDS = 5.0
+_RETURN_SECONDS = 1.0  # between the attempts of an idle client to attend again
+_REFUSED_SECONDS = 30.0  # the same, if the server has refused it
+_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+class Presence:
+    """The Attend stream of clients.proto. It opens with the client's first changing call."""
+
+    def __init__(self, connection: "Connection") -> None:
+        self.private_workspaces: set[str] = set()
+        self._connection = weakref.proxy(connection)  # so that a dropped client leaves at once
+        self._client = connection.lanes.client
+        self._call: Any = None
+        self._opened_at = -math.inf
+        self._leave_when_dropped: weakref.finalize | None = None
+        self._keeper: threading.Thread | None = None
+        self._has_ended = False
+
+    def attend(self) -> None:
+        """Open the stream unless it is open. This never waits for the server."""
+        if self._should_open():
+            # The lock keeps a fork from finding the channel in use by the keeper's thread.
+            with forking.lock:
+                if self._should_open():
+                    self._open()
+
+    def keep(self, workspace: str) -> None:
+        """The server deletes an absent client's private workspaces, so be back without a call."""
+        with forking.lock:
+            self.private_workspaces.add(workspace)
+            if self._keeper is None:
+                self._keeper = threading.Thread(
+                    target=_keep, args=[weakref.ref(self)], name="outboard-presence", daemon=True
+                )
+                self._keeper.start()
+
+    def leave(self) -> None:
+        """Returns once the server has cleaned up. One that misses this sees the stream break."""
+        with forking.lock:
+            self.abandon()
+            call, self._call = self._call, None
+        if call is not None:
+            with contextlib.suppress(Error), self._connection.stub(ClientsStub) as stub:
+                request = LeaveRequest(client=self._client)
+                stub.Leave(request, _LEAVE_SECONDS, self._connection.metadata())
+            call.cancel()
+
+    def abandon(self) -> None:
+        """Say no more for this client. A forked child must not speak for its parent."""
+        self._has_ended = True
+        if self._leave_when_dropped:
+            self._leave_when_dropped.detach()
+
+    def _should_open(self) -> bool:
+        if self._has_ended or (call := self._call) is None:
+            return not self._has_ended
+        return call.done() and (
+            call.code() in _LOST or time.monotonic() > self._opened_at + _REFUSED_SECONDS
+        )
+
+    def _open(self) -> None:
+        signals: _Signals = queue.SimpleQueue()
+        first = Heartbeat(client=self._client, reconnect=self._connection.reconnect)
+        with self._connection.stub(ClientsStub) as stub:
+            metadata = self._connection.metadata()
+            self._call = stub.Attend.future(_heartbeats(first, signals), metadata=metadata)
+        self._opened_at = time.monotonic()
+        # With a callback, gRPC also keeps the call alive after this object, until it has left.
+        self._call.add_done_callback(lambda _: signals.put("stop"))
+        if self._leave_when_dropped:
+            self._leave_when_dropped.detach()
+        self._leave_when_dropped = weakref.finalize(self, signals.put, "leave")
+        self._leave_when_dropped.atexit = False  # `leave` is called then, and waits for the answer
+
+
+def _heartbeats(first: Heartbeat, signals: _Signals) -> Iterator[Heartbeat]:
+    """Runs on a thread of gRPC's."""
+    yield first
+    while True:
+        try:
+            signal = signals.get(timeout=wire.HEARTBEAT_SECONDS)
+        except queue.Empty:
+            yield Heartbeat()
+            continue
+        if signal == "leave":
+            yield Heartbeat(leave=True)
+        return
+
+
+def _keep(reference: weakref.ref[Presence]) -> None:
+    while True:
+        time.sleep(_RETURN_SECONDS)
+        if (presence := reference()) is None or presence._has_ended:
+            return
+        with contextlib.suppress(Error, ReferenceError):  # the client is closed or dropped
+            presence.attend()
+        del presence

@@ -1,0 +1,70 @@
+"""The calls of protos/outboard/v1/clients.proto."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from outboard import limits, wire
+from outboard.errors import Error
+from outboard.v1 import clients_pb2 as pb
+from outboard.v1.clients_pb2_grpc import add_ClientsServicer_to_server
+from outboard_server.box import Box
+from outboard_server.service import departures
+from outboard_server.service.admission import Gate
+from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.departures import check_client_id
+from outboard_server.service.ledger import ledger_of
+from outboard_server.service.transfers import header_of
+
+_MARGIN_SECONDS = 10.0
+_SILENT_SECONDS = 3 * wire.HEARTBEAT_SECONDS
+
+
+class Clients(Service):
+    full_name = "outboard.v1.Clients"
+    add_to_server = add_ClientsServicer_to_server
+
+    def __init__(self, box: Box, gate: Gate) -> None:
+        super().__init__(box, gate)
+        self._departures = departures.Departures(box)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with self._departures.running():
+            yield
+
+    @rpc
+    async def Attend(
+        self, requests: AsyncIterator[pb.Heartbeat], context: Context
+    ) -> pb.AttendResponse:
+        user, first = self.ticket(context).account.user, await header_of(requests)
+        client, heard_at, is_refused = check_client_id(first.client), time.monotonic(), False
+        self._departures.arrive(user, client, context)
+        try:
+            async for heartbeat in requests:
+                self.ticket(context)
+                heard_at = time.monotonic()
+                if heartbeat.leave:
+                    await self._departures.leave(user, client)
+                    break
+        except Error:
+            is_refused = True  # The client lives, and its token may become valid again.
+            raise
+        finally:
+            seconds = departures.LONG_ABSENCE_SECONDS
+            if not is_refused and time.monotonic() < heard_at + _SILENT_SECONDS:
+                seconds = min(seconds, max(0.0, first.reconnect) + _MARGIN_SECONDS)
+            self._departures.lose(user, client, context, seconds)
+        return pb.AttendResponse()
+
+    @rpc
+    async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.Settlement:
+        lane = limits.check_name(request.lane, "lane")
+        ledger = ledger_of(self.ticket(context).account)
+        return await ledger.settle(lane, request.number, request.age)
+
+    @rpc
+    async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
+        user = self.ticket(context).account.user
+        await self._departures.leave(user, check_client_id(request.client))
+        return pb.LeaveResponse()

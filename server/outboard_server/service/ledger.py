@@ -1,0 +1,145 @@
+"""Records which calls took effect, for a client that has stopped waiting for their answers.
+
+Receipts cannot tell: they are kept in a workspace, which a call may create, delete or never reach.
+"""
+
+from __future__ import annotations  # At run time, threading.RLock is a function.
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from outboard.errors import CancelledError
+from outboard.v1.clients_pb2 import Settlement
+from outboard_server.quotas.accounts import MAX_OPEN_CALLS, Account
+from outboard_server.scheduling.callers import Caller
+
+_STARTED_AT = time.monotonic()
+_MAX_LANES = MAX_OPEN_CALLS
+_WAIT_SECONDS = 1.0
+_POLL_SECONDS = 0.005
+
+
+class _Copy(NamedTuple):
+    """One arrival of a call."""
+
+    number: int
+    commit_lock: threading.RLock | None
+
+    def is_between_commits(self) -> bool:
+        if self.commit_lock is None or not self.commit_lock.acquire(blocking=False):
+            return False
+        self.commit_lock.release()
+        return True
+
+
+@dataclass(slots=True)
+class _Lane:
+    used_at: float = 0
+    stopped: float = -1  # Calls up to this number are refused.
+    effective: int = 0  # The last call that took effect,
+    commits: int = 0  # and how often it did.
+    running: dict[Caller, _Copy] = field(default_factory=dict)
+
+    def stop(self, number: float) -> None:
+        self.stopped = max(self.stopped, number)
+        for caller in self._stopping():
+            caller.interrupt.cancel()
+
+    def is_settled(self) -> bool:
+        """A stopped call that is not committing now never will, however long its kernel runs."""
+        for caller in self._stopping():
+            if self.running[caller].is_between_commits():
+                self.finish(caller)
+        return not self._stopping()
+
+    def finish(self, caller: Caller) -> None:
+        self.used_at = time.monotonic()
+        copy = self.running.pop(caller, None)
+        if copy and caller.commits and copy.number >= self.effective:
+            earlier_copies = self.commits if copy.number == self.effective else 0
+            self.effective, self.commits = copy.number, earlier_copies + caller.commits
+
+    def _stopping(self) -> list[Caller]:
+        return [caller for caller, copy in self.running.items() if copy.number <= self.stopped]
+
+
+class Ledger:
+    """One user's lanes. Used on the event loop only."""
+
+    def __init__(self) -> None:
+        self._lanes: OrderedDict[str, _Lane] = OrderedDict()  # the least recently used first
+        self._complete_since = _STARTED_AT
+
+    @contextlib.contextmanager
+    def recording(
+        self, name: str, number: int, caller: Caller, commit_lock: threading.RLock | None = None
+    ) -> Iterator[None]:
+        """The block is one copy of a call, and does not end while that could still commit.
+
+        Give a `commit_lock` if the call checks its interrupt and commits only under that lock.
+        """
+        lane = self._lane(name)
+        if number <= lane.stopped:
+            raise CancelledError("the client has cancelled this call")
+        is_outermost = caller not in lane.running
+        lane.running.setdefault(caller, _Copy(number, commit_lock))
+        try:
+            yield
+        finally:
+            if is_outermost:
+                lane.finish(caller)
+
+    async def settle(self, name: str, number: int, age: float) -> Settlement:
+        """See Settle in clients.proto."""
+        began_at, lane = time.monotonic() - age, self._lane(name)
+        lane.stop(number)
+        if not await _have_settled([lane]):
+            state = Settlement.STATE_PENDING
+        elif began_at > self._complete_since:
+            state = Settlement.STATE_FINAL
+        else:
+            state = Settlement.STATE_UNKNOWN
+        return Settlement(state=state, number=lane.effective, commits=lane.commits)
+
+    async def end_lanes(self, prefix: str) -> None:
+        """Refuse their calls from now on, since without receipts a late copy would run again."""
+        lanes = [lane for name, lane in self._lanes.items() if name.startswith(prefix)]
+        for lane in lanes:
+            lane.stop(math.inf)
+        await _have_settled(lanes)
+
+    def _lane(self, name: str) -> _Lane:
+        if (lane := self._lanes.get(name)) is not None:
+            self._lanes.move_to_end(name)
+            return lane
+        if len(self._lanes) >= _MAX_LANES:
+            _, oldest = self._lanes.popitem(last=False)
+            if oldest.running or oldest.commits:
+                until = time.monotonic() if oldest.running else oldest.used_at
+                self._complete_since = max(self._complete_since, until)
+        return self._lanes.setdefault(name, _Lane())
+
+
+_ledgers: weakref.WeakKeyDictionary[Account, Ledger] = weakref.WeakKeyDictionary()
+
+
+def ledger_of(account: Account) -> Ledger:
+    return _ledgers.get(account) or _ledgers.setdefault(account, Ledger())
+
+
+async def _have_settled(lanes: list[_Lane]) -> bool:
+    """It waits a second for that. By polling, it costs calls that are not stopped nothing."""
+    give_up_at = time.monotonic() + _WAIT_SECONDS
+    while not all(lane.is_settled() for lane in lanes):
+        if time.monotonic() > give_up_at:
+            return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True
