@@ -47,12 +47,18 @@ def view(now: Overview, before: Overview | None = None, seconds: float = 0) -> G
         )
         for row in now.jobs
     )
+    waits = [
+        Text(f"job {row.number} is waiting: {printable(row.job.waiting)}")
+        for row in now.jobs
+        if row.job.waiting
+    ]
     return Group(
         _table(("DEVICE", "KIND", "MEMORY", "BUSY", "WAITING"), devices),
         "",
         _table(("USER", "MEMORY", "DISK", "DEVICE TIME", "BUSY", "WAITING"), users),
         "",
         _table(("JOB", "USER", "WORKSPACE", "FUNCTION", "ID", "STEPS", "TIME"), jobs),
+        *waits,
         "",
         _table(("CALL", "USER", "WORKSPACE", "TIME"), calls),
     )

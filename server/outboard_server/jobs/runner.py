@@ -174,6 +174,7 @@ class Runner:
         except (Stopping, WorkspaceNotFoundError, JobNotFoundError) as stop:
             forget_frames(stop)  # It goes on later, or has gone with its workspace.
         finally:
+            job.caller = None
             del self._active[workspace, job.job_id]
 
     async def _persist(

@@ -47,7 +47,9 @@ def hide_others_names(overview: Overview, viewer: str) -> None:
             row.workspace = ""
             if row.HasField("job"):
                 row.job.id = row.job.function = ""
-                row.job.waiting = row.job.waiting and "it is waiting"  # The reason may have names.
+                row.job.waiting = (
+                    row.job.waiting and "memory or the disk"
+                )  # The reason may have names.
 
 
 def _row(activity: Activity) -> Overview.Activity:

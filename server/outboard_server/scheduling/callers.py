@@ -56,6 +56,14 @@ class Caller:
     def charged(self) -> int:
         return sum([held.nbytes for held in self._held if isinstance(held, Charge)])
 
+    def hand_over(self, nbytes: int) -> None:
+        """Stop paying for bytes that a workspace now pays for."""
+        for held in self._held:
+            if isinstance(held, Charge):
+                moved = min(nbytes, held.nbytes)
+                held.resize(held.nbytes - moved)
+                nbytes -= moved
+
     def hold(self, held: _Held) -> _Held:
         self._held.append(held)
         return held

@@ -41,7 +41,8 @@ def bounded_message(error: Error) -> str:
 
 def report(exception: Exception, context: grpc.aio.ServicerContext, method: str, user: str) -> None:
     """Give the call its status. Aborting it would raise, and gRPC would keep the call's frames."""
-    if context.done():  # the client has gone, which is why reading or writing failed
+    # If the client has gone, that is why reading or writing failed.
+    if context.done() or isinstance(exception, grpc.aio.InternalError):
         return forget_frames(exception)
     error = as_error(exception, method, user)
     # Without a reason, a client takes it for a lost connection, and sends the call again.

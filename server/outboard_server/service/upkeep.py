@@ -1,6 +1,7 @@
 """Gives back, now and then, what an idle server no longer needs, and watches the host's memory."""
 
 import asyncio
+import gc
 import logging
 
 from outboard_kernels.backend import DeviceFailed
@@ -17,6 +18,7 @@ async def keep_up(box: Box) -> None:
     busy_seconds = dict.fromkeys(box.devices.all(), 0.0)
     while True:
         await asyncio.sleep(_SECONDS)
+        gc.collect(0)  # gRPC leaves a small cycle behind for each call.
         for workspace in box.workspaces.all():
             workspace.receipts.expire()
         for device, before in busy_seconds.items():

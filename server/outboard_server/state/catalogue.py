@@ -38,6 +38,7 @@ _Result = TypeVar("_Result")
 _Key = tuple[str, str]  # the owner and the name
 
 _DISK_THREADS_PER_USER = 8
+_SURVEY_SECONDS = 3.0  # between looks at a manifest that cannot be read
 
 
 class Workspaces:
@@ -284,7 +285,7 @@ class Workspaces:
         if keeper := self._keepers.get(workspace):
             await keeper.survey_again()
         self.on_read(workspace)
-        await asyncio.sleep(schedule.DELAY_SECONDS)
+        await asyncio.sleep(_SURVEY_SECONDS)
 
     def _home_again(self, workspace: Workspace, named: str) -> Device:
         """A workspace that was only unloaded stays on its device, where its plans are."""

@@ -218,9 +218,11 @@ class Workspace:
 
     def apply(self, change: Change, what: str = "the data") -> None:
         """Admit and commit a change whose new parts the caller has been charged for."""
+        caller = current_caller.get()
         with self.lock:
-            self.admit(self.growth(change), what, current_caller.get().charged())
+            self.admit(growth := self.growth(change), what, caller.charged())
             self.commit(change)
+        caller.hand_over(max(0, growth))
 
     def feed(self, name: str, array: np.ndarray, answer: Answer | None = None) -> None:
         """A blob on its device takes a value of the same spec in place, and keeps its address."""

@@ -24,6 +24,7 @@ from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
 
+_VERSION = importlib.metadata.version("outboard")
 _BLOBS_PER_PAGE = 500  # with the longest names, still within one message
 
 
@@ -36,7 +37,7 @@ class Core(Service):
         backend = self.box.devices.default.backend
         return pb.ServerInfo(
             protocol=wire.PROTOCOL,
-            version=importlib.metadata.version("outboard"),
+            version=_VERSION,
             device=backend.name,
             device_description=backend.description,
             devices=[device.name for device in self.box.devices.all()],
