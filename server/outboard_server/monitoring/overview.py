@@ -47,9 +47,8 @@ def hide_others_names(overview: Overview, viewer: str) -> None:
             row.workspace = ""
             if row.HasField("job"):
                 row.job.id = row.job.function = ""
-                row.job.waiting = (
-                    row.job.waiting and "memory or the disk"
-                )  # The reason may have names.
+                if row.job.waiting:  # The reason may have names in it.
+                    row.job.waiting = "memory or the disk"
 
 
 def _row(activity: Activity) -> Overview.Activity:
