@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 import outboard as ob
@@ -21,6 +22,7 @@ from outboard_server.graph.footprint import take_census
 from outboard_server.metering import Meter
 from outboard_server.models.exporting import export
 from outboard_server.models.importing import Import
+from outboard_server.models.weights import with_weights, without_weights
 from support.servers import TeamServer
 
 X = np.ones(2, np.float32)
@@ -76,6 +78,12 @@ def with_empty_messages(count):
     return chain(1).SerializeToString() + count * extra
 
 
+def with_note(note):
+    model = chain(1)
+    model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.fx_node", value=note)
+    return model.SerializeToString()
+
+
 def as_file(model):
     return np.frombuffer(model.SerializeToString(), np.uint8)
 
@@ -85,6 +93,7 @@ SMALL_FILES = {
     "empty messages": lambda: with_empty_messages(1_000_000),
     "inlined functions": lambda: doubling(16).SerializeToString(),
     "inlined attributes": lambda: doubling(10, perm=range(1000, 11_000)).SerializeToString(),
+    "words in a note": lambda: with_note("%a [x]=x=x=x](args = (" + "%ab" * 300_000),
     "a byte for each int64": lambda: model_of(
         [], [TensorProto(name="w", data_type=7, dims=[10**6], int64_data=[1] * 10**6)]
     ).SerializeToString(),
@@ -233,3 +242,26 @@ def test_the_census_looks_past_what_the_parser_skips():
     group, nodes = bytes([0x7B, 0x12, 0x01, 0xFF, 0x7C]), 1000 * bytes([0x12, 0x00])
     assert len(graph_pb2.Graph.FromString(group + nodes).nodes) == 1000
     assert take_census(group + nodes, graph_pb2.Graph, Meter()).messages >= 1000
+
+
+def test_setting_weights_aside_changes_no_file_however_it_is_damaged():
+    random, whole = np.random.default_rng(0), as_file(weights(3, 1100))
+    structure = np.flatnonzero(~np.isin(whole, [0, 0x80, 0x3F, 0x40]))  # not the floats' bytes
+
+    def parsed(serialized):
+        try:
+            return onnx.load_from_string(serialized)
+        except DecodeError:
+            return None
+
+    outcomes = set()
+    for _ in range(300):
+        file = whole.copy()
+        file[random.choice(structure)] = random.integers(256)
+        rest, set_aside = without_weights(file, Meter())
+        take_census(rest, onnx.ModelProto, Meter())
+        expected = parsed(file.tobytes())
+        assert (parsed(rest) is None) == (expected is None)
+        assert parsed(b"".join(with_weights(rest, set_aside, Meter()))) == expected
+        outcomes.add(expected is None)
+    assert outcomes == {False, True}

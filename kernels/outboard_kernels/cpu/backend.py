@@ -21,6 +21,7 @@ from outboard_kernels.program import Program, Shape, Spec
 
 # From this size on, a result is written over a dying operand, whose memory is in the cache.
 _REUSED_BYTES = 1 << 14
+_INSTRUCTIONS_PER_CHECKPOINT = 1024
 
 
 class CpuBackend:
@@ -43,7 +44,7 @@ class CpuBackend:
 
     def compile(self, program: Program, requester: Requester) -> "CpuExecutable":
         with requester.waiting():
-            return CpuExecutable(program)
+            return CpuExecutable(program, requester.checkpoint)
 
     def limit_memory(self, nbytes: int | None) -> int:
         return nbytes or total_bytes()
@@ -60,13 +61,15 @@ class _Step(NamedTuple):
 
 
 class CpuExecutable:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, checkpoint: Callable[[], None] = lambda: None) -> None:
         self._program = program
         self._arguments: list[tuple[int, int]] = []
         self._steps: list[_Step] = []
         lifetimes = Lifetimes(program)
         self.peak_bytes = lifetimes.peak_bytes()
         for position, instruction in enumerate(program.instructions):
+            if position % _INSTRUCTIONS_PER_CHECKPOINT == 0:
+                checkpoint()
             if instruction.primitive in ("feed", "load"):
                 self._arguments.append((position, instruction.param("index")))
                 continue

@@ -36,7 +36,7 @@ def input_gradient(gradient: np.ndarray, weight: np.ndarray, *, conv: Convolutio
     for rows, columns in _slabs(conv, gradient.itemsize):
         targets = _rows_of(taps, rows, conv)
         parts = matmul(filters, outputs[..., columns]).reshape(targets.shape)
-        for tap in np.ndindex(*conv.window):  # windows overlap, but one tap of them all does not
+        for tap in pieces.indices(conv.window):  # windows overlap, but one tap of all does not
             pieces.add_to(targets[:, *tap], parts[:, *tap])
         del parts  # or it would stay in memory while the next slab's is computed
     return np.moveaxis(padded[_interior(conv)], -1, 0)

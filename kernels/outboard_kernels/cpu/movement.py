@@ -94,7 +94,7 @@ def overlap_add(x: np.ndarray, *, shape: Shape, strides: Shape, dilations: Shape
     result = np.empty_like(x[(0,) * len(sizes)], shape=shape)  # and in the same layout
     pieces.assign(result, np.zeros((), x.dtype))
     targets = windows(result, sizes=sizes, strides=strides, dilations=dilations)
-    for tap in np.ndindex(*sizes):  # windows overlap, but one tap of them all does not
+    for tap in pieces.indices(sizes):  # windows overlap, but one tap of them all does not
         pieces.add_to(targets[tap], x[tap])
     return result
 

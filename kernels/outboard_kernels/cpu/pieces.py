@@ -63,6 +63,13 @@ def lanes(x: np.ndarray, axes: Sequence[int], cost: float = 1) -> Iterator[Tile]
         yield tuple(slice(None) if axis in axes else part for axis, part in enumerate(tile))
 
 
+def indices(shape: Shape) -> Iterator[Shape]:
+    """As `np.ndindex`, which first makes a Python object of every position along each axis."""
+    if not shape:
+        return iter([()])
+    return ((*outer, last) for outer in indices(shape[:-1]) for last in range(shape[-1]))
+
+
 def along(axis: int, index: slice | np.ndarray) -> tuple[slice | np.ndarray, ...]:
     return (*[slice(None)] * axis, index)
 

@@ -26,6 +26,8 @@ _LOOKALIKES = {
 
 # Of the tables that an import keeps about each part of the file, and of the file's later encoding.
 _BYTES_PER_MESSAGE, _BYTES_PER_STRING, _COPIES = 500, 50, 3
+# An exporter's notes are split into words at these characters.
+_SEPARATORS, _BYTES_PER_WORD = "%,'\n", 64
 
 
 def parse(file: np.ndarray, meter: Meter) -> tuple[onnx.ModelProto, Weights]:
@@ -45,8 +47,11 @@ def parse(file: np.ndarray, meter: Meter) -> tuple[onnx.ModelProto, Weights]:
     # Exporters write the opsets last, so a file that is cut between two fields lacks them.
     if not (model.graph.output and model.opset_import):
         raise InvalidArgumentError(f"the file is not an ONNX model: {_diagnose(file)}")
-    if any(isinstance(text, bytes) for text in _texts(model, meter)):
-        raise InvalidArgumentError("the model is damaged: it has text that is not UTF-8")
+    for text in _texts(model, meter):
+        if isinstance(text, bytes):
+            raise InvalidArgumentError("the model is damaged: it has text that is not UTF-8")
+        if len(text) > _BYTES_PER_WORD:
+            meter.take(_BYTES_PER_WORD * sum(map(text.count, _SEPARATORS)))
     return model, weights
 
 
