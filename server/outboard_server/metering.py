@@ -26,8 +26,7 @@ class Meter:
         self._reserved = 0
 
     def take(self, nbytes: int) -> None:
-        total = self.total + nbytes
-        if total > self._reserved:
+        if (total := self.total + nbytes) > self._reserved:
             self._reserve_for(total, min(total // _SPARE_SHARE, 1 << 20))
         self.total += nbytes
 

@@ -7,6 +7,7 @@ Results keep that layout, and NumPy's elementwise operations hand it on to the n
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,8 @@ def input_gradient(gradient: np.ndarray, weight: np.ndarray, *, conv: Convolutio
         targets = _rows_of(taps, rows, conv)
         parts = matmul(filters, outputs[..., columns]).reshape(targets.shape)
         for tap in pieces.indices(conv.window):  # windows overlap, but one tap of all does not
-            pieces.add_to(targets[:, *tap], parts[:, *tap])
+            index: Any = (slice(None), *tap)
+            pieces.add_to(targets[index], parts[index])
         del parts  # or it would stay in memory while the next slab's is computed
     return np.moveaxis(padded[_interior(conv)], -1, 0)
 

@@ -17,9 +17,10 @@ def needed_for(results: Iterable[Value], checkpoint: Callable[[], None]) -> list
         checkpoint()
         value = pending.pop()
         if value.place is None and value.known is None:
-            fresh = [operand for operand in value.operands if operand not in needed]
-            needed.update(dict.fromkeys(fresh))
-            pending += fresh
+            for operand in value.operands:
+                if operand not in needed:
+                    needed[operand] = None
+                    pending.append(operand)
     return sorted(needed, key=lambda value: value.serial)
 
 

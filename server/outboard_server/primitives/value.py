@@ -22,7 +22,7 @@ from outboard_server.metering import Meter
 _FOLDED_ELEMENTS = 1024
 
 # Of Python objects: a value, its parts, and its entries in a scope's and a gradient's tables.
-_BYTES_PER_VALUE, _BYTES_PER_OPERAND, _BYTES_PER_AXIS = 600, 16, 16
+_BYTES_PER_VALUE, _BYTES_PER_ITEM = 600, 16  # An item is an operand or an axis.
 _BYTES_PER_ARRAY = 160
 
 _serials = itertools.count()
@@ -81,11 +81,9 @@ class Value:
     ) -> None:
         trace = current_trace.get()
         self._meter, self._nbytes = trace.meter, 0
-        self.count(
-            _BYTES_PER_VALUE
-            + _BYTES_PER_OPERAND * len(operands)
-            + _BYTES_PER_AXIS * len(spec.shape)
-        )
+        nbytes = _BYTES_PER_VALUE + _BYTES_PER_ITEM * (len(operands) + len(spec.shape))
+        trace.meter.take(nbytes)
+        self._nbytes = nbytes
         self.primitive = primitive
         self.operands = operands
         self.params = params
@@ -185,9 +183,11 @@ def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params:
     """Apply a primitive whose operands the caller has checked, and fold it if it is constant."""
     current_trace.get().checkpoint()  # one operator may unroll into very many primitives
     value = Value(primitive, operands, params, result)
-    contents = [operand.known for operand in operands]
-    if all(known is not None for known in contents) and value.size <= _FOLDED_ELEMENTS:
-        value.known = _fold(value, contents)
+    for operand in operands:
+        if operand.known is None:
+            return value
+    if value.size <= _FOLDED_ELEMENTS:
+        value.known = _fold(value, [operand.known for operand in operands])
     return value
 
 
