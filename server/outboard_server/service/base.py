@@ -164,8 +164,10 @@ def rpc(handler: Handler) -> Handler:
     async def guarded(self: Service, request: Any, context: Context) -> Any:
         user = ""
         try:
-            account = self.ticket(context).account
-            user = account.user
+            ticket = self.ticket(context)
+            account, user = ticket.account, ticket.account.user
+            if _metadata(context, wire.WORKSPACE_KEY) and not ticket.is_owner:
+                ticket.workspace("read")  # A stranger gets one answer, whatever the request.
             if isinstance(request, InvalidArgumentError):  # from `Parsing`
                 raise request
             with account.counting_call(), Caller(account):
