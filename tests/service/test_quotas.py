@@ -125,6 +125,13 @@ def test_results_that_are_kept_for_a_retry_give_way(team, ada):
         assert ws.function(lambda run=run, count=count: ob.ones(2 * MB) * count() * run)()[0] == run
 
 
+def test_a_pipeline_with_large_results_makes_way_for_itself(team, ada):
+    ws = team.connect(ada).workspace("w")
+    count = counter(ws)
+    step = ws.function(lambda: ob.ones(MB, np.int32) * count().astype(np.int32))
+    assert [result[0] for result in step.map([()] * 12)] == list(range(1, 13))
+
+
 def test_workspaces_of_five_times_the_quota_all_work_at_once(team, ada):
     client = team.connect(ada)
 

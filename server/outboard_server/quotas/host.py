@@ -16,7 +16,8 @@ class HostMemory(Budget):
         self._on_gpus = on_gpus
         total = memory.total_bytes()
         self._reserve = int(min(max(_MIN_RESERVE, _SHARE_IN_RESERVE * total), _MAX_RESERVE))
-        self.capacity = max(_MIN_LIMIT, total - memory.resident_bytes() - self._reserve)
+        self._at_start = memory.resident_bytes()
+        self.capacity = max(_MIN_LIMIT, total - self._at_start - self._reserve)
         super().__init__("the server's memory", self.capacity)
 
     @property
@@ -25,7 +26,8 @@ class HostMemory(Budget):
 
     def measure(self) -> None:
         """Lower the limit while other programs, or uncharged memory, leave less. It blocks."""
-        if self._measured_limit() < self.capacity and self.free < self.limit / 2:
+        uncharged = memory.resident_bytes() - self._at_start - (self.limit - self.free)
+        if uncharged > self._reserve // 2 and self._measured_limit() < self.capacity:
             memory.return_free_memory()
         self.limit = min(self.capacity, max(_MIN_LIMIT, self._measured_limit()))
 

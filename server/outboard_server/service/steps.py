@@ -17,7 +17,7 @@ from outboard.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.box import Box
 from outboard_server.execution.outputs import Outputs, Tensor
 from outboard_server.execution.residency import Stored
-from outboard_server.quotas.budget import Charge
+from outboard_server.quotas.budget import Charge, Shortage
 from outboard_server.scheduling.callers import Caller, current_caller
 from outboard_server.scheduling.interrupt import Interrupt, Stopping, forget_frames
 from outboard_server.scheduling.turns import WouldDelay
@@ -140,10 +140,17 @@ class StepStream:
         limits.check_feed_count(len(header.feeds))
         specs = [wire.decode_spec(spec) for spec in header.feeds]
         if self._unanswered:
-            # Steps that merely wait must not take the quota that the one before them needs to run.
-            room = self._ticket.account.memory.limit // 8 - sum([spec.nbytes for spec in specs])
+            # Steps that merely wait must not take the memory that the one before them needs to run.
+            account = self._ticket.account
+            limit = min(account.memory.limit, account.host.limit)
+            room = limit // 8 - sum([spec.nbytes for spec in specs])
             await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
-        return await self._uploads.assembler(specs, self._box.devices.default.backend.empty_feed)
+        empty = self._box.devices.default.backend.empty_feed
+        if self._unanswered:
+            with contextlib.suppress(Shortage):
+                return self._uploads.assembler_now(specs, empty)
+            await self._until(lambda: not self._unanswered)
+        return await self._uploads.assembler(specs, empty)
 
     def _enqueue(
         self, header: RunRequest.Step, feeds: list[np.ndarray], charge: Charge, is_bundled: bool

@@ -34,14 +34,20 @@ class Uploads:
         self, specs: Sequence[wire.TensorSpec], empty: wire.Allocate = np.empty
     ) -> tuple[wire.Assembler, Charge]:
         """Refuses what cannot fit before a byte of it has been sent."""
+
+        async def attempt() -> tuple[wire.Assembler, Charge]:
+            return self.assembler_now(specs, empty)
+
+        return await self._room.with_room(attempt, self._workspace)
+
+    def assembler_now(
+        self, specs: Sequence[wire.TensorSpec], empty: wire.Allocate
+    ) -> tuple[wire.Assembler, Charge]:
+        """Without making room."""
         nbytes = sum([spec.nbytes for spec in specs])
-
-        async def charge() -> Charge:
-            return current_caller.get().charge(nbytes, "the upload")
-
-        paid = await self._room.with_room(charge, self._workspace)
+        charge = current_caller.get().charge(nbytes, "the upload")
         require_host_memory(nbytes)
-        return wire.Assembler(specs, empty), paid
+        return wire.Assembler(specs, empty), charge
 
     async def tensors(
         self, specs: Sequence[graph_pb2.TensorSpec], header: Any, rest: AsyncIterator[Any]

@@ -106,6 +106,8 @@ class Receipts:
                     earlier.release()
                 lane.runs[call.number] = runs
                 lane.outputs[call.number] = outputs.share() if outputs else Outputs([], [])
+                for charge in outputs.charges if outputs else ():
+                    charge.holder = None  # The stream's next step may have them give way.
             if len(self._lanes) > _MAX_LANES:
                 self._lanes.pop(next(iter(self._lanes))).acknowledge(_CLOSED)
 

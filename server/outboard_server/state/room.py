@@ -15,6 +15,7 @@ from outboard.errors import Error, quoted
 from outboard_server.execution.device import Devices
 from outboard_server.profiling.recorder import QUEUE, phase
 from outboard_server.quotas.budget import Budget, Kind, Shortage
+from outboard_server.quotas.host import HostMemory
 from outboard_server.scheduling.callers import current_caller
 from outboard_server.scheduling.interrupt import forget_frames
 from outboard_server.state.catalogue import Workspaces
@@ -99,7 +100,8 @@ class Room:
         """Load the workspace. Its owner pays for it, unless it is only being read by others."""
         quota, is_claimed = workspace.owner.memory, purpose != "read" or _is_callers(workspace)
         if purpose == "read" and is_claimed:  # Even with no room in the quota, its owner can read.
-            await self._unload_idle(quota, workspace.nbytes - quota.free, _Search(workspace))
+            if workspace.nbytes <= quota.limit:
+                await self._unload_idle(quota, workspace.nbytes - quota.free, _Search(workspace))
             is_claimed = workspace.nbytes <= quota.free
         if not workspace.is_loaded:
             self._require_room_in_quota(workspace, is_claimed)
@@ -199,7 +201,9 @@ class Room:
     def _unloadable(self, budget: Budget, search: _Search) -> list[Workspace]:
         if not self._workspaces.has_disk:
             return []
-        found = (w for w in self._in(budget, but=search.spared) if w not in search.unsaved)
+        found = [w for w in self._in(budget, but=search.spared) if w not in search.unsaved]
+        if isinstance(budget, HostMemory):  # It gains little from those that are mostly on a GPU.
+            found = [w for w in found if 2 * w.bytes_on_gpus() < w.nbytes]
         return sorted(found, key=lambda workspace: self._use_of(workspace).last_at)
 
     def _in(self, budget: Budget, but: Workspace | None) -> list[Workspace]:

@@ -104,6 +104,12 @@ class Workspace:
         """The id of the client to which it is private, or ""."""
         return self._image.client
 
+    def bytes_on_gpus(self) -> int:
+        blobs = (
+            list(self._image.contents.blobs.values()) if self.home.backend.has_own_memory else []
+        )
+        return sum(blob.nbytes for blob in blobs if blob.is_on_gpu)
+
     def may_write(self, user: str) -> bool:
         return user == self.owner.user or self.grants.get(user) == "write"
 

@@ -155,7 +155,8 @@ class Keeper:
         """The files of a workspace that cannot be read are only moved aside."""
 
         def delete() -> None:
-            (self._store.move_aside if self.problem else self._store.delete)(self.folder)
+            is_damaged = self.problem or not self._workspace.nbytes
+            (self._store.move_aside if is_damaged else self._store.delete)(self.folder)
             self._workspace.close()
             self._checkpoints.release()
 

@@ -85,7 +85,7 @@ class Snapshots(Service):
         nbytes, caller = keeper.folder.find_checkpoint(name).nbytes, current_caller.get()
         workspace.admit(nbytes - workspace.nbytes, what)
         # The old contents stay until the new ones are on disk, and the server pays for that.
-        with workspace.owner.host.charge(nbytes, what, Kind.RUNNING, caller.holder) as charge:
+        with workspace.owner.host.charge(nbytes, what, Kind.IN_TRANSIT, caller.holder) as charge:
             change = Change(contents=await keeper.read_checkpoint(name))
             async with self.workers.exclusive(workspace):
                 charge.resize(min(nbytes, workspace.nbytes))  # The commit checks for the rest.
