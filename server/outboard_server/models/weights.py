@@ -84,7 +84,10 @@ def _spliced(
                 kept_from = last
         return [*parts, file[kept_from:end]] if parts else []
 
-    return splice(onnx.ModelProto.DESCRIPTOR, 0, len(file), 0) or [file]
+    try:
+        return splice(onnx.ModelProto.DESCRIPTOR, 0, len(file), 0) or [file]
+    finally:
+        del splice  # It refers to itself, and would keep the file until the next collection.
 
 
 def _varint(value: int) -> list[int]:

@@ -1,9 +1,11 @@
 """A bounded cache whose entries count against the quota of the user who made them."""
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from outboard_server.quotas.budget import Budget, Charge
 
@@ -12,16 +14,20 @@ _Value = TypeVar("_Value")
 _MAX_ENTRIES = 1024
 
 
-class _Entry(NamedTuple, Generic[_Value]):
+@dataclass(slots=True)
+class _Entry(Generic[_Value]):
     value: _Value
     charge: Charge
+    spared_until: float
 
 
 class ChargedCache(Generic[_Value]):
     """The entry that has been idle longest goes first. Any single one is let in."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, grace: float = 0) -> None:
+        """For `grace` seconds, an entry that has yet to be used does not give way to a budget."""
         self._capacity = capacity
+        self._grace = grace
         self._nbytes = 0
         self._lock = threading.Lock()
         self._entries: OrderedDict[Hashable, _Entry[_Value]] = OrderedDict()
@@ -31,6 +37,7 @@ class ChargedCache(Generic[_Value]):
             if (entry := self._entries.get(key)) is None:
                 return None
             self._entries.move_to_end(key)
+            entry.spared_until = 0
             return entry.value
 
     def share_charge(self, key: Hashable) -> tuple[_Value, Charge] | None:
@@ -46,7 +53,7 @@ class ChargedCache(Generic[_Value]):
         with self._lock:
             if key in self._entries:
                 self._drop(key)
-            self._entries[key] = _Entry(value, charge.share())
+            self._entries[key] = _Entry(value, charge.share(), time.monotonic() + self._grace)
             self._nbytes += charge.nbytes
             while len(self._entries) > (1 if self._nbytes > self._capacity else _MAX_ENTRIES):
                 self._drop(next(iter(self._entries)))
@@ -55,7 +62,8 @@ class ChargedCache(Generic[_Value]):
         """Drop the entries that count in a budget, or all."""
         with self._lock:
             for key, entry in list(self._entries.items()):
-                if budget is None or entry.charge.counts_in(budget):
+                is_spared = time.monotonic() < entry.spared_until
+                if budget is None or (entry.charge.counts_in(budget) and not is_spared):
                     self._drop(key)
 
     def _drop(self, key: Hashable) -> None:

@@ -25,6 +25,7 @@ from outboard_server.state.sessions import Sessions
 from outboard_server.state.streams import Streams
 
 _GRAPH_BYTES = 256 << 20
+_SECONDS_TO_FIRST_RUN = 10.0  # for which a client can count on a graph that it has registered
 
 
 class Workspace:
@@ -50,7 +51,7 @@ class Workspace:
         self.receipts = Receipts()
         # No snapshot has these three, and unloading leaves them alone.
         self.sessions = Sessions()
-        self.graphs: ChargedCache[Function] = ChargedCache(_GRAPH_BYTES)
+        self.graphs: ChargedCache[Function] = ChargedCache(_GRAPH_BYTES, _SECONDS_TO_FIRST_RUN)
         self.readers_streams: dict[str, Streams] = {}  # Their draws must not change the owner's.
         self._image = outline
         self._leases = Leases()
