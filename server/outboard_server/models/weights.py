@@ -5,7 +5,7 @@ In a message, a random key stands for the data. The two are swapped in the file'
 
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -42,7 +42,7 @@ def without_weights(file: np.ndarray, meter: Meter) -> tuple[bytes, Weights]:
         weights[key := new_key()] = data
         return np.frombuffer(key, np.uint8)
 
-    parts = _spliced(file, SMALL_BYTES + 1, set_aside, meter)
+    parts = _Splicer(file, SMALL_BYTES + 1, set_aside, meter).parts()
     meter.take(sum(map(len, parts)))
     return b"".join(part.data for part in parts), weights
 
@@ -53,19 +53,23 @@ def with_weights(serialized: bytes, weights: Weights, meter: Meter) -> list[np.n
     def look_up(data: np.ndarray) -> np.ndarray | None:
         return weights.get(data.tobytes()) if len(data) == _KEY_BYTES else None
 
-    return _spliced(np.frombuffer(serialized, np.uint8), _KEY_BYTES, look_up, meter)
+    return _Splicer(np.frombuffer(serialized, np.uint8), _KEY_BYTES, look_up, meter).parts()
 
 
-def _spliced(
-    file: np.ndarray,
-    shortest: int,
-    replace: Callable[[np.ndarray], np.ndarray | None],
-    meter: Meter,
-) -> list[np.ndarray]:
-    """The parts of the file, with what `replace` gives for each `raw_data` that is long enough."""
+class _Splicer(NamedTuple):
+    """Puts what `replace` gives in place of each `raw_data` that is long enough."""
 
-    def splice(descriptor: Any, start: int, end: int, depth: int) -> list[np.ndarray]:
+    file: np.ndarray
+    shortest: int
+    replace: Callable[[np.ndarray], np.ndarray | None]
+    meter: Meter
+
+    def parts(self) -> list[np.ndarray]:
+        return self._splice(onnx.ModelProto.DESCRIPTOR, 0, len(self.file), 0) or [self.file]
+
+    def _splice(self, descriptor: Any, start: int, end: int, depth: int) -> list[np.ndarray]:
         """The parts of one message, or none if it stays as it is."""
+        file, shortest, replace, meter = self
         if descriptor is None:
             return [] if (new := replace(file[start:end])) is None else [new]
         fields = (descriptor.fields_by_name[name] for name in _ROUTES[descriptor.name])
@@ -76,18 +80,13 @@ def _spliced(
                 meter.checkpoint()
             if first < 0 or last - first < shortest or number not in routes or depth > MAX_DEPTH:
                 continue
-            if contents := splice(routes[number], first, last, depth + 1):
+            if contents := self._splice(routes[number], first, last, depth + 1):
                 meter.take(_BYTES_PER_SPLICE)
                 tag, length = number << 3 | LENGTH_DELIMITED, sum(map(len, contents))
                 heading = np.array([*_varint(tag), *_varint(length)], np.uint8)
                 parts += [file[kept_from:begin], heading, *contents]
                 kept_from = last
         return [*parts, file[kept_from:end]] if parts else []
-
-    try:
-        return splice(onnx.ModelProto.DESCRIPTOR, 0, len(file), 0) or [file]
-    finally:
-        del splice  # It refers to itself, and would keep the file until the next collection.
 
 
 def _varint(value: int) -> list[int]:

@@ -25,11 +25,8 @@ def encode(document: Document, tensor_files: Iterable[TensorFile]) -> bytes:
         name: {"size": size, "data_bytes": data_bytes, "sha256": sha256}
         for name, size, data_bytes, sha256 in sorted(tensor_files)
     }
-    # Unlike json.dumps, this lets other threads run meanwhile.
-    parts = json.JSONEncoder(default=lambda piece: piece.reference).iterencode(
-        document | {"files": listed}
-    )
-    body = "".join(parts).encode() + b"\n"
+    text = json.dumps(document | {"files": listed}, default=lambda piece: piece.reference)
+    body = text.encode() + b"\n"
     return f"outboard-snapshot {VERSION} {hashlib.sha256(body).hexdigest()}\n".encode() + body
 
 
