@@ -40,7 +40,9 @@ def require_host_memory(nbytes: int) -> None:
 def keep_free_memory() -> None:
     """Otherwise each step maps its temporaries afresh, and spends its time in page faults."""
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        # A smaller block stays resident when it is freed, as a gap that a larger one cannot use.
+        # 32 MiB is the most that glibc allows.
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, min(32 << 20, total_bytes() // 256))
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, min(256 << 20, total_bytes() // 16))
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 

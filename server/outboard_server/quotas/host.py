@@ -6,7 +6,8 @@ from outboard_kernels.cpu import memory
 from outboard_server.quotas.budget import Budget
 
 # Some memory has no charge: gRPC's buffers, threads' stacks, gaps in the heap and compilers.
-_MIN_RESERVE, _MAX_RESERVE, _SHARE_IN_RESERVE = 160 << 20, 4 << 30, 0.1
+# gRPC alone takes in tens of megabytes of each upload that is still waiting for room.
+_BASE_RESERVE, _MAX_RESERVE, _SHARE_IN_RESERVE = 192 << 20, 4 << 30, 0.1
 _MIN_LIMIT = 64 << 20  # However little is left, small calls should still be served.
 
 
@@ -15,7 +16,7 @@ class HostMemory(Budget):
         """`on_gpus` gives the bytes of charged tensors that take none of the host's memory now."""
         self._on_gpus = on_gpus
         total = memory.total_bytes()
-        self._reserve = int(min(max(_MIN_RESERVE, _SHARE_IN_RESERVE * total), _MAX_RESERVE))
+        self._reserve = int(min(_BASE_RESERVE + _SHARE_IN_RESERVE * total, _MAX_RESERVE))
         self._at_start = memory.resident_bytes()
         self.capacity = max(_MIN_LIMIT, total - self._at_start - self._reserve)
         super().__init__("the server's memory", self.capacity)
