@@ -21,8 +21,7 @@ class Server(contextlib.ExitStack):
             data = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="outboard-bench-")))
             kernel_cache.mkdir(parents=True, exist_ok=True)
             (data / "kernels").symlink_to(kernel_cache.resolve())
-            with contextlib.closing(Users(data)) as users:
-                self.token = users.add(User("benchmark"))
+            self.token = Users(data).add(User("benchmark"))
             self.address = self._start(device, data)
             self.client = self.enter_context(self.connect(self.address))
         except BaseException:

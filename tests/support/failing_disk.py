@@ -62,7 +62,8 @@ class Switch:
 
 
 class FailingDisk:
-    def __init__(self, root, switch, patch=setattr):
+    def __init__(self, root, switch, patch=setattr, reads_fail=True):
+        self._reads_fail = reads_fail
         self._root, self._switch = Path(root), switch
         self._unsynced = set()  # inodes
         self._open = io.open
@@ -95,7 +96,7 @@ class FailingDisk:
         return call
 
     def _open_file(self, path, mode="r", *arguments, **options):
-        if not self._is_ours(path):
+        if not self._is_ours(path) or ("r" in mode and not self._reads_fail):
             return self._open(path, mode, *arguments, **options)
         if "opener" not in options:  # which goes through os.open
             self._switch.call("open")
@@ -128,18 +129,21 @@ def _names_changed_by(kind, path, other=0, *_):
 
 
 class FailingServer(TeamServer):
-    """Its `switch` makes the calls on the workspaces' files fail."""
+    """Its `switch` makes the writing of the workspaces' files fail."""
 
-    def __init__(self, data, *options):
+    def __init__(self, data, **popen_options):
         state = Path(f"{data}.switch")
         self.switch = Switch(state)
         self.program = ("-m", "support.failing_disk", str(data / "workspaces"), str(state))
         paths = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
-        super().__init__(data, *options, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+        super().__init__(data, env=environment, **popen_options)
 
 
 if __name__ == "__main__":
     from outboard.cli import main
+    from outboard_server.jobs import runner
 
-    FailingDisk(sys.argv[1], Switch(Path(sys.argv[2])))
+    runner._RETRY_SECONDS = 0.01  # so that a job's end is soon tried again
+    FailingDisk(sys.argv[1], Switch(Path(sys.argv[2])), reads_fail=False)
     main(sys.argv[3:])

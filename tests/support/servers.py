@@ -83,7 +83,7 @@ class TeamServer:
         return self.process.wait()
 
     def users(self):
-        return contextlib.closing(Users(self.data))
+        return contextlib.nullcontext(Users(self.data))
 
     def token(self, user, **settings):
         """Adds the user if need be. The settings are `User`'s."""

@@ -53,9 +53,6 @@ class Users:
         self._in_memory = Roster({})
         self._has_had_users = False
 
-    def close(self) -> None:
-        """Nothing stays open between calls."""
-
     def version(self) -> Hashable:
         """Differs once a command has changed the users, or their file has been touched."""
         return self._file and self._file.version()

@@ -58,8 +58,8 @@ class Renamer:
             except OSError:
                 raise InDoubt(
                     error.errno,
-                    f"{error.strerror}. The disk also refused to undo the change, so it will "
-                    "appear if the server ends before the disk works again",
+                    f"{error.strerror}. The disk also refused to undo the change, so a crash may "
+                    "yet bring it about",
                 ) from error
             with contextlib.suppress(OSError):
                 for folder in folders:

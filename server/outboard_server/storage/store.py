@@ -1,7 +1,9 @@
 """The workspaces' part of the data folder, in which a workspace appears and vanishes whole."""
 
 import contextlib
+import errno
 import logging
+import os
 import re
 import secrets
 import shutil
@@ -74,8 +76,8 @@ class Store:
                 label.write(path.encode())
             try:
                 folder.save(path, image, nbytes, relatives)
-            except InDoubt as doubt:  # No start takes a draft for a workspace, so there is none.
-                raise doubt.__cause__ or doubt from None
+            except InDoubt as error:  # The doubt is void, as no server will ever open a draft.
+                raise OSError(error.errno, os.strerror(error.errno or errno.EIO)) from None
             with self._noting_doubt(home, folder):
                 folder.renamer.move(draft, home)
         except BaseException:
