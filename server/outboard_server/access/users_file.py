@@ -17,6 +17,9 @@ from outboard_server.storage import files
 
 _Result = TypeVar("_Result")
 
+_LOG_HEADER_BYTES = 32
+_NEEDS_INDEX = ("SQLITE_CANTOPEN", "SQLITE_READONLY")
+
 
 class UsersFile:
     def __init__(self, data: Path) -> None:
@@ -39,23 +42,31 @@ class UsersFile:
         return _modified(Path(f"{self.path}-wal")), _modified(self.revocations.folder)
 
     def read(self, query: Callable[[sqlite3.Connection], _Result]) -> _Result:
-        """As one transaction left it. A full disk must not lock out those who could make room."""
-        try:
+        """Query the file as one transaction left it.
+
+        A reader would usually map SQLite's index of the log, and write to it. Then a full disk
+        would lock everyone out, and a copy over that index would kill the server with SIGBUS. So
+        that way is the last resort, for when a command is at work on the index.
+        """
+        with self._reporting_errors():
+            # SQLite needs to write the index if a killed command has left only the log's header.
+            if files.size_of(Path(f"{self.path}-wal")) != _LOG_HEADER_BYTES:
+                for _ in range(2):
+                    try:
+                        return self._read("mode=ro&readonly_shm=1", query)
+                    except sqlite3.OperationalError as error:
+                        if not getattr(error, "sqlite_errorname", "").startswith(_NEEDS_INDEX):
+                            raise
+                        _create(Path(f"{self.path}-shm"))  # Each command removes it when it ends.
             return self._read("mode=ro", query)
-        except StorageError:  # Even a reader writes SQLite's index of the log, unless told not to.
-            with contextlib.suppress(StorageError):
-                return self._read("mode=ro&readonly_shm=1", query)
-            raise
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[sqlite3.Connection]:
         """The block's commit is on disk when it returns. Makes the file if there is none."""
         with self._reporting_errors():
-            # Closing a descriptor of ours would release SQLite's locks, so open no existing file.
-            with contextlib.suppress(FileExistsError):
-                self.path.touch(0o600, exist_ok=False)
+            _create(self.path)
             disk.sync_folder(self.data)
-        with self._connection("mode=rw") as database:
+        with self._reporting_errors(), self._connection("mode=rw") as database:
             database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
             database.execute("BEGIN IMMEDIATE")
             yield database
@@ -69,14 +80,9 @@ class UsersFile:
             database.execute("BEGIN")
             return query(database)
 
-    @contextlib.contextmanager
-    def _connection(self, options: str) -> Iterator[sqlite3.Connection]:
+    def _connection(self, options: str) -> contextlib.closing[sqlite3.Connection]:
         address = f"{self.path.absolute().as_uri()}?{options}"
-        with (
-            self._reporting_errors(),
-            contextlib.closing(sqlite3.connect(address, uri=True)) as database,
-        ):
-            yield database
+        return contextlib.closing(sqlite3.connect(address, uri=True))
 
     @contextlib.contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -87,6 +93,12 @@ class UsersFile:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_FSYNC:
                 message += ". The change may have been made nonetheless; see `outboard user list`"
             raise StorageError(message) from None
+
+
+def _create(path: Path) -> None:
+    """Closing a descriptor would release SQLite's locks on its file, so open none that exists."""
+    with contextlib.suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
 
 
 def _modified(path: Path) -> Hashable:
