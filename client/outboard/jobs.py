@@ -88,9 +88,10 @@ class Job:
 
     def delete(self) -> None:
         """Stop the job if need be, and forget it and its results."""
-        if _status(self._seen) == "running":
-            self.cancel()
         self._remote.call(JobsStub, "DeleteJob", pb.JobId(id=self.id), waits=True)
+        if _status(self._seen) == "running":
+            self._seen.status = pb.Job.STATUS_CANCELLED
+            self._seen.waiting = ""
 
     def __repr__(self) -> str:
         progress = f"{self._seen.steps_done:,} of {self.steps:,} steps"

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import cast
 
 from outboard.errors import Error, StorageError
+from outboard.models import disk
 from outboard_server.access.users import User, Users
 from outboard_server.box import UNLIMITED, Box, Settings
 from outboard_server.execution.device import Devices
@@ -27,7 +28,7 @@ def serve_parent(devices: Devices, data: Path | None = None) -> None:
     users = Users(None)
     token = users.add(User(_USER, is_admin=True))  # other local accounts can reach loopback too
     if data:
-        data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        disk.make_folder(data)
     box = Box(devices, Settings(data, memory_quota=UNLIMITED, disk_quota=UNLIMITED))
     threading.Thread(target=_end_with_parent, args=[bool(data)], daemon=True).start()
     serve(

@@ -30,6 +30,7 @@ from outboard_server.scheduling.interrupt import Interrupt, Stopping, forget_fra
 from outboard_server.scheduling.workers import to_its_end
 from outboard_server.service.failures import as_error
 from outboard_server.state.changes import Change
+from outboard_server.state.contents import JobRecord
 from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
@@ -47,7 +48,9 @@ _Key = tuple[Workspace, str]
 class JobInterrupt(Interrupt):
     """Stops a job. Among the server's activities, it is what tells a job from a call."""
 
-    def __init__(self, workspace: Workspace, job_id: str, is_user: Callable[[str], bool]) -> None:
+    def __init__(
+        self, workspace: Workspace, job_id: str, is_removed: Callable[[str], bool]
+    ) -> None:
         super().__init__()
         self.workspace = workspace
         self.job_id = job_id
@@ -55,7 +58,11 @@ class JobInterrupt(Interrupt):
         self.caller: Caller | None = None
         self.obstacle = ""  # why its last attempt to go on failed
         self.is_suspended = False
-        self._is_user = is_user
+        self._is_removed = is_removed
+
+    @property
+    def record(self) -> JobRecord | None:
+        return self.workspace.jobs.get(self.job_id)
 
     @property
     def waiting(self) -> str:
@@ -64,13 +71,13 @@ class JobInterrupt(Interrupt):
 
     def cancel(self, error: Error | None = None) -> None:
         if isinstance(error, AuthenticationError):  # a job outlives a token, but not its user
-            self.cancel_if_user_is_gone()
+            self.cancel_if_user_is_removed()
         elif not self.is_suspended:
             self.is_suspended = isinstance(error, Stopping)
             super().cancel(error)
 
-    def cancel_if_user_is_gone(self) -> None:
-        if not self._is_user(self.user):
+    def cancel_if_user_is_removed(self) -> None:
+        if self._is_removed(self.user):
             self.cancel(PermissionDeniedError(f"the user {self.user} has been removed"))
 
 
@@ -80,9 +87,9 @@ class Runner:
     Used on the event loop only.
     """
 
-    def __init__(self, box: Box, is_user: Callable[[str], bool]) -> None:
+    def __init__(self, box: Box, is_removed: Callable[[str], bool]) -> None:
         self._box = box
-        self._is_user = is_user
+        self._is_removed = is_removed
         self._active: dict[_Key, tuple[JobInterrupt, asyncio.Task[None]]] = {}
         self._pauses = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
         self._starting: Counter[str] = Counter()
@@ -120,7 +127,7 @@ class Runner:
             if records.is_running(record) and not (
                 is_taken or workspace.is_frozen or workspace.is_deleted
             ):
-                job = JobInterrupt(workspace, job_id, self._is_user)
+                job = JobInterrupt(workspace, job_id, self._is_removed)
                 # It takes nothing from the call that happens to launch it.
                 task = asyncio.create_task(self._run(job), context=contextvars.Context())
                 self._active[key] = job, task
@@ -153,7 +160,7 @@ class Runner:
 
     async def _run(self, job: JobInterrupt) -> None:
         workspace, accounts = job.workspace, self._box.accounts
-        _log("job_started", workspace, job.job_id)
+        log_event("job_started", workspace, job.record)
         try:
             with self._box.activities.tracking(job.user, workspace.path, job):
                 error: Error | None = None
@@ -190,7 +197,7 @@ class Runner:
                     _require_hope(obstacle, job)
                 forget_frames(obstacle)
                 if not job.obstacle:
-                    _log("job_waiting", job.workspace, job.job_id, reason=_reason(obstacle))
+                    log_event("job_waiting", job.workspace, job.record, reason=_reason(obstacle))
                     started_at = time.monotonic()  # That attempt may have taken many steps.
                 job.obstacle = str(obstacle) or "the server is out of memory"
             took = time.monotonic() - started_at
@@ -210,14 +217,14 @@ class Runner:
                     workspace, lambda: Stepper(box.executor, workspace, job.job_id)
                 )
                 while not stepper.is_done:
-                    job.cancel_if_user_is_gone()
+                    job.cancel_if_user_is_removed()
                     await box.room.with_room(
                         lambda: box.workers.in_order(workspace, stepper.step), workspace
                     )
                     job.obstacle = ""
 
         account = box.accounts.of(job.user)
-        job.cancel_if_user_is_gone()
+        job.cancel_if_user_is_removed()
         job.check()
         with Caller(account, job) as job.caller:
             await box.room.using(workspace, "job", take_steps)
@@ -234,10 +241,10 @@ class Runner:
             await self._box.room.using(
                 workspace, "read", lambda: self._box.workspaces.commit_durably(workspace, ending)
             )
-            job = records.job_of(records.find(workspace, job_id))
+            job = records.job_of(record := records.find(workspace, job_id))
             status = pb.Job.Status.Name(job.status).removeprefix("STATUS_").lower()
             reason = {"reason": error.reason} if error and job.HasField("failure") else {}
-            _log("job_ended", workspace, job_id, status=status, **reason)
+            log_event("job_ended", workspace, record, status=status, **reason)
 
 
 def _require_hope(shortage: Shortage, job: JobInterrupt) -> None:
@@ -256,9 +263,9 @@ def _reason(obstacle: Exception) -> str:
     return obstacle.reason if isinstance(obstacle, Error) else Shortage.reason
 
 
-def _log(event: str, workspace: Workspace, job_id: str, **more: str) -> None:
-    if record := workspace.jobs.get(job_id):
+def log_event(event: str, workspace: Workspace, record: JobRecord | None, **more: str) -> None:
+    if record:  # or else it has been deleted meanwhile
         job = records.job_of(record)
-        about = {"user": job.user, "workspace": workspace.path, "job": job_id}
+        about = {"user": job.user, "workspace": workspace.path, "job": job.id}
         fields = {"event": event, **about, "step": job.steps_done, **more}
         logger.info(event.replace("_", " "), extra=fields)

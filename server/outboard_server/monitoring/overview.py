@@ -54,8 +54,8 @@ def hide_others_names(overview: Overview, viewer: str) -> None:
 def _row(activity: Activity) -> Overview.Activity:
     progress = None
     interrupt = activity.interrupt
-    if isinstance(interrupt, JobInterrupt) and interrupt.job_id in interrupt.workspace.jobs:
-        job = records.job_of(interrupt.workspace.jobs[interrupt.job_id])
+    if isinstance(interrupt, JobInterrupt) and (record := interrupt.record):
+        job = records.job_of(record)
         progress = Overview.Progress(
             id=job.id,
             function=job.function,

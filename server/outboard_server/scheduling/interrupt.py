@@ -35,6 +35,6 @@ class Interrupt:
 
 def forget_frames(error: BaseException | None) -> None:
     """Free what the failed work held. Its frames often refer to the error, which makes a cycle."""
-    while error is not None:
+    while error is not None and error.__traceback__:
         error.__traceback__ = None
         error = error.__cause__ or error.__context__

@@ -155,14 +155,14 @@ class Workspaces:
         await self._alone(_key_of(workspace), load)
 
     async def recover(self, workspace: Workspace, checkpoint: str) -> None:
-        """Make a checkpoint the snapshot of a workspace that cannot be loaded."""
+        """Load a damaged workspace from a checkpoint, which becomes its snapshot."""
 
         async def recover() -> None:
-            if (keeper := self.keeper(workspace)).problem:
-                with self._room_to_read(
-                    keeper.folder.find_checkpoint(checkpoint).nbytes, workspace
-                ):
-                    await keeper.recover(checkpoint)
+            if not (keeper := self.keeper(workspace)).problem:
+                raise StorageError("the workspace has just been repaired; nothing has changed")
+            with self._room_to_read(keeper.folder.find_checkpoint(checkpoint).nbytes, workspace):
+                image = await keeper.recover(checkpoint)
+            workspace.load(image, self._home_again(workspace, image.device))
 
         await self._alone(_key_of(workspace), recover)
 

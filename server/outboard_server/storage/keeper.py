@@ -128,10 +128,10 @@ class Keeper:
 
         await self._use_folder("change", delete)
 
-    async def recover(self, name: str) -> None:
+    async def recover(self, name: str) -> Image:
         """Replace a snapshot that cannot be read with a checkpoint."""
 
-        def recover() -> None:
+        def recover() -> Image:
             try:
                 self.folder.survey()
             except files.TooNew as cause:
@@ -144,12 +144,12 @@ class Keeper:
             self._workspace.admit()
             self._store.copy_aside(self.folder)
             self.folder.save(self._workspace.path, image, image.nbytes)
-            self._workspace.outline(outline_of(self.folder), image.nbytes)
-            self.problem = ""
+            self.problem, self.schedule = "", Schedule(image.history.revision)
             current_caller.get().commits += 1
+            return image
 
         with _blaming_checkpoint(name):
-            await self._use_folder("restore", recover)
+            return await self._use_folder("restore", recover)
 
     async def delete(self) -> None:
         """The files of a workspace that cannot be read are only moved aside."""

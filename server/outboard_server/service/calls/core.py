@@ -86,11 +86,9 @@ class Core(Service):
     async def DeleteBlob(
         self, request: pb.DeleteBlobRequest, context: Context
     ) -> pb.DeleteBlobResponse:
-        name = limits.check_name(request.name, "blob")
-
         def deleting(workspace: Workspace) -> Change:
-            workspace.blob(name)
-            return Change(blobs={name: None})
+            workspace.blob(limits.check_name(request.name, "blob"))
+            return Change(blobs={request.name: None})
 
         await self.change(context, deleting)
         return pb.DeleteBlobResponse()

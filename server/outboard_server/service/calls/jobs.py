@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from outboard.v1.jobs_pb2_grpc import add_JobsServicer_to_server
 from outboard_server.box import Box
 from outboard_server.execution.residency import Stored
 from outboard_server.jobs import records, starting
-from outboard_server.jobs.runner import Runner
+from outboard_server.jobs.runner import Runner, log_event
 from outboard_server.scheduling.callers import current_caller
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Context, Service, rpc
@@ -32,7 +32,7 @@ class Jobs(Service):
 
     def __init__(self, box: Box, gate: Gate) -> None:
         super().__init__(box, gate)
-        self._runner = Runner(box, gate.is_user)
+        self._runner = Runner(box, gate.is_removed)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -106,13 +106,14 @@ class Jobs(Service):
             records.find(workspace, request.id)
             return Change(jobs={request.id: None}, is_revision=False)
 
+        def delete(workspace: Workspace) -> Awaitable[None]:
+            return self.change_durably(context, workspace, deleting)
+
         async with self._runner.paused(workspace, request.id):
-            await self.using(
-                context,
-                "read",
-                lambda _: self.change_durably(context, workspace, deleting),
-                needs="write",
-            )
+            record = workspace.jobs.get(request.id)
+            await self.using(context, "read", delete, needs="write")
+        if record and records.is_running(record):
+            log_event("job_ended", workspace, record, status="cancelled", reason="CANCELLED")
         return pb.DeleteJobResponse()
 
     async def _start(

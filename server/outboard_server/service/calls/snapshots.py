@@ -1,6 +1,5 @@
 """The calls of protos/outboard/v1/snapshots.proto."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 
 from outboard import limits
@@ -27,10 +26,11 @@ class Snapshots(Service):
     async def CreateCheckpoint(
         self, request: pb.CreateCheckpointRequest, context: Context
     ) -> pb.CreateCheckpointResponse:
-        name = limits.check_name(request.name, "checkpoint")
-        await self._with_keeper(
-            context, lambda keeper: keeper.checkpoint(name, request.id[:200], request.replace)
-        )
+        def create(keeper: Keeper) -> Awaitable[None]:
+            name = limits.check_name(request.name, "checkpoint")
+            return keeper.checkpoint(name, request.id[:200], request.replace)
+
+        await self._with_keeper(context, create)
         return pb.CreateCheckpointResponse()
 
     @rpc
@@ -62,7 +62,6 @@ class Snapshots(Service):
             await self.box.room.with_room(
                 lambda: self.box.workspaces.recover(workspace, request.name)
             )
-            await self.box.room.using(workspace, "read", lambda: asyncio.sleep(0))
         self.acknowledge(context, workspace)
         return pb.RestoreCheckpointResponse()
 
