@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -235,6 +236,37 @@ def test_any_exception_of_a_signal_handler_keeps_its_class_and_gains_a_note(scen
         incrementing(scene.ws)()
     assert (caught.value.code, ob.took_effect(caught.value)) == (3, True)
     assert caught.value.__notes__ == ["Outboard: the call took effect all the same"]
+
+
+@pytest.mark.parametrize("kind", ["step", "feed"])
+def test_the_client_works_after_ctrl_c_at_each_lock_of_grpcs(scene, interrupt, kind):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The fixture restores it.
+    step, count, scene.ws._remote.timeout = incrementing(scene.ws), 1, 10
+    step()
+
+    def interrupt_at(number):
+        exits = itertools.count()
+
+        def on_event(frame, event, _):
+            caller = frame.f_back
+            is_grpcs = "grpc" in caller.f_code.co_filename and caller.f_code.co_name != "__del__"
+            is_an_exit = (event, frame.f_code.co_name) == ("call", "__exit__")
+            if is_an_exit and is_grpcs and next(exits) == number:
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(on_event)
+
+    for number in itertools.count():
+        try:
+            interrupt_at(number)
+            step() if kind == "step" else scene.ws.feed("count", count + 1)
+            break
+        except KeyboardInterrupt as error:
+            count += ob.took_effect(error)
+        finally:
+            sys.setprofile(None)
+        assert scene.ws.fetch("count") == count
+    assert number >= 3
 
 
 @pytest.mark.parametrize("trouble", ["no server", "second ctrl-c"])

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import grpc
 
 from outboard import errors, wire
-from outboard.transport import forking
+from outboard.transport import forking, interruptions
 from outboard.transport.changes import Change
 from outboard.transport.credentials import Credentials
 from outboard.transport.presence import Presence
@@ -125,6 +125,11 @@ class Connection:
             if not self._is_closed:
                 raise
             raise errors.UnavailableError("the client has been closed") from None
+        except BaseException as other:
+            interruptions.release_leaked_lock(other)
+            if interruption := interruptions.hidden_by(other):
+                raise interruption from None
+            raise
         finally:
             with forking.lock:
                 self._calls -= 1
@@ -136,11 +141,14 @@ class Connection:
         """A Run stream for the caller alone. It is kept for the next if all has been answered."""
         with self.stub(FramedStub) as stub:
             self.presence.attend()
-            stream = self._take_idle(workspace) or StepStream(
-                stub.Run, workspace, self.metadata(workspace), self.marks
-            )
+            if (stream := self._take_idle(workspace)) is None:
+                with interruptions.deferred():
+                    stream = StepStream(stub.Run, workspace, self.metadata(workspace), self.marks)
             try:
                 yield stream
+            except BaseException as error:
+                interruptions.release_leaked_lock(error)
+                raise
             finally:
                 self._put_back(stream)
 

@@ -7,13 +7,14 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import grpc
 
 from outboard import wire
 from outboard.errors import Error
-from outboard.transport import forking
+from outboard.transport import forking, interruptions
 from outboard.v1.clients_pb2 import Heartbeat, LeaveRequest
 from outboard.v1.clients_pb2_grpc import ClientsStub
 
@@ -28,6 +29,13 @@ _REFUSED_SECONDS = 30.0  # the same, if the server has refused it
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
+@dataclass
+class _Reopening:
+    """When a stream is to be replaced. gRPC holds this, and must not keep the client alive."""
+
+    at: float
+
+
 class Presence:
     """The Attend stream of clients.proto. It opens with the client's first changing call."""
 
@@ -36,7 +44,7 @@ class Presence:
         self._connection = weakref.proxy(connection)  # so that a dropped client leaves at once
         self._client = connection.lanes.client
         self._call: Any = None
-        self._opened_at = -math.inf
+        self._reopening = _Reopening(at=0)
         self._leave_when_dropped: weakref.finalize | None = None
         self._keeper: threading.Thread | None = None
         self._has_ended = False
@@ -45,7 +53,7 @@ class Presence:
         """Open the stream unless it is open. This never waits for the server."""
         if self._should_open():
             # The lock keeps a fork from finding the channel in use by the keeper's thread.
-            with forking.lock:
+            with forking.lock, interruptions.deferred():
                 if self._should_open():
                     self._open()
 
@@ -77,21 +85,23 @@ class Presence:
             self._leave_when_dropped.detach()
 
     def _should_open(self) -> bool:
-        if self._has_ended or (call := self._call) is None:
-            return not self._has_ended
-        return call.done() and (
-            call.code() in _LOST or time.monotonic() > self._opened_at + _REFUSED_SECONDS
-        )
+        return time.monotonic() >= self._reopening.at and not self._has_ended
 
     def _open(self) -> None:
         signals: _Signals = queue.SimpleQueue()
+        reopening = _Reopening(at=math.inf)
+
+        def on_end(call: Any) -> None:
+            signals.put("stop")
+            reopening.at = time.monotonic() + (0 if call.code() in _LOST else _REFUSED_SECONDS)
+
         first = Heartbeat(client=self._client, reconnect=self._connection.reconnect)
         with self._connection.stub(ClientsStub) as stub:
             metadata = self._connection.metadata()
             self._call = stub.Attend.future(_heartbeats(first, signals), metadata=metadata)
-        self._opened_at = time.monotonic()
-        # With a callback, gRPC also keeps the call alive after this object, until it has left.
-        self._call.add_done_callback(lambda _: signals.put("stop"))
+            # With a callback, gRPC also keeps the call alive after this object, until it has left.
+            self._call.add_done_callback(on_end)
+        self._reopening = reopening
         if self._leave_when_dropped:
             self._leave_when_dropped.detach()
         self._leave_when_dropped = weakref.finalize(self, signals.put, "leave")

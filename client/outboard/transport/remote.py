@@ -22,7 +22,7 @@ from outboard.errors import (
     quoted,
 )
 from outboard.graph import EncodedGraph
-from outboard.transport import transfers
+from outboard.transport import interruptions, transfers
 from outboard.transport.changes import Change
 from outboard.transport.connection import Connection, Metadata
 from outboard.transport.session import Held, Session
@@ -112,7 +112,8 @@ class RemoteWorkspace:
 
         def attempt() -> _Result:
             with self.connection.stub(service) as stub:
-                responses = getattr(stub, method)(request, self.timeout, self.metadata)
+                with interruptions.deferred():
+                    responses = getattr(stub, method)(request, self.timeout, self.metadata)
                 with cancelled_after(responses):
                     result = read(responses)
                     next(responses, None)  # the status
@@ -261,7 +262,8 @@ class RemoteWorkspace:
             attempts += 1
             done_before = [gone] if gone and attempts > 1 else []
             with contextlib.suppress(*done_before), self.connection.stub(service) as stub:
-                pending = getattr(stub, method).future(request(), timeout, metadata)
+                with interruptions.deferred():
+                    pending = getattr(stub, method).future(request(), timeout, metadata)
                 with cancelled_after(pending):
                     response = pending.result()
                 self.note_mark(pending)
@@ -312,5 +314,8 @@ def cancelled_after(call: Any) -> Iterator[None]:
     """Ctrl-C must stop a transfer, not leave it running. A finished call ignores this."""
     try:
         yield
+    except BaseException as error:
+        interruptions.release_leaked_lock(error)
+        raise
     finally:
         call.cancel()

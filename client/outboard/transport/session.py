@@ -74,6 +74,7 @@ class Session:
     """Its stream opens with the first tensor, and tells the server that this process lives."""
 
     _call: Any
+    _ended_call: Any
     _next_number: int
 
     def __init__(self, connection: Connection, workspace: str) -> None:
@@ -84,7 +85,7 @@ class Session:
 
     def new_tensors(self, count: int) -> tuple[list[Held], dict[str, Any]]:
         """Handles for a step's outputs, and the step's fields that have the server hold them."""
-        if self._call is None or not self._call.is_active():
+        if self._call is None or self._call is self._ended_call:
             self.reopen()
         with self._lock:
             first, self._next_number = self._next_number, self._next_number + count
@@ -118,7 +119,7 @@ class Session:
         self._lock = threading.Lock()
         self._releases = _Releases()
         self._next_number = 0
-        self._call = None
+        self._call = self._ended_call = None
         self._is_paused = False
         weakref.finalize(self, self._releases.signal, "end")
 
@@ -142,6 +143,7 @@ def _on_end(reference: weakref.ref[Session], call: Any) -> None:
             with contextlib.suppress(Error):
                 session.reopen()
 
-    session = reference()
-    if session and session._call is call and call.code() == grpc.StatusCode.UNAVAILABLE:
-        threading.Thread(target=reconnect, daemon=True).start()
+    if (session := reference()) and session._call is call:
+        session._ended_call = call
+        if call.code() == grpc.StatusCode.UNAVAILABLE:
+            threading.Thread(target=reconnect, daemon=True).start()
