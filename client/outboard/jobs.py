@@ -88,10 +88,9 @@ class Job:
 
     def delete(self) -> None:
         """Stop the job if need be, and forget it and its results."""
-        self._remote.call(JobsStub, "DeleteJob", pb.JobId(id=self.id), waits=True)
-        if _status(self._seen) == "running":
-            self._seen.status = pb.Job.STATUS_CANCELLED
-            self._seen.waiting = ""
+        deleted = self._remote.call(JobsStub, "DeleteJob", pb.JobId(id=self.id), waits=True)
+        if deleted.HasField("job"):
+            self._seen = deleted.job
 
     def __repr__(self) -> str:
         progress = f"{self._seen.steps_done:,} of {self.steps:,} steps"

@@ -57,15 +57,21 @@ def parts_of(record: JobRecord) -> Parts:
     return Parts(first, rest[:inputs_at], rest[inputs_at:pages_at], rest[pages_at:])
 
 
-def ended(record: JobRecord, error: Error | None) -> JobRecord:
-    """Without what only further steps would need."""
-    job, parts = job_of(record), parts_of(record)
-    job.status = pb.Job.STATUS_DONE
-    if error and not (isinstance(error, CancelledError) and job.steps_done == job.steps):
-        is_cancelled = isinstance(error, CancelledError)
+def end(job: pb.Job, error: Error | None) -> None:
+    """A job that has taken all its steps is done, even if someone was about to cancel it."""
+    is_cancelled = isinstance(error, CancelledError)
+    if error is None or (is_cancelled and job.steps_done == job.steps):
+        job.status = pb.Job.STATUS_DONE
+    else:
         job.status = pb.Job.STATUS_CANCELLED if is_cancelled else pb.Job.STATUS_FAILED
         reason, message = f"REASON_{error.reason}", bounded_message(error)
         job.failure.CopyFrom(RunResponse.Failure(reason=reason, message=message))
+
+
+def ended(record: JobRecord, error: Error | None) -> JobRecord:
+    """Without what only further steps would need."""
+    job, parts = job_of(record), parts_of(record)
+    end(job, error)
     trimmed = [frozen(page.read().copy()) for page in parts.pages[-1:]]
     return pack(job, Parts(parts.request, (), (), [*parts.pages[:-1], *trimmed]))
 

@@ -20,6 +20,7 @@ from outboard.errors import (
     WorkspaceNotFoundError,
 )
 from outboard.v1 import jobs_pb2 as pb
+from outboard.v1.service_pb2 import Reason
 from outboard_server.box import Box
 from outboard_server.jobs import records
 from outboard_server.jobs.stepping import Stepper
@@ -30,7 +31,6 @@ from outboard_server.scheduling.interrupt import Interrupt, Stopping, forget_fra
 from outboard_server.scheduling.workers import to_its_end
 from outboard_server.service.failures import as_error
 from outboard_server.state.changes import Change
-from outboard_server.state.contents import JobRecord
 from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
@@ -60,9 +60,10 @@ class JobInterrupt(Interrupt):
         self.is_suspended = False
         self._is_removed = is_removed
 
-    @property
-    def record(self) -> JobRecord | None:
-        return self.workspace.jobs.get(self.job_id)
+    def progress(self) -> pb.Job | None:
+        """None once it has been deleted."""
+        record = self.workspace.jobs.get(self.job_id)
+        return records.job_of(record) if record else None
 
     @property
     def waiting(self) -> str:
@@ -160,7 +161,7 @@ class Runner:
 
     async def _run(self, job: JobInterrupt) -> None:
         workspace, accounts = job.workspace, self._box.accounts
-        log_event("job_started", workspace, job.record)
+        _log("job_started", workspace, job.progress())
         try:
             with self._box.activities.tracking(job.user, workspace.path, job):
                 error: Error | None = None
@@ -197,7 +198,7 @@ class Runner:
                     _require_hope(obstacle, job)
                 forget_frames(obstacle)
                 if not job.obstacle:
-                    log_event("job_waiting", job.workspace, job.record, reason=_reason(obstacle))
+                    _log("job_waiting", job.workspace, job.progress(), reason=_reason(obstacle))
                     started_at = time.monotonic()  # That attempt may have taken many steps.
                 job.obstacle = str(obstacle) or "the server is out of memory"
             took = time.monotonic() - started_at
@@ -241,10 +242,7 @@ class Runner:
             await self._box.room.using(
                 workspace, "read", lambda: self._box.workspaces.commit_durably(workspace, ending)
             )
-            job = records.job_of(record := records.find(workspace, job_id))
-            status = pb.Job.Status.Name(job.status).removeprefix("STATUS_").lower()
-            reason = {"reason": error.reason} if error and job.HasField("failure") else {}
-            log_event("job_ended", workspace, record, status=status, **reason)
+            log_end(workspace, records.job_of(records.find(workspace, job_id)))
 
 
 def _require_hope(shortage: Shortage, job: JobInterrupt) -> None:
@@ -263,9 +261,15 @@ def _reason(obstacle: Exception) -> str:
     return obstacle.reason if isinstance(obstacle, Error) else Shortage.reason
 
 
-def log_event(event: str, workspace: Workspace, record: JobRecord | None, **more: str) -> None:
-    if record:  # or else it has been deleted meanwhile
-        job = records.job_of(record)
+def log_end(workspace: Workspace, job: pb.Job) -> None:
+    more = {"status": pb.Job.Status.Name(job.status).removeprefix("STATUS_").lower()}
+    if job.HasField("failure"):
+        more["reason"] = Reason.Name(job.failure.reason).removeprefix("REASON_")
+    _log("job_ended", workspace, job, **more)
+
+
+def _log(event: str, workspace: Workspace, job: pb.Job | None, **more: str) -> None:
+    if job:  # or else it has been deleted meanwhile
         about = {"user": job.user, "workspace": workspace.path, "job": job.id}
         fields = {"event": event, **about, "step": job.steps_done, **more}
         logger.info(event.replace("_", " "), extra=fields)

@@ -4,7 +4,6 @@ import time
 
 from outboard.v1.monitoring_pb2 import Overview
 from outboard_server.box import Box
-from outboard_server.jobs import records
 from outboard_server.jobs.runner import JobInterrupt
 from outboard_server.quotas.budget import Kind
 from outboard_server.scheduling.activity import Activity
@@ -54,8 +53,7 @@ def hide_others_names(overview: Overview, viewer: str) -> None:
 def _row(activity: Activity) -> Overview.Activity:
     progress = None
     interrupt = activity.interrupt
-    if isinstance(interrupt, JobInterrupt) and (record := interrupt.record):
-        job = records.job_of(record)
+    if isinstance(interrupt, JobInterrupt) and (job := interrupt.progress()):
         progress = Overview.Progress(
             id=job.id,
             function=job.function,

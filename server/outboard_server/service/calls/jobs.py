@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 import numpy as np
 
 from outboard import wire
+from outboard.errors import CancelledError
 from outboard.v1 import graph_pb2
 from outboard.v1 import jobs_pb2 as pb
 from outboard.v1.jobs_pb2_grpc import add_JobsServicer_to_server
 from outboard_server.box import Box
 from outboard_server.execution.residency import Stored
 from outboard_server.jobs import records, starting
-from outboard_server.jobs.runner import Runner, log_event
+from outboard_server.jobs.runner import Runner, log_end
 from outboard_server.scheduling.callers import current_caller
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Context, Service, rpc
@@ -113,8 +114,11 @@ class Jobs(Service):
             record = workspace.jobs.get(request.id)
             await self.using(context, "read", delete, needs="write")
         if record and records.is_running(record):
-            log_event("job_ended", workspace, record, status="cancelled", reason="CANCELLED")
-        return pb.DeleteJobResponse()
+            job = records.job_of(record)
+            records.end(job, CancelledError(f"cancelled by {current_caller.get().account.user}"))
+            log_end(workspace, job)
+            return pb.DeleteJobResponse(job=job)
+        return pb.DeleteJobResponse(job=records.job_of(record) if record else None)
 
     async def _start(
         self,
