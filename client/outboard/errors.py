@@ -31,7 +31,7 @@ _UNSAFE = re.compile(
 
 
 class Error(RuntimeError):
-    """Whatever goes wrong in Outboard. A call that raises it has changed nothing."""
+    """Whatever goes wrong in Outboard. The call changed nothing, unless `took_effect` says so."""
 
     reason: ClassVar[str] = "INTERNAL"
     status: ClassVar[StatusCode] = StatusCode.INTERNAL
