@@ -11,7 +11,7 @@ from outboard.errors import Error
 from outboard.tracing.cache import TraceCache, Traced
 from outboard.tracing.calls import Call
 from outboard.transport import forking
-from outboard.transport.changes import Change
+from outboard.transport.changes import PendingChange
 from outboard.transport.reader import Reader, Tally
 from outboard.transport.remote import split_held
 from outboard.transport.retries import ConnectionLost, Patience
@@ -69,7 +69,7 @@ class _Pipeline:
         self, traces: TraceCache, batches: Iterable[Any], step_fields: Mapping[str, Any]
     ) -> None:
         self._tally = Tally()
-        self._change: Change
+        self._change: PendingChange
         self._settled = 0  # steps that the server says have committed, whose answers may be lost
         self._traces = traces
         self._batches: Iterator[Any] | None = iter(batches)
@@ -98,7 +98,7 @@ class _Pipeline:
             raise self._input_failure
 
     def _in_one_lane(self) -> Iterator[Any]:
-        self._change = change = Change(self._traces.remote.connection)
+        self._change = change = PendingChange(self._traces.remote.connection)
         numbers_before = change.lane.last_number
         try:
             with change:

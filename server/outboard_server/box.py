@@ -44,4 +44,4 @@ class Box:
         self.workers = Workers()
         self.executor = Executor(devices)
         self.workspaces = Workspaces(devices, self.accounts, self.workers, settings.data)
-        self.room = Room(self.workspaces, devices)
+        self.room = Room(self.workspaces, devices, self.accounts)

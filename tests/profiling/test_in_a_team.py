@@ -86,7 +86,7 @@ def test_its_runs_and_its_record_count_against_the_quota(team):
     with pytest.raises(ob.QuotaError, match="the run needs"):
         ws.function(lambda x: (x[:, None] * x).sum()).profile(X[:1024])
     count_down = ws.function(lambda n: ob.while_loop(lambda n: n > 0, lambda n: n - 1, n))
-    with pytest.raises(ob.QuotaError, match="the profile needs"):
+    with pytest.raises(ob.QuotaError, match="poor's memory quota"):  # The record fills it.
         count_down.profile(np.int64(1000))
     assert count_down(np.int64(1000)) == 0
     assert count_down.profile(np.int64(10)).stretches > 10

@@ -4,18 +4,21 @@ import concurrent.futures
 import contextlib
 import itertools
 import subprocess
+import threading
+import time
 
+import grpc
 import numpy as np
 import pytest
 
 import outboard as ob
-from outboard import graph
+from outboard import graph, wire
 from outboard.v1 import service_pb2 as pb
 from outboard_kernels.cpu import cgroups
 from soak import leaks
 from support import meters
 from support.jobs import FOREVER, counter, eventually
-from support.raw_calls import run_request
+from support.raw_calls import RawCalls, run_request
 from support.servers import TeamServer
 
 MB = 1 << 20
@@ -77,6 +80,15 @@ def test_a_failed_step_leaves_nothing(team, ada, body, error):
             before = meters.resident_bytes(team)
     assert meters.resident_bytes(team) - before < 30 * MB  # A leak of the feeds alone is 100.
     assert used(team, ada) == meters.stored_bytes(ws)
+
+
+def test_a_small_result_keeps_no_larger_array_alive(team, ada):
+    ws = team.connect(ada).workspace("w")
+    step = ws.function(lambda x: (ob.ones(MB) * x)[:3])
+    step(np.float32(1))
+    before = meters.resident_bytes(team)
+    assert len(list(step.map([(np.float32(1),)] * 32))) == 32
+    assert meters.resident_bytes(team) - before < 30 * MB  # The arrays would be 128.
 
 
 def test_blobs_that_alias_count_each(team, ada):
@@ -216,6 +228,99 @@ def test_a_job_that_lacks_room_waits_and_says_so(team, ada):
     del held
     assert job.wait().waiting is None
     assert ws.fetch("w")[0] == 3
+
+
+def test_jobs_that_do_not_fit_together_wait_for_each_other(tmp_path):
+    with TeamServer(tmp_path, "--quota", 2 * QUOTA, stderr=subprocess.DEVNULL) as server:
+        client = server.connect("ada")
+        jobs = [counter(filled(client, name, 12)).start(**FOREVER) for name in "ab"]
+        server.token("bob")
+        for name in "ab":
+            client.workspace(name).share("bob", "read")
+        with server.users() as users:
+            users.update(users.find("ada")._replace(memory_quota=QUOTA))
+        server.stop()
+        server.start()
+        (waiting,) = eventually(lambda: [job for job in jobs if job.waiting])
+        for name in "ab":  # A reader's look loads its workspace, but outside the quota.
+            assert "w" in server.connect("bob").workspace(f"ada/{name}").blobs()
+        time.sleep(1.2)  # It tries again each second.
+        assert [job.status for job in jobs] == ["running"] * 2
+        jobs[1 - jobs.index(waiting)].cancel()
+        eventually(lambda: not waiting.waiting)
+
+
+def test_a_workspace_that_never_rests_takes_turns_in_memory(team, ada):
+    client = team.connect(ada)
+    other = filled(client, "other", 12)
+    count, is_done = counter(filled(client, "busy", 12)), threading.Event()
+    batches = itertools.takewhile(lambda _: not is_done.is_set(), itertools.repeat(()))
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        counts = threads.submit(lambda: list(count.map(batches)))
+        try:
+            eventually(lambda: meters.overview(team, ada).calls)
+            other.feed("x", np.ones(1))
+        finally:
+            is_done.set()
+        assert counts.result() == list(range(1, len(counts.result()) + 1))
+
+
+class Small(TeamServer):
+    program = (
+        "-c",
+        "import outboard.cli; from outboard_server.quotas import host;"
+        "host._MIN_LIMIT, host._BASE_RESERVE, host._MAX_RESERVE = 30 << 20, 2**50, 2**50;"
+        "outboard.cli.main()",
+    )
+
+
+def test_paused_readers_past_their_quota_give_way_to_others(tmp_path):
+    with Small(tmp_path, stderr=subprocess.DEVNULL) as server, contextlib.ExitStack() as fetches:
+        server.token("bob", memory_quota=MB)
+        client, request, calls = server.connect("ada"), pb.FetchRequest(name="w"), []
+        for name in "ab":
+            filled(client, name, 12).share("bob", "read")
+            calls.append(
+                fetches.enter_context(meters.paused(server, "bob", f"ada/{name}", "Fetch", request))
+            )
+            next(calls[-1])
+        assert filled(client, "c", 12, value=1).fetch("w").all()
+        with pytest.raises(grpc.RpcError, match="more in memory than bob's memory quota allows"):
+            list(calls[0])
+
+
+def test_revoking_and_saving_need_no_memory(tmp_path):
+    with Small(tmp_path, stderr=subprocess.DEVNULL) as server:
+        bob, ws = server.connect("bob"), filled(server.connect("ada"), "w", 16, value=1)
+        ws.share("bob", "read")
+        ws.checkpoint("old")
+        counter(filled(bob, "hog", 16)).start(**FOREVER)
+        with pytest.raises(ob.OutOfMemoryError, match="the server's memory"):
+            ws.blobs()
+        ws.unshare("bob")
+        ws.save()
+        ws.delete_checkpoint("old")
+        server.kill()
+    with TeamServer(tmp_path) as server:
+        ws = server.connect("ada").workspace("w")
+        assert (ws.grants(), ws.checkpoints(), ws.fetch("w").all()) == ({}, [], True)
+
+
+def test_a_second_copy_of_a_call_never_says_that_nothing_changed(team, ada):
+    ws = team.connect(ada).workspace("w")
+    with grpc.insecure_channel(team.address) as channel:
+        calls, data = RawCalls(channel, team.token(ada), "w", 30), np.ones(3 * MB, np.int32)
+        feed = [pb.FeedRequest(name="w", spec=wire.encode_spec(data))]
+        feed += [pb.FeedRequest(data=chunk) for chunk in wire.chunks([data])]
+        for _ in range(2):  # The quota has no room for the second upload.
+            calls.call("Feed", *feed, metadata={wire.CALL_KEY: "lane.1"})
+
+        body = graph.Graph([graph.Input("x")], [graph.Node("onnx", "Neg", ["x"], ["@y"], {})], [])
+        handle, call = ws._remote.register(graph.encode(body)), {"lane": "lane", "number": 2}
+        calls.call("Run", run_request(handle, [np.ones(1)], call=call))
+        gone = {0: {"session": "lost in a restart"}}
+        with pytest.raises(ob.ResultLostError, match="took effect"):
+            calls.call("Run", run_request(handle, [], call=call, held_inputs=gone))
 
 
 def test_a_job_that_could_never_fit_fails(team, ada):

@@ -118,6 +118,9 @@ class Worker:
         self.counts[ws.name] += 1
         assert first == self.counts[ws.name]
 
+    def do_excerpt(self, ws):
+        assert ws.function(lambda: (ws["w"] + 1)[-1:])() == self.counts[ws.name] + 1
+
     def do_failed_step(self, ws):
         self.stepping(ws)(self.batch(-1))
 

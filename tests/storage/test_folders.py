@@ -94,7 +94,8 @@ def test_the_rest_of_an_image_survives(folder):
     folder.save("ada/x", image, 123)
 
     loaded = (again := Folder(folder.path)).load()
-    assert again.summary == folder.summary == (123, {"bo": "read"}, {"j": b"running\xff"}, "")
+    assert again.summary == folder.summary
+    assert again.summary[:4] == (123, {"bo": "read"}, {"j": b"running\xff"}, "")
     assert (loaded.grants, loaded.device) == (image.grants, "cuda:7")
     assert loaded.history == image.history.copy()
     assert loaded.contents.blobs["a"].is_shared  # or a write to it would change "b" too

@@ -19,7 +19,7 @@ _PENDING_SECONDS = 30.0  # for a commit that is under way, such as the writing o
 _EVERY_NUMBER = 2**64 - 1
 
 
-class Change:
+class PendingChange:
     """The scope of a call that may change something, or of a `map`, with a lane to itself.
 
     An exception that leaves the block says whether the call took effect: see `ob.took_effect`.

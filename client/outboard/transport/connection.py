@@ -10,7 +10,7 @@ import grpc
 
 from outboard import errors, wire
 from outboard.transport import forking, interruptions
-from outboard.transport.changes import Change
+from outboard.transport.changes import PendingChange
 from outboard.transport.credentials import Credentials
 from outboard.transport.presence import Presence
 from outboard.transport.retries import ConnectionLost, Lanes, Marks, Patience
@@ -60,7 +60,7 @@ class Connection:
         self.reconnect = reconnect
         self.lanes = Lanes()
         self.presence = Presence(self)
-        self.changes: set[Change] = set()  # that are in progress
+        self.changes: set[PendingChange] = set()  # that are in progress
         self.marks = Marks()
         self.is_closing = False
         self._server = server
@@ -93,7 +93,7 @@ class Connection:
                 self.resume()
             return result
 
-    def begin(self, change: Change) -> None:
+    def begin(self, change: PendingChange) -> None:
         """Either `close` finds the change and settles it, or the change is refused."""
         forking.require_usable()
         self.changes.add(change)
@@ -158,6 +158,9 @@ class Connection:
         return self._calls == 0
 
     def resume(self) -> None:
+        if self.presence.private_workspaces:  # They are deleted if the client stays away.
+            with contextlib.suppress(errors.Error):
+                self.presence.attend()
         for call in list(self._long_calls):
             with contextlib.suppress(errors.Error):  # its next use will try again, and say why not
                 call.resume()

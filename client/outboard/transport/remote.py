@@ -23,7 +23,7 @@ from outboard.errors import (
 )
 from outboard.graph import EncodedGraph
 from outboard.transport import interruptions, transfers
-from outboard.transport.changes import Change
+from outboard.transport.changes import PendingChange
 from outboard.transport.connection import Connection, Metadata
 from outboard.transport.session import Held, Session
 from outboard.transport.steps import Answer, StepStream
@@ -133,7 +133,7 @@ class RemoteWorkspace:
             self.connection.presence.attend()
             return attempt((*self.metadata, (wire.CALL_KEY, call_id)))
 
-        with outcomes.Reporting(), Change(self.connection) as change:
+        with outcomes.Reporting(), PendingChange(self.connection) as change:
             call_id = f"{change.lane.name}.{change.lane.next_number()}"
             try:
                 result = self.connection.retrying(identified_attempt)
@@ -208,7 +208,7 @@ class RemoteWorkspace:
                 return stream.exchange(step, feeds)
 
         runs = 1 + fields.get("repeats", 0)
-        with outcomes.Reporting(), Change(self.connection, runs) as change:
+        with outcomes.Reporting(), PendingChange(self.connection, runs) as change:
             number = change.lane.next_number()
             call = {"lane": change.lane.name, "number": number, "acknowledged": number}
             step = {"handle": handle, "call": call, "timeout": self.timeout, **fields}

@@ -108,7 +108,7 @@ class CpuExecutable:
                     values[result] = kernel(*[values[operand] for operand in operands])
                     for position in released:
                         values[position] = None
-            for position in program.stores:
+            for position in (*program.stores, *program.fetches):
                 values[position] = compact(values[position])
         finally:
             pieces.current_checkpoint.reset(token)

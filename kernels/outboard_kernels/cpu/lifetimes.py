@@ -48,14 +48,15 @@ class Lifetimes:
 
     def peak_bytes(self) -> int:
         """The most memory that the program's arrays and its kernels take at one time."""
-        instructions, nbytes, stores = self._instructions, self.nbytes, set(self._program.stores)
+        instructions, nbytes = self._instructions, self.nbytes
+        results = {*self._program.stores, *self._program.fetches}
         row_major = self._row_major()
         freed = [0] * (len(instructions) + 1)  # after each instruction
         peak = held = 0
         for position, instruction in enumerate(instructions):
             primitive, operands, scratch = instruction.primitive, instruction.operands, 0
             is_free = primitive in _VIEWS or primitive in _ARGUMENTS
-            if not is_free or position in stores or self._is_copy(instruction, row_major):
+            if not is_free or position in results or self._is_copy(instruction, row_major):
                 held += nbytes[position]
                 freed[self._memory_last_uses[self._bases[position]]] += nbytes[position]
             if primitive in ("broadcast", "windows"):
@@ -69,8 +70,8 @@ class Lifetimes:
             if held + scratch > peak:
                 peak = held + scratch
             held -= freed[position]
-        # At the end, each store that is not row-major gives way to a copy that is.
-        rearranged = (nbytes[i] for i in stores if not row_major[i] and self._bases[i] == i)
+        # At the end, each result that is not row-major gives way to a copy that is.
+        rearranged = (nbytes[i] for i in results if not row_major[i] and self._bases[i] == i)
         return max(peak, held + max(rearranged, default=0))
 
     def _row_major(self) -> list[bool]:

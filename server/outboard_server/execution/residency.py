@@ -14,6 +14,7 @@ from outboard.errors import OutOfMemoryError
 from outboard_kernels.backend import Backend, Buffer
 from outboard_kernels.program import Spec
 from outboard_server.quotas.budget import Budget, Charge, Kind
+from outboard_server.scheduling.callers import current_caller
 
 # One lock for all devices, since a tensor may move between two.
 _lock = threading.RLock()
@@ -155,6 +156,8 @@ class DeviceMemory:
         idle = set(self._residents) - _pinned() - spared
         if sum(tensor.spec.nbytes for tensor in idle) < nbytes:
             return False
+        if self.backend.has_own_memory:
+            current_caller.get().account.host.require(nbytes, f"making room on {self.backend.name}")
         for tensor in sorted(idle, key=lambda tensor: tensor._used_at):
             if nbytes > 0:
                 nbytes -= tensor.spec.nbytes

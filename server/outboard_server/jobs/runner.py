@@ -248,8 +248,7 @@ class Runner:
 def _require_hope(shortage: Shortage, job: JobInterrupt) -> None:
     """Fail a job that would not fit even if it had the budget to itself."""
     workspace, budget = job.workspace, shortage.budget
-    is_counted = budget in (workspace.owner.memory, workspace.owner.disk, workspace.owner.host)
-    own = workspace.nbytes if is_counted and workspace.is_loaded else 0
+    own = workspace.nbytes if workspace.counts_in(budget) else 0
     others = shortage.stored - own + shortage.held(Kind.RUNNING, Kind.IN_TRANSIT, but_by=job)
     if isinstance(budget, HostMemory):
         others += budget.capacity - budget.limit  # which other programs have taken

@@ -45,7 +45,7 @@ class Stepper:
         # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
         self._function = dataclasses.replace(function, assumed_functions={})
         nodes = function.nbytes - sum(constant.nbytes for constant in constants)
-        caller.hold(caller.account.memory.charge(nodes, "the graph"))
+        caller.charge(nodes, "the graph")
 
     @property
     def is_done(self) -> bool:

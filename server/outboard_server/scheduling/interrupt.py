@@ -1,5 +1,6 @@
 """How a call learns that it should stop."""
 
+import asyncio
 import copy
 import math
 import time
@@ -31,6 +32,21 @@ class Interrupt:
             raise copy.copy(self._error)
         if time.monotonic() > self._deadline:
             raise DeadlineError(f"the run did not end within {self._timeout:g} s")
+
+
+class CallInterrupt(Interrupt):
+    """That of a whole call, which can also be ended while it waits for its client."""
+
+    def __init__(self, scope: asyncio.Timeout) -> None:
+        super().__init__()
+        self.reason_for_abort: Error | None = None
+        self._scope = scope
+
+    def abort(self, error: Error) -> None:
+        """On the event loop."""
+        if self.reason_for_abort is None:
+            self.reason_for_abort = error
+            self._scope.reschedule(0)
 
 
 def forget_frames(error: BaseException | None) -> None:

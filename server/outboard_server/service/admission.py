@@ -68,6 +68,9 @@ class Ticket:
             )
         return workspace
 
+    def workspace_if_any(self) -> Workspace | None:
+        return None if self._workspace is None else self._box.workspaces.get(*self.path)
+
     def require_owner(self, action: str) -> None:
         if not self.is_owner:
             raise PermissionDeniedError(f"only its owner can {action} {self._quoted_path()}")

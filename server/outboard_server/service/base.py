@@ -1,5 +1,6 @@
 """What the calls of every service share: admission, error reports and reaching the workspace."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -12,15 +13,15 @@ from outboard import wire
 from outboard.errors import InvalidArgumentError
 from outboard_server.box import Box
 from outboard_server.scheduling.callers import Caller, current_caller
-from outboard_server.scheduling.interrupt import forget_frames
+from outboard_server.scheduling.interrupt import CallInterrupt, forget_frames
 from outboard_server.service.admission import Gate, Ticket
-from outboard_server.service.failures import report
-from outboard_server.service.ledger import ledger_of
+from outboard_server.service.effects import effects_of
+from outboard_server.service.failures import report, unless_applied
 from outboard_server.service.transfers import Uploads
-from outboard_server.state.changes import Answer, Change
+from outboard_server.state.changes import Change, NewReceipt
 from outboard_server.state.contents import Access
+from outboard_server.state.occupancy import Purpose
 from outboard_server.state.receipts import CallId
-from outboard_server.state.room import Purpose
 from outboard_server.state.workspace import Workspace
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -53,6 +54,12 @@ class Service:
 
     def uploads(self, context: Context, needs: Access = "write") -> Uploads:
         return Uploads(self.box.room, self.workspace(context, needs))
+
+    def unloaded(self, context: Context) -> Workspace:
+        """The workspace, for a writer who has seen nothing that it lost and needs no contents."""
+        workspace = self.workspace(context)
+        workspace.history.require_includes(_metadata(context, wire.SEEN_KEY))
+        return workspace
 
     async def using(
         self,
@@ -109,20 +116,20 @@ class Service:
         """Change the workspace in its order, once however often the call is sent."""
         await self.once(
             context,
-            lambda workspace, answer: workspace.apply(
-                prepare(workspace)._replace(answer=answer), what
+            lambda workspace, receipt: workspace.apply(
+                prepare(workspace)._replace(receipt=receipt), what
             ),
         )
 
     async def once(
-        self, context: Context, commit: Callable[[Workspace, Answer | None], None]
+        self, context: Context, commit: Callable[[Workspace, NewReceipt | None], None]
     ) -> None:
         """Like `change`, for work that makes its own commit, with the answer."""
-        answer = self.answer(context)
+        receipt = self.receipt(context)
 
         def unless_done(workspace: Workspace) -> None:
-            if not workspace.receipts.has(answer and answer.call):
-                commit(workspace, answer)
+            if not workspace.receipts.has(receipt and receipt.call):
+                commit(workspace, receipt)
 
         async def in_order(workspace: Workspace) -> None:
             await self.workers.in_order(workspace, lambda: unless_done(workspace))
@@ -138,19 +145,25 @@ class Service:
         what: str = "",
     ) -> None:
         """Make a change once it is on disk, and once however often the call is sent."""
-        answer = self.answer(context)
+        receipt = self.receipt(context)
 
         def unless_done() -> Change | None:
-            change = None if workspace.receipts.has(answer and answer.call) else prepare()
-            return change and change._replace(answer=answer)
+            change = None if workspace.receipts.has(receipt and receipt.call) else prepare()
+            return change and change._replace(receipt=receipt)
 
         await self.box.workspaces.commit_durably(workspace, unless_done, what)
 
-    def answer(self, context: Context) -> Answer | None:
+    def receipt(self, context: Context) -> NewReceipt | None:
         """What the workspace keeps of this call, if its client has given it an id."""
-        if (call := _call_id(context)) is None:
-            return None
-        return Answer(call._replace(lane=f"{current_caller.get().account.user}/{call.lane}"))
+        call = _call_id(context, current_caller.get().account.user)
+        return NewReceipt(call) if call else None
+
+    def is_applied(self, context: Context) -> bool:
+        """Whether an earlier copy of this call has made its change. If so, it is acknowledged."""
+        workspace, receipt = self.workspace(context), self.receipt(context)
+        if is_applied := workspace.receipts.has(receipt and receipt.call):
+            self.acknowledge(context, workspace)
+        return is_applied
 
     def acknowledge(self, context: Context, workspace: Workspace) -> None:
         """Tell the client which state its change has brought the workspace to."""
@@ -162,7 +175,7 @@ def rpc(handler: Handler) -> Handler:
 
     @functools.wraps(handler)
     async def guarded(self: Service, request: Any, context: Context) -> Any:
-        user = ""
+        user, interrupt, workspace = "", None, None
         try:
             ticket = self.ticket(context)
             account, user = ticket.account, ticket.account.user
@@ -170,13 +183,23 @@ def rpc(handler: Handler) -> Handler:
                 ticket.workspace("read")  # A stranger gets one answer, whatever the request.
             if isinstance(request, InvalidArgumentError):  # from `Parsing`
                 raise request
-            with account.counting_call(), Caller(account):
-                # An upload commits only within `using`, so nobody need wait for its parsing.
-                is_upload = not isinstance(request, Message)
-                with contextlib.nullcontext() if is_upload else _recording(context):
+            if call := _call_id(context, user):
+                workspace = ticket.workspace_if_any()
+            # An upload commits only within `using`, so nobody need wait for its parsing.
+            is_upload = not isinstance(request, Message)
+            async with asyncio.timeout(None) as scope:
+                with (
+                    account.counting_call(),
+                    Caller(account, interrupt := CallInterrupt(scope)),
+                    contextlib.nullcontext() if is_upload else _recording(context),
+                ):
                     return await handler(self, request, context)
         except Exception as exception:
-            report(exception, context, handler.__name__, user)
+            failure = (interrupt and interrupt.reason_for_abort) or exception
+            if workspace:
+                failure = unless_applied(failure, workspace, call)
+            report(failure, context, handler.__name__, user)
+            forget_frames(exception)
         except BaseException as cancellation:
             forget_frames(cancellation)
             raise
@@ -185,18 +208,19 @@ def rpc(handler: Handler) -> Handler:
 
 
 def _recording(context: Context) -> contextlib.AbstractContextManager[None]:
-    """Within, a call that has an id can be stopped by it, and what it commits is in the ledger."""
+    """Within, a call that has an id can be stopped by it, and what it commits is recorded."""
     if (call := _call_id(context)) is None:
         return contextlib.nullcontext()
     caller = current_caller.get()
-    return ledger_of(caller.account).recording(call.lane, call.number, caller)
+    return effects_of(caller.account).recording(call.lane, call.number, caller)
 
 
-def _call_id(context: Context) -> CallId | None:
+def _call_id(context: Context, user: str = "") -> CallId | None:
+    """In a workspace's receipts, where users meet, a lane's name starts with its user's."""
     lane, _, number = _metadata(context, wire.CALL_KEY)[:200].rpartition(".")
     if not (lane and number.isascii() and number.isdigit() and int(number) < 2**64):
         return None
-    return CallId(lane, int(number), int(number))
+    return CallId(f"{user}/{lane}" if user else lane, int(number), int(number))
 
 
 def _metadata(context: Context, key: str) -> str:

@@ -11,7 +11,7 @@ from outboard.errors import Error, InvalidArgumentError, WorkspaceNotFoundError,
 from outboard_server.box import Box
 from outboard_server.quotas.accounts import MAX_OPEN_CALLS
 from outboard_server.scheduling.callers import Caller
-from outboard_server.service.ledger import ledger_of
+from outboard_server.service.effects import effects_of
 
 logger = logging.getLogger("outboard")
 
@@ -90,7 +90,7 @@ class Departures:
         account, workspaces = self._box.accounts.of(user), self._box.workspaces
         with Caller(account):
             if has_left:
-                await ledger_of(account).end_lanes(f"{client}-")
+                await effects_of(account).end_lanes(f"{client}-")
             for workspace in workspaces.all():
                 is_private = workspace.client == client and workspace.owner is account
                 if is_private and (user, client) not in self._streams:

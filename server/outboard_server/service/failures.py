@@ -5,11 +5,22 @@ import logging
 import grpc
 
 from outboard import limits, wire
-from outboard.errors import DeviceError, Error, InternalError, OutOfMemoryError, RolledBackError
+from outboard.errors import (
+    DeviceError,
+    Error,
+    InternalError,
+    OutOfMemoryError,
+    ResultLostError,
+    RolledBackError,
+)
 from outboard_kernels.backend import DeviceFailed
 from outboard_server.scheduling.interrupt import Stopping, forget_frames
+from outboard_server.state.receipts import CallId
+from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
+
+_SPEAK_FOR_THEMSELVES = Stopping, ResultLostError, RolledBackError
 
 
 def as_error(exception: Exception, method: str, user: str) -> Error:
@@ -29,6 +40,19 @@ def _translated(exception: Exception) -> Error:
     logger.error("a call failed unexpectedly", exc_info=exception)
     kind = DeviceError if isinstance(exception, DeviceFailed) else InternalError
     return kind(f"{type(exception).__name__}: {exception}")
+
+
+def unless_applied(
+    exception: Exception, workspace: Workspace, call: CallId | None, runs: int = 1
+) -> Exception:
+    """The failure of a call's second copy must not pass for word that the call changed nothing."""
+    is_misleading = isinstance(exception, Error) and not isinstance(
+        exception, _SPEAK_FOR_THEMSELVES
+    )
+    if not (is_misleading and workspace.receipts.runs_of(call) >= runs):
+        return exception
+    forget_frames(exception)
+    return ResultLostError(f"the call took effect, but its result is lost: {exception}")
 
 
 def bounded_message(error: Error) -> str:

@@ -11,15 +11,13 @@ from outboard_server.profiling.recorder import Recorder, current_recorder
 from outboard_server.scheduling.callers import current_caller
 from outboard_server.state.transaction import Options
 
-Answer = tuple[list[Tensor], str]  # the outputs, and the mark of the workspace's state
-
 
 async def profiled(
     request: ProfileRequest,
     run: Callable[[Options], Awaitable[tuple[Outputs, str]]],
     options: Options,
-) -> Answer:
-    """A dry run, with its record as the last output."""
+) -> tuple[list[Tensor], str]:
+    """A dry run, with its record as the last output. It also gives the workspace's mark."""
     if options.hold or options.repeats:
         raise InvalidArgumentError("a step with a profile can have no hold_outputs and no repeats")
     charge = current_caller.get().charge(0)

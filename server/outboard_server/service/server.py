@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from outboard import wire
 from outboard.errors import DeviceError, UnavailableError
+from outboard_kernels.cpu.memory import total_bytes
 from outboard_server.access.certificates import Identity
 from outboard_server.box import Box
 from outboard_server.scheduling.interrupt import Stopping
@@ -32,6 +33,7 @@ _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),  # or a second server would share the port, and half the calls
 )
+_AMPLE_MEMORY = 8 << 30
 _GRACE_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
 
@@ -42,7 +44,7 @@ async def listening(
 ) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the address with its actual port."""
     host, port = wire.split_address(address)
-    server = grpc.aio.server(interceptors=[Parsing()], options=_OPTIONS)
+    server = grpc.aio.server(interceptors=[Parsing()], options=[*_OPTIONS, *_flow_control()])
     status = health.aio.HealthServicer()
     services = _add_services(server, status, box, gate)
     for service in services:
@@ -68,6 +70,16 @@ async def listening(
         finally:
             await status.enter_graceful_shutdown()
             await _stop(server, box)
+
+
+def _flow_control() -> list[tuple[str, int]]:
+    """gRPC fills a stream's window while the upload waits for room, and nobody is charged for it.
+
+    Windows grow to suit the link, which a server with little memory cannot afford.
+    """
+    if (total := total_bytes()) >= _AMPLE_MEMORY:
+        return []
+    return [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", total // 512)]
 
 
 async def _stop(server: grpc.aio.Server, box: Box) -> None:

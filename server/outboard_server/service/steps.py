@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from outboard import limits, wire
-from outboard.errors import CancelledError, InvalidArgumentError, LimitError
+from outboard.errors import CancelledError, Error, InvalidArgumentError, LimitError
 from outboard.framing import Frame
 from outboard.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.box import Box
@@ -23,8 +23,8 @@ from outboard_server.scheduling.interrupt import Interrupt, Stopping, forget_fra
 from outboard_server.scheduling.turns import WouldDelay
 from outboard_server.service.admission import Gate, Ticket
 from outboard_server.service.answers import Answers
-from outboard_server.service.failures import as_error, bounded_message
-from outboard_server.service.ledger import ledger_of
+from outboard_server.service.effects import effects_of
+from outboard_server.service.failures import as_error, bounded_message, unless_applied
 from outboard_server.service.profiling import profiled
 from outboard_server.service.transfers import Uploads
 from outboard_server.state.executor import Step
@@ -55,7 +55,7 @@ class StepStream:
         self._box = box
         self._gate = gate
         self._ticket = ticket
-        self._ledger = ledger_of(ticket.account)
+        self._effects = effects_of(ticket.account)
         self._answers = Answers(write)
         self._caller = current_caller.get()  # It holds the feeds; each step has a scope of its own.
         self._uploads = Uploads(box.room, ticket.workspace("read"))
@@ -146,11 +146,24 @@ class StepStream:
             room = limit // 8 - sum([spec.nbytes for spec in specs])
             await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
         empty = self._box.devices.default.backend.empty_feed
-        if self._unanswered:
-            with contextlib.suppress(Shortage):
-                return self._uploads.assembler_now(specs, empty)
-            await self._until(lambda: not self._unanswered)
-        return await self._uploads.assembler(specs, empty)
+        with contextlib.suppress(Shortage):
+            return self._uploads.assembler_now(specs, empty)
+        await self._until(lambda: not self._unanswered)
+        patience = Interrupt(header.timeout or math.inf)
+        try:
+            with Caller(self._ticket.account, patience, self._caller.holder):
+                return await self._uploads.assembler(specs, empty)
+        except Error as error:
+            raise self._unless_applied(error, header) from None
+
+    def _call_of(self, header: RunRequest.Step) -> CallId | None:
+        lane, number, acknowledged = header.call.lane, header.call.number, header.call.acknowledged
+        return CallId(f"{self._ticket.account.user}/{lane}", number, acknowledged) if lane else None
+
+    def _unless_applied(self, exception: Exception, header: RunRequest.Step) -> Exception:
+        if (workspace := self._ticket.workspace_if_any()) is None:
+            return exception
+        return unless_applied(exception, workspace, self._call_of(header), 1 + header.repeats)
 
     def _enqueue(
         self, header: RunRequest.Step, feeds: list[np.ndarray], charge: Charge, is_bundled: bool
@@ -170,7 +183,7 @@ class StepStream:
                 await self._answers.flush()
                 raise
             except Exception as exception:
-                error = as_error(exception, "Run", account.user)
+                error = as_error(self._unless_applied(exception, step.header), "Run", account.user)
                 failure = RunResponse.Failure(
                     reason=f"REASON_{error.reason}", message=bounded_message(error)
                 )
@@ -190,15 +203,15 @@ class StepStream:
         header, ticket = step.header, self._ticket
         self._gate.require_valid(ticket)  # a stream may outlive a token, a grant or a workspace
         user, workspace = ticket.account.user, ticket.workspace("read")
-        lane, number, acknowledged = header.call.lane, header.call.number, header.call.acknowledged
+        lane, number = header.call.lane, header.call.number
         options = Options(
             owner=header.owner,
             hold=header.HasField("hold_outputs"),
             dry=header.dry_run,
             repeats=header.repeats,
-            call=CallId(f"{user}/{lane}", number, acknowledged) if lane else None,
+            call=self._call_of(header),
         )
-        recording = self._ledger.recording(lane, number, current_caller.get(), workspace.lock)
+        recording = self._effects.recording(lane, number, current_caller.get(), workspace.lock)
         with recording, self._box.activities.tracking(user, workspace.path, step.interrupt):
             if header.HasField("profile"):
                 start = functools.partial(self._take, workspace, step)

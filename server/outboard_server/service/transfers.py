@@ -29,6 +29,7 @@ class Uploads:
     def __init__(self, room: Room, workspace: Workspace | None) -> None:
         self._room = room
         self._workspace = workspace
+        self._caller = current_caller.get()
 
     async def assembler(
         self, specs: Sequence[wire.TensorSpec], empty: wire.Allocate = np.empty
@@ -45,7 +46,7 @@ class Uploads:
     ) -> tuple[wire.Assembler, Charge]:
         """Without making room."""
         nbytes = sum([spec.nbytes for spec in specs])
-        charge = current_caller.get().charge(nbytes, "the upload")
+        charge = self._caller.charge(nbytes, "the upload")
         require_host_memory(nbytes)
         return wire.Assembler(specs, empty), charge
 

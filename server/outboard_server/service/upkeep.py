@@ -33,5 +33,8 @@ async def keep_up(box: Box) -> None:
 async def watch_memory(box: Box) -> None:
     while isinstance(box.host, HostMemory):
         await asyncio.sleep(_MEASURING_SECONDS)
-        await asyncio.to_thread(box.host.measure)
-        await box.room.unload_excess(box.host)
+        try:
+            await asyncio.to_thread(box.host.measure)
+        except OSError as error:  # such as too many open files, which may pass
+            logger.error("cannot measure the host's memory: %s", error)
+        await box.room.unload_excess()

@@ -171,7 +171,7 @@ class Workspaces:
     ) -> None:
         """Make a change that no crash takes back, or raise and change nothing.
 
-        The workspace must stay loaded. Only a change to its contents needs its order too.
+        Unless only grants change, the workspace must stay loaded. Its contents need its order too.
         """
 
         def apply() -> None:

@@ -27,7 +27,7 @@ _Value = TypeVar("_Value")
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
-class Answer(NamedTuple):
+class NewReceipt(NamedTuple):
     """What a copy of a call gets, in place of being applied again."""
 
     call: CallId
@@ -45,7 +45,7 @@ class Change(NamedTuple):
     jobs: Mapping[str, JobRecord | None] = _NOTHING
     grants: Mapping[str, Access | None] = _NOTHING
     contents: Contents | None = None  # replaces them all, as restoring a checkpoint does
-    answer: Answer | None = None
+    receipt: NewReceipt | None = None
     # A revision tells a client if a crash has undone what it saw. That needs no telling for a
     # change that is on disk before it is made, or for one that nobody can see.
     is_revision: bool = True

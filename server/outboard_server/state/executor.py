@@ -12,7 +12,7 @@ from outboard_server.graph.model import Function
 from outboard_server.quotas.budget import Kind
 from outboard_server.scheduling.callers import current_caller
 from outboard_server.scheduling.turns import BriefTurn, Turn
-from outboard_server.state.changes import Answer, Change
+from outboard_server.state.changes import Change, NewReceipt
 from outboard_server.state.receipts import SMALL_OUTPUT_BYTES
 from outboard_server.state.transaction import Complete, Options, ReadOnlyTransaction, Transaction
 from outboard_server.state.workspace import Workspace
@@ -163,9 +163,9 @@ class Step:
         if change.is_revision:
             is_last = self._done == options.repeats
             return change._replace(
-                answer=Answer(options.call, self._done + 1, outputs if is_last else None)
+                receipt=NewReceipt(options.call, self._done + 1, outputs if is_last else None)
             )
         # It changed nothing. But sent again, it might find what later steps have changed.
         if options.hold or options.dry or options.repeats or outputs.nbytes > SMALL_OUTPUT_BYTES:
             return change
-        return change._replace(answer=Answer(options.call, 0, outputs))
+        return change._replace(receipt=NewReceipt(options.call, 0, outputs))

@@ -90,6 +90,12 @@ class Receipts:
             found[1].release()
         return found is not None
 
+    def runs_of(self, call: CallId | None) -> int:
+        """How often the call has committed."""
+        with self._lock:
+            lane = call and self._lanes.get(call.lane)
+            return lane.runs.get(call.number, 0) if call and lane else 0
+
     def is_overtaken(self, call: CallId | None) -> bool:
         """Whether a later call of its lane has made a change."""
         with self._lock:

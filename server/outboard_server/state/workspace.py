@@ -12,11 +12,11 @@ from outboard_server.execution.device import Device
 from outboard_server.execution.residency import Stored
 from outboard_server.graph.model import Function
 from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Charge, Kind
+from outboard_server.quotas.budget import Budget, Charge, Kind
 from outboard_server.quotas.caches import ChargedCache
 from outboard_server.scheduling.callers import current_caller
 from outboard_server.scheduling.interrupt import Stopping
-from outboard_server.state.changes import Answer, Change, feeding
+from outboard_server.state.changes import Change, NewReceipt, feeding
 from outboard_server.state.contents import Access, Contents, Image, JobRecord, Part
 from outboard_server.state.history import History
 from outboard_server.state.leases import Lease, Leases
@@ -31,7 +31,7 @@ _SECONDS_TO_FIRST_RUN = 10.0  # for which a client can count on a graph that it 
 class Workspace:
     """It lasts from its creation or the server's start, while its contents come and go.
 
-    Unloaded, it still knows its size, its grants and how far its jobs have got.
+    Unloaded, it still knows its size, history and grants, and how far its jobs have got.
 
     Two things keep its users apart. Calls that change blobs go one at a time, in its order (see
     `Workers.in_order`), and may take long. Its `lock` is held only for the moment of a commit, so a
@@ -105,11 +105,14 @@ class Workspace:
         """The id of the client to which it is private, or ""."""
         return self._image.client
 
-    def bytes_on_gpus(self) -> int:
-        blobs = (
-            list(self._image.contents.blobs.values()) if self.home.backend.has_own_memory else []
-        )
-        return sum(blob.nbytes for blob in blobs if blob.is_on_gpu)
+    def counts_in(self, budget: Budget) -> bool:
+        charges = self._disk, self._memory
+        return any(charge and charge.counts_in(budget) for charge in charges)
+
+    def is_mostly_on_gpu(self) -> bool:
+        """Then unloading it gives the host little."""
+        blobs = self._image.contents.blobs if self.home.backend.has_own_memory else {}
+        return 2 * sum(b.nbytes for b in list(blobs.values()) if b.is_on_gpu) > self.nbytes
 
     def may_write(self, user: str) -> bool:
         return user == self.owner.user or self.grants.get(user) == "write"
@@ -179,8 +182,8 @@ class Workspace:
             lease = self._leases.take(live.parts(), self.owner.host.charge(0, "", Kind.RUNNING))
         if change:
             change.apply_to(image)
-            if answer := change.answer:
-                _add_receipt(image.lanes, answer.call)
+            if receipt := change.receipt:
+                _add_receipt(image.lanes, receipt.call)
         return image, lease
 
     # Changing
@@ -209,17 +212,18 @@ class Workspace:
     def commit(self, change: Change) -> None:
         """Make a change that has been admitted. This cannot fail."""
         with self.lock:
-            if self._memory is None:  # It has been deleted meanwhile.
+            if self.is_deleted:
                 return
             image = self._image
             if self._leases.open:
                 self._leases.note_displaced(change.displaced(image))
             if growth := change.growth(image):
                 self._disk.resize(self.nbytes + growth)
+                assert self._memory  # Only grants change while it is unloaded.
                 self._memory.resize(self.nbytes)
             change.apply_to(image)
-            if change.answer:
-                self.receipts.record(*change.answer)
+            if change.receipt:
+                self.receipts.record(*change.receipt)
             if change.is_revision:
                 current_caller.get().commits += 1
 
@@ -231,7 +235,7 @@ class Workspace:
             self.commit(change)
         caller.hand_over(max(0, growth))
 
-    def feed(self, name: str, array: np.ndarray, answer: Answer | None = None) -> None:
+    def feed(self, name: str, array: np.ndarray, receipt: NewReceipt | None = None) -> None:
         """A blob on its device takes a value of the same spec in place, and keeps its address."""
         with self.lock:
             memory, old = self.home.memory, [self.contents.blobs.get(name)]
@@ -239,16 +243,16 @@ class Workspace:
             if buffer and buffer.spec == Spec(array.dtype, array.shape):
                 self.admit()
                 fresh = memory.adopt([self.home.backend.upload(array, buffer)], old)
-                self.commit(Change(blobs={name: fresh[0]} if fresh else {}, answer=answer))
+                self.commit(Change(blobs={name: fresh[0]} if fresh else {}, receipt=receipt))
             else:
-                self.apply(feeding({name: array})._replace(answer=answer))
+                self.apply(feeding({name: array})._replace(receipt=receipt))
 
     # Coming and going
 
     def load(self, image: Image, home: Device) -> None:
         """Take over an image that has been given room. The server pays, until `claim`."""
         with self.lock:
-            if image.history.mark == self.history.mark:  # It is back as it was unloaded.
+            if self.has_home and image.history.mark == self.history.mark:  # It is as it left.
                 image.history = self.history
             else:
                 self.receipts.replace(image.lanes, self.owner.host)

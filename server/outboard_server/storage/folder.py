@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from outboard.errors import CheckpointNotFoundError, InvalidArgumentError, quoted, suggestion
 from outboard_server.state.contents import Access, Image
+from outboard_server.state.history import History
 from outboard_server.storage import files, images, manifests, packing, tensor_files
 from outboard_server.storage.integrity import Inspector
 from outboard_server.storage.manifests import Document
@@ -28,6 +29,7 @@ class Summary(NamedTuple):
     grants: dict[str, Access]
     jobs: dict[str, bytes]  # the state of each, by its id
     client: str = ""  # to which it is private
+    history: History | None = None
 
 
 class Checkpoint(NamedTuple):
@@ -69,7 +71,8 @@ class Folder:
         document, needed = manifests.read(path := self.path / SNAPSHOT)
         with files.reading(path):
             jobs, client = images.job_states(document), document.get("client", "")
-            self.summary = Summary(document["bytes"], document["grants"], jobs, client)
+            history = images.history_in(document)
+            self.summary = Summary(document["bytes"], document["grants"], jobs, client, history)
             if all(files.size_of(self.path / file.name) == file.size for file in needed):
                 self._snapshot_files = {file.name for file in needed}
                 self._sweep()
@@ -83,7 +86,8 @@ class Folder:
     ) -> None:
         """Make the image the snapshot of the workspace `path`. It may share `relatives`' files."""
         document, pieces = images.encode(image)
-        summary = Summary(nbytes, dict(image.grants), images.job_states(document), image.client)
+        jobs, history = images.job_states(document), images.history_in(document)
+        summary = Summary(nbytes, dict(image.grants), jobs, image.client, history)
         with self._changing():
             self._find(pieces, relatives)
             packing.compact(pieces, _kept_by(self.checkpoints))
@@ -95,6 +99,13 @@ class Folder:
                 self.renamer.write(self.path / SNAPSHOT, manifest)
             self.summary, self._snapshot_files = summary, {file.name for file in needed}
         self._remember(pieces)
+
+    def save_grants(self, grants: dict[str, Access]) -> None:
+        """Change only those of the snapshot, without reading its tensors."""
+        with self._changing():
+            document, needed = manifests.read(path := self.path / SNAPSHOT)
+            self.renamer.write(path, manifests.encode(document | {"grants": grants}, needed))
+            self.summary = self.summary._replace(grants=grants)
 
     def add_checkpoint(
         self, wanted: Checkpoint, image: Image, replace: bool, admit: Callable[[int], None]

@@ -49,6 +49,16 @@ def job_states(document: Document) -> dict[str, bytes]:
     return {name: base64.b64decode(job["state"]) for name, job in document["jobs"].items()}
 
 
+def history_in(document: Document) -> History:
+    history = document["history"]
+    return History(
+        identity=history["identity"],
+        era=history["era"],
+        revision=history["revision"],
+        ended_eras=history["ended_eras"],
+    )
+
+
 def _references(document: Document) -> Iterator[list[str]]:
     yield from document["blobs"].values()
     yield from (stream["state"] for stream in document["streams"])
@@ -147,7 +157,6 @@ class _Decoder:
         self._tensors: dict[Place, Stored] = {}
 
     def image(self, document: Document) -> Image:
-        history = document["history"]
         contents = Contents(
             blobs={name: self._stored(blob) for name, blob in document["blobs"].items()},
             streams={
@@ -159,12 +168,7 @@ class _Decoder:
         )
         return Image(
             contents=contents,
-            history=History(
-                identity=history["identity"],
-                era=history["era"],
-                revision=history["revision"],
-                ended_eras=history["ended_eras"],
-            ),
+            history=history_in(document),
             grants=document["grants"],
             jobs={name: self._job(job) for name, job in document["jobs"].items()},
             lanes={name: self._lane(lane) for name, lane in document["lanes"].items()},

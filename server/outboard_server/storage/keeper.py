@@ -14,6 +14,7 @@ from outboard_server.scheduling.interrupt import Stopping
 from outboard_server.scheduling.workers import Workers
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Contents, Image, JobRecord
+from outboard_server.state.history import History
 from outboard_server.state.workspace import Workspace
 from outboard_server.storage import files
 from outboard_server.storage.folder import Checkpoint, Folder
@@ -29,7 +30,9 @@ def outline_of(folder: Folder) -> Image:
     """What a workspace knows of itself before it is loaded."""
     summary = folder.summary
     jobs = {name: JobRecord(state, ()) for name, state in summary.jobs.items()}
-    return Image(grants=summary.grants, jobs=jobs, client=summary.client)
+    return Image(
+        Contents(), summary.history or History(), summary.grants, jobs, client=summary.client
+    )
 
 
 class Keeper:
@@ -91,17 +94,27 @@ class Keeper:
         self._is_closed |= is_last
 
     async def commit(self, prepare: Callable[[], Change | None], what: str) -> None:
-        """Write a change to disk, and only then make it. If it cannot be written, raise."""
+        """Write a change to disk, and only then make it. If it cannot be written, raise.
+
+        Grants can be changed without loading, so that no lack of memory stops a revocation.
+        """
 
         def commit() -> None:
             workspace, caller = self._workspace, current_caller.get()
             if change := prepare():
                 workspace.admit(workspace.growth(change), what, caller.charged())
-                self._write(change)
+                if workspace.is_loaded:
+                    self._write(change)
+                else:
+                    change.apply_to(outline := Image(grants=dict(workspace.grants)))
+                    self.folder.save_grants(outline.grants)
                 workspace.commit(change)
                 caller.commits += 1
 
-        await self._use_folder("save", commit)
+        try:
+            await self._use_folder("save", commit)
+        except files.Unreadable as cause:
+            raise StorageError(self._explain(cause)) from None
 
     async def checkpoint(self, name: str, request: str, replace: bool) -> None:
         def admit(growth: int) -> None:

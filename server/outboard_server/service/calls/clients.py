@@ -13,7 +13,7 @@ from outboard_server.service import departures
 from outboard_server.service.admission import Gate
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.departures import check_client_id
-from outboard_server.service.ledger import ledger_of
+from outboard_server.service.effects import effects_of
 from outboard_server.service.transfers import header_of
 
 _MARGIN_SECONDS = 10.0
@@ -60,8 +60,8 @@ class Clients(Service):
     @rpc
     async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.Settlement:
         lane = limits.check_name(request.lane, "lane")
-        ledger = ledger_of(self.ticket(context).account)
-        return await ledger.settle(lane, request.number, request.age)
+        effects = effects_of(self.ticket(context).account)
+        return await effects.settle(lane, request.number, request.age)
 
     @rpc
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:

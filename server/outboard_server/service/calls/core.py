@@ -59,11 +59,13 @@ class Core(Service):
     async def Feed(
         self, requests: AsyncIterator[Frame[pb.FeedRequest]], context: Context
     ) -> pb.FeedResponse:
+        if self.is_applied(context):  # There may be no room for its data a second time.
+            return pb.FeedResponse()
         uploads = self.uploads(context)
         first = await header_of(requests)
         name = limits.check_name(first.header.name, "blob")
         (array,) = await uploads.tensors([first.header.spec], first, requests)
-        await self.once(context, lambda workspace, answer: workspace.feed(name, array, answer))
+        await self.once(context, lambda workspace, receipt: workspace.feed(name, array, receipt))
         return pb.FeedResponse()
 
     @rpc

@@ -51,8 +51,8 @@ class Jobs(Service):
         data = await uploads.tensors([graph, *request.constants, *request.feeds], request, requests)
 
         async def start(workspace: Workspace) -> pb.Job:
-            answer = self.answer(context)
-            if not workspace.receipts.has(answer and answer.call):
+            receipt = self.receipt(context)
+            if not workspace.receipts.has(receipt and receipt.call):
                 with self._runner.place_for(current_caller.get().account.user):
                     await self._start(context, workspace, request, data)
             return self._shown(workspace, request.id)

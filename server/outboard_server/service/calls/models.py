@@ -97,6 +97,8 @@ class Models(Service):
     async def FeedBlobs(
         self, requests: AsyncIterator[pb.Blobs], context: Context
     ) -> pb.FeedBlobsResponse:
+        if self.is_applied(context):  # There may be no room for its data a second time.
+            return pb.FeedBlobsResponse()
         uploads = self.uploads(context)
         header = await header_of(requests)
         names = [limits.check_name(name, "blob") for name in header.names]

@@ -1,7 +1,5 @@
 """The calls of protos/outboard/v1/snapshots.proto."""
 
-from collections.abc import Awaitable, Callable
-
 from outboard import limits
 from outboard.errors import StorageError
 from outboard.v1 import snapshots_pb2 as pb
@@ -19,18 +17,22 @@ class Snapshots(Service):
 
     @rpc
     async def SaveWorkspace(self, request: object, context: Context) -> pb.SaveWorkspaceResponse:
-        await self._with_keeper(context, lambda keeper: keeper.save())
+        workspace = self.unloaded(context)
+        if (keeper := self.box.workspaces.keeper(workspace)).problem or not workspace.nbytes:
+            await self.peek(context, lambda _: None)  # It raises, unless that has been mended.
+        await keeper.save()
         return pb.SaveWorkspaceResponse()
 
     @rpc
     async def CreateCheckpoint(
         self, request: pb.CreateCheckpointRequest, context: Context
     ) -> pb.CreateCheckpointResponse:
-        def create(keeper: Keeper) -> Awaitable[None]:
-            name = limits.check_name(request.name, "checkpoint")
-            return keeper.checkpoint(name, request.id[:200], request.replace)
-
-        await self._with_keeper(context, create)
+        keeper = self.box.workspaces.keeper(self.workspace(context))
+        name, call = limits.check_name(request.name, "checkpoint"), request.id[:200]
+        # It adds nothing to memory, so it is made even if the owner's quota is full.
+        await self.using(
+            context, "read", lambda _: keeper.checkpoint(name, call, request.replace), needs="write"
+        )
         return pb.CreateCheckpointResponse()
 
     @rpc
@@ -69,15 +71,8 @@ class Snapshots(Service):
     async def DeleteCheckpoint(
         self, request: pb.CheckpointName, context: Context
     ) -> pb.DeleteCheckpointResponse:
-        await self._with_keeper(context, lambda keeper: keeper.delete_checkpoint(request.name))
+        await self.box.workspaces.keeper(self.unloaded(context)).delete_checkpoint(request.name)
         return pb.DeleteCheckpointResponse()
-
-    async def _with_keeper(
-        self, context: Context, work: Callable[[Keeper], Awaitable[None]]
-    ) -> None:
-        """Such work adds nothing to memory, so it is done even if the owner's quota is full."""
-        keeper = self.box.workspaces.keeper(self.workspace(context))
-        await self.using(context, "read", lambda _: work(keeper), needs="write")
 
     async def _restore(self, context: Context, keeper: Keeper, name: str) -> None:
         workspace, what = self.workspace(context), "the restored workspace"

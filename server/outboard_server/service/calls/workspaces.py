@@ -76,7 +76,7 @@ class Workspaces(Service):
     @rpc
     async def Share(self, request: pb.ShareRequest, context: Context) -> pb.ShareResponse:
         self.ticket(context).require_owner("share")
-        workspace, user = self.workspace(context), limits.check_user_name(request.user)
+        workspace, user = self.unloaded(context), limits.check_user_name(request.user)
         if request.access not in _ACCESS:
             raise InvalidArgumentError(f"{request.access} is not the number of an Access")
         if user == workspace.owner.user:
@@ -86,14 +86,11 @@ class Workspaces(Service):
         before, access = workspace.grants.get(user), _ACCESS[request.access]
         change = Change(grants={user: access}, is_revision=False)
 
-        async def share(workspace: Workspace) -> None:
-            try:  # A crash must not give back a right that was taken away.
-                await self.change_durably(context, workspace, lambda: change)
-            finally:
-                if before and workspace.grants.get(user) not in (before, "write"):
-                    self._stop_runs(workspace, user)
-
-        await self.using(context, "read", share)
+        try:  # A crash must not give back a right that was taken away.
+            await self.change_durably(context, workspace, lambda: change)
+        finally:
+            if before and workspace.grants.get(user) not in (before, "write"):
+                self._stop_runs(workspace, user)
         return pb.ShareResponse()
 
     @rpc

@@ -71,7 +71,7 @@ class _Lane:
         return [caller for caller, copy in self.running.items() if copy.number <= self.stopped]
 
 
-class Ledger:
+class Effects:
     """One user's lanes. Used on the event loop only."""
 
     def __init__(self) -> None:
@@ -128,11 +128,11 @@ class Ledger:
         return self._lanes.setdefault(name, _Lane())
 
 
-_ledgers: weakref.WeakKeyDictionary[Account, Ledger] = weakref.WeakKeyDictionary()
+_by_account: weakref.WeakKeyDictionary[Account, Effects] = weakref.WeakKeyDictionary()
 
 
-def ledger_of(account: Account) -> Ledger:
-    return _ledgers.get(account) or _ledgers.setdefault(account, Ledger())
+def effects_of(account: Account) -> Effects:
+    return _by_account.get(account) or _by_account.setdefault(account, Effects())
 
 
 async def _have_settled(lanes: list[_Lane]) -> bool:

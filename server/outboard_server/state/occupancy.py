@@ -1,0 +1,165 @@
+"""Which workspaces are in memory: each is loaded for its use, and unloaded to make room."""
+
+import asyncio
+import math
+import time
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from outboard.errors import quoted
+from outboard_server.quotas.budget import Budget
+from outboard_server.scheduling.callers import current_caller
+from outboard_server.scheduling.interrupt import forget_frames
+from outboard_server.state.catalogue import Workspaces
+from outboard_server.state.workspace import Workspace
+
+# A workspace that is being changed counts in its owner's quota. A job changes it for a long time.
+Purpose = Literal["read", "change", "job"]
+
+_IDLE_SECONDS = 0.25  # A shorter pause is taken for the one between two steps of a loop.
+# A busy workspace stays for this long, and then for several times as long as loading it takes.
+# Those that do not fit together then take turns in memory, and spend most of the time working.
+_MIN_STAY_SECONDS, _BYTES_PER_SECOND_OF_STAY = 1.0, 50 << 20
+_DRAINING_SECONDS = 1.0  # for which new calls are held back, so that those in progress can end
+_POLL_SECONDS = 0.005
+
+
+@dataclass
+class _Use:
+    """The calls and jobs that need a workspace to stay in memory."""
+
+    counts: Counter[Purpose] = field(default_factory=Counter)
+    came_at: float = field(default_factory=time.monotonic)
+    last_at: float = -math.inf
+    leaving: asyncio.Event | None = None  # It is set when the attempt to unload it is over.
+
+
+class Occupancy:
+    """Used on the event loop only."""
+
+    def __init__(self, workspaces: Workspaces) -> None:
+        self._workspaces = workspaces
+        self._uses: weakref.WeakKeyDictionary[Workspace, _Use] = weakref.WeakKeyDictionary()
+
+    async def enter(self, workspace: Workspace, purpose: Purpose) -> None:
+        """Keep a workspace loaded until `leave`. It raises a `Shortage` if that cannot be."""
+        use = self._use_of(workspace)
+        while use.leaving:
+            await use.leaving.wait()
+        use.counts[purpose] += 1
+        try:
+            if not workspace.is_in_quota:
+                await self._bring(workspace, purpose, use)
+        except BaseException:
+            use.counts[purpose] -= 1
+            raise
+
+    def leave(self, workspace: Workspace, purpose: Purpose) -> None:
+        use = self._use_of(workspace)
+        use.counts[purpose] -= 1
+        # To its owner's quota, a workspace that only others read is idle.
+        if purpose != "read" or _is_callers(workspace) or not workspace.is_in_quota:
+            use.last_at = time.monotonic()
+
+    def unloadable(self, budget: Budget, but: Workspace | None = None) -> list[Workspace]:
+        """Those that count in a budget and have no running job, in the order in which they go."""
+
+        def order(workspace: Workspace) -> tuple[bool, float]:
+            is_on_gpu = budget is workspace.owner.host and workspace.is_mostly_on_gpu()
+            return is_on_gpu, self._use_of(workspace).last_at
+
+        found = self._counted_in(budget, but) if self._workspaces.has_disk else []
+        found = [workspace for workspace in found if budget is not workspace.owner.disk]
+        return sorted((w for w in found if not self._use_of(w).counts["job"]), key=order)
+
+    def is_idle(self, workspace: Workspace, budget: Budget) -> bool:
+        has_rested = time.monotonic() - self._use_of(workspace).last_at > _IDLE_SECONDS
+        return has_rested and not self.is_needed(workspace, budget)
+
+    def is_needed(self, workspace: Workspace, budget: Budget) -> bool:
+        """Whether a call in progress needs it to count in that budget."""
+        counts = self._use_of(workspace).counts
+        is_being_read = counts["read"] and budget is not workspace.owner.memory
+        return bool(counts["change"] or counts["job"] or is_being_read)
+
+    def has_had_its_stay(self, workspace: Workspace) -> bool:
+        stay = _MIN_STAY_SECONDS + workspace.nbytes / _BYTES_PER_SECOND_OF_STAY
+        return time.monotonic() - self._use_of(workspace).came_at > stay
+
+    async def unload(self, workspace: Workspace, budget: Budget) -> bool:
+        """Take it out of a budget. False if its calls do not end, or if it cannot be saved."""
+        use = self._use_of(workspace)
+        while use.leaving:  # Another call is seeing to it.
+            await use.leaving.wait()
+        if not workspace.counts_in(budget):
+            return True
+        use.leaving = leaving = asyncio.Event()
+        try:
+            return await self._drain(workspace, budget) and await self._save_and_drop(workspace)
+        finally:
+            use.leaving = None
+            leaving.set()
+
+    async def _drain(self, workspace: Workspace, budget: Budget) -> bool:
+        give_up_at = time.monotonic() + _DRAINING_SECONDS
+        while self.is_needed(workspace, budget):
+            if time.monotonic() > give_up_at:
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return True
+
+    async def _save_and_drop(self, workspace: Workspace) -> bool:
+        try:
+            keeper = self._workspaces.keeper(workspace)
+            await keeper.save()
+            # A restore, or the end of a job, may have been waiting for the folder.
+            while keeper.is_busy:
+                await asyncio.sleep(_POLL_SECONDS)
+        except Exception as error:  # It is in the log, and is no concern of the call in need.
+            forget_frames(error)
+            return workspace.is_deleted
+        if self._use_of(workspace).counts["read"]:
+            workspace.claim(False)  # Readers may keep it in memory, but not at its owner's expense.
+        else:
+            workspace.unload()
+        return True
+
+    async def _bring(self, workspace: Workspace, purpose: Purpose, use: _Use) -> None:
+        """Its owner pays for it, unless it is only being read, and by others or with no room."""
+        quota, must_claim = workspace.owner.memory, purpose != "read"
+        would_claim = not must_claim and _is_callers(workspace) and workspace.nbytes <= quota.limit
+        for other in self.unloadable(quota, workspace) if would_claim else ():
+            if workspace.nbytes > quota.free and not self.is_needed(other, quota):
+                await self.unload(other, quota)
+        if not workspace.is_loaded:
+            if must_claim:
+                self._require_room_in_quota(workspace)
+            await self._workspaces.load(workspace)
+            use.came_at = time.monotonic()
+        if workspace.is_in_quota:
+            return
+        if must_claim:
+            self._require_room_in_quota(workspace)
+        if must_claim or (would_claim and workspace.nbytes <= quota.free):
+            workspace.claim(True)
+            use.came_at = time.monotonic()
+
+    def _require_room_in_quota(self, workspace: Workspace) -> None:
+        quota, what = workspace.owner.memory, f"loading the workspace {quoted(workspace.name)}"
+        # One that has outgrown a lowered quota is let in alone, so that its blobs can be deleted.
+        if workspace.nbytes <= quota.limit:
+            quota.require(workspace.nbytes, what, alone=True)
+        elif others := sum(other.nbytes for other in self._counted_in(quota, but=workspace)):
+            quota.require(min(quota.limit, max(1, quota.free + others)), what, alone=True)
+
+    def _counted_in(self, budget: Budget, but: Workspace | None) -> list[Workspace]:
+        return [w for w in self._workspaces.loaded() if w is not but and w.counts_in(budget)]
+
+    def _use_of(self, workspace: Workspace) -> _Use:
+        return self._uses.get(workspace) or self._uses.setdefault(workspace, _Use())
+
+
+def _is_callers(workspace: Workspace) -> bool:
+    return current_caller.get().account is workspace.owner
