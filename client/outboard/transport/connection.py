@@ -232,6 +232,7 @@ class Connection:
             while self._idle:
                 self._idle.pop().close()
             self._channel.close()
+            self.presence.note_closed_channel()
             self._channel, self._stubs = None, {}
             forking.note_closed_channel()
 

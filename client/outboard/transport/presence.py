@@ -57,6 +57,10 @@ class Presence:
                 if self._should_open():
                     self._open()
 
+    def note_closed_channel(self) -> None:
+        """The stream has ended with it, which gRPC reports only later."""
+        self._reopening = _Reopening(at=0)
+
     def keep(self, workspace: str) -> None:
         """The server deletes an absent client's private workspaces, so be back without a call."""
         with forking.lock:
