@@ -60,7 +60,10 @@ def test_calls_and_jobs_are_cancelled_by_their_user_or_an_admin(team):
     with concurrent.futures.ThreadPoolExecutor() as threads:
         call = threads.submit(spin, np.int64(1))
         (row,) = eventually(lambda: top(team, "bob")["calls"])
-        assert "only they or an admin" in command(team, "bob", "cancel", row["number"]).output
+        assert (
+            "only they, the workspace's owner or an admin"
+            in command(team, "bob", "cancel", row["number"]).output
+        )
         assert command(team, "ada", "cancel", row["number"]).exit_code == 0
         with pytest.raises(ob.CancelledError, match="cancelled by ada"):
             call.result()

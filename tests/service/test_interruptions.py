@@ -18,6 +18,7 @@ import outboard as ob
 from outboard import wire
 from outboard.caffe2 import core
 from outboard.caffe2 import workspace as caffe2
+from outboard.transport import interruptions
 from outboard.v1 import service_pb2
 from outboard.v1.clients_pb2 import Settlement, SettleRequest
 from support import onnx_models, servers
@@ -267,6 +268,26 @@ def test_the_client_works_after_ctrl_c_at_each_lock_of_grpcs(scene, interrupt, k
             sys.setprofile(None)
         assert scene.ws.fetch("count") == count
     assert number >= 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM, signal.SIGTERM])
+def test_a_handlers_exception_waits_while_a_call_is_being_started(number):
+    def handler(*_):
+        raise TimeoutError
+
+    def start():
+        with interruptions.deferred():
+            signal.raise_signal(number)
+            started.append(True)
+
+    inherited, started = signal.signal(number, handler), []
+    try:
+        with pytest.raises(TimeoutError):
+            start()
+        assert started
+        assert signal.getsignal(number) is handler
+    finally:
+        signal.signal(number, inherited)
 
 
 @pytest.mark.parametrize("trouble", ["no server", "second ctrl-c"])

@@ -14,6 +14,7 @@ import pytest
 import outboard as ob
 from outboard import graph, wire
 from outboard.v1 import service_pb2 as pb
+from outboard.v1.monitoring_pb2 import CancelActivityRequest
 from outboard_kernels.cpu import cgroups
 from soak import leaks
 from support import meters
@@ -171,7 +172,7 @@ def test_a_workspace_that_cannot_be_saved_is_not_unloaded(tmp_path):
     with TeamServer(tmp_path, "--quota", QUOTA, stderr=subprocess.DEVNULL) as server:
         client = server.connect("ada")
         first, second = filled(client, "first", 12, 1), client.workspace("second")
-        with meters.full_disk(server), pytest.raises(ob.QuotaError):
+        with meters.full_disk(server), pytest.raises(ob.QuotaError, match="cannot save them"):
             second.feed("w", np.zeros(12 * MB, np.uint8))
         second.feed("w", np.zeros(12 * MB, np.uint8))
         assert first.fetch("w").all()
@@ -321,6 +322,38 @@ def test_a_second_copy_of_a_call_never_says_that_nothing_changed(team, ada):
         gone = {0: {"session": "lost in a restart"}}
         with pytest.raises(ob.ResultLostError, match="took effect"):
             calls.call("Run", run_request(handle, [], call=call, held_inputs=gone))
+
+
+def test_a_job_that_has_fitted_outlasts_a_writer_who_fills_the_quota(team, ada, bob):
+    ws = filled(team.connect(ada), "w", 6)
+    ws.share(bob, "write")
+    job = ws.function(lambda: ws.__setitem__("w", ws["w"] + 1)).start(**FOREVER)
+    eventually(lambda: job.steps_done)
+    shared = team.connect(bob).workspace(f"{ada}/w")
+    shared.feed("scratch", np.zeros(10 * MB, np.uint8))
+    eventually(lambda: job.waiting)
+    shared.delete("scratch")
+    eventually(lambda: not job.waiting)
+    with pytest.raises(ob.QuotaError, match="keep these loaded: 'w'"):
+        filled(team.connect(ada), "other", 15)
+    assert job.status == "running"
+    job.delete()
+
+
+def test_an_owner_reads_beside_a_writers_run_and_may_cancel_it(team, ada, bob):
+    ws = filled(team.connect(ada), "w", 1)
+    ws.share(bob, "write")
+    shared = team.connect(bob).workspace(f"{ada}/w")
+    spin = shared.function(lambda: ob.while_loop(lambda v: v == 0, abs, shared["w"][0]), timeout=60)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        spinning = threads.submit(spin)
+        (row,) = eventually(lambda: meters.overview(team, ada).calls)
+        assert not ws.fetch("w").any()
+        with grpc.insecure_channel(team.address) as channel:
+            cancel = CancelActivityRequest(number=row.number)
+            RawCalls(channel, team.token(ada), "w", 30).call("CancelActivity", cancel)
+        with pytest.raises(ob.CancelledError, match=f"cancelled by {ada}"):
+            spinning.result()
 
 
 def test_a_job_that_could_never_fit_fails(team, ada):

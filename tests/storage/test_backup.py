@@ -216,7 +216,9 @@ def test_a_server_that_cannot_save_is_reported(embedded, tmp_path):
     client.workspace("stuck").feed("x", 1)
     folder = folder_of(data, "me/stuck")
     folder.rename(tmp_path / "away")
+    folder.symlink_to(tmp_path / "nowhere")  # so that the server cannot make it again
     result = outboard("backup", "-", "--data", data, status=3)
+    folder.unlink()
     (tmp_path / "away").rename(folder)
     assert "could not save every workspace" in result.stderr
     assert not list(data.glob("backup-*"))

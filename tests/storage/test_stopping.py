@@ -1,6 +1,7 @@
-"""A server that is told to stop saves at once, and a job outlasts trouble with the disk."""
+"""A server that is told to stop saves at once, and work outlasts trouble with the disk."""
 
 import contextlib
+import shutil
 import signal
 import subprocess
 import threading
@@ -124,3 +125,24 @@ def test_a_job_resumes_by_itself_after_a_repair(tmp_path, lost):
         before = steps_done()
         (tmp_path / "backup").rename(file)
         eventually(lambda: steps_done() > before + 1)
+
+
+def test_a_folder_that_has_gone_is_written_again_from_memory(tmp_path):
+    with TeamServer(tmp_path) as server:
+        ws = server.connect("ada").workspace("w")
+        ws.feed("x", np.float32(1))
+        ws.checkpoint("first")
+        (folder,) = tmp_path.glob("workspaces/*")
+        shutil.move(folder, tmp_path / "backup")
+        ws.feed("y", np.float32(2))
+        ws.save()
+        assert ws.checkpoints() == []
+
+        # What is in memory stays, and the backup's checkpoints join it.
+        shutil.copytree(tmp_path / "backup", folder, dirs_exist_ok=True)
+        ws.feed("x", np.float32(3))
+        assert server.stop() == 0
+        server.start()
+        assert (ws.fetch("x"), ws.fetch("y")) == (3, 2)
+        ws.restore("first")
+        assert ws.fetch("x") == 1

@@ -6,26 +6,32 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterator
+from typing import Any
+
+# Programs raise exceptions from the handlers of these: to stop, or to limit a call's time.
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Ctrl-C waits for the end of this block, which starts a call and does not wait for it.
+    """Signals wait for the end of this block, which starts a call and does not wait for it.
 
     gRPC would lose count of a call that is half started, and then never close its channel.
     """
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    is_main = threading.current_thread() is threading.main_thread()  # where handlers run
+    found = ((number, signal.getsignal(number)) for number in _SIGNALS if is_main)
+    handlers = {number: handler for number, handler in found if callable(handler)}
+    caught: list[tuple[Any, Any]] = []
     try:
-        yield
+        with contextlib.ExitStack() as restoring:
+            for number, handler in handlers.items():
+                restoring.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, frame: caught.append((number, frame)))
+            yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+        for number, frame in caught:
+            handlers[number](number, frame)
 
 
 def release_leaked_lock(error: BaseException) -> None:

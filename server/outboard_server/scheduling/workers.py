@@ -41,7 +41,7 @@ class Workers:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "outboard-worker")
         self._running = 0
-        self._busy_subjects: set[Hashable] = set()
+        self._busy_subjects: dict[Hashable, str] = {}  # with the user who has each
         self._busy_threads: Counter[str] = Counter()  # by user
         self._waiting: list[_Waiter] = []
         self._ticks = itertools.count(1)
@@ -79,6 +79,9 @@ class Workers:
         finally:
             self._give_back(user, subject)
 
+    def is_held_by_caller(self, subject: Hashable) -> bool:
+        return self._busy_subjects.get(subject) == current_caller.get().account.user
+
     async def lend_loop(self) -> bool:
         """Whether brief work may be done here and now, which saves two handovers between threads.
 
@@ -112,12 +115,12 @@ class Workers:
         return subject not in self._busy_subjects and self._busy_threads[user] < _THREADS_PER_USER
 
     def _take(self, user: str, subject: Hashable) -> None:
-        self._busy_subjects.add(subject)
+        self._busy_subjects[subject] = user
         self._busy_threads[user] += 1
         self._served_at[user] = next(self._ticks)
 
     def _give_back(self, user: str, subject: Hashable) -> None:
-        self._busy_subjects.remove(subject)
+        del self._busy_subjects[subject]
         self._busy_threads[user] -= 1
         while ready := [w for w in self._waiting if self._is_free(w.user, w.subject)]:
             waiter = min(ready, key=lambda waiter: self._served_at[waiter.user])

@@ -5,7 +5,7 @@ import functools
 import logging
 import threading
 import urllib.parse
-from collections.abc import Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 
 from outboard import limits, wire
 from outboard.errors import (
@@ -121,10 +121,12 @@ class Gate:
         self._refresh()
         return name in self._roster.removed
 
-    async def watch(self) -> None:
-        """Notice a revocation or a repair even while no call arrives."""
-        seen = None
+    async def watch(self, report: Callable[[bool], Awaitable[None]]) -> None:
+        """Notice a revocation or a repair even while no call arrives, and report if it is open."""
+        seen, was_open = None, True
         while True:
+            if was_open == bool(self._problem):
+                await report(was_open := not was_open)
             await asyncio.sleep(_WATCH_SECONDS)
             before, seen = seen, self._users.version_of_the_rest()
             self._refresh(anyway=bool(self._problem) or seen != before)

@@ -103,8 +103,8 @@ class Service:
         )
 
     async def read(self, context: Context, look: Callable[[Workspace], _Result]) -> _Result:
-        """Look at blobs. A writer does so after the changes before it, and a reader at once."""
-        if not self.workspace(context, "read").may_write(current_caller.get().account.user):
+        """Look at blobs. This waits for the caller's own run there, and for nobody else's."""
+        if not self.workers.is_held_by_caller(self.workspace(context, "read")):
             return await self.glance(context, look)
         return await self.using(
             context, "read", lambda found: self.workers.in_order(found, lambda: look(found))

@@ -47,8 +47,13 @@ async def listening(
     server = grpc.aio.server(interceptors=[Parsing()], options=[*_OPTIONS, *_flow_control()])
     status = health.aio.HealthServicer()
     services = _add_services(server, status, box, gate)
-    for service in services:
-        await status.set(service.full_name, health_pb2.HealthCheckResponse.SERVING)
+
+    async def report_health(admits_users: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        for name in (health.OVERALL_HEALTH, *(service.full_name for service in services)):
+            await status.set(name, answers.SERVING if admits_users else answers.NOT_SERVING)
+
+    await report_health(True)
     try:
         if identity:
             port = server.add_secure_port(f"{host}:{port}", grpc.ssl_server_credentials([identity]))
@@ -63,7 +68,7 @@ async def listening(
             await running.enter_async_context(service.running())
         running.callback(asyncio.create_task(keep_up(box)).cancel)
         running.callback(asyncio.create_task(watch_memory(box)).cancel)
-        running.callback(asyncio.create_task(gate.watch()).cancel)
+        running.callback(asyncio.create_task(gate.watch(report_health)).cancel)
         await server.start()
         try:
             yield f"{host}:{port}"

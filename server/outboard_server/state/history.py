@@ -46,7 +46,7 @@ class History:
         survived = self.revision if era == self.era else self.ended_eras.get(era, -1)
         if int(number[:20]) > survived:
             raise RolledBackError(
-                "the server crashed, and the workspace is back at its last snapshot: changes that "
-                "this client saw succeed are lost. This call did nothing; the next will go on "
-                "from the snapshot"
+                "the server crashed or was restored, and the workspace is back at a snapshot: "
+                "changes that this client saw succeed are lost. This call did nothing; the next "
+                "will go on from the snapshot"
             )

@@ -74,6 +74,9 @@ class Occupancy:
         found = [workspace for workspace in found if budget is not workspace.owner.disk]
         return sorted((w for w in found if not self._use_of(w).counts["job"]), key=order)
 
+    def with_jobs(self, budget: Budget, but: Workspace | None) -> list[Workspace]:
+        return [w for w in self._counted_in(budget, but) if self._use_of(w).counts["job"]]
+
     def is_idle(self, workspace: Workspace, budget: Budget) -> bool:
         has_rested = time.monotonic() - self._use_of(workspace).last_at > _IDLE_SECONDS
         return has_rested and not self.is_needed(workspace, budget)

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from outboard.errors import QuotaError
+from outboard.errors import QuotaError, quoted
 from outboard_server.execution.device import Devices
 from outboard_server.profiling.recorder import QUEUE, phase
 from outboard_server.quotas.accounts import Accounts
@@ -66,6 +66,7 @@ class Room:
                 forget_frames(shortage)
                 search = search or _Search(spared)
                 if not await self._relieve(shortage, search):
+                    shortage.args = (f"{shortage}{self._obstacles(shortage.budget, search)}",)
                     raise
 
     async def using(
@@ -141,6 +142,16 @@ class Room:
                 is_stuck = occupancy.is_needed(workspace, budget)
                 (search.stuck if is_stuck else search.unsaved).add(workspace)
         return bool(chosen)
+
+    def _obstacles(self, budget: Budget, search: _Search) -> str:
+        """The end of a refusal's message: why unloading has not helped."""
+        if search.unsaved:
+            return "; idle workspaces could not be unloaded, since the server cannot save them"
+        if budget is not current_caller.get().account.memory:  # Others' names are their own.
+            return ""
+        busy = self._occupancy.with_jobs(budget, search.spared) + list(search.stuck)
+        names = ", ".join(quoted(workspace.name) for workspace in busy[:5])
+        return f"; jobs or long runs keep these loaded: {names}" if busy else ""
 
     async def _pause(self, reason: str, search: _Search) -> None:
         caller = current_caller.get()

@@ -54,6 +54,7 @@ class Folder:
         self.checkpoints: Mapping[str, Checkpoint] = {}  # by file name
         self.renamer = Renamer()
         self._snapshot_files: set[str] | None = set()  # None while the snapshot cannot be read
+        self._stamps: dict[str, tuple[int, int]] = {}  # of the checkpoints' files, when last read
         self._ledger = Ledger()
         self._inspector = Inspector()
 
@@ -61,12 +62,18 @@ class Folder:
     def checkpoint_bytes(self) -> int:
         return sum(_kept_by(self.checkpoints).values())
 
+    def make(self, path: str) -> None:
+        """Make the empty folder of the workspace `path`."""
+        self.path.mkdir(0o700)
+        with files.creating(self.path / LABEL) as label:
+            label.write(path.encode())
+
     def survey(self) -> tuple[Document, list[tensor_files.TensorFile]]:
         """Read the manifests and, if nothing is amiss, clear away what a crash has left."""
         with files.reading(self.path):
             self.renamer.settle()
-            found = sorted(self.path.glob(f"*{_CHECKPOINT_SUFFIX}"))
-            self.checkpoints = {path.name: self._survey_checkpoint(path) for path in found}
+            self._stamps = {}
+            self.find_checkpoints()
         self._snapshot_files = None
         document, needed = manifests.read(path := self.path / SNAPSHOT)
         with files.reading(path):
@@ -77,6 +84,19 @@ class Folder:
                 self._snapshot_files = {file.name for file in needed}
                 self._sweep()
         return document, needed
+
+    def find_checkpoints(self) -> None:
+        """Bring `checkpoints` up to date, since an operator may have put some back."""
+        checkpoints, stamps = {}, {}
+        for path in sorted(self.path.glob(f"*{_CHECKPOINT_SUFFIX}")):
+            status, known = path.stat(), self.checkpoints.get(path.name)
+            stamps[path.name] = status.st_ino, status.st_mtime_ns
+            if not known or stamps[path.name] != self._stamps.get(path.name):
+                known = self._survey_checkpoint(path)
+            elif known.problem and not (again := self._survey_checkpoint(path)).problem:
+                known = again
+            checkpoints[path.name] = known
+        self.checkpoints, self._stamps = checkpoints, stamps
 
     def load(self) -> Image:
         return self._decode(self.path / SNAPSHOT, *self.survey())
@@ -89,6 +109,9 @@ class Folder:
         jobs, history = images.job_states(document), images.history_in(document)
         summary = Summary(nbytes, dict(image.grants), jobs, image.client, history)
         with self._changing():
+            if not self.path.exists():  # Somebody has removed it, and memory has the only copy.
+                self.make(path)
+                files.sync(self.path.parent)
             self._find(pieces, relatives)
             packing.compact(pieces, _kept_by(self.checkpoints))
             needed = self._write(pieces)
@@ -233,10 +256,11 @@ class Folder:
         """Delete the files of ours that no manifest names. If that fails, the next sweep will."""
         if self._snapshot_files is None:  # Its repair might need any of them.
             return
-        needed = self._snapshot_files.union(_kept_by(self.checkpoints))
-        self._inspector.keep_only(needed)
         with contextlib.suppress(OSError):
             self.renamer.settle()
+            self.find_checkpoints()
+            needed = self._snapshot_files.union(_kept_by(self.checkpoints))
+            self._inspector.keep_only(needed)
             litter = [p for p in self.path.iterdir() if p.name not in needed and _is_ours(p)]
             if any(path.suffix == tensor_files.SUFFIX for path in litter):
                 files.sync(self.path)  # or a power cut could bring back a manifest that needs them

@@ -128,6 +128,11 @@ class Keeper:
 
         await self._use_folder("write a checkpoint of", lambda: self._write(None, then=add))
 
+    async def find_checkpoints(self) -> None:
+        """Look for any that have been put back. A save that is under way will do so itself."""
+        if not self.is_busy:
+            await self._use_folder("read", self.folder.find_checkpoints)
+
     async def read_checkpoint(self, name: str) -> Contents:
         with _blaming_checkpoint(name):
             image = await self._use_folder("restore", lambda: self.folder.load_checkpoint(name))

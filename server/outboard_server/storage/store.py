@@ -71,9 +71,7 @@ class Store:
         self._settle(home := self._workspaces / files.disguise(path))
         folder = Folder(draft := files.temporary(self._workspaces))
         try:
-            draft.mkdir(0o700)
-            with files.creating(draft / LABEL) as label:
-                label.write(path.encode())
+            folder.make(path)
             try:
                 folder.save(path, image, nbytes, relatives)
             except InDoubt as error:  # The doubt is void, as no server will ever open a draft.

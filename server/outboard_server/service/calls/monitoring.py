@@ -39,9 +39,13 @@ class Monitoring(Service):
         user = ticket.account.user
         if (activity := self.box.activities.current.get(number)) is None:
             raise InvalidArgumentError(f"nothing is running as number {number}; it may have ended")
-        if activity.user != user and not ticket.is_admin:
+        if (
+            user not in (activity.user, activity.workspace.partition("/")[0])
+            and not ticket.is_admin
+        ):
             raise PermissionDeniedError(
-                f"number {number} is {activity.user}'s, and only they or an admin may cancel it"
+                f"number {number} is {activity.user}'s, and only they, the workspace's owner or an "
+                "admin may cancel it"
             )
         activity.interrupt.cancel(CancelledError(f"cancelled by {user}"))
         fields = {"event": "cancelled", "user": activity.user, "by": user, "number": number}

@@ -40,6 +40,7 @@ class Snapshots(Service):
         self, request: object, context: Context
     ) -> pb.ListCheckpointsResponse:
         keeper = self.box.workspaces.keeper(self.workspace(context, "read"))
+        await keeper.find_checkpoints()
         response = pb.ListCheckpointsResponse()
         for each in sorted(keeper.folder.checkpoints.values(), key=lambda each: each.created):
             if each.problem:
@@ -54,6 +55,7 @@ class Snapshots(Service):
     ) -> pb.RestoreCheckpointResponse:
         workspace = self.workspace(context)
         keeper = self.box.workspaces.keeper(workspace)
+        await keeper.find_checkpoints()
         try:
             await self.using(
                 context, "change", lambda _: self._restore(context, keeper, request.name)
