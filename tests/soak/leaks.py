@@ -257,10 +257,10 @@ def is_charged_fairly(server, user):
     """Each of their workspaces counts on disk, and those that are in use count in memory."""
     with server.connect(user) as client:
         names = [name for name in client.workspaces() if "/" not in name]
+        if len(names) > 2 * WORKSPACES:  # A killed client's private one has yet to go.
+            return False
         sizes = [meters.stored_bytes(client.workspace(name)) for name in names]
     used, size = meters.usage(server, user), sizes[0]
-    if len(names) > 2 * WORKSPACES:  # A killed client's private one has yet to go.
-        return False
     in_use = range(size, QUOTA, size)
     return used.disk_used == sum(sizes) and used.memory_used in in_use
 
