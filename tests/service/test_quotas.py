@@ -251,19 +251,23 @@ def test_jobs_that_do_not_fit_together_wait_for_each_other(tmp_path):
         eventually(lambda: not waiting.waiting)
 
 
-def test_a_workspace_that_never_rests_takes_turns_in_memory(team, ada):
+def test_workspaces_that_never_rest_take_turns_in_memory(team, ada):
     client = team.connect(ada)
-    other = filled(client, "other", 12)
-    count, is_done = counter(filled(client, "busy", 12)), threading.Event()
-    batches = itertools.takewhile(lambda _: not is_done.is_set(), itertools.repeat(()))
+    other, is_done = filled(client, "other", 15), threading.Event()
+    counters = [counter(filled(client, name, 8)) for name in "ab"]
+
+    def train(count):
+        batches = itertools.takewhile(lambda _: not is_done.is_set(), itertools.repeat(()))
+        return list(count.map(batches))
+
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        counts = threads.submit(lambda: list(count.map(batches)))
+        trained = threads.map(train, counters)
         try:
-            eventually(lambda: meters.overview(team, ada).calls)
-            other.feed("x", np.ones(1))
+            eventually(lambda: all(client.workspace(name).fetch("n") for name in "ab"))
+            threads.submit(other.feed, "x", np.ones(1)).result(30)
         finally:
             is_done.set()
-        assert counts.result() == list(range(1, len(counts.result()) + 1))
+        assert all(counts == list(range(1, len(counts) + 1)) for counts in trained)
 
 
 class Small(TeamServer):
@@ -307,6 +311,22 @@ def test_revoking_and_saving_need_no_memory(tmp_path):
         assert (ws.grants(), ws.checkpoints(), ws.fetch("w").all()) == ({}, [], True)
 
 
+def test_a_feed_that_comes_again_after_a_restart_needs_no_room(tmp_path):
+    data = np.ones(3 * MB, np.int32)
+    feed = [pb.FeedRequest(name="w", spec=wire.encode_spec(data))]
+    feed += [pb.FeedRequest(data=chunk) for chunk in wire.chunks([data])]
+    for _ in range(2):
+        with (
+            TeamServer(tmp_path, "--quota", QUOTA) as server,
+            grpc.insecure_channel(server.address) as channel,
+        ):
+            if not list(tmp_path.glob("workspaces/*")):
+                server.connect("ada").workspace("w")
+            calls = RawCalls(channel, server.token("ada"), "w", 30)
+            assert calls.call("Feed", *feed, metadata={wire.CALL_KEY: "lane.1"})
+            server.stop()
+
+
 def test_a_second_copy_of_a_call_never_says_that_nothing_changed(team, ada):
     ws = team.connect(ada).workspace("w")
     with grpc.insecure_channel(team.address) as channel:
@@ -327,7 +347,7 @@ def test_a_second_copy_of_a_call_never_says_that_nothing_changed(team, ada):
 def test_a_job_that_has_fitted_outlasts_a_writer_who_fills_the_quota(team, ada, bob):
     ws = filled(team.connect(ada), "w", 6)
     ws.share(bob, "write")
-    job = ws.function(lambda: ws.__setitem__("w", ws["w"] + 1)).start(**FOREVER)
+    job = ws.function(lambda: ws.__setitem__("w", ws["w"] + 1) or ws["w"][:9]).start(steps=10**5)
     eventually(lambda: job.steps_done)
     shared = team.connect(bob).workspace(f"{ada}/w")
     shared.feed("scratch", np.zeros(10 * MB, np.uint8))

@@ -88,6 +88,17 @@ async def test_an_endless_run_holds_up_neither_a_save_nor_the_end(tmp_path, hurr
 
 
 @on_a_loop
+async def test_a_snapshot_that_is_put_back_under_a_loaded_workspace_is_replaced(tmp_path, hurried):
+    async with started(tmp_path) as box:
+        await box.workspaces.create("ada", "a", Image())
+        (snapshot,) = tmp_path.glob("workspaces/*/snapshot")
+        older = snapshot.read_bytes()
+        await box.workspaces.keeper(await fed(box, "a")).save()
+        snapshot.write_bytes(older)
+        await until(lambda: is_saved(tmp_path, "a"))
+
+
+@on_a_loop
 async def test_a_failed_background_save_is_logged_and_tried_again(
     tmp_path, hurried, monkeypatch, caplog
 ):

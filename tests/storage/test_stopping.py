@@ -146,3 +146,27 @@ def test_a_folder_that_has_gone_is_written_again_from_memory(tmp_path):
         assert (ws.fetch("x"), ws.fetch("y")) == (3, 2)
         ws.restore("first")
         assert ws.fetch("x") == 1
+
+
+def test_a_folder_that_is_put_back_under_an_unloaded_workspace_is_left_whole(tmp_path):
+    with TeamServer(tmp_path, stderr=subprocess.DEVNULL) as server:
+        server.token("bob")
+        ws = server.connect("ada").workspace("w")
+        ws.feed("x", np.float32(1))
+        ws.checkpoint("old")
+        ws.feed("x", np.float32(2))
+        ws.save()
+        (folder,) = tmp_path.glob("workspaces/*")
+        shutil.copytree(folder, tmp_path / "backup")
+        with server.connect("ada") as later:
+            later.workspace("w").feed("x", np.float32(3))
+        server.stop()
+        server.start()
+        for file in folder.glob("*.safetensors"):
+            file.write_bytes(bytes(file.stat().st_size))
+        with pytest.raises(ob.StorageError, match="damaged"):
+            ws.save()
+        shutil.copytree(tmp_path / "backup", folder, dirs_exist_ok=True)
+        ws.delete_checkpoint("old")
+        ws.share("bob", "read")
+        assert server.connect("bob").workspace("ada/w").fetch("x") == 2

@@ -56,7 +56,7 @@ class MonitoringServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelActivity(self, request, context):
-        """Stops one of the caller's own calls or jobs; for an admin, anyone's.
+        """Stops one of the caller's own calls or jobs, or one in their workspace; for an admin, any.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

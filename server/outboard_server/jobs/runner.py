@@ -248,13 +248,14 @@ class Runner:
 def _require_hope(shortage: Shortage, job: JobInterrupt) -> None:
     """Fail a job that would not fit even if it had the budget to itself.
 
-    One that has fitted before is in somebody's way only for a time, unless its results have grown.
+    One that has fitted before is in somebody's way only for a time, unless its own results
+    have come to be most of its workspace.
     """
     workspace, budget = job.workspace, shortage.budget
     record = workspace.jobs.get(job.job_id)
     if record and records.job_of(record).steps_done:
         pages = records.parts_of(record).pages if record.tensors else ()
-        if sum(page.nbytes for page in pages) < shortage.excess:
+        if 2 * sum(page.nbytes for page in pages) < workspace.nbytes:
             return
     own = workspace.nbytes if workspace.counts_in(budget) else 0
     others = shortage.stored - own + shortage.held(Kind.RUNNING, Kind.IN_TRANSIT, but_by=job)

@@ -43,6 +43,7 @@ class Workers:
         self._running = 0
         self._busy_subjects: dict[Hashable, str] = {}  # with the user who has each
         self._busy_threads: Counter[str] = Counter()  # by user
+        self._endings: dict[Hashable, asyncio.Future[None]] = {}  # of work that others wait for
         self._waiting: list[_Waiter] = []
         self._ticks = itertools.count(1)
         self._served_at: Counter[str] = Counter()  # by user, in ticks
@@ -79,8 +80,14 @@ class Workers:
         finally:
             self._give_back(user, subject)
 
-    def is_held_by_caller(self, subject: Hashable) -> bool:
-        return self._busy_subjects.get(subject) == current_caller.get().account.user
+    async def after_own_work(self, subject: Hashable) -> None:
+        """Wait for the work that the caller's user has in progress on a subject, and no more."""
+        caller = current_caller.get()
+        if self._busy_subjects.get(subject) == caller.account.user:
+            loop = asyncio.get_running_loop()
+            ended = self._endings.setdefault(subject, loop.create_future())
+            while not (await asyncio.wait([ended], timeout=_POLL_SECONDS))[0]:
+                caller.interrupt.check()
 
     async def lend_loop(self) -> bool:
         """Whether brief work may be done here and now, which saves two handovers between threads.
@@ -121,6 +128,8 @@ class Workers:
 
     def _give_back(self, user: str, subject: Hashable) -> None:
         del self._busy_subjects[subject]
+        if ended := self._endings.pop(subject, None):
+            ended.set_result(None)
         self._busy_threads[user] -= 1
         while ready := [w for w in self._waiting if self._is_free(w.user, w.subject)]:
             waiter = min(ready, key=lambda waiter: self._served_at[waiter.user])

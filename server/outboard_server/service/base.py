@@ -104,11 +104,8 @@ class Service:
 
     async def read(self, context: Context, look: Callable[[Workspace], _Result]) -> _Result:
         """Look at blobs. This waits for the caller's own run there, and for nobody else's."""
-        if not self.workers.is_held_by_caller(self.workspace(context, "read")):
-            return await self.glance(context, look)
-        return await self.using(
-            context, "read", lambda found: self.workers.in_order(found, lambda: look(found))
-        )
+        await self.workers.after_own_work(self.workspace(context, "read"))
+        return await self.glance(context, look)
 
     async def change(
         self, context: Context, prepare: Callable[[Workspace], Change], what: str = "the data"

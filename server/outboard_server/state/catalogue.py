@@ -275,10 +275,9 @@ class Workspaces:
             for workspace, keeper in self._keepers.items():
                 if workspace in under_way:
                     continue
-                revision = workspace.history.revision
                 if not workspace.nbytes:  # Its manifest could not be read.
                     under_way[workspace] = asyncio.create_task(self._survey_again(workspace))
-                elif workspace.is_loaded and keeper.schedule.is_due(revision, now):
+                elif workspace.is_loaded and keeper.is_due(now):
                     under_way[workspace] = asyncio.create_task(_save_quietly(keeper))
 
     async def _survey_again(self, workspace: Workspace) -> None:

@@ -5,6 +5,7 @@ import math
 import time
 import weakref
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,7 +34,17 @@ class _Use:
     counts: Counter[Purpose] = field(default_factory=Counter)
     came_at: float = field(default_factory=time.monotonic)
     last_at: float = -math.inf
-    leaving: asyncio.Event | None = None  # It is set when the attempt to unload it is over.
+    changed_at: float = -math.inf
+    is_leaving: bool = False  # while a call is unloading it
+    is_stuck: bool = False  # if a long run has kept it from being unloaded, until that run ends
+    is_kept_out: Callable[[], bool] | None = None  # while others have the room that it has left
+    may_be_read: bool = False  # meanwhile, since that takes none of the room in question
+
+    def is_closed(self, purpose: Purpose) -> bool:
+        if self.is_kept_out and not self.is_kept_out():
+            self.is_kept_out = None
+        is_exempt = purpose == "read" and self.may_be_read
+        return self.is_leaving or (self.is_kept_out is not None and not is_exempt)
 
 
 class Occupancy:
@@ -46,8 +57,8 @@ class Occupancy:
     async def enter(self, workspace: Workspace, purpose: Purpose) -> None:
         """Keep a workspace loaded until `leave`. It raises a `Shortage` if that cannot be."""
         use = self._use_of(workspace)
-        while use.leaving:
-            await use.leaving.wait()
+        while use.is_closed(purpose):
+            await _pause()
         use.counts[purpose] += 1
         try:
             if not workspace.is_in_quota:
@@ -62,6 +73,12 @@ class Occupancy:
         # To its owner's quota, a workspace that only others read is idle.
         if purpose != "read" or _is_callers(workspace) or not workspace.is_in_quota:
             use.last_at = time.monotonic()
+        if purpose != "read":
+            use.changed_at = use.last_at
+        if use.is_stuck and not (use.counts["change"] or use.counts[purpose]):
+            # Whoever is waiting for its room gets a moment to act, before the next run starts.
+            until = time.monotonic() + _IDLE_SECONDS
+            use.is_stuck, use.is_kept_out = False, lambda: time.monotonic() < until
 
     def unloadable(self, budget: Budget, but: Workspace | None = None) -> list[Workspace]:
         """Those that count in a budget and have no running job, in the order in which they go."""
@@ -74,11 +91,15 @@ class Occupancy:
         found = [workspace for workspace in found if budget is not workspace.owner.disk]
         return sorted((w for w in found if not self._use_of(w).counts["job"]), key=order)
 
-    def with_jobs(self, budget: Budget, but: Workspace | None) -> list[Workspace]:
-        return [w for w in self._counted_in(budget, but) if self._use_of(w).counts["job"]]
+    def held_for_long(self, budget: Budget, but: Workspace | None) -> list[Workspace]:
+        """Those that a job or a long run keeps in a budget."""
+        uses = {workspace: self._use_of(workspace) for workspace in self._counted_in(budget, but)}
+        return [workspace for workspace, use in uses.items() if use.counts["job"] or use.is_stuck]
 
     def is_idle(self, workspace: Workspace, budget: Budget) -> bool:
-        has_rested = time.monotonic() - self._use_of(workspace).last_at > _IDLE_SECONDS
+        use = self._use_of(workspace)
+        since = use.changed_at if budget is workspace.owner.memory else use.last_at
+        has_rested = time.monotonic() - since > _IDLE_SECONDS
         return has_rested and not self.is_needed(workspace, budget)
 
     def is_needed(self, workspace: Workspace, budget: Budget) -> bool:
@@ -87,30 +108,49 @@ class Occupancy:
         is_being_read = counts["read"] and budget is not workspace.owner.memory
         return bool(counts["change"] or counts["job"] or is_being_read)
 
-    def has_had_its_stay(self, workspace: Workspace) -> bool:
-        stay = _MIN_STAY_SECONDS + workspace.nbytes / _BYTES_PER_SECOND_OF_STAY
-        return time.monotonic() - self._use_of(workspace).came_at > stay
+    def is_stuck(self, workspace: Workspace) -> bool:
+        return self._use_of(workspace).is_stuck
 
-    async def unload(self, workspace: Workspace, budget: Budget) -> bool:
-        """Take it out of a budget. False if its calls do not end, or if it cannot be saved."""
-        use = self._use_of(workspace)
-        while use.leaving:  # Another call is seeing to it.
-            await use.leaving.wait()
-        if not workspace.counts_in(budget):
-            return True
-        use.leaving = leaving = asyncio.Event()
+    def has_had_its_stay(self, workspace: Workspace, wanted_since: float) -> bool:
+        since = min(wanted_since, self._use_of(workspace).came_at)
+        return time.monotonic() - since > stay_for(workspace.nbytes)
+
+    async def unload(
+        self,
+        workspaces: Sequence[Workspace],
+        budget: Budget,
+        keep_out: Callable[[], bool] | None = None,
+    ) -> list[Workspace]:
+        """Take them out of a budget together. Gives those that could not be saved.
+
+        Their users then wait for as long as `keep_out` says so.
+        """
+        while any(self._use_of(workspace).is_leaving for workspace in workspaces):
+            await _pause()  # Another call is seeing to it.
+        uses = {w: self._use_of(w) for w in workspaces if w.counts_in(budget)}
+        uses = {workspace: use for workspace, use in uses.items() if not use.is_stuck}
+        for use in uses.values():
+            use.is_leaving = True
         try:
-            return await self._drain(workspace, budget) and await self._save_and_drop(workspace)
+            if not await self._drain(list(uses), budget):
+                return []
+            unsaved = [w for w in uses if not await self._save_and_drop(w)]
+            for workspace, use in uses.items():
+                use.is_kept_out = None if workspace in unsaved else keep_out
+                use.may_be_read = budget is workspace.owner.memory
+            return unsaved
         finally:
-            use.leaving = None
-            leaving.set()
+            for use in uses.values():
+                use.is_leaving = False
 
-    async def _drain(self, workspace: Workspace, budget: Budget) -> bool:
+    async def _drain(self, workspaces: Sequence[Workspace], budget: Budget) -> bool:
         give_up_at = time.monotonic() + _DRAINING_SECONDS
-        while self.is_needed(workspace, budget):
+        while needed := [w for w in workspaces if self.is_needed(w, budget)]:
             if time.monotonic() > give_up_at:
+                for workspace in needed:
+                    self._use_of(workspace).is_stuck = True
                 return False
-            await asyncio.sleep(_POLL_SECONDS)
+            await _pause()
         return True
 
     async def _save_and_drop(self, workspace: Workspace) -> bool:
@@ -134,8 +174,8 @@ class Occupancy:
         quota, must_claim = workspace.owner.memory, purpose != "read"
         would_claim = not must_claim and _is_callers(workspace) and workspace.nbytes <= quota.limit
         for other in self.unloadable(quota, workspace) if would_claim else ():
-            if workspace.nbytes > quota.free and not self.is_needed(other, quota):
-                await self.unload(other, quota)
+            if workspace.nbytes > quota.free and self.is_idle(other, quota):
+                await self.unload([other], quota)
         if not workspace.is_loaded:
             if must_claim:
                 self._require_room_in_quota(workspace)
@@ -162,6 +202,17 @@ class Occupancy:
 
     def _use_of(self, workspace: Workspace) -> _Use:
         return self._uses.get(workspace) or self._uses.setdefault(workspace, _Use())
+
+
+def stay_for(nbytes: int) -> float:
+    """The seconds for which busy work of that size keeps its room."""
+    return _MIN_STAY_SECONDS + nbytes / _BYTES_PER_SECOND_OF_STAY
+
+
+async def _pause() -> None:
+    await asyncio.sleep(_POLL_SECONDS)
+    if caller := current_caller.get(None):
+        caller.interrupt.check()
 
 
 def _is_callers(workspace: Workspace) -> bool:

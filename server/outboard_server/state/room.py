@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from outboard.errors import QuotaError, quoted
+from outboard.errors import CancelledError, quoted
 from outboard_server.execution.device import Devices
 from outboard_server.profiling.recorder import QUEUE, phase
 from outboard_server.quotas.accounts import Accounts
@@ -18,10 +18,12 @@ from outboard_server.quotas.budget import Budget, Kind, Shortage
 from outboard_server.scheduling.callers import current_caller
 from outboard_server.scheduling.interrupt import CallInterrupt, forget_frames
 from outboard_server.state.catalogue import Workspaces
-from outboard_server.state.occupancy import Occupancy, Purpose
+from outboard_server.state.occupancy import Occupancy, Purpose, stay_for
 from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
+
+_PASSING = Kind.RUNNING, Kind.IN_TRANSIT, Kind.CACHED
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _SECONDS_BEFORE_UNLOADING = 0.2  # for which a call would rather wait for runs to end
@@ -36,9 +38,9 @@ class _Search:
     started_at: float = field(default_factory=time.monotonic)
     pause: float = _FIRST_PAUSE
     unsaved: set[Workspace] = field(default_factory=set)  # which could not be written
-    stuck: set[Workspace] = field(default_factory=set)  # whose calls did not end
     emptied: set[Budget] = field(default_factory=set)  # whose caches have been dropped
     gives_up_at: float | None = None
+    is_over: bool = False
 
     def is_out_of_patience(self) -> bool:
         self.gives_up_at = self.gives_up_at or time.monotonic() + _SECONDS_FOR_THE_UNCERTAIN
@@ -59,15 +61,19 @@ class Room:
     ) -> _Result:
         """Make an attempt that changes nothing if it fails, until it fits or nothing more helps."""
         search = None
-        while True:
-            try:
-                return await attempt()
-            except Shortage as shortage:
-                forget_frames(shortage)
-                search = search or _Search(spared)
-                if not await self._relieve(shortage, search):
-                    shortage.args = (f"{shortage}{self._obstacles(shortage.budget, search)}",)
-                    raise
+        try:
+            while True:
+                try:
+                    return await attempt()
+                except Shortage as shortage:
+                    forget_frames(shortage)
+                    search = search or _Search(spared)
+                    if not await self._relieve(shortage, search):
+                        shortage.args = (f"{shortage}{self._obstacles(shortage.budget, search)}",)
+                        raise
+        finally:
+            if search:
+                search.is_over = True
 
     async def using(
         self, workspace: Workspace, purpose: Purpose, work: Callable[[], Awaitable[_Result]]
@@ -89,15 +95,12 @@ class Room:
         for workspace in occupancy.unloadable(host) if host.free < 0 else ():
             is_worth_it = workspace.is_loaded and not workspace.is_mostly_on_gpu()
             if host.free < 0 and is_worth_it and occupancy.is_idle(workspace, host):
-                await occupancy.unload(workspace, host)
+                await occupancy.unload([workspace], host)
 
     async def _relieve(self, shortage: Shortage, search: _Search) -> bool:
         """Free some memory, or wait a little. False if nothing would help."""
         budget, excess, holder = shortage.budget, shortage.excess, current_caller.get().holder
-        running, in_transit, cached = (
-            shortage.held(kind, but_by=holder)
-            for kind in (Kind.RUNNING, Kind.IN_TRANSIT, Kind.CACHED)
-        )
+        running, in_transit, cached = (shortage.held(kind, but_by=holder) for kind in _PASSING)
         found = self._occupancy.unloadable(budget, but=search.spared)
         candidates = [workspace for workspace in found if workspace not in search.unsaved]
         unloadable = sum(workspace.nbytes for workspace in candidates)
@@ -108,7 +111,8 @@ class Room:
             candidates, shortage, search
         ):
             return True
-        sure_to_come = running + sum(w.nbytes for w in candidates if w not in search.stuck)
+        stuck = sum(w.nbytes for w in candidates if self._occupancy.is_stuck(w))
+        sure_to_come = running + unloadable - stuck
         if excess > sure_to_come:
             if budget not in search.emptied:
                 search.emptied.add(budget)
@@ -124,24 +128,39 @@ class Room:
     async def _unload(
         self, candidates: list[Workspace], shortage: Shortage, search: _Search
     ) -> bool:
-        """Unload idle workspaces, or else a busy one that has had its stay. True if it tried."""
-        occupancy, budget, missing = self._occupancy, shortage.budget, shortage.excess
-        chosen = []
-        for workspace in candidates:
-            if missing > 0 and occupancy.is_idle(workspace, budget):
-                chosen.append(workspace)
-                missing -= workspace.nbytes
-        due = (
-            w
-            for w in candidates
-            if occupancy.has_had_its_stay(w)
-            and not (w in search.stuck and occupancy.is_needed(w, budget))
-        )
-        for workspace in (chosen := chosen or [*due][:1]):
-            if not await occupancy.unload(workspace, budget):
-                is_stuck = occupancy.is_needed(workspace, budget)
-                (search.stuck if is_stuck else search.unsaved).add(workspace)
-        return bool(chosen)
+        """Unload idle workspaces, or else enough busy ones that have had their stay.
+
+        True if it has tried any.
+        """
+        occupancy, budget, since = self._occupancy, shortage.budget, search.started_at
+        free_to_go = [w for w in candidates if not occupancy.is_stuck(w)]
+        keep_out = None
+        if not (
+            chosen := _enough([w for w in free_to_go if occupancy.is_idle(w, budget)], shortage)
+        ):
+            chosen = _enough(
+                [w for w in free_to_go if occupancy.has_had_its_stay(w, since)], shortage
+            )
+            # Busy ones are disturbed only if that, with what else can go, will be enough.
+            passing = shortage.held(*_PASSING, but_by=current_caller.get().holder)
+            if not chosen or sum(w.nbytes for w in chosen) + passing < shortage.excess:
+                return False
+            keep_out = self._turn_for(shortage, search)
+        search.unsaved.update(await occupancy.unload(chosen, budget, keep_out))
+        return True
+
+    def _turn_for(self, shortage: Shortage, search: _Search) -> Callable[[], bool]:
+        """Whether the call that has made room, or its workspace, is still having its turn in it."""
+        workspace, budget, until = search.spared, shortage.budget, None
+        seconds = stay_for(shortage.nbytes + (workspace.nbytes if workspace else 0))
+
+        def is_having_it() -> bool:
+            nonlocal until
+            until = until or time.monotonic() + seconds
+            is_busy = workspace is not None and not self._occupancy.is_idle(workspace, budget)
+            return time.monotonic() < until and (is_busy or not search.is_over)
+
+        return is_having_it
 
     def _obstacles(self, budget: Budget, search: _Search) -> str:
         """The end of a refusal's message: why unloading has not helped."""
@@ -149,7 +168,7 @@ class Room:
             return "; idle workspaces could not be unloaded, since the server cannot save them"
         if budget is not current_caller.get().account.memory:  # Others' names are their own.
             return ""
-        busy = self._occupancy.with_jobs(budget, search.spared) + list(search.stuck)
+        busy = self._occupancy.held_for_long(budget, search.spared)
         names = ", ".join(quoted(workspace.name) for workspace in busy[:5])
         return f"; jobs or long runs keep these loaded: {names}" if busy else ""
 
@@ -183,4 +202,14 @@ class Room:
                     holder, is_in_transit = charge.holder, charge.kind is Kind.IN_TRANSIT
                     is_in_the_way = is_in_transit and charge.nbytes > 0 and holder is not but
                     if is_in_the_way and isinstance(holder, CallInterrupt):
-                        holder.abort(QuotaError(error))
+                        holder.abort(CancelledError(error))
+
+
+def _enough(workspaces: list[Workspace], shortage: Shortage) -> list[Workspace]:
+    """The first of them that make up for the shortage, or else all."""
+    chosen, missing = [], shortage.excess
+    for workspace in workspaces:
+        if missing > 0:
+            chosen.append(workspace)
+            missing -= workspace.nbytes
+    return chosen

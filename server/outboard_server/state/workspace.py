@@ -49,6 +49,7 @@ class Workspace:
         self.is_deleted = False
         self.is_frozen = False  # once the server is stopping
         self.receipts = Receipts()
+        self.receipts.replace(outline.lanes, owner.host)
         # No snapshot has these three, and unloading leaves them alone.
         self.sessions = Sessions()
         self.graphs: ChargedCache[Function] = ChargedCache(_GRAPH_BYTES, _SECONDS_TO_FIRST_RUN)
@@ -280,6 +281,7 @@ class Workspace:
         """Learn of an unloaded workspace what damage had hidden."""
         if not self.is_loaded:
             self._image = outline
+            self.receipts.replace(outline.lanes, self.owner.host)
             self._disk.resize(nbytes)
 
     def close(self) -> None:

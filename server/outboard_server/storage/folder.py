@@ -10,6 +10,7 @@ from typing import NamedTuple
 from outboard.errors import CheckpointNotFoundError, InvalidArgumentError, quoted, suggestion
 from outboard_server.state.contents import Access, Image
 from outboard_server.state.history import History
+from outboard_server.state.receipts import Lane
 from outboard_server.storage import files, images, manifests, packing, tensor_files
 from outboard_server.storage.integrity import Inspector
 from outboard_server.storage.manifests import Document
@@ -21,6 +22,8 @@ SNAPSHOT = "snapshot"
 
 _CHECKPOINT_SUFFIX = ".checkpoint"
 
+_Stamp = tuple[int, int] | None  # It differs once a file has been written or replaced.
+
 
 class Summary(NamedTuple):
     """What the server knows of a workspace without loading it."""
@@ -30,6 +33,7 @@ class Summary(NamedTuple):
     jobs: dict[str, bytes]  # the state of each, by its id
     client: str = ""  # to which it is private
     history: History | None = None
+    lanes: Mapping[str, Lane] = {}  # without outputs
 
 
 class Checkpoint(NamedTuple):
@@ -54,7 +58,8 @@ class Folder:
         self.checkpoints: Mapping[str, Checkpoint] = {}  # by file name
         self.renamer = Renamer()
         self._snapshot_files: set[str] | None = set()  # None while the snapshot cannot be read
-        self._stamps: dict[str, tuple[int, int]] = {}  # of the checkpoints' files, when last read
+        self._snapshot_stamp: _Stamp = None
+        self._stamps: dict[str, _Stamp] = {}  # of the checkpoints' files, when last read
         self._ledger = Ledger()
         self._inspector = Inspector()
 
@@ -75,11 +80,10 @@ class Folder:
             self._stamps = {}
             self.find_checkpoints()
         self._snapshot_files = None
+        self._note_snapshot()
         document, needed = manifests.read(path := self.path / SNAPSHOT)
         with files.reading(path):
-            jobs, client = images.job_states(document), document.get("client", "")
-            history = images.history_in(document)
-            self.summary = Summary(document["bytes"], document["grants"], jobs, client, history)
+            self.summary = _summary_of(document, document["bytes"])
             if all(files.size_of(self.path / file.name) == file.size for file in needed):
                 self._snapshot_files = {file.name for file in needed}
                 self._sweep()
@@ -89,14 +93,24 @@ class Folder:
         """Bring `checkpoints` up to date, since an operator may have put some back."""
         checkpoints, stamps = {}, {}
         for path in sorted(self.path.glob(f"*{_CHECKPOINT_SUFFIX}")):
-            status, known = path.stat(), self.checkpoints.get(path.name)
-            stamps[path.name] = status.st_ino, status.st_mtime_ns
+            stamps[path.name], known = _stamp_of(path), self.checkpoints.get(path.name)
             if not known or stamps[path.name] != self._stamps.get(path.name):
                 known = self._survey_checkpoint(path)
             elif known.problem and not (again := self._survey_checkpoint(path)).problem:
                 known = again
             checkpoints[path.name] = known
         self.checkpoints, self._stamps = checkpoints, stamps
+
+    def is_snapshot_replaced(self) -> bool:
+        """Whether somebody has changed or removed the manifest that was last read or written."""
+        return _stamp_of(self.path / SNAPSHOT) != self._snapshot_stamp
+
+    def is_intact(self) -> bool:
+        """Whether the snapshot could be loaded. It reads only files that may have changed."""
+        try:
+            return not any(self._inspector.is_damaged(self.path, f) for f in self.survey()[1])
+        except files.Unreadable:
+            return False
 
     def load(self) -> Image:
         return self._decode(self.path / SNAPSHOT, *self.survey())
@@ -106,8 +120,7 @@ class Folder:
     ) -> None:
         """Make the image the snapshot of the workspace `path`. It may share `relatives`' files."""
         document, pieces = images.encode(image)
-        jobs, history = images.job_states(document), images.history_in(document)
-        summary = Summary(nbytes, dict(image.grants), jobs, image.client, history)
+        summary = _summary_of(document, nbytes)
         with self._changing():
             if not self.path.exists():  # Somebody has removed it, and memory has the only copy.
                 self.make(path)
@@ -121,13 +134,16 @@ class Folder:
             else:
                 self.renamer.write(self.path / SNAPSHOT, manifest)
             self.summary, self._snapshot_files = summary, {file.name for file in needed}
+            self._note_snapshot()
         self._remember(pieces)
 
     def save_grants(self, grants: dict[str, Access]) -> None:
         """Change only those of the snapshot, without reading its tensors."""
         with self._changing():
-            document, needed = manifests.read(path := self.path / SNAPSHOT)
-            self.renamer.write(path, manifests.encode(document | {"grants": grants}, needed))
+            document, needed = self.survey()
+            manifest = manifests.encode(document | {"grants": grants}, needed)
+            self.renamer.write(self.path / SNAPSHOT, manifest)
+            self._note_snapshot()
             self.summary = self.summary._replace(grants=grants)
 
     def add_checkpoint(
@@ -180,6 +196,9 @@ class Folder:
             self.checkpoints = {
                 file: kept for file, kept in self.checkpoints.items() if file != path.name
             }
+
+    def _note_snapshot(self) -> None:
+        self._snapshot_stamp = _stamp_of(self.path / SNAPSHOT)
 
     def _decode(
         self, manifest: Path, document: Document, needed: Sequence[tensor_files.TensorFile]
@@ -254,7 +273,8 @@ class Folder:
 
     def _sweep(self) -> None:
         """Delete the files of ours that no manifest names. If that fails, the next sweep will."""
-        if self._snapshot_files is None:  # Its repair might need any of them.
+        # The repair of a snapshot might need any of them, and so might one that has been put back.
+        if self._snapshot_files is None or self.is_snapshot_replaced():
             return
         with contextlib.suppress(OSError):
             self.renamer.settle()
@@ -266,6 +286,24 @@ class Folder:
                 files.sync(self.path)  # or a power cut could bring back a manifest that needs them
             for path in litter:
                 path.unlink()
+
+
+def _summary_of(document: Document, nbytes: int) -> Summary:
+    return Summary(
+        nbytes,
+        dict(document["grants"]),
+        images.job_states(document),
+        document.get("client", ""),
+        images.history_in(document),
+        images.bare_lanes_in(document),
+    )
+
+
+def _stamp_of(path: Path) -> _Stamp:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
 
 
 def _kept_by(checkpoints: Mapping[str, Checkpoint]) -> dict[str, int]:

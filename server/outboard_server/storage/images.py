@@ -59,6 +59,16 @@ def history_in(document: Document) -> History:
     )
 
 
+def bare_lanes_in(document: Document) -> dict[str, Lane]:
+    """Which calls have been applied, without their outputs."""
+    return {
+        name: Lane(
+            lane["acknowledged"], {r["call"]: Receipt(r["runs"], None) for r in lane["receipts"]}
+        )
+        for name, lane in document["lanes"].items()
+    }
+
+
 def _references(document: Document) -> Iterator[list[str]]:
     yield from document["blobs"].values()
     yield from (stream["state"] for stream in document["streams"])

@@ -30,9 +30,8 @@ def outline_of(folder: Folder) -> Image:
     """What a workspace knows of itself before it is loaded."""
     summary = folder.summary
     jobs = {name: JobRecord(state, ()) for name, state in summary.jobs.items()}
-    return Image(
-        Contents(), summary.history or History(), summary.grants, jobs, client=summary.client
-    )
+    history, lanes = summary.history or History(), dict(summary.lanes)
+    return Image(Contents(), history, summary.grants, jobs, lanes, client=summary.client)
 
 
 class Keeper:
@@ -61,6 +60,15 @@ class Keeper:
     @property
     def is_busy(self) -> bool:
         return self._using_folder.locked()
+
+    def is_due(self, now: float) -> bool:
+        """Whether to save a loaded workspace in the background."""
+        if not self.is_busy and self.folder.is_snapshot_replaced():
+            self.schedule.note_loss()
+        return self.schedule.is_due(self._workspace.history.revision, now)
+
+    async def is_intact(self) -> bool:
+        return await self._use_folder("read", self.folder.is_intact)
 
     async def load(self) -> Image:
         """If it cannot be read, that is its `problem`. The next call tries again."""

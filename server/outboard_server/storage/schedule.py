@@ -15,11 +15,8 @@ class Schedule:
         self._rested_at = -math.inf
         self._durations = deque([0.0], maxlen=2)
 
-    def is_saved(self, revision: int) -> bool:
-        return revision == self._saved_revision
-
     def is_due(self, revision: int, now: float) -> bool:
-        if self.is_saved(revision):
+        if revision == self._saved_revision:
             return False
         self._changed_at = min(self._changed_at, now)
         return now >= max(self._changed_at + DELAY_SECONDS, self._rested_at)
@@ -29,6 +26,10 @@ class Schedule:
         # One long write, as of a model that has just come, says little about the next.
         self._durations.append(ended - started)
         self._rested_at = ended + min(self._durations) * (1 / _SHARE_OF_TIME - 1)
+
+    def note_loss(self) -> None:
+        """What was saved is no longer there."""
+        self._saved_revision = -1
 
     def note_failure(self, now: float) -> None:
         self._changed_at = now

@@ -18,8 +18,9 @@ class Snapshots(Service):
     @rpc
     async def SaveWorkspace(self, request: object, context: Context) -> pb.SaveWorkspaceResponse:
         workspace = self.unloaded(context)
-        if (keeper := self.box.workspaces.keeper(workspace)).problem or not workspace.nbytes:
-            await self.peek(context, lambda _: None)  # It raises, unless that has been mended.
+        keeper = self.box.workspaces.keeper(workspace)
+        if not (workspace.is_loaded or await keeper.is_intact()):
+            await self.peek(context, lambda _: None)  # Loading it says what is wrong.
         await keeper.save()
         return pb.SaveWorkspaceResponse()
 
