@@ -40,6 +40,13 @@ class _Use:
     is_kept_out: Callable[[], bool] | None = None  # while others have the room that it has left
     may_be_read: bool = False  # meanwhile, since that takes none of the room in question
 
+    def end(self, purpose: Purpose) -> None:
+        self.counts[purpose] -= 1
+        if self.is_stuck and not (self.counts["change"] or self.counts[purpose]):
+            # Whoever is waiting for its room gets a moment to act, before the next run starts.
+            until = time.monotonic() + _IDLE_SECONDS
+            self.is_stuck, self.is_kept_out = False, lambda: time.monotonic() < until
+
     def is_closed(self, purpose: Purpose) -> bool:
         if self.is_kept_out and not self.is_kept_out():
             self.is_kept_out = None
@@ -64,21 +71,17 @@ class Occupancy:
             if not workspace.is_in_quota:
                 await self._bring(workspace, purpose, use)
         except BaseException:
-            use.counts[purpose] -= 1
+            use.end(purpose)
             raise
 
     def leave(self, workspace: Workspace, purpose: Purpose) -> None:
         use = self._use_of(workspace)
-        use.counts[purpose] -= 1
+        use.end(purpose)
         # To its owner's quota, a workspace that only others read is idle.
         if purpose != "read" or _is_callers(workspace) or not workspace.is_in_quota:
             use.last_at = time.monotonic()
         if purpose != "read":
             use.changed_at = use.last_at
-        if use.is_stuck and not (use.counts["change"] or use.counts[purpose]):
-            # Whoever is waiting for its room gets a moment to act, before the next run starts.
-            until = time.monotonic() + _IDLE_SECONDS
-            use.is_stuck, use.is_kept_out = False, lambda: time.monotonic() < until
 
     def unloadable(self, budget: Budget, but: Workspace | None = None) -> list[Workspace]:
         """Those that count in a budget and have no running job, in the order in which they go."""
@@ -119,11 +122,11 @@ class Occupancy:
         self,
         workspaces: Sequence[Workspace],
         budget: Budget,
-        keep_out: Callable[[], bool] | None = None,
+        keep_out: Callable[[float], bool] | None = None,
     ) -> list[Workspace]:
         """Take them out of a budget together. Gives those that could not be saved.
 
-        Their users then wait for as long as `keep_out` says so.
+        Their users then wait for as long as `keep_out`, given the seconds since, says so.
         """
         while any(self._use_of(workspace).is_leaving for workspace in workspaces):
             await _pause()  # Another call is seeing to it.
@@ -135,9 +138,11 @@ class Occupancy:
             if not await self._drain(list(uses), budget):
                 return []
             unsaved = [w for w in uses if not await self._save_and_drop(w)]
+            left_at = time.monotonic()
             for workspace, use in uses.items():
-                use.is_kept_out = None if workspace in unsaved else keep_out
-                use.may_be_read = budget is workspace.owner.memory
+                if keep_out and workspace not in unsaved:
+                    use.is_kept_out = lambda: keep_out(time.monotonic() - left_at)
+                    use.may_be_read = budget is workspace.owner.memory
             return unsaved
         finally:
             for use in uses.values():

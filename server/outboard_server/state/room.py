@@ -106,10 +106,8 @@ class Room:
         unloadable = sum(workspace.nbytes for workspace in candidates)
         if shortage.nbytes > budget.limit or excess > running + in_transit + cached + unloadable:
             return False
-        is_patient = time.monotonic() - search.started_at < _SECONDS_BEFORE_UNLOADING
-        if (excess > running or not is_patient) and await self._unload(
-            candidates, shortage, search
-        ):
+        has_waited = time.monotonic() - search.started_at > _SECONDS_BEFORE_UNLOADING
+        if (has_waited or excess > running) and await self._unload(candidates, shortage, search):
             return True
         stuck = sum(w.nbytes for w in candidates if self._occupancy.is_stuck(w))
         sure_to_come = running + unloadable - stuck
@@ -134,33 +132,24 @@ class Room:
         """
         occupancy, budget, since = self._occupancy, shortage.budget, search.started_at
         free_to_go = [w for w in candidates if not occupancy.is_stuck(w)]
-        keep_out = None
-        if not (
-            chosen := _enough([w for w in free_to_go if occupancy.is_idle(w, budget)], shortage)
-        ):
-            chosen = _enough(
-                [w for w in free_to_go if occupancy.has_had_its_stay(w, since)], shortage
-            )
-            # Busy ones are disturbed only if that, with what else can go, will be enough.
-            passing = shortage.held(*_PASSING, but_by=current_caller.get().holder)
-            if not chosen or sum(w.nbytes for w in chosen) + passing < shortage.excess:
-                return False
-            keep_out = self._turn_for(shortage, search)
-        search.unsaved.update(await occupancy.unload(chosen, budget, keep_out))
+        if idle := _enough([w for w in free_to_go if occupancy.is_idle(w, budget)], shortage):
+            search.unsaved.update(await occupancy.unload(idle, budget))
+            return True
+
+        # Busy ones are disturbed only if that, with what else can go, will be enough.
+        busy = _enough([w for w in free_to_go if occupancy.has_had_its_stay(w, since)], shortage)
+        passing = shortage.held(*_PASSING, but_by=current_caller.get().holder)
+        if not busy or sum(workspace.nbytes for workspace in busy) + passing < shortage.excess:
+            return False
+        ours = search.spared
+        stay = stay_for(shortage.nbytes + (ours.nbytes if ours else 0))
+
+        def is_room_in_use(seconds: float) -> bool:
+            is_busy = ours is not None and not occupancy.is_idle(ours, budget)
+            return seconds < stay and (is_busy or not search.is_over)
+
+        search.unsaved.update(await occupancy.unload(busy, budget, keep_out=is_room_in_use))
         return True
-
-    def _turn_for(self, shortage: Shortage, search: _Search) -> Callable[[], bool]:
-        """Whether the call that has made room, or its workspace, is still having its turn in it."""
-        workspace, budget, until = search.spared, shortage.budget, None
-        seconds = stay_for(shortage.nbytes + (workspace.nbytes if workspace else 0))
-
-        def is_having_it() -> bool:
-            nonlocal until
-            until = until or time.monotonic() + seconds
-            is_busy = workspace is not None and not self._occupancy.is_idle(workspace, budget)
-            return time.monotonic() < until and (is_busy or not search.is_over)
-
-        return is_having_it
 
     def _obstacles(self, budget: Budget, search: _Search) -> str:
         """The end of a refusal's message: why unloading has not helped."""
