@@ -33,6 +33,11 @@ class Stuck(TeamServer):
     program = "-c", WITH_AN_ENDLESS_KERNEL
 
 
+def on_hangup(action):
+    """Or else a server would inherit whatever the tests were started with."""
+    return lambda: signal.signal(signal.SIGHUP, action)
+
+
 def in_background(work):
     def quietly():
         with contextlib.suppress(ob.Error):
@@ -43,7 +48,8 @@ def in_background(work):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_stopping_saves_whatever_is_running(tmp_path, number):
-    with Stuck(tmp_path, stderr=subprocess.PIPE) as server, server.process.stderr as log:
+    options = {"stderr": subprocess.PIPE, "preexec_fn": on_hangup(signal.SIG_DFL)}
+    with Stuck(tmp_path, **options) as server, server.process.stderr as log:
         ws = server.connect("ada", reconnect=0).workspace("w")
         ws.feed("x", np.float32(1))
         in_background(ws.function(lambda: ws.__setitem__("x", ob.tanh(ws["x"]))))
@@ -65,7 +71,7 @@ def test_stopping_saves_whatever_is_running(tmp_path, number):
 
 
 def test_under_nohup_a_hangup_is_ignored(tmp_path):
-    with TeamServer(tmp_path, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)) as s:
+    with TeamServer(tmp_path, preexec_fn=on_hangup(signal.SIG_IGN)) as s:
         s.process.send_signal(signal.SIGHUP)
         count = counter(s.connect("ada", reconnect=0).workspace("w"))
         assert [count() for _ in range(50)][-1] == 50
