@@ -76,7 +76,6 @@ class Folder:
     def survey(self) -> tuple[Document, list[tensor_files.TensorFile]]:
         """Read the manifests and, if nothing is amiss, clear away what a crash has left."""
         with files.reading(self.path):
-            self.renamer.settle()
             self._stamps = {}
             self.find_checkpoints()
         self._snapshot_files = None
@@ -91,6 +90,7 @@ class Folder:
 
     def find_checkpoints(self) -> None:
         """Bring `checkpoints` up to date, since an operator may have put some back."""
+        self.renamer.settle()
         checkpoints, stamps = {}, {}
         for path in sorted(self.path.glob(f"*{_CHECKPOINT_SUFFIX}")):
             stamps[path.name], known = _stamp_of(path), self.checkpoints.get(path.name)
@@ -277,7 +277,6 @@ class Folder:
         if self._snapshot_files is None or self.is_snapshot_replaced():
             return
         with contextlib.suppress(OSError):
-            self.renamer.settle()
             self.find_checkpoints()
             needed = self._snapshot_files.union(_kept_by(self.checkpoints))
             self._inspector.keep_only(needed)

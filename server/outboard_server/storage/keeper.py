@@ -139,7 +139,8 @@ class Keeper:
     async def find_checkpoints(self) -> None:
         """Look for any that have been put back. A save that is under way will do so itself."""
         if not self.is_busy:
-            await self._use_folder("read", self.folder.find_checkpoints)
+            with contextlib.suppress(StorageError):  # Those that are known can still be listed.
+                await self._use_folder("read", self.folder.find_checkpoints)
 
     async def read_checkpoint(self, name: str) -> Contents:
         with _blaming_checkpoint(name):
