@@ -120,8 +120,10 @@ class Workspace:
 
     def specs(self, names: Sequence[str] = ()) -> dict[str, Spec]:
         """Of those blobs that exist among `names`, or of all."""
-        blobs = self.contents.blobs.copy()
-        return {name: blobs[name].spec for name in names or blobs if name in blobs}
+        blobs = self.contents.blobs
+        # A commit may add blobs meanwhile, so the whole dict is copied before it is gone through.
+        found = [(name, blobs.get(name)) for name in names] if names else blobs.copy().items()
+        return {name: blob.spec for name, blob in found if blob}
 
     def blob(self, name: str) -> Stored:
         if name not in (blobs := self.contents.blobs):
