@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from what a server of this checkout lists."""
+"""Writes docs/reference/graph-operators.md from what a server of this checkout lists."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import onnx
 
 import outboard as ob
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/graph-operators.md"
 
 INTRODUCTION = """\
 # Operators
@@ -23,7 +23,7 @@ DOMAINS = {
     "onnx": (
         "ONNX",
         "A plain name has the semantics of the latest opset, and `Name@N` those of the opsets up "
-        "to N. [Loading a model](onnx.md) picks the right one.",
+        "to N. [Loading a model](../guides/use-an-onnx-model.md) picks the right one.",
     ),
     "caffe2": ("Caffe2", "Names and arguments are those of Caffe2 1.10."),
     "outboard": ("Outboard", "What the SDK needs beyond ONNX's operators."),

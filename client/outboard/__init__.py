@@ -1,4 +1,4 @@
-"""Outboard's client. docs/sdk.md is its reference."""
+"""Outboard's client. docs/reference/python-api.md is its reference."""
 
 # ruff: noqa: F403
 from outboard import nn as nn

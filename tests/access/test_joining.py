@@ -153,7 +153,7 @@ def test_arguments_come_first_and_a_stored_token_goes_to_its_own_address_only(
 
 def test_grpcurl_works_as_the_docs_say(secure, tmp_path):
     servers.need(shutil.which("grpcurl"), "grpcurl")
-    page = (servers.ROOT / "docs/team.md").read_text()
+    page = (servers.ROOT / "docs/reference/grpc.md").read_text()
     (script,) = (s for s in re.findall(r"```sh\n(.*?)```", page, re.S) if "grpcurl" in s)
     direct = {"OUTBOARD_TRUST": str(secure.data / "tls/certificate.pem"), "no_proxy": "*"}
     done = subprocess.run(

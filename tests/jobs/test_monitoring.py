@@ -113,7 +113,7 @@ def test_metrics_and_logs(tmp_path):
     assert values["outboard_calls_failed_total", "BLOB_NOT_FOUND"] == 1
     assert values["outboard_device_seconds_total", "cpu", "ada"] > 0
     documented = re.findall(
-        r"^\| `(outboard_\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M
+        r"^\| `(outboard_\w+)`", (ROOT / "docs/reference/metrics-and-logs.md").read_text(), re.M
     )
     assert {s.name for s in samples if s.name.startswith("outboard_")} == set(documented)
 

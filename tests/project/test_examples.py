@@ -19,7 +19,7 @@ def test_the_demo_learns_digits_on_the_server_that_it_is_given(server, client, d
     assert client.workspaces() == before
 
 
-PAGES = [servers.ROOT / "README.md", *sorted((servers.ROOT / "docs").glob("*.md"))]
+PAGES = [servers.ROOT / "README.md", *sorted((servers.ROOT / "docs").rglob("*.md"))]
 
 
 def python_in(page):

@@ -1,1 +1,1 @@
-"""Workspaces on disk. docs/durability.md describes the format."""
+"""Workspaces on disk. docs/reference/stored-format.md describes the format."""
