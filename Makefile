@@ -1,6 +1,7 @@
 # Each target sets up what it needs, in its own folder under .venv.
 PYTHON ?= python3
 EXTRA ?= test
+PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos
 
 .PHONY: demo test test-models lint stubs
 
@@ -18,12 +19,15 @@ lint: .venv/ci/ready
 	.venv/ci/bin/ruff check .
 	.venv/ci/bin/ruff format --check .
 	.venv/ci/bin/mypy
+	.venv/ci/bin/lint-imports --no-logo
 
+# protoc names its modules after the folders under protos/, so they are moved to our package.
 stubs: .venv/protoc/ready
-	.venv/protoc/bin/python -m grpc_tools.protoc -I protos --python_out=client --pyi_out=client \
-		$$(find protos -name '*.proto')
-	.venv/protoc/bin/python -m grpc_tools.protoc -I protos --grpc_python_out=client \
-		$$(grep -rl '^service ' protos)
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs $$(find protos -name '*.proto')
+	$(PROTOC) --grpc_python_out=build/stubs $$(grep -rl '^service ' protos)
+	perl -pi -e 's/\boutboard(?=\.v1 import|\.\w+\.\w+_pb2)/outboard_protocol/' build/stubs/*/*/*
+	cp -R build/stubs/outboard/. protocol/outboard_protocol
 
 # Stubs need a runtime at least as new as their generator, so it is the oldest that we support.
 .venv/protoc/ready:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import outboard as ob
-from outboard_server.access.users import User, Users
+from outboard_server.state.access.users import User, Users
 
 
 class Server(contextlib.ExitStack):

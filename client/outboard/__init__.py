@@ -10,7 +10,6 @@ from outboard.client import OperatorInfo as OperatorInfo
 from outboard.client import connect as connect
 from outboard.client import embedded as embedded
 from outboard.drawing import Drawing as Drawing
-from outboard.errors import *
 from outboard.function import Function as Function
 from outboard.gradient_check import check_gradients as check_gradients
 from outboard.jobs import Job as Job
@@ -30,6 +29,7 @@ from outboard.outcomes import took_effect as took_effect
 from outboard.pipeline import Steps as Steps
 from outboard.profiling.profile import Profile as Profile
 from outboard.tensor import Tensor as Tensor
-from outboard.wire import TensorSpec as TensorSpec
-from outboard.wire import bfloat16 as bfloat16
 from outboard.workspace import Workspace as Workspace
+from outboard_protocol.errors import *
+from outboard_protocol.wire import TensorSpec as TensorSpec
+from outboard_protocol.wire import bfloat16 as bfloat16

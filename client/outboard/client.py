@@ -6,8 +6,6 @@ import secrets
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
-from outboard import limits, wire
-from outboard.errors import DeadlineError, InvalidArgumentError, ProtocolError, UnavailableError
 from outboard.transport import settings
 from outboard.transport.child_server import ChildServer
 from outboard.transport.connection import Connection
@@ -15,11 +13,18 @@ from outboard.transport.credentials import Credentials
 from outboard.transport.remote import PROMPT_SECONDS, RemoteWorkspace, check_timeout
 from outboard.transport.retries import ConnectionLost
 from outboard.transport.temporary import TemporaryWorkspaces
-from outboard.v1 import service_pb2 as pb
-from outboard.v1 import workspaces_pb2
-from outboard.v1.service_pb2_grpc import OutboardStub
-from outboard.v1.workspaces_pb2_grpc import WorkspacesStub
 from outboard.workspace import Workspace
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import (
+    DeadlineError,
+    InvalidArgumentError,
+    ProtocolError,
+    UnavailableError,
+)
+from outboard_protocol.v1 import service_pb2 as pb
+from outboard_protocol.v1 import workspaces_pb2
+from outboard_protocol.v1.service_pb2_grpc import OutboardStub
+from outboard_protocol.v1.workspaces_pb2_grpc import WorkspacesStub
 
 _CONNECT_SECONDS = 10.0
 

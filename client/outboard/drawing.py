@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
-from outboard import wire
-from outboard.graph import Graph, Node
-from outboard.models.disk import as_path
+from outboard_protocol import wire
+from outboard_protocol.disk import as_path
+from outboard_protocol.graph import Graph, Node
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 150, 38, 16, 34
 _FILLS = {"input": "#dbeafe", "blob": "#fef3c7", "operator": "#f3f4f6", "output": "#dcfce7"}

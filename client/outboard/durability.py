@@ -5,11 +5,11 @@ import secrets
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from outboard import limits
-from outboard.errors import CheckpointNotFoundError, escaped
 from outboard.transport.remote import RemoteWorkspace
-from outboard.v1 import snapshots_pb2 as pb
-from outboard.v1.snapshots_pb2_grpc import SnapshotsStub
+from outboard_protocol import limits
+from outboard_protocol.errors import CheckpointNotFoundError, escaped
+from outboard_protocol.v1 import snapshots_pb2 as pb
+from outboard_protocol.v1.snapshots_pb2_grpc import SnapshotsStub
 
 if TYPE_CHECKING:
     from outboard.client import Client

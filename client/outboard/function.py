@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from outboard import graph, jobs, ops, outcomes, saved
+from outboard import jobs, ops, outcomes, saved
 from outboard.drawing import Drawing
 from outboard.eager.executor import Executor
 from outboard.eager.tensor import EagerTensor, note_untracked_blobs
-from outboard.errors import Error, InvalidArgumentError, TracingError
 from outboard.modes import changed, current_modes
 from outboard.pipeline import Steps
 from outboard.profiling.measuring import measure
@@ -29,6 +28,8 @@ from outboard.tracing.trace import current_trace
 from outboard.transport.remote import check_timeout
 from outboard.transport.session import Held
 from outboard.updates import Updates, eager_updates
+from outboard_protocol import graph
+from outboard_protocol.errors import Error, InvalidArgumentError, TracingError
 
 
 class Function:

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from outboard import ops, wire
+from outboard import ops
 from outboard.eager.executor import Executor
-from outboard.errors import CheckError, InvalidArgumentError
 from outboard.function import Function
 from outboard.tensor import Tensor, executor_for
 from outboard.tracing import trees
+from outboard_protocol import wire
+from outboard_protocol.errors import CheckError, InvalidArgumentError
 
 _DIRECTIONS = 3
 

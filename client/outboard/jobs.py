@@ -9,8 +9,6 @@ from typing import Any, Literal, Self, cast
 
 import numpy as np
 
-from outboard import limits, wire
-from outboard.errors import BY_REASON, DeadlineError, Error, InvalidArgumentError
 from outboard.ops.arguments import integer
 from outboard.saved.interface import decode_tree, encode_result, encode_tree
 from outboard.tracing import trees
@@ -18,10 +16,12 @@ from outboard.tracing.cache import Traced
 from outboard.transport import transfers
 from outboard.transport.remote import RemoteWorkspace, check_timeout, split_held
 from outboard.transport.session import Held
-from outboard.v1 import graph_pb2, service_pb2
-from outboard.v1 import jobs_pb2 as pb
-from outboard.v1.functions_pb2 import Tree
-from outboard.v1.jobs_pb2_grpc import JobsStub
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import BY_REASON, DeadlineError, Error, InvalidArgumentError
+from outboard_protocol.v1 import graph_pb2, service_pb2
+from outboard_protocol.v1 import jobs_pb2 as pb
+from outboard_protocol.v1.functions_pb2 import Tree
+from outboard_protocol.v1.jobs_pb2_grpc import JobsStub
 
 Status = Literal["running", "done", "failed", "cancelled"]
 

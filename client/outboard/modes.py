@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard import wire
-from outboard.errors import DtypeError
+from outboard_protocol import wire
+from outboard_protocol.errors import DtypeError
 
 __all__ = ["autocast", "find_nans", "no_grad"]
 

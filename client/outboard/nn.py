@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from outboard import ops, random
-from outboard.errors import InvalidArgumentError
 from outboard.ops.arguments import Ints, TensorLike, integers
 from outboard.ops.layers import Padding
 from outboard.state import Initial, create_or_resume
 from outboard.tensor import Tensor
 from outboard.tracing.user_code import counts_as_user_code
 from outboard.workspace import Workspace
+from outboard_protocol.errors import InvalidArgumentError
 
 __all__ = [
     "Attention", "BatchNorm", "Conv", "ConvTranspose", "Dropout", "Embedding", "GroupNorm",

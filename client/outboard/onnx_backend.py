@@ -16,7 +16,7 @@ import onnx
 from onnx.backend import base
 
 from outboard.client import Client, connect, embedded
-from outboard.errors import DeviceError
+from outboard_protocol.errors import DeviceError
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -3,7 +3,7 @@
 import threading
 from types import TracebackType
 
-from outboard.errors import Error, ResultLostError
+from outboard_protocol.errors import Error, ResultLostError
 
 TOOK_EFFECT = "the call took effect all the same"
 UNKNOWN = "it is unknown whether the call took effect"

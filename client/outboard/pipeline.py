@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from outboard.errors import Error
 from outboard.tracing.cache import TraceCache, Traced
 from outboard.tracing.calls import Call
 from outboard.transport import forking
@@ -16,6 +15,7 @@ from outboard.transport.reader import Reader, Tally
 from outboard.transport.remote import split_held
 from outboard.transport.retries import ConnectionLost, Patience
 from outboard.transport.steps import Packed, StepStream
+from outboard_protocol.errors import Error
 
 _MAX_STEPS_IN_FLIGHT = 32
 _STEPS_PER_REFILL = 8  # sent in a burst, so that they can share a message

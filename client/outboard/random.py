@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from outboard import wire
 from outboard.ops.arguments import TensorLike, int_tensor, integer
 from outboard.tensor import Tensor, apply, apply_many, first_tensor, operation
+from outboard_protocol import wire
 
 __all__ = [
     "uniform", "normal", "gamma", "beta", "poisson", "bernoulli", "integers", "permutation",

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Literal, Self
 
-from outboard import limits
-from outboard.errors import InvalidArgumentError
 from outboard.transport.remote import RemoteWorkspace
-from outboard.v1 import workspaces_pb2 as pb
-from outboard.v1.workspaces_pb2_grpc import WorkspacesStub
+from outboard_protocol import limits
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.v1 import workspaces_pb2 as pb
+from outboard_protocol.v1.workspaces_pb2_grpc import WorkspacesStub
 
 
 class SharingMethods:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outboard import ops
-from outboard.errors import InvalidArgumentError, ShapeError, TracingError, quoted
 from outboard.tracing.trace import current_trace
 from outboard.workspace import Workspace
+from outboard_protocol.errors import InvalidArgumentError, ShapeError, TracingError, quoted
 
 
 class Initial(NamedTuple):

@@ -13,12 +13,12 @@ from typing import Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
 import numpy as np
 
 import outboard.ops as ops
-from outboard import wire
 from outboard.eager.temporaries import is_temporary
-from outboard.errors import InvalidArgumentError, ShapeError, TracingError, escaped
 from outboard.modes import current_modes
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
+from outboard_protocol import wire
+from outboard_protocol.errors import InvalidArgumentError, ShapeError, TracingError, escaped
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

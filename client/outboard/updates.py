@@ -7,8 +7,8 @@ outside the body: a blob that is then not assigned, or a tensor whose new value 
 from collections.abc import Hashable
 from contextvars import ContextVar
 
-from outboard.errors import TracingError, quoted
 from outboard.tracing.source import user_line
+from outboard_protocol.errors import TracingError, quoted
 
 
 class Updates:

@@ -7,12 +7,11 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from outboard import limits, modes, ops, saved, wire
+from outboard import modes, ops, saved
 from outboard.durability import DurabilityMethods
 from outboard.eager.executor import Executor
 from outboard.eager.fetching import refuse_write_to_copy
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import TracingError, quoted
 from outboard.function import Function
 from outboard.jobs import JobMethods
 from outboard.models.methods import ModelMethods
@@ -22,6 +21,8 @@ from outboard.tensor import Tensor, TracedTensor, apply_many, entered_executors,
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
 from outboard.transport.remote import RemoteWorkspace
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import TracingError, quoted
 
 
 class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):

@@ -39,11 +39,11 @@ class Requester:
 
     user = ""
 
-    def checkpoint(self) -> None:
+    def yield_point(self) -> None:
         """Called often. It may let others use the device first, or raise to stop the work."""
 
     def waiting(self) -> AbstractContextManager[object]:
-        """Surrounds work that does not need the device. Any thread may then call `checkpoint`."""
+        """Surrounds work that does not need the device. Any thread may then call `yield_point`."""
         return nullcontext()
 
     def reserve(self, nbytes: int) -> AbstractContextManager[object]:
@@ -77,15 +77,15 @@ class Executable(Protocol):
         self,
         arguments: Sequence[Buffer | np.ndarray],
         replaced: Sequence[Buffer | None],
-        checkpoint: Callable[[], None],
+        yield_point: Callable[[], None],
         timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         """Return the program's stores and fetches.
 
         `replaced` has, for each store, a buffer that nobody will read again, or None. The store
-        may take over its memory, but only in a run that succeeds. `checkpoint` is called wherever
+        may take over its memory, but only in a run that succeeds. `yield_point` is called wherever
         the run could stop, and raises to stop it. If `timings` is given, the run appends one for
-        each piece of its work, in order. Time spent in `checkpoint` is in none of them.
+        each piece of its work, in order. Time spent in `yield_point` is in none of them.
         """
 
 

@@ -12,14 +12,14 @@ from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
 import outboard as ob
-from outboard import v1
-from outboard.v1 import service_pb2 as pb
-from outboard.v1.service_pb2_grpc import OutboardStub
+from outboard_protocol import v1
+from outboard_protocol.v1 import service_pb2 as pb
+from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 from support.graphs import block, constant, registered
 
 SERVICES = [
     service
-    for module in pkgutil.iter_modules(v1.__path__, "outboard.v1.")
+    for module in pkgutil.iter_modules(v1.__path__, "outboard_protocol.v1.")
     if module.name.endswith("_pb2")
     for service in importlib.import_module(module.name).DESCRIPTOR.services_by_name.values()
 ]

@@ -17,7 +17,7 @@ import outboard as ob
 from outboard.cli.serving import uses_tls
 from outboard.transport import invitations, login
 from outboard.transport.credentials import PINNED_NAME, Credentials
-from outboard_server.access import certificates
+from outboard_server.state.access import certificates
 from support import servers
 
 

@@ -15,7 +15,7 @@ import pytest
 import outboard as ob
 from outboard.transport import invitations, login, resolver
 from outboard.transport.credentials import Credentials
-from outboard_server.access import certificates
+from outboard_server.state.access import certificates
 from support import servers
 
 NAME = "gpu-box.invalid"

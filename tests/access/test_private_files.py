@@ -2,10 +2,10 @@
 
 import pytest
 
-from outboard.models import disk
 from outboard.transport import login
 from outboard.transport.credentials import Credentials
-from outboard_server.access.certificates import own_identity
+from outboard_protocol import disk
+from outboard_server.state.access.certificates import own_identity
 from support.failing_disk import FailingDisk, Switch
 
 

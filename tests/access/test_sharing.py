@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 import outboard as ob
-from outboard import wire
-from outboard.v1.workspaces_pb2 import ForkRequest
-from outboard.v1.workspaces_pb2_grpc import WorkspacesStub
+from outboard_protocol import wire
+from outboard_protocol.v1.workspaces_pb2 import ForkRequest
+from outboard_protocol.v1.workspaces_pb2_grpc import WorkspacesStub
 from support.graphs import endless_loop, registered
 
 

@@ -12,10 +12,10 @@ from click.testing import CliRunner
 from onnx import TensorProto, helper
 
 import outboard as ob
-from outboard import errors
 from outboard.caffe2 import core
 from outboard.cli import main
 from outboard.transport import progress
+from outboard_protocol import errors
 from support.servers import TeamServer
 
 HOSTILE = "\x1b[2J\x07\x9b1m\x7f\r\b\u202e\u2066\u2028[red]\nforged"

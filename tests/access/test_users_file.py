@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard_server.access.users import User, Users
-from outboard_server.doctor.files import check_users
+from outboard_server.commands.doctor.files import check_users
+from outboard_server.state.access.users import User, Users
 from support.failing_disk import MODES
 from support.graphs import endless_loop, registered
 from support.jobs import FOREVER, counter, eventually

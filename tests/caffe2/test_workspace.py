@@ -6,7 +6,7 @@ from google.protobuf import text_format
 
 import outboard as ob
 from outboard.caffe2 import _session, _translation, caffe2_pb2, core, workspace
-from outboard.v1 import graph_pb2
+from outboard_protocol.v1 import graph_pb2
 from support.servers import run_python
 
 pytestmark = pytest.mark.usefixtures("caffe2")

@@ -109,7 +109,7 @@ from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda import cublas, cupy_driver, planner
 from outboard_kernels.cuda.allocator import Block
 from outboard_kernels.cuda.plan import Gemm
-from outboard_server.selftest.samples import samples
+from outboard_server.execution.selftest.samples import samples
 
 with pytest.raises(DeviceFailed, match="cudaError"):
     cupy_driver.CupyDriver(0, None)

@@ -6,17 +6,17 @@ from importlib import resources
 import numpy as np
 import pytest
 
-from outboard.errors import DeviceError
 from outboard_kernels import dtypes
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.cards import require_supported
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.expressions import EXPRESSIONS, c_type
-from outboard_server.doctor.planning import every_kind_of_kernel
+from outboard_protocol.errors import DeviceError
+from outboard_server.commands.doctor.planning import every_kind_of_kernel
 from outboard_server.execution.opening import usable_backends
-from outboard_server.selftest.checking import failures_of
-from outboard_server.selftest.samples import samples
+from outboard_server.execution.selftest.checking import failures_of
+from outboard_server.execution.selftest.samples import samples
 from support import host_gpu
 
 

@@ -8,7 +8,7 @@ from support import servers
 
 TWO_GPUS = """
 from outboard_kernels.cuda.backend import CudaBackend
-from outboard_server.embedded import serve_parent
+from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
 from support.host_gpu import HostDriver
 

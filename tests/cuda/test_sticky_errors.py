@@ -16,7 +16,7 @@ from pathlib import Path
 
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.backend import CudaBackend
-from outboard_server.embedded import serve_parent
+from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
 from outboard_server.service import upkeep
 from support.host_gpu import HostDriver

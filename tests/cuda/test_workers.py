@@ -14,7 +14,7 @@ from outboard_kernels.backend import CompileLimitExceeded, DeviceFailed, Request
 from outboard_kernels.cuda import planner
 from outboard_kernels.cuda.compiling import codec, pool
 from outboard_kernels.cuda.compiling.compiler import KERNEL_LIMIT, PLAN_LIMIT, Compiler
-from outboard_server.selftest.samples import guarded_update, samples
+from outboard_server.execution.selftest.samples import guarded_update, samples
 from support import servers
 
 # Its "kernels" are words that say how to behave.
@@ -54,7 +54,7 @@ class Impatient(Requester):
     def __init__(self, user):
         self.user = user
 
-    def checkpoint(self):
+    def yield_point(self):
         if self.is_cancelled:
             raise ob.CancelledError
 
@@ -123,7 +123,7 @@ STUCK_COMPILER = '''
 import sys
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.compiling.compiler import KERNEL_LIMIT, Compiler
-from outboard_server.embedded import serve_parent
+from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
 from support.host_gpu import HostDriver
 

@@ -47,7 +47,7 @@ def test_a_signature_is_lowered_once(engine, monkeypatch):
     results = [engine.run(positive, x)[0] for x in (X, X * 0.9, X + 9, X + 8, X[::-1])]
     np.testing.assert_allclose(results, [5, 4.5, 33, 30, 5])
     assert len(lowerings) == 2  # one for each count
-    assert len(engine.programs) == 3  # and they share the stretch that counts
+    assert len(engine.programs) == 3  # and they share the segment that counts
 
 
 def test_the_trips_of_a_loop_share_a_plan(engine):

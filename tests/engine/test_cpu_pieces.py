@@ -1,4 +1,4 @@
-"""Long CPU kernels work in pieces: their results, their checkpoints and their memory."""
+"""Long CPU kernels work in pieces: their results, their yield points and their memory."""
 
 import time
 import tracemalloc
@@ -26,7 +26,7 @@ class WatchedBackend(CpuBackend):
 
 
 def run(body, *arrays):
-    """The results, and a function that runs the same program again with a checkpoint."""
+    """The results, and a function that runs the same program again with a yield point."""
     results = Engine(WatchedBackend()).run(body, *arrays)
     executable, arguments, replaced = Watched.last
     return results, lambda *rest: executable.run(arguments, replaced, *rest)
@@ -112,7 +112,7 @@ def small_pieces(monkeypatch):
     return lambda size=61: monkeypatch.setattr(pieces, "PIECE", size)
 
 
-def count_checkpoints(again):
+def count_yield_points(again):
     calls = []
     again(lambda: calls.append(None))
     return len(calls)
@@ -122,14 +122,14 @@ def count_checkpoints(again):
 def test_pieces_give_the_whole_result_and_can_each_be_the_last(small_pieces, name):
     body, *arrays = CASES[name]
     whole, again = run(body, *arrays)
-    between_kernels = count_checkpoints(again)
+    between_kernels = count_yield_points(again)
     small_pieces(16 if "product" in name else 61)
     results, again = run(body, *arrays)
     for result, expected in zip(results, whole, strict=True):
         np.testing.assert_array_equal(result, expected, strict=True)
     if name in AS_IN_NUMPY:
         np.testing.assert_array_equal(results[0], body(*arrays))
-    count = count_checkpoints(again)
+    count = count_yield_points(again)
     assert count >= between_kernels + 16
 
     calls = iter(range(count // 2))
@@ -148,7 +148,7 @@ def test_a_product_that_would_take_hours_is_cancelled(monkeypatch):
         return wide @ wide.T
 
     calls = iter(range(3))
-    monkeypatch.setattr(pieces, "checkpoint", lambda: cancel_after(calls))
+    monkeypatch.setattr(pieces, "yield_point", lambda: cancel_after(calls))
     with pytest.raises(ob.CancelledError):
         run(product, draw(4096, 1, dtype=np.int8))
 

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Budget
-from outboard_server.scheduling import workers
-from outboard_server.scheduling.callers import Caller
+from outboard_server.execution.quotas.accounts import Account
+from outboard_server.execution.quotas.budget import Budget
+from outboard_server.execution.scheduling import workers
+from outboard_server.execution.scheduling.callers import Caller
 
 
 class Team:

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard_server.jobs.results import ResultLog
-from outboard_server.jobs.runner import MAX_RUNNING_PER_USER
-from outboard_server.jobs.starting import MAX_JOBS_PER_WORKSPACE
+from outboard_server.service.jobs.results import ResultLog
+from outboard_server.service.jobs.runner import MAX_RUNNING_PER_USER
+from outboard_server.service.jobs.starting import MAX_JOBS_PER_WORKSPACE
 from support.jobs import FOREVER, counter, eventually
 
 

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import outboard as ob
 from outboard.cli import main
-from outboard_server import logs
+from outboard_server.commands import logs
 from support.jobs import FOREVER, counter, eventually
 from support.servers import ROOT, TeamServer
 

@@ -11,7 +11,7 @@ import pytest
 import outboard as ob
 from outboard_kernels.backend import Timing
 from outboard_kernels.program import Instruction, Program, Spec
-from outboard_server.profiling import recorder
+from outboard_server.execution.profiling import recorder
 
 X = np.ones((16, 16), np.float32)
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import outboard as ob
-from outboard import wire
-from outboard.v1.service_pb2 import ServerInfo
+from outboard_protocol import wire
+from outboard_protocol.v1.service_pb2 import ServerInfo
 from support import servers
 from support.graphs import endless_loop, registered
 

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import outboard as ob
-from outboard.v1.service_pb2 import HoldRequest
-from outboard.v1.service_pb2_grpc import OutboardStub
-from outboard_server.quotas.accounts import MAX_OPEN_CALLS
+from outboard_protocol.v1.service_pb2 import HoldRequest
+from outboard_protocol.v1.service_pb2_grpc import OutboardStub
+from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS
 from support import servers
 
 

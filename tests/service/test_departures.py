@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard import wire
 from outboard.caffe2 import workspace as caffe2
-from outboard.v1 import service_pb2, workspaces_pb2
-from outboard.v1.clients_pb2 import Heartbeat, LeaveRequest
-from outboard.v1.clients_pb2_grpc import ClientsStub
+from outboard_protocol import wire
+from outboard_protocol.v1 import service_pb2, workspaces_pb2
+from outboard_protocol.v1.clients_pb2 import Heartbeat, LeaveRequest
+from outboard_protocol.v1.clients_pb2_grpc import ClientsStub
 from support import servers
 from support.proxy import Proxy
 from support.raw_calls import RawCalls

@@ -11,9 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 from outboard.cli import doctor, main
-from outboard_server.access import certificates
-from outboard_server.doctor import gpus, installation
-from outboard_server.doctor.installation import NvidiaDriver
+from outboard_server.commands.doctor import gpus, installation
+from outboard_server.commands.doctor.installation import NvidiaDriver
+from outboard_server.state.access import certificates
 from support import servers
 from support.host_gpu import HostDriver
 

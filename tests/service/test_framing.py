@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 
-from outboard import framing, wire
-from outboard.v1 import service_pb2 as pb
+from outboard_protocol import framing, wire
+from outboard_protocol.v1 import service_pb2 as pb
 
 SIZES = [0, 1, 127, 128, 2**14 - 1, 2**14, 2**14 + 1, wire.CHUNK_BYTES, 2 * wire.CHUNK_BYTES + 1]
 LARGE = bytes(range(256)) * 100

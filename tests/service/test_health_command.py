@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from outboard.cli import main
-from outboard_server.access import certificates
+from outboard_server.state.access import certificates
 from support.servers import TeamServer
 
 

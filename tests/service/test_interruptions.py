@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard import wire
 from outboard.caffe2 import core
 from outboard.caffe2 import workspace as caffe2
 from outboard.transport import interruptions
-from outboard.v1 import service_pb2
-from outboard.v1.clients_pb2 import Settlement, SettleRequest
+from outboard_protocol import wire
+from outboard_protocol.v1 import service_pb2
+from outboard_protocol.v1.clients_pb2 import Settlement, SettleRequest
 from support import onnx_models, servers
 from support.graphs import endless_loop, registered
 from support.proxy import Proxy

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard import graph
 from outboard_kernels.dtypes import INT32
-from outboard_server import primitives as p
+from outboard_protocol import graph
+from outboard_server.compiler import primitives as p
 from soak import mutations
 from support.graphs import block, constant, op, registered
 

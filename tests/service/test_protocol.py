@@ -7,11 +7,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import outboard as ob
-from outboard import graph, limits
-from outboard.graph import EncodedGraph
-from outboard.v1 import graph_pb2
-from outboard.v1 import service_pb2 as pb
-from outboard.v1.service_pb2_grpc import OutboardStub
+from outboard_protocol import graph, limits
+from outboard_protocol.graph import EncodedGraph
+from outboard_protocol.v1 import graph_pb2
+from outboard_protocol.v1 import service_pb2 as pb
+from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 from support.graphs import block, constant, endless_loop, op, registered
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard import graph, wire
-from outboard.v1 import service_pb2 as pb
-from outboard.v1.monitoring_pb2 import CancelActivityRequest
 from outboard_kernels.cpu import cgroups
+from outboard_protocol import graph, wire
+from outboard_protocol.v1 import service_pb2 as pb
+from outboard_protocol.v1.monitoring_pb2 import CancelActivityRequest
 from soak import leaks
 from support import meters
 from support.jobs import FOREVER, counter, eventually
@@ -273,7 +273,7 @@ def test_workspaces_that_never_rest_take_turns_in_memory(team, ada):
 class Small(TeamServer):
     program = (
         "-c",
-        "import outboard.cli; from outboard_server.quotas import host;"
+        "import outboard.cli; from outboard_server.execution.quotas import host;"
         "host._MIN_LIMIT, host._BASE_RESERVE, host._MAX_RESERVE = 30 << 20, 2**50, 2**50;"
         "outboard.cli.main()",
     )

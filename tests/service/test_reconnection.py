@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard import wire
+from outboard_protocol import wire
 from support import servers
 from support.proxy import Proxy
 

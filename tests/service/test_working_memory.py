@@ -10,19 +10,19 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 import outboard as ob
-from outboard import graph as graphs
 from outboard.caffe2 import caffe2_pb2, core, transformations, workspace
-from outboard.graph import Graph, Input, Node
-from outboard.v1 import graph_pb2
 from outboard_kernels.program import Spec
+from outboard_protocol import graph as graphs
+from outboard_protocol.graph import Graph, Input, Node
+from outboard_protocol.v1 import graph_pb2
+from outboard_server.compiler.decoding import decode_module
+from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.metering import Meter
+from outboard_server.compiler.onnx.exporting import export
+from outboard_server.compiler.onnx.importing import Import
+from outboard_server.compiler.onnx.weights import with_weights, without_weights
 from outboard_server.compiler.scope import Scope
-from outboard_server.compiler.stretches import Cutter, Feed
-from outboard_server.graph.decoding import decode_function
-from outboard_server.graph.footprint import take_census
-from outboard_server.metering import Meter
-from outboard_server.models.exporting import export
-from outboard_server.models.importing import Import
-from outboard_server.models.weights import with_weights, without_weights
+from outboard_server.compiler.segments import Cutter, Feed
 from support.servers import TeamServer
 
 X = np.ones(2, np.float32)
@@ -198,8 +198,8 @@ WORK = {
     "nodes": (lambda: as_file(chain(500)), lambda file, m: Import("m", file, m).finish([])),
     "weights": (lambda: as_file(weights(4, 10**5)), lambda f, m: Import("m", f, m).finish([])),
     "functions": (lambda: as_file(doubling(8)), lambda file, m: Import("m", file, m).finish([])),
-    "decoding": (lambda: softmaxes(1000), lambda graph, m: decode_function(*graph, m)),
-    "lowering": (lambda: decode_function(*softmaxes(200)), lower),
+    "decoding": (lambda: softmaxes(1000), lambda graph, m: decode_module(*graph, m)),
+    "lowering": (lambda: decode_module(*softmaxes(200)), lower),
 }
 
 
@@ -222,11 +222,11 @@ def test_the_estimate_covers_what_python_takes(name):
 def test_the_work_can_be_cancelled(name):
     make, work = WORK[name]
     given, calls = make(), []
-    work(given, Meter(checkpoint=lambda: calls.append(None)))
+    work(given, Meter(yield_point=lambda: calls.append(None)))
     assert len(calls) >= (8 if name == "weights" else 500)
     del calls[len(calls) // 2 :]
     with pytest.raises(IndexError, match="pop from empty list"):
-        work(given, Meter(checkpoint=calls.pop))
+        work(given, Meter(yield_point=calls.pop))
 
 
 def test_an_export_copies_no_weights():

@@ -22,9 +22,9 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import outboard as ob
-from outboard import graph, wire
-from outboard.v1 import monitoring_pb2
-from outboard.v1 import service_pb2 as pb
+from outboard_protocol import graph, wire
+from outboard_protocol.v1 import monitoring_pb2
+from outboard_protocol.v1 import service_pb2 as pb
 from support import meters, onnx_models
 from support.jobs import FOREVER, eventually
 from support.raw_calls import RawCalls, run_request

@@ -21,9 +21,9 @@ from click.testing import CliRunner
 
 import outboard as ob
 from outboard.cli import main
-from outboard_server.backup import requests, restoring, taking
-from outboard_server.storage import manifests
-from outboard_server.storage.store import Store
+from outboard_server.state.backup import requests, restoring, taking
+from outboard_server.state.storage import manifests
+from outboard_server.state.storage.store import Store
 from support.servers import TeamServer
 
 RELEASE = Path(__file__).parent / "release/data"

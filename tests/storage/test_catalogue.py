@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard_server.box import Box, Settings
 from outboard_server.execution.opening import open_devices
-from outboard_server.scheduling.callers import Caller
+from outboard_server.execution.scheduling.callers import Caller
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Image, JobRecord
-from outboard_server.storage import files, schedule, tensor_files
-from outboard_server.storage.folder import Folder
+from outboard_server.state.runtime import Runtime, Settings
+from outboard_server.state.storage import files, schedule, tensor_files
+from outboard_server.state.storage.folder import Folder
 
 
 def on_a_loop(test):
@@ -25,10 +25,10 @@ def on_a_loop(test):
 
 @contextlib.asynccontextmanager
 async def started(data, **settings):
-    box = Box(open_devices("cpu")[0], Settings(data, **settings))
-    with Caller(box.accounts.of("ada")):
-        async with box.workspaces.running():
-            yield box
+    runtime = Runtime(open_devices("cpu")[0], Settings(data, **settings))
+    with Caller(runtime.accounts.of("ada")):
+        async with runtime.workspaces.running():
+            yield runtime
 
 
 @pytest.fixture
@@ -37,33 +37,33 @@ def hurried(monkeypatch):
     monkeypatch.setattr(schedule, "DELAY_SECONDS", 0.02)
 
 
-async def fed(box, name, value=1, size=1):
-    workspace = await box.workspaces.create("ada", name, Image())
+async def fed(runtime, name, value=1, size=1):
+    workspace = await runtime.workspaces.create("ada", name, Image())
     array = np.full(size, value, np.uint8)
 
     def feed():
-        return box.workers.in_order(workspace, lambda: workspace.feed("x", array))
+        return runtime.workers.in_order(workspace, lambda: workspace.feed("x", array))
 
-    await box.room.using(workspace, "change", feed)
+    await runtime.room.using(workspace, "change", feed)
     return workspace
 
 
-async def value_of(box, name, purpose="read"):
+async def value_of(runtime, name, purpose="read"):
     async def look():
         return workspace.blob("x").read()[0]
 
-    workspace = box.workspaces.find("ada", name)
-    return await box.room.using(workspace, purpose, look)
+    workspace = runtime.workspaces.find("ada", name)
+    return await runtime.room.using(workspace, purpose, look)
 
 
-async def delete(box, name):
-    await box.workspaces.delete(box.workspaces.find("ada", name))
+async def delete(runtime, name):
+    await runtime.workspaces.delete(runtime.workspaces.find("ada", name))
 
 
 def is_saved(data, name):
     return (
         b'"blob/x"'
-        in (data / "workspaces" / files.disguise(f"ada/{name}") / "snapshot").read_bytes()
+        in (data / "workspaces" / files.hashed_name(f"ada/{name}") / "snapshot").read_bytes()
     )
 
 
@@ -76,9 +76,9 @@ async def until(condition):
 @on_a_loop
 async def test_an_endless_run_holds_up_neither_a_save_nor_the_end(tmp_path, hurried, monkeypatch):
     released = threading.Event()
-    async with started(tmp_path) as box:
-        stuck = await fed(box, "stuck")
-        run = asyncio.create_task(box.workers.in_order(stuck, lambda: released.wait(60)))
+    async with started(tmp_path) as runtime:
+        stuck = await fed(runtime, "stuck")
+        run = asyncio.create_task(runtime.workers.in_order(stuck, lambda: released.wait(60)))
         await until(lambda: is_saved(tmp_path, "stuck"))
         monkeypatch.setattr(schedule, "DELAY_SECONDS", 60)
         stuck.apply(Change(blobs={"x": None}))
@@ -89,11 +89,11 @@ async def test_an_endless_run_holds_up_neither_a_save_nor_the_end(tmp_path, hurr
 
 @on_a_loop
 async def test_a_snapshot_that_is_put_back_under_a_loaded_workspace_is_replaced(tmp_path, hurried):
-    async with started(tmp_path) as box:
-        await box.workspaces.create("ada", "a", Image())
+    async with started(tmp_path) as runtime:
+        await runtime.workspaces.create("ada", "a", Image())
         (snapshot,) = tmp_path.glob("workspaces/*/snapshot")
         older = snapshot.read_bytes()
-        await box.workspaces.keeper(await fed(box, "a")).save()
+        await runtime.workspaces.writer(await fed(runtime, "a")).save()
         snapshot.write_bytes(older)
         await until(lambda: is_saved(tmp_path, "a"))
 
@@ -105,10 +105,10 @@ async def test_a_failed_background_save_is_logged_and_tried_again(
     def refuse(*_):
         raise OSError(28, "No space left on device")
 
-    async with started(tmp_path) as box:
+    async with started(tmp_path) as runtime:
         with monkeypatch.context() as patch:
             patch.setattr(tensor_files, "write", refuse)
-            await fed(box, "a")
+            await fed(runtime, "a")
             await until(lambda: "No space left" in caplog.text)
         await until(lambda: is_saved(tmp_path, "a"))
 
@@ -117,26 +117,28 @@ async def test_a_failed_background_save_is_logged_and_tried_again(
 async def test_calls_for_one_name_may_race_and_be_cancelled(tmp_path, hurried):
     chance = random.Random(0)
 
-    async def meddle(box):
+    async def meddle(runtime):
         async def save():
-            await box.workspaces.keeper(await fed(box, "a", chance.randrange(256))).save()
+            await runtime.workspaces.writer(await fed(runtime, "a", chance.randrange(256))).save()
 
         for _ in range(40):
-            act = chance.choice([save, save, lambda: value_of(box, "a"), lambda: delete(box, "a")])
+            act = chance.choice(
+                [save, save, lambda: value_of(runtime, "a"), lambda: delete(runtime, "a")]
+            )
             with (
                 contextlib.suppress(ob.NotFoundError, TimeoutError),
-                Caller(box.accounts.of("ada")),
+                Caller(runtime.accounts.of("ada")),
             ):
                 await asyncio.wait_for(act(), chance.choice([0.001, 30]))
 
     for last in range(3):
-        async with started(tmp_path) as box:
-            assert last == 0 or await value_of(box, "a") == last - 1
-            await asyncio.gather(*(meddle(box) for _ in range(6)))
+        async with started(tmp_path) as runtime:
+            assert last == 0 or await value_of(runtime, "a") == last - 1
+            await asyncio.gather(*(meddle(runtime) for _ in range(6)))
             with contextlib.suppress(ob.WorkspaceNotFoundError):  # after any that are under way
-                await delete(box, "a")
-            workspace = await fed(box, "a", last)
-            assert box.accounts.of("ada").disk.used == workspace.nbytes
+                await delete(runtime, "a")
+            workspace = await fed(runtime, "a", last)
+            assert runtime.accounts.of("ada").disk.used == workspace.nbytes
         assert len(list((tmp_path / "workspaces").iterdir())) == 1
 
 
@@ -144,66 +146,66 @@ async def test_calls_for_one_name_may_race_and_be_cancelled(tmp_path, hurried):
 async def test_workspaces_are_known_and_charged_before_they_load_and_load_once(
     tmp_path, monkeypatch
 ):
-    async with started(tmp_path) as box:
-        await fed(box, "idle", size=50_000)
-        busy = await fed(box, "busy")
+    async with started(tmp_path) as runtime:
+        await fed(runtime, "idle", size=50_000)
+        busy = await fed(runtime, "busy")
         busy.apply(Change(grants={"bo": "write"}, jobs={"j": JobRecord(b"running", ())}))
         busy._image.device = "cuda:7"
-        charged = box.accounts.of("ada").disk.used
+        charged = runtime.accounts.of("ada").disk.used
 
     loads, load = [], Folder.load
     monkeypatch.setattr(Folder, "load", lambda folder: loads.append(folder) or load(folder))
-    async with started(tmp_path) as box:
-        account, workspaces = box.accounts.of("ada"), box.workspaces
+    async with started(tmp_path) as runtime:
+        account, workspaces = runtime.accounts.of("ada"), runtime.workspaces
         known = {w.name: (w.grants, list(w.jobs)) for w in workspaces.all()}
         assert known == {"idle": ({}, []), "busy": ({"bo": "write"}, ["j"])}
         assert (workspaces.loaded(), account.disk.used, account.memory.used) == ([], charged, 0)
-        await asyncio.gather(*(value_of(box, name) for name in ["idle", "busy"] * 5))
+        await asyncio.gather(*(value_of(runtime, name) for name in ["idle", "busy"] * 5))
         assert (len(loads), account.disk.used, account.memory.used) == (2, charged, charged)
         assert workspaces.find("ada", "busy").home.name == "cpu"
 
 
 @on_a_loop
 async def test_workspaces_that_have_outgrown_a_lowered_quota_can_be_read_and_changed(tmp_path):
-    async with started(tmp_path) as box:
+    async with started(tmp_path) as runtime:
         for name in "abc":
-            await fed(box, name, size=50_000)
-    async with started(tmp_path, memory_quota=40_000) as box:
+            await fed(runtime, name, size=50_000)
+    async with started(tmp_path, memory_quota=40_000) as runtime:
         for name in "abc":
-            assert await value_of(box, name) == await value_of(box, name, "change") == 1
-            assert [w.name for w in box.workspaces.loaded() if w.is_in_quota] == [name]
+            assert await value_of(runtime, name) == await value_of(runtime, name, "change") == 1
+            assert [w.name for w in runtime.workspaces.loaded() if w.is_in_quota] == [name]
 
 
 @on_a_loop
 async def test_a_fork_links_its_origins_files_and_outlives_it(tmp_path):
-    async with started(tmp_path) as box:
-        await box.workspaces.keeper(origin := await fed(box, "origin", 7)).save()
-        await box.workspaces.create("ada", "fork", Image(origin.contents.copy()))
+    async with started(tmp_path) as runtime:
+        await runtime.workspaces.writer(origin := await fed(runtime, "origin", 7)).save()
+        await runtime.workspaces.create("ada", "fork", Image(origin.contents.copy()))
         first, second = tmp_path.glob("workspaces/*/*.safetensors")
         assert first.samefile(second)
-        await delete(box, "origin")
-    async with started(tmp_path) as box:
-        assert await value_of(box, "fork") == 7
+        await delete(runtime, "origin")
+    async with started(tmp_path) as runtime:
+        assert await value_of(runtime, "fork") == 7
 
 
 @on_a_loop
 async def test_names_never_become_paths_and_files_are_private(tmp_path):
     names = ["..", ".", "a", "A", "con", "é", "e\u0301", "\\..\\x", "😀" * 128]
-    async with started(tmp_path) as box:
+    async with started(tmp_path) as runtime:
         for value, name in enumerate(names):
-            workspace = await fed(box, name, value)
-            await box.workspaces.keeper(workspace).checkpoint(f"../{name}", "", False)
+            workspace = await fed(runtime, name, value)
+            await runtime.workspaces.writer(workspace).checkpoint(f"../{name}", "", False)
     for path in tmp_path.rglob("*"):
         assert set(path.name) <= set("0123456789abcdefghijklmnopqrstuvwxyz.")
         assert path.stat().st_mode & 0o777 == (0o700 if path.is_dir() else 0o600)
-    async with started(tmp_path) as box:
-        assert [await value_of(box, name) for name in names] == list(range(len(names)))
+    async with started(tmp_path) as runtime:
+        assert [await value_of(runtime, name) for name in names] == list(range(len(names)))
 
 
 @on_a_loop
 async def test_leftovers_are_cleared_but_not_what_someone_else_put_there(tmp_path):
-    async with started(tmp_path) as box:
-        await fed(box, "a")
+    async with started(tmp_path) as runtime:
+        await fed(runtime, "a")
     (folder,) = (tmp_path / "workspaces").iterdir()
     theirs = [folder / "mine.safetensors", folder.with_suffix(".bak") / "snapshot"]
     ours = [folder / f"{'0' * 24}.safetensors", folder.with_name(f"{'0' * 16}.tmp") / "name"]
@@ -216,10 +218,10 @@ async def test_leftovers_are_cleared_but_not_what_someone_else_put_there(tmp_pat
 
 @on_a_loop
 async def test_a_workspace_that_has_lost_even_its_name_is_not_opened_as_empty(tmp_path):
-    async with started(tmp_path) as box:
-        await fed(box, "a")
+    async with started(tmp_path) as runtime:
+        await fed(runtime, "a")
     for path in tmp_path.glob("workspaces/*/*"):
         path.write_bytes(b"\xff")
-    async with started(tmp_path) as box:
+    async with started(tmp_path) as runtime:
         with pytest.raises(ob.StorageError, match="'ada/a' is damaged"):
-            await fed(box, "a")
+            await fed(runtime, "a")

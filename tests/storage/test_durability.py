@@ -13,9 +13,9 @@ import pytest
 
 import outboard as ob
 from outboard.durability import recover
-from outboard.v1 import snapshots_pb2
-from outboard.v1.snapshots_pb2_grpc import SnapshotsStub
-from outboard_server.storage.files import disguise
+from outboard_protocol.v1 import snapshots_pb2
+from outboard_protocol.v1.snapshots_pb2_grpc import SnapshotsStub
+from outboard_server.state.storage.files import hashed_name
 from support.servers import TESTS, TeamServer
 
 
@@ -26,7 +26,7 @@ def team(tmp_path_factory):
 
 
 def folder_of(team, path):
-    return team.data / "workspaces" / disguise(path)
+    return team.data / "workspaces" / hashed_name(path)
 
 
 def contents(folder):
@@ -230,7 +230,7 @@ def test_damage_is_reported_kept_and_mended_while_other_workspaces_go_on(team):
     client.delete_workspace("newer")
     assert client.workspace("newer").blobs() == {}
     for name in causes:
-        (aside,) = (team.data / "damaged").glob(disguise(f"eve/{name}") + "-*")
+        (aside,) = (team.data / "damaged").glob(hashed_name(f"eve/{name}") + "-*")
         assert contents(aside) == before[name]
 
 

@@ -20,11 +20,11 @@ import numpy as np
 
 import outboard as ob
 from outboard.durability import recover
-from outboard_server.execution.residency import Stored
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.contents import Contents, Image
-from outboard_server.storage.files import disguise
-from outboard_server.storage.folder import Checkpoint
-from outboard_server.storage.store import Store
+from outboard_server.state.storage.files import hashed_name
+from outboard_server.state.storage.folder import Checkpoint
+from outboard_server.state.storage.store import Store
 from support.failing_disk import MODES, FailingServer
 from support.jobs import FOREVER
 from support.servers import TeamServer
@@ -101,7 +101,7 @@ def make_damaged_workspaces(data):
     data.mkdir()
     list((store := Store(data)).survey())
     for point in range(MOST_POINTS):
-        image = Image(Contents({"x": Stored(np.array(1))}))
+        image = Image(Contents({"x": ManagedTensor(np.array(1))}))
         folder = store.create(f"ada/recover {point}", image, 8, [])
         folder.add_checkpoint(Checkpoint({}, "old", nbytes=8), image, False, lambda growth: None)
         (folder.path / "snapshot").write_bytes(b"damaged")
@@ -135,7 +135,7 @@ class Attempt:
         except ob.StorageError as error:
             self.error = error
         self.has_failed = server.switch.has_failed
-        folder = server.data / "workspaces" / disguise(f"ada/{self.name}")
+        folder = server.data / "workspaces" / hashed_name(f"ada/{self.name}")
         if folder.exists():
             copy = server.data.with_name("copy") / "workspaces" / folder.name
             # A job that cannot save its end goes on trying, and so makes and removes files.

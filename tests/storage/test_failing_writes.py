@@ -6,16 +6,16 @@ import shutil
 import numpy as np
 import pytest
 
-from outboard_server.execution.residency import Stored
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.contents import Contents, Image
-from outboard_server.storage.folder import Checkpoint
-from outboard_server.storage.renames import InDoubt
-from outboard_server.storage.store import Store
+from outboard_server.state.storage.folder import Checkpoint
+from outboard_server.state.storage.renames import InDoubt
+from outboard_server.state.storage.store import Store
 from support.failing_disk import MODES, FailingDisk, Switch
 
 
 def image_of(*values, **more):
-    blobs = {str(at): Stored(np.full(4, value)) for at, value in enumerate(values)}
+    blobs = {str(at): ManagedTensor(np.full(4, value)) for at, value in enumerate(values)}
     return Image(Contents(blobs), **more)
 
 

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from outboard.v1 import graph_pb2
-from outboard_server.execution.residency import Stored
-from outboard_server.primitives import Stream
+from outboard_protocol.v1 import graph_pb2
+from outboard_server.compiler.primitives import RandomStream
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.contents import Contents, Image, JobRecord
-from outboard_server.state.receipts import Lane, Receipt
-from outboard_server.storage import files, integrity
-from outboard_server.storage.folder import Checkpoint, Folder
-from outboard_server.storage.schedule import Schedule
+from outboard_server.state.receipts import Receipt, SavedSequence
+from outboard_server.state.storage import files, integrity
+from outboard_server.state.storage.folder import Checkpoint, Folder
+from outboard_server.state.storage.schedule import Schedule
 
 DTYPES = [name.removeprefix("DTYPE_").lower() for name in graph_pb2.Dtype.keys()[1:]]
 MIB = 1 << 20
@@ -31,7 +31,7 @@ def folder(tmp_path):
 
 
 def filled(value, nbytes=8):
-    return Stored(np.full(nbytes, value, np.uint8))
+    return ManagedTensor(np.full(nbytes, value, np.uint8))
 
 
 def save(folder, blobs):
@@ -70,7 +70,7 @@ def test_every_dtype_shape_layout_and_name_survives_in_files_that_the_library_re
     given |= {"nan": np.array([0x7FC1], np.uint16).view(ml_dtypes.bfloat16)}
     names = ["__metadata__", "../x", "/", "a", "A", '\0\n"', "é😀", "files", "x" * 1024]
     given |= {name: np.array(number) for number, name in enumerate(names)}
-    save(folder, {name: Stored(array) for name, array in given.items()})
+    save(folder, {name: ManagedTensor(array) for name, array in given.items()})
 
     (file,) = tensor_files(folder)
     by_library = {k.removeprefix("blob/"): v for k, v in safetensors.numpy.load_file(file).items()}
@@ -84,10 +84,14 @@ def test_every_dtype_shape_layout_and_name_survives_in_files_that_the_library_re
 def test_the_rest_of_an_image_survives(folder):
     shared = filled(1)
     image = Image(
-        Contents({"a": shared, "b": shared}, {("f", Stream(-(2**63), 3)): filled(2)}),
+        Contents({"a": shared, "b": shared}, {("f", RandomStream(-(2**63), 3)): filled(2)}),
         grants={"bo": "read"},
         jobs={"j": JobRecord(b"running\xff", (filled(3),))},
-        lanes={"l": Lane(4, {4: Receipt(2, [filled(4)]), 5: Receipt(1, None), 6: Receipt(1, [])})},
+        sequences={
+            "l": SavedSequence(
+                4, {4: Receipt(2, [filled(4)]), 5: Receipt(1, None), 6: Receipt(1, [])}
+            )
+        },
         device="cuda:7",
     )
     image.history.advance()
@@ -99,15 +103,19 @@ def test_the_rest_of_an_image_survives(folder):
     assert (loaded.grants, loaded.device) == (image.grants, "cuda:7")
     assert loaded.history == image.history.copy()
     assert loaded.contents.blobs["a"].is_shared  # or a write to it would change "b" too
-    assert loaded.contents.streams["f", Stream(-(2**63), 3)].read()[0] == 2
+    assert loaded.contents.streams["f", RandomStream(-(2**63), 3)].read()[0] == 2
     assert (loaded.jobs["j"].state, loaded.jobs["j"].tensors[0].read()[0]) == (b"running\xff", 3)
-    lane = loaded.lanes["l"]
-    assert (lane.acknowledged, lane.receipts[4].runs, lane.receipts[4].outputs[0].read()[0]) == (
+    sequence = loaded.sequences["l"]
+    assert (
+        sequence.acknowledged,
+        sequence.receipts[4].runs,
+        sequence.receipts[4].outputs[0].read()[0],
+    ) == (
         4,
         2,
         4,
     )
-    assert (lane.receipts[5], lane.receipts[6]) == ((1, None), (1, []))
+    assert (sequence.receipts[5], sequence.receipts[6]) == ((1, None), (1, []))
 
 
 def test_only_what_changed_is_written_even_after_loading(folder):
@@ -165,7 +173,7 @@ def test_what_is_on_disk_is_not_kept_in_memory(folder):
 
 
 def test_a_large_blob_is_never_copied(folder):
-    blobs = {"plain": filled(1, 24 * MIB), "turned": Stored(np.ones((3 << 10, 1 << 10)).T)}
+    blobs = {"plain": filled(1, 24 * MIB), "turned": ManagedTensor(np.ones((3 << 10, 1 << 10)).T)}
     tracemalloc.start()
     try:
         save(folder, blobs)
@@ -251,7 +259,7 @@ def test_silent_damage_that_one_workspace_finds_is_mended_in_its_forks_too(
 
 
 def test_a_save_reads_no_file_that_has_only_been_linked(folder, tmp_path, monkeypatch):
-    monkeypatch.delattr("outboard_server.storage.tensor_files.read")
+    monkeypatch.delattr("outboard_server.state.storage.tensor_files.read")
     save(folder, blobs := {"a": filled(1)})
     (tmp_path / "fork").mkdir()
     (fork := Folder(tmp_path / "fork")).save("ada/x", Image(Contents(blobs)), 0, [folder])
@@ -286,7 +294,7 @@ def test_the_files_of_an_unreadable_snapshot_outlast_its_checkpoints(folder):
 
 @pytest.mark.parametrize("pattern", ["snapshot", "*.safetensors"])
 def test_any_damage_is_blamed_on_its_file_and_left_alone(folder, pattern):
-    save(folder, {"a": Stored(np.ones((2, 3), np.float32)), "b": filled(1)})
+    save(folder, {"a": ManagedTensor(np.ones((2, 3), np.float32)), "b": filled(1)})
     (path,) = folder.path.glob(pattern)
     good = path.read_bytes()
     flips = [

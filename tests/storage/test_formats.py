@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard_server.storage.manifests import VERSION
+from outboard_server.state.storage.manifests import VERSION
 from support import onnx_models
 from support.servers import TeamServer
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import outboard as ob
-from outboard.v1.graph_pb2 import Dtype
-from outboard_server.storage.manifests import VERSION
+from outboard_protocol.v1.graph_pb2 import Dtype
+from outboard_server.state.storage.manifests import VERSION
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

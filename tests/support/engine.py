@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from outboard import graph, wire
 from outboard.tensor import TracedTensor, name_in
 from outboard.tracing import trees
 from outboard.tracing.trace import Trace, current_trace
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Spec
-from outboard_server.box import UNLIMITED
+from outboard_protocol import graph, wire
+from outboard_server.compiler.decoding import decode_module
 from outboard_server.execution.device import Device, Devices
-from outboard_server.graph.decoding import decode_function
-from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Budget
-from outboard_server.scheduling.callers import Caller
+from outboard_server.execution.quotas.accounts import Account
+from outboard_server.execution.quotas.budget import Budget
+from outboard_server.execution.scheduling.callers import Caller
 from outboard_server.state.changes import feeding
 from outboard_server.state.contents import Image
 from outboard_server.state.executor import Executor
+from outboard_server.state.runtime import UNLIMITED
 from outboard_server.state.transaction import Options
 from outboard_server.state.workspace import Workspace
 
@@ -63,15 +63,17 @@ class Engine:
                 results = body(*(TracedTensor(trace, name) for name in names))
                 trace.graph.outputs = [name_in(trace, x) for x in trees.flatten(results)[0]]
             body = trace.graph
-        function = decode_function(*graph.encode(body, tf32=tf32))
+        function = decode_module(*graph.encode(body, tf32=tf32))
         with Caller(self.account):
             return self.executor.run(self.workspace, function, feeds, Options()).tensors
 
     def describe(self, encoded, inputs):
         """What a trace asks of its server."""
         specs = [Spec(x.dtype, x.shape) for x in inputs]
-        with Caller(self.account), self.executor.turn(self.workspace) as turn:
-            return self.executor.describe(self.workspace, decode_function(*encoded), specs, turn)
+        with Caller(self.account), self.executor.time_slice(self.workspace) as time_slice:
+            return self.executor.describe(
+                self.workspace, decode_module(*encoded), specs, time_slice
+            )
 
     @property
     def primitives(self):

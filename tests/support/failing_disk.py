@@ -142,7 +142,7 @@ class FailingServer(TeamServer):
 
 if __name__ == "__main__":
     from outboard.cli import main
-    from outboard_server.jobs import runner
+    from outboard_server.service.jobs import runner
 
     runner._RETRY_SECONDS = 0.01  # so that a job's end is soon tried again
     FailingDisk(sys.argv[1], Switch(Path(sys.argv[2])), reads_fail=False)

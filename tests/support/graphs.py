@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from outboard import graph
-from outboard.errors import Error
-from outboard.graph import Graph, Input, Node
+from outboard_protocol import graph
+from outboard_protocol.errors import Error
+from outboard_protocol.graph import Graph, Input, Node
 
 
 def op(outputs, operator, inputs="", **attributes):

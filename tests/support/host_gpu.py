@@ -172,7 +172,7 @@ def convolve(problem, addresses, workspace):
 
 
 if __name__ == "__main__":
-    from outboard_server.embedded import serve_parent
+    from outboard_server.commands.embedded import serve_parent
     from outboard_server.execution.device import Device, Devices
 
     serve_parent(Devices([Device(CudaBackend(HostDriver()))]))

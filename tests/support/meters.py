@@ -6,8 +6,8 @@ import queue
 import grpc
 import psutil
 
-from outboard import wire
-from outboard.v1.monitoring_pb2 import Overview
+from outboard_protocol import wire
+from outboard_protocol.v1.monitoring_pb2 import Overview
 from support.raw_calls import METHODS, RawCalls
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outboard.v1 import graph_pb2
+from outboard_protocol.v1 import graph_pb2
 from support.table import ALL, FLOATS
 
 EXTREMES = (2**15, 10**6, 2**31 - 1, 2**31, 2**32, 2**40, 2**56, 2**62, 2**63 - 1)

@@ -7,14 +7,14 @@ import grpc
 import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
-import outboard.v1
-from outboard import wire
-from outboard.errors import BY_REASON, Error
-from outboard.v1 import service_pb2 as pb
+import outboard_protocol.v1
+from outboard_protocol import wire
+from outboard_protocol.errors import BY_REASON, Error
+from outboard_protocol.v1 import service_pb2 as pb
 
 METHODS = {
     method.name: method
-    for module in pkgutil.iter_modules(outboard.v1.__path__, "outboard.v1.")
+    for module in pkgutil.iter_modules(outboard_protocol.v1.__path__, "outboard_protocol.v1.")
     if module.name.endswith("_pb2")
     for service in importlib.import_module(module.name).DESCRIPTOR.services_by_name.values()
     for method in service.methods

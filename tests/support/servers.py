@@ -17,7 +17,7 @@ from typing import NamedTuple
 import pytest
 
 import outboard as ob
-from outboard_server.access.users import User, Users
+from outboard_server.state.access.users import User, Users
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
@@ -127,7 +127,7 @@ def available_devices():
 
 @contextlib.contextmanager
 def running(device="cpu"):
-    command = ["-m", "outboard_server.embedded", device]
+    command = ["-m", "outboard_server.commands.embedded", device]
     environment = dict(os.environ)
     if device == "emulated":
         need(shutil.which("g++"), "g++")

@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from outboard_kernels.cpu.backend import CpuBackend, CpuExecutable
-from outboard_server.embedded import serve_parent
+from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
 
 

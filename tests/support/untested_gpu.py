@@ -2,7 +2,7 @@
 
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.cupy_driver import CupyDriver
-from outboard_server.embedded import serve_parent
+from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.opening import kernel_cache_in
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from outboard.caffe2._blobs import Blob
 from outboard.caffe2.caffe2_pb2 import Argument, NetDef, OperatorDef, TensorProto
-from outboard.errors import DtypeError, InvalidArgumentError, ShapeError, quoted
+from outboard_protocol.errors import DtypeError, InvalidArgumentError, ShapeError, quoted
 
 # By Caffe2's number for it: a dtype, and the field of a TensorProto that holds its elements.
 _DATA_TYPES: dict[int, tuple[np.dtype, str]] = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from outboard.caffe2 import scope
-from outboard.errors import InvalidArgumentError, escaped
+from outboard_protocol.errors import InvalidArgumentError, escaped
 
 if TYPE_CHECKING:
     from outboard.caffe2._net import Net

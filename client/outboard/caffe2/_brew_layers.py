@@ -8,7 +8,7 @@ from outboard.caffe2._helper_scope import helper
 from outboard.caffe2.core import BlobReference
 from outboard.caffe2.initializers import ExternalInitializer, Fill, Initializer, ParameterTags
 from outboard.caffe2.model_helper import Blob, ModelHelper
-from outboard.errors import InvalidArgumentError, ShapeError
+from outboard_protocol.errors import InvalidArgumentError, ShapeError
 
 # Called with a fill operator's name and arguments, as `Initializer` is.
 InitializerClass = Callable[..., Initializer]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from outboard.caffe2 import caffe2_pb2
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef
-from outboard.errors import DeviceError
+from outboard_protocol.errors import DeviceError
 
 _ON_CPU = (caffe2_pb2.CPU, caffe2_pb2.MKLDNN, caffe2_pb2.IDEEP)
 _ARRANGE_OTHERS = ("CreateScope", "Differentiate", "Do", "If", "While")

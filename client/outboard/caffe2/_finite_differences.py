@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from outboard.caffe2 import core, dataflow, workspace
+from outboard.caffe2 import core, workspace
 from outboard.caffe2.caffe2_pb2 import NetDef
-from outboard.errors import DtypeError, quoted
+from outboard_protocol.caffe2 import dataflow
+from outboard_protocol.errors import DtypeError, quoted
 
 _SCOPE = "finite_differences"
 

@@ -8,7 +8,6 @@ each target, and `skip` says how many of the net's first operators to leave out.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from outboard import wire
 from outboard.caffe2._blobs import BlobReference
 from outboard.caffe2._nodes import (
     flattened,
@@ -21,8 +20,9 @@ from outboard.caffe2._nodes import (
 from outboard.caffe2._operators import CreateOperator
 from outboard.caffe2._paths import HELD_CONSTANT, find_sources
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
-from outboard.errors import GraphError, quoted
-from outboard.graph import Node
+from outboard_protocol import wire
+from outboard_protocol.errors import GraphError, quoted
+from outboard_protocol.graph import Node
 
 DIFFERENTIATE = "Differentiate"
 

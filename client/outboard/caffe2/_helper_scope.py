@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from outboard.errors import InvalidArgumentError
+from outboard_protocol.errors import InvalidArgumentError
 
 Helper = Callable[..., Any]
 

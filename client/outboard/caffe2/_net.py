@@ -25,7 +25,7 @@ from outboard.caffe2._gradients import backward_pass, shift_skip
 from outboard.caffe2._operators import CreateOperator
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 from outboard.caffe2.utils import TryReadProtoWithClass
-from outboard.errors import GraphError, InvalidArgumentError, quoted
+from outboard_protocol.errors import GraphError, InvalidArgumentError, quoted
 
 _FILLS = {
     np.dtype(np.bool_): "GivenTensorBoolFill",

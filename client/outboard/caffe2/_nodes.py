@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from outboard import wire
 from outboard.caffe2._arguments import arguments_of
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
-from outboard.errors import GraphError, InvalidArgumentError, quoted
-from outboard.graph import Graph, Node
+from outboard_protocol import wire
+from outboard_protocol.errors import GraphError, InvalidArgumentError, quoted
+from outboard_protocol.graph import Graph, Node
 
 DOMAIN = "caffe2"
 

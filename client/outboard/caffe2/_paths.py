@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from outboard import wire
 from outboard.caffe2._nodes import may_assign, subgraphs
-from outboard.graph import Node
+from outboard_protocol import wire
+from outboard_protocol.graph import Node
 
 # Operators that pass no gradient to any input, besides the fills.
 _OPAQUE = {

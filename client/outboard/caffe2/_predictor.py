@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from outboard import wire
 from outboard.caffe2 import _session
 from outboard.caffe2._blobs import blob_name
 from outboard.caffe2._net import as_net_def
 from outboard.caffe2._session import FrozenNet, OpenWorkspace
 from outboard.caffe2.caffe2_pb2 import NetDef
-from outboard.errors import InvalidArgumentError, quoted, suggestion
+from outboard_protocol import wire
+from outboard_protocol.errors import InvalidArgumentError, quoted, suggestion
 
 
 class Predictor:

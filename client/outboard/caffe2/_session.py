@@ -18,8 +18,8 @@ from outboard.caffe2._nodes import DOMAIN
 from outboard.caffe2._translation import translate
 from outboard.caffe2.caffe2_pb2 import NetDef
 from outboard.client import Client, connect, embedded
-from outboard.errors import Error, GraphNotFoundError, WorkspaceNotFoundError, quoted
 from outboard.transport.remote import RemoteWorkspace
+from outboard_protocol.errors import Error, GraphNotFoundError, WorkspaceNotFoundError, quoted
 
 DEFAULT = "default"
 PRIVATE_PREFIX = "caffe2-private-"

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from outboard import graph
 from outboard.caffe2._devices import device_for
 from outboard.caffe2._gradients import with_requests_bound
 from outboard.caffe2._nodes import graph_name, nodes_by_operator
 from outboard.caffe2.caffe2_pb2 import NetDef
+from outboard_protocol import graph
 
 
 def translate(

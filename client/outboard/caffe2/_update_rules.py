@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from outboard.caffe2 import caffe2_pb2, core, scope
 from outboard.caffe2.core import BlobReference, Net
 from outboard.caffe2.initializers import ParameterInfo
-from outboard.errors import InvalidArgumentError
+from outboard_protocol.errors import InvalidArgumentError
 
 _ITERATION = "optimizer_iteration"
 

@@ -19,7 +19,7 @@ from outboard.caffe2._brew_layers import (
 from outboard.caffe2._helper_scope import Helper, arg_scope, helper, with_defaults
 from outboard.caffe2.core import BlobReference, DataType
 from outboard.caffe2.model_helper import Blob, ModelHelper
-from outboard.errors import InvalidArgumentError
+from outboard_protocol.errors import InvalidArgumentError
 
 __all__ = [
     "Register", "arg_scope", "has_helper",

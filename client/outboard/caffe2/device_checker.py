@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from outboard.caffe2 import core, dataflow, workspace
+from outboard.caffe2 import core, workspace
 from outboard.caffe2._net import as_net_def
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
+from outboard_protocol.caffe2 import dataflow
 
 _log = logging.getLogger(__name__)
 

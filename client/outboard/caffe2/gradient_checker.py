@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from outboard.caffe2 import core, dataflow, workspace
+from outboard.caffe2 import core, workspace
 from outboard.caffe2._finite_differences import estimate_gradient
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
-from outboard.errors import InvalidArgumentError, quoted
+from outboard_protocol.caffe2 import dataflow
+from outboard_protocol.errors import InvalidArgumentError, quoted
 
 _log = logging.getLogger(__name__)
 

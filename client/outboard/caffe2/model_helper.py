@@ -11,7 +11,7 @@ from outboard.caffe2.initializers import (
     ParameterInfo,
     ParameterTags,
 )
-from outboard.errors import GraphError, InvalidArgumentError, ShapeError, quoted
+from outboard_protocol.errors import GraphError, InvalidArgumentError, ShapeError, quoted
 
 __all__ = ["ExternalInitializer", "Initializer", "ModelHelper", "ParameterInfo", "ParameterTags"]
 

@@ -21,7 +21,7 @@ from outboard.caffe2._arguments import MakeArgument
 from outboard.caffe2._blobs import Blob, BlobReference, blob_name, require_operator_name
 from outboard.caffe2._net import Net
 from outboard.caffe2.caffe2_pb2 import NetDef, TensorProto
-from outboard.errors import GraphError
+from outboard_protocol.errors import GraphError
 
 _current: ContextVar[NetBuilder | None] = ContextVar("builder", default=None)
 

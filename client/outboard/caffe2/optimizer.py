@@ -23,7 +23,7 @@ from outboard.caffe2._update_rules import (
 )
 from outboard.caffe2.initializers import ParameterInfo
 from outboard.caffe2.model_helper import Blob, ModelHelper
-from outboard.errors import InvalidArgumentError
+from outboard_protocol.errors import InvalidArgumentError
 
 __all__ = [
     "AdadeltaOptimizer", "AdagradOptimizer", "AdamOptimizer", "AuxOptimizerParams", "Optimizer",

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from outboard.caffe2.caffe2_pb2 import DeviceOption
-from outboard.errors import InvalidArgumentError
+from outboard_protocol.errors import InvalidArgumentError
 
 _NAMESCOPE_SEPARATOR = "/"  # scripts read it under this name
 

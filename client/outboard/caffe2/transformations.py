@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from outboard import limits, wire
 from outboard.caffe2 import core, workspace
 from outboard.caffe2.caffe2_pb2 import NetDef
 from outboard.transport import transfers
 from outboard.transport.connection import Metadata
 from outboard.transport.remote import cancelled_after, raise_result_lost
-from outboard.v1 import transformations_pb2 as pb
-from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
-from outboard.v1.transformations_pb2_grpc import TransformationsStub
+from outboard_protocol import limits, wire
+from outboard_protocol.v1 import transformations_pb2 as pb
+from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
+from outboard_protocol.v1.transformations_pb2_grpc import TransformationsStub
 
 
 class Transformer:

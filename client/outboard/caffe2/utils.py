@@ -13,8 +13,8 @@ from outboard.caffe2._arguments import (
     NumpyArrayToCaffe2Tensor,
 )
 from outboard.caffe2.caffe2_pb2 import Argument, NetDef, OperatorDef
-from outboard.errors import InvalidArgumentError
-from outboard.models.disk import as_path, lookalike
+from outboard_protocol.disk import as_path, lookalike
+from outboard_protocol.errors import InvalidArgumentError
 
 __all__ = [
     "Caffe2TensorToNumpyArray",

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from outboard import wire
 from outboard.caffe2 import _session, caffe2_pb2, scope
 from outboard.caffe2._arguments import Caffe2TensorToNumpyArray, data_type_of, numpy_dtype
 from outboard.caffe2._blobs import Blob, blob_name
@@ -25,8 +24,9 @@ from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, Tensor
 from outboard.caffe2.core import GlobalInit as GlobalInit
 from outboard.caffe2.utils import TryReadProtoWithClass
 from outboard.client import Client
-from outboard.errors import Error, InvalidArgumentError, NotFoundError, quoted, suggestion
 from outboard.transport.remote import RemoteWorkspace
+from outboard_protocol import wire
+from outboard_protocol.errors import Error, InvalidArgumentError, NotFoundError, quoted, suggestion
 
 GpuDeviceType = caffe2_pb2.CUDA
 has_hip_support = False

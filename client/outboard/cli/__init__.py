@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from outboard.cli import backups, contents, doctor, health, joining, running, serving, top, users
-from outboard.errors import Error
+from outboard_protocol.errors import Error
 
 
 class _Commands(click.Group):

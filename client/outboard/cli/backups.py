@@ -8,9 +8,9 @@ from typing import BinaryIO, cast
 import click
 
 from outboard.cli import serving
-from outboard.errors import escaped
-from outboard.models import disk
 from outboard.transport.child_server import require_server_extra
+from outboard_protocol import disk
+from outboard_protocol.errors import escaped
 
 _DONE_WITH_PROBLEMS = 3
 
@@ -26,7 +26,7 @@ def backup(file: str, data: Path, replace: bool) -> None:
     archive was written but something in it is damaged or out of date.
     """
     _prepare()
-    from outboard_server.backup import taking
+    from outboard_server.state.backup import taking
 
     if file == "-":
         if sys.stdout.isatty():
@@ -56,7 +56,7 @@ def restore(file: str, data: Path, replace: bool) -> None:
     status is 3 if it was restored but holds something that was damaged already.
     """
     _prepare()
-    from outboard_server.backup import restoring
+    from outboard_server.state.backup import restoring
 
     if file == "-" and sys.stdin.isatty():
         raise click.UsageError(

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from outboard import wire
 from outboard.client import Client, connect
-from outboard.errors import WorkspaceNotFoundError, quoted, suggestion
-from outboard.models.disk import as_path
 from outboard.workspace import Workspace
+from outboard_protocol import wire
+from outboard_protocol.disk import as_path
+from outboard_protocol.errors import WorkspaceNotFoundError, quoted, suggestion
 
 DEFAULT_WORKSPACE = "default"
 

@@ -6,8 +6,8 @@ import click
 
 from outboard.cli import common
 from outboard.cli.common import printable, report
-from outboard.errors import BlobNotFoundError, quoted, suggestion
 from outboard.models import tensor_files
+from outboard_protocol.errors import BlobNotFoundError, quoted, suggestion
 
 
 @click.command()

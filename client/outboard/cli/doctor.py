@@ -11,9 +11,9 @@ import click
 
 from outboard.cli import common, serving
 from outboard.cli.link_checks import check_link
-from outboard.findings import Finding
 from outboard.transport import login
 from outboard.transport.child_server import missing_server_modules, require_server_extra
+from outboard_protocol.findings import Finding
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 _VERDICT_WIDTH, _SUBJECT_WIDTH, _WIDTH = 9, 13, 100
@@ -78,7 +78,7 @@ def doctor(
 
 def _check_plans(capability: int) -> Iterator[Finding]:
     require_server_extra()
-    from outboard_server.doctor import planning
+    from outboard_server.commands.doctor import planning
 
     return planning.check_plans(capability)
 
@@ -89,7 +89,7 @@ def _check_machine(
     has_login = bool(os.environ.get("OUTBOARD_ADDRESS")) or login.path().exists()
     can_serve = not missing_server_modules()
     if can_serve:
-        from outboard_server.doctor import files, gpus, installation
+        from outboard_server.commands.doctor import files, gpus, installation
 
         # A laptop may have the server's packages only for `embedded()`.
         if not has_login or data.exists() or device != "auto" or installation.nvidia_driver():

@@ -5,12 +5,11 @@ from pathlib import Path
 import click
 import grpc
 
-from outboard import wire
 from outboard.cli import serving
-from outboard.errors import InvalidArgumentError, UnavailableError
-from outboard.transport import pem
 from outboard.transport.child_server import require_server_extra
 from outboard.transport.credentials import Credentials
+from outboard_protocol import pem, wire
+from outboard_protocol.errors import InvalidArgumentError, UnavailableError
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 

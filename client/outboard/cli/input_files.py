@@ -7,11 +7,11 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from outboard import wire
-from outboard.errors import DtypeError, InvalidArgumentError, quoted
 from outboard.models import tensor_files
-from outboard.models.disk import as_path
 from outboard.models.model import Model
+from outboard_protocol import wire
+from outboard_protocol.disk import as_path
+from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted
 
 
 class InputFile(NamedTuple):

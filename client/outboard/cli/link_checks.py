@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from outboard.client import Client, connect
-from outboard.errors import AuthenticationError, Error, QuotaError, UnavailableError
-from outboard.findings import Finding, rate
+from outboard_protocol.errors import AuthenticationError, Error, QuotaError, UnavailableError
+from outboard_protocol.findings import Finding, rate
 
 _ROUND_TRIPS = 15
 _SLOW_ROUND_TRIP_SECONDS = 0.02

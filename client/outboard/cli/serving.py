@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 import click
 
-from outboard import wire
 from outboard.cli.common import UserPath
-from outboard.models import disk
 from outboard.transport.child_server import require_server_extra
+from outboard_protocol import disk, wire
 
 logger = logging.getLogger("outboard")
 
@@ -111,13 +110,13 @@ def serve(
     tls = uses_tls(listen, tls, cert, insecure)
     disk.make_folder(data)
 
-    from outboard_server import logs
-    from outboard_server.access import certificates
-    from outboard_server.access.users import Users
-    from outboard_server.box import Box, Settings
+    from outboard_server.commands import logs
     from outboard_server.execution.opening import open_devices
     from outboard_server.service import server
-    from outboard_server.service.admission import Gate
+    from outboard_server.service.admission import Authenticator
+    from outboard_server.state.access import certificates
+    from outboard_server.state.access.users import Users
+    from outboard_server.state.runtime import Runtime, Settings
 
     logs.configure(log_format)
     identity = None
@@ -131,7 +130,11 @@ def serve(
     logger.info("%s", explanation)
     logger.info("keeping data in %s", data)
     users = Users(data)
-    box = Box(devices, Settings(data, quota, disk_quota, metrics))
+    runtime = Runtime(devices, Settings(data, quota, disk_quota, metrics))
     server.serve(
-        listen, box, Gate(box, users), lambda bound: click.echo(f"listening on {bound}"), identity
+        listen,
+        runtime,
+        Authenticator(runtime, users),
+        lambda bound: click.echo(f"listening on {bound}"),
+        identity,
     )

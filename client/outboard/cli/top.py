@@ -11,8 +11,8 @@ from google.protobuf.message import Message
 from outboard.cli import common
 from outboard.client import Client
 from outboard.transport.remote import PROMPT_SECONDS
-from outboard.v1 import monitoring_pb2 as pb
-from outboard.v1.monitoring_pb2_grpc import MonitoringStub
+from outboard_protocol.v1 import monitoring_pb2 as pb
+from outboard_protocol.v1.monitoring_pb2_grpc import MonitoringStub
 
 _REFRESH_SECONDS = 1.0
 

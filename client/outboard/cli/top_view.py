@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from outboard.cli.common import printable
-from outboard.v1.monitoring_pb2 import Overview
+from outboard_protocol.v1.monitoring_pb2 import Overview
 
 _NO_LIMIT = 2**60
 _NAME_COLUMNS = {"DEVICE", "KIND", "USER", "WORKSPACE", "FUNCTION", "ID"}  # the rest are figures

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.filesize import decimal
 
-from outboard import wire
 from outboard.cli import common, serving
-from outboard.models.disk import make_folder
 from outboard.transport import invitations
 from outboard.transport.child_server import require_server_extra
 from outboard.transport.credentials import Credentials
+from outboard_protocol import wire
+from outboard_protocol.disk import make_folder
 
 if TYPE_CHECKING:
-    from outboard_server.access.users import Users
+    from outboard_server.state.access.users import Users
 
 
 def _quota(text: str) -> int:
@@ -62,7 +62,7 @@ def add(
     **invitation: Any,
 ) -> None:
     """Add a user, and print their token. It cannot be shown again."""
-    from outboard_server.access.users import User
+    from outboard_server.state.access.users import User
 
     make_folder(data)
     present = _presenter(data, **invitation)
@@ -125,7 +125,7 @@ def list_(data: Path, as_json: bool) -> None:
 
 
 def _users(data: Path) -> "Users":
-    from outboard_server.access.users import Users
+    from outboard_server.state.access.users import Users
 
     if not data.is_dir():
         raise click.ClickException(f"there is no data folder {data}")
@@ -136,7 +136,7 @@ def _presenter(
     data: Path, invite: str | None, cert: Path | None, tls: bool, insecure: bool
 ) -> Callable[[str], str]:
     """How to print a token. Whatever can fail does so here, before there is a token to lose."""
-    from outboard_server.access import certificates
+    from outboard_server.state.access import certificates
 
     if invite is None:
         return str

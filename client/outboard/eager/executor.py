@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from outboard import graph as graphs
-from outboard import wire
 from outboard.eager import history
 from outboard.eager.history import Fed, Record, Result, Source
 from outboard.eager.tensor import EagerTensor, note_untracked_blobs
-from outboard.errors import AutogradError, Error, GraphNotFoundError, TracingError
-from outboard.graph import EncodedGraph, Graph, Input, Node
 from outboard.modes import current_modes
 from outboard.tensor import Tensor, stacked
 from outboard.tracing.source import user_line
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
 from outboard.updates import eager_updates
+from outboard_protocol import graph as graphs
+from outboard_protocol import wire
+from outboard_protocol.errors import AutogradError, Error, GraphNotFoundError, TracingError
+from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
 
 _MAX_HANDLES = 1024
 

@@ -15,8 +15,8 @@ from types import FrameType
 import numpy as np
 
 from outboard.eager import instructions
-from outboard.errors import AutogradError, InvalidArgumentError
 from outboard.tracing.source import is_numerical_library, user_line
+from outboard_protocol.errors import AutogradError, InvalidArgumentError
 
 _TO_ARRAY = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray)
 _TO_NUMBER = (float, math.isfinite, math.isinf, math.isnan, math.isclose, math.floor, math.ceil)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from outboard.errors import AutogradError
-from outboard.graph import Graph, Input, Node
 from outboard.transport.session import Held
-from outboard.wire import Weakness
+from outboard_protocol.errors import AutogradError
+from outboard_protocol.graph import Graph, Input, Node
+from outboard_protocol.wire import Weakness
 
 if TYPE_CHECKING:
     from outboard.eager.tensor import EagerTensor

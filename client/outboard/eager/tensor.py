@@ -11,18 +11,25 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from outboard import modes, ops, wire
+from outboard import modes, ops
 from outboard.eager import fetching, history, instructions
 from outboard.eager.history import Leaf, Record, Result
 from outboard.eager.temporaries import is_temporary
-from outboard.errors import AutogradError, DtypeError, InvalidArgumentError, ShapeError, quoted
-from outboard.graph import Node
 from outboard.tensor import Tensor
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
 from outboard.updates import Updates, eager_updates
+from outboard_protocol import wire
+from outboard_protocol.errors import (
+    AutogradError,
+    DtypeError,
+    InvalidArgumentError,
+    ShapeError,
+    quoted,
+)
+from outboard_protocol.graph import Node
 
 if TYPE_CHECKING:
     from outboard.eager.executor import Executor

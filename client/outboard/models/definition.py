@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from outboard.errors import InvalidArgumentError, quoted
-from outboard.graph import Graph, Input
 from outboard.models.signature import Signature
 from outboard.tensor import Tensor, apply_many
-from outboard.v1.models_pb2 import ModelDescription
+from outboard_protocol.errors import InvalidArgumentError, quoted
+from outboard_protocol.graph import Graph, Input
+from outboard_protocol.v1.models_pb2 import ModelDescription
 
 if TYPE_CHECKING:
     from outboard.workspace import Workspace

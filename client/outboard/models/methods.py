@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from outboard import outcomes, wire
-from outboard.errors import InvalidArgumentError, TracingError, quoted
+from outboard import outcomes
 from outboard.models import tensor_files
-from outboard.models.disk import PathLike, as_path
 from outboard.models.model import Model
-from outboard.models.names import check_model_name
 from outboard.models.onnx_file import OnnxFile
 from outboard.models.remote import RemoteModels
 from outboard.tracing.trace import current_trace
 from outboard.transport.remote import RemoteWorkspace
+from outboard_protocol import wire
+from outboard_protocol.disk import PathLike, as_path
+from outboard_protocol.errors import InvalidArgumentError, TracingError, quoted
+from outboard_protocol.limits import check_model_name
 
 if TYPE_CHECKING:
     from outboard.workspace import Workspace

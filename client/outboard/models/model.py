@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from outboard.errors import BlobNotFoundError, InvalidArgumentError
 from outboard.models.definition import Definition
-from outboard.models.disk import PathLike, as_path
 from outboard.models.ports import Port
 from outboard.models.remote import RemoteModels
 from outboard.profiling.profile import Profile
 from outboard.tensor import Tensor
 from outboard.tracing.trace import current_trace
+from outboard_protocol.disk import PathLike, as_path
+from outboard_protocol.errors import BlobNotFoundError, InvalidArgumentError
 
 if TYPE_CHECKING:
     from outboard.workspace import Workspace

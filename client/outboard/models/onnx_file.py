@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
-from outboard import wire
-from outboard.errors import InvalidArgumentError, quoted
-from outboard.models.disk import lookalike, reported
-from outboard.v1.models_pb2 import ExternalRange, ModelDescription
+from outboard_protocol import wire
+from outboard_protocol.disk import lookalike, reported
+from outboard_protocol.errors import InvalidArgumentError, quoted
+from outboard_protocol.v1.models_pb2 import ExternalRange, ModelDescription
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -4,9 +4,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from outboard import wire
-from outboard.errors import escaped
-from outboard.v1.models_pb2 import ModelDescription
+from outboard_protocol import wire
+from outboard_protocol.errors import escaped
+from outboard_protocol.v1.models_pb2 import ModelDescription
 
 
 class Port(NamedTuple):

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from outboard import graph as graphs
-from outboard import limits, wire
-from outboard.errors import Error, ProtocolError, quoted
 from outboard.models.definition import Definition
-from outboard.models.disk import replacing
-from outboard.models.names import check_model_name
 from outboard.models.onnx_file import OnnxFile
 from outboard.transport import transfers
 from outboard.transport.connection import Metadata
 from outboard.transport.progress import progress_bar
 from outboard.transport.remote import RemoteWorkspace, cancelled_after
-from outboard.v1 import models_pb2 as pb
-from outboard.v1.models_pb2_grpc import ModelsStub
+from outboard_protocol import graph as graphs
+from outboard_protocol import limits, wire
+from outboard_protocol.disk import replacing
+from outboard_protocol.errors import Error, ProtocolError, quoted
+from outboard_protocol.limits import check_model_name
+from outboard_protocol.v1 import models_pb2 as pb
+from outboard_protocol.v1.models_pb2_grpc import ModelsStub
 
 
 class RemoteModels:

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from outboard import wire
-from outboard.errors import (
+from outboard.models.ports import Port
+from outboard.tensor import Tensor
+from outboard_protocol import wire
+from outboard_protocol.errors import (
     DataDependentError,
     DtypeError,
     InvalidArgumentError,
@@ -14,9 +16,7 @@ from outboard.errors import (
     escaped,
     quoted,
 )
-from outboard.models.ports import Port
-from outboard.tensor import Tensor
-from outboard.v1.models_pb2 import ModelDescription
+from outboard_protocol.v1.models_pb2 import ModelDescription
 
 
 class Signature:

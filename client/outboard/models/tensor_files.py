@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from outboard import wire
-from outboard.errors import DtypeError, InvalidArgumentError, quoted
-from outboard.models.disk import lookalike, replacing, reported
-from outboard.wire import bfloat16
+from outboard_protocol import wire
+from outboard_protocol.disk import lookalike, replacing, reported
+from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted
+from outboard_protocol.wire import bfloat16
 
 SUFFIXES = (".safetensors", ".npz", ".npy")
 # What the readers raise for a file that is damaged, or of another format.

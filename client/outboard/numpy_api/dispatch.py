@@ -15,11 +15,11 @@ import numpy as np
 
 from outboard import ops
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import ShapeError, UnsupportedError
 from outboard.tensor import Tensor, entered, executor_for, first_tensor, operation
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import current_trace
 from outboard.updates import eager_updates
+from outboard_protocol.errors import ShapeError, UnsupportedError
 
 _Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from outboard import ops
-from outboard.errors import ShapeError
 from outboard.numpy_api.dispatch import as_tensors, implement_by_name, implements, unsupported
 from outboard.ops.arguments import Axes, TensorLike, integer, integers, invalid
 from outboard.tensor import Tensor, apply
 from outboard.tracing.source import user_line
+from outboard_protocol.errors import ShapeError
 
 implement_by_name(np.dot, np.tensordot, np.trace)
 implement_by_name(np.linalg.matmul, np.linalg.outer, np.linalg.tensordot)

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from outboard.errors import InvalidArgumentError, TracingError
 from outboard.tracing.source import user_line
+from outboard_protocol.errors import InvalidArgumentError, TracingError
 
 Axes: TypeAlias = int | Sequence[int] | None
 Ints: TypeAlias = int | Sequence[int]

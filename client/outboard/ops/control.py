@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from outboard.errors import DataDependentError, ShapeError, TracingError
-from outboard.graph import Input, Node
 from outboard.ops.arguments import TensorLike, invalid
 from outboard.tensor import Tensor, TracedTensor, apply, apply_many, name_in
 from outboard.tracing import trees
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
+from outboard_protocol.errors import DataDependentError, ShapeError, TracingError
+from outboard_protocol.graph import Input, Node
 
 __all__ = ["check", "cond", "while_loop"]
 

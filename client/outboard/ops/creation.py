@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from outboard import wire
 from outboard.ops.arguments import Ints, TensorLike, integer, invalid
 from outboard.ops.elementwise import astype
 from outboard.ops.shapes import broadcast_to, take
 from outboard.tensor import Tensor, apply, first_tensor, operation
+from outboard_protocol import wire
 
 __all__ = [
     "asarray", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange",

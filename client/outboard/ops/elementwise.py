@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from outboard import wire
 from outboard.ops.arguments import TensorLike, integer
 from outboard.tensor import Tensor, apply, operation
+from outboard_protocol import wire
 
 __all__ = [
     "negative", "abs", "absolute", "sign", "floor", "ceil", "round", "rint", "reciprocal", "sqrt",

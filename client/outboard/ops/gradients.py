@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from outboard.errors import AutogradError, quoted
 from outboard.ops.arguments import TensorLike, invalid
 from outboard.tensor import Tensor, apply, apply_many, name_in
 from outboard.tracing import trees
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace, current_trace
+from outboard_protocol.errors import AutogradError, quoted
 
 __all__ = ["grad", "stop_gradient"]
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any, Literal
 
-from outboard.errors import ShapeError
 from outboard.ops.arguments import (
     Axes,
     TensorLike,
@@ -17,6 +16,7 @@ from outboard.ops.reductions import sum
 from outboard.ops.shapes import diagonal, moveaxis, reshape
 from outboard.tensor import Tensor, apply, operation
 from outboard.tracing.source import user_line
+from outboard_protocol.errors import ShapeError
 
 __all__ = ["einsum", "dot", "outer", "tensordot", "trace", "norm", "attention"]
 

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from outboard.errors import ShapeError
 from outboard.ops.arguments import (
     Axes,
     Ints,
@@ -21,6 +20,7 @@ from outboard.ops.arguments import (
 from outboard.tensor import Tensor, TracedTensor, apply, apply_many, operation
 from outboard.tracing import trees
 from outboard.tracing.source import user_line
+from outboard_protocol.errors import ShapeError
 
 __all__ = [
     "reshape", "transpose", "moveaxis", "swapaxes", "expand_dims", "squeeze", "broadcast_to",

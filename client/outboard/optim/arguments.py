@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from outboard.errors import InvalidArgumentError, quoted, suggestion
+from outboard_protocol.errors import InvalidArgumentError, quoted, suggestion
 
 # Names of blobs, and groups such as {"params": names, "lr": 0.1}.
 Parameters: TypeAlias = Iterable[str | Mapping[str, Any]]

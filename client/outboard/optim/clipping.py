@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from outboard import ops
-from outboard.errors import InvalidArgumentError
 from outboard.ops.arguments import TensorLike
 from outboard.optim.precision import cast_like, widened
 from outboard.tensor import Tensor
 from outboard.tracing import trees
+from outboard_protocol.errors import InvalidArgumentError
 
 
 def clip_by_norm(gradients: Any, max_norm: TensorLike) -> Any:

@@ -7,14 +7,14 @@ import numpy as np
 from outboard import modes, ops
 from outboard.eager import history
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import AutogradError, InvalidArgumentError, quoted
-from outboard.graph import Node
 from outboard.ops.gradients import refuse_cut_paths
 from outboard.optim.precision import widened
 from outboard.tensor import Tensor, name_in
 from outboard.tracing.source import user_line
 from outboard.tracing.trace import current_trace
 from outboard.workspace import Workspace
+from outboard_protocol.errors import AutogradError, InvalidArgumentError, quoted
+from outboard_protocol.graph import Node
 
 
 def used_float16_autocast(loss: Tensor) -> bool:

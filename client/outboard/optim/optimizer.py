@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from outboard import modes, ops
-from outboard.errors import InvalidArgumentError, quoted, suggestion
 from outboard.ops.arguments import TensorLike
 from outboard.optim import losses, precision
 from outboard.optim.arguments import (
@@ -22,6 +21,7 @@ from outboard.optim.storage import Storage
 from outboard.tensor import Tensor, apply, apply_many
 from outboard.tracing.trace import current_trace
 from outboard.workspace import Workspace
+from outboard_protocol.errors import InvalidArgumentError, quoted, suggestion
 
 # These are built into each traced step, so an assignment would silently change nothing.
 _FIXED_ARGUMENTS = frozenset(

@@ -14,19 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from outboard.workspace import Workspace
-
-_PARTS = (
-    *("velocity", "mean", "square", "master", "gradient_sum", "has_gradient", "member"),
-    *("record", "lr", "steps", "missed", "accumulated"),
-    *("loss_scale", "scales_loss", "finite_streak", "skipped_steps"),
-)
-_STATE_BLOB = re.compile(rf"(.+)/[^/]+\.(?:{'|'.join(_PARTS)})", re.DOTALL)
-
-
-def parameter_of(blob: str) -> str | None:
-    """The parameter beside which a blob of an optimizer's state lies. None for any other blob."""
-    match = _STATE_BLOB.fullmatch(blob)
-    return match[1] if match else None
+from outboard_protocol.optimizer_blobs import PARTS
 
 
 @dataclass(eq=False)
@@ -49,7 +37,7 @@ class Record:
 
     def blob(self, part: str, parameter: str | None = None) -> str:
         """The name of a part of a parameter's state or, without one, of the optimizer's own."""
-        assert part in _PARTS
+        assert part in PARTS
         return f"{parameter or self.anchor}/{self.label}.{part}"
 
     def markers(self) -> list[str]:

@@ -8,13 +8,6 @@ from typing import Any
 import numpy as np
 
 from outboard import ops
-from outboard.errors import (
-    BlobNotFoundError,
-    DtypeError,
-    InvalidArgumentError,
-    quoted,
-    suggestion,
-)
 from outboard.optim import records
 from outboard.optim.precision import INITIAL_SCALE, wide_dtype
 from outboard.optim.records import Record
@@ -22,8 +15,15 @@ from outboard.state import partial_state, require_shape, require_untraced
 from outboard.tensor import Tensor
 from outboard.tracing.guards import Guard
 from outboard.tracing.trace import current_trace
-from outboard.wire import TensorSpec
 from outboard.workspace import Workspace
+from outboard_protocol.errors import (
+    BlobNotFoundError,
+    DtypeError,
+    InvalidArgumentError,
+    quoted,
+    suggestion,
+)
+from outboard_protocol.wire import TensorSpec
 
 # The `lr=` with which this process last built each optimizer, by server, workspace and record.
 _built: dict[tuple[str, str, str], float] = {}

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard.errors import Error
 from outboard.profiling.profile import Profile
 from outboard.profiling.records import Split
 from outboard.tracing.cache import TraceCache
 from outboard.tracing.calls import Call
 from outboard.transport.session import Held
-from outboard.v1.profile_pb2 import ProfileRequest, StepProfile
+from outboard_protocol.errors import Error
+from outboard_protocol.v1.profile_pb2 import ProfileRequest, StepProfile
 
 # A GPU's second run captures a CUDA graph, so it takes a few for the median to be a warm one.
 _MIN_WARM_RUNS, _MAX_WARM_RUNS = 3, 9

@@ -5,11 +5,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from outboard.errors import InvalidArgumentError
-from outboard.models.disk import PathLike, as_path, reported
 from outboard.profiling import tables, trace_events
 from outboard.profiling.records import Row, Split, grouped
-from outboard.v1.profile_pb2 import StepProfile
+from outboard_protocol.disk import PathLike, as_path, reported
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.v1.profile_pb2 import StepProfile
 
 Grouping = Literal["operator", "line"] | None
 

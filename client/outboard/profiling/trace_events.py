@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-from outboard.v1.profile_pb2 import StepProfile
+from outboard_protocol.v1.profile_pb2 import StepProfile
 
 Event = dict[str, Any]
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from outboard.errors import StaleGraphError, quoted
 from outboard.models.remote import RemoteModels
 from outboard.saved import storage
 from outboard.tracing.trace import current_trace
 from outboard.transport.remote import RemoteWorkspace
+from outboard_protocol.errors import StaleGraphError, quoted
 
 
 class Handle:

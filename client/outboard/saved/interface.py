@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from outboard import wire
-from outboard.errors import InvalidArgumentError
 from outboard.tensor import Tensor
 from outboard.tracing import trees
 from outboard.tracing.calls import Fed
-from outboard.v1 import functions_pb2 as pb
+from outboard_protocol import wire
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.v1 import functions_pb2 as pb
 
 
 def encode_argument(leaf: Any) -> pb.Tree:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from outboard import graph as graphs
-from outboard import limits, wire
-from outboard.errors import InvalidArgumentError, quoted
-from outboard.graph import EncodedGraph, Input
 from outboard.saved.interface import decode_tree
 from outboard.tensor import Tensor, apply, apply_many
 from outboard.tracing import trees
-from outboard.v1 import functions_pb2 as pb
-from outboard.v1 import graph_pb2
+from outboard_protocol import graph as graphs
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import InvalidArgumentError, quoted
+from outboard_protocol.graph import EncodedGraph, Input
+from outboard_protocol.v1 import functions_pb2 as pb
+from outboard_protocol.v1 import graph_pb2
 
 
 class LoadedFunction:

@@ -5,11 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from outboard import graph as graphs
-from outboard import limits, wire
 from outboard.eager.executor import Executor
-from outboard.errors import quoted
-from outboard.graph import Node
 from outboard.saved.interface import encode_argument, encode_result, encode_tree
 from outboard.saved.loaded import LoadedFunction
 from outboard.tracing import trees
@@ -17,9 +13,13 @@ from outboard.tracing.cache import Traced
 from outboard.tracing.calls import Call
 from outboard.transport import transfers
 from outboard.transport.remote import RemoteWorkspace
-from outboard.v1 import functions_pb2 as pb
-from outboard.v1 import graph_pb2
-from outboard.v1.functions_pb2_grpc import FunctionsStub
+from outboard_protocol import graph as graphs
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import quoted
+from outboard_protocol.graph import Node
+from outboard_protocol.v1 import functions_pb2 as pb
+from outboard_protocol.v1 import graph_pb2
+from outboard_protocol.v1.functions_pb2_grpc import FunctionsStub
 
 
 def save(executor: Executor, name: str, call: Call, parameters: list[str], traced: Traced) -> None:

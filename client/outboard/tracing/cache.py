@@ -14,14 +14,6 @@ import numpy as np
 
 from outboard import modes
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import (
-    BlobNotFoundError,
-    Error,
-    GraphNotFoundError,
-    StaleGraphError,
-    TracingError,
-)
-from outboard.graph import EncodedGraph
 from outboard.tensor import Tensor, name_in
 from outboard.tracing import enclosing, trees
 from outboard.tracing.calls import STATIC, Call
@@ -30,6 +22,14 @@ from outboard.tracing.source import user_line
 from outboard.tracing.trace import Trace
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
+from outboard_protocol.errors import (
+    BlobNotFoundError,
+    Error,
+    GraphNotFoundError,
+    StaleGraphError,
+    TracingError,
+)
+from outboard_protocol.graph import EncodedGraph
 
 _MAX_TRACES = 256
 _MAX_VARIANTS = 8  # traces of one signature, so that a flag can go back and forth at no cost

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard import wire
 from outboard.eager.tensor import EagerTensor
-from outboard.errors import Error, InvalidArgumentError
 from outboard.modes import Modes, current_modes
 from outboard.tensor import TracedTensor
 from outboard.tracing import trees
 from outboard.tracing.trace import Trace
 from outboard.transport.remote import RemoteWorkspace
 from outboard.transport.session import Held
+from outboard_protocol import wire
+from outboard_protocol.errors import Error, InvalidArgumentError
 
 STATIC = (bool, int, str, type(None), np.dtype, type, enum.Enum)
 _STRONG = wire.Weakness.NONE

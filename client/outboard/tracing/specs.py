@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from outboard import graph as graphs
-from outboard import limits, wire
-from outboard.graph import Graph, Input, Node
 from outboard.transport.remote import RemoteWorkspace
+from outboard_protocol import graph as graphs
+from outboard_protocol import limits, wire
+from outboard_protocol.graph import Graph, Input, Node
 
 _CHEAP_TO_SEND_BYTES = 1 << 16
 

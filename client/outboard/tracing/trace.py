@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from outboard import graph as graphs
-from outboard import limits, wire
-from outboard.errors import LimitError, TracingError
-from outboard.graph import EncodedGraph, Graph, Input, Node
 from outboard.modes import current_modes
 from outboard.tracing.guards import Guard
 from outboard.tracing.source import user_line
 from outboard.tracing.specs import Specs
 from outboard.transport.remote import RemoteWorkspace
 from outboard.updates import Updates
+from outboard_protocol import graph as graphs
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import LimitError, TracingError
+from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
 
 if TYPE_CHECKING:
     from outboard.eager.tensor import EagerTensor

@@ -5,10 +5,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from outboard import outcomes
-from outboard.errors import CancelledError, DeadlineError, Error, UnavailableError
 from outboard.transport.retries import ConnectionLost, Patience
-from outboard.v1.clients_pb2 import Settlement, SettleRequest
-from outboard.v1.clients_pb2_grpc import ClientsStub
+from outboard_protocol.errors import CancelledError, DeadlineError, Error, UnavailableError
+from outboard_protocol.v1.clients_pb2 import Settlement, SettleRequest
+from outboard_protocol.v1.clients_pb2_grpc import ClientsStub
 
 if TYPE_CHECKING:
     from outboard.transport.connection import Connection

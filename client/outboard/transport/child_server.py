@@ -8,8 +8,8 @@ import sys
 import weakref
 from pathlib import Path
 
-from outboard import errors
 from outboard.transport import forking
+from outboard_protocol import errors
 
 _SERVER_MODULES = (
     "cachetools",
@@ -45,7 +45,7 @@ class ChildServer:
         folder = [] if data is None else [Path(data).expanduser().absolute()]
         self._process = process = subprocess.Popen(
             # -P: a user's own signal.py or queue.py must not shadow the server's imports.
-            [sys.executable, "-P", "-m", "outboard_server.embedded", device, *folder],
+            [sys.executable, "-P", "-m", "outboard_server.commands.embedded", device, *folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the user's call, not for the workspaces

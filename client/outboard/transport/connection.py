@@ -8,7 +8,6 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 
-from outboard import errors, wire
 from outboard.transport import forking, interruptions
 from outboard.transport.changes import PendingChange
 from outboard.transport.credentials import Credentials
@@ -16,7 +15,8 @@ from outboard.transport.presence import Presence
 from outboard.transport.retries import ConnectionLost, Lanes, Marks, Patience
 from outboard.transport.steps import StepStream
 from outboard.transport.transfers import FramedStub
-from outboard.v1.service_pb2_grpc import OutboardStub
+from outboard_protocol import errors, wire
+from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 
 Metadata = tuple[tuple[str, str], ...]
 

@@ -8,13 +8,14 @@ from typing import Self
 
 import grpc
 
-from outboard import wire
-from outboard.errors import AuthenticationError, Error, InvalidArgumentError, UnavailableError
-from outboard.transport import pem, resolver
-
-# The host in a certificate that a server makes for itself. Trusting that one certificate is what
-# identifies the server, so a client may reach it by any name, address or tunnel.
-PINNED_NAME = "outboard.invalid"
+from outboard.transport import resolver
+from outboard_protocol import pem, wire
+from outboard_protocol.errors import (
+    AuthenticationError,
+    Error,
+    InvalidArgumentError,
+    UnavailableError,
+)
 
 _NAME_OVERRIDE = "grpc.ssl_target_name_override"
 _JSON_TYPES = {
@@ -70,7 +71,7 @@ class Credentials:
     def is_pinned(self) -> bool:
         """Whether it trusts a certificate that one server has made for itself."""
         first = pem.CERTIFICATE.search(self.trusted)
-        return bool(first and PINNED_NAME.encode() in pem.decode(first[1]))
+        return bool(first and pem.PINNED_NAME.encode() in pem.decode(first[1]))
 
     def is_for(self, host: str, port: int) -> bool:
         return (self.host.lower(), self.port) == (host.lower(), port)
@@ -81,7 +82,7 @@ class Credentials:
     def open_channel(self, options: Sequence[tuple[str, int | str]]) -> grpc.Channel:
         options = [*options]
         if self.is_pinned:
-            options.append((_NAME_OVERRIDE, PINNED_NAME))
+            options.append((_NAME_OVERRIDE, pem.PINNED_NAME))
         if resolver.is_left_to_grpc(self.host):
             target = f"dns:///{self.address}"
             options.append(("grpc.enable_http_proxy", int(not wire.is_loopback(self.host))))

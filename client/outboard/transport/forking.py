@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 from typing import Protocol
 
-from outboard.errors import UnavailableError
+from outboard_protocol.errors import UnavailableError
 
 
 class ForkAware(Protocol):

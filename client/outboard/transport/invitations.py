@@ -5,8 +5,8 @@ import re
 import zlib
 from collections.abc import Iterable
 
-from outboard.errors import InvalidArgumentError
 from outboard.transport.credentials import Credentials
+from outboard_protocol.errors import InvalidArgumentError
 
 PREFIX = "ob1_"
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import click
 
-from outboard.errors import InvalidArgumentError, quoted
-from outboard.models import disk
 from outboard.transport.credentials import Credentials
+from outboard_protocol import disk
+from outboard_protocol.errors import InvalidArgumentError, quoted
 
 
 def path() -> Path:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import grpc
 
-from outboard import wire
-from outboard.errors import Error
 from outboard.transport import forking, interruptions
-from outboard.v1.clients_pb2 import Heartbeat, LeaveRequest
-from outboard.v1.clients_pb2_grpc import ClientsStub
+from outboard_protocol import wire
+from outboard_protocol.errors import Error
+from outboard_protocol.v1.clients_pb2 import Heartbeat, LeaveRequest
+from outboard_protocol.v1.clients_pb2_grpc import ClientsStub
 
 if TYPE_CHECKING:
     from outboard.transport.connection import Connection

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from outboard.errors import escaped
+from outboard_protocol.errors import escaped
 
 if TYPE_CHECKING:
     from rich.progress import Progress

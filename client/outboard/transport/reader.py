@@ -10,8 +10,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from outboard.errors import Error
 from outboard.transport.steps import Answer, StepStream
+from outboard_protocol.errors import Error
 
 
 @dataclass

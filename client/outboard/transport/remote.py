@@ -10,8 +10,15 @@ import numpy as np
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import MethodOptions
 
-from outboard import framing, limits, outcomes, wire
-from outboard.errors import (
+from outboard import outcomes
+from outboard.transport import interruptions, transfers
+from outboard.transport.changes import PendingChange
+from outboard.transport.connection import Connection, Metadata
+from outboard.transport.session import Held, Session
+from outboard.transport.steps import Answer, StepStream
+from outboard.transport.transfers import FramedStub
+from outboard_protocol import framing, limits, wire
+from outboard_protocol.errors import (
     CancelledError,
     DeadlineError,
     Error,
@@ -21,17 +28,11 @@ from outboard.errors import (
     WorkspaceNotFoundError,
     quoted,
 )
-from outboard.graph import EncodedGraph
-from outboard.transport import interruptions, transfers
-from outboard.transport.changes import PendingChange
-from outboard.transport.connection import Connection, Metadata
-from outboard.transport.session import Held, Session
-from outboard.transport.steps import Answer, StepStream
-from outboard.transport.transfers import FramedStub
-from outboard.v1 import service_pb2 as pb
-from outboard.v1 import workspaces_pb2
-from outboard.v1.service_pb2_grpc import OutboardStub
-from outboard.v1.workspaces_pb2_grpc import WorkspacesStub
+from outboard_protocol.graph import EncodedGraph
+from outboard_protocol.v1 import service_pb2 as pb
+from outboard_protocol.v1 import workspaces_pb2
+from outboard_protocol.v1.service_pb2_grpc import OutboardStub
+from outboard_protocol.v1.workspaces_pb2_grpc import WorkspacesStub
 
 _Result = TypeVar("_Result")
 

@@ -10,8 +10,8 @@ import socket
 import urllib.request
 from typing import Any
 
-from outboard import wire
 from outboard.transport.retries import ConnectionLost
+from outboard_protocol import wire
 
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")  # those that gRPC obeys
 

@@ -5,7 +5,7 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from outboard.errors import UnavailableError
+from outboard_protocol.errors import UnavailableError
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.01, 1.0
 _SECONDS_OF_A_REAL_ATTEMPT = 2.0

@@ -13,10 +13,10 @@ from typing import Any
 
 import grpc
 
-from outboard import wire
-from outboard.errors import Error
 from outboard.transport.connection import Connection
-from outboard.v1.service_pb2 import HeldTensor, HoldRequest
+from outboard_protocol import wire
+from outboard_protocol.errors import Error
+from outboard_protocol.v1.service_pb2 import HeldTensor, HoldRequest
 
 _RELEASES_PER_MESSAGE = 100_000
 _BATCH_SECONDS = 0.05  # in a busy loop, the next step carries the releases before this is up

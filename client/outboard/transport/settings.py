@@ -3,10 +3,10 @@
 import dataclasses
 import os
 
-from outboard import wire
-from outboard.errors import InvalidArgumentError
-from outboard.transport import invitations, login, pem
+from outboard.transport import invitations, login
 from outboard.transport.credentials import Credentials
+from outboard_protocol import pem, wire
+from outboard_protocol.errors import InvalidArgumentError
 
 
 def resolve(

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard import errors, limits, outcomes, wire
-from outboard.framing import RUN_REQUESTS, Frame
+from outboard import outcomes
 from outboard.transport import transfers
 from outboard.transport.retries import ConnectionLost, Marks
-from outboard.v1.graph_pb2 import TensorSpec
-from outboard.v1.service_pb2 import Reason, RunRequest, RunResponse
+from outboard_protocol import errors, limits, wire
+from outboard_protocol.framing import RUN_REQUESTS, Frame
+from outboard_protocol.v1.graph_pb2 import TensorSpec
+from outboard_protocol.v1.service_pb2 import Reason, RunRequest, RunResponse
 
 # A step's outputs (only their specs, if the server holds them), or why it failed.
 Answer = list[Any] | errors.Error

@@ -5,8 +5,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from outboard.errors import Error
 from outboard.transport.remote import RemoteWorkspace
+from outboard_protocol.errors import Error
 
 
 class TemporaryWorkspaces:

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from outboard import framing, wire
-from outboard.errors import OutOfMemoryError, ProtocolError
-from outboard.graph import EncodedGraph
 from outboard.transport.progress import progress_bar
-from outboard.v1 import service_pb2 as pb
-from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
+from outboard_protocol import framing, wire
+from outboard_protocol.errors import OutOfMemoryError, ProtocolError
+from outboard_protocol.graph import EncodedGraph
+from outboard_protocol.v1 import service_pb2 as pb
+from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 
 _Message = TypeVar("_Message")
 

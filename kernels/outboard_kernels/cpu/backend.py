@@ -21,7 +21,7 @@ from outboard_kernels.program import Program, Shape, Spec
 
 # From this size on, a result is written over a dying operand, whose memory is in the cache.
 _REUSED_BYTES = 1 << 14
-_INSTRUCTIONS_PER_CHECKPOINT = 1024
+_INSTRUCTIONS_PER_YIELD_POINT = 1024
 
 
 class CpuBackend:
@@ -44,7 +44,7 @@ class CpuBackend:
 
     def compile(self, program: Program, requester: Requester) -> "CpuExecutable":
         with requester.waiting():
-            return CpuExecutable(program, requester.checkpoint)
+            return CpuExecutable(program, requester.yield_point)
 
     def limit_memory(self, nbytes: int | None) -> int:
         return nbytes or total_bytes()
@@ -61,15 +61,15 @@ class _Step(NamedTuple):
 
 
 class CpuExecutable:
-    def __init__(self, program: Program, checkpoint: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, program: Program, yield_point: Callable[[], None] = lambda: None) -> None:
         self._program = program
         self._arguments: list[tuple[int, int]] = []
         self._steps: list[_Step] = []
         lifetimes = Lifetimes(program)
         self.peak_bytes = lifetimes.peak_bytes()
         for position, instruction in enumerate(program.instructions):
-            if position % _INSTRUCTIONS_PER_CHECKPOINT == 0:
-                checkpoint()
+            if position % _INSTRUCTIONS_PER_YIELD_POINT == 0:
+                yield_point()
             if instruction.primitive in ("feed", "load"):
                 self._arguments.append((position, instruction.param("index")))
                 continue
@@ -86,7 +86,7 @@ class CpuExecutable:
         self,
         arguments: Sequence[Buffer | np.ndarray],
         replaced: Sequence[Buffer | None],
-        checkpoint: Callable[[], None],
+        yield_point: Callable[[], None],
         timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         require_host_memory(self.peak_bytes)
@@ -99,19 +99,19 @@ class CpuExecutable:
         if timings is not None:
             watch = Stopwatch(program, timings)
             steps = [step._replace(kernel=watch.kernel(step.result, step.kernel)) for step in steps]
-            compact, checkpoint = watch.copy_out(_compact), watch.pausing(checkpoint)
-        token = pieces.current_checkpoint.set(checkpoint)
+            compact, yield_point = watch.copy_out(_compact), watch.pausing(yield_point)
+        token = pieces.current_yield_point.set(yield_point)
         try:
             with np.errstate(all="ignore"):
                 for result, kernel, operands, released in steps:
-                    checkpoint()
+                    yield_point()
                     values[result] = kernel(*[values[operand] for operand in operands])
                     for position in released:
                         values[position] = None
             for position in (*program.stores, *program.fetches):
                 values[position] = compact(values[position])
         finally:
-            pieces.current_checkpoint.reset(token)
+            pieces.current_yield_point.reset(token)
         stores = [Buffer(program.instructions[i].spec, values[i]) for i in program.stores]
         return stores, [np.asarray(values[i]) for i in program.fetches]
 

@@ -81,7 +81,7 @@ def _slabs(conv: Convolution, itemsize: int) -> Iterator[tuple[slice, slice]]:
     """Parts of the first axis of positions, and the columns that each makes when unfolded."""
     count, columns = _slab_shape(conv, itemsize)
     for start in range(0, conv.output[2], count):
-        pieces.checkpoint()
+        pieces.yield_point()
         yield slice(start, start + count), slice(start * columns, (start + count) * columns)
 
 

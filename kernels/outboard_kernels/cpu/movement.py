@@ -65,7 +65,7 @@ def concatenate(*parts: np.ndarray, axis: int) -> np.ndarray:
     shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
     result = np.empty_like(first, shape=shape, order="K" if all(first.strides) else "C")
     for part in parts:
-        pieces.checkpoint()
+        pieces.yield_point()
         pieces.assign(result[pieces.along(axis, slice(start, start + part.shape[axis]))], part)
         start += part.shape[axis]
     return result

@@ -1,4 +1,4 @@
-"""Splits long work into pieces, and calls the run's checkpoint between them.
+"""Splits long work into pieces, and calls the run's yield point between them.
 
 A call of NumPy cannot be interrupted. A kernel therefore hands it a large array tile by tile, so
 that a run can be cancelled, or let another user have the device, about ten times a second.
@@ -18,11 +18,13 @@ PIECE = 1 << 21
 
 Tile = tuple[slice, ...]
 
-current_checkpoint: ContextVar[Callable[[], None]] = ContextVar("checkpoint", default=lambda: None)
+current_yield_point: ContextVar[Callable[[], None]] = ContextVar(
+    "yield_point", default=lambda: None
+)
 
 
-def checkpoint() -> None:
-    current_checkpoint.get()()
+def yield_point() -> None:
+    current_yield_point.get()()
 
 
 def blocks(shape: Shape, block: Sequence[int]) -> Iterator[Tile]:
@@ -34,7 +36,7 @@ def blocks(shape: Shape, block: Sequence[int]) -> Iterator[Tile]:
         for extent, step in zip(shape, block, strict=True)
     )
     for tile in itertools.product(*axes):
-        checkpoint()
+        yield_point()
         yield tile
 
 
@@ -92,7 +94,7 @@ def assign(target: np.ndarray, source: np.ndarray) -> None:
 def add_to(target: np.ndarray, source: np.ndarray) -> None:
     """`target += source`, for arrays of one shape. It is always a piece of its own."""
     if target.size <= PIECE:
-        checkpoint()
+        yield_point()
         target += source
         return
     for tile in tiles_of(target):

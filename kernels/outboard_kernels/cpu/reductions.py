@@ -40,7 +40,7 @@ def scratch_size(x: Spec, result: Spec) -> int:
 def _reduce_by_halving(x: np.ndarray, operation: str, axes: tuple[int, ...]) -> np.ndarray:
     """Halves are combined pairwise, so a sum in pieces is as accurate as a whole one."""
     if x.size <= pieces.PIECE:
-        pieces.checkpoint()
+        pieces.yield_point()
         return _reduce(x, operation, axes)
     axis = next(axis for axis in pieces.memory_order(x) if x.shape[axis] > 1)
     halves = [_reduce_by_halving(half, operation, axes) for half in np.array_split(x, 2, axis)]

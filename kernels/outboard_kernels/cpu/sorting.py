@@ -48,7 +48,7 @@ def _sorted(lane: np.ndarray, start: int) -> _Run:
     if len(lane) > _run_length():
         half = len(lane) // 2
         return _merged(_sorted(lane[:half], start), _sorted(lane[half:], start + half))
-    pieces.checkpoint()
+    pieces.yield_point()
     keys = lane.astype(computed_in(lane.dtype), copy=False)
     order = _order(keys)
     return _Run(keys[order], order + start)

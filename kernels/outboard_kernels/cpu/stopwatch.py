@@ -18,12 +18,12 @@ class Stopwatch:
         self._live_bytes = 0
         self._paused_seconds = 0.0
 
-    def pausing(self, checkpoint: Callable[[], None]) -> Callable[[], None]:
-        """The checkpoint, made to stop the watch. A long kernel calls it between its pieces."""
+    def pausing(self, yield_point: Callable[[], None]) -> Callable[[], None]:
+        """The yield point, made to stop the watch. A long kernel calls it between its pieces."""
 
         def paused() -> None:
             start = time.perf_counter()
-            checkpoint()
+            yield_point()
             self._paused_seconds += time.perf_counter() - start
 
         return paused

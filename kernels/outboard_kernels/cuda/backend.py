@@ -64,7 +64,7 @@ class CudaBackend:
         binaries = compiler.compile(kernel_sources(plan), requester)
         # A run would load them too, but all at once, with no chance for other users in between.
         for binary in binaries.values():
-            requester.checkpoint()
+            requester.yield_point()
             with self._context.exclusive():
                 self._context.modules.load([binary])
         constants = _gather_constants(program, plan)

@@ -79,11 +79,11 @@ class CudaExecutable:
         self,
         arguments: Sequence[Buffer | np.ndarray],
         replaced: Sequence[Buffer | None],
-        checkpoint: Callable[[], None],
+        yield_point: Callable[[], None],
         timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
         context, plan = self._context, self._plan
-        checkpoint()
+        yield_point()
         with context.exclusive():
             # Whatever can fail comes before the launch, which commits.
             results = self._host_arrays()

@@ -70,7 +70,7 @@ class _Contest:
         engines: list[Engine] = []
         try:
             while len(engines) < count:
-                self._requester.checkpoint()
+                self._requester.yield_point()
                 with self._context.exclusive():
                     engine = next(self._suggestions, None)
                 if engine is None:
@@ -96,7 +96,7 @@ class _Contest:
 
     def _seconds(self, engine: Engine) -> float:
         """An engine that fails, or whose workspace does not fit, comes last."""
-        self._requester.checkpoint()
+        self._requester.yield_point()
         try:
             return self._trial.seconds(engine, self._context, self._binaries)
         except (DeviceFailed, MemoryError):
@@ -105,7 +105,7 @@ class _Contest:
 
     def _is_right(self, engine: Engine) -> bool:
         """A lack of memory is raised: it says nothing of the engine, and the caller makes room."""
-        self._requester.checkpoint()
+        self._requester.yield_point()
         try:
             mistake = self._trial.mistake(engine, self._context, self._binaries)
         except DeviceFailed as failure:

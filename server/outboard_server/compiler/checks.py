@@ -1,9 +1,9 @@
 """The checks that a run must pass although none of its results depends on them."""
 
-from outboard.errors import CheckError
 from outboard_kernels.dtypes import BOOL, FLOATS
-from outboard_server import primitives as p
-from outboard_server.primitives import Value
+from outboard_protocol.errors import CheckError
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.primitives import Value
 
 
 class Checks:

@@ -7,8 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from outboard import wire
-from outboard.errors import (
+from outboard_kernels.dtypes import FLOAT64, INT64, UINT64
+from outboard_kernels.program import Spec
+from outboard_protocol import wire
+from outboard_protocol.errors import (
     BlobNotFoundError,
     DtypeError,
     Error,
@@ -18,14 +20,12 @@ from outboard.errors import (
     quoted,
     suggestion,
 )
-from outboard_kernels.dtypes import FLOAT64, INT64, UINT64
-from outboard_kernels.program import Spec
-from outboard_server import primitives as p
+from outboard_server.compiler import primitives as p
 from outboard_server.compiler.checks import Checks
-from outboard_server.compiler.stretches import Cutter, Feed, Lowered
-from outboard_server.graph.model import Function, Graph, Node
-from outboard_server.graph.origins import locate
-from outboard_server.primitives import Key, Place, Stream, Value
+from outboard_server.compiler.graph.model import Graph, Module, Node
+from outboard_server.compiler.graph.origins import locate
+from outboard_server.compiler.primitives import Key, Place, RandomStream, Value
+from outboard_server.compiler.segments import Feed, Lowered, Segmenter
 
 # A gradient needs every trip of a loop, and each operator applied takes host memory.
 MAX_DIFFERENTIATED_OPERATORS = 1_000_000
@@ -43,16 +43,16 @@ def missing_blob(name: str, known: Mapping[str, object]) -> BlobNotFoundError:
 class Scope:
     """The names of one run, and what each holds now."""
 
-    def __init__(self, function: Function, blobs: Mapping[str, HasSpec], cutter: Cutter) -> None:
-        self.meter = cutter.meter
+    def __init__(self, module: Module, blobs: Mapping[str, HasSpec], segmenter: Segmenter) -> None:
+        self.meter = segmenter.meter
         self.origin = ""
         self.autocast: np.dtype | None = None
         self.training: bool | None = None  # overrides the flags of dropout and batch norm
-        self._stream: Stream | None = None
-        self._function = function
+        self._stream: RandomStream | None = None
+        self._module = module
         self._blobs = blobs
-        self._cutter = cutter
-        self._checkpoint = cutter.meter.checkpoint
+        self._segmenter = segmenter
+        self._yield_point = segmenter.meter.yield_point
         self._frames: list[dict[str, Value]] = []  # local names
         self._state: dict[Key, Value] = {}  # blobs and streams
         self._changed: dict[Key, None] = {}
@@ -63,12 +63,12 @@ class Scope:
     @property
     def is_describing(self) -> bool:
         """Whether only specs are wanted, and nothing can be read."""
-        return self._cutter.is_describing
+        return self._segmenter.is_describing
 
     @property
     def differentiates(self) -> bool:
         """Whether the run asks for any gradient."""
-        return self._function.differentiates
+        return self._module.differentiates
 
     def is_training(self, flag: bool) -> bool:
         """The mode of a layer that has this flag of its own."""
@@ -77,7 +77,7 @@ class Scope:
     def lower(self, feeds: Sequence[Feed]) -> Lowered:
         token = p.current_trace.set(self)
         try:
-            outputs = self.call_privately(self._function.graph, self._feeds(feeds))
+            outputs = self.call_privately(self._module.graph, self._feeds(feeds))
             changes = {key: self._state[key] for key in self._changed}
             return Lowered([p.strong(output) for output in outputs], changes, self.checks.roots)
         finally:
@@ -88,8 +88,8 @@ class Scope:
         names: dict[str, Value] = {}
         self._frames.append(names)
         self._bind(graph, arguments)
-        # Forget what nothing will read, so that no stretch keeps it. A gradient may need it all.
-        last_readers = {} if self._function.differentiates else graph.last_readers
+        # Forget what nothing will read, so that no segment keeps it. A gradient may need it all.
+        last_readers = {} if self._module.differentiates else graph.last_readers
         for position, node in enumerate(graph.nodes):
             self._apply(node)
             for name in last_readers.get(position, ()):
@@ -108,7 +108,7 @@ class Scope:
     def describe(self, graph: Graph, arguments: Sequence[Value]) -> list[Spec]:
         """The specs of what `call` would give. It runs nothing and assigns nothing."""
         twin = copy.copy(self)
-        twin._cutter, twin.checks = Cutter(self._function, None, self.meter), Checks()
+        twin._segmenter, twin.checks = Segmenter(self._module, None, self.meter), Checks()
         twin._frames, twin._state, twin._changed = [dict(self._frames[-1])], dict(self._state), {}
         token = p.current_trace.set(twin)
         try:
@@ -116,16 +116,16 @@ class Scope:
         finally:
             p.current_trace.reset(token)
 
-    def checkpoint(self) -> None:
-        self._checkpoint()
+    def yield_point(self) -> None:
+        self._yield_point()
 
     def read(self, value: Value) -> np.ndarray:
-        return self._cutter.read(value, self._named())
+        return self._segmenter.read(value, self._named())
 
     def settle(self, *values: Value) -> None:
         """Run all that is pending. A loop does so each trip, so that its trips share one plan."""
-        self.checkpoint()
-        self._cutter.settle([*values, *self._named()])
+        self.yield_point()
+        self._segmenter.settle([*values, *self._named()])
 
     def next_draw(self) -> Value:
         if (draw := self._replayed_draw) is not None:
@@ -147,10 +147,10 @@ class Scope:
         self._replayed_draw = outer
 
     def look_for_nan(self, value: Value, what: str) -> None:
-        if self._function.find_nans:
+        if self._module.find_nans:
             self.checks.refuse_nan(value, what)
 
-    def set_stream(self, stream: Stream, next_draw: Value) -> None:
+    def set_stream(self, stream: RandomStream, next_draw: Value) -> None:
         self._state[stream], self._changed[stream] = next_draw, None
 
     def __getitem__(self, name: str) -> Value:
@@ -181,7 +181,7 @@ class Scope:
         stored = self._blobs.get(blob)
         if stored is None:
             raise missing_blob(blob, self._blobs)
-        assumed = self._function.assumed_blobs.get(blob, stored.spec)
+        assumed = self._module.assumed_blobs.get(blob, stored.spec)
         if assumed != stored.spec:
             raise StaleGraphError(f"the blob {quoted(blob)} is {stored.spec}, not {assumed}")
         value = _input(stored.spec, Place(blob))
@@ -189,8 +189,8 @@ class Scope:
         return value
 
     def _feeds(self, feeds: Sequence[Feed]) -> list[Value]:
-        values = [_input(spec, self._cutter.feed_place(on_host)) for spec, on_host in feeds]
-        for value, (name, weak) in zip(values, self._function.graph.inputs, strict=False):
+        values = [_input(spec, self._segmenter.feed_place(on_host)) for spec, on_host in feeds]
+        for value, (name, weak) in zip(values, self._module.graph.inputs, strict=False):
             if weak and (value.shape or value.dtype not in (FLOAT64, INT64, UINT64)):
                 raise DtypeError(f"the weak input {quoted(name)} is {value}, not a 64-bit scalar")
             value.weak = weak
@@ -205,14 +205,14 @@ class Scope:
             self[name] = p.copy(argument)
 
     def _apply(self, node: Node) -> None:
-        self.checkpoint()
+        self.yield_point()
         self._applied += 1
         outer = self.origin, self.autocast, self._stream
         self.origin, self._stream = node.origin, node.stream
         if node.autocast is not None:
             self.autocast = node.autocast
         try:
-            if self._function.differentiates and self._applied > MAX_DIFFERENTIATED_OPERATORS:
+            if self._module.differentiates and self._applied > MAX_DIFFERENTIATED_OPERATORS:
                 raise LimitError(
                     f"a run with a gradient may apply {MAX_DIFFERENTIATED_OPERATORS:,} operators"
                 )

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from outboard_kernels.program import Instruction, Program
-from outboard_server.metering import Meter
-from outboard_server.primitives import ALIASES, Place, Value
+from outboard_server.compiler.metering import Meter
+from outboard_server.compiler.primitives import ALIASES, Place, Value
 
 _BYTES_PER_INSTRUCTION = 700  # of Python objects, with the tables that find its duplicates
 
 
-def needed_for(results: Iterable[Value], checkpoint: Callable[[], None]) -> list[Value]:
+def needed_for(results: Iterable[Value], yield_point: Callable[[], None]) -> list[Value]:
     """What computing the results involves, in order, back to values that are at hand."""
     needed = dict.fromkeys(results)
     pending = list(needed)
     while pending:
-        checkpoint()
+        yield_point()
         value = pending.pop()
         if value.place is None and value.known is None:
             for operand in value.operands:
@@ -28,10 +28,10 @@ def build_program(
     stores: Sequence[Value], fetches: Sequence[Value], tf32: bool, meter: Meter
 ) -> tuple[Program, list[Place]]:
     """The program, and where each of its arguments is. It is metered only until it is made."""
-    needed = needed_for([*stores, *fetches], meter.checkpoint)
+    needed = needed_for([*stores, *fetches], meter.yield_point)
     constants = {id(value.known): value.known.nbytes for value in needed if value.known is not None}
     with meter.taking(_BYTES_PER_INSTRUCTION * len(needed) + sum(constants.values())):
-        return _program(needed, stores, fetches, tf32, meter.checkpoint)
+        return _program(needed, stores, fetches, tf32, meter.yield_point)
 
 
 def _program(
@@ -39,14 +39,14 @@ def _program(
     stores: Sequence[Value],
     fetches: Sequence[Value],
     tf32: bool,
-    checkpoint: Callable[[], None],
+    yield_point: Callable[[], None],
 ) -> tuple[Program, list[Place]]:
     instructions: list[Instruction] = []
     arguments: dict[Place, int] = {}
     positions: dict[Value, int] = {}
     computed: dict[tuple[object, ...], int] = {}
     for value in needed:
-        checkpoint()
+        yield_point()
         operands: tuple[int, ...] = ()
         origin = ""
         if value.place is not None:

@@ -6,37 +6,37 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from outboard.errors import DeviceError, LimitError, quoted
 from outboard_kernels.backend import Backend, CompileLimitExceeded, Executable, Requester
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Program, Spec
-from outboard_server.compiler.stretches import Stretch
-from outboard_server.execution.residency import DeviceMemory, Stored
-from outboard_server.profiling.recorder import COMPILING, phase
-from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Budget, Kind
-from outboard_server.quotas.caches import ChargedCache
-from outboard_server.scheduling.turns import Turn, Turns
+from outboard_protocol.errors import DeviceError, LimitError, quoted
+from outboard_server.compiler.segments import Segment
+from outboard_server.execution.profiling.recorder import COMPILING, phase
+from outboard_server.execution.quotas.accounts import Account
+from outboard_server.execution.quotas.budget import Budget, Kind
+from outboard_server.execution.quotas.caches import ChargedCache
+from outboard_server.execution.residency import DeviceMemory, ManagedTensor
+from outboard_server.execution.scheduling.time_slices import Scheduler, TimeSlice
 
 _CACHE_BYTES = 512 << 20
 _BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its executable
 
 
 @dataclass
-class Compiled:
-    stretch: Stretch
+class CompiledSegment:
+    segment: Segment
     executable: Executable
-    constants: Stored | None  # the executable's last argument
+    constants: ManagedTensor | None  # the executable's last argument
     seconds: float = math.inf  # that its last run took
 
     @functools.cached_property
     def store_specs(self) -> list[Spec]:
-        program = self.stretch.program
+        program = self.segment.program
         return [program.instructions[store].spec for store in program.stores]
 
     @functools.cached_property
     def fetch_bytes(self) -> int:
-        program = self.stretch.program
+        program = self.segment.program
         return sum(program.instructions[fetch].spec.nbytes for fetch in program.fetches)
 
 
@@ -46,37 +46,37 @@ class Device:
         self.backend = backend
         self.name = backend.name
         self.memory = DeviceMemory(backend, backend.limit_memory(memory))
-        self.turns = Turns()
-        self._by_program: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
-        self._by_route: ChargedCache[Compiled] = ChargedCache(_CACHE_BYTES)
+        self.scheduler = Scheduler()
+        self._by_program: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)
+        self._by_key: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)
 
     def compile(
-        self, stretch: Stretch, route: Hashable | None, account: Account, turn: Turn
-    ) -> Compiled:
+        self, segment: Segment, plan_key: Hashable | None, account: Account, time_slice: TimeSlice
+    ) -> CompiledSegment:
         """Equal programs share an executable, whichever graph or loop trip they come from."""
-        earlier, charge = self._by_program.share_charge(stretch.program) or (
+        earlier, charge = self._by_program.share_charge(segment.program) or (
             None,
-            account.memory.charge(_nbytes(stretch.program), "the plan", Kind.CACHED),
+            account.memory.charge(_nbytes(segment.program), "the plan", Kind.CACHED),
         )
         with charge:
             if earlier:
-                stretch = stretch._replace(program=earlier.stretch.program)
-                compiled = Compiled(stretch, earlier.executable, earlier.constants)
+                segment = segment._replace(program=earlier.segment.program)
+                compiled = CompiledSegment(segment, earlier.executable, earlier.constants)
             else:
-                compiled = self._compile_anew(stretch, turn)
-                self._by_program.put(stretch.program, compiled, charge)
-            if route:
-                self._by_route.put(route, compiled, charge)
+                compiled = self._compile_anew(segment, time_slice)
+                self._by_program.put(segment.program, compiled, charge)
+            if plan_key:
+                self._by_key.put(plan_key, compiled, charge)
         return compiled
 
-    def recall(self, route: Hashable) -> Compiled | None:
-        """The stretch that an earlier run came to by the same route."""
-        return self._by_route.get(route)
+    def recall(self, plan_key: Hashable) -> CompiledSegment | None:
+        """The segment that an earlier run came to by the same route."""
+        return self._by_key.get(plan_key)
 
     def forget_plans(self, budget: Budget | None = None) -> None:
         """Drop the plans that count in a budget, or all."""
         self._by_program.forget(budget)
-        self._by_route.forget(budget)
+        self._by_key.forget(budget)
 
     def free_all(self) -> None:
         """When the driver has less than our budget says, as when another program took some."""
@@ -84,14 +84,16 @@ class Device:
         self.memory.evict_idle()
         self.backend.trim()
 
-    def _compile_anew(self, stretch: Stretch, turn: Turn) -> Compiled:
+    def _compile_anew(self, segment: Segment, time_slice: TimeSlice) -> CompiledSegment:
         try:
             with phase(COMPILING):
-                executable = self._executable(stretch.program, _InTurn(turn, self.memory))
+                executable = self._executable(
+                    segment.program, _SlicedRequester(time_slice, self.memory)
+                )
         except CompileLimitExceeded as error:
             raise LimitError(f"{error}, and was stopped") from None
         block = executable.take_constants()
-        return Compiled(stretch, executable, None if block is None else Stored(block))
+        return CompiledSegment(segment, executable, None if block is None else ManagedTensor(block))
 
     def _executable(self, program: Program, requester: Requester) -> Executable:
         try:
@@ -102,23 +104,25 @@ class Device:
         return self.backend.compile(program, requester)
 
 
-class _InTurn(Requester):
+class _SlicedRequester(Requester):
     """A run that needs a program compiled, and shares the device with other users meanwhile."""
 
-    def __init__(self, turn: Turn, memory: DeviceMemory) -> None:
-        self.user = turn.user
-        self._turn = turn
+    def __init__(self, time_slice: TimeSlice, memory: DeviceMemory) -> None:
+        self.user = time_slice.user
+        self._time_slice = time_slice
         self._memory = memory
 
-    def checkpoint(self) -> None:
-        self._turn.checkpoint()
+    def yield_point(self) -> None:
+        self._time_slice.yield_point()
 
     def waiting(self) -> AbstractContextManager[object]:
-        return self._turn.set_aside()
+        return self._time_slice.set_aside()
 
     def reserve(self, nbytes: int) -> AbstractContextManager[object]:
-        turn = self._turn
-        return turn.wait_for(lambda: self._memory.reserve([], nbytes, turn.expect_delay))
+        time_slice = self._time_slice
+        return time_slice.wait_for(
+            lambda: self._memory.reserve([], nbytes, time_slice.expect_delay)
+        )
 
 
 class Devices:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal
 
-from outboard.errors import DeviceError
 from outboard_kernels.backend import Backend, DeviceFailed
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.driver import Driver
+from outboard_protocol.errors import DeviceError
 from outboard_server.execution.device import Device, Devices
-from outboard_server.selftest.checking import failures_of
+from outboard_server.execution.selftest.checking import failures_of
 
 logger = logging.getLogger("outboard")
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from outboard_server.execution.residency import Stored
-from outboard_server.quotas.budget import Charge
+from outboard_server.execution.quotas.budget import Charge
+from outboard_server.execution.residency import ManagedTensor
 
-Tensor = np.ndarray | Stored
+Tensor = np.ndarray | ManagedTensor
 
 
 class Outputs:
@@ -19,16 +19,18 @@ class Outputs:
     def __init__(self, tensors: list[Tensor], charges: list[Charge]) -> None:
         self.tensors = tensors
         self.charges = charges
-        self._stored: list[Stored] | None = None
+        self._stored: list[ManagedTensor] | None = None
 
     @property
     def nbytes(self) -> int:
         return sum([tensor.nbytes for tensor in self.tensors])
 
-    def as_stored(self) -> list[Stored]:
+    def as_managed(self) -> list[ManagedTensor]:
         """The same objects each time, so that a later snapshot need not write them again."""
         if self._stored is None:
-            self._stored = [x if isinstance(x, Stored) else Stored(x) for x in self.tensors]
+            self._stored = [
+                x if isinstance(x, ManagedTensor) else ManagedTensor(x) for x in self.tensors
+            ]
         return self._stored
 
     def share(self) -> "Outputs":

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from outboard.errors import OutOfMemoryError
 from outboard_kernels.backend import Backend, Buffer
 from outboard_kernels.program import Spec
-from outboard_server.quotas.budget import Budget, Charge, Kind
-from outboard_server.scheduling.callers import current_caller
+from outboard_protocol.errors import OutOfMemoryError
+from outboard_server.execution.quotas.budget import Budget, Charge, Kind
+from outboard_server.execution.scheduling.callers import current_caller
 
 # One lock for all devices, since a tensor may move between two.
 _lock = threading.RLock()
@@ -22,7 +22,7 @@ _ticks = itertools.count()
 _reservations: set[Reservation] = set()
 
 
-class Stored:
+class ManagedTensor:
     """A tensor. That of a blob or a stream takes new values, until it `is_shared`."""
 
     __slots__ = (
@@ -84,20 +84,22 @@ class DeviceMemory:
     def __init__(self, backend: Backend, limit: int) -> None:
         self.backend = backend
         self.budget = Budget(f"the memory of {backend.name}", limit)
-        self._residents: weakref.WeakSet[Stored] = weakref.WeakSet()
+        self._residents: weakref.WeakSet[ManagedTensor] = weakref.WeakSet()
 
     def resident_bytes(self) -> int:
         """Of the tensors that are here, without the scratch space of runs."""
         return self.budget.used - self.budget.bytes_of(Kind.RUNNING)
 
-    def writable(self, tensors: Sequence[Stored | None]) -> list[Buffer | None]:
+    def writable(self, tensors: Sequence[ManagedTensor | None]) -> list[Buffer | None]:
         """The memory of each tensor that is being replaced, if its next value may take it over."""
         with _lock:
             return [
                 t._buffer if t and t._memory is self and not t.is_shared else None for t in tensors
             ]
 
-    def adopt(self, buffers: Sequence[Buffer], old: Sequence[Stored | None]) -> dict[int, Stored]:
+    def adopt(
+        self, buffers: Sequence[Buffer], old: Sequence[ManagedTensor | None]
+    ) -> dict[int, ManagedTensor]:
         """Take results for which room had been made, and which replace `old`.
 
         Where it can, the old tensor takes the new value. The others come back, by position.
@@ -108,13 +110,13 @@ class DeviceMemory:
                 if tensor and (tensor._buffer is buffer or self._may_refill(tensor, buffer.spec)):
                     tensor._buffer, tensor._used_at = buffer, now
                 else:
-                    fresh[position] = tensor = Stored.__new__(Stored)
+                    fresh[position] = tensor = ManagedTensor.__new__(ManagedTensor)
                     tensor._start(buffer.spec)
                     self._settle(tensor, buffer)
         return fresh
 
     def reserve(
-        self, tensors: Sequence[Stored], scratch: int, before_moving: Callable[[], None]
+        self, tensors: Sequence[ManagedTensor], scratch: int, before_moving: Callable[[], None]
     ) -> Reservation | None:
         """Bring tensors here and set bytes aside, all at once. None while other runs hinder it."""
         with _lock:
@@ -130,10 +132,10 @@ class DeviceMemory:
             for tensor in set(self._residents) - _pinned():
                 tensor._move_to_host()
 
-    def _may_refill(self, tensor: Stored, spec: Spec) -> bool:
+    def _may_refill(self, tensor: ManagedTensor, spec: Spec) -> bool:
         return tensor._memory is self and not tensor.is_shared and tensor.spec == spec
 
-    def _bring(self, absent: set[Stored], tensors: set[Stored], scratch: int) -> bool:
+    def _bring(self, absent: set[ManagedTensor], tensors: set[ManagedTensor], scratch: int) -> bool:
         needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
         if self.budget.used + needed > self.budget.limit:
             total = scratch + sum(tensor.spec.nbytes for tensor in tensors)
@@ -151,7 +153,7 @@ class DeviceMemory:
             self._settle(tensor, self.backend.upload(tensor.read()))
         return True
 
-    def _make_room(self, nbytes: int, spared: set[Stored]) -> bool:
+    def _make_room(self, nbytes: int, spared: set[ManagedTensor]) -> bool:
         """Move the tensors that have been idle longest to the host, if that frees enough."""
         idle = set(self._residents) - _pinned() - spared
         if sum(tensor.spec.nbytes for tensor in idle) < nbytes:
@@ -164,16 +166,16 @@ class DeviceMemory:
                 tensor._move_to_host()
         return True
 
-    def _settle(self, tensor: Stored, buffer: Buffer) -> None:
+    def _settle(self, tensor: ManagedTensor, buffer: Buffer) -> None:
         tensor._buffer, tensor._memory, tensor._array = buffer, self, None
         tensor._charge = self.budget.charge(buffer.spec.nbytes)
         self._residents.add(tensor)
 
 
 class Reservation:
-    """Keeps tensors on their device, and bytes free there, while a stretch runs."""
+    """Keeps tensors on their device, and bytes free there, while a segment runs."""
 
-    def __init__(self, tensors: Sequence[Stored], scratch: Charge) -> None:
+    def __init__(self, tensors: Sequence[ManagedTensor], scratch: Charge) -> None:
         self.tensors = tensors
         self._scratch = scratch
         now = next(_ticks)
@@ -181,9 +183,9 @@ class Reservation:
             tensor._used_at = now
         _reservations.add(self)
 
-    def buffers(self, arguments: Sequence[Stored | np.ndarray]) -> list[Any]:
+    def buffers(self, arguments: Sequence[ManagedTensor | np.ndarray]) -> list[Any]:
         """The arguments as a back end takes them."""
-        return [x._buffer if type(x) is Stored else x for x in arguments]
+        return [x._buffer if type(x) is ManagedTensor else x for x in arguments]
 
     def __enter__(self) -> Reservation:
         return self
@@ -194,5 +196,5 @@ class Reservation:
             _reservations.remove(self)
 
 
-def _pinned() -> set[Stored]:
+def _pinned() -> set[ManagedTensor]:
     return {tensor for reservation in _reservations for tensor in reservation.tensors}

@@ -7,8 +7,8 @@ import threading
 import urllib.parse
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 
-from outboard import limits, wire
-from outboard.errors import (
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import (
     AuthenticationError,
     InvalidArgumentError,
     PermissionDeniedError,
@@ -17,9 +17,9 @@ from outboard.errors import (
     WorkspaceNotFoundError,
     quoted,
 )
-from outboard_server.access.users import Roster, User, Users, token_hash
-from outboard_server.box import Box
+from outboard_server.state.access.users import Roster, User, Users, token_hash
 from outboard_server.state.contents import Access
+from outboard_server.state.runtime import Runtime
 from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
@@ -32,14 +32,16 @@ _NO_USERS = (
 )
 
 
-class Ticket:
+class Principal:
     """One admitted call."""
 
-    def __init__(self, box: Box, user: User, token_hash: bytes, workspace: str | None) -> None:
+    def __init__(
+        self, runtime: Runtime, user: User, token_hash: bytes, workspace: str | None
+    ) -> None:
         self.token_hash = token_hash
-        self.account = box.accounts.of(user.name)
+        self.account = runtime.accounts.of(user.name)
         self.is_admin = user.is_admin  # which opens nobody's workspace
-        self._box = box
+        self._runtime = runtime
         self._workspace = workspace
 
     @functools.cached_property
@@ -57,8 +59,8 @@ class Ticket:
     def workspace(self, needs: Access) -> Workspace:
         """It may not be loaded."""
         if self.is_owner:
-            return self._box.workspaces.find(*self.path)
-        workspace = self._box.workspaces.get(*self.path)
+            return self._runtime.workspaces.find(*self.path)
+        workspace = self._runtime.workspaces.get(*self.path)
         if not (workspace and (granted := workspace.grants.get(self.account.user))):
             # The answer is the same whether or not it exists.
             raise WorkspaceNotFoundError(f"no workspace {self._quoted_path()} is shared with you")
@@ -69,7 +71,7 @@ class Ticket:
         return workspace
 
     def workspace_if_any(self) -> Workspace | None:
-        return None if self._workspace is None else self._box.workspaces.get(*self.path)
+        return None if self._workspace is None else self._runtime.workspaces.get(*self.path)
 
     def require_owner(self, action: str) -> None:
         if not self.is_owner:
@@ -79,9 +81,9 @@ class Ticket:
         return quoted("/".join(self.path))
 
 
-class Gate:
-    def __init__(self, box: Box, users: Users) -> None:
-        self._box = box
+class Authenticator:
+    def __init__(self, runtime: Runtime, users: Users) -> None:
+        self._runtime = runtime
         self._users = users
         self._lock = threading.Lock()
         self._version: Hashable = object()
@@ -91,7 +93,7 @@ class Gate:
         if not (self._problem or self._roster.by_token_hash):
             logger.info("there are no users yet: add one with `outboard user add NAME`")
 
-    def admit(self, metadata: Mapping[str, str]) -> Ticket:
+    def admit(self, metadata: Mapping[str, str]) -> Principal:
         protocol = metadata.get(wire.PROTOCOL_KEY, str(wire.PROTOCOL))
         if protocol != str(wire.PROTOCOL):
             raise ProtocolError(
@@ -104,11 +106,13 @@ class Gate:
                 "this server needs a token: run `outboard login`, or set OUTBOARD_TOKEN"
             )
         hashed = token_hash(token)
-        return Ticket(self._box, self._user_with(hashed), hashed, metadata.get(wire.WORKSPACE_KEY))
+        return Principal(
+            self._runtime, self._user_with(hashed), hashed, metadata.get(wire.WORKSPACE_KEY)
+        )
 
-    def require_valid(self, ticket: Ticket) -> None:
+    def require_valid(self, principal: Principal) -> None:
         """Its token may have been revoked since."""
-        self._user_with(ticket.token_hash)
+        self._user_with(principal.token_hash)
 
     def is_user(self, name: str) -> bool:
         """While the users file is unusable, nobody is known not to be one."""
@@ -160,12 +164,12 @@ class Gate:
 
     def _stop_runs(self, users: set[str] | None, reason: str) -> None:
         """Of these users, or of all. A job takes this as a cue to ask about its user."""
-        for activity in list(self._box.activities.current.values()):
+        for activity in list(self._runtime.activities.current.values()):
             if users is None or activity.user in users:
                 activity.interrupt.cancel(AuthenticationError(reason))
 
     def _apply(self, before: Mapping[bytes, User], now: Mapping[bytes, User]) -> None:
-        accounts = self._box.accounts
+        accounts = self._runtime.accounts
         for user in now.values():
             account = accounts.of(user.name)
             account.memory.limit = user.memory_quota or accounts.memory_quota

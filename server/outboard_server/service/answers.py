@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
-from outboard import wire
-from outboard.framing import RUN_RESPONSES
-from outboard.v1.service_pb2 import RunResponse
+from outboard_protocol import wire
+from outboard_protocol.framing import RUN_RESPONSES
+from outboard_protocol.v1.service_pb2 import RunResponse
 
 _SMALL_BYTES = 64 << 10  # past which the copies that a bundle takes cost more than a message
 

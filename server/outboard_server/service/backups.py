@@ -6,24 +6,24 @@ import logging
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from outboard.errors import Error
-from outboard_server.backup import layout, requests
-from outboard_server.box import Box
+from outboard_protocol.errors import Error
+from outboard_server.state.backup import layout, requests
+from outboard_server.state.runtime import Runtime
 
 logger = logging.getLogger("outboard")
 
 
 @contextlib.asynccontextmanager
-async def saving_on_request(box: Box) -> AsyncIterator[None]:
+async def saving_on_request(runtime: Runtime) -> AsyncIterator[None]:
     """Entered once the server holds its data folder."""
     with contextlib.ExitStack() as stack:
-        if data := box.settings.data:
+        if data := runtime.settings.data:
             layout.require_no_restore(data)
-            stack.callback(asyncio.create_task(_answer_requests(box, data)).cancel)
+            stack.callback(asyncio.create_task(_answer_requests(runtime, data)).cancel)
         yield
 
 
-async def _answer_requests(box: Box, data: Path) -> None:
+async def _answer_requests(runtime: Runtime, data: Path) -> None:
     while True:
         await asyncio.sleep(requests.POLL_SECONDS)
         # A backup that has given up has taken its request back.
@@ -31,7 +31,7 @@ async def _answer_requests(box: Box, data: Path) -> None:
             for request in await asyncio.to_thread(requests.unanswered, data):
                 taken = await asyncio.to_thread(request.rename, request.with_suffix(requests.TAKEN))
                 try:
-                    await box.workspaces.save_all()
+                    await runtime.workspaces.save_all()
                 except Error as error:
                     logger.error("a backup will lack the latest changes: %s", error)
                     await asyncio.to_thread(taken.rename, taken.with_suffix(requests.FAILED))

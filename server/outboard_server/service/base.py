@@ -9,12 +9,11 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from outboard import wire
-from outboard.errors import InvalidArgumentError
-from outboard_server.box import Box
-from outboard_server.scheduling.callers import Caller, current_caller
-from outboard_server.scheduling.interrupt import CallInterrupt, forget_frames
-from outboard_server.service.admission import Gate, Ticket
+from outboard_protocol import wire
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_server.execution.scheduling.callers import Caller, current_caller
+from outboard_server.execution.scheduling.interrupt import CallInterrupt, forget_frames
+from outboard_server.service.admission import Authenticator, Principal
 from outboard_server.service.effects import effects_of
 from outboard_server.service.failures import report, unless_applied
 from outboard_server.service.transfers import Uploads
@@ -22,6 +21,7 @@ from outboard_server.state.changes import Change, NewReceipt
 from outboard_server.state.contents import Access
 from outboard_server.state.occupancy import Purpose
 from outboard_server.state.receipts import CallId
+from outboard_server.state.runtime import Runtime
 from outboard_server.state.workspace import Workspace
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -34,26 +34,26 @@ class Service:
     full_name: ClassVar[str]
     add_to_server: ClassVar[Callable[[Any, grpc.aio.Server], None]]  # from the generated stubs
 
-    def __init__(self, box: Box, gate: Gate) -> None:
-        self.box = box
-        self.gate = gate
-        self.workers = box.workers
+    def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
+        self.runtime = runtime
+        self.authenticator = authenticator
+        self.workers = runtime.workers
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Entered before the first call is served, and left after the last has ended."""
         yield
 
-    def ticket(self, context: Context) -> Ticket:
+    def principal(self, context: Context) -> Principal:
         """Admit the caller. A long call does so again and again, as a token may be revoked."""
-        return self.gate.admit(dict(context.invocation_metadata()))
+        return self.authenticator.admit(dict(context.invocation_metadata()))
 
     def workspace(self, context: Context, needs: Access = "write") -> Workspace:
         """The call's workspace, if the caller may use it so. It may not be loaded."""
-        return self.ticket(context).workspace(needs)
+        return self.principal(context).workspace(needs)
 
     def uploads(self, context: Context, needs: Access = "write") -> Uploads:
-        return Uploads(self.box.room, self.workspace(context, needs))
+        return Uploads(self.runtime.room, self.workspace(context, needs))
 
     def unloaded(self, context: Context) -> Workspace:
         """The workspace, for a writer who has seen nothing that it lost and needs no contents."""
@@ -79,14 +79,14 @@ class Service:
             return work(workspace)
 
         with _recording(context):
-            return await self.box.room.using(workspace, purpose, attempt)
+            return await self.runtime.room.using(workspace, purpose, attempt)
 
     async def prepare(
         self, context: Context, work: Callable[[], _Result], needs: Access = "write"
     ) -> _Result:
         """Work on a thread, without the workspace. The work is done again if it lacks room."""
         spared = self.workspace(context, needs)
-        return await self.box.room.with_room(lambda: self.workers.in_share(work), spared)
+        return await self.runtime.room.with_room(lambda: self.workers.in_share(work), spared)
 
     async def peek(self, context: Context, look: Callable[[Workspace], _Result]) -> _Result:
         """Take a quick look, on the event loop."""
@@ -148,7 +148,7 @@ class Service:
             change = None if workspace.receipts.has(receipt and receipt.call) else prepare()
             return change and change._replace(receipt=receipt)
 
-        await self.box.workspaces.commit_durably(workspace, unless_done, what)
+        await self.runtime.workspaces.commit_durably(workspace, unless_done, what)
 
     def receipt(self, context: Context) -> NewReceipt | None:
         """What the workspace keeps of this call, if its client has given it an id."""
@@ -164,7 +164,7 @@ class Service:
 
     def acknowledge(self, context: Context, workspace: Workspace) -> None:
         """Tell the client which state its change has brought the workspace to."""
-        context.set_trailing_metadata(((wire.SEEN_KEY, workspace.history.mark),))
+        context.set_trailing_metadata(((wire.SEEN_KEY, workspace.history.revision_id),))
 
 
 def rpc(handler: Handler) -> Handler:
@@ -174,14 +174,14 @@ def rpc(handler: Handler) -> Handler:
     async def guarded(self: Service, request: Any, context: Context) -> Any:
         user, interrupt, workspace = "", None, None
         try:
-            ticket = self.ticket(context)
-            account, user = ticket.account, ticket.account.user
-            if _metadata(context, wire.WORKSPACE_KEY) and not ticket.is_owner:
-                ticket.workspace("read")  # A stranger gets one answer, whatever the request.
+            principal = self.principal(context)
+            account, user = principal.account, principal.account.user
+            if _metadata(context, wire.WORKSPACE_KEY) and not principal.is_owner:
+                principal.workspace("read")  # A stranger gets one answer, whatever the request.
             if isinstance(request, InvalidArgumentError):  # from `Parsing`
                 raise request
             if call := _call_id(context, user):
-                workspace = ticket.workspace_if_any()
+                workspace = principal.workspace_if_any()
             # An upload commits only within `using`, so nobody need wait for its parsing.
             is_upload = not isinstance(request, Message)
             async with asyncio.timeout(None) as scope:
@@ -209,15 +209,15 @@ def _recording(context: Context) -> contextlib.AbstractContextManager[None]:
     if (call := _call_id(context)) is None:
         return contextlib.nullcontext()
     caller = current_caller.get()
-    return effects_of(caller.account).recording(call.lane, call.number, caller)
+    return effects_of(caller.account).recording(call.sequence, call.number, caller)
 
 
 def _call_id(context: Context, user: str = "") -> CallId | None:
-    """In a workspace's receipts, where users meet, a lane's name starts with its user's."""
-    lane, _, number = _metadata(context, wire.CALL_KEY)[:200].rpartition(".")
-    if not (lane and number.isascii() and number.isdigit() and int(number) < 2**64):
+    """In a workspace's receipts, where users meet, a sequence's name starts with its user's."""
+    sequence, _, number = _metadata(context, wire.CALL_KEY)[:200].rpartition(".")
+    if not (sequence and number.isascii() and number.isdigit() and int(number) < 2**64):
         return None
-    return CallId(f"{user}/{lane}" if user else lane, int(number), int(number))
+    return CallId(f"{user}/{sequence}" if user else sequence, int(number), int(number))
 
 
 def _metadata(context: Context, key: str) -> str:

@@ -7,11 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from outboard.errors import Error, InvalidArgumentError, WorkspaceNotFoundError, quoted
-from outboard_server.box import Box
-from outboard_server.quotas.accounts import MAX_OPEN_CALLS
-from outboard_server.scheduling.callers import Caller
+from outboard_protocol.errors import Error, InvalidArgumentError, WorkspaceNotFoundError, quoted
+from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS
+from outboard_server.execution.scheduling.callers import Caller
 from outboard_server.service.effects import effects_of
+from outboard_server.state.runtime import Runtime
 
 logger = logging.getLogger("outboard")
 
@@ -33,8 +33,8 @@ def check_client_id(client: str) -> str:
 class Departures:
     """Used on the event loop only."""
 
-    def __init__(self, box: Box) -> None:
-        self._box = box
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._streams: dict[tuple[str, str], object] = {}  # the latest of each attending client
         self._absent: defaultdict[str, dict[str, asyncio.TimerHandle]] = defaultdict(dict)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -87,10 +87,10 @@ class Departures:
 
     async def _free(self, user: str, client: str, has_left: bool) -> None:
         """A client that has not left may yet retry a call, so the record that it ran stays."""
-        account, workspaces = self._box.accounts.of(user), self._box.workspaces
+        account, workspaces = self._runtime.accounts.of(user), self._runtime.workspaces
         with Caller(account):
             if has_left:
-                await effects_of(account).end_lanes(f"{client}-")
+                await effects_of(account).end_sequences(f"{client}-")
             for workspace in workspaces.all():
                 is_private = workspace.client == client and workspace.owner is account
                 if is_private and (user, client) not in self._streams:
@@ -100,12 +100,12 @@ class Departures:
                     except Error as error:  # The next survey finds it again.
                         logger.error("a private workspace could not be deleted: %s", error)
             if (user, client) not in self._streams:
-                await workspaces.forget_lanes(f"{user}/{client}-", for_good=has_left)
+                await workspaces.forget_sequences(f"{user}/{client}-", for_good=has_left)
 
     async def _survey(self) -> None:
         """Finds the private workspaces of clients that have not attended, as after a restart."""
         while True:
-            for workspace in self._box.workspaces.all():
+            for workspace in self._runtime.workspaces.all():
                 user, client = workspace.owner.user, workspace.client
                 is_known = (user, client) in self._streams or client in self._absent[user]
                 if client and not is_known:

@@ -16,13 +16,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outboard.errors import CancelledError
-from outboard.v1.clients_pb2 import Settlement
-from outboard_server.quotas.accounts import MAX_OPEN_CALLS, Account
-from outboard_server.scheduling.callers import Caller
+from outboard_protocol.errors import CancelledError
+from outboard_protocol.v1.clients_pb2 import Settlement
+from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS, Account
+from outboard_server.execution.scheduling.callers import Caller
 
 _STARTED_AT = time.monotonic()
-_MAX_LANES = MAX_OPEN_CALLS
+_MAX_SEQUENCES = MAX_OPEN_CALLS
 _WAIT_SECONDS = 1.0
 _POLL_SECONDS = 0.005
 
@@ -41,7 +41,7 @@ class _Copy(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Lane:
+class _Sequence:
     used_at: float = 0
     stopped: float = -1  # Calls up to this number are refused.
     effective: int = 0  # The last call that took effect,
@@ -72,10 +72,12 @@ class _Lane:
 
 
 class Effects:
-    """One user's lanes. Used on the event loop only."""
+    """One user's sequences. Used on the event loop only."""
 
     def __init__(self) -> None:
-        self._lanes: OrderedDict[str, _Lane] = OrderedDict()  # the least recently used first
+        self._sequences: OrderedDict[str, _Sequence] = (
+            OrderedDict()
+        )  # the least recently used first
         self._complete_since = _STARTED_AT
 
     @contextlib.contextmanager
@@ -86,46 +88,48 @@ class Effects:
 
         Give a `commit_lock` if the call checks its interrupt and commits only under that lock.
         """
-        lane = self._lane(name)
-        if number <= lane.stopped:
+        sequence = self._sequence(name)
+        if number <= sequence.stopped:
             raise CancelledError("the client has cancelled this call")
-        is_outermost = caller not in lane.running
-        lane.running.setdefault(caller, _Copy(number, commit_lock))
+        is_outermost = caller not in sequence.running
+        sequence.running.setdefault(caller, _Copy(number, commit_lock))
         try:
             yield
         finally:
             if is_outermost:
-                lane.finish(caller)
+                sequence.finish(caller)
 
     async def settle(self, name: str, number: int, age: float) -> Settlement:
         """See Settle in clients.proto."""
-        began_at, lane = time.monotonic() - age, self._lane(name)
-        lane.stop(number)
-        if not await _have_settled([lane]):
+        began_at, sequence = time.monotonic() - age, self._sequence(name)
+        sequence.stop(number)
+        if not await _have_settled([sequence]):
             state = Settlement.STATE_PENDING
         elif began_at > self._complete_since:
             state = Settlement.STATE_FINAL
         else:
             state = Settlement.STATE_UNKNOWN
-        return Settlement(state=state, number=lane.effective, commits=lane.commits)
+        return Settlement(state=state, number=sequence.effective, commits=sequence.commits)
 
-    async def end_lanes(self, prefix: str) -> None:
+    async def end_sequences(self, prefix: str) -> None:
         """Refuse their calls from now on, since without receipts a late copy would run again."""
-        lanes = [lane for name, lane in self._lanes.items() if name.startswith(prefix)]
-        for lane in lanes:
-            lane.stop(math.inf)
-        await _have_settled(lanes)
+        sequences = [
+            sequence for name, sequence in self._sequences.items() if name.startswith(prefix)
+        ]
+        for sequence in sequences:
+            sequence.stop(math.inf)
+        await _have_settled(sequences)
 
-    def _lane(self, name: str) -> _Lane:
-        if (lane := self._lanes.get(name)) is not None:
-            self._lanes.move_to_end(name)
-            return lane
-        if len(self._lanes) >= _MAX_LANES:
-            _, oldest = self._lanes.popitem(last=False)
+    def _sequence(self, name: str) -> _Sequence:
+        if (sequence := self._sequences.get(name)) is not None:
+            self._sequences.move_to_end(name)
+            return sequence
+        if len(self._sequences) >= _MAX_SEQUENCES:
+            _, oldest = self._sequences.popitem(last=False)
             if oldest.running or oldest.commits:
                 until = time.monotonic() if oldest.running else oldest.used_at
                 self._complete_since = max(self._complete_since, until)
-        return self._lanes.setdefault(name, _Lane())
+        return self._sequences.setdefault(name, _Sequence())
 
 
 _by_account: weakref.WeakKeyDictionary[Account, Effects] = weakref.WeakKeyDictionary()
@@ -135,10 +139,10 @@ def effects_of(account: Account) -> Effects:
     return _by_account.get(account) or _by_account.setdefault(account, Effects())
 
 
-async def _have_settled(lanes: list[_Lane]) -> bool:
+async def _have_settled(sequences: list[_Sequence]) -> bool:
     """It waits a second for that. By polling, it costs calls that are not stopped nothing."""
     give_up_at = time.monotonic() + _WAIT_SECONDS
-    while not all(lane.is_settled() for lane in lanes):
+    while not all(sequence.is_settled() for sequence in sequences):
         if time.monotonic() > give_up_at:
             return False
         await asyncio.sleep(_POLL_SECONDS)

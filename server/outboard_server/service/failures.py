@@ -4,8 +4,9 @@ import logging
 
 import grpc
 
-from outboard import limits, wire
-from outboard.errors import (
+from outboard_kernels.backend import DeviceFailed
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import (
     DeviceError,
     Error,
     InternalError,
@@ -13,8 +14,7 @@ from outboard.errors import (
     ResultLostError,
     RolledBackError,
 )
-from outboard_kernels.backend import DeviceFailed
-from outboard_server.scheduling.interrupt import Stopping, forget_frames
+from outboard_server.execution.scheduling.interrupt import Stopping, forget_frames
 from outboard_server.state.receipts import CallId
 from outboard_server.state.workspace import Workspace
 

@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from outboard import framing
-from outboard.errors import InvalidArgumentError
+from outboard_protocol import framing
+from outboard_protocol.errors import InvalidArgumentError
 
 # These methods take frames in place of messages, and these write messages that are serialized.
 _READERS = {

@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from outboard.errors import InvalidArgumentError
-from outboard.v1.profile_pb2 import ProfileRequest
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.v1.profile_pb2 import ProfileRequest
 from outboard_server.execution.outputs import Outputs, Tensor
-from outboard_server.profiling.recorder import Recorder, current_recorder
-from outboard_server.scheduling.callers import current_caller
+from outboard_server.execution.profiling.recorder import Recorder, current_recorder
+from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.state.transaction import Options
 
 

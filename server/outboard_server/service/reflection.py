@@ -5,22 +5,22 @@ from typing import Any
 
 from grpc_reflection.v1alpha import reflection
 
-from outboard_server.service.admission import Gate
+from outboard_server.service.admission import Authenticator
 from outboard_server.service.base import Context
 from outboard_server.service.failures import report
 
 
 class Reflection:
-    def __init__(self, gate: Gate, services: Iterable[str]) -> None:
-        self._gate = gate
+    def __init__(self, authenticator: Authenticator, services: Iterable[str]) -> None:
+        self._authenticator = authenticator
         self._standard = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
 
     async def ServerReflectionInfo(self, requests: AsyncIterator[Any], context: Context) -> None:
         metadata = dict(context.invocation_metadata())
         try:
-            self._gate.admit(metadata)
+            self._authenticator.admit(metadata)
             async for response in self._standard.ServerReflectionInfo(requests, context):
-                self._gate.admit(metadata)
+                self._authenticator.admit(metadata)
                 await context.write(response)
         except Exception as exception:
             report(exception, context, "ServerReflectionInfo", user="")

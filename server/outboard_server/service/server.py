@@ -15,19 +15,19 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2_grpc
 
-from outboard import wire
-from outboard.errors import DeviceError, UnavailableError
 from outboard_kernels.cpu.memory import total_bytes
-from outboard_server.access.certificates import Identity
-from outboard_server.box import Box
-from outboard_server.scheduling.interrupt import Stopping
+from outboard_protocol import wire
+from outboard_protocol.errors import DeviceError, UnavailableError
+from outboard_server.execution.scheduling.interrupt import Stopping
 from outboard_server.service import calls
-from outboard_server.service.admission import Gate
+from outboard_server.service.admission import Authenticator
 from outboard_server.service.backups import saving_on_request
 from outboard_server.service.base import Service
 from outboard_server.service.parsing import Parsing
 from outboard_server.service.reflection import Reflection
 from outboard_server.service.upkeep import keep_up, watch_memory
+from outboard_server.state.access.certificates import Identity
+from outboard_server.state.runtime import Runtime
 
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
@@ -40,13 +40,13 @@ _EXIT_SECONDS = 5.0
 
 @contextlib.asynccontextmanager
 async def listening(
-    address: str, box: Box, gate: Gate, identity: Identity | None = None
+    address: str, runtime: Runtime, authenticator: Authenticator, identity: Identity | None = None
 ) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the address with its actual port."""
     host, port = wire.split_address(address)
     server = grpc.aio.server(interceptors=[Parsing()], options=[*_OPTIONS, *_flow_control()])
     status = health.aio.HealthServicer()
-    services = _add_services(server, status, box, gate)
+    services = _add_services(server, status, runtime, authenticator)
 
     async def report_health(admits_users: bool) -> None:
         answers = health_pb2.HealthCheckResponse
@@ -62,19 +62,19 @@ async def listening(
     except RuntimeError:
         raise UnavailableError(f"cannot listen on {host}:{port}; is the port in use?") from None
     async with contextlib.AsyncExitStack() as running:
-        await running.enter_async_context(box.workspaces.running())
-        await running.enter_async_context(saving_on_request(box))
+        await running.enter_async_context(runtime.workspaces.running())
+        await running.enter_async_context(saving_on_request(runtime))
         for service in services:
             await running.enter_async_context(service.running())
-        running.callback(asyncio.create_task(keep_up(box)).cancel)
-        running.callback(asyncio.create_task(watch_memory(box)).cancel)
-        running.callback(asyncio.create_task(gate.watch(report_health)).cancel)
+        running.callback(asyncio.create_task(keep_up(runtime)).cancel)
+        running.callback(asyncio.create_task(watch_memory(runtime)).cancel)
+        running.callback(asyncio.create_task(authenticator.watch(report_health)).cancel)
         await server.start()
         try:
             yield f"{host}:{port}"
         finally:
             await status.enter_graceful_shutdown()
-            await _stop(server, box)
+            await _stop(server, runtime)
 
 
 def _flow_control() -> list[tuple[str, int]]:
@@ -87,35 +87,40 @@ def _flow_control() -> list[tuple[str, int]]:
     return [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", total // 512)]
 
 
-async def _stop(server: grpc.aio.Server, box: Box) -> None:
+async def _stop(server: grpc.aio.Server, runtime: Runtime) -> None:
     """Saving waits for no call, and calls have a moment to send the answers that they owe."""
-    for activity in list(box.activities.current.values()):
+    for activity in list(runtime.activities.current.values()):
         activity.interrupt.cancel(Stopping())
     closing = asyncio.create_task(server.stop(_GRACE_SECONDS))
     try:
-        await box.workspaces.stop()
+        await runtime.workspaces.stop()
     finally:
         await asyncio.wait([closing], timeout=2 * _GRACE_SECONDS)
 
 
 def _add_services(
-    server: grpc.aio.Server, status: health.aio.HealthServicer, box: Box, gate: Gate
+    server: grpc.aio.Server,
+    status: health.aio.HealthServicer,
+    runtime: Runtime,
+    authenticator: Authenticator,
 ) -> list[Service]:
     for module in pkgutil.iter_modules(calls.__path__, f"{calls.__name__}."):
         importlib.import_module(module.name)
-    services = [kind(box, gate) for kind in Service.__subclasses__()]
+    services = [kind(runtime, authenticator) for kind in Service.__subclasses__()]
     for service in services:
         type(service).add_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     names = [*(service.full_name for service in services), health.SERVICE_NAME]
-    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(Reflection(gate, names), server)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(
+        Reflection(authenticator, names), server
+    )
     return services
 
 
 def serve(
     address: str,
-    box: Box,
-    gate: Gate,
+    runtime: Runtime,
+    authenticator: Authenticator,
     ready: Callable[[str], None],
     identity: Identity | None = None,
 ) -> None:
@@ -129,7 +134,7 @@ def serve(
             failures.append(error)
             loop.call_soon_threadsafe(stop.set)
 
-        for device in box.devices.all():
+        for device in runtime.devices.all():
             device.backend.on_fatal_error = fail
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
@@ -137,7 +142,7 @@ def serve(
             loop.add_signal_handler(signal.SIGHUP, stop.set)
         status = 1
         try:
-            async with listening(address, box, gate, identity) as bound:
+            async with listening(address, runtime, authenticator, identity) as bound:
                 ready(bound)
                 await stop.wait()
             status = 1 if failures else 0

@@ -10,18 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outboard import limits, wire
-from outboard.errors import CancelledError, Error, InvalidArgumentError, LimitError
-from outboard.framing import Frame
-from outboard.v1.service_pb2 import RunRequest, RunResponse
-from outboard_server.box import Box
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import CancelledError, Error, InvalidArgumentError, LimitError
+from outboard_protocol.framing import Frame
+from outboard_protocol.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.execution.outputs import Outputs, Tensor
-from outboard_server.execution.residency import Stored
-from outboard_server.quotas.budget import Charge, Shortage
-from outboard_server.scheduling.callers import Caller, current_caller
-from outboard_server.scheduling.interrupt import Interrupt, Stopping, forget_frames
-from outboard_server.scheduling.turns import WouldDelay
-from outboard_server.service.admission import Gate, Ticket
+from outboard_server.execution.quotas.budget import Charge, Shortage
+from outboard_server.execution.residency import ManagedTensor
+from outboard_server.execution.scheduling.callers import Caller, current_caller
+from outboard_server.execution.scheduling.interrupt import Interrupt, Stopping, forget_frames
+from outboard_server.execution.scheduling.time_slices import WouldDelay
+from outboard_server.service.admission import Authenticator, Principal
 from outboard_server.service.answers import Answers
 from outboard_server.service.effects import effects_of
 from outboard_server.service.failures import as_error, bounded_message, unless_applied
@@ -29,6 +28,7 @@ from outboard_server.service.profiling import profiled
 from outboard_server.service.transfers import Uploads
 from outboard_server.state.executor import Step
 from outboard_server.state.receipts import CallId
+from outboard_server.state.runtime import Runtime
 from outboard_server.state.transaction import Options
 from outboard_server.state.workspace import Workspace
 
@@ -50,15 +50,19 @@ class _Step:
 
 class StepStream:
     def __init__(
-        self, box: Box, gate: Gate, ticket: Ticket, write: Callable[[bytes], Awaitable[None]]
+        self,
+        runtime: Runtime,
+        authenticator: Authenticator,
+        principal: Principal,
+        write: Callable[[bytes], Awaitable[None]],
     ) -> None:
-        self._box = box
-        self._gate = gate
-        self._ticket = ticket
-        self._effects = effects_of(ticket.account)
+        self._runtime = runtime
+        self._authenticator = authenticator
+        self._principal = principal
+        self._effects = effects_of(principal.account)
         self._answers = Answers(write)
         self._caller = current_caller.get()  # It holds the feeds; each step has a scope of its own.
-        self._uploads = Uploads(box.room, ticket.workspace("read"))
+        self._uploads = Uploads(runtime.room, principal.workspace("read"))
         self._arrived: asyncio.Queue[_Step | None] = asyncio.Queue()
         self._unanswered: deque[_Step] = deque()
         self._bytes_ahead = 0  # of their feeds
@@ -141,27 +145,35 @@ class StepStream:
         specs = [wire.decode_spec(spec) for spec in header.feeds]
         if self._unanswered:
             # Steps that merely wait must not take the memory that the one before them needs to run.
-            account = self._ticket.account
+            account = self._principal.account
             limit = min(account.memory.limit, account.host.limit)
             room = limit // 8 - sum([spec.nbytes for spec in specs])
             await self._until(lambda: not self._unanswered or self._bytes_ahead < room)
-        empty = self._box.devices.default.backend.empty_feed
+        empty = self._runtime.devices.default.backend.empty_feed
         with contextlib.suppress(Shortage):
             return self._uploads.assembler_now(specs, empty)
         await self._until(lambda: not self._unanswered)
         patience = Interrupt(header.timeout or math.inf)
         try:
-            with Caller(self._ticket.account, patience, self._caller.holder):
+            with Caller(self._principal.account, patience, self._caller.holder):
                 return await self._uploads.assembler(specs, empty)
         except Error as error:
             raise self._unless_applied(error, header) from None
 
     def _call_of(self, header: RunRequest.Step) -> CallId | None:
-        lane, number, acknowledged = header.call.lane, header.call.number, header.call.acknowledged
-        return CallId(f"{self._ticket.account.user}/{lane}", number, acknowledged) if lane else None
+        sequence, number, acknowledged = (
+            header.call.lane,
+            header.call.number,
+            header.call.acknowledged,
+        )
+        return (
+            CallId(f"{self._principal.account.user}/{sequence}", number, acknowledged)
+            if sequence
+            else None
+        )
 
     def _unless_applied(self, exception: Exception, header: RunRequest.Step) -> Exception:
-        if (workspace := self._ticket.workspace_if_any()) is None:
+        if (workspace := self._principal.workspace_if_any()) is None:
             return exception
         return unless_applied(exception, workspace, self._call_of(header), 1 + header.repeats)
 
@@ -175,7 +187,7 @@ class StepStream:
 
     async def _answer(self, step: _Step) -> bool:
         """The outputs are charged until they have been sent."""
-        account = self._ticket.account
+        account = self._principal.account
         with Caller(account, step.interrupt, self._caller.holder) as caller:
             try:
                 outputs, seen = await self._run(step)
@@ -189,9 +201,11 @@ class StepStream:
                 )
                 answer, arrays = RunResponse(failure=failure), []
             else:
-                specs = [wire.encode_spec(x.spec if isinstance(x, Stored) else x) for x in outputs]
+                specs = [
+                    wire.encode_spec(x.spec if isinstance(x, ManagedTensor) else x) for x in outputs
+                ]
                 answer = RunResponse(outputs=specs, seen=seen, committed=caller.commits > 0)
-                arrays = [x for x in outputs if not isinstance(x, Stored)]
+                arrays = [x for x in outputs if not isinstance(x, ManagedTensor)]
             finally:
                 step.feeds = []
                 self._caller.release(step.charge)
@@ -200,10 +214,12 @@ class StepStream:
 
     async def _run(self, step: _Step) -> tuple[list[Tensor], str]:
         """The outputs, and the mark of the workspace's state after the step."""
-        header, ticket = step.header, self._ticket
-        self._gate.require_valid(ticket)  # a stream may outlive a token, a grant or a workspace
-        user, workspace = ticket.account.user, ticket.workspace("read")
-        lane, number = header.call.lane, header.call.number
+        header, principal = step.header, self._principal
+        self._authenticator.require_valid(
+            principal
+        )  # a stream may outlive a token, a grant or a workspace
+        user, workspace = principal.account.user, principal.workspace("read")
+        sequence, number = header.call.lane, header.call.number
         options = Options(
             owner=header.owner,
             hold=header.HasField("hold_outputs"),
@@ -211,8 +227,8 @@ class StepStream:
             repeats=header.repeats,
             call=self._call_of(header),
         )
-        recording = self._effects.recording(lane, number, current_caller.get(), workspace.lock)
-        with recording, self._box.activities.tracking(user, workspace.path, step.interrupt):
+        recording = self._effects.recording(sequence, number, current_caller.get(), workspace.lock)
+        with recording, self._runtime.activities.tracking(user, workspace.path, step.interrupt):
             if header.HasField("profile"):
                 start = functools.partial(self._take, workspace, step)
                 return await profiled(header.profile, start, options)
@@ -225,31 +241,33 @@ class StepStream:
     async def _take(
         self, workspace: Workspace, request: _Step, options: Options
     ) -> tuple[Outputs, str]:
-        box, header, user = self._box, request.header, self._ticket.account.user
-        step = Step(box.executor, workspace, header.handle, options)
+        runtime, header, user = self._runtime, request.header, self._principal.account.user
+        step = Step(runtime.executor, workspace, header.handle, options)
 
         async def as_writer() -> tuple[Outputs, str]:
             inputs = self._inputs(workspace, request)
-            if not options.repeats and await box.workers.lend_loop():
+            if not options.repeats and await runtime.workers.lend_loop():
                 with contextlib.suppress(WouldDelay):
                     if answer := step.advance(inputs, brief=True):
                         return answer
             advance = functools.partial(step.advance, inputs)
-            while (answer := await box.workers.in_order(workspace, advance)) is None:
+            while (answer := await runtime.workers.in_order(workspace, advance)) is None:
                 pass
             return answer
 
         async def as_reader() -> tuple[Outputs, str]:
             read = functools.partial(step.read, self._inputs(workspace, request))
-            return await box.workers.in_order((workspace, user), read)  # for their random streams
+            return await runtime.workers.in_order(
+                (workspace, user), read
+            )  # for their random streams
 
         if workspace.may_write(user):
-            return await box.room.using(workspace, "change", as_writer)
-        return await box.room.using(workspace, "read", as_reader)
+            return await runtime.room.using(workspace, "change", as_writer)
+        return await runtime.room.using(workspace, "read", as_reader)
 
     def _inputs(self, workspace: Workspace, step: _Step) -> list[Tensor]:
         """If the client has seen nothing that the workspace has lost."""
-        header, sessions, user = step.header, workspace.sessions, self._ticket.account.user
+        header, sessions, user = step.header, workspace.sessions, self._principal.account.user
         workspace.history.require_includes(header.seen)
         inputs: list[Tensor] = list(step.feeds)
         for position in sorted(header.held_inputs):

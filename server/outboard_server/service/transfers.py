@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from outboard import limits, wire
-from outboard.errors import InvalidArgumentError
-from outboard.v1 import graph_pb2
 from outboard_kernels.cpu.memory import require_host_memory
-from outboard_server.quotas.budget import Charge
-from outboard_server.scheduling.callers import current_caller
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.v1 import graph_pb2
+from outboard_server.execution.quotas.budget import Charge
+from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.state.room import Room
 from outboard_server.state.workspace import Workspace
 

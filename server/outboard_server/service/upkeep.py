@@ -5,8 +5,8 @@ import gc
 import logging
 
 from outboard_kernels.backend import DeviceFailed
-from outboard_server.box import Box
-from outboard_server.quotas.host import HostMemory
+from outboard_server.execution.quotas.host import HostMemory
+from outboard_server.state.runtime import Runtime
 
 logger = logging.getLogger("outboard")
 
@@ -14,27 +14,27 @@ _SECONDS = 5
 _MEASURING_SECONDS = 0.5
 
 
-async def keep_up(box: Box) -> None:
-    busy_seconds = dict.fromkeys(box.devices.all(), 0.0)
+async def keep_up(runtime: Runtime) -> None:
+    busy_seconds = dict.fromkeys(runtime.devices.all(), 0.0)
     while True:
         await asyncio.sleep(_SECONDS)
         gc.collect(0)  # gRPC leaves a small cycle behind for each call.
-        for workspace in box.workspaces.all():
+        for workspace in runtime.workspaces.all():
             workspace.receipts.expire()
         for device, before in busy_seconds.items():
-            busy_seconds[device] = sum(device.turns.seconds.copy().values())
+            busy_seconds[device] = sum(device.scheduler.seconds.copy().values())
             if busy_seconds[device] == before:  # teammates run other programs there
                 try:
-                    await box.workers.run(device.backend.trim)
+                    await runtime.workers.run(device.backend.trim)
                 except (DeviceFailed, MemoryError) as error:  # a lasting one ends the server too
                     logger.error("%s failed while it was idle: %s", device.name, error)
 
 
-async def watch_memory(box: Box) -> None:
-    while isinstance(box.host, HostMemory):
+async def watch_memory(runtime: Runtime) -> None:
+    while isinstance(runtime.host, HostMemory):
         await asyncio.sleep(_MEASURING_SECONDS)
         try:
-            await asyncio.to_thread(box.host.measure)
+            await asyncio.to_thread(runtime.host.measure)
         except OSError as error:  # such as too many open files, which may pass
             logger.error("cannot measure the host's memory: %s", error)
-        await box.room.unload_excess()
+        await runtime.room.unload_excess()

@@ -10,27 +10,27 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
-from outboard.errors import (
+from outboard_kernels.cpu.memory import require_host_memory
+from outboard_protocol.errors import (
     DeviceError,
     StorageError,
     WorkspaceNotFoundError,
     quoted,
     suggestion,
 )
-from outboard_kernels.cpu.memory import require_host_memory
 from outboard_server.execution.device import Device, Devices
-from outboard_server.quotas.accounts import Accounts
-from outboard_server.quotas.budget import Charge, Kind
-from outboard_server.scheduling.callers import current_caller
-from outboard_server.scheduling.interrupt import Stopping, forget_frames
-from outboard_server.scheduling.workers import Workers, to_its_end
+from outboard_server.execution.quotas.accounts import Accounts
+from outboard_server.execution.quotas.budget import Charge, Kind
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.interrupt import Stopping, forget_frames
+from outboard_server.execution.scheduling.workers import Workers, to_its_end
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Image
+from outboard_server.state.snapshot_writer import SnapshotWriter, outline_of
+from outboard_server.state.storage import files, schedule
+from outboard_server.state.storage.folder import Folder
+from outboard_server.state.storage.store import Store
 from outboard_server.state.workspace import Workspace
-from outboard_server.storage import files, schedule
-from outboard_server.storage.folder import Folder
-from outboard_server.storage.keeper import Keeper, outline_of
-from outboard_server.storage.store import Store
 
 logger = logging.getLogger("outboard")
 
@@ -54,7 +54,7 @@ class Workspaces:
         self._workers = workers
         self._store = Store(data) if data else None
         self._by_key: dict[_Key, Workspace] = {}
-        self._keepers: dict[Workspace, Keeper] = {}
+        self._writers: dict[Workspace, SnapshotWriter] = {}
         self._nameless: dict[str, Folder] = {}  # so damaged that only asking for them finds them
         self._locks = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
         self._is_stopping = False
@@ -96,7 +96,7 @@ class Workspaces:
 
     def get(self, owner: str, name: str) -> Workspace | None:
         if self._nameless and (
-            folder := self._nameless.pop(files.disguise(f"{owner}/{name}"), None)
+            folder := self._nameless.pop(files.hashed_name(f"{owner}/{name}"), None)
         ):
             self._add_from_disk(owner, name, folder)
         return self._by_key.get((owner, name))
@@ -107,14 +107,14 @@ class Workspaces:
             raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
         return workspace
 
-    def keeper(self, workspace: Workspace) -> Keeper:
+    def writer(self, workspace: Workspace) -> SnapshotWriter:
         if not self._store:
             raise StorageError(
                 "this server has no data folder, so nothing outlasts it; start it with --data DIR, "
                 "or with embedded(data=DIR)"
             )
         workspace.require_existence()
-        return self._keepers[workspace]
+        return self._writers[workspace]
 
     async def create(self, owner: str, name: str, image: Image) -> Workspace:
         """A new workspace. If there is one of that name, gives that and leaves the image unused."""
@@ -130,8 +130,8 @@ class Workspaces:
             if caller := current_caller.get(None):
                 caller.interrupt.check()
             if self._store:
-                await self._keepers[workspace].delete()
-                del self._keepers[workspace]
+                await self._writers[workspace].delete()
+                del self._writers[workspace]
             else:
                 await self._workers.run(workspace.close)
             workspace.sessions.clear()
@@ -148,7 +148,7 @@ class Workspaces:
         async def load() -> None:
             if not workspace.is_loaded:
                 with self._room_to_read(workspace.nbytes, workspace):
-                    image = await self.keeper(workspace).load()
+                    image = await self.writer(workspace).load()
                 workspace.load(image, self._home_again(workspace, image.device))
                 self.on_read(workspace)
 
@@ -158,10 +158,10 @@ class Workspaces:
         """Load a damaged workspace from a checkpoint, which becomes its snapshot."""
 
         async def recover() -> None:
-            if not (keeper := self.keeper(workspace)).problem:
+            if not (writer := self.writer(workspace)).problem:
                 raise StorageError("the workspace has just been repaired; nothing has changed")
-            with self._room_to_read(keeper.folder.find_checkpoint(checkpoint).nbytes, workspace):
-                image = await keeper.recover(checkpoint)
+            with self._room_to_read(writer.folder.find_checkpoint(checkpoint).nbytes, workspace):
+                image = await writer.recover(checkpoint)
             workspace.load(image, self._home_again(workspace, image.device))
 
         await self._alone(_key_of(workspace), recover)
@@ -180,7 +180,7 @@ class Workspaces:
                 current_caller.get().commits += 1
 
         if self._store:
-            await self.keeper(workspace).commit(prepare, what)
+            await self.writer(workspace).commit(prepare, what)
         else:
             await self._workers.in_share(apply)
 
@@ -204,13 +204,13 @@ class Workspaces:
                 async with lock:  # A workspace that is being created has no keeper yet.
                     pass
 
-    async def forget_lanes(self, prefix: str, for_good: bool) -> None:
+    async def forget_sequences(self, prefix: str, for_good: bool) -> None:
         """Drop what every workspace keeps for a client's retries."""
         for workspace in self._by_key.values():
             workspace.receipts.forget(prefix, for_good)
 
     async def _save_each(self, is_last: bool) -> None:
-        saves = [keeper.save(is_last=is_last) for keeper in self._keepers.values()]
+        saves = [writer.save(is_last=is_last) for writer in self._writers.values()]
         outcomes = await asyncio.gather(*saves, return_exceptions=True)
         if failures := [o for o in outcomes if o and not isinstance(o, WorkspaceNotFoundError)]:
             raise StorageError(
@@ -240,7 +240,7 @@ class Workspaces:
             account.memory.charge(nbytes, "the workspace", Kind.RUNNING),
         ):
             if store := self._store:
-                others = [keeper.folder for keeper in self._keepers.values()]
+                others = [writer.folder for writer in self._writers.values()]
                 async with self._shares[owner]:
                     with files.failing_to(f"create the workspace {quoted(name)}"):
                         folder = await self._workers.run(
@@ -262,7 +262,9 @@ class Workspaces:
         self._by_key[_key_of(workspace)] = workspace
         if self._store and folder:
             share = self._shares[workspace.owner.user]
-            self._keepers[workspace] = Keeper(workspace, folder, self._store, self._workers, share)
+            self._writers[workspace] = SnapshotWriter(
+                workspace, folder, self._store, self._workers, share
+            )
 
     async def _save_in_background(self) -> None:
         under_way: dict[Workspace, asyncio.Task[None]] = {}
@@ -272,17 +274,17 @@ class Workspaces:
                 workspace: task for workspace, task in under_way.items() if not task.done()
             }
             now = time.monotonic()
-            for workspace, keeper in self._keepers.items():
+            for workspace, writer in self._writers.items():
                 if workspace in under_way:
                     continue
                 if not workspace.nbytes:  # Its manifest could not be read.
                     under_way[workspace] = asyncio.create_task(self._survey_again(workspace))
-                elif workspace.is_loaded and keeper.is_due(now):
-                    under_way[workspace] = asyncio.create_task(_save_quietly(keeper))
+                elif workspace.is_loaded and writer.is_due(now):
+                    under_way[workspace] = asyncio.create_task(_save_quietly(writer))
 
     async def _survey_again(self, workspace: Workspace) -> None:
-        if keeper := self._keepers.get(workspace):
-            await keeper.survey_again()
+        if writer := self._writers.get(workspace):
+            await writer.survey_again()
         self.on_read(workspace)
         await asyncio.sleep(_SURVEY_SECONDS)
 
@@ -304,9 +306,9 @@ class Workspaces:
         return self._devices.named(named) if named else min(self._devices.homes, key=load)
 
 
-async def _save_quietly(keeper: Keeper) -> None:
+async def _save_quietly(writer: SnapshotWriter) -> None:
     try:
-        await keeper.save()
+        await writer.save()
     except Exception as error:  # It is in the log, and the save will be tried again.
         forget_frames(error)
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from outboard_server.compiler.onnx.model import Model
 from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.residency import Stored
-from outboard_server.models.model import Model
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state import streams as random_streams
 from outboard_server.state.contents import (
     Access,
@@ -38,8 +38,8 @@ class NewReceipt(NamedTuple):
 class Change(NamedTuple):
     """In each mapping, None deletes the name."""
 
-    blobs: Mapping[str, Stored | None] = _NOTHING
-    streams: Mapping[StreamKey, Stored] = _NOTHING
+    blobs: Mapping[str, ManagedTensor | None] = _NOTHING
+    streams: Mapping[StreamKey, ManagedTensor] = _NOTHING
     saved_functions: Mapping[str, SavedFunction | None] = _NOTHING
     models: Mapping[str, Model | None] = _NOTHING
     jobs: Mapping[str, JobRecord | None] = _NOTHING
@@ -105,7 +105,7 @@ class Change(NamedTuple):
 
 def feeding(arrays: Mapping[str, np.ndarray]) -> Change:
     """New blobs wait in host memory for the first run that needs them."""
-    return Change(blobs={name: Stored(array) for name, array in arrays.items()})
+    return Change(blobs={name: ManagedTensor(array) for name, array in arrays.items()})
 
 
 def _updated(old: dict[str, _Value], new: Mapping[str, _Value | None]) -> dict[str, _Value]:

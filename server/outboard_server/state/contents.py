@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from outboard_kernels.program import Spec
-from outboard_server.execution.residency import Stored
-from outboard_server.graph.digests import digest_of
-from outboard_server.models.model import Model
+from outboard_server.compiler.graph.digests import digest_of
+from outboard_server.compiler.onnx.model import Model
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.history import History
-from outboard_server.state.receipts import Lane
+from outboard_server.state.receipts import SavedSequence
 from outboard_server.state.streams import StreamKey
 
 Access = Literal["read", "write"]
@@ -39,22 +39,22 @@ class JobRecord(NamedTuple):
     """A job as far as it has got. Only the jobs' own code looks inside. Replace it to change it."""
 
     state: bytes
-    tensors: tuple[Stored, ...]
+    tensors: tuple[ManagedTensor, ...]
 
     @property
     def nbytes(self) -> int:
         return sum([tensor.nbytes for tensor in self.tensors])
 
 
-Part = Stored | SavedFunction | Model  # what takes a workspace's memory
+Part = ManagedTensor | SavedFunction | Model  # what takes a workspace's memory
 
 
 @dataclass
 class Contents:
     """What a fork or a checkpoint takes."""
 
-    blobs: dict[str, Stored] = field(default_factory=dict)
-    streams: dict[StreamKey, Stored] = field(default_factory=dict)
+    blobs: dict[str, ManagedTensor] = field(default_factory=dict)
+    streams: dict[StreamKey, ManagedTensor] = field(default_factory=dict)
     saved_functions: dict[str, SavedFunction] = field(default_factory=dict)
     models: dict[str, Model] = field(default_factory=dict)
 
@@ -84,7 +84,7 @@ class Image:
     history: History = field(default_factory=History)
     grants: dict[str, Access] = field(default_factory=dict)  # by user
     jobs: dict[str, JobRecord] = field(default_factory=dict)
-    lanes: dict[str, Lane] = field(default_factory=dict)
+    sequences: dict[str, SavedSequence] = field(default_factory=dict)
     device: str = ""  # if its owner has named one
     client: str = ""  # if it is private to one, and ends with it
 

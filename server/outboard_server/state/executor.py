@@ -3,15 +3,15 @@
 import time
 from collections.abc import Sequence
 
-from outboard.errors import GraphNotFoundError, ResultLostError, quoted
 from outboard_kernels.program import Spec
+from outboard_protocol.errors import GraphNotFoundError, ResultLostError, quoted
+from outboard_server.compiler.graph.model import Module
 from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.outputs import Outputs, Tensor
+from outboard_server.execution.quotas.budget import Kind
 from outboard_server.execution.run import Run, State, describe
-from outboard_server.graph.model import Function
-from outboard_server.quotas.budget import Kind
-from outboard_server.scheduling.callers import current_caller
-from outboard_server.scheduling.turns import BriefTurn, Turn
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.time_slices import InlineSlice, TimeSlice
 from outboard_server.state.changes import Change, NewReceipt
 from outboard_server.state.receipts import SMALL_OUTPUT_BYTES
 from outboard_server.state.transaction import Complete, Options, ReadOnlyTransaction, Transaction
@@ -24,22 +24,24 @@ class Executor:
     def __init__(self, devices: Devices) -> None:
         self._devices = devices
 
-    def register(self, workspace: Workspace, function: Function) -> None:
+    def register(self, workspace: Workspace, module: Module) -> None:
         """It does not block."""
         workspace.require_existence()
-        self._device_for(workspace, function)
+        self._device_for(workspace, module)
         memory = current_caller.get().account.memory
-        with memory.charge(function.nbytes, "the graph", Kind.CACHED) as charge:
-            workspace.graphs.put(function.handle, function, charge)
+        with memory.charge(module.nbytes, "the graph", Kind.CACHED) as charge:
+            workspace.graphs.put(module.handle, module, charge)
 
     def describe(
-        self, workspace: Workspace, function: Function, feeds: Sequence[Spec], turn: Turn
+        self, workspace: Workspace, module: Module, feeds: Sequence[Spec], time_slice: TimeSlice
     ) -> list[Spec]:
         """Needs no order."""
-        workspace.require_current(function)
-        return describe(workspace.contents.blobs, function, feeds, turn)
+        workspace.require_current(module)
+        return describe(workspace.contents.blobs, module, feeds, time_slice)
 
-    def turn(self, workspace: Workspace, device: Device | None = None, brief: bool = False) -> Turn:
+    def time_slice(
+        self, workspace: Workspace, device: Device | None = None, brief: bool = False
+    ) -> TimeSlice:
         """The caller's turn on a device, by default the workspace's."""
         caller = current_caller.get()
 
@@ -47,31 +49,31 @@ class Executor:
             workspace.require_existence()
             caller.interrupt.check()
 
-        kind = BriefTurn if brief else Turn
-        return kind((device or workspace.home).turns, caller.account.user, check)
+        kind = InlineSlice if brief else TimeSlice
+        return kind((device or workspace.home).scheduler, caller.account.user, check)
 
     def run(
         self,
         workspace: Workspace,
-        function: Function,
+        module: Module,
         inputs: Sequence[Tensor],
         options: Options,
         complete: Complete = lambda change, outputs: change,
     ) -> Outputs:
         """One run, all or nothing, in the workspace's order."""
-        workspace.require_current(function)
-        state = Transaction(workspace, function, options, complete)
-        return self._execute(workspace, state, function, inputs, options)
+        workspace.require_current(module)
+        state = Transaction(workspace, module, options, complete)
+        return self._execute(workspace, state, module, inputs, options)
 
     def run_as_reader(
-        self, workspace: Workspace, function: Function, inputs: Sequence[Tensor], options: Options
+        self, workspace: Workspace, module: Module, inputs: Sequence[Tensor], options: Options
     ) -> tuple[Outputs, str]:
         """Gives the outputs, and the mark of the state that they come from."""
-        caller, state = current_caller.get(), ReadOnlyTransaction(workspace, function, options)
+        caller, state = current_caller.get(), ReadOnlyTransaction(workspace, module, options)
         try:
             for _ in range(options.repeats):
-                caller.release(self._execute(workspace, state, function, inputs, options))
-            return self._execute(workspace, state, function, inputs, options), state.mark
+                caller.release(self._execute(workspace, state, module, inputs, options))
+            return self._execute(workspace, state, module, inputs, options), state.revision_id
         finally:
             caller.release(state.lease)
 
@@ -79,16 +81,16 @@ class Executor:
         self,
         workspace: Workspace,
         state: State,
-        function: Function,
+        module: Module,
         inputs: Sequence[Tensor],
         options: Options,
     ) -> Outputs:
-        device = self._device_for(workspace, function)
-        with self.turn(workspace, device, options.brief) as turn:
-            return Run(device, turn, state, function, inputs, options.hold).execute()
+        device = self._device_for(workspace, module)
+        with self.time_slice(workspace, device, options.brief) as time_slice:
+            return Run(device, time_slice, state, module, inputs, options.hold).execute()
 
-    def _device_for(self, workspace: Workspace, function: Function) -> Device:
-        return self._devices.named(function.device) if function.device else workspace.home
+    def _device_for(self, workspace: Workspace, module: Module) -> Device:
+        return self._devices.named(module.device) if module.device else workspace.home
 
 
 class Step:
@@ -107,7 +109,7 @@ class Step:
         self._options = options
         self._done = 0  # of its runs
         # Once found, the graph is kept, since making room for the step may empty the cache.
-        self._function = workspace.graphs.get(handle)
+        self._module = workspace.graphs.get(handle)
 
     def advance(self, inputs: Sequence[Tensor], brief: bool = False) -> tuple[Outputs, str] | None:
         """In the workspace's order. Gives the last outputs and the workspace's mark, once done.
@@ -116,27 +118,27 @@ class Step:
         """
         workspace, caller, options = self._workspace, current_caller.get(), self._options
         if outputs := self._earlier_outputs():
-            return outputs, workspace.history.mark
-        function, pause_at = self._require_function(), time.monotonic() + _REPEAT_SECONDS
+            return outputs, workspace.history.revision_id
+        module, pause_at = self._require_module(), time.monotonic() + _REPEAT_SECONDS
         options = options._replace(brief=True) if brief else options
         while True:
-            outputs = self._executor.run(workspace, function, inputs, options, self._complete)
+            outputs = self._executor.run(workspace, module, inputs, options, self._complete)
             self._done += 1
             if self._done > options.repeats:
-                return outputs, workspace.history.mark
+                return outputs, workspace.history.revision_id
             caller.release(outputs)
             if time.monotonic() > pause_at:
                 return None
 
     def read(self, inputs: Sequence[Tensor]) -> tuple[Outputs, str]:
         """Take the step for a user who may only read."""
-        function = self._require_function()
-        return self._executor.run_as_reader(self._workspace, function, inputs, self._options)
+        module = self._require_module()
+        return self._executor.run_as_reader(self._workspace, module, inputs, self._options)
 
-    def _require_function(self) -> Function:
-        if self._function is None:
+    def _require_module(self) -> Module:
+        if self._module is None:
             raise GraphNotFoundError(f"no graph is registered as {quoted(self._handle)}")
-        return self._function
+        return self._module
 
     def _earlier_outputs(self) -> Outputs | None:
         """If an earlier copy of this call has done it all. If it did some runs, note how many."""
@@ -144,7 +146,7 @@ class Step:
         runs, outputs = receipts.find(options.call) or (0, None)
         if outputs and (runs > options.repeats or not runs):
             if not options.hold:  # After a restart, they come from a snapshot.
-                outputs.tensors = [tensor.read() for tensor in outputs.as_stored()]
+                outputs.tensors = [tensor.read() for tensor in outputs.as_managed()]
             return current_caller.get().hold(outputs)
         if outputs:
             outputs.release()

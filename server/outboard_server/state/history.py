@@ -4,9 +4,9 @@ import copy
 import secrets
 from dataclasses import dataclass, field
 
-from outboard.errors import RolledBackError
+from outboard_protocol.errors import RolledBackError
 
-_REMEMBERED_ERAS = 1000
+_REMEMBERED_EPOCHS = 1000
 
 
 def _random_name() -> str:
@@ -15,35 +15,35 @@ def _random_name() -> str:
 
 @dataclass
 class History:
-    """An era lasts from a server's first change of the workspace until that server ends."""
+    """An epoch lasts from a server's first change of the workspace until that server ends."""
 
     identity: str = field(default_factory=_random_name)  # differs if the name is used anew
-    era: str = field(default_factory=_random_name)
+    epoch: str = field(default_factory=_random_name)
     revision: int = 0
-    ended_eras: dict[str, int] = field(default_factory=dict)  # the last revision that survived
+    ended_epochs: dict[str, int] = field(default_factory=dict)  # the last revision that survived
     # It is chosen beforehand, so that a copy which is advanced on disk agrees with its original.
-    _own_era: str = field(default_factory=_random_name, init=False, compare=False)
+    _own_epoch: str = field(default_factory=_random_name, init=False, compare=False)
 
     @property
-    def mark(self) -> str:
+    def revision_id(self) -> str:
         """What a client presents later, to say that it has seen this state."""
-        return f"{self.identity}.{self.era}.{self.revision}"
+        return f"{self.identity}.{self.epoch}.{self.revision}"
 
     def advance(self) -> None:
-        if self.era != self._own_era:
-            ended = [*self.ended_eras.items(), (self.era, self.revision)]
-            self.ended_eras = dict(ended[-_REMEMBERED_ERAS:])
-            self.era = self._own_era
+        if self.epoch != self._own_epoch:
+            ended = [*self.ended_epochs.items(), (self.epoch, self.revision)]
+            self.ended_epochs = dict(ended[-_REMEMBERED_EPOCHS:])
+            self.epoch = self._own_epoch
         self.revision += 1
 
     def copy(self) -> "History":
         return copy.copy(self)
 
-    def require_includes(self, mark: str) -> None:
-        identity, era, number, *_ = [*mark.split("."), "", ""]
+    def require_includes(self, revision_id: str) -> None:
+        identity, epoch, number, *_ = [*revision_id.split("."), "", ""]
         if identity != self.identity or not (number.isascii() and number.isdigit()):
             return
-        survived = self.revision if era == self.era else self.ended_eras.get(era, -1)
+        survived = self.revision if epoch == self.epoch else self.ended_epochs.get(epoch, -1)
         if int(number[:20]) > survived:
             raise RolledBackError(
                 "the server crashed or was restored, and the workspace is back at a snapshot: "

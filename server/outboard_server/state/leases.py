@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterable
 from typing import Self
 
-from outboard_server.execution.residency import Stored
-from outboard_server.quotas.budget import Charge
+from outboard_server.execution.quotas.budget import Charge
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.contents import Part
 
 
@@ -24,7 +24,7 @@ class Leases:
         """Under the workspace's lock. The lease takes the charge over, and grows it."""
         lease = Lease(self, set(parts), charge)
         for part in lease.free_parts:
-            if isinstance(part, Stored):
+            if isinstance(part, ManagedTensor):
                 part.is_shared = True
         with self._lock:
             self.open.add(lease)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from outboard.errors import quoted
-from outboard_server.quotas.budget import Budget
-from outboard_server.scheduling.callers import current_caller
-from outboard_server.scheduling.interrupt import forget_frames
+from outboard_protocol.errors import quoted
+from outboard_server.execution.quotas.budget import Budget
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.interrupt import forget_frames
 from outboard_server.state.catalogue import Workspaces
 from outboard_server.state.workspace import Workspace
 
@@ -160,10 +160,10 @@ class Occupancy:
 
     async def _save_and_drop(self, workspace: Workspace) -> bool:
         try:
-            keeper = self._workspaces.keeper(workspace)
-            await keeper.save()
+            writer = self._workspaces.writer(workspace)
+            await writer.save()
             # A restore, or the end of a job, may have been waiting for the folder.
-            while keeper.is_busy:
+            while writer.is_busy:
                 await asyncio.sleep(_POLL_SECONDS)
         except Exception as error:  # It is in the log, and is no concern of the call in need.
             forget_frames(error)

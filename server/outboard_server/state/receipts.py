@@ -6,23 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outboard.errors import CancelledError, LimitError
+from outboard_protocol.errors import CancelledError, LimitError
 from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.residency import Stored
-from outboard_server.quotas.budget import Budget, Kind
+from outboard_server.execution.quotas.budget import Budget, Kind
+from outboard_server.execution.residency import ManagedTensor
 
 SMALL_OUTPUT_BYTES = 256 << 10
 
-_MAX_LANES = 4096
-_MAX_UNACKNOWLEDGED = 256  # in one lane
+_MAX_SEQUENCES = 4096
+_MAX_UNACKNOWLEDGED = 256  # in one sequence
 _OUTPUT_SECONDS = 600
-_CLOSED = 2**64  # As a lane's `acknowledged`, it refuses every call.
+_CLOSED = 2**64  # As a sequence's `acknowledged`, it refuses every call.
 
 
 class CallId(NamedTuple):
-    """A lane is a sequence of one client's calls, answered below `acknowledged`."""
+    """A sequence is a sequence of one client's calls, answered below `acknowledged`."""
 
-    lane: str
+    sequence: str
     number: int
     acknowledged: int
 
@@ -31,11 +31,11 @@ class Receipt(NamedTuple):
     """As a snapshot has it."""
 
     runs: int  # that committed: several for a step with repeats, none if it changed nothing
-    outputs: list[Stored] | None  # None once they are no longer kept
+    outputs: list[ManagedTensor] | None  # None once they are no longer kept
 
 
 @dataclass
-class Lane:
+class SavedSequence:
     """As a snapshot has it."""
 
     acknowledged: int = 0
@@ -43,7 +43,7 @@ class Lane:
 
 
 @dataclass
-class _OpenLane:
+class _OpenSequence:
     acknowledged: int
     runs: dict[int, int] = field(default_factory=dict)  # by the call's number
     outputs: dict[int, Outputs] = field(default_factory=dict)
@@ -67,20 +67,20 @@ class Receipts:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lanes: dict[str, _OpenLane] = {}  # the least recently used first
+        self._sequences: dict[str, _OpenSequence] = {}  # the least recently used first
 
     def find(self, call: CallId | None) -> tuple[int, Outputs | None] | None:
         """How often an earlier copy of the call has run, and a share of its outputs."""
         with self._lock:
-            if call is None or (lane := self._lanes.get(call.lane)) is None:
+            if call is None or (sequence := self._sequences.get(call.sequence)) is None:
                 return None
-            if call.number < lane.acknowledged:
+            if call.number < sequence.acknowledged:
                 raise CancelledError("this is a late copy of a call that has been answered")
-            lane.acknowledge(call.acknowledged)
-            if call.number in lane.runs:
-                outputs = lane.outputs.get(call.number)
-                return lane.runs[call.number], outputs and outputs.share()
-            if len(lane.runs) >= _MAX_UNACKNOWLEDGED:
+            sequence.acknowledge(call.acknowledged)
+            if call.number in sequence.runs:
+                outputs = sequence.outputs.get(call.number)
+                return sequence.runs[call.number], outputs and outputs.share()
+            if len(sequence.runs) >= _MAX_UNACKNOWLEDGED:
                 raise LimitError(f"a lane may have {_MAX_UNACKNOWLEDGED} unacknowledged calls")
             return None
 
@@ -93,36 +93,36 @@ class Receipts:
     def runs_of(self, call: CallId | None) -> int:
         """How often the call has committed."""
         with self._lock:
-            lane = call and self._lanes.get(call.lane)
-            return lane.runs.get(call.number, 0) if call and lane else 0
+            sequence = call and self._sequences.get(call.sequence)
+            return sequence.runs.get(call.number, 0) if call and sequence else 0
 
     def is_overtaken(self, call: CallId | None) -> bool:
-        """Whether a later call of its lane has made a change."""
+        """Whether a later call of its sequence has made a change."""
         with self._lock:
-            if call is None or (lane := self._lanes.get(call.lane)) is None:
+            if call is None or (sequence := self._sequences.get(call.sequence)) is None:
                 return False
-            return any(runs for later, runs in lane.runs.items() if later > call.number)
+            return any(runs for later, runs in sequence.runs.items() if later > call.number)
 
     def record(self, call: CallId, runs: int, outputs: Outputs | None) -> None:
         with self._lock:
-            lane = self._lanes.pop(call.lane, None) or _OpenLane(call.acknowledged)
-            self._lanes[call.lane], lane.used_at = lane, time.monotonic()
-            if call.number >= lane.acknowledged:  # or else its client has left meanwhile
-                if earlier := lane.outputs.get(call.number):
+            sequence = self._sequences.pop(call.sequence, None) or _OpenSequence(call.acknowledged)
+            self._sequences[call.sequence], sequence.used_at = sequence, time.monotonic()
+            if call.number >= sequence.acknowledged:  # or else its client has left meanwhile
+                if earlier := sequence.outputs.get(call.number):
                     earlier.release()
-                lane.runs[call.number] = runs
-                lane.outputs[call.number] = outputs.share() if outputs else Outputs([], [])
+                sequence.runs[call.number] = runs
+                sequence.outputs[call.number] = outputs.share() if outputs else Outputs([], [])
                 for charge in outputs.charges if outputs else ():
                     charge.holder = None  # The stream's next step may have them give way.
-            if len(self._lanes) > _MAX_LANES:
-                self._lanes.pop(next(iter(self._lanes))).acknowledge(_CLOSED)
+            if len(self._sequences) > _MAX_SEQUENCES:
+                self._sequences.pop(next(iter(self._sequences))).acknowledge(_CLOSED)
 
     def forget(self, prefix: str, for_good: bool) -> None:
-        """Drop the outputs of some lanes. Unless it is `for_good`, a retry is still recognised."""
+        """Drop the outputs of some sequences. Unless `for_good`, a retry is still recognised."""
         with self._lock:
-            for name, lane in self._lanes.items():
+            for name, sequence in self._sequences.items():
                 if name.startswith(prefix):
-                    lane.acknowledge(_CLOSED) if for_good else lane.drop_outputs()
+                    sequence.acknowledge(_CLOSED) if for_good else sequence.drop_outputs()
 
     def drop_large_outputs(self, budget: Budget) -> None:
         """Nearly all have reached their clients, so they give way when memory is short."""
@@ -131,49 +131,49 @@ class Receipts:
             return _is_large(outputs) and any(c.counts_in(budget) for c in outputs.charges)
 
         with self._lock:
-            for lane in self._lanes.values():
-                lane.drop_outputs(is_in_the_way)
+            for sequence in self._sequences.values():
+                sequence.drop_outputs(is_in_the_way)
 
     def expire(self) -> None:
         with self._lock:
-            for name, lane in list(self._lanes.items()):
-                if time.monotonic() - lane.used_at > _OUTPUT_SECONDS:
-                    lane.drop_outputs()
-                    if lane.acknowledged == _CLOSED:
-                        del self._lanes[name]
+            for name, sequence in list(self._sequences.items()):
+                if time.monotonic() - sequence.used_at > _OUTPUT_SECONDS:
+                    sequence.drop_outputs()
+                    if sequence.acknowledged == _CLOSED:
+                        del self._sequences[name]
 
-    def for_snapshot(self, room: int) -> dict[str, Lane]:
+    def for_snapshot(self, room: int) -> dict[str, SavedSequence]:
         """With large outputs only as far as they fit in `room` bytes."""
-        lanes = {}
+        sequences = {}
         with self._lock:
-            for name, lane in self._lanes.items():
-                if lane.acknowledged != _CLOSED:
-                    lanes[name] = saved = Lane(lane.acknowledged)
-                    for number, runs in lane.runs.items():
-                        outputs = lane.outputs.get(number)
+            for name, sequence in self._sequences.items():
+                if sequence.acknowledged != _CLOSED:
+                    sequences[name] = saved = SavedSequence(sequence.acknowledged)
+                    for number, runs in sequence.runs.items():
+                        outputs = sequence.outputs.get(number)
                         if outputs and _is_large(outputs):
                             room -= outputs.nbytes
                             outputs = outputs if room >= 0 else None
-                        tensors = outputs.as_stored() if outputs else None
+                        tensors = outputs.as_managed() if outputs else None
                         saved.receipts[number] = Receipt(runs, tensors)
-        return lanes
+        return sequences
 
-    def replace(self, lanes: dict[str, Lane], payer: Budget) -> None:
+    def replace(self, sequences: dict[str, SavedSequence], payer: Budget) -> None:
         """Take up the receipts of a snapshot, in place of all that are here."""
 
-        def charged(tensors: list[Stored]) -> Outputs:
+        def charged(tensors: list[ManagedTensor]) -> Outputs:
             charges = [payer.charge(tensor.nbytes, kind=Kind.IN_TRANSIT) for tensor in tensors]
             return Outputs([*tensors], charges)
 
         with self._lock:
-            while self._lanes:
-                self._lanes.popitem()[1].acknowledge(_CLOSED)
-            for name, saved in lanes.items():
-                self._lanes[name] = lane = _OpenLane(saved.acknowledged)
+            while self._sequences:
+                self._sequences.popitem()[1].acknowledge(_CLOSED)
+            for name, saved in sequences.items():
+                self._sequences[name] = sequence = _OpenSequence(saved.acknowledged)
                 for number, (runs, tensors) in saved.receipts.items():
-                    lane.runs[number] = runs
+                    sequence.runs[number] = runs
                     if tensors is not None:
-                        lane.outputs[number] = charged(tensors)
+                        sequence.outputs[number] = charged(tensors)
 
 
 def _is_large(outputs: Outputs) -> bool:

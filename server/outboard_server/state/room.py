@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from outboard.errors import CancelledError, quoted
+from outboard_protocol.errors import CancelledError, quoted
 from outboard_server.execution.device import Devices
-from outboard_server.profiling.recorder import QUEUE, phase
-from outboard_server.quotas.accounts import Accounts
-from outboard_server.quotas.budget import Budget, Kind, Shortage
-from outboard_server.scheduling.callers import current_caller
-from outboard_server.scheduling.interrupt import CallInterrupt, forget_frames
+from outboard_server.execution.profiling.recorder import QUEUE, phase
+from outboard_server.execution.quotas.accounts import Accounts
+from outboard_server.execution.quotas.budget import Budget, Kind, Shortage
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.interrupt import CallInterrupt, forget_frames
 from outboard_server.state.catalogue import Workspaces
 from outboard_server.state.occupancy import Occupancy, Purpose, stay_for
 from outboard_server.state.workspace import Workspace

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from outboard.errors import TensorNotFoundError
+from outboard_protocol.errors import TensorNotFoundError
 from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.residency import Stored
-from outboard_server.quotas.budget import Charge
+from outboard_server.execution.quotas.budget import Charge
+from outboard_server.execution.residency import ManagedTensor
 
 
 class Session:
@@ -13,10 +13,10 @@ class Session:
 
     def __init__(self) -> None:
         self.attachments = 0  # how often a client has taken it up
-        self._tensors: dict[int, tuple[Stored, Charge]] = {}
+        self._tensors: dict[int, tuple[ManagedTensor, Charge]] = {}
         self._has_ended = False
 
-    def get(self, number: int) -> Stored:
+    def get(self, number: int) -> ManagedTensor:
         if (held := self._tensors.get(number)) is None:
             raise _lost()
         return held[0]
@@ -25,7 +25,7 @@ class Session:
         if not self._has_ended:  # as it may have, while the step ran
             numbers = range(first_number, first_number + len(outputs.tensors))
             self.release(numbers)
-            held = zip(outputs.as_stored(), outputs.share().charges, strict=True)
+            held = zip(outputs.as_managed(), outputs.share().charges, strict=True)
             self._tensors.update(zip(numbers, held, strict=True))
 
     def release(self, numbers: Iterable[int]) -> None:

@@ -4,31 +4,33 @@ import secrets
 
 import numpy as np
 
-from outboard_server.execution.residency import Stored
-from outboard_server.primitives import Stream
+from outboard_server.compiler.primitives import RandomStream
+from outboard_server.execution.residency import ManagedTensor
 
 # The owner of a seeded stream, or "" for the unseeded one; and the stream.
-StreamKey = tuple[str, Stream]
-Streams = dict[StreamKey, Stored]  # the one that has been idle longest first
+StreamKey = tuple[str, RandomStream]
+Streams = dict[StreamKey, ManagedTensor]  # the one that has been idle longest first
 
 _MAX_STREAMS = 10_000  # past which the one that has been idle longest starts afresh
 _SEEDED = 1  # the key's second word after the operator Seed; until then it is random
 
 
-def key_of(stream: Stream, owner: str) -> StreamKey | None:
+def key_of(stream: RandomStream, owner: str) -> StreamKey | None:
     """None for a seeded stream that has no owner, which lasts for one run."""
     if stream.seed is None:
         return "", stream
     return (owner, stream) if owner else None
 
 
-def start_of(stream: Stream) -> Stored:
+def start_of(stream: RandomStream) -> ManagedTensor:
     if stream.seed is None:
-        return Stored(np.array([secrets.randbits(64), secrets.randbits(64), 0, 0], np.uint64))
-    return Stored(np.array([stream.seed % 2**64, 0, 0, 0], np.uint64))
+        return ManagedTensor(
+            np.array([secrets.randbits(64), secrets.randbits(64), 0, 0], np.uint64)
+        )
+    return ManagedTensor(np.array([stream.seed % 2**64, 0, 0, 0], np.uint64))
 
 
-def keep(streams: Streams, key: StreamKey, state: Stored) -> None:
+def keep(streams: Streams, key: StreamKey, state: ManagedTensor) -> None:
     streams.pop(key, None)
     streams[key] = state
     if len(streams) > _MAX_STREAMS:

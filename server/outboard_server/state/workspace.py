@@ -5,22 +5,27 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from outboard.errors import PermissionDeniedError, StaleGraphError, WorkspaceNotFoundError, quoted
 from outboard_kernels.program import Spec
+from outboard_protocol.errors import (
+    PermissionDeniedError,
+    StaleGraphError,
+    WorkspaceNotFoundError,
+    quoted,
+)
+from outboard_server.compiler.graph.model import Module
 from outboard_server.compiler.scope import missing_blob
 from outboard_server.execution.device import Device
-from outboard_server.execution.residency import Stored
-from outboard_server.graph.model import Function
-from outboard_server.quotas.accounts import Account
-from outboard_server.quotas.budget import Budget, Charge, Kind
-from outboard_server.quotas.caches import ChargedCache
-from outboard_server.scheduling.callers import current_caller
-from outboard_server.scheduling.interrupt import Stopping
+from outboard_server.execution.quotas.accounts import Account
+from outboard_server.execution.quotas.budget import Budget, Charge, Kind
+from outboard_server.execution.quotas.caches import ChargedCache
+from outboard_server.execution.residency import ManagedTensor
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.interrupt import Stopping
 from outboard_server.state.changes import Change, NewReceipt, feeding
 from outboard_server.state.contents import Access, Contents, Image, JobRecord, Part
 from outboard_server.state.history import History
 from outboard_server.state.leases import Lease, Leases
-from outboard_server.state.receipts import CallId, Lane, Receipt, Receipts
+from outboard_server.state.receipts import CallId, Receipt, Receipts, SavedSequence
 from outboard_server.state.sessions import Sessions
 from outboard_server.state.streams import Streams
 
@@ -49,10 +54,10 @@ class Workspace:
         self.is_deleted = False
         self.is_frozen = False  # once the server is stopping
         self.receipts = Receipts()
-        self.receipts.replace(outline.lanes, owner.host)
+        self.receipts.replace(outline.sequences, owner.host)
         # No snapshot has these three, and unloading leaves them alone.
         self.sessions = Sessions()
-        self.graphs: ChargedCache[Function] = ChargedCache(_GRAPH_BYTES, _SECONDS_TO_FIRST_RUN)
+        self.graphs: ChargedCache[Module] = ChargedCache(_GRAPH_BYTES, _SECONDS_TO_FIRST_RUN)
         self.readers_streams: dict[str, Streams] = {}  # Their draws must not change the owner's.
         self._image = outline
         self._leases = Leases()
@@ -125,7 +130,7 @@ class Workspace:
         found = [(name, blobs.get(name)) for name in names] if names else blobs.copy().items()
         return {name: blob.spec for name, blob in found if blob}
 
-    def blob(self, name: str) -> Stored:
+    def blob(self, name: str) -> ManagedTensor:
         if name not in (blobs := self.contents.blobs):
             raise missing_blob(name, blobs)
         return blobs[name]
@@ -134,12 +139,12 @@ class Workspace:
         if self.is_deleted:
             raise WorkspaceNotFoundError(f"the workspace {quoted(self.name)} has been deleted")
 
-    def require_current(self, function: Function) -> None:
+    def require_current(self, module: Module) -> None:
         """Refuse a graph that has a copy of a model or saved function which is no longer here."""
-        for name, version in function.assumed_models.items():
+        for name, version in module.assumed_models.items():
             if (model := self.contents.models.get(name)) is None or model.version != version:
                 raise StaleGraphError(f"the model {quoted(name)} has been replaced or deleted")
-        for name, version in function.assumed_functions.items():
+        for name, version in module.assumed_functions.items():
             saved = self.contents.saved_functions.get(name)
             if saved is None or saved.version != version:
                 raise StaleGraphError(f"the function {quoted(name)} has been replaced or deleted")
@@ -179,14 +184,16 @@ class Workspace:
         The server pays for the lease. Receipts keep large outputs as far as they fit in `room`.
         """
         with self.lock:
-            live, lanes = self._image, self.receipts.for_snapshot(room)
-            image = Image(self.contents.copy(), live.history.copy(), live.grants, live.jobs, lanes)
+            live, sequences = self._image, self.receipts.for_snapshot(room)
+            image = Image(
+                self.contents.copy(), live.history.copy(), live.grants, live.jobs, sequences
+            )
             image.device, image.client = live.device, live.client
             lease = self._leases.take(live.parts(), self.owner.host.charge(0, "", Kind.RUNNING))
         if change:
             change.apply_to(image)
             if receipt := change.receipt:
-                _add_receipt(image.lanes, receipt.call)
+                _add_receipt(image.sequences, receipt.call)
         return image, lease
 
     # Changing
@@ -255,11 +262,13 @@ class Workspace:
     def load(self, image: Image, home: Device) -> None:
         """Take over an image that has been given room. The server pays, until `claim`."""
         with self.lock:
-            if self.has_home and image.history.mark == self.history.mark:  # It is as it left.
+            if (
+                self.has_home and image.history.revision_id == self.history.revision_id
+            ):  # It is as it left.
                 image.history = self.history
             else:
-                self.receipts.replace(image.lanes, self.owner.host)
-            image.lanes = {}
+                self.receipts.replace(image.sequences, self.owner.host)
+            image.sequences = {}
             self._image, self.home = image, home
             self._disk.resize(image.nbytes)
             self._memory = self.owner.host.charge(self.nbytes)
@@ -283,7 +292,7 @@ class Workspace:
         """Learn of an unloaded workspace what damage had hidden."""
         if not self.is_loaded:
             self._image = outline
-            self.receipts.replace(outline.lanes, self.owner.host)
+            self.receipts.replace(outline.sequences, self.owner.host)
             self._disk.resize(nbytes)
 
     def close(self) -> None:
@@ -295,5 +304,7 @@ class Workspace:
             self._disk.release()
 
 
-def _add_receipt(lanes: dict[str, Lane], call: CallId) -> None:
-    lanes.setdefault(call.lane, Lane(call.acknowledged)).receipts[call.number] = Receipt(1, [])
+def _add_receipt(sequences: dict[str, SavedSequence], call: CallId) -> None:
+    sequences.setdefault(call.sequence, SavedSequence(call.acknowledged)).receipts[call.number] = (
+        Receipt(1, [])
+    )

@@ -35,7 +35,7 @@ _RECORDS: dict[str, Callable[..., object]] = {
 } | {"dtype": np.dtype}
 
 
-def encode(message: object, checkpoint: Callable[[], None] = lambda: None) -> bytes:
+def encode(message: object, yield_point: Callable[[], None] = lambda: None) -> bytes:
     def as_plain_data(value: Any) -> object:
         if type(value) is tuple:
             return list(value)
@@ -45,17 +45,17 @@ def encode(message: object, checkpoint: Callable[[], None] = lambda: None) -> by
             return {"dtype": [value.type.__name__]}
         if type(value).__name__ not in _RECORDS:
             raise TypeError(f"a {type(value).__name__} cannot be sent between processes")
-        checkpoint()
+        yield_point()
         return {type(value).__name__: list(value)}
 
     return msgpack.packb(message, default=as_plain_data, strict_types=True)
 
 
-def decode(data: bytes, checkpoint: Callable[[], None] = lambda: None) -> Any:
+def decode(data: bytes, yield_point: Callable[[], None] = lambda: None) -> Any:
     """Lists come back as tuples."""
 
     def as_record(mapping: dict[Any, Any]) -> object:
-        checkpoint()
+        yield_point()
         name = next(iter(mapping), None)
         return _RECORDS[name](*mapping[name]) if isinstance(name, str) else mapping
 

@@ -52,10 +52,10 @@ class Compiler:
     ) -> Plan:
         """As `planner.plan`."""
         program = program._replace(instructions=tuple(map(_without_data, program.instructions)))
-        job = codec.encode(["plan", program, unsupported, optimize], requester.checkpoint)
+        job = codec.encode(["plan", program, unsupported, optimize], requester.yield_point)
         with requester.waiting():
-            answer = self._pool.run(job, self._plan_limit, requester.user, requester.checkpoint)
-        return _result(codec.decode(answer, requester.checkpoint))
+            answer = self._pool.run(job, self._plan_limit, requester.user, requester.yield_point)
+        return _result(codec.decode(answer, requester.yield_point))
 
     def compile(self, sources: Iterable[str], requester: Requester) -> dict[str, bytes]:
         """The binary of each kernel, by its source."""
@@ -74,7 +74,7 @@ class Compiler:
         is_over = threading.Event()
 
         def check() -> None:
-            requester.checkpoint()
+            requester.yield_point()
             if is_over.is_set():
                 raise CancelledError
 

@@ -6,16 +6,16 @@ import importlib.metadata
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
-from outboard import limits, wire
-from outboard.framing import FETCH_RESPONSES, Frame
-from outboard.v1 import service_pb2 as pb
-from outboard.v1.service_pb2_grpc import add_OutboardServicer_to_server
 from outboard_kernels.program import Spec
-from outboard_server.graph.decoding import DECODING, decode_function
-from outboard_server.graph.model import Function
-from outboard_server.operators import all_operators
-from outboard_server.scheduling.callers import current_caller
-from outboard_server.scheduling.turns import Turn
+from outboard_protocol import limits, wire
+from outboard_protocol.framing import FETCH_RESPONSES, Frame
+from outboard_protocol.v1 import service_pb2 as pb
+from outboard_protocol.v1.service_pb2_grpc import add_OutboardServicer_to_server
+from outboard_server.compiler.decoding import DECODING, decode_module
+from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.operators import all_operators
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.time_slices import TimeSlice
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.steps import StepStream
 from outboard_server.service.transfers import header_of
@@ -34,13 +34,13 @@ class Core(Service):
 
     @rpc
     async def GetServerInfo(self, request: object, context: Context) -> pb.ServerInfo:
-        backend = self.box.devices.default.backend
+        backend = self.runtime.devices.default.backend
         return pb.ServerInfo(
             protocol=wire.PROTOCOL,
             version=_VERSION,
             device=backend.name,
             device_description=backend.description,
-            devices=[device.name for device in self.box.devices.all()],
+            devices=[device.name for device in self.runtime.devices.all()],
         )
 
     @rpc
@@ -101,14 +101,16 @@ class Core(Service):
     ) -> pb.RegisterGraphResponse:
         arrays = await self.uploads(context, "read").graph(await header_of(requests), requests)
 
-        def decode(workspace: Workspace, turn: Turn) -> Function:
-            with current_caller.get().metering(DECODING, turn.checkpoint) as meter:
-                return decode_function(arrays[0].data, arrays[1:], meter)
+        def decode(workspace: Workspace, time_slice: TimeSlice) -> Module:
+            with current_caller.get().metering(DECODING, time_slice.yield_point) as meter:
+                return decode_module(arrays[0].data, arrays[1:], meter)
 
-        function = await self._in_turn(context, decode)
+        module = await self._in_time_slice(context, decode)
         current_caller.get().release_all()  # the upload's charge gives way to the graph's
-        await self.peek(context, lambda workspace: self.box.executor.register(workspace, function))
-        return pb.RegisterGraphResponse(handle=function.handle)
+        await self.peek(
+            context, lambda workspace: self.runtime.executor.register(workspace, module)
+        )
+        return pb.RegisterGraphResponse(handle=module.handle)
 
     @rpc
     async def DescribeGraph(
@@ -119,44 +121,48 @@ class Core(Service):
         feeds = [Spec(*wire.decode_spec(spec)) for spec in header.inputs]
         arrays = await uploads.graph(header, requests)
 
-        def describe(workspace: Workspace, turn: Turn) -> list[Spec]:
-            with current_caller.get().metering(DECODING, turn.checkpoint) as meter:
-                function = decode_function(arrays[0].data, arrays[1:], meter)
-                return self.box.executor.describe(workspace, function, feeds, turn)
+        def describe(workspace: Workspace, time_slice: TimeSlice) -> list[Spec]:
+            with current_caller.get().metering(DECODING, time_slice.yield_point) as meter:
+                module = decode_module(arrays[0].data, arrays[1:], meter)
+                return self.runtime.executor.describe(workspace, module, feeds, time_slice)
 
-        specs = await self._in_turn(context, describe)
+        specs = await self._in_time_slice(context, describe)
         return pb.DescribeGraphResponse(outputs=map(wire.encode_spec, specs))
 
     @rpc
     async def Run(self, requests: AsyncIterator[Frame[pb.RunRequest]], context: Context) -> None:
-        await StepStream(self.box, self.gate, self.ticket(context), context.write).serve(requests)
+        await StepStream(
+            self.runtime, self.authenticator, self.principal(context), context.write
+        ).serve(requests)
 
     @rpc
     async def Hold(self, requests: AsyncIterator[pb.HoldRequest], context: Context) -> None:
-        ticket = self.ticket(context)
-        sessions, user = ticket.workspace("read").sessions, ticket.account.user
+        principal = self.principal(context)
+        sessions, user = principal.workspace("read").sessions, principal.account.user
         name = limits.check_name((await header_of(requests)).session, "session")
         session = sessions.attach(user, name)
         end = functools.partial(sessions.end, user, name, session.attachments)
         try:
             await context.write(pb.HoldResponse())
             async for request in requests:
-                self.ticket(context).workspace("read")
+                self.principal(context).workspace("read")
                 session.release(request.released)
                 if request.end:
                     return end()
         finally:
             asyncio.get_running_loop().call_later(wire.SESSION_GRACE_SECONDS, end)
 
-    async def _in_turn(
-        self, context: Context, work: Callable[[Workspace, Turn], _Result]
+    async def _in_time_slice(
+        self, context: Context, work: Callable[[Workspace, TimeSlice], _Result]
     ) -> _Result:
         """Python keeps other threads waiting, so even work on the host takes its turn."""
 
-        def in_turn(workspace: Workspace) -> _Result:
-            with self.box.executor.turn(workspace) as turn:
-                return work(workspace, turn)
+        def in_time_slice(workspace: Workspace) -> _Result:
+            with self.runtime.executor.time_slice(workspace) as time_slice:
+                return work(workspace, time_slice)
 
         return await self.using(
-            context, "read", lambda workspace: self.workers.in_share(lambda: in_turn(workspace))
+            context,
+            "read",
+            lambda workspace: self.workers.in_share(lambda: in_time_slice(workspace)),
         )

@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator
 
-from outboard import limits, wire
-from outboard.errors import FunctionNotFoundError, quoted, suggestion
-from outboard.v1 import functions_pb2 as pb
-from outboard.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
-from outboard_server.graph.decoding import DECODING, decode_function
-from outboard_server.graph.model import Function
-from outboard_server.scheduling.callers import current_caller
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import FunctionNotFoundError, quoted, suggestion
+from outboard_protocol.v1 import functions_pb2 as pb
+from outboard_protocol.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
+from outboard_server.compiler.decoding import DECODING, decode_module
+from outboard_server.compiler.graph.model import Module
+from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of
 from outboard_server.state.changes import Change
@@ -29,8 +29,8 @@ class Functions(Service):
         name = limits.check_name(header.name, "function")
         arrays = await uploads.graph(header, requests)
 
-        def decode() -> Function:
-            return decode_function(arrays[0].data, arrays[1:], current_caller.get().meter(DECODING))
+        def decode() -> Module:
+            return decode_module(arrays[0].data, arrays[1:], current_caller.get().meter(DECODING))
 
         function = await self.prepare(context, decode)
         saved = SavedFunction(header.interface.SerializeToString(), arrays)

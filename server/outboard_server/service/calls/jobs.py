@@ -7,21 +7,21 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 
 import numpy as np
 
-from outboard import wire
-from outboard.errors import CancelledError
-from outboard.v1 import graph_pb2
-from outboard.v1 import jobs_pb2 as pb
-from outboard.v1.jobs_pb2_grpc import add_JobsServicer_to_server
-from outboard_server.box import Box
-from outboard_server.execution.residency import Stored
-from outboard_server.jobs import records, starting
-from outboard_server.jobs.runner import Runner, log_end
-from outboard_server.scheduling.callers import current_caller
-from outboard_server.service.admission import Gate
+from outboard_protocol import wire
+from outboard_protocol.errors import CancelledError
+from outboard_protocol.v1 import graph_pb2
+from outboard_protocol.v1 import jobs_pb2 as pb
+from outboard_protocol.v1.jobs_pb2_grpc import add_JobsServicer_to_server
+from outboard_server.execution.residency import ManagedTensor
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.service.admission import Authenticator
 from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.jobs import records, starting
+from outboard_server.service.jobs.runner import Runner, log_end
 from outboard_server.service.transfers import header_of
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import JobRecord
+from outboard_server.state.runtime import Runtime
 from outboard_server.state.workspace import Workspace
 
 _MAX_WAIT_SECONDS = 20.0
@@ -31,9 +31,9 @@ class Jobs(Service):
     full_name = "outboard.v1.Jobs"
     add_to_server = add_JobsServicer_to_server
 
-    def __init__(self, box: Box, gate: Gate) -> None:
-        super().__init__(box, gate)
-        self._runner = Runner(box, gate.is_removed)
+    def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
+        super().__init__(runtime, authenticator)
+        self._runner = Runner(runtime, authenticator.is_removed)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -76,13 +76,13 @@ class Jobs(Service):
     async def FetchJobResults(self, request: pb.JobId, context: Context) -> None:
         workspace = self.workspace(context, "read")
 
-        def lease() -> tuple[pb.StartJobRequest, Sequence[Stored]]:
+        def lease() -> tuple[pb.StartJobRequest, Sequence[ManagedTensor]]:
             with workspace.lock:
                 record = records.find(workspace, request.id)
                 workspace.lease(pages := records.parts_of(record).pages)
             return records.request_of(record), pages
 
-        started, pages = await self.box.room.using(
+        started, pages = await self.runtime.room.using(
             workspace, "read", lambda: self.workers.in_share(lease)
         )
         chunks = wire.chunks(page.read() for page in pages)
@@ -128,7 +128,7 @@ class Jobs(Service):
         data: Sequence[np.ndarray],
     ) -> None:
         record = await self.workers.in_share(
-            lambda: starting.new_record(self.box.executor, workspace, request, data)
+            lambda: starting.new_record(self.runtime.executor, workspace, request, data)
         )
         try:
             adding = functools.partial(starting.adding, workspace, request.id, record)
@@ -143,7 +143,7 @@ class Jobs(Service):
         """
         workspace = self.workspace(context, "read")
         if not workspace.nbytes:
-            await self.box.room.using(workspace, "read", lambda: asyncio.sleep(0))
+            await self.runtime.room.using(workspace, "read", lambda: asyncio.sleep(0))
         return workspace
 
     def _shown(self, workspace: Workspace, job_id: str) -> pb.Job:

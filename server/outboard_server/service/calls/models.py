@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from outboard import limits, wire
-from outboard.errors import InvalidArgumentError
-from outboard.models.names import check_model_name
-from outboard.v1 import models_pb2 as pb
-from outboard.v1.models_pb2_grpc import add_ModelsServicer_to_server
-from outboard_server.models import catalogue
-from outboard_server.models.exporting import export
-from outboard_server.models.importing import Import, as_range
-from outboard_server.models.model import Model
-from outboard_server.scheduling.callers import current_caller
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.limits import check_model_name
+from outboard_protocol.v1 import models_pb2 as pb
+from outboard_protocol.v1.models_pb2_grpc import add_ModelsServicer_to_server
+from outboard_server.compiler.onnx.exporting import export
+from outboard_server.compiler.onnx.importing import Import, as_range
+from outboard_server.compiler.onnx.model import Model
+from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import Uploads, header_of
+from outboard_server.state import models
 from outboard_server.state.changes import feeding
 from outboard_server.state.workspace import Workspace
 
@@ -39,7 +39,7 @@ class Models(Service):
         caller.charge(model.nbytes + sum(array.nbytes for array in blobs.values()))
         await self.change(
             context,
-            lambda found: catalogue.adding(found.contents, name, model, blobs, header.replace),
+            lambda found: models.adding(found.contents, name, model, blobs, header.replace),
             "the model",
         )
 
@@ -67,7 +67,7 @@ class Models(Service):
     async def DeleteModel(
         self, request: pb.DeleteModelRequest, context: Context
     ) -> pb.DeleteModelResponse:
-        await self.change(context, lambda found: catalogue.deleting(found.contents, request.name))
+        await self.change(context, lambda found: models.deleting(found.contents, request.name))
         return pb.DeleteModelResponse()
 
     @rpc
@@ -155,7 +155,7 @@ async def _receive_file(
 
 def _lease(workspace: Workspace, name: str) -> Model:
     with workspace.lock:
-        workspace.lease([model := catalogue.find(workspace.contents, name)])
+        workspace.lease([model := models.find(workspace.contents, name)])
     return model
 
 

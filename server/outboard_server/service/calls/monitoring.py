@@ -4,12 +4,12 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-from outboard.errors import CancelledError, InvalidArgumentError, PermissionDeniedError
-from outboard.v1 import monitoring_pb2 as pb
-from outboard.v1.monitoring_pb2_grpc import add_MonitoringServicer_to_server
-from outboard_server.monitoring.metrics import serving_metrics
-from outboard_server.monitoring.overview import hide_others_names, overview_of
+from outboard_protocol.errors import CancelledError, InvalidArgumentError, PermissionDeniedError
+from outboard_protocol.v1 import monitoring_pb2 as pb
+from outboard_protocol.v1.monitoring_pb2_grpc import add_MonitoringServicer_to_server
 from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.monitoring.metrics import serving_metrics
+from outboard_server.service.monitoring.overview import hide_others_names, overview_of
 
 logger = logging.getLogger("outboard")
 
@@ -20,28 +20,28 @@ class Monitoring(Service):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        address = self.box.settings.metrics
-        async with serving_metrics(self.box, address) if address else contextlib.nullcontext():
+        address = self.runtime.settings.metrics
+        async with serving_metrics(self.runtime, address) if address else contextlib.nullcontext():
             yield
 
     @rpc
     async def GetOverview(self, request: object, context: Context) -> pb.Overview:
-        ticket, overview = self.ticket(context), overview_of(self.box)
-        if not ticket.is_admin:
-            hide_others_names(overview, ticket.account.user)
+        principal, overview = self.principal(context), overview_of(self.runtime)
+        if not principal.is_admin:
+            hide_others_names(overview, principal.account.user)
         return overview
 
     @rpc
     async def CancelActivity(
         self, request: pb.CancelActivityRequest, context: Context
     ) -> pb.CancelActivityResponse:
-        ticket, number = self.ticket(context), request.number
-        user = ticket.account.user
-        if (activity := self.box.activities.current.get(number)) is None:
+        principal, number = self.principal(context), request.number
+        user = principal.account.user
+        if (activity := self.runtime.activities.current.get(number)) is None:
             raise InvalidArgumentError(f"nothing is running as number {number}; it may have ended")
         if (
             user not in (activity.user, activity.workspace.partition("/")[0])
-            and not ticket.is_admin
+            and not principal.is_admin
         ):
             raise PermissionDeniedError(
                 f"number {number} is {activity.user}'s, and only they, the workspace's owner or an "

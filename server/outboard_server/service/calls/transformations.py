@@ -5,22 +5,24 @@ from collections.abc import AsyncIterator, Callable
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from outboard import limits, wire
-from outboard.caffe2.caffe2_pb2 import NetDef
-from outboard.errors import GraphError, InvalidArgumentError, LimitError
-from outboard.v1 import transformations_pb2 as pb
-from outboard.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
-from outboard.v1.transformations_pb2_grpc import add_TransformationsServicer_to_server
-from outboard_server.graph.footprint import take_census
-from outboard_server.metering import Meter
-from outboard_server.scheduling.callers import current_caller
+from outboard_protocol import limits, wire
+from outboard_protocol.caffe2.caffe2_pb2 import NetDef
+from outboard_protocol.errors import GraphError, InvalidArgumentError, LimitError
+from outboard_protocol.v1 import transformations_pb2 as pb
+from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
+from outboard_protocol.v1.transformations_pb2_grpc import add_TransformationsServicer_to_server
+from outboard_server.compiler.caffe2.conv_bn import fuse_conv_bn
+from outboard_server.compiler.caffe2.nnpack import add_nnpack, fuse_nnpack_conv_relu
+from outboard_server.compiler.caffe2.rewriting import Blobs, NewBlobs
+from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.metering import Meter
+from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.transfers import header_of
+from outboard_server.state.changes import feeding
 from outboard_server.state.workspace import Workspace
-from outboard_server.transformations.conv_bn import fuse_conv_bn
-from outboard_server.transformations.nnpack import add_nnpack, fuse_nnpack_conv_relu
 
-_Rewrite = Callable[[NetDef, Workspace, Meter], None]
+_Rewrite = Callable[[NetDef, Blobs, Meter], NewBlobs]
 
 # Of the tables in which a rewrite looks names up, and of the net's new encoding.
 _BYTES_PER_STRING, _COPIES = 300, 4
@@ -71,7 +73,8 @@ def _apply(rewrite: _Rewrite, serialized: np.ndarray, workspace: Workspace) -> n
             raise GraphError(f"the net is not a NetDef: {error}") from None
         if len(net.op) > limits.MAX_GRAPH_NODES:
             raise LimitError(f"the net has more than {limits.MAX_GRAPH_NODES:,} operators")
-        rewrite(net, workspace, meter)
+        if new_blobs := rewrite(net, workspace.contents.blobs, meter):
+            workspace.apply(feeding(new_blobs))
         changed = np.frombuffer(net.SerializeToString(), np.uint8)
     caller.charge(changed.nbytes)  # The rewrite has committed, so this may no longer be refused.
     return changed

@@ -3,10 +3,10 @@
 import hashlib
 import secrets
 
-from outboard import limits, wire
-from outboard.errors import InvalidArgumentError, PermissionDeniedError, quoted
-from outboard.v1 import workspaces_pb2 as pb
-from outboard.v1.workspaces_pb2_grpc import add_WorkspacesServicer_to_server
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import InvalidArgumentError, PermissionDeniedError, quoted
+from outboard_protocol.v1 import workspaces_pb2 as pb
+from outboard_protocol.v1.workspaces_pb2_grpc import add_WorkspacesServicer_to_server
 from outboard_server.service.base import Context, Service, rpc
 from outboard_server.service.departures import check_client_id
 from outboard_server.state.changes import Change
@@ -28,17 +28,17 @@ class Workspaces(Service):
 
     @rpc
     async def GetUser(self, request: object, context: Context) -> pb.User:
-        ticket = self.ticket(context)
-        return pb.User(name=ticket.account.user, is_admin=ticket.is_admin)
+        principal = self.principal(context)
+        return pb.User(name=principal.account.user, is_admin=principal.is_admin)
 
     @rpc
     async def OpenWorkspace(
         self, request: pb.OpenWorkspaceRequest, context: Context
     ) -> pb.OpenWorkspaceResponse:
-        ticket = self.ticket(context)
-        if ticket.is_owner:
+        principal = self.principal(context)
+        if principal.is_owner:
             client = request.private_to and check_client_id(request.private_to)
-            await self._create(*ticket.path, Image(device=request.device, client=client))
+            await self._create(*principal.path, Image(device=request.device, client=client))
         workspace = await self.peek(context, lambda loaded: loaded)
         if request.device not in ("", workspace.home.name):
             raise InvalidArgumentError(
@@ -49,17 +49,20 @@ class Workspaces(Service):
 
     @rpc
     async def DescribeWorkspace(self, request: object, context: Context) -> pb.WorkspaceInfo:
-        ticket, workspace = self.ticket(context), await self.peek(context, lambda loaded: loaded)
+        principal, workspace = (
+            self.principal(context),
+            await self.peek(context, lambda loaded: loaded),
+        )
         grants = {
             user: pb.ACCESS_WRITE if access == "write" else pb.ACCESS_READ
             for user, access in workspace.grants.items()
-            if ticket.is_owner or user == ticket.account.user
+            if principal.is_owner or user == principal.account.user
         }
         return pb.WorkspaceInfo(device=workspace.home.name, grants=grants)
 
     @rpc
     async def ListWorkspaces(self, request: object, context: Context) -> pb.ListWorkspacesResponse:
-        user, listed = self.ticket(context).account.user, self.box.workspaces.all()
+        user, listed = self.principal(context).account.user, self.runtime.workspaces.all()
         own = [workspace.name for workspace in listed if workspace.owner.user == user]
         shared = [workspace.path for workspace in listed if user in workspace.grants]
         return pb.ListWorkspacesResponse(names=[*sorted(own), *sorted(shared)])
@@ -68,20 +71,20 @@ class Workspaces(Service):
     async def DeleteWorkspace(
         self, request: object, context: Context
     ) -> pb.DeleteWorkspaceResponse:
-        ticket = self.ticket(context)
-        ticket.require_owner("delete")
-        await self.box.workspaces.delete(ticket.workspace("write"))
+        principal = self.principal(context)
+        principal.require_owner("delete")
+        await self.runtime.workspaces.delete(principal.workspace("write"))
         return pb.DeleteWorkspaceResponse()
 
     @rpc
     async def Share(self, request: pb.ShareRequest, context: Context) -> pb.ShareResponse:
-        self.ticket(context).require_owner("share")
+        self.principal(context).require_owner("share")
         workspace, user = self.unloaded(context), limits.check_user_name(request.user)
         if request.access not in _ACCESS:
             raise InvalidArgumentError(f"{request.access} is not the number of an Access")
         if user == workspace.owner.user:
             raise InvalidArgumentError(f"{quoted(user)} owns the workspace")
-        if user not in workspace.grants and not self.gate.is_user(user):
+        if user not in workspace.grants and not self.authenticator.is_user(user):
             raise InvalidArgumentError(f"there is no user {quoted(user)}")
         before, access = workspace.grants.get(user), _ACCESS[request.access]
         change = Change(grants={user: access}, is_revision=False)
@@ -95,7 +98,7 @@ class Workspaces(Service):
 
     @rpc
     async def Fork(self, request: pb.ForkRequest, context: Context) -> pb.ForkResponse:
-        user, source = self.ticket(context).account.user, self.workspace(context, "read")
+        user, source = self.principal(context).account.user, self.workspace(context, "read")
         owner, name = limits.split_workspace_name(request.name)
         if owner not in ("", user):
             raise PermissionDeniedError(f"a fork is your own, so it cannot be {quoted(owner)}'s")
@@ -105,7 +108,7 @@ class Workspaces(Service):
         contents = await self.glance(context, _contents_for_a_fork)
         self.workspace(context, "read")  # it may have been unshared or deleted meanwhile
         # Memory is shared only on one device.
-        device = source.home.name if len(self.box.devices.homes) > 1 else source.named_device
+        device = source.home.name if len(self.runtime.devices.homes) > 1 else source.named_device
         image = Image(contents, History(identity), device=device)
         fork = await self._create(user, name, image)
         if fork.history.identity != identity:
@@ -113,10 +116,12 @@ class Workspaces(Service):
         return pb.ForkResponse(name=name)
 
     async def _create(self, owner: str, name: str, image: Image) -> Workspace:
-        return await self.box.room.with_room(lambda: self.box.workspaces.create(owner, name, image))
+        return await self.runtime.room.with_room(
+            lambda: self.runtime.workspaces.create(owner, name, image)
+        )
 
     def _stop_runs(self, workspace: Workspace, user: str) -> None:
-        for activity in list(self.box.activities.current.values()):
+        for activity in list(self.runtime.activities.current.values()):
             if (activity.user, activity.workspace) == (user, workspace.path):
                 error = PermissionDeniedError(f"your access to {quoted(workspace.path)} has ended")
                 activity.interrupt.cancel(error)

@@ -1,0 +1,1 @@
+"""Caffe2's message format, which the client builds and the server rewrites."""

@@ -1,0 +1,1 @@
+"""The commands that an operator runs on a box, and the process behind `outboard.embedded()`."""

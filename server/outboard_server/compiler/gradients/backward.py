@@ -1,0 +1,98 @@
+"""Walks from targets back to sources, applying each primitive's rule."""
+
+from collections.abc import Sequence
+
+from outboard_kernels.dtypes import FLOATS, computed_in
+from outboard_protocol.errors import DtypeError, ShapeError
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.gradients.absence import absent_gradient
+from outboard_server.compiler.gradients.rules import RULES, Partials
+from outboard_server.compiler.maths.arithmetic import accumulating
+from outboard_server.compiler.primitives import Value, current_trace
+
+# The rules of these primitives work in 16 bits where the primitive did. Products are much faster
+# so, and accumulate in 32 bits by themselves. The other two fill whole tensors in memory.
+_NARROW_RULES = frozenset(
+    {"matmul", "conv", "conv_input_gradient", "conv_weight_gradient", "slice", "windows"}
+)
+
+
+def gradients(
+    targets: Sequence[Value], seeds: Sequence[Value | None], sources: Sequence[Value]
+) -> list[Value]:
+    """For each source, the gradient of the sum of `target * seed`; zeros if no path leads there.
+
+    The results are made of primitives too, so they can be differentiated again. The gradient of
+    a 16-bit value is summed and passed on in 32 bits, since it may be one term of a long sum, as
+    over the trips of a loop.
+    """
+    for value in (*targets, *sources):
+        if value.dtype not in FLOATS:
+            raise DtypeError(f"only floats have gradients, not {value}")
+    path = _between(sources, targets)
+    sums: dict[Value, Value] = {}
+
+    def accumulate(value: Value, gradient: Value) -> None:
+        gradient = _unbroadcast(gradient, value)
+        if gradient.dtype != value.dtype:
+            gradient = gradient.astype(computed_in(value.dtype))
+        sums[value] = accumulating(sums[value]) + gradient if value in sums else gradient
+
+    for target, seed in zip(targets, seeds, strict=True):
+        if seed is not None and seed.shape != target.shape:
+            raise ShapeError(f"the seed {seed} does not have the shape of its target {target}")
+        wide = computed_in(target.dtype)
+        accumulate(target, p.full(target.shape, 1 if seed is None else seed, wide))
+
+    trace = current_trace.get()
+    request = trace.origin, trace.autocast
+    trace.autocast = None  # each product's gradient has the precision that the product had
+    for value in reversed(path):
+        if value not in sums or not any(operand in path for operand in value.operands):
+            continue
+        trace.yield_point()
+        trace.origin = value.origin  # so that errors and profiles point at the forward line
+        for operand, partial in zip(value.operands, _partials(value, sums[value]), strict=False):
+            if partial is not None and operand in path:
+                trace.look_for_nan(partial, "its gradient")
+                accumulate(operand, partial)
+    trace.origin, trace.autocast = request
+    return [sums[x].astype(x.dtype) if x in sums else absent_gradient(x) for x in sources]
+
+
+def _partials(value: Value, gradient: Value) -> Partials:
+    """What the gradient of a value contributes to that of each of its operands."""
+    rule = RULES[value.primitive]
+    if value.primitive in _NARROW_RULES:
+        return rule(gradient.astype(value.dtype), value, *value.operands, **value.params)
+    return rule(*map(accumulating, (gradient, value, *value.operands)), **value.params)
+
+
+def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, None]:
+    """The floats that depend on a source and that a target depends on, earliest first."""
+    earliest = min((source.serial for source in sources), default=0)
+    upstream = set(targets)
+    pending = list(targets)
+    yield_point = current_trace.get().yield_point
+    while pending:
+        yield_point()
+        for operand in pending.pop().operands:
+            if operand not in upstream and operand.serial >= earliest and operand.dtype in FLOATS:
+                upstream.add(operand)
+                pending.append(operand)
+    wanted = set(sources)
+    path: dict[Value, None] = {}
+    for value in sorted(upstream, key=lambda value: value.serial):
+        yield_point()
+        if value in wanted or any(operand in path for operand in value.operands):
+            path[value] = None
+    return path
+
+
+def _unbroadcast(gradient: Value, operand: Value) -> Value:
+    """Sum over the axes along which `operand` was repeated, so that no rule has to."""
+    if gradient.shape == operand.shape:
+        return gradient
+    extents = (1,) * (gradient.ndim - operand.ndim) + operand.shape
+    repeated = [axis for axis, extent in enumerate(extents) if extent == 1]
+    return p.reshape(accumulating(gradient).sum(repeated, keepdims=True), operand.shape)

@@ -1,0 +1,89 @@
+"""A checked graph. protos/outboard/v1/graph.proto says what its parts mean."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from outboard_kernels.program import Spec
+from outboard_protocol.wire import Weakness
+from outboard_server.compiler.primitives import RandomStream, Value
+
+
+class Lowering(Protocol):
+    """What a node needs of its operator."""
+
+    aliases: bool
+
+    def lower(
+        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **supplied: Any
+    ) -> Sequence[Value]: ...
+
+
+class Input(NamedTuple):
+    name: str
+    weak: Weakness = Weakness.NONE
+
+
+class Node(NamedTuple):
+    operator: Lowering
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    origin: str  # "MatMul at train.py:14"
+    stream: RandomStream | None = None  # that it draws on, if it is random
+    autocast: np.dtype | None = None
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def names_read(self) -> Iterator[str]:
+        """Its inputs, and all that its subgraphs read."""
+        yield from self.inputs
+        for graph in self.subgraphs:
+            for node in graph.nodes:
+                yield from node.names_read()
+            yield from graph.outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+    @functools.cached_property
+    def last_readers(self) -> dict[int, list[str]]:
+        """By a node's position, the names that neither a later node nor an output needs."""
+        last = {
+            name: position
+            for position, node in enumerate(self.nodes)
+            for name in (*node.names_read(), *node.outputs)
+        }
+        names: dict[int, list[str]] = {}
+        for name in last.keys() - set(self.outputs):
+            names.setdefault(last[name], []).append(name)
+        return names
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    """An outermost graph, with what holds for a whole run of it."""
+
+    handle: str
+    graph: Graph
+    assumed_blobs: Mapping[str, Spec]
+    assumed_models: Mapping[str, bytes]  # their versions, by name
+    assumed_functions: Mapping[str, bytes]
+    tf32: bool
+    may_change_dtypes: bool
+    find_nans: bool
+    device: str  # or "" for the workspace's own
+    blobs_read: tuple[str, ...]  # those whose stored value a run may need
+    differentiates: bool
+    nbytes: int  # roughly what it takes in memory

@@ -1,0 +1,104 @@
+"""Groups of a tensor's rows, given by their lengths or by an id for each row.
+
+Lengths and ids stay on the device. Only a count that decides a shape is read.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+from outboard_kernels.dtypes import INT64, INTEGERS, identity
+from outboard_protocol.errors import ShapeError
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths.arithmetic import averaging, truncating_divide
+from outboard_server.compiler.primitives import Value
+
+_MAX_LENGTH = 2**31 - 1  # so that no sum of lengths overflows
+
+
+def checked_lengths(lengths: Value, longest: int = _MAX_LENGTH) -> Value:
+    """A vector of lengths as int64 in [0, longest], or a failed run."""
+    _require_integer_vector(lengths, "lengths")
+    valid = (lengths >= 0) & (lengths <= longest)
+    return p.guard(lengths, valid, f"the length {{}} is not in [0, {longest}]").astype(INT64)
+
+
+def starts_of(lengths: Value) -> Value:
+    return p.cumsum(lengths, 0) - lengths
+
+
+@dataclass(frozen=True)
+class Segments:
+    ids: Value  # of each row's segment: int64, and in range
+    lengths: Value  # of each segment: int64
+
+    @classmethod
+    def of_lengths(cls, lengths: Value, rows: int | None = None) -> Self:
+        """Consecutive runs that cover `rows` rows, or else as many as they add up to."""
+        lengths = checked_lengths(lengths)
+        total = lengths.sum()
+        if rows is None:
+            rows = int(total.read())
+        elif rows and not lengths.size:
+            raise ShapeError(f"there are no lengths for the {rows} rows")
+        else:
+            message = f"the lengths add up to {{}}, but there are {rows} rows"
+            # The minimum changes nothing, but makes every use of the lengths depend on the guard.
+            lengths = p.minimum(lengths, p.guard(total, p.equal(total, rows), message))
+        # A row's id is the number of later segments that start at or before it.
+        boundaries = p.minimum(p.slice_along(starts_of(lengths), 0, 1, None), rows)
+        ids = p.cumsum(_counts(boundaries, rows + 1), 0)
+        return cls(p.slice_along(ids, 0, 0, rows), lengths)
+
+    @classmethod
+    def of_ids(cls, ids: Value, count: int | None = None) -> Self:
+        """`count` segments, or else as many as reach the highest id."""
+        _require_integer_vector(ids, "segment ids")
+        if count is None:
+            count = max(int(ids.max().read()), 0) + 1 if ids.size else 0
+        ids = p.checked_indices(ids, count, wrap=False, noun="segment id")
+        return cls(ids, _counts(ids, count))
+
+    @classmethod
+    def of_sorted_ids(cls, ids: Value, count: int | None = None) -> Self:
+        _require_integer_vector(ids, "segment ids")
+        previous = p.pad(ids, [(1, -1)]) if ids.size else ids
+        message = "segment ids must ascend from 0, and {} is out of order"
+        return cls.of_ids(p.guard(ids, ids >= previous, message), count)
+
+    def offsets(self) -> Value:
+        """Each row's position within its segment, if segments are consecutive runs."""
+        return p.iota(self.ids.size) - p.gather(starts_of(self.lengths), self.ids, 0)
+
+    def sum(self, x: Value) -> Value:
+        return self._reduce(x, "add")
+
+    def mean(self, x: Value) -> Value:
+        totals = self.sum(averaging(x))
+        counts = p.maximum(self._lengths_against(x), 1).astype(totals.dtype)
+        return truncating_divide(totals, counts).astype(x.dtype)
+
+    def max(self, x: Value) -> Value:
+        return self._reduce(x, "maximum")
+
+    def _reduce(self, x: Value, operation: str) -> Value:
+        """An empty segment gives 0."""
+        if x.shape[:1] != self.ids.shape:
+            raise ShapeError(f"{x} does not have a row for each of {self.ids.size} segment ids")
+        neutral = p.full((), identity(operation, x.dtype), x.dtype)
+        start = p.where(self._lengths_against(x) > 0, neutral, p.zeros_like(neutral))
+        start = p.broadcast_to(start, (self.lengths.size, *x.shape[1:]))
+        return p.scatter(start, self.ids, x, 0, operation)
+
+    def _lengths_against(self, x: Value) -> Value:
+        return self.lengths.reshape(self.lengths.size, *[1] * (x.ndim - 1))
+
+
+def _counts(positions: Value, extent: int) -> Value:
+    """How often each of 0, 1, ..., extent - 1 occurs."""
+    return p.scatter(p.full((extent,), 0, INT64), positions, p.constant(1, INT64), 0)
+
+
+def _require_integer_vector(x: Value, what: str) -> None:
+    p.require_dtype(x, INTEGERS, f"integer {what}")
+    if x.ndim != 1:
+        raise ShapeError(f"the {what} must be a vector, not {x}")

@@ -1,0 +1,55 @@
+"""From a model and its blobs back to an ONNX file."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+
+from outboard_protocol.errors import ShapeError, quoted
+from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.metering import Meter
+from outboard_server.compiler.onnx import tensors
+from outboard_server.compiler.onnx.model import Model
+from outboard_server.compiler.onnx.weights import new_key, with_weights
+
+_MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (1 << 20)  # less the tensors' framing
+_ALIGNMENT = 4096  # a page, so that a runtime can map the data
+_SMALL_BYTES = 1024  # onnx's shape inference reads no external data
+
+
+def export(
+    model: Model,
+    blobs: Mapping[str, np.ndarray],
+    external_path: str,
+    external_data: bool,
+    meter: Meter,
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The pieces of the ONNX file, and of its file of external data. No blob is copied."""
+    take_census(model.skeleton, onnx.ModelProto, meter)
+    proto = onnx.ModelProto.FromString(model.skeleton)
+    nbytes = len(model.skeleton) + sum(array.nbytes for array in blobs.values())
+    external_data = external_data or nbytes > _MAX_FILE_BYTES
+    meter.take(tensors.EMBEDDING_COPIES * len(model.skeleton))
+    embedded: dict[bytes, np.ndarray] = {}
+    pieces: list[np.ndarray] = []
+    offset = 0
+    for tensor in tensors.tensors_in(proto):
+        meter.yield_point()
+        if (blob := tensors.blob_of(tensor)) is None:
+            continue
+        array, (dtype, shape) = blobs[blob], tensors.spec_of(tensor)
+        if (array.dtype, array.shape) != (dtype, shape):
+            raise ShapeError(
+                f"the blob {quoted(blob)} has become {array.dtype}{list(array.shape)}, and the "
+                f"model declares {dtype}{list(shape)}"
+            )
+        if external_data and array.nbytes > _SMALL_BYTES:
+            padding = np.zeros(-offset % _ALIGNMENT, np.uint8)
+            meter.take(padding.nbytes)
+            tensors.point_to(tensor, external_path, offset + padding.nbytes)
+            pieces += [padding, array]
+            offset += padding.nbytes + array.nbytes
+        else:
+            tensors.embed(tensor, key := new_key())
+            embedded[key] = array.reshape(-1).view(np.uint8)
+    return with_weights(proto.SerializeToString(), embedded, meter), pieces

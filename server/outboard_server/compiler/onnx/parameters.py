@@ -1,0 +1,143 @@
+"""Tells a model's parameters from its constants. ONNX does not, so this mostly goes by use."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from outboard_protocol.graph import Node
+from outboard_server.compiler.onnx.pytorch import ExportRecord
+from outboard_server.compiler.onnx.quantized import INTEGER_PRODUCTS
+from outboard_server.compiler.onnx.translation import ManagedTensor
+
+_NORMALIZATIONS = [f"{k}Normalization" for k in ("Batch", "Group", "Instance", "Layer", "RMS")]
+
+# The inputs that hold a layer's weights.
+WEIGHT_INPUTS = {
+    **dict.fromkeys(["MatMul", "Gemm", "Einsum"], (0, 1, 2)),
+    **dict.fromkeys(["Conv", "ConvTranspose", *_NORMALIZATIONS], (1, 2)),
+    **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
+    "DeformConv": (1, 3),
+    "PRelu": (1,),
+}  # fmt: skip
+# The inputs through which a tensor may be learned, or may as well be a mask or a fixed factor.
+_ARITHMETIC = {"Add": (0, 1), "Sum": (0, 1, 2), "Mul": (0, 1), "Sub": (0,), "Div": (0,)}
+# Operators that pass their first input on in another form, so that its use is that of their result.
+_CARRIERS = {
+    "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
+    "Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements", "Pad", "Resize",
+    "Dropout", "Neg", "Exp", "Sigmoid", "Softplus", "Softmax", "Tanh", "LayerNormalization",
+    "LpNormalization", "Piece", "QuantizeLinear", "DequantizeLinear",
+}  # fmt: skip
+# Operators whose result is still in the units of their first input, as on its way to a scale.
+_KEEPING_QUANTIZED = {"Cast", "Sub", "Reshape", "Transpose", "Gather"}
+_MASKING_VALUE = -1e4  # or less: what attention adds to the scores that it hides
+
+
+class _Use(NamedTuple):
+    operator: str
+    position: int
+    node: Node
+
+
+def find_parameters(
+    stored: Mapping[str, ManagedTensor],
+    arrays: Mapping[str, np.ndarray],
+    nodes: Iterable[Node],
+    record: ExportRecord,
+) -> set[str]:
+    """The exporter's word counts, where it has left any."""
+    flow = _Flow(
+        nodes, {name for name, array in arrays.items() if array.dtype in (np.int8, np.uint8)}
+    )
+
+    def is_parameter(value: str) -> bool:
+        array, (name, _, is_initializer) = arrays[value], stored[value]
+        if not (
+            is_initializer and "float" in array.dtype.name and array.size and flow.reads(value)
+        ):
+            return False
+        recorded = record.is_parameter(name)
+        if recorded is not None:
+            return recorded
+        if array.size == 1 and record.is_unlabelled_state(name):
+            return flow.may_be_learned(value)  # a number in the source would be a Constant node
+        return flow.suggests_parameter(value, array)
+
+    return set(filter(is_parameter, stored))
+
+
+class _Flow:
+    def __init__(self, nodes: Iterable[Node], stored_integers: set[str]) -> None:
+        self._uses: dict[str, list[_Use]] = {}
+        self._producers: dict[str, str] = {}
+        # A factor of a quantised tensor, or of a scale, is a scale too.
+        self._quantized = set(stored_integers)
+        for node in nodes:
+            operator = node.operator.partition("@")[0]
+            if self._gives_quantized(operator, node):
+                self._quantized.update(node.outputs)
+            self._producers.update(dict.fromkeys(node.outputs, operator))
+            for position, name in enumerate(node.inputs):
+                self._uses.setdefault(name, []).append(_Use(operator, position, node))
+
+    def reads(self, name: str) -> bool:
+        return name in self._uses
+
+    def may_be_learned(self, name: str) -> bool:
+        """Whether it is anything but a running statistic or a scale of quantisation."""
+        return not any(
+            _is_statistic(use)
+            or self._scales_quantized(use)
+            or (use.position > 0 and use.operator in ("QuantizeLinear", "DequantizeLinear"))
+            for use in self._uses_of(name)
+        )
+
+    def suggests_parameter(self, name: str, array: np.ndarray) -> bool:
+        uses = list(self._uses_of(name))
+        if array.ndim == 0 or any(map(_is_statistic, uses)):
+            return False
+        if any(use.position in WEIGHT_INPUTS.get(use.operator, ()) for use in uses):
+            return True
+        if array.ndim > 1 and any(use.operator == "Gather" and use.position == 0 for use in uses):
+            return not _is_mask(array)  # an embedding
+        uses = [use for use in uses if use.position in _ARITHMETIC.get(use.operator, ())]
+        if any(map(self._scales_quantized, uses)):
+            return False
+        if array.size == 1:  # an epsilon or a scale, unless it is the bias of one output
+            return any(map(self._adds_to_product, uses))
+        return bool(uses) and not _is_mask(array)
+
+    def _uses_of(self, name: str) -> Iterator[_Use]:
+        pending, seen = [name], {name}
+        while pending:
+            for use in self._uses.get(pending.pop(), ()):
+                yield use
+                if use.operator == "Concat" or (use.operator in _CARRIERS and use.position == 0):
+                    pending += set(use.node.outputs) - seen
+                    seen.update(use.node.outputs)
+
+    def _gives_quantized(self, operator: str, node: Node) -> bool:
+        if operator in INTEGER_PRODUCTS or operator.endswith("QuantizeLinear"):
+            return True
+        is_kept = operator in _KEEPING_QUANTIZED
+        return is_kept and not self._quantized.isdisjoint(node.inputs[:1])
+
+    def _scales_quantized(self, use: _Use) -> bool:
+        others = [name for k, name in enumerate(use.node.inputs) if k != use.position]
+        return use.operator == "Mul" and not self._quantized.isdisjoint(others)
+
+    def _adds_to_product(self, use: _Use) -> bool:
+        operands = map(self._producers.get, use.node.inputs)
+        return use.operator == "Add" and not {"MatMul", "Conv"}.isdisjoint(operands)
+
+
+def _is_statistic(use: _Use) -> bool:
+    return use.operator == "BatchNormalization" and use.position > 2
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    if float(array.min()) <= _MASKING_VALUE:
+        return True
+    ones, zeros = np.count_nonzero(array == 1), np.count_nonzero(array == 0)
+    return bool(ones and zeros and ones + zeros == array.size)

@@ -1,0 +1,47 @@
+"""Checks that operators of every domain make of their inputs."""
+
+from outboard_kernels.dtypes import INTEGERS
+from outboard_protocol import limits
+from outboard_protocol.errors import ShapeError
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.primitives import Value
+
+
+def read_ints(x: Value, what: str, at_most: int = 2 * limits.MAX_RANK) -> tuple[int, ...]:
+    """A shape, axes or the like that came as a tensor."""
+    p.require_dtype(x, INTEGERS, f"integers for {what}")
+    if x.ndim > 1 or x.size > at_most:
+        raise ShapeError(f"{what} must be a list of at most {at_most:,} integers, not {x}")
+    return tuple(x.read().reshape(-1).tolist())
+
+
+def read_axes(axes: Value | None, none_if_empty: bool) -> tuple[int, ...] | None:
+    """The axes of a reduction, as ONNX has them: an empty list means all, or else none."""
+    named = () if axes is None else read_ints(axes, "the axes")
+    return named if named or none_if_empty else None
+
+
+def read_int(x: Value, what: str) -> int:
+    return read_ints(scalar(x, what), what)[0]
+
+
+def scalar(x: Value, what: str) -> Value:
+    if x.size != 1:
+        raise ShapeError(f"{what} must have one element, not {x}")
+    return x.reshape()
+
+
+def require_rank(x: Value, *ranks: int) -> None:
+    if x.ndim not in ranks:
+        raise ShapeError(f"needs a tensor of rank {' or '.join(map(str, ranks))}, and got {x}")
+
+
+def require_shape(x: Value, shape: tuple[int, ...], what: str) -> None:
+    if x.shape != shape:
+        raise ShapeError(f"{what} must have the shape {list(shape)}, not {x}")
+
+
+def require_same_shape(first: Value, *others: Value) -> None:
+    for other in others:
+        if other.shape != first.shape:
+            raise ShapeError(f"needs equal shapes, and got {first} and {other}")

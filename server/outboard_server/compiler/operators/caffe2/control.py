@@ -1,0 +1,35 @@
+"""Branches and loops. Their nets read and assign the names around them, and return nothing."""
+
+from outboard_kernels.dtypes import BOOL
+from outboard_protocol.errors import GraphError
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.operators.arguments import scalar
+from outboard_server.compiler.operators.registry import operator
+from outboard_server.compiler.primitives import Value
+from outboard_server.compiler.scope import Scope
+
+
+def _holds(condition: Value) -> bool:
+    p.require_dtype(condition, {BOOL}, "a boolean condition")
+    return bool(scalar(condition, "the condition").read())
+
+
+@operator("caffe2", "If")
+def branch(
+    condition: Value, *, then_net: Graph, else_net: Graph | None = None, scope: Scope
+) -> list[Value]:
+    """Runs one of two nets."""
+    taken = then_net if _holds(condition) else else_net
+    return [] if taken is None else scope.call(taken, [])
+
+
+@operator("caffe2", "While")
+def loop(*, cond_net: Graph, loop_net: Graph, scope: Scope) -> list[Value]:
+    """Runs `cond_net`, whose output is the condition, and then `loop_net`, until that is false."""
+    if len(cond_net.outputs) != 1:
+        raise GraphError(f"needs one condition, and got {len(cond_net.outputs)}")
+    while _holds(*scope.call(cond_net, [])):
+        scope.call(loop_net, [])
+        scope.settle()
+    return []

@@ -1,0 +1,75 @@
+"""Branches and loops. They run as they are lowered, so gradients follow the path taken."""
+
+from collections.abc import Sequence
+
+from outboard_kernels.dtypes import BOOL, INT64
+from outboard_protocol.errors import DataDependentError, GraphError
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.operators.arguments import read_int, scalar
+from outboard_server.compiler.operators.onnx.stepping import nothing_collected
+from outboard_server.compiler.operators.registry import operator
+from outboard_server.compiler.primitives import Value
+from outboard_server.compiler.scope import Scope
+
+
+def _holds(condition: Value) -> bool:
+    return bool(scalar(condition, "the condition").read())
+
+
+def _unknown(values: Sequence[Value]) -> list[Value]:
+    return [Value("input", (), {}, value.spec) for value in values]
+
+
+def _either(these: Sequence[Value], those: Sequence[Value]) -> list[Value]:
+    """Stand-ins for results that may come from two paths, for a run that only describes."""
+    first, second = ([p.strong(value) for value in path] for path in (these, those))
+    if [value.spec for value in first] != [value.spec for value in second]:
+        raise DataDependentError("its results' shapes or dtypes depend on the path that it takes")
+    return _unknown(first)
+
+
+@operator("onnx", "If")
+def branch(
+    condition: Value, *, then_branch: Graph, else_branch: Graph, scope: Scope
+) -> list[Value]:
+    """The outputs of one branch. Only that branch runs."""
+    if scope.is_describing and scalar(condition, "the condition").known is None:
+        return _either(scope.call(then_branch, []), scope.call(else_branch, []))
+    taken = then_branch if _holds(condition) else else_branch
+    return [p.strong(output) for output in scope.call(taken, [])]
+
+
+@operator("onnx", "Loop")
+def loop(
+    max_trips: Value | None = None,
+    condition: Value | None = None,
+    *initial: Value,
+    body: Graph,
+    if_no_trip: Graph | None = None,
+    scope: Scope,
+) -> list[Value]:
+    """Repeats a body from (trip, condition, *carried) to (condition, *carried, *collected).
+
+    Gives the last carried values, and then each collected one, stacked over the trips. After no
+    trip those are empty; if only a trip could tell their shapes, the graph `if_no_trip` gives them.
+    """
+    if len(body.outputs) <= len(initial):
+        raise GraphError(f"the body must give a condition and {len(initial)} carried values")
+    limit = None if max_trips is None else read_int(max_trips, "the number of trips")
+    going_on = p.constant(True, BOOL) if condition is None else condition
+    trip, carried = p.constant(0, INT64), list(initial)
+    if scope.is_describing:
+        return _either(carried, scope.call(body, _unknown([trip, going_on, *carried]))[1:])
+    trips = 0
+    columns: list[list[Value]] = [[] for _ in body.outputs[1 + len(initial) :]]
+    while (limit is None or trips < limit) and (condition is None or _holds(going_on)):
+        going_on, *results = map(p.strong, scope.call(body, [trip, going_on, *carried]))
+        trip, trips, carried = trip + 1, trips + 1, results[: len(initial)]
+        scope.settle(trip, going_on, *results)
+        for column, collected in zip(columns, results[len(initial) :], strict=True):
+            column.append(p.expand_dims(collected, 0))
+    if columns and not trips:
+        arguments = [*_unknown([trip, going_on]), *carried]
+        return carried + nothing_collected(len(columns), body, arguments, if_no_trip, scope)
+    return carried + [p.concatenate(column, 0) for column in columns]

@@ -1,0 +1,81 @@
+"""Walks along the first axis of tensors, for operators that take one step after another."""
+
+from collections.abc import Iterator, Sequence
+
+from outboard_protocol.errors import (
+    DataDependentError,
+    InvalidArgumentError,
+    LimitError,
+    ShapeError,
+)
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.primitives import Value
+from outboard_server.compiler.scope import Scope
+
+# Each step takes host memory that no quota counts, and far more of it if nothing is being run.
+_MAX_STEPS = 1_000_000
+_MAX_DESCRIBED_STEPS = 10_000
+
+
+def settle(scope: Scope, *values: Value) -> None:
+    """Run what is pending, unless only shapes are wanted: these walks need no data for those."""
+    if not scope.is_describing:
+        scope.settle(*values)
+
+
+def pieces(
+    tensors: Sequence[Value], length: int, scope: Scope | None = None
+) -> Iterator[list[Value]]:
+    """Consecutive parts of each tensor, at most `length` long. A scope computes them as they come.
+
+    They are found by halving. The gradient of a slice is as large as what it was cut from, so
+    cutting each from the whole would take quadratic time, and a plan for each position.
+    """
+    rows = tensors[0].shape[0]
+    if rows > _MAX_STEPS:
+        raise LimitError(f"takes at most {_MAX_STEPS:,} steps, and {tensors[0]} has {rows:,}")
+    if rows > _MAX_DESCRIBED_STEPS and scope is not None and scope.is_describing:
+        raise DataDependentError(f"only a run tells the shapes after {rows:,} steps")
+    pending = [list(tensors)] if rows else []
+    while pending:
+        parts = pending.pop()
+        count = -(-parts[0].shape[0] // length)
+        if count == 1:
+            yield parts
+            continue
+        middle = count // 2 * length
+        earlier = [p.slice_along(part, 0, None, middle) for part in parts]
+        later = [p.slice_along(part, 0, middle, None) for part in parts]
+        if scope is not None:
+            settle(scope, *earlier, *later)
+        pending += [later, earlier]
+
+
+def steps(tensors: Sequence[Value], scope: Scope | None = None) -> Iterator[list[Value]]:
+    """Each tensor's first row, then each one's second, and so on."""
+    for rows in pieces(tensors, 1, scope):
+        yield [p.squeeze(row, 0) for row in rows]
+
+
+def stacked(rows: Sequence[Value]) -> Value:
+    return p.concatenate([p.expand_dims(row, 0) for row in rows], 0)
+
+
+def nothing_collected(
+    count: int, body: Graph, arguments: Sequence[Value], declared: Graph | None, scope: Scope
+) -> list[Value]:
+    """Stacks of no rows, for the last `count` outputs of a body that never runs."""
+    try:
+        specs = scope.describe(body, arguments)[-count:]
+    except InvalidArgumentError as error:  # which is no fault in a body that does not run
+        if declared is None:
+            raise ShapeError(
+                f"makes no trip, and only one could tell the shapes of what it collects: {error}"
+            ) from None
+        return scope.call(declared, [])
+    return [p.full((0, *spec.shape), 0, spec.dtype) for spec in specs]
+
+
+def directed(x: Value, backwards: bool) -> Value:
+    return p.slice_along(x, 0, None, None, -1) if backwards else x

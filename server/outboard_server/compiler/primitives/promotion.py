@@ -1,0 +1,159 @@
+"""Which dtype and shape operands combine to.
+
+The rules are NumPy's, except that a result is float64 only if an operand is a float64 tensor,
+or an np.float64 that meets no float tensor.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+import outboard_server.compiler.primitives as p
+from outboard_kernels import dtypes
+from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, INTEGERS, UINT64
+from outboard_kernels.program import Shape, Spec
+from outboard_protocol.errors import DtypeError, ShapeError
+from outboard_protocol.wire import Weakness
+from outboard_server.compiler.primitives.value import Operand, Value, constant, emit
+
+
+def as_value(operand: Operand) -> Value:
+    """A value as it is, and a Python number as a weak constant."""
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, bool | np.bool_):
+        return constant(operand, BOOL)
+    if isinstance(operand, int | np.integer):
+        value = constant(operand, INT64 if operand < 2**63 else UINT64)
+    else:
+        value = constant(operand, FLOAT64)
+    value.weak = Weakness.PYTHON
+    return value
+
+
+def strong(operand: Operand) -> Value:
+    """A value with a dtype of its own: a Python float with no partner is float32."""
+    value = as_value(operand)
+    is_python_float = value.weak is Weakness.PYTHON and value.dtype == FLOAT64
+    return cast(value, FLOAT32 if is_python_float else value.dtype)
+
+
+def joint_weakness(values: Sequence[Value]) -> Weakness:
+    """Of a result. It is weak only if all operands are, and an np.float64 among them prevails."""
+    weaknesses = [value.weak for value in values]
+    return max(weaknesses) if all(weaknesses) else Weakness.NONE
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    """Convert elements. Floats saturate an integer dtype, and NaN becomes 0."""
+    if x.dtype != dtype:
+        return emit("cast", (x,), Spec(dtype, x.shape), dtype=dtype)
+    return emit("copy", (x,), x.spec) if x.weak else x
+
+
+@functools.cache
+def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
+    """NumPy's rule, in which bfloat16 meets other dtypes as float16 does."""
+    if dtypes.BFLOAT16 not in (a, b) or a == b:
+        return np.promote_types(a, b)
+    other = b if a == dtypes.BFLOAT16 else a
+    return dtypes.BFLOAT16 if other.itemsize == 1 else np.promote_types(FLOAT32, other)
+
+
+def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
+    typed = [value.dtype for value in values if not value.weak]
+    has_weak_float = any(value.weak and value.dtype == FLOAT64 for value in values)
+    if not typed:  # arithmetic on Python numbers alone is Python's
+        return FLOAT64 if has_weak_float else INT64
+    dtype = functools.reduce(promote_types, typed)
+    if has_weak_float and dtype not in FLOATS:
+        if any(value.weak is Weakness.FLOAT64 for value in values):
+            return FLOAT64
+        dtype = FLOAT64
+    elif dtype == BOOL and len(typed) < len(values):
+        dtype = INT64
+    return FLOAT32 if demote and dtype == FLOAT64 and FLOAT64 not in typed else dtype
+
+
+def working_dtype(values: Sequence[Value], dtype: np.dtype) -> np.dtype:
+    """The dtype in which to combine values whose common dtype is `dtype`.
+
+    It differs only where a Python number would have to be rounded to 16 bits, which turns 65536
+    into infinity and 1e-8 into 0. The work is then done in float32, and only its result rounded.
+    """
+    if dtype in HALVES and any(value.weak and not _is_exact(value, dtype) for value in values):
+        return FLOAT32
+    return dtype
+
+
+def _is_exact(number: Value, dtype: np.dtype) -> bool:
+    if number.known is None:
+        return False
+    with np.errstate(over="ignore"):
+        return float(number.known.astype(dtype)) == float(number.known)
+
+
+def convert(value: Value, dtype: np.dtype) -> Value:
+    """Cast an operand to the common dtype, refusing a Python integer that would wrap around."""
+    if not fits(value, dtype):
+        message = f"the Python integer {{}} is out of range for {dtype}"
+        if value.known is not None:
+            raise DtypeError(message.format(value.known))
+        valid = (value >= dtypes.lowest(dtype)) & (value <= min(dtypes.highest(dtype), 2**63 - 1))
+        value = p.guard(value, valid, message, DtypeError)
+    return value if value.dtype == dtype else cast(value, dtype)
+
+
+def fits(value: Value, dtype: np.dtype) -> bool:
+    """False if the value is a Python integer that `dtype` cannot be shown to hold."""
+    if not value.weak or value.dtype == dtype or not {value.dtype, dtype} <= INTEGERS:
+        return True
+    known = value.known
+    return known is not None and dtypes.lowest(dtype) <= known.item() <= dtypes.highest(dtype)
+
+
+def promote(*operands: Operand) -> list[Value]:
+    """The operands in their common dtype, none of them weak."""
+    values = [as_value(operand) for operand in operands]
+    if joint_weakness(values) is Weakness.PYTHON:
+        values = [strong(value) for value in values]
+    dtype = common_dtype(values)
+    return [cast(convert(value, dtype), dtype) for value in values]
+
+
+def floating(x: Value) -> Value:
+    """Integers and bools as float32, and floats as they are."""
+    return x if x.dtype in FLOATS else cast(x, FLOAT32)
+
+
+def widened(x: Value) -> Value:
+    """As a float of at least 32 bits, for a computation of several steps."""
+    return cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+
+
+def widened_exactly(x: Value) -> Value:
+    """As `widened`, but in float64 for integers that have more digits than float32."""
+    return cast(x, FLOAT64) if x.dtype in INTEGERS and x.dtype.itemsize >= 4 else widened(x)
+
+
+def common_shape(*values: Value) -> Shape:
+    shapes = {value.shape for value in values} - {()}
+    if len(shapes) <= 1:
+        return shapes.pop() if shapes else ()
+    shape = broadcast_shapes(*shapes)
+    if shape is None:
+        raise ShapeError(f"cannot broadcast {' with '.join(map(str, values))}")
+    return shape
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    rank = max(map(len, shapes), default=0)
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    extents = [set(column) - {1} or {1} for column in columns]
+    return None if any(len(choices) > 1 for choices in extents) else tuple(map(min, extents))
+
+
+def require_dtype(x: Value, allowed: frozenset[np.dtype] | set[np.dtype], needed: str) -> None:
+    if x.dtype not in allowed:
+        raise DtypeError(f"needs {needed}, and got {x}")

@@ -1,0 +1,139 @@
+"""Cuts a run into segments: programs that end where lowering needs a computed value."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from outboard_kernels.program import Program, Spec
+from outboard_protocol.errors import DataDependentError
+from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.metering import Meter
+from outboard_server.compiler.primitives import ALIASES, Key, Place, Value
+from outboard_server.compiler.simplify import build_program, needed_for
+
+_BYTES_PER_REGISTER = 1500  # of the Python objects that keep a tensor, beside its elements
+
+
+class Feed(NamedTuple):
+    spec: Spec
+    on_host: bool = True
+
+
+class Lowered(NamedTuple):
+    """What is left to compute when lowering ends."""
+
+    outputs: list[Value]
+    changes: dict[Key, Value]  # the last value of each blob and stream that the run changes
+    checks: list[Value]
+
+
+class Segment(NamedTuple):
+    """A program and its wiring."""
+
+    program: Program
+    arguments: tuple[Key, ...]
+    stores: tuple[Key, ...]
+    released: tuple[int, ...]  # registers that neither it nor any later segment needs
+    origins: tuple[str, ...] | None = None  # of the stores; only the last segment has them
+
+    @property
+    def is_last(self) -> bool:
+        return self.origins is not None
+
+
+class Segmenter:
+    """Hands segments to `run`, which gives back their fetches. With none, it only describes."""
+
+    def __init__(
+        self,
+        module: Module,
+        run: Callable[[Segment], list[Any]] | None,
+        meter: Meter,
+    ) -> None:
+        self.meter = meter
+        self.is_describing = run is None
+        self._module = module
+        self._run = run or _refuse
+        self._registers = itertools.count()
+        self._released: list[int] = []
+
+    def feed_place(self, on_host: bool) -> Place:
+        """The place of the next feed: they fill the first registers."""
+        return Place(next(self._registers), on_host)
+
+    def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
+        """Compute only what `value` needs, and keep whatever of that has a name."""
+        on_the_way = set(needed_for([value], self.meter.yield_point))
+        kept = [v for v in named if v in on_the_way and v.place is None and v.known is None]
+        return self._cut(kept, [value])[0]
+
+    def settle(self, values: Iterable[Value]) -> None:
+        """Put the values on the device. Folded ones too, or a counter would change every plan."""
+        pending = [
+            value
+            for value in values
+            if (value.place is None or value.place.on_host) and not _is_literal(value)
+        ]
+        if pending:
+            self._cut(pending, [])
+
+    def finish(self, lowered: Lowered, hold: bool) -> list[Any]:
+        """Run the last segment, which alone writes to blobs and streams.
+
+        With `hold`, the outputs are its last stores; otherwise they are its first fetches.
+        """
+        outputs, changes, checks = lowered
+        changes = {key: value for key, value in changes.items() if not _is_held_by(key, value)}
+        stored = changes | {next(self._registers): output for output in outputs if hold}
+        fetched = checks if hold else outputs + checks
+        segment = self._segment(list(stored.values()), tuple(stored), fetched)
+        return self._run(segment._replace(origins=tuple(v.origin for v in stored.values())))
+
+    def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
+        bases = {value: _base(value) for value in kept}
+        stored = [b for b in dict.fromkeys(bases.values()) if b.place is None or b.place.on_host]
+        for value in stored:
+            value.count(_BYTES_PER_REGISTER)
+        registers = tuple(next(self._registers) for _ in stored)
+        fetches = self._run(self._segment(stored, registers, fetched))
+        for value, register in zip(stored, registers, strict=True):
+            value.place = Place(register)
+            weakref.finalize(value.place, self._released.append, register).atexit = False
+        for value in (*stored, *bases):
+            value.place, value.known = bases.get(value, value).place, None
+            if not self._module.differentiates:  # or an endless loop would fill memory
+                value.operands = ()
+        return fetches
+
+    def _segment(
+        self, stored: Sequence[Value], keys: tuple[Key, ...], fetched: Sequence[Value]
+    ) -> Segment:
+        program, places = build_program(stored, fetched, self._module.tf32, self.meter)
+        released = tuple(self._released.pop() for _ in range(len(self._released)))
+        indices = {place.key: index for index, place in enumerate(places)}
+        program = program._replace(overwrites=tuple(map(indices.get, keys)))
+        return Segment(program, tuple(place.key for place in places), keys, released)
+
+
+def _refuse(segment: Segment) -> NoReturn:
+    raise DataDependentError("its shape depends on data, so it is not known while tracing")
+
+
+def _base(value: Value) -> Value:
+    """The value that this one is a copy of, and can share a register with."""
+    while value.place is None and value.primitive in ALIASES:
+        value = value.operands[0]
+    return value
+
+
+def _is_held_by(key: Key, value: Value) -> bool:
+    """Whether the value is the one that the blob had before the run, and so needs no storing."""
+    place = _base(value).place
+    return place is not None and place.key == key
+
+
+def _is_literal(value: Value) -> bool:
+    return value.known is not None and _base(value).primitive == "constant"

@@ -1,0 +1,175 @@
+"""Byte budgets, and the charges on them.
+
+Nothing here waits for the garbage collector: whoever holds a charge releases it.
+"""
+
+from __future__ import annotations
+
+import enum
+import threading
+from typing import Self
+
+from outboard_protocol.errors import OutOfMemoryError, QuotaError
+
+# One lock serves all budgets, since a charge counts in two of them at once. It is re-entrant
+# because a tensor may be freed, and leave its device, while this thread holds it.
+_lock = threading.RLock()
+
+
+class Kind(enum.Enum):
+    """How a charge will end, which tells a call that lacks room whether waiting can help."""
+
+    STORED = enum.auto()  # It ends when a user deletes something.
+    CACHED = enum.auto()  # It can be ended at any time.
+    RUNNING = enum.auto()  # The server is working towards its end.
+    IN_TRANSIT = enum.auto()  # It ends with a call, which may be waiting for its client.
+
+
+class Shortage(OutOfMemoryError):
+    """A charge does not fit. It records how things stood, for whoever then looks for room."""
+
+    def __init__(self, budget: Budget, nbytes: int, what: str) -> None:
+        free = budget.free
+        super().__init__(
+            f"{what} needs {nbytes:,} bytes, and {budget.name} has "
+            f"{max(0, free):,} of its {budget.limit:,} left"
+        )
+        self.budget = budget
+        self.nbytes = nbytes
+        self.excess = nbytes - free
+        self._charges = [(c.kind, c.holder, c.nbytes) for c in budget.temporary_charges()]
+        self.stored = budget.used - sum(nbytes for _, _, nbytes in self._charges)
+
+    def held(self, *kinds: Kind, but_by: object) -> int:
+        """The bytes of those kinds that others held."""
+        return sum(n for kind, by, n in self._charges if kind in kinds and by is not but_by)
+
+
+class QuotaShortage(Shortage, QuotaError):
+    """A charge does not fit in a user's quota."""
+
+
+class Budget:
+    def __init__(
+        self,
+        name: str,
+        limit: int,
+        shortage: type[Shortage] = Shortage,
+        within: Budget | None = None,
+    ) -> None:
+        """Its charges also count in the budget that it lies `within`."""
+        self.name = name  # such as "ada's memory quota"
+        self.limit = limit
+        self.used = 0
+        self._shortage = shortage
+        self._temporary: set[Charge] = set()
+        self._chain: tuple[Budget, ...] = (self, within) if within else (self,)
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.used
+
+    def charge(
+        self,
+        nbytes: int,
+        what: str = "",
+        kind: Kind = Kind.STORED,
+        holder: object = None,
+        *,
+        alone: bool = False,
+    ) -> Charge:
+        """Take bytes for `what`, or raise. With no `what`, take them even past the limit.
+
+        With `alone`, they do not count in the budget around this one.
+        """
+        return Charge((self,) if alone else self._chain, nbytes, what, kind, holder)
+
+    def require(self, nbytes: int, what: str, *, alone: bool = False) -> None:
+        """Raise unless such a charge would fit."""
+        with _lock:
+            _require((self,) if alone else self._chain, nbytes, what)
+
+    def temporary_charges(self) -> list[Charge]:
+        with _lock:
+            return list(self._temporary)
+
+    def bytes_of(self, kind: Kind) -> int:
+        return sum(charge.nbytes for charge in self.temporary_charges() if charge.kind is kind)
+
+
+class Charge:
+    """Bytes of a budget, until each of its owners has released it once."""
+
+    __slots__ = ("_budgets", "_owners", "holder", "kind", "nbytes")
+
+    def __init__(
+        self, budgets: tuple[Budget, ...], nbytes: int, what: str, kind: Kind, holder: object
+    ) -> None:
+        self.kind = kind
+        self.holder = holder  # A call does not wait for the charges that it holds itself.
+        self.nbytes = nbytes
+        self._budgets = budgets
+        self._owners = 1
+        with _lock:
+            if what:
+                _require(budgets, nbytes, what)
+            self._enter_budgets()
+
+    def counts_in(self, budget: Budget) -> bool:
+        return budget in self._budgets
+
+    def resize(self, nbytes: int, what: str = "") -> None:
+        """Growth for `what` must fit. A charge that has ended stays at zero."""
+        with _lock:
+            if self._owners:
+                growth = nbytes - self.nbytes
+                if what:
+                    _require(self._budgets, growth, what)
+                for budget in self._budgets:
+                    budget.used += growth
+                self.nbytes = nbytes
+
+    def move_to(self, budget: Budget) -> None:
+        """Have another budget pay, even past its limit."""
+        with _lock:
+            if self._owners:
+                self._leave_budgets()
+                self._budgets = budget._chain
+                self._enter_budgets()
+
+    def share(self) -> Self:
+        """Add an owner, who keeps the same memory alive. Only an owner may do so."""
+        with _lock:
+            self._owners += 1
+        return self
+
+    def release(self) -> None:
+        with _lock:
+            self._owners -= 1
+            if not self._owners:
+                self._leave_budgets()
+                self.nbytes, self.holder = 0, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def _enter_budgets(self) -> None:
+        for budget in self._budgets:
+            budget.used += self.nbytes
+            if self.kind is not Kind.STORED:
+                budget._temporary.add(self)
+
+    def _leave_budgets(self) -> None:
+        for budget in self._budgets:
+            budget.used -= self.nbytes
+            budget._temporary.discard(self)
+
+
+def _require(budgets: tuple[Budget, ...], nbytes: int, what: str) -> None:
+    for budget in budgets:
+        # `free` may be dearer to compute, and is never less than this first estimate.
+        if nbytes > 0 and nbytes > budget.limit - budget.used and nbytes > budget.free:
+            raise budget._shortage(budget, nbytes, what)

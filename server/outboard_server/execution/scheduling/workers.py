@@ -1,0 +1,158 @@
+"""Takes all but brief work off the event loop, keeping each workspace's calls in order."""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+from outboard_server.execution.profiling.recorder import QUEUE, phase
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.interrupt import forget_frames
+
+_Result = TypeVar("_Result")
+
+# Threads are made on demand, and only each user's share limits them. With a limit on them all,
+# one user's call could hold its workspace while it waits for a thread that others are using.
+_MAX_THREADS = 1 << 20
+_THREADS_PER_USER = 32
+_POLL_SECONDS = 0.05
+_LOOP_SECONDS = 0.001  # after which one pass of the event loop starts no more brief work
+
+
+class _Waiter(NamedTuple):
+    user: str
+    subject: Hashable
+    admitted: asyncio.Future[None]
+
+
+class Workers:
+    """A call gets its subject and one of its user's threads at once, and holds neither before.
+
+    So a user who has no thread left keeps nobody from a workspace, and calls that wait for a busy
+    workspace keep their user from no other.
+    """
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, "outboard-worker")
+        self._running = 0
+        self._busy_subjects: dict[Hashable, str] = {}  # with the user who has each
+        self._busy_threads: Counter[str] = Counter()  # by user
+        self._endings: dict[Hashable, asyncio.Future[None]] = {}  # of work that others wait for
+        self._waiting: list[_Waiter] = []
+        self._ticks = itertools.count(1)
+        self._served_at: Counter[str] = Counter()  # by user, in ticks
+        self._loop_due_at = math.inf  # while its present pass has brief work
+
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Do work on a thread at once. The caller bounds how much of that there can be."""
+        in_context = contextvars.copy_context().run  # which says who is calling
+        self._running += 1
+        try:
+            return await to_its_end(asyncio.wrap_future(self._threads.submit(in_context, work)))
+        finally:
+            self._running -= 1
+
+    async def in_order(self, subject: Hashable, work: Callable[[], _Result]) -> _Result:
+        """Do `work` after the caller's earlier work on a subject, such as a workspace."""
+        async with self.exclusive(subject):
+            return await self.run(work)
+
+    async def in_share(self, work: Callable[[], _Result]) -> _Result:
+        """Do work that needs no order, but that a caller could ask for any amount of."""
+        return await self.in_order(object(), work)
+
+    @contextlib.asynccontextmanager
+    async def exclusive(self, subject: Hashable) -> AsyncIterator[None]:
+        """Keep others from a subject. Users who wait for the same one take turns."""
+        user = current_caller.get().account.user
+        if self._is_free(user, subject):
+            self._take(user, subject)
+        else:
+            await self._wait(_Waiter(user, subject, asyncio.get_running_loop().create_future()))
+        try:
+            yield
+        finally:
+            self._give_back(user, subject)
+
+    async def after_own_work(self, subject: Hashable) -> None:
+        """Wait for the work that the caller's user has in progress on a subject, and no more."""
+        caller = current_caller.get()
+        if self._busy_subjects.get(subject) == caller.account.user:
+            loop = asyncio.get_running_loop()
+            ended = self._endings.setdefault(subject, loop.create_future())
+            while not (await asyncio.wait([ended], timeout=_POLL_SECONDS))[0]:
+                caller.interrupt.check()
+
+    async def lend_loop(self) -> bool:
+        """Whether brief work may be done here and now, which saves two handovers between threads.
+
+        Only while there is no other work: then it overtakes nothing, and no thread holds a lock
+        that it needs.
+        """
+        if time.monotonic() > self._loop_due_at:
+            await asyncio.sleep(0)
+        if self._running or self._busy_subjects or (now := time.monotonic()) > self._loop_due_at:
+            return False
+        if self._loop_due_at == math.inf:
+            self._loop_due_at = now + _LOOP_SECONDS
+            asyncio.get_running_loop().call_soon(setattr, self, "_loop_due_at", math.inf)
+        return True
+
+    async def _wait(self, waiter: _Waiter) -> None:
+        interrupt = current_caller.get().interrupt
+        self._waiting.append(waiter)
+        try:
+            with phase(QUEUE):
+                while not (await asyncio.wait([waiter.admitted], timeout=_POLL_SECONDS))[0]:
+                    interrupt.check()
+        except BaseException:
+            if waiter.admitted.done():  # It came just too late.
+                self._give_back(waiter.user, waiter.subject)
+            else:
+                self._waiting.remove(waiter)
+            raise
+
+    def _is_free(self, user: str, subject: Hashable) -> bool:
+        return subject not in self._busy_subjects and self._busy_threads[user] < _THREADS_PER_USER
+
+    def _take(self, user: str, subject: Hashable) -> None:
+        self._busy_subjects[subject] = user
+        self._busy_threads[user] += 1
+        self._served_at[user] = next(self._ticks)
+
+    def _give_back(self, user: str, subject: Hashable) -> None:
+        del self._busy_subjects[subject]
+        if ended := self._endings.pop(subject, None):
+            ended.set_result(None)
+        self._busy_threads[user] -= 1
+        while ready := [w for w in self._waiting if self._is_free(w.user, w.subject)]:
+            waiter = min(ready, key=lambda waiter: self._served_at[waiter.user])
+            self._waiting.remove(waiter)
+            self._take(waiter.user, waiter.subject)
+            waiter.admitted.set_result(None)
+
+
+async def to_its_end(work: Awaitable[_Result]) -> _Result:
+    """Await work that cannot be abandoned half way, such as a thread's.
+
+    If the call is cancelled, this interrupts the work and still waits for it. So a call never ends
+    while something is still using its memory, or could still commit in its name.
+    """
+    future = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        if caller := current_caller.get(None):
+            caller.interrupt.cancel()
+        while not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        if not future.cancelled():
+            forget_frames(future.exception())
+        raise

@@ -1,0 +1,185 @@
+"""The self-test's programs. Together they need every kind of kernel and of library call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, NoReturn, Self
+
+import numpy as np
+
+import outboard_server.compiler.primitives as p
+from outboard_kernels import dtypes
+from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64
+from outboard_kernels.program import Convolution, Program, Shape, Spec
+from outboard_server.compiler.metering import Meter
+from outboard_server.compiler.primitives import Value
+from outboard_server.compiler.simplify import build_program
+
+_PRECISIONS: dict[str, tuple[np.dtype, bool]] = {
+    "float32": (FLOAT32, False),
+    "TF32": (FLOAT32, True),
+    "float16": (FLOAT16, False),
+    "bfloat16": (BFLOAT16, False),
+}
+
+
+class Sample(NamedTuple):
+    part: str  # what it tests, for messages
+    program: Program  # its arguments are all fed, and its results all fetched
+    library: str = ""  # that must do some of the work, as a profile names it
+
+
+def samples() -> Iterator[Sample]:
+    dtype: np.dtype
+    for dtype in (FLOAT32, FLOAT64):
+        yield _sample(f"fused kernels in {dtype}", _functions, dtype, (33, 20), (20,))
+    for dtype in (FLOAT16, BFLOAT16):
+        yield _sample(f"fused kernels in {dtype}", _arithmetic, dtype, (33, 21), (21,))
+    yield _sample("fused kernels of integers", _integer_arithmetic, INT32, (33, 20), (20,))
+    yield _sample("conversions", _conversions, FLOAT32, (2000,))
+    yield _sample("reductions of rows", _row_work, FLOAT32, (37, 1000))
+    yield _sample("reductions of columns", _column_work, BFLOAT16, (300, 44))
+    yield _sample("reductions across blocks", lambda x: [abs(x).sum()], FLOAT32, (1 << 17,))
+    yield _sample("gather and scatter", _gather_and_scatter, FLOAT32, (7, 5), (600, 5))
+    yield _sample("running sums and sorting", _scan_and_sort, FLOAT32, (3, 150))
+    yield _sample("windows and padding", _windows, FLOAT32, (2, 3, 9, 9))
+    yield _sample("random bits", lambda draw: [p.random_bits(draw, 1001)], UINT64, (4,))
+    yield _convolution_sample("convolution in float64", FLOAT64)
+    yield _product_sample("cuBLAS in float64", FLOAT64, tf32=False)
+    for name, (dtype, tf32) in _PRECISIONS.items():
+        yield _product_sample(f"cuBLAS in {name}", dtype, tf32)
+        yield _convolution_sample(f"cuDNN in {name}", dtype, tf32, library="cuDNN")
+
+
+def guarded_update() -> Program:
+    """Adds `table[index]` to a tensor on the device, in place, unless the index is out of range."""
+    with _Lowering() as lowering:
+        table = _argument(0, Spec(FLOAT32, (8,)), on_host=False)
+        index = p.checked_indices(_argument(1, Spec(INT64, ())), 8, wrap=False)
+        program, _ = build_program([table + p.gather(table, index, 0)], [], False, lowering.meter)
+    return program._replace(overwrites=(0,))
+
+
+def huge_sum() -> Program:
+    """It has the 64-bit indices that only tensors of gigabytes need, so it is never run."""
+    return _sample("", lambda x: [p.exp(x).sum(1)], FLOAT32, (1 << 16, 1 << 16)).program
+
+
+def _arithmetic(x: Value, y: Value) -> list[Value]:
+    return [x + y, x - y, x * y, x / y, p.where(x < y, -x, abs(y)), p.maximum(x, y), p.relu(x)]
+
+
+def _functions(x: Value, y: Value) -> list[Value]:
+    unary = [
+        *(p.sign, p.floor, p.ceil, p.rint, p.sqrt, p.cbrt, p.exp, p.expm1, p.log, p.log1p),
+        *(p.erf, p.sigmoid, p.sin, p.cos, p.tan, p.sinh, p.cosh, p.tanh),
+        *(p.arcsin, p.arccos, p.arctan, p.arcsinh, p.arccosh, p.arctanh),
+    ]
+    binary = [p.arctan2, p.power, p.minimum, p.floor_divide, p.remainder, p.fmod]
+    return [*_arithmetic(x, y), *(f(x) for f in unary), *(f(x, y) for f in binary)]
+
+
+def _integer_arithmetic(x: Value, y: Value) -> list[Value]:
+    """Random integers overflow, which must wrap around."""
+    small = y & 7
+    bits = [~x, x & y, x | y, x ^ y, p.left_shift(x, small), p.right_shift(x, small)]
+    comparisons = [p.equal(x & 7, small), p.not_equal(x & 7, small), x <= y]
+    return [x + y, x * y, x // small, x % small, x**small, *bits, *comparisons]
+
+
+def _conversions(x: Value) -> list[Value]:
+    """Some of the values are too large for the narrow integers, which must saturate."""
+    targets = sorted(dtypes.INTEGERS | dtypes.FLOATS | {dtypes.BOOL}, key=str)
+    counted = p.iota(x.size) + p.constant(np.arange(x.size) % 7, UINT8)
+    return [counted, *((x * 20_000).astype(dtype) for dtype in targets)]
+
+
+def _row_work(x: Value) -> list[Value]:
+    powers = p.exp(p.subtract_peak(x, x.max(1, keepdims=True)))
+    return [powers / powers.sum(1, keepdims=True), x.min(1)]
+
+
+def _column_work(x: Value) -> list[Value]:
+    return [x.sum(0), x.max(0)]
+
+
+def _gather_and_scatter(table: Value, rows: Value) -> list[Value]:
+    """Many rows go to each place at once, which only atomic operations get right."""
+    indices = p.checked_indices((abs(rows).max(1) * 1000).astype(INT64) % 7, 7)
+    counts = p.scatter(table.astype(INT64), indices, (rows * 9).astype(INT64), 0)
+    combined = [p.scatter(table, indices, rows, 0, operation) for operation in ("add", "maximum")]
+    return [p.gather(table, indices, 0), counts, *combined]
+
+
+def _scan_and_sort(x: Value) -> list[Value]:
+    return [p.cumsum(x, 1), p.argsort(x, 1)]
+
+
+def _windows(x: Value) -> list[Value]:
+    windows = p.windows(x, (3, 3), (2, 2), (1, 1))
+    padded = p.pad(p.concatenate([x, x.transpose(0, 1, 3, 2)], 1), [(1, 2)])
+    return [windows.max((0, 1)), p.overlap_add(windows, x.shape, (2, 2), (1, 1)), padded]
+
+
+def _product_sample(part: str, dtype: np.dtype, tf32: bool) -> Sample:
+    def products(a: Value, b: Value) -> list[Value]:
+        return [a @ b, b.transpose(0, 2, 1) @ b]
+
+    sample = _sample(part, products, dtype, (3, 48, 128), (3, 128, 40), tf32=tf32)
+    return sample._replace(library="cuBLAS")
+
+
+def _convolution_sample(
+    part: str, dtype: np.dtype, tf32: bool = False, library: str = ""
+) -> Sample:
+    conv = Convolution((2, 16, 9, 9), (8, 16, 3, 3), (2, 8, 5, 5), (2, 2), (1, 1), (1, 1))
+
+    def with_gradients(x: Value, weight: Value, y: Value) -> list[Value]:
+        return [
+            p.convolve("conv", x, weight, conv),
+            p.convolve("conv_input_gradient", y, weight, conv),
+            p.convolve("conv_weight_gradient", x, y, conv),
+        ]
+
+    return _sample(part, with_gradients, dtype, *conv[:3], tf32=tf32)._replace(library=library)
+
+
+def _sample(
+    part: str,
+    compute: Callable[..., Sequence[Value]],
+    dtype: np.dtype,
+    *shapes: Shape,
+    tf32: bool = False,
+) -> Sample:
+    with _Lowering() as lowering:
+        arguments = [_argument(key, Spec(dtype, shape)) for key, shape in enumerate(shapes)]
+        return Sample(part, build_program([], compute(*arguments), tf32, lowering.meter)[0])
+
+
+def _argument(key: int, spec: Spec, on_host: bool = True) -> Value:
+    value = Value("feed", (), {}, spec)
+    value.place = p.Place(key, on_host)
+    return value
+
+
+class _Lowering:
+    """Lets primitives be applied outside any graph, within a `with` block."""
+
+    origin = "the self-test"
+    autocast: np.dtype | None = None
+
+    def __init__(self) -> None:
+        self.meter = Meter()
+
+    def __enter__(self) -> Self:
+        self._token = p.current_trace.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        p.current_trace.reset(self._token)
+
+    def yield_point(self) -> None:
+        """Nobody else uses the device yet."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("a sample is one program, with no state")
+
+    read = next_draw = look_for_nan = _refuse

@@ -1,9 +1,0 @@
-"""Preparing the operands of matrix products."""
-
-from outboard_server import primitives as p
-from outboard_server.primitives import Value
-
-
-def transposed_if(wanted: bool, x: Value) -> Value:
-    """Swaps the last two axes. A vector stays as it is."""
-    return p.moveaxis(x, -1, -2) if wanted and x.ndim > 1 else x

@@ -1,6 +1,0 @@
-"""Reverse-mode differentiation of primitives."""
-
-from outboard_server.gradients.absence import find_absent
-from outboard_server.gradients.backward import gradients
-
-__all__ = ["find_absent", "gradients"]

@@ -1,0 +1,95 @@
+"""Checks a request for a job, and makes its record."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from outboard_kernels.program import Spec
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import DataDependentError, InvalidArgumentError, LimitError, quoted
+from outboard_protocol.v1 import jobs_pb2 as pb
+from outboard_server.compiler.decoding import DECODING, decode_module
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.service.jobs import records
+from outboard_server.service.jobs.records import Parts, frozen
+from outboard_server.service.jobs.results import entry_bytes
+from outboard_server.state.changes import Change
+from outboard_server.state.contents import JobRecord
+from outboard_server.state.executor import Executor
+from outboard_server.state.workspace import Workspace
+
+MAX_JOBS_PER_WORKSPACE = 100
+_MAX_ID_LENGTH = 64
+
+
+def check_request(request: pb.StartJobRequest) -> None:
+    """What can be refused before the data arrives."""
+    limits.check_name(request.id, "job", _MAX_ID_LENGTH)
+    for name in filter(None, (request.function, request.owner)):
+        limits.check_name(name, "job's function or owner")
+    if not (request.steps and request.every):
+        raise InvalidArgumentError("a job's steps and every must be at least 1")
+    if not request.timeout >= 0:
+        raise InvalidArgumentError(f"a timeout cannot be {request.timeout}")
+    limits.check_graph_size(request.graph_bytes)
+
+
+def adding(workspace: Workspace, job_id: str, record: JobRecord) -> Change:
+    if job_id in workspace.jobs:
+        raise InvalidArgumentError(f"there is a job {quoted(job_id)} already")
+    if len(workspace.jobs) >= MAX_JOBS_PER_WORKSPACE:
+        raise LimitError(f"a workspace may keep {MAX_JOBS_PER_WORKSPACE} jobs; delete some")
+    return Change(jobs={job_id: record}, is_revision=False)
+
+
+def new_record(
+    executor: Executor,
+    workspace: Workspace,
+    request: pb.StartJobRequest,
+    data: Sequence[np.ndarray],
+) -> JobRecord:
+    """`data` is what came with the request. It raises if the job's results could not be kept."""
+    user = current_caller.get().account.user
+    graph, feeds = data[: 1 + len(request.constants)], data[1 + len(request.constants) :]
+    inputs = list(map(frozen, feeds))
+    for position, held in sorted(request.held_inputs.items()):
+        tensor = workspace.sessions.find(user, held.session).get(held.number)
+        workspace.owner.memory.require(tensor.spec.nbytes, "the job's copy of an eager tensor")
+        inputs.insert(position, frozen(tensor.read()))
+    request.ClearField("data")
+    serialized = np.frombuffer(request.SerializeToString(), np.uint8)
+    job = pb.Job(
+        id=request.id,
+        function=request.function,
+        user=user,
+        status=pb.Job.STATUS_RUNNING,
+        steps=request.steps,
+        started_at=time.time(),
+    )
+    record = records.pack(job, Parts(frozen(serialized), list(map(frozen, graph)), inputs, ()))
+
+    kept = -(-request.steps // request.every)
+    results = kept * entry_bytes(_describe(executor, workspace, graph, [x.spec for x in inputs]))
+    what = f"a job that keeps {kept:,} results (every= keeps fewer)"
+    workspace.admit(results + record.nbytes, what, current_caller.get().charged())
+    return record
+
+
+def _describe(
+    executor: Executor, workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
+) -> list[wire.TensorSpec]:
+    """The outputs, or none if only a run can tell. It raises whatever lowering finds wrong."""
+    caller = current_caller.get()
+    with (
+        executor.time_slice(workspace) as time_slice,
+        caller.metering(DECODING, time_slice.yield_point) as meter,
+    ):
+        function = decode_module(graph[0].data, graph[1:], meter)
+        try:
+            return [
+                wire.TensorSpec(*spec)
+                for spec in executor.describe(workspace, function, inputs, time_slice)
+            ]
+        except DataDependentError:
+            return []

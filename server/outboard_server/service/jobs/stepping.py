@@ -1,0 +1,98 @@
+"""Takes one job's steps."""
+
+import dataclasses
+import math
+from typing import cast
+
+import numpy as np
+
+from outboard_protocol.errors import OutOfMemoryError, PermissionDeniedError
+from outboard_server.compiler.decoding import DECODING, decode_module
+from outboard_server.execution.outputs import Outputs
+from outboard_server.execution.scheduling.callers import Caller, current_caller
+from outboard_server.execution.scheduling.interrupt import Interrupt
+from outboard_server.service.jobs import records
+from outboard_server.service.jobs.results import ResultLog
+from outboard_server.state.changes import Change
+from outboard_server.state.executor import Executor
+from outboard_server.state.transaction import Options
+from outboard_server.state.workspace import Workspace
+
+
+class Stepper:
+    """Made and used in the workspace's order, for as long as that stays loaded.
+
+    A step's progress and result are part of its commit. So a snapshot has the weights, random
+    streams, progress and results of one and the same step.
+    """
+
+    def __init__(self, executor: Executor, workspace: Workspace, job_id: str) -> None:
+        record = records.find(workspace, job_id)
+        self._executor = executor
+        self._workspace = workspace
+        self._job = records.job_of(record)
+        self._request = records.request_of(record)
+        self._parts = parts = records.parts_of(record)
+        self._results = ResultLog(parts.pages)
+        self._last_result_bytes = 0
+        self._has_lost_a_result = False
+        # Scalars stay on the host, where lowering can read them. The rest moves to the device once.
+        self._inputs = [x if x.spec.shape else x.read() for x in parts.inputs]
+        serialized, *constants = (tensor.read() for tensor in parts.graph)
+        caller = current_caller.get()
+        with (
+            executor.time_slice(workspace) as time_slice,
+            caller.metering(DECODING, time_slice.yield_point) as meter,
+        ):
+            function = decode_module(serialized.data, constants, meter)
+        # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
+        self._function = dataclasses.replace(function, assumed_functions={})
+        nodes = function.nbytes - sum(constant.nbytes for constant in constants)
+        caller.charge(nodes, "the graph")
+
+    @property
+    def is_done(self) -> bool:
+        return self._job.steps_done >= self._job.steps
+
+    def step(self) -> None:
+        workspace, job, request = self._workspace, self._job, self._request
+        if not workspace.may_write(job.user):
+            raise PermissionDeniedError(f"{job.user} may no longer write to the workspace")
+        if self._is_kept():  # This comes first: once the step has committed, it is too late.
+            workspace.admit(self._last_result_bytes, "the job's result")
+        whole_job = current_caller.get()
+        interrupt = _StepInterrupt(whole_job.interrupt, request.timeout or math.inf)
+        with Caller(whole_job.account, interrupt, whole_job.holder):
+            options = Options(request.owner)
+            self._executor.run(workspace, self._function, self._inputs, options, self._complete)
+        if self._has_lost_a_result:
+            raise OutOfMemoryError("the step committed, but the host had no room for its result")
+
+    def _is_kept(self) -> bool:
+        """Whether the next step's result is."""
+        number = self._job.steps_done + 1
+        return number % self._request.every == 0 or number == self._job.steps
+
+    def _complete(self, change: Change, outputs: Outputs) -> Change:
+        if self._is_kept():
+            try:
+                arrays = cast(list[np.ndarray], outputs.tensors)
+                self._last_result_bytes = self._results.append(arrays)
+                self._parts = self._parts._replace(pages=tuple(self._results.pages))
+            except MemoryError:  # The blobs have their new values, so the step has to count.
+                self._has_lost_a_result = True
+        self._job.steps_done += 1
+        record = records.pack(self._job, self._parts)
+        return change._replace(jobs={self._job.id: record}, is_revision=True)
+
+
+class _StepInterrupt(Interrupt):
+    """One step's deadline, on top of whatever stops the whole job."""
+
+    def __init__(self, job: Interrupt, timeout: float) -> None:
+        super().__init__(timeout)
+        self._job = job
+
+    def check(self) -> None:
+        self._job.check()
+        super().check()

@@ -1,0 +1,138 @@
+"""Prometheus metrics. Labels name devices, users, reasons and statuses, and so stay few."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from outboard_protocol import wire
+from outboard_protocol.errors import BY_REASON, UnavailableError
+from outboard_protocol.v1.monitoring_pb2 import Overview
+from outboard_server.service.monitoring.overview import overview_of
+from outboard_server.state.runtime import Runtime
+
+logger = logging.getLogger("outboard")
+
+_SCRAPE_SECONDS = 10
+
+
+@contextlib.asynccontextmanager
+async def serving_metrics(runtime: Runtime, address: str) -> AsyncIterator[None]:
+    """A bare port means loopback."""
+    host, port = wire.split_address(f"127.0.0.1:{address}" if address.isdigit() else address)
+    loop = asyncio.get_running_loop()
+
+    async def look() -> Overview:
+        return overview_of(runtime)
+
+    registry, events = prometheus.CollectorRegistry(), _Events()
+    registry.register(events)
+    registry.register(
+        _State(lambda: asyncio.run_coroutine_threadsafe(look(), loop).result(_SCRAPE_SECONDS))
+    )
+    prometheus.ProcessCollector(registry=registry)
+    try:
+        server, _ = prometheus.start_http_server(port, host.strip("[]"), registry)
+    except OSError as error:
+        raise UnavailableError(f"cannot serve metrics on {host}:{port}: {error}") from None
+    bound = f"{host}:{server.server_port}"
+    logger.info("serving metrics", extra={"event": "metrics_started", "address": bound})
+    logger.addHandler(events)
+    try:
+        yield
+    finally:
+        logger.removeHandler(events)
+        await asyncio.to_thread(server.shutdown)
+        server.server_close()
+
+
+class _Events(logging.Handler, Collector):
+    """Counts what the log reports. Every series is there from the start, so rates miss nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._failures = dict.fromkeys(BY_REASON, 0)
+        self._endings = dict.fromkeys(("done", "failed", "cancelled"), 0)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        match vars(record):
+            case {"event": "call_failed", "reason": reason} if reason in self._failures:
+                self._failures[reason] += 1
+            case {"event": "job_ended", "status": status}:
+                self._endings[status] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning, label, counts in (
+            ("calls_failed", "Calls and steps that failed", "reason", self._failures),
+            ("jobs_ended", "Jobs that ended", "status", self._endings),
+        ):
+            family = CounterMetricFamily(f"outboard_{name}", meaning, labels=[label])
+            for value, count in counts.items():
+                family.add_metric([value], count)
+            yield family
+
+
+class _State(Collector):
+    def __init__(self, look: Callable[[], Overview]) -> None:
+        self._look = look
+
+    def collect(self) -> Iterator[Metric]:
+        overview = self._look()
+        yield from _of_devices(overview)
+        yield from _of_users(overview)
+        yield GaugeMetricFamily(
+            "outboard_workspaces_loaded", "Workspaces in memory", overview.workspaces_loaded
+        )
+        yield GaugeMetricFamily(
+            "outboard_memory_used_bytes", "What all users take of the host", overview.memory_used
+        )
+        yield GaugeMetricFamily(
+            "outboard_memory_limit_bytes", "What they may take now", overview.memory_limit
+        )
+
+
+def _of_devices(overview: Overview) -> Iterator[Metric]:
+    devices = overview.devices
+    used = {device.name: device.memory_used for device in devices}
+    limit = {device.name: device.memory_limit for device in devices}
+    waiting = {device.name: sum(device.waiting.values()) for device in devices}
+    yield _gauge("device_memory_used_bytes", "Tensors and scratch space", "device", used)
+    yield _gauge("device_memory_limit_bytes", "The server's share of the device", "device", limit)
+    yield _gauge("device_queue_length", "Runs that wait for a turn", "device", waiting)
+    time = CounterMetricFamily(
+        "outboard_device_seconds", "Time on the device", labels=["device", "user"]
+    )
+    for device in devices:
+        for user in overview.users:
+            time.add_metric([device.name, user.name], device.seconds.get(user.name, 0))
+    yield time
+
+
+def _of_users(overview: Overview) -> Iterator[Metric]:
+    for field, meaning in (
+        ("memory_used", "What counts against the memory quota"),
+        ("memory_cached", "Graphs and plans, which give way to other uses of the quota"),
+        ("memory_quota", "The memory quota"),
+        ("disk_used", "What counts against the disk quota"),
+        ("disk_quota", "The disk quota"),
+    ):
+        values = {user.name: getattr(user, field) for user in overview.users}
+        yield _gauge(f"user_{field}_bytes", meaning, "user", values)
+    for name, meaning, rows in (
+        ("calls_active", "Steps that are queued or running", overview.calls),
+        ("jobs_running", "Unfinished jobs", overview.jobs),
+    ):
+        counts = collections.Counter(row.user for row in rows)
+        yield _gauge(name, meaning, "user", {u.name: counts[u.name] for u in overview.users})
+
+
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"outboard_{name}", meaning, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
+    return family

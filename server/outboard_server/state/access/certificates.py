@@ -1,0 +1,92 @@
+"""The certificate that a server presents: one that it is given, or one that it makes."""
+
+import datetime
+import logging
+import secrets
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+
+from outboard_protocol import disk, pem
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.pem import PINNED_NAME
+
+logger = logging.getLogger("outboard")
+
+_PEM = serialization.Encoding.PEM
+_LIFETIME = datetime.timedelta(days=36_500)  # clients pin it, so expiry would only lock them out
+
+
+class Identity(NamedTuple):
+    """Both in PEM."""
+
+    key: bytes
+    chain: bytes
+
+
+def given_identity(certificate: Path, key: Path) -> Identity:
+    try:
+        private = serialization.load_pem_private_key(disk.read_text(key).encode(), None)
+    except (ValueError, TypeError):
+        raise InvalidArgumentError(f"{key} is not a private key in PEM, unencrypted") from None
+    if private.public_key() != _first_in(certificate).public_key():
+        raise InvalidArgumentError(f"{key} is not the key of {certificate}")
+    return Identity(_as_pem(private), pem.read_certificates(certificate).encode())
+
+
+def own_identity(data: Path) -> Identity:
+    """Made on first use, by the server or by the first invitation."""
+    certificate, key = data / "tls" / "certificate.pem", data / "tls" / "key.pem"
+    disk.make_folder(certificate.parent)
+    with filelock.FileLock(certificate.with_name("lock")):
+        if not all(path.exists() and path.stat().st_size for path in (certificate, key)):
+            for half in filter(Path.exists, (certificate, key)):
+                # A crash leaves one of the two. So does a loss, which a backup may still mend.
+                aside = half.with_name(f"{half.name}.unpaired-{secrets.token_hex(4)}")
+                disk.rename(half, aside)
+                logger.warning("making a new certificate; half of the old pair is in %s", aside)
+            made = self_signed(PINNED_NAME)
+            disk.write_privately(key, made.key)
+            disk.write_privately(certificate, made.chain)
+    return given_identity(certificate, key)
+
+
+def to_pin(certificate: Path) -> str:
+    """Nothing if an authority has signed it: clients check that instead, so it can be renewed."""
+    first = _first_in(certificate)
+    return first.public_bytes(_PEM).decode() if first.issuer == first.subject else ""
+
+
+def self_signed(host: str) -> Identity:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, host)])
+    start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=2)  # clocks differ
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(start)
+        .not_valid_after(start + _LIFETIME)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), critical=False)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return Identity(_as_pem(key), certificate.public_bytes(_PEM))
+
+
+def _as_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _first_in(path: Path) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate(pem.read_certificates(path).encode())
+    except ValueError:
+        raise InvalidArgumentError(f"{path} is not a certificate in PEM") from None

@@ -1,0 +1,60 @@
+"""Copies and verifies what lets people in: the users and the server's own certificate."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import tempfile
+from pathlib import Path
+
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_server.state.access import certificates
+from outboard_server.state.backup import layout
+from outboard_server.state.storage.folder import LABEL
+
+
+def copy_of_users(data: Path, *, is_in_use: bool = True) -> bytes:
+    """The database as one transaction left it, checked, and with its log folded in."""
+    # SQLite writes beside a database even to read it, which a read-only snapshot does not allow.
+    if is_in_use and os.access(data, os.W_OK):
+        return _copy(data / layout.USERS)
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in data.glob(f"{layout.USERS}*"):
+            shutil.copyfile(part, Path(scratch, part.name))
+        return _copy(Path(scratch, layout.USERS))
+
+
+def users_problems(data: Path, error: Exception) -> list[str]:
+    """What to report when they cannot be copied."""
+    if (data / layout.USERS).exists():
+        return [f"the users are damaged: {layout.USERS} cannot be read ({error})"]
+    with contextlib.suppress(OSError):
+        # The folder of `embedded` has no users, and all of its workspaces belong to "me".
+        labels = data.glob(f"{layout.WORKSPACES}/*/{LABEL}")
+        if all(label.read_bytes().startswith(b"me/") for label in labels):
+            return []
+    return [f"the users are lost: {layout.USERS} is missing"]
+
+
+def certificate_problems(data: Path) -> list[str]:
+    certificate, key = data / "tls" / "certificate.pem", data / "tls" / "key.pem"
+    try:
+        if certificate.exists() or key.exists():
+            certificates.given_identity(certificate, key)
+    except (InvalidArgumentError, OSError) as error:
+        return [f"the certificate is damaged: {str(error).replace(f'{data}/', '')}"]
+    return []
+
+
+def _copy(path: Path) -> bytes:
+    address = f"{path.absolute().as_uri()}?mode=ro"
+    with (
+        contextlib.closing(sqlite3.connect(address, uri=True)) as source,
+        contextlib.closing(sqlite3.connect(":memory:")) as copy,
+    ):
+        source.backup(copy)
+        (verdict,) = copy.execute("PRAGMA integrity_check(1)").fetchone()
+        if verdict != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        copy.execute("SELECT name FROM users")
+        return copy.serialize()

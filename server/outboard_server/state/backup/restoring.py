@@ -1,0 +1,144 @@
+"""Puts a backup into a data folder, which may be a mount point and so cannot be renamed.
+
+The archive is unpacked and verified in a folder inside it. Only then do a few renames put it in
+place, and no server starts on a folder in which those were interrupted.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import sqlite3
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from outboard_protocol.errors import StorageError
+from outboard_server.state.backup import access, archive, layout, workspaces
+from outboard_server.state.storage import files
+from outboard_server.state.storage.store import Store
+
+
+class Outcome(NamedTuple):
+    workspaces: int
+    problems: list[str]  # the damage that the folder had when it was backed up
+    replaced: Path | None  # where its former data is now
+
+
+def restore(stream: BinaryIO, data: Path, *, replace: bool = False) -> Outcome:
+    with contextlib.ExitStack() as undo:
+        for folder in reversed([path for path in (data, *data.parents) if not path.exists()]):
+            folder.mkdir(0o700)
+            undo.callback(_remove_if_empty, folder)
+            files.sync(folder.parent)
+        had_lock = (data / layout.LOCK).exists()
+        with Store(data).locked():
+            try:
+                outcome = _restore(stream, data, replace)
+            finally:
+                shutil.rmtree(data / layout.UNPACKING, ignore_errors=True)
+                if not had_lock:
+                    (data / layout.LOCK).unlink(missing_ok=True)
+        undo.pop_all()
+    return outcome
+
+
+def _restore(stream: BinaryIO, data: Path, replace: bool) -> Outcome:
+    _to_replace(data, replace)  # so that a refusal comes before the long part
+    draft = data / layout.UNPACKING
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(0o700)
+    digests = archive.unpack(stream, draft)
+    if not layout.is_data_folder(draft):
+        raise StorageError("this archive is not a backup: it has neither users nor workspaces")
+    folders = [path for path in sorted(draft.glob(f"{layout.WORKSPACES}/*")) if path.is_dir()]
+    problems = _verify_workspaces(draft, folders, digests) + _verify_access(draft)
+    _keep_revocations(data, draft)
+    if os.geteuid() == 0:  # the server's account, which owns the folder, must be able to read it
+        owner = data.stat()
+        for path in draft.rglob("*"):
+            os.chown(path, owner.st_uid, owner.st_gid)
+    return Outcome(len(folders), problems, _move_into_place(draft, _to_replace(data, replace)))
+
+
+def _to_replace(data: Path, replace: bool) -> list[Path]:
+    present = layout.data_in(data)
+    if present and not replace:
+        raise StorageError(
+            f"{data} is not empty. Restore into another folder, or add --replace, which moves "
+            f"what is there to {data / layout.REPLACED}"
+        )
+    return present
+
+
+def _keep_revocations(data: Path, draft: Path) -> None:
+    """A token that has been revoked since the backup must not come back with it."""
+    if revoked := list(data.glob(f"{layout.REVOKED}/*")):
+        (folder := draft / layout.REVOKED).mkdir(0o700, exist_ok=True)
+        for path in revoked:
+            (folder / path.name).touch(0o600)
+        files.sync(folder)
+
+
+def _verify_access(draft: Path) -> list[str]:
+    problems = access.certificate_problems(draft)
+    try:
+        access.copy_of_users(draft, is_in_use=False)
+    except sqlite3.Error as error:
+        problems += access.users_problems(draft, error)
+    return problems
+
+
+def _verify_workspaces(draft: Path, folders: list[Path], digests: archive.Digests) -> list[str]:
+    by_folder: defaultdict[Path, dict[str, str]] = defaultdict(dict)
+    for name, digest in digests.items():
+        by_folder[draft / name.parent][name.name] = digest
+    problems = []
+    for folder in folders:
+        with workspaces.opened(folder) as workspace:
+            assert workspace
+            for problem in workspace.problems:
+                if isinstance(problem, files.TooNew):
+                    raise StorageError(f"{problem}; upgrade Outboard to restore this backup")
+            workspace.verify(by_folder[folder])
+            problems += workspace.report()
+    return problems
+
+
+def _move_into_place(draft: Path, present: list[Path]) -> Path | None:
+    data, aside = draft.parent, None
+    restoring = data / layout.RESTORING
+    with contextlib.ExitStack() as undo:
+
+        def move(path: Path, folder: Path) -> None:
+            undo.callback(path.rename(folder / path.name).rename, path)
+
+        # If an earlier restore was interrupted here, its mark stays until this one has succeeded.
+        if not restoring.exists():
+            restoring.mkdir(0o700)
+            undo.callback(restoring.rmdir)
+        files.sync(data)
+        if present:
+            when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+            aside = data / layout.REPLACED / f"{when}-{secrets.token_hex(2)}"
+            for folder in (aside.parent, aside):
+                folder.mkdir(0o700, exist_ok=True)
+                undo.callback(_remove_if_empty, folder)
+                files.sync(folder.parent)
+            for path in (*present, *data.glob(layout.USERS_INDEX)):
+                move(path, aside)
+            files.sync(aside)
+        for path in list(draft.iterdir()):
+            move(path, data)
+        files.sync(data)
+        restoring.rmdir()
+        undo.callback(restoring.mkdir, 0o700)
+        files.sync(data)
+        undo.pop_all()
+    return aside
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

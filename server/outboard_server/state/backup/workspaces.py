@@ -1,0 +1,124 @@
+"""Holds one workspace's files still, and verifies them, while a server may be changing them.
+
+A tensor file never changes, and is deleted only after the manifests that name it have been
+replaced. An open file stays readable when it is deleted. So a manifest and its files are
+consistent once all of them are open, and a file that is missing is damage only if its manifest
+is still in place.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from outboard_protocol.errors import quoted
+from outboard_server.state.storage import files, manifests
+from outboard_server.state.storage.folder import LABEL
+from outboard_server.state.storage.tensor_files import TensorFile
+
+
+class OpenWorkspace:
+    def __init__(self, folder: Path) -> None:
+        self.files: dict[str, BinaryIO] = {}
+        self.problems: list[files.Unreadable] = []
+        self._folder = folder
+        self._label = ""
+        self._expected: dict[str, TensorFile] = {}
+
+    def verify(self, digests: Mapping[str, str]) -> None:
+        """Note each file whose checksum is not the one that a manifest gives."""
+        for name, expected in self._expected.items():
+            if name in digests and digests[name] != expected.sha256:
+                path = self._folder / name
+                self.problems.append(files.Unreadable(path, "does not match its checksum"))
+
+    def report(self) -> list[str]:
+        subject = f"the workspace {quoted(self._label or self._folder.name)}"
+        return [f"{subject} is damaged: {why}" for why in dict.fromkeys(map(str, self.problems))]
+
+    def open(self) -> None:
+        with self._noting_problems(self._folder / LABEL):
+            self._label = (self._folder / LABEL).read_text("utf-8")
+            self._hold(LABEL)
+        for path in (self._folder / "snapshot", *sorted(self._folder.glob("*.checkpoint"))):
+            while not self._hold_manifest(path):
+                pass
+        if self.problems:  # then any file may be what is needed to mend it
+            for path in self._folder.glob("*"):
+                if path.name not in self.files and path.suffix != ".tmp":
+                    with contextlib.suppress(OSError):
+                        self._hold(path.name)
+        else:  # some files may have been opened for a manifest that was then replaced
+            for name in self.files.keys() - self._expected.keys():
+                if manifests.is_tensor_file(name):
+                    self.files.pop(name).close()
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
+    def _hold_manifest(self, path: Path) -> bool:
+        """False if the manifest was replaced before all of its files were open."""
+        known = len(self.problems)
+        needed: list[TensorFile] = []
+        with self._noting_problems(path):
+            try:
+                self._hold(path.name)
+            except FileNotFoundError:
+                if path.suffix == ".checkpoint":  # which its owner has just deleted
+                    return True
+                raise
+            _, needed = manifests.read(path)
+        if (manifest := self.files.get(path.name)) is None:
+            return True
+        has_read_it = _is_at(manifest.fileno(), path)
+        for file in needed:
+            if file.name not in self.files:
+                with self._noting_problems(self._folder / file.name):
+                    self._hold(file.name)
+        is_whole = has_read_it and len(self.problems) == known
+        if is_whole or _is_at(manifest.fileno(), path):
+            self._expected |= {file.name: file for file in needed}
+            return True
+        del self.problems[known:]
+        self.files.pop(path.name).close()
+        return False
+
+    def _hold(self, name: str) -> None:
+        self.files[name] = (self._folder / name).open("rb", buffering=0)
+
+    @contextlib.contextmanager
+    def _noting_problems(self, path: Path) -> Iterator[None]:
+        try:
+            with files.reading(path):
+                yield
+        except files.Unreadable as problem:
+            self.problems.append(problem)
+
+
+@contextlib.contextmanager
+def opened(folder: Path) -> Iterator[OpenWorkspace | None]:
+    """None if the workspace is deleted before its files are open."""
+    with contextlib.ExitStack() as stack:
+        workspace = stack.enter_context(contextlib.closing(OpenWorkspace(folder)))
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            workspace.open()
+            exists = _is_at(descriptor, folder)
+        except FileNotFoundError:
+            exists = False
+        except OSError as error:
+            workspace.problems.append(
+                files.Unreadable(folder, f"cannot be read ({error.strerror})")
+            )
+            exists = True
+        yield workspace if exists else None
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False

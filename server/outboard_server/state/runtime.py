@@ -1,0 +1,47 @@
+"""Everything that one server process has."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from outboard_kernels.cpu.memory import total_bytes
+from outboard_server.execution.device import Devices
+from outboard_server.execution.quotas.accounts import Accounts
+from outboard_server.execution.quotas.budget import Budget
+from outboard_server.execution.quotas.host import HostMemory
+from outboard_server.execution.scheduling.activity import Activities
+from outboard_server.execution.scheduling.workers import Workers
+from outboard_server.state.catalogue import Workspaces
+from outboard_server.state.executor import Executor
+from outboard_server.state.room import Room
+
+UNLIMITED = 2**62
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path | None = None  # without it, nothing outlasts the process
+    memory_quota: int | None = None  # for each user; by default half of the server's memory
+    disk_quota: int | None = None  # by default half of the data folder's disk
+    metrics: str | None = None  # the address to serve Prometheus on
+
+
+class Runtime:
+    def __init__(self, devices: Devices, settings: Settings) -> None:
+        """The data folder, if there is one, must exist."""
+        disk = shutil.disk_usage(settings.data).total // 2 if settings.data else UNLIMITED
+        self.settings = settings
+        self.devices = devices
+        # A budget counts forks in full, and makes up for that by unloading them. So a private
+        # server with no disk goes only by what the system has free.
+        self.host = (
+            HostMemory(devices.bytes_on_gpus) if settings.data else Budget("memory", UNLIMITED)
+        )
+        self.accounts = Accounts(
+            settings.memory_quota or total_bytes() // 2, settings.disk_quota or disk, self.host
+        )
+        self.activities = Activities()
+        self.workers = Workers()
+        self.executor = Executor(devices)
+        self.workspaces = Workspaces(devices, self.accounts, self.workers, settings.data)
+        self.room = Room(self.workspaces, devices, self.accounts)

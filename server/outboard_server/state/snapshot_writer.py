@@ -1,0 +1,246 @@
+"""Keeps one workspace on disk: what the event loop asks of its folder, one thing at a time."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from outboard_protocol.errors import Error, StorageError, quoted
+from outboard_server.execution.quotas.accounts import Account
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.interrupt import Stopping
+from outboard_server.execution.scheduling.workers import Workers
+from outboard_server.state.changes import Change
+from outboard_server.state.contents import Contents, Image, JobRecord
+from outboard_server.state.history import History
+from outboard_server.state.storage import files
+from outboard_server.state.storage.folder import Checkpoint, Folder
+from outboard_server.state.storage.schedule import Schedule
+from outboard_server.state.storage.store import Store
+from outboard_server.state.workspace import Workspace
+
+logger = logging.getLogger("outboard")
+
+_Result = TypeVar("_Result")
+
+
+def outline_of(folder: Folder) -> Image:
+    """What a workspace knows of itself before it is loaded."""
+    summary = folder.summary
+    jobs = {name: JobRecord(state, ()) for name, state in summary.jobs.items()}
+    history, sequences = summary.history or History(), dict(summary.sequences)
+    return Image(Contents(), history, summary.grants, jobs, sequences, client=summary.client)
+
+
+class SnapshotWriter:
+    """Each piece of work is done whole on one thread, so a cancelled call leaves none half done."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        folder: Folder,
+        store: Store,
+        workers: Workers,
+        share: asyncio.Semaphore,
+    ) -> None:
+        """`share` bounds the threads that all of the owner's workspaces take for the disk."""
+        self.folder = folder
+        self.schedule = Schedule(workspace.history.revision)
+        self.problem = ""  # why it could not be loaded
+        self._workspace = workspace
+        self._owner: Account = workspace.owner
+        self._store, self._workers, self._share = store, workers, share
+        self._is_closed = False
+        # In full, since the snapshot may stop sharing their files, and a save is never refused.
+        self._checkpoints = self._owner.disk.charge(folder.checkpoint_bytes)
+        self._using_folder = asyncio.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._using_folder.locked()
+
+    def is_due(self, now: float) -> bool:
+        """Whether to save a loaded workspace in the background."""
+        if not self.is_busy and self.folder.is_snapshot_replaced():
+            self.schedule.note_loss()
+        return self.schedule.is_due(self._workspace.history.revision, now)
+
+    async def is_intact(self) -> bool:
+        return await self._use_folder("read", self.folder.is_intact)
+
+    async def load(self) -> Image:
+        """If it cannot be read, that is its `problem`. The next call tries again."""
+        try:
+            image = await self._use_folder("load", self.folder.load)
+        except files.Unreadable as cause:
+            if (problem := self._explain(cause)) != self.problem:
+                logger.error("%s", problem)
+            self.problem = problem
+            raise StorageError(problem) from None
+        self.problem, self.schedule = "", Schedule(image.history.revision)
+        return image
+
+    async def survey_again(self) -> None:
+        """For a workspace whose manifest could not be read, in case it has been put back."""
+        with contextlib.suppress(files.Unreadable, Error):
+            await self._use_folder("read", self.folder.survey)
+            self._workspace.outline(outline_of(self.folder), self.folder.summary.nbytes)
+
+    async def save(self, *, is_last: bool = False) -> None:
+        """An unloaded workspace is on disk already."""
+
+        def save() -> None:
+            self._is_closed |= is_last
+            if self._workspace.is_loaded:
+                # Only the last save is likely to be followed by retries that need large results.
+                self._write(None, self._owner.disk.free if is_last else 0)
+
+        if self._workspace.is_loaded or self.is_busy:
+            await self._use_folder("save", save)
+        self._is_closed |= is_last
+
+    async def commit(self, prepare: Callable[[], Change | None], what: str) -> None:
+        """Write a change to disk, and only then make it. If it cannot be written, raise.
+
+        Grants can be changed without loading, so that no lack of memory stops a revocation.
+        """
+
+        def commit() -> None:
+            workspace, caller = self._workspace, current_caller.get()
+            if change := prepare():
+                workspace.admit(workspace.growth(change), what, caller.charged())
+                if workspace.is_loaded:
+                    self._write(change)
+                else:
+                    change.apply_to(outline := Image(grants=dict(workspace.grants)))
+                    self.folder.save_grants(outline.grants)
+                workspace.commit(change)
+                caller.commits += 1
+
+        try:
+            await self._use_folder("save", commit)
+        except files.Unreadable as cause:
+            raise StorageError(self._explain(cause)) from None
+
+    async def checkpoint(self, name: str, request: str, replace: bool) -> None:
+        def admit(growth: int) -> None:
+            self._workspace.admit()
+            self._checkpoints.resize(self._checkpoints.nbytes + growth, "the checkpoint")
+
+        def add(image: Image) -> None:
+            wanted = Checkpoint({}, name, nbytes=image.nbytes, request=request)
+            self.folder.add_checkpoint(wanted, image, replace, admit)
+            current_caller.get().commits += 1
+
+        await self._use_folder("write a checkpoint of", lambda: self._write(None, then=add))
+
+    async def find_checkpoints(self) -> None:
+        """Look for any that have been put back. A save that is under way will do so itself."""
+        if not self.is_busy:
+            with contextlib.suppress(StorageError):  # Those that are known can still be listed.
+                await self._use_folder("read", self.folder.find_checkpoints)
+
+    async def read_checkpoint(self, name: str) -> Contents:
+        with _blaming_checkpoint(name):
+            image = await self._use_folder("restore", lambda: self.folder.load_checkpoint(name))
+        return image.contents
+
+    async def delete_checkpoint(self, name: str) -> None:
+        def delete() -> None:
+            self._workspace.admit()
+            self.folder.delete_checkpoint(name)
+            current_caller.get().commits += 1
+
+        await self._use_folder("change", delete)
+
+    async def recover(self, name: str) -> Image:
+        """Replace a snapshot that cannot be read with a checkpoint."""
+
+        def recover() -> Image:
+            try:
+                self.folder.survey()
+            except files.TooNew as cause:
+                raise StorageError(self._explain(cause)) from None
+            except files.Unreadable:
+                pass
+            image = self.folder.load_checkpoint(name)
+            image.grants, image.client = self.folder.summary.grants, self.folder.summary.client
+            image.history.advance()
+            self._workspace.admit()
+            self._store.copy_aside(self.folder)
+            self.folder.save(self._workspace.path, image, image.nbytes)
+            self.problem, self.schedule = "", Schedule(image.history.revision)
+            current_caller.get().commits += 1
+            return image
+
+        with _blaming_checkpoint(name):
+            return await self._use_folder("restore", recover)
+
+    async def delete(self) -> None:
+        """The files of a workspace that cannot be read are only moved aside."""
+
+        def delete() -> None:
+            is_damaged = self.problem or not self._workspace.nbytes
+            (self._store.move_aside if is_damaged else self._store.delete)(self.folder)
+            self._workspace.close()
+            self._checkpoints.release()
+
+        await self._use_folder("delete", delete)
+
+    def _write(
+        self, change: Change | None, room: int = 0, then: Callable[[Image], None] | None = None
+    ) -> None:
+        """Save the workspace as it is now, whatever is running in it, or as a change leaves it."""
+        path, started = self._workspace.path, time.monotonic()
+        image, lease = self._workspace.capture(change, room)
+        with lease:
+            try:
+                self.folder.save(path, image, image.nbytes)
+            except Exception as error:
+                self.schedule.note_failure(time.monotonic())
+                details = None if isinstance(error, Error | OSError) else error
+                logger.error("%s keeps its last snapshot: %s", path, str(error), exc_info=details)
+                raise
+            self.schedule.note_save(image.history.revision, started, time.monotonic())
+            if then:
+                then(image)
+
+    async def _use_folder(self, verb: str, work: Callable[[], _Result]) -> _Result:
+        async with self._using_folder, self._share:
+            self._workspace.require_existence()
+            if self._is_closed:
+                raise Stopping
+            try:
+                with files.failing_to(f"{verb} the workspace {quoted(self._workspace.name)}"):
+                    return await self._workers.run(work)
+            finally:
+                self._checkpoints.resize(self.folder.checkpoint_bytes)
+
+    def _explain(self, cause: files.Unreadable) -> str:
+        subject = f"the workspace {quoted(self._workspace.path)}"
+        if isinstance(cause, files.TooNew):
+            return (
+                f"{subject} was saved by a newer release of Outboard: {cause}. It is untouched; "
+                "upgrade the server to open it"
+            )
+        by_age = sorted(self.folder.checkpoints.values(), key=lambda each: -each.created)
+        names = ", ".join([quoted(each.name) for each in by_age if not each.problem][:5])
+        return (
+            f"{subject} is damaged: in the server's data folder, {cause}. Its files are kept. "
+            "Have the operator put back its folder from a backup, "
+            + (f"or use outboard.durability.recover with a checkpoint ({names}), " if names else "")
+            + "or delete it"
+        )
+
+
+@contextlib.contextmanager
+def _blaming_checkpoint(name: str) -> Iterator[None]:
+    try:
+        yield
+    except files.Unreadable as cause:
+        raise StorageError(
+            f"the checkpoint {quoted(name)} cannot be restored: in the server's data folder, "
+            f"{cause}. Nothing has changed; try another checkpoint, or a backup"
+        ) from None

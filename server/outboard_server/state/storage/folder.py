@@ -1,0 +1,318 @@
+"""One workspace's folder: its snapshot, its checkpoints, and the tensor files that they share."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from outboard_protocol.errors import (
+    CheckpointNotFoundError,
+    InvalidArgumentError,
+    quoted,
+    suggestion,
+)
+from outboard_server.state.contents import Access, Image
+from outboard_server.state.history import History
+from outboard_server.state.receipts import SavedSequence
+from outboard_server.state.storage import files, images, manifests, packing, tensor_files
+from outboard_server.state.storage.integrity import Inspector
+from outboard_server.state.storage.manifests import Document
+from outboard_server.state.storage.packing import Ledger, Piece, Place
+from outboard_server.state.storage.renames import Renamer
+
+LABEL = "name"
+SNAPSHOT = "snapshot"
+
+_CHECKPOINT_SUFFIX = ".checkpoint"
+
+_Stamp = tuple[int, int] | None  # It differs once a file has been written or replaced.
+
+
+class Summary(NamedTuple):
+    """What the server knows of a workspace without loading it."""
+
+    nbytes: int
+    grants: dict[str, Access]
+    jobs: dict[str, bytes]  # the state of each, by its id
+    client: str = ""  # to which it is private
+    history: History | None = None
+    sequences: Mapping[str, SavedSequence] = {}  # without outputs
+
+
+class Checkpoint(NamedTuple):
+    sizes: dict[str, int]  # of the files that it keeps, its own too
+    name: str = ""
+    created: float = 0
+    nbytes: int = 0  # of the workspace that it restores
+    request: str = ""  # that made it, to tell a retry from a clash
+    problem: str = ""  # if it cannot be read
+
+
+class Folder:
+    """Methods block, and must not overlap. Attributes may be read at any time.
+
+    Reading raises `Unreadable`, and writing `OSError`. A change is on disk when its method
+    returns. A method that raises has changed nothing, as `Renamer` describes.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.summary = Summary(0, {}, {})
+        self.checkpoints: Mapping[str, Checkpoint] = {}  # by file name
+        self.renamer = Renamer()
+        self._snapshot_files: set[str] | None = set()  # None while the snapshot cannot be read
+        self._snapshot_stamp: _Stamp = None
+        self._stamps: dict[str, _Stamp] = {}  # of the checkpoints' files, when last read
+        self._ledger = Ledger()
+        self._inspector = Inspector()
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(_kept_by(self.checkpoints).values())
+
+    def make(self, path: str) -> None:
+        """Make the empty folder of the workspace `path`."""
+        self.path.mkdir(0o700)
+        with files.creating(self.path / LABEL) as label:
+            label.write(path.encode())
+
+    def survey(self) -> tuple[Document, list[tensor_files.TensorFile]]:
+        """Read the manifests and, if nothing is amiss, clear away what a crash has left."""
+        with files.reading(self.path):
+            self._stamps = {}
+            self.find_checkpoints()
+        self._snapshot_files = None
+        self._note_snapshot()
+        document, needed = manifests.read(path := self.path / SNAPSHOT)
+        with files.reading(path):
+            self.summary = _summary_of(document, document["bytes"])
+            if all(files.size_of(self.path / file.name) == file.size for file in needed):
+                self._snapshot_files = {file.name for file in needed}
+                self._sweep()
+        return document, needed
+
+    def find_checkpoints(self) -> None:
+        """Bring `checkpoints` up to date, since an operator may have put some back."""
+        self.renamer.settle()
+        checkpoints, stamps = {}, {}
+        for path in sorted(self.path.glob(f"*{_CHECKPOINT_SUFFIX}")):
+            stamps[path.name], known = _stamp_of(path), self.checkpoints.get(path.name)
+            if not known or stamps[path.name] != self._stamps.get(path.name):
+                known = self._survey_checkpoint(path)
+            elif known.problem and not (again := self._survey_checkpoint(path)).problem:
+                known = again
+            checkpoints[path.name] = known
+        self.checkpoints, self._stamps = checkpoints, stamps
+
+    def is_snapshot_replaced(self) -> bool:
+        """Whether somebody has changed or removed the manifest that was last read or written."""
+        return _stamp_of(self.path / SNAPSHOT) != self._snapshot_stamp
+
+    def is_intact(self) -> bool:
+        """Whether the snapshot could be loaded. It reads only files that may have changed."""
+        try:
+            return not any(self._inspector.is_damaged(self.path, f) for f in self.survey()[1])
+        except files.Unreadable:
+            return False
+
+    def load(self) -> Image:
+        return self._decode(self.path / SNAPSHOT, *self.survey())
+
+    def save(
+        self, path: str, image: Image, nbytes: int, relatives: Sequence["Folder"] = ()
+    ) -> None:
+        """Make the image the snapshot of the workspace `path`. It may share `relatives`' files."""
+        document, pieces = images.encode(image)
+        summary = _summary_of(document, nbytes)
+        with self._changing():
+            if not self.path.exists():  # Somebody has removed it, and memory has the only copy.
+                self.make(path)
+                files.sync(self.path.parent)
+            self._find(pieces, relatives)
+            packing.compact(pieces, _kept_by(self.checkpoints))
+            needed = self._write(pieces)
+            manifest = manifests.encode({"workspace": path, "bytes": nbytes} | document, needed)
+            if self._has_snapshot(manifest):
+                files.sync(self.path)  # The server that wrote it may have been killed before this.
+            else:
+                self.renamer.write(self.path / SNAPSHOT, manifest)
+            self.summary, self._snapshot_files = summary, {file.name for file in needed}
+            self._note_snapshot()
+        self._remember(pieces)
+
+    def save_grants(self, grants: dict[str, Access]) -> None:
+        """Change only those of the snapshot, without reading its tensors."""
+        with self._changing():
+            document, needed = self.survey()
+            manifest = manifests.encode(document | {"grants": grants}, needed)
+            self.renamer.write(self.path / SNAPSHOT, manifest)
+            self._note_snapshot()
+            self.summary = self.summary._replace(grants=grants)
+
+    def add_checkpoint(
+        self, wanted: Checkpoint, image: Image, replace: bool, admit: Callable[[int], None]
+    ) -> None:
+        """Keep the image under a name. `admit` may refuse the growth of `checkpoint_bytes`."""
+        path = self._checkpoint_path(wanted.name)
+        if taken := self.checkpoints.get(path.name):
+            if wanted.request and taken.request == wanted.request:
+                return
+            if not replace:
+                raise InvalidArgumentError(
+                    f"there is a checkpoint {quoted(wanted.name)} already; choose another name, "
+                    "or pass replace=True"
+                )
+        document, pieces = images.encode(Image(image.contents, image.history))
+        with self._changing():
+            self._find(pieces)
+            needed, created = self._write(pieces), time.time()
+            about = {"name": wanted.name, "created": created, "request": wanted.request}
+            manifest = manifests.encode(
+                {"checkpoint": about, "bytes": wanted.nbytes} | document, needed
+            )
+            sizes = {file.name: file.size for file in needed} | {path.name: len(manifest)}
+            added = wanted._replace(sizes=sizes, created=created)
+            checkpoints = {**self.checkpoints, path.name: added}
+            admit(sum(_kept_by(checkpoints).values()) - self.checkpoint_bytes)
+            self.renamer.write(path, manifest)
+            self.checkpoints = checkpoints
+        self._remember(pieces)
+
+    def find_checkpoint(self, name: str) -> Checkpoint:
+        if (checkpoint := self.checkpoints.get(self._checkpoint_path(name).name)) is None:
+            hint = suggestion(name, (other.name for other in self.checkpoints.values()))
+            raise CheckpointNotFoundError(f"there is no checkpoint {quoted(name)}{hint}")
+        return checkpoint
+
+    def load_checkpoint(self, name: str) -> Image:
+        self.find_checkpoint(name)
+        with files.reading(path := self._checkpoint_path(name)):
+            self.renamer.settle()
+        return self._decode(path, *manifests.read(path))
+
+    def delete_checkpoint(self, name: str) -> None:
+        self.find_checkpoint(name)
+        path = self._checkpoint_path(name)
+        with self._changing():
+            with contextlib.suppress(FileNotFoundError):
+                self.renamer.move(path, files.temporary(self.path))
+            self.checkpoints = {
+                file: kept for file, kept in self.checkpoints.items() if file != path.name
+            }
+
+    def _note_snapshot(self) -> None:
+        self._snapshot_stamp = _stamp_of(self.path / SNAPSHOT)
+
+    def _decode(
+        self, manifest: Path, document: Document, needed: Sequence[tensor_files.TensorFile]
+    ) -> Image:
+        with self._inspector.verifying(self.path, needed), files.reading(manifest):
+            return images.decode(document, self.path, needed, self._ledger)
+
+    def _survey_checkpoint(self, path: Path) -> Checkpoint:
+        try:
+            document, needed = manifests.read(path)
+            with files.reading(path):
+                sizes = {file.name: file.size for file in needed} | {path.name: path.stat().st_size}
+                about, nbytes = document["checkpoint"], document["bytes"]
+                return Checkpoint(sizes, about["name"], about["created"], nbytes, about["request"])
+        except files.Unreadable as problem:  # it might need any file that is here now
+            present = self.path.glob(f"*{tensor_files.SUFFIX}")
+            return Checkpoint({p.name: p.stat().st_size for p in present}, problem=str(problem))
+
+    def _checkpoint_path(self, name: str) -> Path:
+        return self.path / (files.hashed_name(name) + _CHECKPOINT_SUFFIX)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Afterwards, either the old files or the new ones are litter."""
+        self.renamer.settle()
+        try:
+            yield
+        finally:
+            self._sweep()
+
+    def _find(self, pieces: Sequence[Piece], relatives: Sequence["Folder"] = ()) -> None:
+        """Give their places to the pieces that are in an intact file already."""
+        for piece in pieces:
+            piece.place = self._ledger.find(piece)
+        for relative in relatives:
+            self._borrow(relative, [piece for piece in pieces if not piece.place])
+        packing.displace(pieces, lambda file: self._inspector.is_damaged(self.path, file))
+
+    def _borrow(self, relative: "Folder", pieces: Sequence[Piece]) -> None:
+        """Link the files in which another workspace has these tensors, as a fork's origin does."""
+        borrowed = [(piece, place) for piece in pieces if (place := relative._ledger.find(piece))]
+        for name in {place.file.name for _, place in borrowed}:
+            with contextlib.suppress(OSError):  # then we lack it, and write its tensors
+                os.link(relative.path / name, self.path / name)
+        for piece, place in borrowed:
+            piece.place = place
+
+    def _write(self, pieces: Sequence[Piece]) -> set[tensor_files.TensorFile]:
+        """Write the pieces that have no place. Gives the files of all of them."""
+        for batch in packing.batches(pieces):
+            file = tensor_files.write(self.path, {piece.key: piece.source for piece in batch})
+            self._inspector.note_written(self.path, file)
+            for piece in batch:
+                piece.place = Place(file, piece.key)
+        needed = packing.files_of(pieces)
+        if any(file.name not in (self._snapshot_files or ()) for file in needed):
+            files.sync(self.path)  # before a manifest names them
+        return needed
+
+    def _remember(self, pieces: Sequence[Piece]) -> None:
+        self._ledger.forget_the_dead()
+        for piece in pieces:
+            assert piece.place
+            self._ledger.note(piece.holder, piece.part, piece.place)
+
+    def _has_snapshot(self, manifest: bytes) -> bool:
+        path = self.path / SNAPSHOT
+        try:
+            return files.size_of(path) == len(manifest) and path.read_bytes() == manifest
+        except OSError:
+            return False
+
+    def _sweep(self) -> None:
+        """Delete the files of ours that no manifest names. If that fails, the next sweep will."""
+        # The repair of a snapshot might need any of them, and so might one that has been put back.
+        if self._snapshot_files is None or self.is_snapshot_replaced():
+            return
+        with contextlib.suppress(OSError):
+            self.find_checkpoints()
+            needed = self._snapshot_files.union(_kept_by(self.checkpoints))
+            self._inspector.keep_only(needed)
+            litter = [p for p in self.path.iterdir() if p.name not in needed and _is_ours(p)]
+            if any(path.suffix == tensor_files.SUFFIX for path in litter):
+                files.sync(self.path)  # or a power cut could bring back a manifest that needs them
+            for path in litter:
+                path.unlink()
+
+
+def _summary_of(document: Document, nbytes: int) -> Summary:
+    return Summary(
+        nbytes,
+        dict(document["grants"]),
+        images.job_states(document),
+        document.get("client", ""),
+        images.history_in(document),
+        images.bare_sequences_in(document),
+    )
+
+
+def _stamp_of(path: Path) -> _Stamp:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _kept_by(checkpoints: Mapping[str, Checkpoint]) -> dict[str, int]:
+    return {name: size for each in checkpoints.values() for name, size in each.sizes.items()}
+
+
+def _is_ours(path: Path) -> bool:
+    return manifests.is_tensor_file(path.name) or path.suffix == ".tmp"

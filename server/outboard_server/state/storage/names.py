@@ -1,0 +1,39 @@
+"""Which user names the workspaces in a data folder answer to, whatever the users file says.
+
+This only reads, so it may run beside a server.
+"""
+
+from pathlib import Path
+
+from outboard_server.state.storage import files, manifests
+from outboard_server.state.storage.folder import LABEL, SNAPSHOT
+
+
+def workspace_folders(data: Path) -> list[Path]:
+    try:
+        return [path for path in (data / "workspaces").iterdir() if path.is_dir()]
+    except FileNotFoundError:
+        return []
+
+
+def has_access(data: Path, user: str) -> bool:
+    """Whether a user of this name would own a workspace, or have one shared with them."""
+    return any(_answers_to(folder, user) for folder in workspace_folders(data))
+
+
+def _answers_to(folder: Path, user: str) -> bool:
+    if _bytes_of(folder / LABEL).startswith(f"{user}/".encode()):
+        return True
+    try:
+        document, _ = manifests.read(folder / SNAPSHOT)
+    except files.Unreadable:  # It may be mended, so go by what is left of it.
+        remains = _bytes_of(folder / SNAPSHOT)
+        return any(f'"{user}{end}'.encode() in remains for end in ("/", '": "read"', '": "write"'))
+    return user in document["grants"] or document["workspace"].startswith(f"{user}/")
+
+
+def _bytes_of(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""

@@ -1,0 +1,93 @@
+"""Remembers which tensors are on disk, and decides which files the others go into."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outboard_server.state.storage.tensor_files import Source, TensorFile
+
+# Tensors share a file, and so an fsync, up to these bounds.
+_FILE_BYTES = 32 << 20
+_TENSORS_PER_FILE = 4096
+# Saves that each add a little leave crumbs, which are gathered when there are too many.
+_CRUMB_BYTES = 128 << 10
+_MAX_CRUMBS = 32
+
+
+class Place(NamedTuple):
+    file: TensorFile
+    key: str
+
+
+@dataclass(slots=True)
+class Piece:
+    """A tensor of an image. It is the same tensor for as long as `holder` is the same object."""
+
+    holder: object
+    part: str  # of a holder that has several
+    key: str  # in a file that it is written to
+    source: Source
+    place: Place | None = None
+
+    @property
+    def reference(self) -> list[str]:
+        """What stands for it in a manifest."""
+        assert self.place
+        return [self.place.file.name, self.place.key]
+
+
+class Ledger:
+    """Where tensors have been written. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, str], tuple[weakref.ref[object], Place]] = {}
+
+    def find(self, piece: Piece) -> Place | None:
+        entry = self._entries.get((id(piece.holder), piece.part))
+        return entry[1] if entry and entry[0]() is piece.holder else None
+
+    def note(self, holder: object, part: str, place: Place) -> None:
+        self._entries[id(holder), part] = weakref.ref(holder), place
+
+    def forget_the_dead(self) -> None:
+        self._entries = {k: entry for k, entry in self._entries.items() if entry[0]() is not None}
+
+
+def files_of(pieces: Sequence[Piece]) -> set[TensorFile]:
+    return {piece.place.file for piece in pieces if piece.place}
+
+
+def displace(pieces: Sequence[Piece], is_unfit: Callable[[TensorFile], bool]) -> None:
+    """Have the pieces in some files written anew."""
+    unfit = set(filter(is_unfit, files_of(pieces)))
+    for piece in pieces:
+        if piece.place and piece.place.file in unfit:
+            piece.place = None
+
+
+def compact(pieces: Sequence[Piece], kept_anyway: Collection[str]) -> None:
+    """Give up the files that are mostly out of date, and crumbs if there are many."""
+    live: Counter[TensorFile] = Counter()
+    for piece in pieces:
+        if piece.place and piece.place.file.name not in kept_anyway:
+            live[piece.place.file] += piece.source.spec.nbytes
+    wasteful = {file for file, nbytes in live.items() if 2 * nbytes < file.data_bytes}
+    if len(crumbs := {file for file in live if file.size < _CRUMB_BYTES}) > _MAX_CRUMBS:
+        wasteful |= crumbs
+    displace(pieces, wasteful.__contains__)
+
+
+def batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """The pieces that have no place, a file at a time. A large one is alone in its file."""
+    batch: list[Piece] = []
+    nbytes = 0
+    for piece in sorted((p for p in pieces if not p.place), key=lambda p: p.source.spec.nbytes):
+        nbytes += piece.source.spec.nbytes
+        if batch and (nbytes > _FILE_BYTES or len(batch) == _TENSORS_PER_FILE):
+            yield batch
+            batch, nbytes = [], piece.source.spec.nbytes
+        batch.append(piece)
+    if batch:
+        yield batch

@@ -1,0 +1,153 @@
+"""The workspaces' part of the data folder, in which a workspace appears and vanishes whole."""
+
+import contextlib
+import errno
+import logging
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import filelock
+
+from outboard_protocol.errors import StorageError
+from outboard_server.state.contents import Image
+from outboard_server.state.storage import files
+from outboard_server.state.storage.folder import LABEL, Folder
+from outboard_server.state.storage.renames import InDoubt, Renamer
+
+logger = logging.getLogger("outboard")
+
+_WORKSPACE = re.compile(r"[0-9a-f]{32}")
+_TRANSIENT = re.compile(r"[0-9a-f]{16}\.tmp")  # being created or deleted
+
+
+class Store:
+    """Methods block. Those for different workspaces may overlap.
+
+    A change is on disk when its method returns. A method that raises has changed nothing, as
+    `Renamer` describes.
+    """
+
+    def __init__(self, data: Path) -> None:
+        self._data = data
+        self._workspaces = data / "workspaces"
+        self._damaged = data / "damaged"
+        self._in_doubt: dict[Path, Renamer] = {}  # by the folder that it made or removed
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock however the process ends."""
+        lock = filelock.FileLock(self._data / "server.lock", mode=0o600)
+        with files.failing_to(f"use the data folder {self._data}"):
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise StorageError(
+                    f"another server is using the data folder {self._data}"
+                ) from None
+        try:
+            yield
+        finally:
+            for path in list(self._in_doubt):
+                with contextlib.suppress(OSError):
+                    self._settle(path)
+            lock.release()
+
+    def survey(self) -> Iterator[tuple[str | None, Folder]]:
+        """Each workspace's "owner/name", unless damage hides even that, and its folder."""
+        self._make(self._workspaces)
+        for path in list(self._workspaces.iterdir()):
+            if _TRANSIENT.fullmatch(path.name):
+                self._discard(path)
+            elif _WORKSPACE.fullmatch(path.name):
+                folder = Folder(path)
+                yield _identify(folder), folder
+
+    def create(self, path: str, image: Image, nbytes: int, relatives: Sequence[Folder]) -> Folder:
+        self._settle(home := self._workspaces / files.hashed_name(path))
+        folder = Folder(draft := files.temporary(self._workspaces))
+        try:
+            folder.make(path)
+            try:
+                folder.save(path, image, nbytes, relatives)
+            except InDoubt as error:  # The doubt is void, as no server will ever open a draft.
+                raise OSError(error.errno, os.strerror(error.errno or errno.EIO)) from None
+            with self._noting_doubt(home, folder):
+                folder.renamer.move(draft, home)
+        except BaseException:
+            self._discard(draft)
+            raise
+        folder.path = home
+        return folder
+
+    def delete(self, folder: Folder) -> None:
+        with self._noting_doubt(folder.path, folder):
+            folder.renamer.move(folder.path, doomed := files.temporary(self._workspaces))
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    def move_aside(self, folder: Folder) -> None:
+        """Delete a workspace that cannot be read, but leave its files to the operator."""
+        with self._noting_doubt(folder.path, folder):
+            self._put_aside(folder.path, folder)
+
+    def copy_aside(self, folder: Folder) -> None:
+        """Keep a damaged snapshot that is about to be replaced."""
+        draft = files.temporary(self._workspaces)
+        try:
+            shutil.copytree(folder.path, draft)
+            for path in (*draft.iterdir(), draft):
+                files.sync(path)
+            self._put_aside(draft, folder)
+        except BaseException:
+            self._discard(draft)
+            raise
+
+    def _put_aside(self, source: Path, folder: Folder) -> None:
+        self._make(self._damaged)
+        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        path = self._damaged / f"{folder.path.name}-{when}-{secrets.token_hex(2)}"
+        folder.renamer.move(source, path)
+        logger.warning("keeping the files of a workspace that cannot be read in %s", path)
+
+    @contextlib.contextmanager
+    def _noting_doubt(self, home: Path, folder: Folder) -> Iterator[None]:
+        """The folder may never be used again, so the store sees to a rename that is in doubt."""
+        try:
+            yield
+        except InDoubt:
+            self._in_doubt[home] = folder.renamer
+            raise
+
+    def _settle(self, home: Path) -> None:
+        if renamer := self._in_doubt.get(home):
+            renamer.settle()
+            files.sync(self._workspaces)
+            del self._in_doubt[home]
+
+    def _discard(self, transient: Path) -> None:
+        """If that fails, the next start will do it."""
+        with contextlib.suppress(OSError):
+            files.sync(self._workspaces)  # or a power cut could leave a part of it as a workspace
+            shutil.rmtree(transient)
+
+    def _make(self, path: Path) -> None:
+        path.mkdir(0o700, exist_ok=True)
+        files.sync(self._data)
+
+
+def _identify(folder: Folder) -> str | None:
+    names = []
+    with contextlib.suppress(OSError, ValueError):
+        names.append((folder.path / LABEL).read_text("utf-8"))
+    try:
+        names.append(folder.survey()[0].get("workspace", ""))
+    except files.Unreadable as problem:
+        logger.error("a workspace cannot be read, and is left as it is: %s", problem)
+    for checkpoint in folder.checkpoints.values():
+        if checkpoint.problem:
+            logger.error("a checkpoint cannot be read, and is kept: %s", checkpoint.problem)
+    return next((name for name in names if files.hashed_name(name) == folder.path.name), None)
