@@ -1,35 +1,86 @@
 """Outboard's client. docs/reference/python-api.md is its reference."""
 
-# ruff: noqa: F403
-from outboard import nn as nn
-from outboard import ops as _ops  # noqa: F401  # first: `tensor` and it import each other
-from outboard import optim as optim
-from outboard import random as random
-from outboard.client import Client as Client
-from outboard.client import OperatorInfo as OperatorInfo
-from outboard.client import connect as connect
-from outboard.client import embedded as embedded
-from outboard.drawing import Drawing as Drawing
-from outboard.function import Function as Function
-from outboard.gradient_check import check_gradients as check_gradients
-from outboard.jobs import Job as Job
-from outboard.models.model import Model as Model
-from outboard.modes import *
-from outboard.ops.control import *
-from outboard.ops.creation import *
-from outboard.ops.elementwise import *
-from outboard.ops.gradients import *
-from outboard.ops.layers import *
-from outboard.ops.linear import *
-from outboard.ops.reductions import *
-from outboard.ops.renorm import *
-from outboard.ops.shapes import *
-from outboard.ops.sorting import *
-from outboard.outcomes import took_effect as took_effect
-from outboard.pipeline import Steps as Steps
-from outboard.profiling.profile import Profile as Profile
-from outboard.tensor import Tensor as Tensor
-from outboard.workspace import Workspace as Workspace
-from outboard_protocol.errors import *
-from outboard_protocol.wire import TensorSpec as TensorSpec
-from outboard_protocol.wire import bfloat16 as bfloat16
+# fmt: off
+# ruff: noqa: I001
+from outboard._src.ops import (
+    abs, absolute, add, all, any, arange, arccos, arccosh, arcsin, arcsinh, arctan, arctan2,
+    arctanh, argmax, argmin, argsort, asarray, astype, attention, avg_pool, batch_norm,
+    binary_cross_entropy, bitwise_and, bitwise_or, bitwise_xor, broadcast_to, cbrt, ceil, check,
+    clip, concatenate, cond, conv, conv_transpose, cos, cosh, cross_entropy, cumprod, cumsum, diag,
+    diagonal, divide, dot, einsum, elu, equal, erf, exp, exp2, expand_dims, expm1, eye, flip, floor,
+    floor_divide, fmod, full, full_like, gelu, grad, greater, greater_equal, group_norm, hypot,
+    index, invert, isclose, isfinite, isinf, isnan, layer_norm, leaky_relu, left_shift, less,
+    less_equal, linspace, log, log10, log1p, log2, log_softmax, logaddexp, logical_and, logical_not,
+    logical_or, logical_xor, logsumexp, matmul, max, max_pool, maximum, mean, median, min, minimum,
+    mod, moveaxis, multiply, nan_to_num, negative, nonzero, norm, not_equal, one_hot, ones,
+    ones_like, outer, pad, power, prod, quantile, reciprocal, relu, remainder, renorm, repeat,
+    reshape, right_shift, rint, rms_norm, roll, round, scatter, sigmoid, sign, silu, sin, sinh,
+    softmax, softplus, sort, split, sqrt, square, squeeze, stack, std, stop_gradient, subtract, sum,
+    swapaxes, take, take_along_axis, tan, tanh, tensordot, tile, top_k, trace, transpose, tril,
+    triu, trunc, unique, var, where, while_loop, zeros, zeros_like,
+)
+from outboard import durability, nn, optim, random
+from outboard._src.client import Client, OperatorInfo, connect, embedded
+from outboard._src.drawing import Drawing
+from outboard._src.function import Function
+from outboard._src.gradient_check import check_gradients
+from outboard._src.jobs import Job
+from outboard._src.models.model import Model
+from outboard._src.modes import autocast, find_nans, no_grad
+from outboard._src.outcomes import took_effect
+from outboard._src.pipeline import Steps
+from outboard._src.profiling.profile import Profile
+from outboard._src.tensor import Tensor
+from outboard._src.workspace import Workspace
+from outboard_protocol.errors import (
+    AuthenticationError, AutogradError, BlobNotFoundError, CancelledError, CheckError,
+    CheckpointNotFoundError, DataDependentError, DeadlineError, DeviceError, DtypeError, Error,
+    FunctionNotFoundError, GraphError, GraphNotFoundError, IndexOutOfRangeError, InternalError,
+    InvalidArgumentError, JobNotFoundError, LimitError, ModelNotFoundError, NotFoundError,
+    OutOfMemoryError, PermissionDeniedError, ProtocolError, QuotaError, ResultLostError,
+    RolledBackError, ShapeError, StaleGraphError, StorageError, TensorNotFoundError, TracingError,
+    UnavailableError, UnsupportedError, WorkspaceNotFoundError,
+)
+from outboard_protocol.wire import TensorSpec, bfloat16
+
+__all__ = [
+    "durability", "nn", "optim", "random",
+    "Client", "Drawing", "Function", "Job", "Model", "OperatorInfo", "Profile", "Steps", "Tensor",
+    "TensorSpec", "Workspace", "autocast", "bfloat16", "check_gradients", "connect", "embedded",
+    "find_nans", "no_grad", "took_effect",
+    # Operations on tensors
+    "abs", "absolute", "add", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "astype", "attention",
+    "avg_pool", "batch_norm", "binary_cross_entropy", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "broadcast_to", "cbrt", "ceil", "check", "clip", "concatenate", "cond", "conv",
+    "conv_transpose", "cos", "cosh", "cross_entropy", "cumprod", "cumsum", "diag", "diagonal",
+    "divide", "dot", "einsum", "elu", "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "eye",
+    "flip", "floor", "floor_divide", "fmod", "full", "full_like", "gelu", "grad", "greater",
+    "greater_equal", "group_norm", "hypot", "index", "invert", "isclose", "isfinite", "isinf",
+    "isnan", "layer_norm", "leaky_relu", "left_shift", "less", "less_equal", "linspace", "log",
+    "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsumexp", "matmul", "max", "max_pool", "maximum", "mean",
+    "median", "min", "minimum", "mod", "moveaxis", "multiply", "nan_to_num", "negative", "nonzero",
+    "norm", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad", "power", "prod",
+    "quantile", "reciprocal", "relu", "remainder", "renorm", "repeat", "reshape", "right_shift",
+    "rint", "rms_norm", "roll", "round", "scatter", "sigmoid", "sign", "silu", "sin", "sinh",
+    "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "top_k", "trace", "transpose", "tril", "triu", "trunc", "unique", "var",
+    "where", "while_loop", "zeros", "zeros_like",
+    # Errors
+    "AuthenticationError", "AutogradError", "BlobNotFoundError", "CancelledError", "CheckError",
+    "CheckpointNotFoundError", "DataDependentError", "DeadlineError", "DeviceError", "DtypeError",
+    "Error", "FunctionNotFoundError", "GraphError", "GraphNotFoundError", "IndexOutOfRangeError",
+    "InternalError", "InvalidArgumentError", "JobNotFoundError", "LimitError", "ModelNotFoundError",
+    "NotFoundError", "OutOfMemoryError", "PermissionDeniedError", "ProtocolError", "QuotaError",
+    "ResultLostError", "RolledBackError", "ShapeError", "StaleGraphError", "StorageError",
+    "TensorNotFoundError", "TracingError", "UnavailableError", "UnsupportedError",
+    "WorkspaceNotFoundError",
+]
+# fmt: on
+
+# A traceback should name an error as a program catches it: `outboard.ShapeError`.
+for _name in __all__:
+    if _name.endswith("Error"):
+        globals()[_name].__module__ = __name__

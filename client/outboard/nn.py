@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from outboard import ops, random
-from outboard.ops.arguments import Ints, TensorLike, integers
-from outboard.ops.layers import Padding
-from outboard.state import Initial, create_or_resume
-from outboard.tensor import Tensor
-from outboard.tracing.user_code import counts_as_user_code
-from outboard.workspace import Workspace
+from outboard import random
+from outboard._src import ops
+from outboard._src.ops.arguments import Ints, TensorLike, integers
+from outboard._src.ops.layers import Padding
+from outboard._src.state import Initial, create_or_resume
+from outboard._src.tensor import Tensor
+from outboard._src.tracing.user_code import counts_as_user_code
+from outboard._src.workspace import Workspace
 from outboard_protocol.errors import InvalidArgumentError
 
 __all__ = [

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from outboard.client import Client, connect, embedded
+from outboard._src.client import Client, connect, embedded
 from outboard_protocol.errors import DeviceError
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from outboard.ops.arguments import TensorLike, int_tensor, integer
-from outboard.tensor import Tensor, apply, apply_many, first_tensor, operation
+from outboard._src.ops.arguments import TensorLike, int_tensor, integer
+from outboard._src.tensor import Tensor, apply, apply_many, first_tensor, operation
 from outboard_protocol import wire
 
 __all__ = [

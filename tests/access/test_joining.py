@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import outboard as ob
+from outboard._src.transport import invitations, login
+from outboard._src.transport.credentials import PINNED_NAME, Credentials
 from outboard.cli.serving import uses_tls
-from outboard.transport import invitations, login
-from outboard.transport.credentials import PINNED_NAME, Credentials
 from outboard_server.state.access import certificates
 from support import servers
 

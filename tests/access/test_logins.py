@@ -13,8 +13,8 @@ import textwrap
 import pytest
 
 import outboard as ob
-from outboard.transport import invitations, login, resolver
-from outboard.transport.credentials import Credentials
+from outboard._src.transport import invitations, login, resolver
+from outboard._src.transport.credentials import Credentials
 from outboard_server.state.access import certificates
 from support import servers
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from outboard.transport import login
-from outboard.transport.credentials import Credentials
+from outboard._src.transport import login
+from outboard._src.transport.credentials import Credentials
 from outboard_protocol import disk
 from outboard_server.state.access.certificates import own_identity
 from support.failing_disk import FailingDisk, Switch

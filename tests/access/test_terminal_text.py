@@ -12,9 +12,9 @@ from click.testing import CliRunner
 from onnx import TensorProto, helper
 
 import outboard as ob
+from outboard._src.transport import progress
 from outboard.caffe2 import core
 from outboard.cli import main
-from outboard.transport import progress
 from outboard_protocol import errors
 from support.servers import TeamServer
 

@@ -4,10 +4,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import outboard as ob
+from outboard._src.transport import transfers
+from outboard._src.transport.retries import ConnectionLost
 from outboard.caffe2 import caffe2_pb2, core, workspace
 from outboard.caffe2.transformations import Transformer
-from outboard.transport import transfers
-from outboard.transport.retries import ConnectionLost
 
 pytestmark = pytest.mark.usefixtures("caffe2")
 

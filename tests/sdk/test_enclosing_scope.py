@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from outboard._src.tracing.trace import Trace
 
 X = np.array([1.0, 2.0], np.float32)
 RATE = 2.0
@@ -31,10 +32,8 @@ def client():
 @pytest.fixture
 def traces(monkeypatch):
     """Grows by one with each trace."""
-    made, finish = [], ob.tracing.trace.Trace.finish
-    monkeypatch.setattr(
-        ob.tracing.trace.Trace, "finish", lambda *args: made.append(1) or finish(*args)
-    )
+    made, finish = [], Trace.finish
+    monkeypatch.setattr(Trace, "finish", lambda *args: made.append(1) or finish(*args))
     return made
 
 

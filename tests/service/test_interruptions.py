@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from outboard._src.transport import interruptions
 from outboard.caffe2 import core
 from outboard.caffe2 import workspace as caffe2
-from outboard.transport import interruptions
 from outboard_protocol import wire
 from outboard_protocol.v1 import service_pb2
 from outboard_protocol.v1.clients_pb2 import Settlement, SettleRequest

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from outboard.tensor import TracedTensor, name_in
-from outboard.tracing import trees
-from outboard.tracing.trace import Trace, current_trace
+from outboard._src.tensor import TracedTensor, name_in
+from outboard._src.tracing import trees
+from outboard._src.tracing.trace import Trace, current_trace
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_kernels.program import Spec
 from outboard_protocol import graph, wire

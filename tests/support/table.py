@@ -15,8 +15,8 @@ import zlib
 import numpy as np
 
 import outboard as ob
-from outboard.tensor import apply_many
-from outboard.tracing.trace import current_trace
+from outboard._src.tensor import apply_many
+from outboard._src.tracing.trace import current_trace
 
 F16, BF16, F32, F64 = map(np.dtype, (np.float16, ob.bfloat16, np.float32, np.float64))
 BOOL, I32, I64 = map(np.dtype, (bool, np.int32, np.int64))

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from outboard._src.tracing.source import user_line
 from outboard.caffe2 import scope
 from outboard.caffe2._arguments import MakeArgument
 from outboard.caffe2._blobs import Blobs, references
 from outboard.caffe2.caffe2_pb2 import Argument, DeviceOption, OperatorDef
-from outboard.tracing.source import user_line
 
 
 def CreateOperator(

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from outboard import outcomes
+from outboard._src import outcomes
+from outboard._src.client import Client, connect, embedded
+from outboard._src.transport.remote import RemoteWorkspace
 from outboard.caffe2._nodes import DOMAIN
 from outboard.caffe2._translation import translate
 from outboard.caffe2.caffe2_pb2 import NetDef
-from outboard.client import Client, connect, embedded
-from outboard.transport.remote import RemoteWorkspace
 from outboard_protocol.errors import Error, GraphNotFoundError, WorkspaceNotFoundError, quoted
 
 DEFAULT = "default"

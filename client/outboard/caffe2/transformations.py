@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from outboard._src.transport import transfers
+from outboard._src.transport.connection import Metadata
+from outboard._src.transport.remote import cancelled_after, raise_result_lost
 from outboard.caffe2 import core, workspace
 from outboard.caffe2.caffe2_pb2 import NetDef
-from outboard.transport import transfers
-from outboard.transport.connection import Metadata
-from outboard.transport.remote import cancelled_after, raise_result_lost
 from outboard_protocol import limits, wire
 from outboard_protocol.v1 import transformations_pb2 as pb
 from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from outboard._src.client import Client
+from outboard._src.transport.remote import RemoteWorkspace
 from outboard.caffe2 import _session, caffe2_pb2, scope
 from outboard.caffe2._arguments import Caffe2TensorToNumpyArray, data_type_of, numpy_dtype
 from outboard.caffe2._blobs import Blob, blob_name
@@ -23,8 +25,6 @@ from outboard.caffe2._translation import translate
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorProto
 from outboard.caffe2.core import GlobalInit as GlobalInit
 from outboard.caffe2.utils import TryReadProtoWithClass
-from outboard.client import Client
-from outboard.transport.remote import RemoteWorkspace
 from outboard_protocol import wire
 from outboard_protocol.errors import Error, InvalidArgumentError, NotFoundError, quoted, suggestion
 

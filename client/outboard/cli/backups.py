@@ -7,8 +7,8 @@ from typing import BinaryIO, cast
 
 import click
 
+from outboard._src.transport.child_server import require_server_extra
 from outboard.cli import serving
-from outboard.transport.child_server import require_server_extra
 from outboard_protocol import disk
 from outboard_protocol.errors import escaped
 

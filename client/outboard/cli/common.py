@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from outboard.client import Client, connect
-from outboard.workspace import Workspace
+from outboard._src.client import Client, connect
+from outboard._src.workspace import Workspace
 from outboard_protocol import wire
 from outboard_protocol.disk import as_path
 from outboard_protocol.errors import WorkspaceNotFoundError, quoted, suggestion

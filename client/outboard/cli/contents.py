@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from outboard._src.models import tensor_files
 from outboard.cli import common
 from outboard.cli.common import printable, report
-from outboard.models import tensor_files
 from outboard_protocol.errors import BlobNotFoundError, quoted, suggestion
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
+from outboard._src.transport import login
+from outboard._src.transport.child_server import missing_server_modules, require_server_extra
 from outboard.cli import common, serving
 from outboard.cli.link_checks import check_link
-from outboard.transport import login
-from outboard.transport.child_server import missing_server_modules, require_server_extra
 from outboard_protocol.findings import Finding
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}

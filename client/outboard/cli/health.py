@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 import grpc
 
+from outboard._src.transport.child_server import require_server_extra
+from outboard._src.transport.credentials import Credentials
 from outboard.cli import serving
-from outboard.transport.child_server import require_server_extra
-from outboard.transport.credentials import Credentials
 from outboard_protocol import pem, wire
 from outboard_protocol.errors import InvalidArgumentError, UnavailableError
 

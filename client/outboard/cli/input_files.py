@@ -7,8 +7,8 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from outboard.models import tensor_files
-from outboard.models.model import Model
+from outboard._src.models import tensor_files
+from outboard._src.models.model import Model
 from outboard_protocol import wire
 from outboard_protocol.disk import as_path
 from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import click
 
+from outboard._src.client import Client
+from outboard._src.transport import invitations, settings
+from outboard._src.transport import login as stored
+from outboard._src.transport.connection import Connection
 from outboard.cli import common
 from outboard.cli.common import printable
-from outboard.client import Client
-from outboard.transport import invitations, settings
-from outboard.transport import login as stored
-from outboard.transport.connection import Connection
 
 _PROMPT = "Paste the invitation (it is not shown; an empty line gives up): "
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from outboard.client import Client, connect
+from outboard._src.client import Client, connect
 from outboard_protocol.errors import AuthenticationError, Error, QuotaError, UnavailableError
 from outboard_protocol.findings import Finding, rate
 

@@ -8,10 +8,10 @@ from typing import Any
 import click
 import numpy as np
 
+from outboard._src.client import Client
+from outboard._src.models import tensor_files
+from outboard._src.models.model import Model
 from outboard.cli import common, input_files
-from outboard.client import Client
-from outboard.models import tensor_files
-from outboard.models.model import Model
 
 
 @click.command()

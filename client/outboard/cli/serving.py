@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import click
 
+from outboard._src.transport.child_server import require_server_extra
 from outboard.cli.common import UserPath
-from outboard.transport.child_server import require_server_extra
 from outboard_protocol import disk, wire
 
 logger = logging.getLogger("outboard")

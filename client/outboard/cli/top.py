@@ -8,9 +8,9 @@ from typing import Any
 import click
 from google.protobuf.message import Message
 
+from outboard._src.client import Client
+from outboard._src.transport.remote import PROMPT_SECONDS
 from outboard.cli import common
-from outboard.client import Client
-from outboard.transport.remote import PROMPT_SECONDS
 from outboard_protocol.v1 import monitoring_pb2 as pb
 from outboard_protocol.v1.monitoring_pb2_grpc import MonitoringStub
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.filesize import decimal
 
+from outboard._src.transport import invitations
+from outboard._src.transport.child_server import require_server_extra
+from outboard._src.transport.credentials import Credentials
 from outboard.cli import common, serving
-from outboard.transport import invitations
-from outboard.transport.child_server import require_server_extra
-from outboard.transport.credentials import Credentials
 from outboard_protocol import wire
 from outboard_protocol.disk import make_folder
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from outboard import ops
+from outboard._src import ops
+from outboard._src.tensor import Tensor
+from outboard._src.workspace import Workspace
 from outboard.optim.arguments import Parameters, Settings
 from outboard.optim.optimizer import Optimizer, Update
 from outboard.optim.precision import cast_like
-from outboard.tensor import Tensor
-from outboard.workspace import Workspace
 
 
 class SGD(Optimizer):

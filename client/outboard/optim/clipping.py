@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from outboard import ops
-from outboard.ops.arguments import TensorLike
+from outboard._src import ops
+from outboard._src.ops.arguments import TensorLike
+from outboard._src.tensor import Tensor
+from outboard._src.tracing import trees
 from outboard.optim.precision import cast_like, widened
-from outboard.tensor import Tensor
-from outboard.tracing import trees
 from outboard_protocol.errors import InvalidArgumentError
 
 

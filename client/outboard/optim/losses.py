@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from outboard import modes, ops
-from outboard.eager import history
-from outboard.eager.tensor import EagerTensor
-from outboard.ops.gradients import refuse_cut_paths
+from outboard._src import modes, ops
+from outboard._src.eager import history
+from outboard._src.eager.tensor import EagerTensor
+from outboard._src.ops.gradients import refuse_cut_paths
+from outboard._src.tensor import Tensor, name_in
+from outboard._src.tracing.source import user_line
+from outboard._src.tracing.trace import current_trace
+from outboard._src.workspace import Workspace
 from outboard.optim.precision import widened
-from outboard.tensor import Tensor, name_in
-from outboard.tracing.source import user_line
-from outboard.tracing.trace import current_trace
-from outboard.workspace import Workspace
 from outboard_protocol.errors import AutogradError, InvalidArgumentError, quoted
 from outboard_protocol.graph import Node
 

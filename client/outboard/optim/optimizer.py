@@ -5,8 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from outboard import modes, ops
-from outboard.ops.arguments import TensorLike
+from outboard._src import modes, ops
+from outboard._src.ops.arguments import TensorLike
+from outboard._src.tensor import Tensor, apply, apply_many
+from outboard._src.tracing.trace import current_trace
+from outboard._src.workspace import Workspace
 from outboard.optim import losses, precision
 from outboard.optim.arguments import (
     Parameters,
@@ -18,9 +21,6 @@ from outboard.optim.arguments import (
 from outboard.optim.clipping import clip_by_norm
 from outboard.optim.schedules import Schedule
 from outboard.optim.storage import Storage
-from outboard.tensor import Tensor, apply, apply_many
-from outboard.tracing.trace import current_trace
-from outboard.workspace import Workspace
 from outboard_protocol.errors import InvalidArgumentError, quoted, suggestion
 
 # These are built into each traced step, so an assignment would silently change nothing.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from outboard import ops
-from outboard.ops.arguments import TensorLike
-from outboard.tensor import Tensor, apply
+from outboard._src import ops
+from outboard._src.ops.arguments import TensorLike
+from outboard._src.tensor import Tensor, apply
 
 # The numbers of PyTorch's GradScaler.
 INITIAL_SCALE = 2.0**16

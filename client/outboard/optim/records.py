@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from outboard.workspace import Workspace
+from outboard._src.workspace import Workspace
 from outboard_protocol.optimizer_blobs import PARTS
 
 

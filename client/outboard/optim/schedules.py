@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from outboard import ops
-from outboard.ops.arguments import TensorLike
+from outboard._src import ops
+from outboard._src.ops.arguments import TensorLike
+from outboard._src.tensor import Tensor
 from outboard.optim.arguments import require_range
-from outboard.tensor import Tensor
 
 # From the number of steps taken so far, as a float64 tensor, to a factor on the learning rate.
 Schedule: TypeAlias = Callable[[Tensor], TensorLike]

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from outboard import ops
+from outboard._src import ops
+from outboard._src.state import partial_state, require_shape, require_untraced
+from outboard._src.tensor import Tensor
+from outboard._src.tracing.guards import Guard
+from outboard._src.tracing.trace import current_trace
+from outboard._src.workspace import Workspace
 from outboard.optim import records
 from outboard.optim.precision import INITIAL_SCALE, wide_dtype
 from outboard.optim.records import Record
-from outboard.state import partial_state, require_shape, require_untraced
-from outboard.tensor import Tensor
-from outboard.tracing.guards import Guard
-from outboard.tracing.trace import current_trace
-from outboard.workspace import Workspace
 from outboard_protocol.errors import (
     BlobNotFoundError,
     DtypeError,

@@ -1,0 +1,1 @@
+"""The client's implementation. Programs import the modules above it, never these."""

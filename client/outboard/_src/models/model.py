@@ -1,0 +1,145 @@
+"""Models: ONNX graphs whose weights are a workspace's blobs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from outboard._src.models.definition import Definition
+from outboard._src.models.ports import Port
+from outboard._src.models.remote import RemoteModels
+from outboard._src.profiling.profile import Profile
+from outboard._src.tensor import Tensor
+from outboard._src.tracing.trace import current_trace
+from outboard_protocol.disk import PathLike, as_path
+from outboard_protocol.errors import BlobNotFoundError, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from outboard._src.workspace import Workspace
+
+_Result = TypeVar("_Result")
+
+
+class Model:
+    """From `ws.load_onnx` or `ws.model`. Calling it gives a dict of its outputs, by name.
+
+    It stands for whichever model has its name, and raises ModelNotFoundError while none has.
+    """
+
+    def __init__(self, workspace: Workspace, remote: RemoteModels, name: str) -> None:
+        self.name = name
+        self._workspace = workspace
+        self._remote = remote
+        self._last_seen = remote.get(name)
+        self._on_arrays = workspace.function(self._on_tensors)
+
+    @property
+    def inputs(self) -> dict[str, Port]:
+        """The dtype and shape of each input that a call must give, by name."""
+        return dict(self._current().signature.inputs)
+
+    @property
+    def optional_inputs(self) -> dict[str, Port]:
+        """The inputs that have a default in the file. A call may give them by name."""
+        return dict(self._current().signature.optional_inputs)
+
+    @property
+    def outputs(self) -> dict[str, Port]:
+        """The dtype and shape of each output, by name."""
+        return dict(self._current().signature.outputs)
+
+    @property
+    def parameters(self) -> list[str]:
+        """The names of the blobs that an optimizer should change."""
+        return list(self._current().description.parameters)
+
+    @property
+    def blobs(self) -> list[str]:
+        """The names of all its blobs: parameters, running statistics and large constants."""
+        return list(self._current().description.blobs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Arrays give arrays. Inside a function, or given a tensor, it gives tensors.
+
+        `training=True` or `False` switches dropout and batch norm, unless the model has an input
+        of that name. Without it, the file's own flags decide.
+        """
+        if current_trace() or any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+            return self._on_tensors(*args, **kwargs)
+        return self._with_arrays(self._on_arrays, args, kwargs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Where the time and memory of such a call go, by node."""
+        profile = self._with_arrays(self._on_arrays.profile, args, kwargs)
+        return dataclasses.replace(profile, name=self.name)
+
+    def export(self, path: PathLike, *, external_data: bool = False) -> None:
+        """Write the model as ONNX, with the weights that it has now.
+
+        With `external_data`, or if they exceed 2 GiB, they go beside it, to PATH.data.
+        """
+        self._remote.export(self.name, as_path(path), external_data)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r}: {self._last_seen.signature}>"
+
+    def _current(self) -> Definition:
+        """Asks the server. A function being traced is traced again once the answer changes."""
+        self._last_seen = definition = self._remote.get(self.name, self._last_seen)
+        if (trace := current_trace()) and trace.remote.is_same(self._workspace._remote):
+            trace.assumed_models.setdefault(self.name, definition.version)
+        return definition
+
+    def _on_tensors(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        definition, blobs = self._current_with_blobs()
+        inputs, training = _bind(definition, args, kwargs)
+        return definition.apply(self._workspace, inputs, blobs, training)
+
+    def _current_with_blobs(self) -> tuple[Definition, dict[str, Tensor]]:
+        """Blobs are read one by one, so they belong to a graph only if it is there afterwards."""
+        definition = self._current() if current_trace() else self._last_seen
+        while True:
+            try:
+                blobs = definition.read_blobs(self._workspace)
+            except BlobNotFoundError:
+                if (latest := self._current()) is definition:
+                    raise
+            else:
+                if (latest := self._current()) is definition:
+                    return definition, blobs
+            definition = latest
+
+    def _with_arrays(
+        self, run: Callable[..., _Result], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> _Result:
+        """Converts the arguments for the version last seen, which spares a call a round trip."""
+        while True:
+            definition = self._last_seen
+            try:
+                inputs, training = _bind(definition, args, kwargs)
+                # They stay positional, since a replacement may have other names or another order.
+                positional = [inputs.pop(name) for name in list(inputs)[: len(args)]]
+                if training is not None:
+                    inputs["training"] = training
+                return run(*positional, **inputs)
+            except InvalidArgumentError:
+                if self._current() is definition:
+                    raise
+
+
+def _bind(
+    definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[dict[str, Any], bool | None]:
+    """The inputs by name, and the mode that is asked for."""
+    if "training" not in kwargs or definition.signature.takes("training"):
+        return definition.signature.bind(args, kwargs), None
+    inputs = dict(kwargs)
+    training = inputs.pop("training")
+    if not isinstance(training, bool | np.bool_ | None):
+        raise InvalidArgumentError(
+            f"training must be True, False or None, not of type {type(training).__name__}"
+        )
+    return definition.signature.bind(args, inputs), None if training is None else bool(training)

@@ -1,0 +1,13 @@
+"""Operations on tensors. Each only names an operator: shapes and dtypes are the server's affair."""
+
+from outboard._src.ops.arguments import Axes as Axes
+from outboard._src.ops.control import *  # noqa: F403
+from outboard._src.ops.creation import *  # noqa: F403
+from outboard._src.ops.elementwise import *  # noqa: F403
+from outboard._src.ops.gradients import *  # noqa: F403
+from outboard._src.ops.layers import *  # noqa: F403
+from outboard._src.ops.linear import *  # noqa: F403
+from outboard._src.ops.reductions import *  # noqa: F403
+from outboard._src.ops.renorm import *  # noqa: F403
+from outboard._src.ops.shapes import *  # noqa: F403
+from outboard._src.ops.sorting import *  # noqa: F403

@@ -1,0 +1,114 @@
+"""Products and norms."""
+
+import math
+from typing import Any, Literal
+
+from outboard._src.ops.arguments import (
+    Axes,
+    TensorLike,
+    int_tensor,
+    integer,
+    integers,
+    invalid,
+    is_several,
+)
+from outboard._src.ops.reductions import sum
+from outboard._src.ops.shapes import diagonal, moveaxis, reshape
+from outboard._src.tensor import Tensor, apply, operation
+from outboard._src.tracing.source import user_line
+from outboard_protocol.errors import ShapeError
+
+__all__ = ["einsum", "dot", "outer", "tensordot", "trace", "norm", "attention"]
+
+
+def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
+    """Sums of products, as in `np.einsum`. Operands are multiplied in pairs, cheapest first."""
+    if not isinstance(subscripts, str):
+        raise invalid("einsum takes its subscripts first, as a string such as 'ij,jk->ik'")
+    return apply("Einsum", *operands, equation=subscripts)
+
+
+@operation
+def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
+    """Sums of products over the last axis of `a` and the second last, or only, axis of `b`."""
+    left, right = apply("Identity", a).shape, apply("Identity", b).shape
+    if not left or not right:
+        return apply("Mul", a, b)
+    if len(right) <= 2:
+        return apply("MatMul", a, b)
+    *leading, inner, last = right
+    columns = reshape(moveaxis(b, -2, 0), (inner, math.prod(leading) * last))
+    return reshape(apply("MatMul", a, columns), (*left[:-1], *leading, last))
+
+
+@operation
+def outer(a: TensorLike, b: TensorLike, /) -> Tensor:
+    """The matrix of each element of `a` times each element of `b`."""
+    return reshape(a, (-1, 1)) * reshape(b, -1)
+
+
+@operation
+def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
+    """Sums of products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
+    if is_several(axes):
+        of_a, of_b = (integers(summed, "an axis") for summed in axes)
+    else:
+        count = integer(axes, "the number of axes")
+        of_a, of_b = list(range(-count, 0)), list(range(count))
+    left = moveaxis(a, of_a, range(-len(of_a), 0))
+    right = moveaxis(b, of_b, range(len(of_b)))
+    rows, summed = left.shape[: left.ndim - len(of_a)], left.shape[left.ndim - len(of_a) :]
+    columns = right.shape[len(of_b) :]
+    if summed != right.shape[: len(of_b)]:
+        raise ShapeError(
+            f"tensordot at {user_line()}: the summed axes have the extents {list(summed)} in one "
+            f"operand and {list(right.shape[: len(of_b)])} in the other"
+        )
+    inner = math.prod(summed)
+    product = reshape(left, (math.prod(rows), inner)) @ reshape(right, (inner, math.prod(columns)))
+    return reshape(product, (*rows, *columns))
+
+
+def trace(
+    x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
+) -> Tensor:
+    """The sum of a diagonal."""
+    return sum(diagonal(x, offset, axis1, axis2), -1, dtype)
+
+
+def norm(
+    x: TensorLike,
+    ord: float | Literal["fro"] | None = None,
+    axis: Axes = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """As `np.linalg.norm`, but for the matrix norms that need singular values.
+
+    It overflows only if the result does, and its gradient at zero is zero.
+    """
+    axes = None if axis is None else int_tensor(axis, "an axis")
+    return apply("outboard.Norm", x, axes, ord=ord, keepdims=keepdims)
+
+
+@operation
+def attention(
+    q: TensorLike,
+    k: TensorLike,
+    v: TensorLike,
+    mask: TensorLike = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT + mask) @ v`, on (batch, heads, length, width).
+
+    A mask of bools is true where a query may see a key, and one of floats is added. With `causal`,
+    query i sees keys 0 to i. A query that sees none gives zeros. `scale` is `1 / sqrt(width)`
+    unless given. Keys and values may have fewer heads, each shared by neighbouring query heads.
+    """
+    if mask is not None:
+        # ONNX would take a mask that is too short to hide the remaining keys.
+        covered, keys = apply("Identity", mask).shape, apply("Identity", k).shape
+        if covered[-1:] not in ((), (1,), keys[-2:-1]):
+            raise invalid(f"a mask of shape {covered} does not match keys of shape {keys}")
+    return apply("Attention", q, k, v, mask, is_causal=causal, scale=scale)

@@ -1,0 +1,73 @@
+"""A profile, as its user sees it."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from outboard._src.profiling import tables, trace_events
+from outboard._src.profiling.records import Row, Split, grouped
+from outboard_protocol.disk import PathLike, as_path, reported
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.v1.profile_pb2 import StepProfile
+
+Grouping = Literal["operator", "line"] | None
+
+_SHOWN_ROWS = 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile:
+    """Where a warm step's time and memory go. Print it, or `save` it for Perfetto."""
+
+    name: str
+    device: str
+    seconds: Split
+    trace_seconds: float
+    compile_seconds: float
+    stretches: int
+    sent_bytes: int
+    received_bytes: int
+    peak_bytes: int
+    _timed: StepProfile = field(kw_only=True)
+
+    def rows(self, by: Grouping = None) -> list[Row]:
+        """For each operator at each line, or `by` only one of the two. The slowest is first."""
+        keys = {
+            None: lambda row: (row.operator, row.source),
+            "operator": lambda row: (row.operator, ""),
+            "line": lambda row: ("", row.source),
+        }
+        if by not in tuple(keys):
+            raise InvalidArgumentError(f"by must be 'operator', 'line' or None, not {by!r}")
+        rows = (
+            Row(o.name, o.source, o.seconds, o.kernels, o.fused, o.written_bytes, o.live_bytes)
+            for o in self._timed.operators
+        )
+        return grouped(rows, keys[by])
+
+    def table(self, by: Grouping = None, limit: int | None = _SHOWN_ROWS) -> str:
+        """What `print` shows. The rows past `limit` are added up in a last one."""
+        if limit is not None and not (isinstance(limit, int) and limit >= 0):
+            raise InvalidArgumentError(f"limit must be a number of rows or None, not {limit!r}")
+        return tables.as_text(tables.sections(self, by, limit))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Its attributes and rows, in the types that JSON has."""
+        names = (entry.name for entry in dataclasses.fields(self))
+        return {name: getattr(self, name) for name in names if not name.startswith("_")} | {
+            "seconds": self.seconds._asdict(),
+            "rows": [row._asdict() for row in self.rows()],
+        }
+
+    def save(self, path: PathLike) -> None:
+        """Write a timeline in the JSON trace format that Perfetto and Chrome open."""
+        trace = trace_events.trace(self.name, self._timed, self.seconds.wire)
+        with reported("write", path):
+            as_path(path).write_text(json.dumps(trace), "utf-8")
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(tables.sections(self, None, _SHOWN_ROWS))

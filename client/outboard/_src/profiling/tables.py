@@ -1,0 +1,136 @@
+"""A profile as tables, for a terminal and for a notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+from xml.etree import ElementTree
+
+from outboard._src.profiling.records import Row, grouped
+
+if TYPE_CHECKING:
+    from outboard._src.profiling.profile import Grouping, Profile
+
+_MAX_NAME_LENGTH = 48
+
+
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+    names: int  # how many columns, from the left, hold words and not numbers
+
+
+Section = str | Table
+
+
+def sections(profile: Profile, by: Grouping, limit: int | None) -> list[Section]:
+    seconds, rows = profile.seconds, profile.rows(by)
+    parts = [
+        [part, _duration(spent), _share(spent, seconds.total)]
+        for part, spent in seconds._asdict().items()
+    ]
+    return [
+        f"{_shown(profile.name)} on {_shown(profile.device)}: "
+        f"{_duration(seconds.total)} for a warm step",
+        Table(["Part", "Time", "Share"], parts, names=1),
+        _operators(rows, by, limit),
+        *_notes(profile, rows),
+    ]
+
+
+def as_text(sections: Sequence[Section]) -> str:
+    from rich.cells import cell_len  # slow to import, and most programs never get here
+
+    lines: list[str] = []
+    for section in sections:
+        if isinstance(section, str):
+            lines.append(section)
+            continue
+        rows = [section.headings, *section.rows]
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        lines += [""] if lines[-1] else []
+        for row in rows:
+            gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+            cells = (
+                cell + gap if column < section.names else gap + cell
+                for column, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+            )
+            lines.append("  ".join(cells))
+        lines.append("")
+    return "\n".join(lines)
+
+
+def as_html(sections: Sequence[Section]) -> str:
+    # Jupyter would typeset what lies between two dollar signs.
+    page = ElementTree.Element("div", {"class": "tex2jax_ignore mathjax_ignore"})
+    for section in sections:
+        if isinstance(section, str):
+            ElementTree.SubElement(page, "p").text = section
+            continue
+        table = ElementTree.SubElement(page, "table")
+        for tag, row in [("th", section.headings), *(("td", row) for row in section.rows)]:
+            line = ElementTree.SubElement(table, "tr")
+            for column, cell in enumerate(row):
+                side = "left" if column < section.names else "right"
+                ElementTree.SubElement(line, tag, style=f"text-align: {side}").text = cell
+    return ElementTree.tostring(page, encoding="unicode", method="html")
+
+
+def _operators(rows: list[Row], by: Grouping, limit: int | None) -> Table:
+    total = sum(row.seconds for row in rows)
+    if limit is not None and len(rows) > limit:
+        label = f"({len(rows) - limit:,} more)"
+        rows = rows[:limit] + grouped(rows[limit:], lambda _: (label, label if by else ""))
+    names = {None: slice(2), "operator": slice(1), "line": slice(1, 2)}[by]
+    cells = [
+        [
+            *map(_shown, [row.operator, row.source][names]),
+            "~" * row.fused + _duration(row.seconds),
+            _share(row.seconds, total),
+            f"{row.kernels:,}",
+            _size(row.written_bytes),
+            _size(row.live_bytes),
+        ]
+        for row in rows
+    ]
+    headings = ["Operator", "Source"][names]
+    return Table([*headings, "Time", "Share", "Kernels", "Written", "Live"], cells, len(headings))
+
+
+def _notes(profile: Profile, rows: list[Row]) -> Iterator[str]:
+    if any(row.fused for row in rows):
+        yield "~ includes an estimated share of a fused kernel."
+    yield (
+        f"Sent {_size(profile.sent_bytes)} and received {_size(profile.received_bytes)}. "
+        f"Needs {_size(profile.peak_bytes)} on the device, beside its arguments and blobs."
+    )
+    if profile.stretches > 1:
+        yield f"Runs as {profile.stretches:,} stretches, since computed values decide its path."
+    if profile.trace_seconds or profile.compile_seconds:
+        yield (
+            f"Once only: {_duration(profile.trace_seconds)} to trace "
+            f"and {_duration(profile.compile_seconds)} to compile."
+        )
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def _size(nbytes: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= size:
+            return f"{nbytes / size:,.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole if whole else 0:.1%}"
+
+
+def _shown(name: str) -> str:
+    """A long name's end, which has the line's number. A terminal would obey control characters."""
+    text = name if name.isprintable() else repr(name)
+    return text if len(text) <= _MAX_NAME_LENGTH else f"...{text[3 - _MAX_NAME_LENGTH :]}"

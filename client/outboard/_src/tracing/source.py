@@ -1,0 +1,24 @@
+"""Finds the user's line, so that an error on the server can name it."""
+
+import os
+import sys
+from pathlib import Path
+from types import FrameType
+
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+
+
+def user_line() -> str:
+    """Such as "train.py:14". Only the file's name leaves this machine, not its path."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_PACKAGE) or is_numerical_library(frame)
+    ):
+        frame = frame.f_back
+    name = frame.f_code.co_filename.rpartition(os.sep)[2]
+    return f"{name.encode(errors='replace').decode()}:{frame.f_lineno}"
+
+
+def is_numerical_library(frame: FrameType) -> bool:
+    """Whether the frame runs code of NumPy's or SciPy's, to which a user has passed a tensor."""
+    return frame.f_globals.get("__name__", "").startswith(("numpy.", "scipy."))

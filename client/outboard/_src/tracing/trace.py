@@ -1,0 +1,223 @@
+"""A graph in the making: operations on traced tensors append nodes to it."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from outboard._src.modes import current_modes
+from outboard._src.tracing.guards import Guard
+from outboard._src.tracing.source import user_line
+from outboard._src.tracing.specs import Specs
+from outboard._src.transport.remote import RemoteWorkspace
+from outboard._src.updates import Updates
+from outboard_protocol import graph as graphs
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import LimitError, TracingError
+from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
+
+if TYPE_CHECKING:
+    from outboard._src.eager.tensor import EagerTensor
+
+_current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+
+
+def current_trace() -> "Trace | None":
+    return _current.get()
+
+
+@dataclass
+class Block:
+    """The function's own graph, or a branch or loop body that is being traced within it.
+
+    Only the outermost block touches blobs. The others work on values that stand for them.
+    """
+
+    is_loop: bool = False
+    graph: Graph = field(default_factory=Graph)
+    blobs_at_start: dict[str, str] = field(default_factory=dict)  # of those that it has read
+    blobs_assigned: dict[str, str] = field(default_factory=dict)
+
+
+class Trace:
+    """Knows values by name only. It has no shape rules: `specs` asks the server."""
+
+    def __init__(self, remote: RemoteWorkspace) -> None:
+        self.remote = remote
+        self.specs = Specs(remote)
+        self.captured: dict[EagerTensor, str] = {}  # which become the last inputs
+        self.has_read_shapes = False
+        self.find_nans = False
+        self.guards: list[Guard] = []  # of what the library's own code has read
+        self.assumed_models: dict[str, bytes] = {}  # the versions of those that it has copied
+        self.assumed_functions: dict[str, bytes] = {}
+        self.made_without_gradients: set[str] = set()
+        self._blob_values: defaultdict[str, list[str]] = defaultdict(list)  # in order
+        self._blocks = [Block()]
+        self._names = (f"{wire.UNNAMED_PREFIX}{number}" for number in itertools.count())
+        self._node_count = 0
+        self._literals: dict[tuple[object, ...], str] = {}
+        self._out_of_scope: set[str] = set()
+        self._updates = Updates()
+
+    @property
+    def graph(self) -> Graph:
+        return self._blocks[0].graph
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def nested(self, is_loop: bool = False) -> Iterator[Block]:
+        if len(self._blocks) > limits.MAX_GRAPH_NESTING:
+            raise LimitError(f"branches and loops may nest only {limits.MAX_GRAPH_NESTING} deep")
+        self._blocks.append(block := Block(is_loop))
+        try:
+            yield block
+        finally:
+            self._blocks.pop()
+            self._out_of_scope |= block.graph.names_assigned()
+
+    def require_in_scope(self, name: str) -> None:
+        if name in self._out_of_scope:
+            raise TracingError(
+                f"at {user_line()}: this tensor exists only in a branch or a loop body; return it"
+            )
+
+    def fresh_name(self, like: str | None = None) -> str:
+        """A name that no node assigns. It may have the spec of another."""
+        name = next(self._names)
+        if like:
+            self.specs.note_node(Node("onnx", "Identity", [like], [name], {}))
+        return name
+
+    def add_input(self, label: str, spec: wire.TensorSpec, weak: wire.Weakness) -> str:
+        is_usable = 0 < len(label) < 200 and label.isprintable() and label not in self.specs
+        name = label if is_usable and label[0] not in "@%" else self.fresh_name()
+        self.graph.inputs.append(Input(name, weak))
+        self.specs.note_input(self.graph.inputs[-1], spec)
+        return name
+
+    def capture(self, tensor: "EagerTensor") -> str:
+        if tensor not in self.captured:
+            self.captured[tensor] = self.add_input("", tensor._held.spec, wire.Weakness.NONE)
+        return self.captured[tensor]
+
+    def add_node(
+        self,
+        domain: str,
+        operator: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        count: int = 1,
+        depth: int = -1,
+    ) -> list[str]:
+        """Append to the block at `depth`, and give the names of the `count` outputs."""
+        self._node_count += 1
+        if max(self._node_count, count) > limits.MAX_GRAPH_NODES:
+            raise LimitError(f"a graph may have only {limits.MAX_GRAPH_NODES:,} operators")
+        modes = current_modes.get()
+        self.find_nans |= modes.find_nans
+        outputs = list(itertools.islice(self._names, count))
+        node = Node(domain, operator, inputs, outputs, attributes, user_line(), modes.autocast)
+        self._blocks[depth].graph.nodes.append(node)
+        self.specs.note_node(node)
+        return outputs
+
+    def literal(self, value: Any) -> str:
+        """A Python number or an array, as it is now, as a part of the graph."""
+        array, weak = wire.as_operand(value)
+        domain, operator = ("outboard", "Number") if weak else ("onnx", "Constant")
+        data = array.tobytes()
+        key = (weak, array.dtype, array.shape, data)
+        if key not in self._literals:
+            frozen = np.frombuffer(data, array.dtype).reshape(array.shape)
+            settings = {"value": frozen, "keeps_float64": weak is wire.Weakness.FLOAT64 or None}
+            (self._literals[key],) = self.add_node(domain, operator, [], settings, depth=0)
+        return self._literals[key]
+
+    def read_blob(self, blob: str, depth: int = -1) -> str:
+        """The value that a blob holds at this point."""
+        assigned = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
+        return assigned or self.blob_at_start(blob, depth)
+
+    def blobs_behind(self, results: Sequence[str]) -> frozenset[str]:
+        """The blobs whose values, at the start of a call, these results are computed from."""
+        names, reads = self.specs.names_behind(results), self._blocks[0].blobs_at_start
+        return frozenset(blob for blob, name in reads.items() if name in names)
+
+    def blob_at_start(self, blob: str, depth: int = -1) -> str:
+        """The value that a blob held when the block at `depth` began."""
+        block = self._blocks[depth]
+        if blob not in block.blobs_at_start:
+            is_outermost = block is self._blocks[0]
+            if is_outermost:
+                (name,) = self.add_node("outboard", "Read", [wire.BLOB_PREFIX + blob], {}, depth=0)
+            else:
+                name = self.read_blob(blob, depth - 1)
+            # In a loop, an earlier trip may have assigned it.
+            block.blobs_at_start[blob] = self.fresh_name(like=name) if block.is_loop else name
+            if block.is_loop or is_outermost:
+                self._blob_values[blob].append(block.blobs_at_start[blob])
+        return block.blobs_at_start[blob]
+
+    def assign_blob(self, blob: str, name: str) -> None:
+        target = wire.BLOB_PREFIX + limits.check_name(blob, "blob")
+        (value,) = self.add_node("outboard", "Assign", [name], {})
+        self._blocks[-1].blobs_assigned[blob] = value
+        self._blob_values[blob].append(value)
+        self._updates.note_assignment(blob)
+        if len(self._blocks) == 1:
+            self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
+
+    def blob_changed_since(self, targets: Sequence[str], sources: Sequence[str]) -> str | None:
+        """A blob that the targets use, but not in the value of it that is among the sources."""
+        suspects = [
+            (blob, source)
+            for blob, values in self._blob_values.items()
+            for source in set(values[1:]).intersection(sources)
+        ]
+        used = self.specs.names_behind(targets) if suspects else set()
+        for blob, source in suspects:
+            if source not in used and not used.isdisjoint(self._blob_values[blob]):
+                return blob
+        return None
+
+    def note_update(self, target: str, result: str) -> None:
+        """Note an `x += y`, if it may be meant to change a blob, an argument or another tensor."""
+        blobs = [blob for blob, values in self._blob_values.items() if target in values]
+        if blobs:
+            self._updates.note_blob(blobs[0])
+        elif target in self.captured.values() or self._is_shared_in_numpy(target):
+            self._updates.note_tensor(result)
+
+    def _is_shared_in_numpy(self, name: str) -> bool:
+        """Whether it is an argument or a view, and not a scalar, which NumPy never changes."""
+        is_view = self.specs.is_view_in_numpy(name) and name not in self.made_without_gradients
+        return (is_view or Input(name) in self.graph.inputs) and self.specs.of(name).shape != ()
+
+    def finish(self, outputs: Sequence[str], tf32: bool) -> EncodedGraph:
+        for name in self.specs.names_used().union(outputs):
+            self._updates.note_use(name)
+        self._updates.refuse_lost()
+        reads = self._blocks[0].blobs_at_start
+        assumed = dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
+        self.graph.outputs = list(outputs)
+        return graphs.encode(
+            self.graph,
+            assumed,
+            assumed_models=self.assumed_models,
+            assumed_functions=self.assumed_functions,
+            tf32=tf32,
+            find_nans=self.find_nans,
+        )

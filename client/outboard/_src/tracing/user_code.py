@@ -1,0 +1,57 @@
+"""Tells the user's own code from Python's, ours and that of installed libraries."""
+
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+_OURS = f"{Path(__file__).parents[2]}{os.sep}"
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_counted_as_users: dict[int, CodeType] = {}  # by id, since hashing a code object is slow
+
+
+class UserCode:
+    """All that is not Python's, ours or installed. The function's own package may be installed."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._package = _package_of(str(getattr(function, "__module__", "")))
+
+    def includes(self, module_globals: Mapping[str, Any]) -> bool:
+        name, file = module_globals.get("__name__"), module_globals.get("__file__")
+        return _is_users(str(name), str(file or ""), self._package)
+
+    def runs_in(self, frame: FrameType) -> bool:
+        if self.includes(frame.f_globals):  # the body of a class or a module has a frame too
+            return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+        return id(frame.f_code) in _counted_as_users
+
+
+def counts_as_user_code(function: _Function) -> _Function:
+    """Marks a function of ours that reads what users change, such as a list of layers."""
+    _counted_as_users[id(function.__code__)] = function.__code__
+    return function
+
+
+@functools.lru_cache(4096)
+def _is_users(module: str, file: str, own_package: str) -> bool:
+    if not file:  # a notebook, a module that is built into Python, or code that Python generates
+        is_generated = module.startswith("namedtuple_")
+        return not (is_generated or _package_of(module) in sys.stdlib_module_names)
+    if module == "configparser":  # it is Python's, but all that it reads are the user's settings
+        return True
+    if file.startswith(_OURS):
+        return False
+    if {"site-packages", "dist-packages"}.intersection(Path(file).parts):
+        return _package_of(module) == own_package
+    return not file.startswith(_STANDARD_LIBRARY)
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]

@@ -1,0 +1,149 @@
+"""Keeps eager tensors on the server for exactly as long as this process refers to them."""
+
+import contextlib
+import functools
+import queue
+import secrets
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from outboard._src.transport.connection import Connection
+from outboard_protocol import wire
+from outboard_protocol.errors import Error
+from outboard_protocol.v1.service_pb2 import HeldTensor, HoldRequest
+
+_RELEASES_PER_MESSAGE = 100_000
+_BATCH_SECONDS = 0.05  # in a busy loop, the next step carries the releases before this is up
+
+
+class Held:
+    """A tensor on the server. Dropping this object frees it."""
+
+    __slots__ = ("_releases", "message", "session", "spec")
+    spec: wire.TensorSpec
+
+    def __init__(self, session: "Session", releases: "_Releases", number: int) -> None:
+        self.session = session
+        self.message = HeldTensor(session=releases.session_name, number=number)
+        self._releases = releases
+
+    def __del__(self) -> None:
+        self._releases.add(self.message.number)
+
+
+class _Releases:
+    """The numbers of dropped tensors. Adding one takes no lock, as it may happen anywhere."""
+
+    def __init__(self) -> None:
+        self.session_name = secrets.token_hex(16)
+        self.signals: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._numbers: deque[int] = deque()
+
+    def add(self, number: int) -> None:
+        self._numbers.append(number)
+        if self.signals.empty():
+            self.signals.put("release")
+
+    def take(self) -> list[int]:
+        taken: list[int] = []
+        with contextlib.suppress(IndexError):  # another thread took the last
+            while self._numbers and len(taken) < _RELEASES_PER_MESSAGE:
+                taken.append(self._numbers.popleft())
+        return taken
+
+    def requests(self, signals: queue.SimpleQueue[str]) -> Iterator[HoldRequest]:
+        yield HoldRequest(session=self.session_name)
+        while (signal := signals.get()) == "release":
+            time.sleep(_BATCH_SECONDS)
+            while released := self.take():
+                yield HoldRequest(released=released)
+        if signal == "end":
+            yield HoldRequest(end=True)
+
+    def signal(self, what: str) -> None:
+        self.signals.put(what)
+
+
+class Session:
+    """Its stream opens with the first tensor, and tells the server that this process lives."""
+
+    _call: Any
+    _ended_call: Any
+    _next_number: int
+
+    def __init__(self, connection: Connection, workspace: str) -> None:
+        self._connection = connection
+        self._workspace = workspace
+        self.start_afresh()
+        connection.attach(self)
+
+    def new_tensors(self, count: int) -> tuple[list[Held], dict[str, Any]]:
+        """Handles for a step's outputs, and the step's fields that have the server hold them."""
+        if self._call is None or self._call is self._ended_call:
+            self.reopen()
+        with self._lock:
+            first, self._next_number = self._next_number, self._next_number + count
+        held = [Held(self, self._releases, number) for number in range(first, first + count)]
+        start = HeldTensor(session=self._releases.session_name, number=first)
+        return held, {"hold_outputs": start, "released": self._releases.take()}
+
+    def reopen(self) -> None:
+        self._connection.retrying(self._open)
+
+    def pause(self) -> None:
+        """End the stream but not the session, since the channel is about to close."""
+        if (call := self._call) is not None:
+            self._call, self._is_paused = None, True
+            call.cancel()
+            self._releases.signal("pause")
+
+    def resume(self) -> None:
+        if self._is_paused:
+            self._open()
+
+    def end(self) -> None:
+        call, self._call = self._call, None
+        if call is not None:
+            self._releases.signal("end")
+            with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
+                call.exception(timeout=1)
+
+    def start_afresh(self) -> None:
+        """Also in a forked child, which may read its parent's tensors but never frees them."""
+        self._lock = threading.Lock()
+        self._releases = _Releases()
+        self._next_number = 0
+        self._call = self._ended_call = None
+        self._is_paused = False
+        weakref.finalize(self, self._releases.signal, "end")
+
+    def _open(self) -> None:
+        with self._connection.stub() as stub, self._lock:
+            self._releases.signal("pause")  # to the thread of the stream before
+            self._releases.signals = queue.SimpleQueue()
+            self._releases.signal("release")
+            requests = self._releases.requests(self._releases.signals)
+            call = stub.Hold(requests, metadata=self._connection.metadata(self._workspace))
+            next(call)
+            self._call, self._is_paused = call, False
+        call.add_done_callback(functools.partial(_on_end, weakref.ref(self)))
+
+
+def _on_end(reference: weakref.ref[Session], call: Any) -> None:
+    """The server keeps tensors only briefly, so an idle client must not wait for its next call."""
+
+    def reconnect() -> None:
+        if session := reference():
+            with contextlib.suppress(Error):
+                session.reopen()
+
+    if (session := reference()) and session._call is call:
+        session._ended_call = call
+        if call.code() == grpc.StatusCode.UNAVAILABLE:
+            threading.Thread(target=reconnect, daemon=True).start()

@@ -1,0 +1,59 @@
+"""Which credentials a connection gets: its arguments', the environment's or a login's."""
+
+import dataclasses
+import os
+
+from outboard._src.transport import invitations, login
+from outboard._src.transport.credentials import Credentials
+from outboard_protocol import pem, wire
+from outboard_protocol.errors import InvalidArgumentError
+
+
+def resolve(
+    address: str | None,
+    token: str | None,
+    trust: str | os.PathLike[str] | None,
+    insecure: bool | None,
+) -> Credentials:
+    """From the arguments, then the environment, then the login for that address."""
+    address = address or os.environ.get("OUTBOARD_ADDRESS") or _current_address()
+    token = token or os.environ.get("OUTBOARD_TOKEN")
+    if trust is None and insecure is None:
+        trust = os.environ.get("OUTBOARD_TRUST")
+        answer = os.environ.get("OUTBOARD_INSECURE", "").strip().lower()
+        insecure = answer in ("1", "true", "yes") or None
+    if not isinstance(address, str):
+        raise InvalidArgumentError(
+            "give an address as 'HOST:PORT', set OUTBOARD_ADDRESS or run `outboard login`; "
+            "for a private server, use outboard.embedded()"
+        )
+    host, port = wire.split_address(address)
+    found = login.for_address(host, port) or Credentials(host, port, "")
+    if token:
+        found = dataclasses.replace(found, token=_tidy(token) if isinstance(token, str) else token)
+    if trust or insecure:
+        trusted = read_trusted(trust) if trust else ""
+        return dataclasses.replace(found, trusted=trusted, insecure=bool(insecure))
+    return found if insecure is None else dataclasses.replace(found, insecure=False)
+
+
+def read_trusted(file: str | os.PathLike[str]) -> str:
+    return pem.read_certificates(file, "the certificate to trust")
+
+
+def _current_address() -> str | None:
+    if current := login.current():
+        return current.address
+    if names := login.by_name():
+        raise InvalidArgumentError(
+            f"no login is the current one; choose among {', '.join(names)} with `outboard use NAME`"
+        )
+    return None
+
+
+def _tidy(token: str) -> str:
+    """Without the byte-order mark, line end or quotes that a file of settings leaves on it."""
+    token = token.strip("\ufeff \t\r\n'\"")
+    if token.startswith((invitations.PREFIX, "outboard login")):
+        raise InvalidArgumentError("that token is an invitation; give it to `outboard login`")
+    return token
