@@ -55,8 +55,8 @@ def serve(data: str) -> None:
 
 def trace_steps(server: subprocess.Popen[str], token: str) -> tuple[_Path, _Path]:
     """The paths through the client and through the server."""
-    assert (output := server.stdout)
-    tracer, x = Tracer(), np.ones(4, np.float32)
+    assert server.stdout
+    output, tracer, x = server.stdout, Tracer(), np.ones(4, np.float32)
     with ob.connect(output.readline().split()[-1], token) as client:
         ws = client.workspace("traced")
         ws.feed("total", x)
@@ -88,11 +88,8 @@ def main() -> None:
     both = sorted({*client_path[0], *server_path[0]}), client_path[1] + server_path[1]
     if "--list" in sys.argv:
         print(*both[0], sep="\n")
-    for side, (names, threads) in {
-        "client": client_path,
-        "server": server_path,
-        "all": both,
-    }.items():
+    paths = {"client": client_path, "server": server_path, "both": both}
+    for side, (names, threads) in paths.items():
         files = {name.partition(":")[0] for name in names}
         print(f"{side}: {len(files)} files, {len(names)} functions, {threads} threads")
 

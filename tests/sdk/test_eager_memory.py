@@ -81,7 +81,8 @@ if os.fork() == 0:
     time.sleep(0.2)
     os._exit(0)
 os.wait()
-time.sleep(ob.wire.SESSION_GRACE_SECONDS + 1)
+from outboard_protocol.wire import SESSION_GRACE_SECONDS
+time.sleep(SESSION_GRACE_SECONDS + 1)
 print((x * x).item())
 """
     assert servers.run_python(code, env=lone_server.environment) == "3\n4\n"

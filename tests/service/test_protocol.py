@@ -7,7 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import outboard as ob
-from outboard_protocol import graph, limits
+from outboard_protocol import errors, graph, limits
 from outboard_protocol.graph import EncodedGraph
 from outboard_protocol.v1 import graph_pb2
 from outboard_protocol.v1 import service_pb2 as pb
@@ -63,7 +63,7 @@ def test_operators_are_listed_with_documentation(client):
 
 
 def test_every_reason_has_an_error_class():
-    assert {f"REASON_{reason}" for reason in ob.errors.BY_REASON} == set(pb.Reason.keys()[1:])
+    assert {f"REASON_{reason}" for reason in errors.BY_REASON} == set(pb.Reason.keys()[1:])
 
 
 @pytest.mark.parametrize(

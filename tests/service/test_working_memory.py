@@ -22,7 +22,7 @@ from outboard_server.compiler.onnx.exporting import export
 from outboard_server.compiler.onnx.importing import Import
 from outboard_server.compiler.onnx.weights import with_weights, without_weights
 from outboard_server.compiler.scope import Scope
-from outboard_server.compiler.segments import Cutter, Feed
+from outboard_server.compiler.segments import Feed, Segmenter
 from support.servers import TeamServer
 
 X = np.ones(2, np.float32)
@@ -185,7 +185,7 @@ def test_folding_one_weight_into_many_convolutions_is_refused(team):
 
 
 def lower(function, meter):
-    cutter = Cutter(function, lambda stretch: [], meter)
+    cutter = Segmenter(function, lambda stretch: [], meter)
     cutter.finish(Scope(function, {}, cutter).lower([Feed(Spec(X.dtype, X.shape))]), hold=False)
 
 
