@@ -14,9 +14,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import outboard as ob
-from outboard._src.transport import invitations, login
-from outboard._src.transport.credentials import PINNED_NAME, Credentials
-from outboard.cli.serving import uses_tls
+from outboard._src.transport import login
+from outboard_protocol import invitations
+from outboard_protocol.credentials import Credentials
+from outboard_protocol.pem import PINNED_NAME
+from outboard_server.commands.options import uses_tls
 from outboard_server.state.access import certificates
 from support import servers
 

@@ -13,8 +13,9 @@ import textwrap
 import pytest
 
 import outboard as ob
-from outboard._src.transport import invitations, login, resolver
-from outboard._src.transport.credentials import Credentials
+from outboard._src.transport import channels, login
+from outboard_protocol import invitations
+from outboard_protocol.credentials import Credentials
 from outboard_server.state.access import certificates
 from support import servers
 
@@ -275,6 +276,6 @@ def test_a_certificate_is_checked_against_the_name_not_the_address(system_resolv
 
 def test_a_proxy_looks_names_up_itself(system_resolver, monkeypatch):
     monkeypatch.setenv("https_proxy", "http://127.0.0.1:9")
-    assert resolver.is_left_to_grpc(NAME)
+    assert channels.is_left_to_grpc(NAME)
     monkeypatch.setenv("no_proxy", "localhost,.invalid")
-    assert not resolver.is_left_to_grpc(NAME)
+    assert not channels.is_left_to_grpc(NAME)

@@ -3,8 +3,8 @@
 import pytest
 
 from outboard._src.transport import login
-from outboard._src.transport.credentials import Credentials
 from outboard_protocol import disk
+from outboard_protocol.credentials import Credentials
 from outboard_server.state.access.certificates import own_identity
 from support.failing_disk import FailingDisk, Switch
 

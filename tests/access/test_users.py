@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard.cli.serving import size
+from outboard_server.commands.options import size
 from support.graphs import endless_loop, registered
 from support.servers import TeamServer
 

@@ -10,7 +10,8 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from outboard.cli import doctor, main
+from outboard.cli import main
+from outboard_protocol import server_extra
 from outboard_server.commands.doctor import gpus, installation
 from outboard_server.commands.doctor.installation import NvidiaDriver
 from outboard_server.state.access import certificates
@@ -103,17 +104,9 @@ def test_a_sound_box_passes_and_is_left_as_it_was(card, tmp_path):
     status, findings = run("--data", tmp_path / "new" / "data")
     assert status == 0
     assert [*findings] == [
-        *(
-            "driver",
-            "packages",
-            "card",
-            "self-test",
-            "bandwidth",
-            "data folder",
-            "users",
-            "certificate",
-        )
-    ]
+        "driver", "packages", "card", "self-test", "bandwidth", "data folder", "users",
+        "certificate",
+    ]  # fmt: skip
     assert "B/s to cuda:0" in findings["bandwidth"]
     assert not any(tmp_path.iterdir())
 
@@ -175,7 +168,7 @@ def test_a_certificate_with_another_key(tmp_path):
 
 @pytest.fixture
 def laptop(monkeypatch, team):
-    monkeypatch.setattr(doctor, "missing_server_modules", lambda: ["onnx"])
+    monkeypatch.setattr(server_extra, "missing_modules", lambda: ["onnx"])
     trust = str(team.data / "tls" / "certificate.pem")
     return {"OUTBOARD_ADDRESS": team.address, "OUTBOARD_TRUST": trust}
 

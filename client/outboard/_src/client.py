@@ -6,15 +6,15 @@ import secrets
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
-from outboard._src.transport import settings
+from outboard._src.transport import channels, settings
 from outboard._src.transport.child_server import ChildServer
 from outboard._src.transport.connection import Connection
-from outboard._src.transport.credentials import Credentials
 from outboard._src.transport.remote import PROMPT_SECONDS, RemoteWorkspace, check_timeout
 from outboard._src.transport.retries import ConnectionLost
 from outboard._src.transport.temporary import TemporaryWorkspaces
 from outboard._src.workspace import Workspace
 from outboard_protocol import limits, wire
+from outboard_protocol.credentials import Credentials
 from outboard_protocol.errors import (
     DeadlineError,
     InvalidArgumentError,
@@ -147,7 +147,7 @@ class Client:
         except DeadlineError:
             raise UnavailableError(f"{self.address} did not answer within {seconds:g} s") from None
         except ConnectionLost as error:
-            raise self._connection.credentials.explain(str(error)) from None
+            raise channels.explain(self._connection.credentials, str(error)) from None
         if info.protocol != wire.PROTOCOL:
             raise ProtocolError(
                 f"the server at {self.address} speaks protocol {info.protocol} and this client "

@@ -1,31 +1,48 @@
-"""The `outboard` command."""
+"""The `outboard` command.
 
+The commands that need the server's package are entry points in pyproject.toml. They are loaded
+only when they are asked for, so this package does not import that one.
+"""
+
+import importlib.metadata
 from typing import Any
 
 import click
 
-from outboard.cli import backups, contents, doctor, health, joining, running, serving, top, users
+from outboard.cli import contents, joining, running, top
 from outboard_protocol.errors import Error
 
 
 class _Commands(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        self._load_entry_points()
+        return super().list_commands(context)
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name not in self.commands:
+            self._load_entry_points()
+        return super().get_command(context, name)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
-        except BrokenPipeError:  # as after `| head`; click ends quietly
+        except BrokenPipeError:  # Click ends quietly on this, as after `| head`.
             raise
         except (Error, OSError) as error:
             raise click.ClickException(str(error)) from None
+
+    def _load_entry_points(self) -> None:
+        for entry_point in importlib.metadata.entry_points(group="outboard.commands"):
+            self.add_command(entry_point.load(), entry_point.name)
 
 
 @click.group(
     cls=_Commands,
     commands=[
-        *(serving.serve, contents.ls, contents.put, contents.get, contents.rm, running.run),
-        *(*users.COMMANDS, *joining.COMMANDS, *top.COMMANDS, *health.COMMANDS, doctor.doctor),
-        *backups.COMMANDS,
+        contents.ls, contents.put, contents.get, contents.rm, running.run, top.top, top.cancel,
+        joining.login, joining.logins, joining.use, joining.logout,
     ],
-)
+)  # fmt: skip
 @click.version_option(package_name="outboard")
 def main() -> None:
     """Share one GPU box from anywhere."""

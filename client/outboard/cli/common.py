@@ -1,7 +1,5 @@
 """What the commands that talk to a server share."""
 
-import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +8,10 @@ import click
 from outboard._src.client import Client, connect
 from outboard._src.workspace import Workspace
 from outboard_protocol import wire
-from outboard_protocol.disk import as_path
+from outboard_protocol.command_line import UserPath
 from outboard_protocol.errors import WorkspaceNotFoundError, quoted, suggestion
 
 DEFAULT_WORKSPACE = "default"
-
-
-class UserPath(click.Path):
-    """A `Path`, with `~` expanded before it is checked."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        super().convert(path := as_path(value), param, ctx)
-        return path
-
-
 FILE = UserPath(dir_okay=False)
 
 address_option = click.option(
@@ -39,16 +27,15 @@ workspace_option = click.option(
     metavar="NAME",
     help=f'The workspace, if not "{DEFAULT_WORKSPACE}".',
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def connected(address: str | None) -> Client:
-    """A client that lasts as long as the command."""
+    """Return a client that is closed when the command ends."""
     return click.get_current_context().with_resource(connect(address))
 
 
 def open_workspace(client: Client, name: str | None, *, create: bool = False) -> Workspace:
-    """Unless asked to, a mistyped name must not leave an empty workspace behind."""
+    """Open a workspace. It must exist unless `create` is set, so that a typo creates none."""
     name = DEFAULT_WORKSPACE if name is None else name
     if not create and name.removeprefix(f"{client.user}/") not in (known := client.workspaces()):
         hint = suggestion(name, known)
@@ -69,10 +56,5 @@ def spec_as_text(tensor: wire.HasSpec) -> str:
 
 
 def printable(name: str) -> str:
-    """Others choose names, so none may reach a terminal as control characters."""
+    """Escape a name that has control characters, which could steer the terminal."""
     return name if name.isprintable() else repr(name)
-
-
-def report(as_json: bool, document: Any, lines: Iterable[str]) -> None:
-    for line in [json.dumps(document, allow_nan=False)] if as_json else lines:
-        click.echo(line)

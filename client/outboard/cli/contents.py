@@ -6,7 +6,8 @@ import click
 
 from outboard._src.models import tensor_files
 from outboard.cli import common
-from outboard.cli.common import printable, report
+from outboard.cli.common import printable
+from outboard_protocol.command_line import json_option, report
 from outboard_protocol.errors import BlobNotFoundError, quoted, suggestion
 
 
@@ -14,7 +15,7 @@ from outboard_protocol.errors import BlobNotFoundError, quoted, suggestion
 @click.argument("prefix", default="")
 @common.workspace_option
 @common.address_option
-@common.json_option
+@json_option
 def ls(prefix: str, workspace: str | None, address: str, as_json: bool) -> None:
     """List the workspaces or, given one, its models and blobs.
 
@@ -45,7 +46,7 @@ def ls(prefix: str, workspace: str | None, address: str, as_json: bool) -> None:
 @click.option("--replace", is_flag=True, help="Discard a model of that name, with its weights.")
 @common.workspace_option
 @common.address_option
-@common.json_option
+@json_option
 def put(
     file: Path,
     name: str | None,

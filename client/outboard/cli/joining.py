@@ -11,11 +11,13 @@ from pathlib import Path
 import click
 
 from outboard._src.client import Client
-from outboard._src.transport import invitations, settings
 from outboard._src.transport import login as stored
+from outboard._src.transport import settings
 from outboard._src.transport.connection import Connection
 from outboard.cli import common
 from outboard.cli.common import printable
+from outboard_protocol import invitations
+from outboard_protocol.command_line import json_option, report
 
 _PROMPT = "Paste the invitation (it is not shown; an empty line gives up): "
 
@@ -50,13 +52,13 @@ def login(invitation: tuple[str, ...], trust: Path | None, insecure: bool) -> No
 
 
 @click.command()
-@common.json_option
+@json_option
 def logins(as_json: bool) -> None:
     """List the stored logins. A star marks the current one."""
     known = stored.by_name()
     current = next(iter(known)) if stored.current() else None
     names = sorted(known)
-    common.report(
+    report(
         as_json,
         [{"name": n, "address": known[n].address, "current": n == current} for n in names],
         (f"{'*' if name == current else ' '} {printable(name)}" for name in names),
@@ -107,6 +109,3 @@ def _without_echo() -> Iterator[None]:
         yield
     finally:
         termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, usual)
-
-
-COMMANDS: list[click.Command] = [login, logins, use, logout]

@@ -12,6 +12,7 @@ from outboard._src.client import Client
 from outboard._src.models import tensor_files
 from outboard._src.models.model import Model
 from outboard.cli import common, input_files
+from outboard_protocol.command_line import json_option, report
 
 
 @click.command()
@@ -32,7 +33,7 @@ from outboard.cli import common, input_files
 )
 @common.workspace_option
 @common.address_option
-@common.json_option
+@json_option
 def run(
     model: str,
     inputs: tuple[str, ...],
@@ -57,7 +58,7 @@ def run(
         for name, array in outputs.items()
         if as_json
     }
-    common.report(as_json, document, _lines(outputs, with_values=not output))
+    report(as_json, document, _lines(outputs, with_values=not output))
 
 
 def _open(client: Client, model: str, workspace: str | None) -> Model:

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from outboard._src.client import Client
 from outboard._src.transport.remote import PROMPT_SECONDS
 from outboard.cli import common
+from outboard_protocol.command_line import json_option
 from outboard_protocol.v1 import monitoring_pb2 as pb
 from outboard_protocol.v1.monitoring_pb2_grpc import MonitoringStub
 
@@ -20,7 +21,7 @@ _REFRESH_SECONDS = 1.0
 @click.command()
 @click.option("--once", is_flag=True, help="Print one view and end, as it does into a pipe.")
 @common.address_option
-@common.json_option
+@json_option
 def top(once: bool, address: str, as_json: bool) -> None:
     """Show the server's devices, users, calls and jobs, until Ctrl-C."""
     client = common.connected(address)
@@ -79,6 +80,3 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, str | int | float):
         return value
     return dict(value) if hasattr(value, "keys") else list(map(_as_json, value))
-
-
-COMMANDS: list[click.Command] = [top, cancel]

@@ -1,6 +1,5 @@
 """Starts and stops the process of an embedded server."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -9,46 +8,21 @@ import weakref
 from pathlib import Path
 
 from outboard._src.transport import forking
-from outboard_protocol import errors
-
-_SERVER_MODULES = (
-    "cachetools",
-    "cryptography",
-    "filelock",
-    "prometheus_client",
-    "grpc_health",
-    "grpc_reflection",
-    "msgpack",
-    "onnx",
-    "psutil",
-    "scipy",
-)
-
-
-def missing_server_modules() -> list[str]:
-    return [name for name in _SERVER_MODULES if importlib.util.find_spec(name) is None]
-
-
-def require_server_extra() -> None:
-    if missing := missing_server_modules():
-        raise errors.UnavailableError(
-            f"a server needs {', '.join(missing)}: install Outboard with its 'server' extra, "
-            "or with 'cuda12' or 'cuda13' for a GPU"
-        )
+from outboard_protocol import errors, server_extra
 
 
 class ChildServer:
-    """It ends when its standard input closes, so it cannot outlive this process."""
+    """A server process that ends when its standard input closes, and so with this process."""
 
     def __init__(self, device: str, data: str | os.PathLike[str] | None) -> None:
-        require_server_extra()
+        server_extra.require()
         folder = [] if data is None else [Path(data).expanduser().absolute()]
         self._process = process = subprocess.Popen(
-            # -P: a user's own signal.py or queue.py must not shadow the server's imports.
+            # Without -P, a user's own signal.py or queue.py would shadow the server's imports.
             [sys.executable, "-P", "-m", "outboard_server.commands.embedded", device, *folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the user's call, not for the workspaces
+            start_new_session=True,  # Ctrl-C should stop the user's call, and not the server.
         )
         self.stop = weakref.finalize(self, _stop, process, os.getpid(), bool(folder))
         forking.watch(self)
@@ -62,6 +36,8 @@ class ChildServer:
             raise kind(report.get("message", "the embedded server failed to start; see above"))
         self.address: str = report["address"]
         self.token: str = report["token"]
+
+    # These four methods implement `forking.ForkAware`.
 
     def suspend(self) -> bool:
         return True
@@ -82,6 +58,6 @@ def _stop(process: subprocess.Popen[bytes], owner: int, keeps_data: bool) -> Non
         was_serving = process.poll() is None
         process.stdin.close()
         if not keeps_data:
-            process.kill()  # it may be deep in a computation
+            process.kill()  # It has nothing to save, and may be deep in a computation.
         if process.wait() and keeps_data and was_serving:
             raise errors.StorageError("the embedded server failed while saving; see above")

@@ -8,14 +8,14 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 
-from outboard._src.transport import forking, interruptions
+from outboard._src.transport import channels, forking, interruptions
 from outboard._src.transport.changes import PendingChange
-from outboard._src.transport.credentials import Credentials
 from outboard._src.transport.presence import Presence
 from outboard._src.transport.retries import ConnectionLost, Lanes, Marks, Patience
 from outboard._src.transport.steps import StepStream
 from outboard._src.transport.transfers import FramedStub
 from outboard_protocol import errors, wire
+from outboard_protocol.credentials import Credentials
 from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 
 Metadata = tuple[tuple[str, str], ...]
@@ -109,7 +109,9 @@ class Connection:
             if self._is_closed:
                 raise errors.UnavailableError("the client has been closed")
             if self._channel is None:
-                self._channel = self.credentials.open_channel([*wire.CHANNEL_OPTIONS, *_OPTIONS])
+                self._channel = channels.open_channel(
+                    self.credentials, [*wire.CHANNEL_OPTIONS, *_OPTIONS]
+                )
             if kind not in self._stubs:
                 self._stubs[kind] = kind(self._channel)
             stub = self._stubs[kind]

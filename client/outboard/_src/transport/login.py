@@ -11,8 +11,8 @@ from pathlib import Path
 
 import click
 
-from outboard._src.transport.credentials import Credentials
 from outboard_protocol import disk
+from outboard_protocol.credentials import Credentials
 from outboard_protocol.errors import InvalidArgumentError, quoted
 
 

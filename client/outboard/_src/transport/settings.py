@@ -3,9 +3,9 @@
 import dataclasses
 import os
 
-from outboard._src.transport import invitations, login
-from outboard._src.transport.credentials import Credentials
-from outboard_protocol import pem, wire
+from outboard._src.transport import login
+from outboard_protocol import invitations, pem, wire
+from outboard_protocol.credentials import Credentials
 from outboard_protocol.errors import InvalidArgumentError
 
 

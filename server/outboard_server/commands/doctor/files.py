@@ -12,7 +12,7 @@ from cryptography import x509
 
 from outboard_protocol.errors import Error
 from outboard_protocol.findings import Finding, Verdict
-from outboard_server.state.access.certificates import given_identity
+from outboard_server.state.access.certificates import given_identity, own_files
 from outboard_server.state.access.users import Users
 
 _LOW_BYTES = 10 << 30
@@ -71,7 +71,7 @@ def check_certificate(data: Path, certificate: Path | None, key: Path | None) ->
     if certificate and key:
         advice = "Give `--cert` a current certificate, and `--key` its key, both in PEM."
     else:
-        certificate, key = data / "tls" / "certificate.pem", data / "tls" / "key.pem"
+        certificate, key = own_files(data)
         advice = (
             f"Restore {certificate.parent} from a backup. Failing that, delete it: the server "
             "makes a new certificate, and every user needs a new invitation."

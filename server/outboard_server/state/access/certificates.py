@@ -39,9 +39,14 @@ def given_identity(certificate: Path, key: Path) -> Identity:
     return Identity(_as_pem(private), pem.read_certificates(certificate).encode())
 
 
+def own_files(data: Path) -> tuple[Path, Path]:
+    """Return the paths of the certificate that a server makes for itself, and of its key."""
+    return data / "tls" / "certificate.pem", data / "tls" / "key.pem"
+
+
 def own_identity(data: Path) -> Identity:
-    """Made on first use, by the server or by the first invitation."""
-    certificate, key = data / "tls" / "certificate.pem", data / "tls" / "key.pem"
+    """Load the server's own certificate. The first server or invitation that needs it makes it."""
+    certificate, key = own_files(data)
     disk.make_folder(certificate.parent)
     with filelock.FileLock(certificate.with_name("lock")):
         if not all(path.exists() and path.stat().st_size for path in (certificate, key)):
@@ -60,6 +65,18 @@ def to_pin(certificate: Path) -> str:
     """Nothing if an authority has signed it: clients check that instead, so it can be renewed."""
     first = _first_in(certificate)
     return first.public_bytes(_PEM).decode() if first.issuer == first.subject else ""
+
+
+def host_in(certificate: Path) -> str:
+    """Return a host name or an address that the certificate is valid for."""
+    try:
+        extensions = _first_in(certificate).extensions
+        names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        hosts = names.get_values_for_type(x509.DNSName)
+        host, *_ = hosts or [str(ip) for ip in names.get_values_for_type(x509.IPAddress)]
+    except (ValueError, x509.ExtensionNotFound):
+        raise InvalidArgumentError(f"{certificate} is not a host's certificate in PEM") from None
+    return host.replace("*", "any")
 
 
 def self_signed(host: str) -> Identity:

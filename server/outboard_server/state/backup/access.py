@@ -37,7 +37,7 @@ def users_problems(data: Path, error: Exception) -> list[str]:
 
 
 def certificate_problems(data: Path) -> list[str]:
-    certificate, key = data / "tls" / "certificate.pem", data / "tls" / "key.pem"
+    certificate, key = certificates.own_files(data)
     try:
         if certificate.exists() or key.exists():
             certificates.given_identity(certificate, key)

@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.filesize import decimal
 
-from outboard._src.transport import invitations
-from outboard._src.transport.child_server import require_server_extra
-from outboard._src.transport.credentials import Credentials
-from outboard.cli import common, serving
-from outboard_protocol import wire
+from outboard_protocol import invitations, server_extra, wire
+from outboard_protocol.command_line import json_option, report
+from outboard_protocol.credentials import Credentials
 from outboard_protocol.disk import make_folder
+from outboard_server.commands import options
 
 if TYPE_CHECKING:
     from outboard_server.state.access.users import Users
 
 
 def _quota(text: str) -> int:
-    return 0 if text == "default" else serving.size(text)
+    return 0 if text == "default" else options.size(text)
 
 
 def _quota_options(command: Any) -> Any:
@@ -36,18 +35,18 @@ def _invitation_options(command: Any) -> Any:
         help="Print a line that logs them in at this address. "
         "Give --cert, --tls or --insecure if the server has it.",
     )
-    return invite(serving.cert_option(serving.tls_option(serving.insecure_option(command))))
+    return invite(options.cert_option(options.tls_option(options.insecure_option(command))))
 
 
 @click.group()
 def user() -> None:
     """Manage a server's users, on its machine. Changes apply at once."""
-    require_server_extra()
+    server_extra.require()
 
 
 @user.command()
 @click.argument("name")
-@serving.data_option
+@options.data_option
 @click.option("--admin", is_flag=True, help="Let them see and cancel everyone's calls.")
 @_quota_options
 @click.option("--restore", is_flag=True, help="Bring a former user back, with their workspaces.")
@@ -72,7 +71,7 @@ def add(
 
 @user.command()
 @click.argument("name")
-@serving.data_option
+@options.data_option
 @_invitation_options
 def rotate(name: str, data: Path, **invitation: Any) -> None:
     """Print a new token for a user, and revoke the old one."""
@@ -82,7 +81,7 @@ def rotate(name: str, data: Path, **invitation: Any) -> None:
 
 @user.command("set")
 @click.argument("name")
-@serving.data_option
+@options.data_option
 @click.option("--admin/--no-admin", default=None)
 @_quota_options
 def set_(
@@ -102,15 +101,15 @@ def set_(
 
 @user.command()
 @click.argument("name")
-@serving.data_option
+@options.data_option
 def remove(name: str, data: Path) -> None:
     """Revoke a user's token, and stop their calls and jobs. Their workspaces stay."""
     _users(data).remove(name)
 
 
 @user.command("list")
-@serving.data_option
-@common.json_option
+@options.data_option
+@json_option
 def list_(data: Path, as_json: bool) -> None:
     """List the users."""
     users, lines = _users(data).by_token_hash().values(), []
@@ -121,7 +120,7 @@ def list_(data: Path, as_json: bool) -> None:
             disk and f"{decimal(disk)} of disk",
         ]
         lines.append("  ".join([name, *(note for note in notes if isinstance(note, str))]))
-    common.report(as_json, [each._asdict() for each in users], lines)
+    report(as_json, [each._asdict() for each in users], lines)
 
 
 def _users(data: Path) -> "Users":
@@ -141,7 +140,7 @@ def _presenter(
     if invite is None:
         return str
     trusted = ""
-    if serving.uses_tls(invite, tls, cert, insecure):
+    if options.uses_tls(invite, tls, cert, insecure):
         trusted = (
             certificates.to_pin(cert) if cert else certificates.own_identity(data).chain.decode()
         )
@@ -153,6 +152,3 @@ def _presenter(
         return f"{command} {invitations.encode(credentials)}"
 
     return as_line
-
-
-COMMANDS: list[click.Command] = [user]

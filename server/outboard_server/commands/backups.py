@@ -7,17 +7,16 @@ from typing import BinaryIO, cast
 
 import click
 
-from outboard._src.transport.child_server import require_server_extra
-from outboard.cli import serving
-from outboard_protocol import disk
+from outboard_protocol import disk, server_extra
 from outboard_protocol.errors import escaped
+from outboard_server.commands import options
 
 _DONE_WITH_PROBLEMS = 3
 
 
 @click.command()
 @click.argument("file")
-@serving.data_option
+@options.data_option
 @click.option("--replace", is_flag=True, help="Overwrite FILE if it exists.")
 def backup(file: str, data: Path, replace: bool) -> None:
     """Copy a data folder to the tar archive FILE, or with - to standard output.
@@ -45,7 +44,7 @@ def backup(file: str, data: Path, replace: bool) -> None:
 
 @click.command()
 @click.argument("file")
-@serving.data_option
+@options.data_option
 @click.option(
     "--replace", is_flag=True, help="If the folder has data, move that to its subfolder `replaced`."
 )
@@ -71,7 +70,7 @@ def restore(file: str, data: Path, replace: bool) -> None:
 
 def _prepare() -> None:
     """Being told to stop must clear away unfinished files, as Ctrl-C does."""
-    require_server_extra()
+    server_extra.require()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
@@ -97,6 +96,3 @@ def _conclude(verb: str, workspaces: int, problems: list[str]) -> None:
     click.echo(f"{summary}, with the problems above" if problems else summary, err=True)
     if problems:
         sys.exit(_DONE_WITH_PROBLEMS)
-
-
-COMMANDS: list[click.Command] = [backup, restore]

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterable
 
-from outboard._src.transport.credentials import Credentials
+from outboard_protocol.credentials import Credentials
 from outboard_protocol.errors import InvalidArgumentError
 
 PREFIX = "ob1_"
@@ -14,20 +14,20 @@ _NOT_BASE64 = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def encode(credentials: Credentials) -> str:
-    """A shell leaves the word alone, and its checksum shows if a paste has cut it short."""
+    """Return the invitation. It needs no quoting, and zlib's checksum reveals a partial paste."""
     packed = zlib.compress(credentials.as_json())
     return PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
 
 def decode(lines: Iterable[str]) -> Credentials:
-    """Takes lines until the word is whole. It may be wrapped, quoted and among other text."""
+    """Read lines until they hold a whole invitation, even if wrapped, quoted or in other text."""
     text = ""
     for line in lines:
         text += _NOT_BASE64.sub("", line)
         word = text.partition(PREFIX)[2]
         try:
             packed = base64.urlsafe_b64decode(word + "A" * (-len(word) % 4))
-            return Credentials.from_json(zlib.decompress(packed))  # which ignores what follows
+            return Credentials.from_json(zlib.decompress(packed))  # zlib ignores trailing text.
         except (ValueError, TypeError, zlib.error):
             continue
     if PREFIX not in text:

@@ -1,0 +1,56 @@
+"""`outboard health`, with which a supervisor checks a server."""
+
+import functools
+from pathlib import Path
+
+import click
+import grpc
+
+from outboard_protocol import pem, resolver, server_extra, wire
+from outboard_protocol.errors import UnavailableError
+from outboard_server.commands import options
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+@click.command()
+@options.listen_option("Where the server listens.")
+@options.data_option
+@options.cert_option
+@options.tls_option
+@options.insecure_option
+@click.option(
+    "--timeout", type=click.FloatRange(0, 3600), default=5, show_default=True, metavar="SECONDS"
+)
+def health(
+    listen: str, data: Path, cert: Path | None, tls: bool, insecure: bool, timeout: float
+) -> None:
+    """Exit with 0 if the server on this machine is serving, and with 1 if not.
+
+    Give it the options, or the environment, of `outboard serve`. It needs no token.
+    """
+    server_extra.require()
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    from outboard_server.state.access import certificates
+
+    open_channel, name = grpc.insecure_channel, "localhost"
+    if options.uses_tls(listen, tls, cert, insecure):
+        certificate = cert or certificates.own_files(data)[0]
+        trusted = grpc.ssl_channel_credentials(pem.read_certificates(certificate).encode())
+        open_channel = functools.partial(grpc.secure_channel, credentials=trusted)
+        # The certificate will hardly name loopback, so TLS checks a name that it does have.
+        name = certificates.host_in(certificate)
+    host, port = wire.split_address(listen)
+    host = _LOOPBACK_OF.get(host, host)
+    address, target = f"{host}:{port}", resolver.target_of(host.strip("[]"), port)
+    settings = [("grpc.default_authority", name), ("grpc.enable_http_proxy", 0)]
+    try:
+        with open_channel(target, options=settings) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            answer = check(health_pb2.HealthCheckRequest(), timeout)
+    except grpc.RpcError as error:
+        raise UnavailableError(f"{address} does not answer: {error.details()}") from None
+    if answer.status != answer.SERVING:
+        raise UnavailableError(f"{address} is shutting down")
+    click.echo(f"{address} is serving")
