@@ -2,6 +2,15 @@
 
 # fmt: off
 # ruff: noqa: I001
+from outboard import durability, nn, optim, random
+from outboard._src import methods as _methods
+from outboard._src.client import Client, OperatorInfo, connect, embedded
+from outboard._src.drawing import Drawing
+from outboard._src.function import Function
+from outboard._src.gradient_check import check_gradients
+from outboard._src.jobs import Job
+from outboard._src.models.model import Model
+from outboard._src.modes import autocast, find_nans, no_grad
 from outboard._src.ops import (
     abs, absolute, add, all, any, arange, arccos, arccosh, arcsin, arcsinh, arctan, arctan2,
     arctanh, argmax, argmin, argsort, asarray, astype, attention, avg_pool, batch_norm,
@@ -19,18 +28,10 @@ from outboard._src.ops import (
     swapaxes, take, take_along_axis, tan, tanh, tensordot, tile, top_k, trace, transpose, tril,
     triu, trunc, unique, var, where, while_loop, zeros, zeros_like,
 )
-from outboard import durability, nn, optim, random
-from outboard._src.client import Client, OperatorInfo, connect, embedded
-from outboard._src.drawing import Drawing
-from outboard._src.function import Function
-from outboard._src.gradient_check import check_gradients
-from outboard._src.jobs import Job
-from outboard._src.models.model import Model
-from outboard._src.modes import autocast, find_nans, no_grad
-from outboard._src.outcomes import took_effect
 from outboard._src.pipeline import Steps
 from outboard._src.profiling.profile import Profile
 from outboard._src.tensor import Tensor
+from outboard._src.transport.outcomes import took_effect
 from outboard._src.workspace import Workspace
 from outboard_protocol.errors import (
     AuthenticationError, AutogradError, BlobNotFoundError, CancelledError, CheckError,
@@ -79,6 +80,8 @@ __all__ = [
     "WorkspaceNotFoundError",
 ]
 # fmt: on
+
+_methods.attach()
 
 # A traceback should name an error as a program catches it: `outboard.ShapeError`.
 for _name in __all__:

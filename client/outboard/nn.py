@@ -13,7 +13,7 @@ from outboard._src.ops.arguments import Ints, TensorLike, integers
 from outboard._src.ops.layers import Padding
 from outboard._src.state import Initial, create_or_resume
 from outboard._src.tensor import Tensor
-from outboard._src.tracing.user_code import counts_as_user_code
+from outboard._src.trace_cache.user_code import counts_as_user_code
 from outboard._src.workspace import Workspace
 from outboard_protocol.errors import InvalidArgumentError
 

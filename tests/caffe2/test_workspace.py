@@ -5,7 +5,7 @@ import pytest
 from google.protobuf import text_format
 
 import outboard as ob
-from outboard.caffe2 import _session, _translation, caffe2_pb2, core, workspace
+from outboard.caffe2 import _state, _translation, caffe2_pb2, core, workspace
 from outboard_protocol.v1 import graph_pb2
 from support.servers import run_python
 
@@ -99,7 +99,7 @@ def test_a_created_net_runs_as_it_was():
 def test_a_net_that_the_server_has_forgotten_is_sent_again():
     net = doubler()
     workspace.CreateNet(net)
-    handles = _session.current().workspace._handles
+    handles = _state.current().workspace._handles
     handles.update(dict.fromkeys(handles, "0" * 64))
     workspace.RunNet(net, 2)
     assert workspace.FetchBlob("x") == 4

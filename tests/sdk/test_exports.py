@@ -1,5 +1,7 @@
 """The top level of `outboard` is its interface, and nothing else."""
 
+import ast
+import inspect
 import pkgutil
 import traceback
 import types
@@ -48,3 +50,11 @@ def test_a_traceback_names_an_error_as_a_program_catches_it(ws):
     with pytest.raises(ob.ShapeError) as raised:
         ws.tensor([1.0, 2.0]) + ws.tensor([1.0, 2.0, 3.0])
     assert traceback.format_exception_only(raised.value)[0].startswith("outboard.ShapeError: ")
+
+
+def test_a_tensor_has_each_method_that_type_checkers_are_told_of():
+    declarations = ast.parse(inspect.getsource(ob.Tensor)).body[0].body[-1]
+    declared = {node.name for node in declarations.body if isinstance(node, ast.FunctionDef)}
+    for node in declarations.body:
+        declared.update(target.id for target in getattr(node, "targets", ()))
+    assert declared - set(vars(ob.Tensor)) == {"_method", "_unary", "_binary", "__hash__"}

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard._src.tracing import frames
+from outboard._src.trace_cache import frames
 
 X = np.array([1.0, 2.0], np.float32)
 

@@ -26,7 +26,7 @@ from google.protobuf.message_factory import GetMessageClass
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import outboard as ob
-from outboard._src.tracing.calls import Call
+from outboard._src.trace_cache.calls import Call
 from outboard.caffe2 import caffe2_pb2
 from outboard_protocol import graph, wire
 from outboard_protocol.v1 import graph_pb2, transformations_pb2

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src import jobs, ops, outcomes, saved
+from outboard._src import jobs, ops, saved
 from outboard._src.drawing import Drawing
 from outboard._src.eager.executor import Executor
 from outboard._src.eager.tensor import EagerTensor, note_untracked_blobs
@@ -21,13 +21,14 @@ from outboard._src.pipeline import Steps
 from outboard._src.profiling.measuring import measure
 from outboard._src.profiling.profile import Profile
 from outboard._src.tensor import Tensor, entered
+from outboard._src.trace_cache.cache import TraceCache
+from outboard._src.trace_cache.calls import Call
 from outboard._src.tracing import trees
-from outboard._src.tracing.cache import TraceCache
-from outboard._src.tracing.calls import Call
 from outboard._src.tracing.trace import current_trace
+from outboard._src.tracing.updates import Updates, eager_updates
+from outboard._src.transport import outcomes
 from outboard._src.transport.remote import check_timeout
 from outboard._src.transport.session import Held
-from outboard._src.updates import Updates, eager_updates
 from outboard_protocol import graph
 from outboard_protocol.errors import Error, InvalidArgumentError, TracingError
 

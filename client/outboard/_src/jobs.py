@@ -11,8 +11,8 @@ import numpy as np
 
 from outboard._src.ops.arguments import integer
 from outboard._src.saved.interface import decode_tree, encode_result, encode_tree
+from outboard._src.trace_cache.cache import Traced
 from outboard._src.tracing import trees
-from outboard._src.tracing.cache import Traced
 from outboard._src.transport import transfers
 from outboard._src.transport.remote import RemoteWorkspace, check_timeout, split_held
 from outboard._src.transport.session import Held

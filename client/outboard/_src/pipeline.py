@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from outboard._src.tracing.cache import TraceCache, Traced
-from outboard._src.tracing.calls import Call
+from outboard._src.trace_cache.cache import TraceCache, Traced
+from outboard._src.trace_cache.calls import Call
 from outboard._src.transport import forking
 from outboard._src.transport.changes import PendingChange
 from outboard._src.transport.reader import Reader, Tally

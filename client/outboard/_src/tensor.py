@@ -1,4 +1,4 @@
-"""Tensors: handles to values on the server, with NumPy's operators and methods."""
+"""Tensors, which are handles to values on the server, and `apply`, which runs an operator."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
-import outboard._src.ops as ops
-from outboard._src.eager.temporaries import is_temporary
 from outboard._src.modes import current_modes
+from outboard._src.temporaries import is_temporary
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
 from outboard_protocol import wire
@@ -24,17 +23,9 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
-def _method(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return getattr(ops, name)(self, *args, **kwargs)
-
-    method.__doc__ = f"`ob.{name}` of this tensor."
-    return method
-
-
 def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
     def update(self: Tensor, other: Any) -> Tensor:
-        is_stored_back = is_temporary(self)  # as is the `x[0]` of `x[0] += 1`
+        is_stored_back = is_temporary(self)  # The `x[0]` of `x[0] += 1` is such a temporary.
         return self._update(combine(self, other), is_stored_back)
 
     return update
@@ -43,12 +34,12 @@ def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Ten
 class Tensor:
     """A value on the server: traced inside a function, and eager outside one.
 
-    Only an eager tensor can give its value, change in place or go `backward`.
+    Only an eager tensor has a value to fetch, changes in place or supports `backward`.
     """
 
     __slots__ = ()
 
-    grad: Tensor | None  # of a leaf: the sum of what `backward` has given it
+    grad: Tensor | None  # For a leaf, `backward` accumulates the gradients here.
     requires_grad: bool
 
     @property
@@ -73,11 +64,11 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return ops.transpose(self)
+        return self.transpose()
 
     @property
     def mT(self) -> Tensor:
-        return ops.swapaxes(self, -1, -2)
+        return self.swapaxes(-1, -2)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -88,30 +79,18 @@ class Tensor:
         return (self[row] for row in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
-        return bool(ops.any(self == value))
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        """Makes `array * tensor` and `np.exp(tensor)` ours."""
-        from outboard._src import numpy_api  # its tables need `ops`, which needs this module first
-
-        return numpy_api.call_ufunc(ufunc, method, operands, options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Makes `np.dot(tensor, tensor)` and its like ours."""
-        from outboard._src import numpy_api
-
-        return numpy_api.call_function(function, args, kwargs)
+        return bool((self == value).any())
 
     def requires_grad_(self, required: bool = True) -> Self:
-        """Let an eager tensor be a gradient's source. Any traced one can be."""
+        """Make an eager tensor a source of gradients. A traced tensor always is one."""
         return self
 
     def detach(self) -> Tensor:
-        return ops.stop_gradient(self)
+        return apply("outboard.StopGradient", self)
 
     @property
     def is_leaf(self) -> bool:
-        """Whether it has no history, so that `backward` stops here."""
+        """Whether the tensor has no history, so that `backward` stops here."""
         raise _use_grad()
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
@@ -159,7 +138,7 @@ class Tensor:
         )
 
     def _update(self, result: Tensor, is_stored_back: bool = False) -> Tensor:
-        """What `x += y` leaves in `x`. In a function, that is a new tensor."""
+        """Return what `x += y` binds to `x`. In a function, that is a new tensor."""
         trace = current_trace()
         assert trace, "only an eager tensor has a result outside a function"
         trace.note_update(self._name_in(trace), result._name_in(trace))
@@ -178,94 +157,50 @@ class Tensor:
     __ilshift__ = _in_place(operator.lshift)
     __irshift__ = _in_place(operator.rshift)
 
-    def reshape(self, *shape: Any, order: str = "C") -> Tensor:
-        if order != "C":
-            raise InvalidArgumentError(f"at {user_line()}: the only order is 'C', not {order!r}")
-        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Tensor:
-        return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-
     def copy(self) -> Tensor:
-        """A tensor that changes independently of this one. Gradients flow through it."""
+        """Return a tensor that changes independently of this one. Gradients flow through it."""
         return apply("Identity", self)
 
     def ravel(self) -> Tensor:
-        return ops.reshape(self, -1)
+        return self.reshape(-1)
 
     def flatten(self) -> Tensor:
         return self.copy().ravel()
 
-    dot = _method("dot")
-    round = _method("round")
-    take = _method("take")
-    trace = _method("trace")
-    clip = _method("clip")
-    sum = _method("sum")
-    mean = _method("mean")
-    prod = _method("prod")
-    max = _method("max")
-    min = _method("min")
-    any = _method("any")
-    all = _method("all")
-    var = _method("var")
-    std = _method("std")
-    argmax = _method("argmax")
-    argmin = _method("argmin")
-    cumsum = _method("cumsum")
-    cumprod = _method("cumprod")
-    argsort = _method("argsort")
-    repeat = _method("repeat")
-    diagonal = _method("diagonal")
-    __hash__ = object.__hash__
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
 
-    # fmt: off
-    def astype(self, dtype: Any) -> Tensor: return ops.astype(self, dtype)
-    def squeeze(self, axis: ops.Axes = None) -> Tensor: return ops.squeeze(self, axis)
-    def swapaxes(self, a: int, b: int) -> Tensor: return ops.swapaxes(self, a, b)
-    def nonzero(self) -> tuple[Tensor, ...]: return ops.nonzero(self)
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
-    def __getitem__(self, key: Any) -> Tensor: return ops.index(self, key)
-    def __neg__(self) -> Tensor: return ops.negative(self)
-    def __pos__(self) -> Tensor: return self.copy()
-    def __round__(self, decimals: int = 0) -> Tensor: return ops.round(self, decimals)
-    def __abs__(self) -> Tensor: return ops.abs(self)
-    def __invert__(self) -> Tensor: return ops.invert(self)
-    def __add__(self, other: Any) -> Tensor: return ops.add(self, other)
-    def __radd__(self, other: Any) -> Tensor: return ops.add(other, self)
-    def __sub__(self, other: Any) -> Tensor: return ops.subtract(self, other)
-    def __rsub__(self, other: Any) -> Tensor: return ops.subtract(other, self)
-    def __mul__(self, other: Any) -> Tensor: return ops.multiply(self, other)
-    def __rmul__(self, other: Any) -> Tensor: return ops.multiply(other, self)
-    def __truediv__(self, other: Any) -> Tensor: return ops.divide(self, other)
-    def __rtruediv__(self, other: Any) -> Tensor: return ops.divide(other, self)
-    def __floordiv__(self, other: Any) -> Tensor: return ops.floor_divide(self, other)
-    def __rfloordiv__(self, other: Any) -> Tensor: return ops.floor_divide(other, self)
-    def __mod__(self, other: Any) -> Tensor: return ops.remainder(self, other)
-    def __rmod__(self, other: Any) -> Tensor: return ops.remainder(other, self)
-    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]: return self // other, self % other
-    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]: return other // self, other % self
-    def __pow__(self, other: Any) -> Tensor: return ops.power(self, other)
-    def __rpow__(self, other: Any) -> Tensor: return ops.power(other, self)
-    def __matmul__(self, other: Any) -> Tensor: return ops.matmul(self, other)
-    def __rmatmul__(self, other: Any) -> Tensor: return ops.matmul(other, self)
-    def __and__(self, other: Any) -> Tensor: return ops.bitwise_and(self, other)
-    def __rand__(self, other: Any) -> Tensor: return ops.bitwise_and(other, self)
-    def __or__(self, other: Any) -> Tensor: return ops.bitwise_or(self, other)
-    def __ror__(self, other: Any) -> Tensor: return ops.bitwise_or(other, self)
-    def __xor__(self, other: Any) -> Tensor: return ops.bitwise_xor(self, other)
-    def __rxor__(self, other: Any) -> Tensor: return ops.bitwise_xor(other, self)
-    def __lshift__(self, other: Any) -> Tensor: return ops.left_shift(self, other)
-    def __rlshift__(self, other: Any) -> Tensor: return ops.left_shift(other, self)
-    def __rshift__(self, other: Any) -> Tensor: return ops.right_shift(self, other)
-    def __rrshift__(self, other: Any) -> Tensor: return ops.right_shift(other, self)
-    def __lt__(self, other: Any) -> Tensor: return ops.less(self, other)
-    def __le__(self, other: Any) -> Tensor: return ops.less_equal(self, other)
-    def __gt__(self, other: Any) -> Tensor: return ops.greater(self, other)
-    def __ge__(self, other: Any) -> Tensor: return ops.greater_equal(self, other)
-    def __eq__(self, other: Any) -> Any: return ops.equal(self, other)
-    def __ne__(self, other: Any) -> Any: return ops.not_equal(self, other)
-    # fmt: on
+    __pos__ = copy
+
+    # The other methods are operations, and operations are built on this class. So they are only
+    # declared here, and methods.py attaches them, as JAX does for its arrays.
+    if TYPE_CHECKING:
+        # fmt: off
+        def _method(self, *args: Any, **kwargs: Any) -> Tensor: ...
+        def _unary(self) -> Tensor: ...
+        def _binary(self, other: Any, /) -> Tensor: ...
+        def __eq__(self, other: Any, /) -> Any: ...
+        def __ne__(self, other: Any, /) -> Any: ...
+        def __hash__(self) -> int: ...
+        def __round__(self, decimals: int = 0) -> Tensor: ...
+        def astype(self, dtype: Any) -> Tensor: ...
+        def nonzero(self) -> tuple[Tensor, ...]: ...
+        def reshape(self, *shape: Any, order: str = "C") -> Tensor: ...
+        def squeeze(self, axis: int | Sequence[int] | None = None) -> Tensor: ...
+        def swapaxes(self, axis1: int, axis2: int) -> Tensor: ...
+        def transpose(self, *axes: Any) -> Tensor: ...
+        # fmt: on
+        all = any = argmax = argmin = argsort = clip = cumprod = cumsum = diagonal = dot = _method
+        max = mean = min = prod = repeat = round = std = sum = take = trace = var = _method
+        __abs__ = __invert__ = __neg__ = _unary
+        __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = __matmul__ = __rmatmul__ = _binary
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+        __rpow__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
 
 
 class TracedTensor(Tensor):
@@ -312,7 +247,7 @@ def _use_grad() -> TracingError:
 
 
 class Executor(Protocol):
-    """Runs operations at once, in one workspace."""
+    """Runs operators outside a trace, in one workspace. The package `eager` implements it."""
 
     def apply(
         self,
@@ -324,7 +259,7 @@ class Executor(Protocol):
     ) -> list[Tensor]: ...
 
 
-# Of the enclosing `with ws:` blocks.
+# The executors of the enclosing `with ws:` blocks, the innermost last.
 entered_executors: ContextVar[tuple[Executor, ...]] = ContextVar("executors", default=())
 
 
@@ -338,7 +273,7 @@ def entered(executor: Executor) -> Iterator[None]:
 
 
 def operation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """For a function of several operators: an eager argument says where all of them run."""
+    """Decorate a function of several operators, so that all run where its eager argument lives."""
 
     @functools.wraps(function)
     def located(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -350,7 +285,7 @@ def operation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters,
 
 
 def first_tensor(values: Sequence[Any]) -> Tensor | None:
-    """Looks into nested lists and tuples too."""
+    """Return the first tensor among the values, looking into nested lists and tuples too."""
     for value in values:
         found = first_tensor(value) if isinstance(value, list | tuple) else value
         if isinstance(found, Tensor):
@@ -359,13 +294,18 @@ def first_tensor(values: Sequence[Any]) -> Tensor | None:
 
 
 def stacked(operand: Any) -> Any:
-    """A list of tensors as one. As an array, it would be fetched and lose its gradient."""
+    """Stack a list that holds tensors. NumPy would fetch them, and so cut their gradients."""
     holds_tensors = isinstance(operand, list | tuple) and first_tensor(operand) is not None
-    return ops.stack(operand) if holds_tensors else operand
+    return _stack(operand) if holds_tensors else operand
+
+
+@operation
+def _stack(items: Sequence[Any]) -> Tensor:
+    return apply("Concat", *[apply("Unsqueeze", x, np.zeros(1, np.int64)) for x in items], axis=0)
 
 
 def name_in(trace: Trace, operand: Any) -> str:
-    """The graph's name for a tensor, a number or an array; "" for None."""
+    """Return the graph's name for a tensor, a number or an array, and "" for None."""
     operand = stacked(operand)
     if isinstance(operand, Tensor):
         return operand._name_in(trace)
@@ -400,6 +340,7 @@ def apply(operator: str, *operands: Any, **attributes: Any) -> Tensor:
 
 
 def executor_for(operands: Sequence[Any]) -> Executor:
+    """Return the executor of the first tensor, or else that of the innermost `with ws:`."""
     for operand in operands:
         if isinstance(operand, Tensor):
             if not hasattr(operand, "_executor"):

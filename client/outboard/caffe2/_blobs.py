@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from outboard.caffe2 import scope
 from outboard_protocol.errors import InvalidArgumentError, escaped
 
-if TYPE_CHECKING:
-    from outboard.caffe2._net import Net
+
+class NetLike(Protocol):
+    """What a blob needs of its `Net`: a method for each operator."""
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]: ...
 
 
 class BlobReference:
@@ -18,12 +21,12 @@ class BlobReference:
     `blob.Relu([], "y")` adds an operator to the blob's net, with the blob as its first input.
     """
 
-    def __init__(self, name: Blob, net: Net | None = None) -> None:
+    def __init__(self, name: Blob, net: NetLike | None = None) -> None:
         self._name = blob_name(name)
         self._from_net = net
         self.meta: dict[str, Any] = {}
 
-    def Net(self) -> Net | None:
+    def Net(self) -> NetLike | None:
         return self._from_net
 
     def GetNameScope(self) -> str:
@@ -76,7 +79,7 @@ def ScopedName(name: Blob) -> str:
     return scope.CurrentNameScope() + blob_name(name)
 
 
-def ScopedBlobReference(name: Blob, net: Net | None = None) -> BlobReference:
+def ScopedBlobReference(name: Blob, net: NetLike | None = None) -> BlobReference:
     return BlobReference(ScopedName(name), net)
 
 

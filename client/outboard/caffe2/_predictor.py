@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from outboard.caffe2 import _session
+from outboard.caffe2 import _state
 from outboard.caffe2._blobs import blob_name
 from outboard.caffe2._net import as_net_def
-from outboard.caffe2._session import FrozenNet, OpenWorkspace
+from outboard.caffe2._state import FrozenNet, OpenWorkspace
 from outboard.caffe2.caffe2_pb2 import NetDef
 from outboard_protocol import wire
 from outboard_protocol.errors import InvalidArgumentError, quoted, suggestion
@@ -26,7 +26,7 @@ class Predictor:
                 "net, and declare its results with AddExternalOutput"
             )
         self._by_inputs: dict[tuple[str, ...], FrozenNet] = {}
-        self._workspace = OpenWorkspace(_session.current().client)
+        self._workspace = OpenWorkspace(_state.current().client)
         self._workspace.run(FrozenNet(as_net_def(init_net)))
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[np.ndarray]:

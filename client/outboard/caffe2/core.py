@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from outboard.caffe2 import _session, caffe2_pb2
+from outboard.caffe2 import _state, caffe2_pb2
 from outboard.caffe2._blobs import BlobReference, ScopedBlobReference, ScopedName
 from outboard.caffe2._net import Net
 from outboard.caffe2._operators import CreateOperator
@@ -59,7 +59,7 @@ def IsGPUDeviceType(device_type: int) -> bool:
 
 def IsOperator(op_type: str) -> bool:
     """Whether the server has this operator."""
-    return op_type in _session.current().operators
+    return op_type in _state.current().operators
 
 
 def GlobalInit(args: Iterable[str]) -> bool:

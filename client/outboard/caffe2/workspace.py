@@ -14,13 +14,13 @@ import numpy as np
 
 from outboard._src.client import Client
 from outboard._src.transport.remote import RemoteWorkspace
-from outboard.caffe2 import _session, caffe2_pb2, scope
+from outboard.caffe2 import _state, caffe2_pb2, scope
 from outboard.caffe2._arguments import Caffe2TensorToNumpyArray, data_type_of, numpy_dtype
 from outboard.caffe2._blobs import Blob, blob_name
 from outboard.caffe2._devices import device_of
 from outboard.caffe2._net import as_net_def
 from outboard.caffe2._predictor import Predictor as Predictor
-from outboard.caffe2._session import FrozenNet, OpenWorkspace
+from outboard.caffe2._state import FrozenNet, OpenWorkspace
 from outboard.caffe2._translation import translate
 from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorProto
 from outboard.caffe2.core import GlobalInit as GlobalInit
@@ -39,17 +39,17 @@ _log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def ClientGuard(client: Client) -> Iterator[None]:
     """Use this client, with its address and its timeout, and a fresh default workspace."""
-    session = _session.Session(client)
-    previous = _session.replace(session)
+    state = _state.GlobalState(client)
+    previous = _state.replace(state)
     try:
         yield
     finally:
-        _session.replace(previous)
-        session.close()
+        _state.replace(previous)
+        state.close()
 
 
 def NumGpuDevices() -> int:
-    return sum(device != "cpu" for device in _session.current().client.devices)
+    return sum(device != "cpu" for device in _state.current().client.devices)
 
 
 NumCudaDevices = NumGpuDevices
@@ -62,14 +62,14 @@ def __getattr__(name: str) -> bool:
 
 
 def RegisteredOperators() -> list[str]:
-    return sorted(_session.current().operators)
+    return sorted(_state.current().operators)
 
 
 # Workspaces
 
 
 def _workspace() -> OpenWorkspace:
-    return _session.current().workspace
+    return _state.current().workspace
 
 
 def current_remote() -> RemoteWorkspace:
@@ -78,16 +78,16 @@ def current_remote() -> RemoteWorkspace:
 
 
 def CurrentWorkspace() -> str:
-    return _session.current().current_name
+    return _state.current().current_name
 
 
 def Workspaces() -> list[str]:
-    names = {_session.DEFAULT, *_session.current().client.workspaces()}
-    return sorted(name for name in names if not name.startswith(_session.PRIVATE_PREFIX))
+    names = {_state.DEFAULT, *_state.current().client.workspaces()}
+    return sorted(name for name in names if not name.startswith(_state.PRIVATE_PREFIX))
 
 
 def SwitchWorkspace(name: str, create_if_missing: bool | None = None) -> None:
-    _session.current().switch(name, bool(create_if_missing))
+    _state.current().switch(name, bool(create_if_missing))
 
 
 def ResetWorkspace(root_folder: str | None = None) -> bool:
@@ -99,26 +99,26 @@ def ResetWorkspace(root_folder: str | None = None) -> bool:
 @contextlib.contextmanager
 def WorkspaceGuard(workspace_name: str) -> Iterator[None]:
     """Switch to a workspace, which is created if need be, and back afterwards."""
-    session = _session.current()
-    previous = session.current_name
-    session.switch(workspace_name, create_if_missing=True)
+    state = _state.current()
+    previous = state.current_name
+    state.switch(workspace_name, create_if_missing=True)
     try:
         yield
     finally:
-        session.current_name = previous
+        state.current_name = previous
 
 
 @contextlib.contextmanager
 def ScratchWorkspace() -> Iterator[None]:
     """Switch to a fresh private workspace, and delete it afterwards."""
-    session = _session.current()
-    scratch = OpenWorkspace(session.client)
-    session.opened[scratch.name] = scratch
+    state = _state.current()
+    scratch = OpenWorkspace(state.client)
+    state.opened[scratch.name] = scratch
     try:
         with WorkspaceGuard(scratch.name):
             yield
     finally:
-        session.opened.pop(scratch.name).close()
+        state.opened.pop(scratch.name).close()
 
 
 # Blobs
@@ -127,7 +127,7 @@ def ScratchWorkspace() -> Iterator[None]:
 def FeedBlob(name: Blob, arr: Any, device_option: DeviceOption | None = None) -> bool:
     """Create or replace a blob. It lives on the workspace's device, and nets copy it as needed."""
     option = scope.CurrentDeviceScope() if device_option is None else device_option
-    device_of(option, _session.current().client.devices)
+    device_of(option, _state.current().client.devices)
     array = Caffe2TensorToNumpyArray(arr) if isinstance(arr, TensorProto) else wire.as_array(arr)
     current_remote().feed(blob_name(name), array)
     return True
@@ -262,7 +262,7 @@ def InferShapesAndTypes(
     operators = [op for net in protos for op in net.op]
     scopes = {name for op in operators if op.type == "CreateScope" for name in op.output}
     names = sorted({name for op in operators for name in (*op.input, *op.output) if name} - scopes)
-    graph = translate(protos, _session.current().client.devices, list(given), names)
+    graph = translate(protos, _state.current().client.devices, list(given), names)
     described = current_remote().describe(graph, list(given.values()))
     specs = given | dict(zip(names, described, strict=True))
     return (

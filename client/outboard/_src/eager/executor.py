@@ -12,9 +12,9 @@ from outboard._src.eager.tensor import EagerTensor, note_untracked_blobs
 from outboard._src.modes import current_modes
 from outboard._src.tensor import Tensor, stacked
 from outboard._src.tracing.source import user_line
+from outboard._src.tracing.updates import eager_updates
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.session import Held
-from outboard._src.updates import eager_updates
 from outboard_protocol import graph as graphs
 from outboard_protocol import wire
 from outboard_protocol.errors import AutogradError, Error, GraphNotFoundError, TracingError

@@ -14,13 +14,13 @@ import numpy as np
 from outboard._src import modes, ops
 from outboard._src.eager import fetching, history, instructions
 from outboard._src.eager.history import Leaf, Record, Result
-from outboard._src.eager.temporaries import is_temporary
+from outboard._src.temporaries import is_temporary
 from outboard._src.tensor import Tensor
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
+from outboard._src.tracing.updates import Updates, eager_updates
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.session import Held
-from outboard._src.updates import Updates, eager_updates
 from outboard_protocol import wire
 from outboard_protocol.errors import (
     AutogradError,

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from outboard._src import outcomes
 from outboard._src.models import tensor_files
 from outboard._src.models.model import Model
 from outboard._src.models.onnx_file import OnnxFile
 from outboard._src.models.remote import RemoteModels
 from outboard._src.tracing.trace import current_trace
+from outboard._src.transport import outcomes
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import wire
 from outboard_protocol.disk import PathLike, as_path

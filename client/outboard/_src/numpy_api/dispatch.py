@@ -18,7 +18,7 @@ from outboard._src.eager.tensor import EagerTensor
 from outboard._src.tensor import Tensor, entered, executor_for, first_tensor, operation
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import current_trace
-from outboard._src.updates import eager_updates
+from outboard._src.tracing.updates import eager_updates
 from outboard_protocol.errors import ShapeError, UnsupportedError
 
 _Implementation = TypeVar("_Implementation", bound=Callable[..., Any])

@@ -10,8 +10,8 @@ import numpy as np
 
 from outboard._src.profiling.profile import Profile
 from outboard._src.profiling.records import Split
-from outboard._src.tracing.cache import TraceCache
-from outboard._src.tracing.calls import Call
+from outboard._src.trace_cache.cache import TraceCache
+from outboard._src.trace_cache.calls import Call
 from outboard._src.transport.session import Held
 from outboard_protocol.errors import Error
 from outboard_protocol.v1.profile_pb2 import ProfileRequest, StepProfile

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from outboard._src.tensor import Tensor
+from outboard._src.trace_cache.calls import Fed
 from outboard._src.tracing import trees
-from outboard._src.tracing.calls import Fed
 from outboard_protocol import wire
 from outboard_protocol.errors import InvalidArgumentError
 from outboard_protocol.v1 import functions_pb2 as pb

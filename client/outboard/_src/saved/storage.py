@@ -8,9 +8,9 @@ import numpy as np
 from outboard._src.eager.executor import Executor
 from outboard._src.saved.interface import encode_argument, encode_result, encode_tree
 from outboard._src.saved.loaded import LoadedFunction
+from outboard._src.trace_cache.cache import Traced
+from outboard._src.trace_cache.calls import Call
 from outboard._src.tracing import trees
-from outboard._src.tracing.cache import Traced
-from outboard._src.tracing.calls import Call
 from outboard._src.transport import transfers
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import graph as graphs

@@ -1,1 +1,1 @@
-"""Recording a Python function as a graph."""
+"""Records operations on tensors as a graph."""

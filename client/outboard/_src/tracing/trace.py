@@ -14,8 +14,8 @@ from outboard._src.modes import current_modes
 from outboard._src.tracing.guards import Guard
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.specs import Specs
+from outboard._src.tracing.updates import Updates
 from outboard._src.transport.remote import RemoteWorkspace
-from outboard._src.updates import Updates
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import LimitError, TracingError

@@ -4,7 +4,7 @@ import time
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from outboard._src import outcomes
+from outboard._src.transport import outcomes
 from outboard._src.transport.retries import ConnectionLost, Patience
 from outboard_protocol.errors import CancelledError, DeadlineError, Error, UnavailableError
 from outboard_protocol.v1.clients_pb2 import Settlement, SettleRequest

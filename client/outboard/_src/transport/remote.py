@@ -10,8 +10,7 @@ import numpy as np
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import MethodOptions
 
-from outboard._src import outcomes
-from outboard._src.transport import interruptions, transfers
+from outboard._src.transport import interruptions, outcomes, transfers
 from outboard._src.transport.changes import PendingChange
 from outboard._src.transport.connection import Connection, Metadata
 from outboard._src.transport.session import Held, Session

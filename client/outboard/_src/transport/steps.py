@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard._src import outcomes
-from outboard._src.transport import transfers
+from outboard._src.transport import outcomes, transfers
 from outboard._src.transport.retries import ConnectionLost, Marks
 from outboard_protocol import errors, limits, wire
 from outboard_protocol.framing import RUN_REQUESTS, Frame

@@ -15,8 +15,9 @@ import numpy as np
 from outboard._src import modes
 from outboard._src.eager.tensor import EagerTensor
 from outboard._src.tensor import Tensor, name_in
-from outboard._src.tracing import enclosing, trees
-from outboard._src.tracing.calls import STATIC, Call
+from outboard._src.trace_cache import enclosing
+from outboard._src.trace_cache.calls import STATIC, Call
+from outboard._src.tracing import trees
 from outboard._src.tracing.guards import Guard
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace

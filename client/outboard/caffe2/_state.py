@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src import outcomes
 from outboard._src.client import Client, connect, embedded
+from outboard._src.transport import outcomes
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard.caffe2._nodes import DOMAIN
 from outboard.caffe2._translation import translate
@@ -86,7 +86,7 @@ class OpenWorkspace:
         return answer
 
 
-class Session:
+class GlobalState:
     """Caffe2's global state: the workspaces by name, and which of them is current."""
 
     def __init__(self, client: Client) -> None:
@@ -118,24 +118,24 @@ class Session:
 
 
 _lock = threading.Lock()
-_session: Session | None = None
+_current: GlobalState | None = None
 
 
-def current() -> Session:
+def current() -> GlobalState:
     """The first call connects to OUTBOARD_ADDRESS, or else starts a private server."""
-    global _session
+    global _current
     with _lock:
-        if _session is None:
+        if _current is None:
             client = connect() if os.environ.get("OUTBOARD_ADDRESS") else embedded()
             # At exit, since gRPC complains of open streams.
             weakref.finalize(client, client.close)
-            _session = Session(client)
-        return _session
+            _current = GlobalState(client)
+        return _current
 
 
-def replace(session: Session | None) -> Session | None:
-    """Gives the session that was current."""
-    global _session
+def replace(state: GlobalState | None) -> GlobalState | None:
+    """Gives the state that was current."""
+    global _current
     with _lock:
-        previous, _session = _session, session
+        previous, _current = _current, state
         return previous

@@ -8,7 +8,7 @@ from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
-from outboard._src.tracing.bytecode import Step
+from outboard._src.trace_cache.bytecode import Step
 from outboard._src.tracing.guards import MISSING
 
 

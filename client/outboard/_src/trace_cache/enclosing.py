@@ -20,12 +20,20 @@ from typing import Any
 import numpy as np
 
 from outboard._src.tensor import TracedTensor
-from outboard._src.tracing import bytecode, guards, places
-from outboard._src.tracing.bytecode import ANY_ITEM, EACH_FIELD, WRITING_METHODS, Scope, Step, Use
-from outboard._src.tracing.frames import Held, Ran, Recording, closure_of
+from outboard._src.trace_cache import bytecode, places
+from outboard._src.trace_cache.bytecode import (
+    ANY_ITEM,
+    EACH_FIELD,
+    WRITING_METHODS,
+    Scope,
+    Step,
+    Use,
+)
+from outboard._src.trace_cache.frames import Held, Ran, Recording, closure_of
+from outboard._src.trace_cache.places import Place
+from outboard._src.trace_cache.user_code import UserCode
+from outboard._src.tracing import guards
 from outboard._src.tracing.guards import MAX_ITEMS, MISSING, ContentsGuard, Guard
-from outboard._src.tracing.places import Place
-from outboard._src.tracing.user_code import UserCode
 
 _CONTAINERS = (list, dict, set, tuple, deque)
 _WITH_CONTENTS = (*_CONTAINERS, np.ndarray)

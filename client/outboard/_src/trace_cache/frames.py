@@ -9,9 +9,9 @@ from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from outboard._src.tensor import TracedTensor
-from outboard._src.tracing import bytecode
-from outboard._src.tracing.bytecode import Scope, Use
-from outboard._src.tracing.user_code import UserCode
+from outboard._src.trace_cache import bytecode
+from outboard._src.trace_cache.bytecode import Scope, Use
+from outboard._src.trace_cache.user_code import UserCode
 
 _MAX_CALLS = 1000  # that are looked at for each function; looking costs far more than a small call
 
