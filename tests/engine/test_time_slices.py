@@ -6,9 +6,9 @@ import time
 import pytest
 
 from outboard_protocol.errors import CancelledError
-from outboard_server.execution.scheduling.interrupt import Interrupt
+from outboard_server.execution.scheduling import time_slices
+from outboard_server.execution.scheduling.callers import Interrupt
 from outboard_server.execution.scheduling.time_slices import (
-    InlineSlice,
     Scheduler,
     TimeSlice,
     WouldDelay,
@@ -47,7 +47,7 @@ def test_being_idle_earns_no_lasting_credit():
     assert queue_up(scheduler, "aabbbb", {"a": 1, "b": 1}) == "bbabab"
 
 
-def test_a_long_turn_lets_others_in_and_a_wait_can_be_cancelled():
+def test_a_long_slice_lets_others_in_and_a_wait_can_be_cancelled():
     scheduler, interrupt, done = Scheduler(), Interrupt(), threading.Event()
 
     def short():
@@ -64,19 +64,41 @@ def test_a_long_turn_lets_others_in_and_a_wait_can_be_cancelled():
     assert not scheduler.waiting()
 
 
-def test_a_brief_turn_is_only_for_a_user_who_has_the_device_alone():
+def inline(scheduler, user):
+    return TimeSlice(scheduler, user, lambda: None, inline=True)
+
+
+def test_a_step_is_inline_only_while_the_device_is_free():
     scheduler = Scheduler()
-    with InlineSlice(scheduler, "a", lambda: None), pytest.raises(WouldDelay):
-        InlineSlice(scheduler, "a", lambda: None).__enter__()
+    with inline(scheduler, "a"), pytest.raises(WouldDelay):
+        inline(scheduler, "a")
+
+
+def test_with_company_only_shorter_steps_are_inline():
+    scheduler = Scheduler()
+    with inline(scheduler, "a") as alone:
+        alone.expect_delay(0.002)
+    with inline(scheduler, "b") as shared:
+        shared.expect_delay(0.0002)
+        with pytest.raises(WouldDelay):
+            shared.expect_delay(0.002)
+
+
+def test_a_user_who_is_ahead_of_a_busy_one_goes_through_the_queue(monkeypatch):
+    monkeypatch.setattr(time_slices, "_RETURN_SECONDS", 60)  # Everyone comes straight back.
+    scheduler = Scheduler()
+    for user, seconds in [("behind", 0), ("behind", 0), ("ahead", 0.01)]:
+        scheduler.acquire(user, lambda: None, inline=True)
+        scheduler.release(user, seconds)
     with pytest.raises(WouldDelay):
-        InlineSlice(scheduler, "b", lambda: None).__enter__()
-    assert list(scheduler.seconds) == ["a"]
+        inline(scheduler, "ahead")
+    with inline(scheduler, "behind"):
+        assert not scheduler.waiting()
 
 
-def test_a_brief_turn_that_overruns_bars_the_next_for_a_hundred_times_as_long():
+def test_an_inline_step_that_overruns_bars_the_next():
     scheduler = Scheduler()
-    with InlineSlice(scheduler, "ada", lambda: None):
-        time.sleep(0.05)
-    assert scheduler.no_brief_until > time.monotonic() + 3
-    with pytest.raises(WouldDelay), InlineSlice(scheduler, "ada", lambda: None):
-        pass
+    scheduler.acquire("ada", lambda: None, inline=True)
+    scheduler.release("ada", 1, inline=True)
+    with pytest.raises(WouldDelay):
+        inline(scheduler, "ada")

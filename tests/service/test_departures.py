@@ -29,7 +29,7 @@ HASTY_SERVER = f"""
 import os
 from outboard.cli import main
 from outboard_server.service import departures
-from outboard_server.service.calls import clients
+from outboard_server.service.servicers import clients
 clients._MARGIN_SECONDS = {MARGIN_SECONDS}
 clients._SILENT_SECONDS = float(os.environ.get("SILENT", 15))
 departures.LONG_ABSENCE_SECONDS = float(os.environ.get("LONG", 1000))

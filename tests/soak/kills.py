@@ -41,7 +41,7 @@ PROCESSES.set_forkserver_preload(
         "pytest",
         "outboard.cli",
         "outboard_server.service.server",
-        "outboard_server.service.calls.models",
+        "outboard_server.service.servicers.models",
     ]
 )
 

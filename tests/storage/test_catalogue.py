@@ -44,7 +44,7 @@ async def fed(runtime, name, value=1, size=1):
     def feed():
         return runtime.workers.in_order(workspace, lambda: workspace.feed("x", array))
 
-    await runtime.room.using(workspace, "change", feed)
+    await runtime.memory.using(workspace, "change", feed)
     return workspace
 
 
@@ -53,7 +53,7 @@ async def value_of(runtime, name, purpose="read"):
         return workspace.blob("x").read()[0]
 
     workspace = runtime.workspaces.find("ada", name)
-    return await runtime.room.using(workspace, purpose, look)
+    return await runtime.memory.using(workspace, purpose, look)
 
 
 async def delete(runtime, name):

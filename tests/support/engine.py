@@ -15,9 +15,8 @@ from outboard_server.execution.quotas.budget import Budget
 from outboard_server.execution.scheduling.callers import Caller
 from outboard_server.state.changes import feeding
 from outboard_server.state.contents import Image
-from outboard_server.state.executor import Executor
 from outboard_server.state.runtime import UNLIMITED
-from outboard_server.state.transaction import Options
+from outboard_server.state.transaction import Options, Transaction
 from outboard_server.state.workspace import Workspace
 
 
@@ -37,7 +36,6 @@ class Engine:
         backend.compile = lambda program, by: self.programs.append(program) or compile(program, by)
         self.device = Device(backend, memory)
         self.account = Account("test", UNLIMITED, UNLIMITED, Budget("memory", UNLIMITED))
-        self.executor = Executor(Devices([self.device]))
         self.workspace = Workspace(self.account, "test", Image(), 0)
         self.workspace.load(Image(), self.device)
 
@@ -65,15 +63,14 @@ class Engine:
             body = trace.graph
         function = decode_module(*graph.encode(body, tf32=tf32))
         with Caller(self.account):
-            return self.executor.run(self.workspace, function, feeds, Options()).tensors
+            run = Transaction(self.workspace, function, Options(), lambda change, _: change).run
+            return run(Devices([self.device]), feeds).tensors
 
     def describe(self, encoded, inputs):
         """What a trace asks of its server."""
         specs = [Spec(x.dtype, x.shape) for x in inputs]
-        with Caller(self.account), self.executor.time_slice(self.workspace) as time_slice:
-            return self.executor.describe(
-                self.workspace, decode_module(*encoded), specs, time_slice
-            )
+        with Caller(self.account), self.workspace.time_slice() as time_slice:
+            return self.workspace.describe(decode_module(*encoded), specs, time_slice)
 
     @property
     def primitives(self):

@@ -15,13 +15,13 @@ from outboard_server.execution.device import Device, Devices
 
 
 class TelltaleExecutable(CpuExecutable):
-    def run(self, arguments, replaced, checkpoint):
+    def run(self, arguments, replaced, yield_point):
         feeds = [x for x in arguments if isinstance(x, np.ndarray) and x.dtype == np.float64]
         end = time.monotonic() + (feeds[0].flat[0] if feeds else 0)
         while time.monotonic() < end:
             time.sleep(0.001)
-            checkpoint()
-        stores, fetches = super().run(arguments, replaced, checkpoint)
+            yield_point()
+        stores, fetches = super().run(arguments, replaced, yield_point)
         is_on_loop = np.asarray(threading.current_thread() is threading.main_thread())
         return stores, [is_on_loop, *fetches[1:]] if feeds and fetches else fetches
 

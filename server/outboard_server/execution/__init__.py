@@ -1,1 +1,1 @@
-"""Runs functions on devices. It knows nothing of workspaces."""
+"""Runs modules on devices, fairly and within quotas. It knows nothing of workspaces."""

@@ -1,14 +1,12 @@
-"""A device: a back end, its memory and its turns, and the plans that have been made for it."""
+"""A device: a back end with its memory, its scheduler and the plans that were made for it."""
 
-import functools
+import contextlib
 import math
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
 
 from outboard_kernels.backend import Backend, CompileLimitExceeded, Executable, Requester
 from outboard_kernels.cpu.backend import CpuBackend
-from outboard_kernels.program import Program, Spec
+from outboard_kernels.program import Program
 from outboard_protocol.errors import DeviceError, LimitError, quoted
 from outboard_server.compiler.segments import Segment
 from outboard_server.execution.profiling.recorder import COMPILING, phase
@@ -19,25 +17,23 @@ from outboard_server.execution.residency import DeviceMemory, ManagedTensor
 from outboard_server.execution.scheduling.time_slices import Scheduler, TimeSlice
 
 _CACHE_BYTES = 512 << 20
-_BYTES_PER_INSTRUCTION = 1000  # of Python objects, in the program and in its executable
+_BYTES_PER_INSTRUCTION = 1000  # Python's objects take this, in the program and in its executable.
 
 
-@dataclass
 class CompiledSegment:
-    segment: Segment
-    executable: Executable
-    constants: ManagedTensor | None  # the executable's last argument
-    seconds: float = math.inf  # that its last run took
+    """A segment with its executable, and what each run of it needs to know."""
 
-    @functools.cached_property
-    def store_specs(self) -> list[Spec]:
-        program = self.segment.program
-        return [program.instructions[store].spec for store in program.stores]
-
-    @functools.cached_property
-    def fetch_bytes(self) -> int:
-        program = self.segment.program
-        return sum(program.instructions[fetch].spec.nbytes for fetch in program.fetches)
+    def __init__(
+        self, segment: Segment, executable: Executable, constants: ManagedTensor | None
+    ) -> None:
+        self.segment = segment
+        self.executable = executable
+        self.constants = constants  # the executable's last argument
+        self.is_last = segment.is_last
+        self.seconds = math.inf  # how long its last run took
+        program = segment.program
+        self.store_specs = [program.instructions[store].spec for store in program.stores]
+        self.fetch_bytes = sum(program.instructions[i].spec.nbytes for i in program.fetches)
 
 
 class Device:
@@ -47,13 +43,13 @@ class Device:
         self.name = backend.name
         self.memory = DeviceMemory(backend, backend.limit_memory(memory))
         self.scheduler = Scheduler()
+        self.plans: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)  # by plan cache key
         self._by_program: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)
-        self._by_key: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)
 
     def compile(
         self, segment: Segment, plan_key: Hashable | None, account: Account, time_slice: TimeSlice
     ) -> CompiledSegment:
-        """Equal programs share an executable, whichever graph or loop trip they come from."""
+        """Compile and cache a segment. Equal programs share an executable, from whatever graph."""
         earlier, charge = self._by_program.share_charge(segment.program) or (
             None,
             account.memory.charge(_nbytes(segment.program), "the plan", Kind.CACHED),
@@ -66,30 +62,25 @@ class Device:
                 compiled = self._compile_anew(segment, time_slice)
                 self._by_program.put(segment.program, compiled, charge)
             if plan_key:
-                self._by_key.put(plan_key, compiled, charge)
+                self.plans.put(plan_key, compiled, charge)
         return compiled
-
-    def recall(self, plan_key: Hashable) -> CompiledSegment | None:
-        """The segment that an earlier run came to by the same route."""
-        return self._by_key.get(plan_key)
 
     def forget_plans(self, budget: Budget | None = None) -> None:
         """Drop the plans that count in a budget, or all."""
         self._by_program.forget(budget)
-        self._by_key.forget(budget)
+        self.plans.forget(budget)
 
     def free_all(self) -> None:
-        """When the driver has less than our budget says, as when another program took some."""
+        """Free all that can be freed, for when another program has taken memory of our budget."""
         self.forget_plans()
         self.memory.evict_idle()
         self.backend.trim()
 
     def _compile_anew(self, segment: Segment, time_slice: TimeSlice) -> CompiledSegment:
+        requester = _SlicedRequester(time_slice, self.memory)
         try:
             with phase(COMPILING):
-                executable = self._executable(
-                    segment.program, _SlicedRequester(time_slice, self.memory)
-                )
+                executable = self._executable(segment.program, requester)
         except CompileLimitExceeded as error:
             raise LimitError(f"{error}, and was stopped") from None
         block = executable.take_constants()
@@ -115,26 +106,26 @@ class _SlicedRequester(Requester):
     def yield_point(self) -> None:
         self._time_slice.yield_point()
 
-    def waiting(self) -> AbstractContextManager[object]:
+    def waiting(self) -> contextlib.AbstractContextManager[object]:
         return self._time_slice.set_aside()
 
-    def reserve(self, nbytes: int) -> AbstractContextManager[object]:
-        time_slice = self._time_slice
-        return time_slice.wait_for(
-            lambda: self._memory.reserve([], nbytes, time_slice.expect_delay)
-        )
+    @contextlib.contextmanager
+    def reserve(self, nbytes: int) -> Iterator[None]:
+        while not (reservation := self._memory.reserve([], nbytes, self._time_slice.expect_delay)):
+            self._time_slice.wait_for_memory()
+        try:
+            yield
+        finally:
+            reservation.release()
 
 
 class Devices:
     """A server's GPUs and its CPU. Workspaces live on the GPUs, if there are any."""
 
     def __init__(self, homes: Sequence[Device]) -> None:
-        self.homes = list(homes)
+        self.homes = list(homes)  # those on which workspaces live
+        self.default = homes[0]
         self._by_name = {"cpu": Device(CpuBackend())} | {device.name: device for device in homes}
-
-    @property
-    def default(self) -> Device:
-        return self.homes[0]
 
     def all(self) -> list[Device]:
         return list(self._by_name.values())

@@ -1,11 +1,7 @@
-"""What a run gives, and the charges that last for as long as anything keeps it."""
-
-import numpy as np
+"""A run's outputs, and the charges that last for as long as anything keeps them."""
 
 from outboard_server.execution.quotas.budget import Charge
-from outboard_server.execution.residency import ManagedTensor
-
-Tensor = np.ndarray | ManagedTensor
+from outboard_server.execution.residency import ManagedTensor, Tensor
 
 
 class Outputs:
@@ -14,24 +10,24 @@ class Outputs:
     The call, a receipt and a session may each own the same outputs, which are charged once.
     """
 
-    __slots__ = ("_stored", "charges", "tensors")
+    __slots__ = ("_managed", "charges", "tensors")
 
     def __init__(self, tensors: list[Tensor], charges: list[Charge]) -> None:
         self.tensors = tensors
         self.charges = charges
-        self._stored: list[ManagedTensor] | None = None
+        self._managed: list[ManagedTensor] | None = None
 
     @property
     def nbytes(self) -> int:
         return sum([tensor.nbytes for tensor in self.tensors])
 
     def as_managed(self) -> list[ManagedTensor]:
-        """The same objects each time, so that a later snapshot need not write them again."""
-        if self._stored is None:
-            self._stored = [
+        """Return the same objects each time, so that a later snapshot need not write them again."""
+        if self._managed is None:
+            self._managed = [
                 x if isinstance(x, ManagedTensor) else ManagedTensor(x) for x in self.tensors
             ]
-        return self._stored
+        return self._managed
 
     def share(self) -> "Outputs":
         return Outputs(self.tensors, [charge.share() for charge in self.charges])
@@ -39,4 +35,4 @@ class Outputs:
     def release(self) -> None:
         while self.charges:
             self.charges.pop().release()
-        self.tensors, self._stored = [], None
+        self.tensors, self._managed = [], None

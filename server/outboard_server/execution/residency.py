@@ -1,4 +1,4 @@
-"""Where tensors are. Each comes to a device when a run needs it, and may leave to make room."""
+"""Where tensors lie. Each comes to a device when a run needs it, and may leave to make room."""
 
 from __future__ import annotations
 
@@ -16,22 +16,31 @@ from outboard_protocol.errors import OutOfMemoryError
 from outboard_server.execution.quotas.budget import Budget, Charge, Kind
 from outboard_server.execution.scheduling.callers import current_caller
 
-# One lock for all devices, since a tensor may move between two.
+# One lock serves all devices, since a tensor may move between two.
 _lock = threading.RLock()
 _ticks = itertools.count()
 _reservations: set[Reservation] = set()
 
 
 class ManagedTensor:
-    """A tensor. That of a blob or a stream takes new values, until it `is_shared`."""
+    """A tensor that moves between the host and the devices as runs need it.
+
+    A commit may give it a new value in place, unless it `is_shared`.
+    """
 
     __slots__ = (
-        *("spec", "is_shared", "__weakref__"),
-        *("_array", "_buffer", "_memory", "_charge", "_used_at"),
+        "__weakref__",
+        "_array",
+        "_buffer",
+        "_charge",
+        "_memory",
+        "_used_at",
+        "is_shared",
+        "spec",
     )
 
     def __init__(self, array: np.ndarray) -> None:
-        """In host memory. The caller gives the array up."""
+        """Start in host memory. The caller must not use the array again."""
         self._start(Spec(array.dtype, array.shape))
         self._array: np.ndarray | None = array
 
@@ -41,11 +50,10 @@ class ManagedTensor:
 
     @property
     def is_on_gpu(self) -> bool:
-        """Then reading it makes a copy."""
         return (memory := self._memory) is not None and memory.backend.has_own_memory
 
     def read(self) -> np.ndarray:
-        """Not to be written. Safe beside runs if `is_shared`, and otherwise only between them."""
+        """Return the value, read-only. Unless it `is_shared`, call this only between runs."""
         with _lock:
             array, buffer, memory = self._array, self._buffer, self._memory
         if array is not None:
@@ -78,6 +86,9 @@ class ManagedTensor:
     __del__ = _leave_device
 
 
+Tensor = np.ndarray | ManagedTensor
+
+
 class DeviceMemory:
     """A device's budget, and the tensors that take it up."""
 
@@ -87,11 +98,11 @@ class DeviceMemory:
         self._residents: weakref.WeakSet[ManagedTensor] = weakref.WeakSet()
 
     def resident_bytes(self) -> int:
-        """Of the tensors that are here, without the scratch space of runs."""
+        """Return the size of the tensors that are here, without the scratch memory of runs."""
         return self.budget.used - self.budget.bytes_of(Kind.RUNNING)
 
     def writable(self, tensors: Sequence[ManagedTensor | None]) -> list[Buffer | None]:
-        """The memory of each tensor that is being replaced, if its next value may take it over."""
+        """Return each tensor's buffer if its next value may be written there, or else None."""
         with _lock:
             return [
                 t._buffer if t and t._memory is self and not t.is_shared else None for t in tensors
@@ -100,14 +111,17 @@ class DeviceMemory:
     def adopt(
         self, buffers: Sequence[Buffer], old: Sequence[ManagedTensor | None]
     ) -> dict[int, ManagedTensor]:
-        """Take results for which room had been made, and which replace `old`.
+        """Take over a run's results, which replace `old` and for which memory was reserved.
 
-        Where it can, the old tensor takes the new value. The others come back, by position.
+        An old tensor takes its new value in place if it can. Return the others, by position.
         """
         fresh, now = {}, next(_ticks)
         with _lock:
             for position, (buffer, tensor) in enumerate(zip(buffers, old, strict=True)):
-                if tensor and (tensor._buffer is buffer or self._may_refill(tensor, buffer.spec)):
+                is_writable = tensor and tensor._memory is self and not tensor.is_shared
+                if tensor and (
+                    tensor._buffer is buffer or (is_writable and tensor.spec == buffer.spec)
+                ):
                     tensor._buffer, tensor._used_at = buffer, now
                 else:
                     fresh[position] = tensor = ManagedTensor.__new__(ManagedTensor)
@@ -116,24 +130,26 @@ class DeviceMemory:
         return fresh
 
     def reserve(
-        self, tensors: Sequence[ManagedTensor], scratch: int, before_moving: Callable[[], None]
+        self, arguments: Sequence[Tensor], scratch: int, before_moving: Callable[[], None]
     ) -> Reservation | None:
-        """Bring tensors here and set bytes aside, all at once. None while other runs hinder it."""
+        """Bring a run's tensors here and set bytes aside, or return None if other runs hinder it.
+
+        It takes all or nothing, so runs that wait for memory cannot deadlock.
+        """
+        tensors = [x for x in arguments if type(x) is ManagedTensor]
         with _lock:
             absent = [tensor for tensor in tensors if tensor._memory is not self]
             if absent or self.budget.used + scratch > self.budget.limit:
                 before_moving()
                 if not self._bring(set(absent), set(tensors), scratch):
                     return None
-            return Reservation(tensors, self.budget.charge(scratch, kind=Kind.RUNNING))
+            buffers = [x._buffer if type(x) is ManagedTensor else x for x in arguments]
+            return Reservation(tensors, buffers, self.budget.charge(scratch, kind=Kind.RUNNING))
 
     def evict_idle(self) -> None:
         with _lock:
             for tensor in set(self._residents) - _pinned():
                 tensor._move_to_host()
-
-    def _may_refill(self, tensor: ManagedTensor, spec: Spec) -> bool:
-        return tensor._memory is self and not tensor.is_shared and tensor.spec == spec
 
     def _bring(self, absent: set[ManagedTensor], tensors: set[ManagedTensor], scratch: int) -> bool:
         needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
@@ -146,7 +162,7 @@ class DeviceMemory:
                 )
             if not self._make_room(self.budget.used + needed - self.budget.limit, tensors):
                 return False
-        if not _pinned().isdisjoint(absent):  # in use on another device
+        if not _pinned().isdisjoint(absent):  # A run on another device is using one of them.
             return False
         for tensor in absent:
             tensor._move_to_host()
@@ -173,24 +189,18 @@ class DeviceMemory:
 
 
 class Reservation:
-    """Keeps tensors on their device, and bytes free there, while a segment runs."""
+    """Keeps tensors on their device, and scratch memory free there, until it is released."""
 
-    def __init__(self, tensors: Sequence[ManagedTensor], scratch: Charge) -> None:
+    def __init__(self, tensors: list[ManagedTensor], buffers: list[Any], scratch: Charge) -> None:
         self.tensors = tensors
+        self.buffers = buffers  # the run's arguments, as a back end takes them
         self._scratch = scratch
         now = next(_ticks)
         for tensor in tensors:
             tensor._used_at = now
         _reservations.add(self)
 
-    def buffers(self, arguments: Sequence[ManagedTensor | np.ndarray]) -> list[Any]:
-        """The arguments as a back end takes them."""
-        return [x._buffer if type(x) is ManagedTensor else x for x in arguments]
-
-    def __enter__(self) -> Reservation:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def release(self) -> None:
         self._scratch.release()
         with _lock:
             _reservations.remove(self)

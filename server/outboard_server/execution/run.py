@@ -1,14 +1,15 @@
-"""One run of a function, without lowering if an earlier run showed the way.
+"""One run of a module on a device, segment by segment.
 
-A route is a function's signature followed by the values that lowering has read so far. Lowering
-is deterministic, so the route decides the next segment.
+Lowering is deterministic, so what it has seen so far decides which segment comes next. That is the
+plan cache's key: the module's signature, followed by the values that lowering has read. A warm run
+finds each of its segments under such a key, and lowers nothing.
 """
 
+import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,230 +17,194 @@ import numpy as np
 from outboard_kernels.backend import Buffer, GuardFailed
 from outboard_kernels.program import Spec
 from outboard_protocol.errors import BY_REASON
+from outboard_server.compiler.decoding import DECODING, decode_module
 from outboard_server.compiler.graph.model import Module
 from outboard_server.compiler.primitives import Key, RandomStream
 from outboard_server.compiler.scope import Scope
 from outboard_server.compiler.segments import Feed, Segment, Segmenter
 from outboard_server.execution.device import CompiledSegment, Device
-from outboard_server.execution.outputs import Outputs, Tensor
+from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.profiling.recorder import HOST, LOWERING, current_recorder, phase
 from outboard_server.execution.quotas.budget import Charge, Kind, Shortage
-from outboard_server.execution.residency import ManagedTensor, Reservation
-from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.execution.scheduling.interrupt import forget_frames
+from outboard_server.execution.residency import ManagedTensor, Tensor
+from outboard_server.execution.scheduling.callers import current_caller, forget_frames
 from outboard_server.execution.scheduling.time_slices import TimeSlice
 
 # Past these, as in a long loop, a run goes on by lowering, though still with cached executables.
 _MAX_KEY_SEGMENTS = 64
 _MAX_KEY_VALUE_BYTES = 4096
-_BRIEF_SECONDS = 0.003  # past which a segment is no work for a `InlineSlice`
 _LOWERING = "lowering the graph"
 
 PlanKey = tuple[Hashable, ...]
+# The new tensors of blobs and random streams. One that has taken its new value in place is absent.
+Assignments = Mapping[Key, ManagedTensor]
 
 
 class State(Protocol):
-    """The blobs and streams that a run works on."""
+    """The blobs and random streams that a run works on. A transaction provides them."""
 
     @property
     def blobs(self) -> Mapping[str, ManagedTensor]: ...
 
     def stream(self, stream: RandomStream) -> ManagedTensor: ...
 
-    def to_be_replaced(
-        self, last: Segment, specs: list[Spec], paid: int
-    ) -> list[ManagedTensor | None]:
-        """What each store, of these specs, will replace. Raises if they may not be made.
+    def prepare(self, last: CompiledSegment, paid: int) -> list[ManagedTensor | None]:
+        """Return the tensor that each store will replace, or raise if the stores are not allowed.
 
-        The run has `paid` for that much of their memory.
+        The run has already `paid` for that many bytes of their memory.
         """
 
-    def committing(self) -> AbstractContextManager[object]:
-        """Raises if the run may no longer commit. Nobody looks at the state during the block."""
-
-    def commit(self, changes: Mapping[Key, ManagedTensor], outputs: Outputs) -> None:
-        """Take the new values, except those that the old tensors have taken in place."""
-
-
-class _Signature:
-    """All that lowering sees before it reads a value. Hashed once, as it may have many blobs."""
-
-    __slots__ = ("_hash", "_parts")
-
-    def __init__(self, *parts: Hashable) -> None:
-        self._parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Signature) and self._parts == other._parts
+    def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
+        """Raise if the run may no longer commit. Otherwise call `write`, while nobody looks."""
 
 
 class Run:
-    """It is at the current caller's expense, who owns its outputs."""
+    """A run at the expense of the current caller, who owns its outputs."""
 
     def __init__(
-        self,
-        device: Device,
-        time_slice: TimeSlice,
-        state: State,
-        module: Module,
-        inputs: Sequence[Tensor],
-        hold: bool,
+        self, device: Device, time_slice: TimeSlice, state: State, module: Module, hold: bool
     ) -> None:
         """With `hold`, the outputs stay on the device."""
         self._device = device
         self._time_slice = time_slice
-        self._caller = current_caller.get()
         self._state = state
         self._module = module
-        self._inputs = inputs
         self._hold = hold
+        self._caller = current_caller.get()
+        # Registers hold the inputs, and whatever one segment leaves for a later one.
         self._registers: dict[Key, Tensor] = {}
         self._register_charges: dict[Key, Charge] = {}
         self._plan_key: PlanKey | None = None
         self._has_begun = False
         self._outputs = self._caller.hold(Outputs([], []))
 
-    def execute(self) -> Outputs:
+    def execute(self, inputs: Sequence[Tensor]) -> Outputs:
+        feeds = tuple([
+            Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else Feed(x.spec, False)
+            for x in inputs
+        ])  # fmt: skip
+        blobs = map(self._state.blobs.get, self._module.blobs_read)
+        specs = tuple([blob and blob.spec for blob in blobs])
+        # There may be hundreds of specs. A frozenset hashes them once, and a tuple at each use.
+        signature = frozenset([(self._module.handle, self._hold, feeds, specs)])
         try:
-            self._execute()
+            self._registers, self._plan_key = dict(enumerate(inputs)), (signature,)
+            while self._plan_key and (compiled := self._device.plans.get(self._plan_key)):
+                self._advance(compiled)
+                if compiled.is_last:
+                    return self._outputs
+            # The cache has no more. Only a last segment changes anything, so we can start again.
+            self._clear_registers()
+            self._registers, self._plan_key = dict(enumerate(inputs)), (signature,)
+            self._lower(feeds)
+            return self._outputs
         except BaseException:
             self._caller.release(self._outputs)
             raise
         finally:
             self._clear_registers()
-        return self._outputs
 
-    def _execute(self) -> None:
-        feeds = [
-            Feed(x.spec, on_host=False)
-            if isinstance(x, ManagedTensor)
-            else Feed(Spec(x.dtype, x.shape))
-            for x in self._inputs
-        ]
-        blobs = map(self._state.blobs.get, self._module.blobs_read)
-        specs = tuple([blob and blob.spec for blob in blobs])
-        signature = _Signature(self._module.handle, self._hold, tuple(feeds), specs)
+    def _lower(self, feeds: Sequence[Feed]) -> None:
+        """Lower the module, and compile and run each segment as soon as it is complete."""
+        caller, time_slice = self._caller, self._time_slice
 
-        self._start(signature)
-        while self._plan_key and (compiled := self._device.recall(self._plan_key)):
-            self._advance(compiled)
-            if compiled.segment.is_last:
-                return
+        def run(segment: Segment) -> list[np.ndarray]:
+            compiled = self._device.compile(segment, self._plan_key, caller.account, time_slice)
+            with phase(HOST):
+                return self._advance(compiled)
 
-        # Off the known routes. Only a last segment changes anything, so simply start again.
-        self._time_slice.expect_delay()
-        self._clear_registers()
-        self._start(signature)
-        with (
-            self._caller.metering(_LOWERING, self._time_slice.yield_point) as meter,
-            phase(LOWERING),
-        ):
-            segmenter = Segmenter(self._module, self._compile_and_advance, meter)
+        time_slice.expect_delay()
+        with caller.metering(_LOWERING, time_slice.yield_point) as meter, phase(LOWERING):
+            segmenter = Segmenter(self._module, run, meter)
             scope = Scope(self._module, self._state.blobs, segmenter)
             segmenter.finish(scope.lower(feeds), self._hold)
 
-    def _start(self, signature: Hashable) -> None:
-        self._registers = dict(enumerate(self._inputs))
-        self._plan_key = (signature,)
-
-    def _clear_registers(self) -> None:
-        self._registers = {}
-        while self._register_charges:
-            self._register_charges.popitem()[1].release()
-
-    def _compile_and_advance(self, segment: Segment) -> list[np.ndarray]:
-        compiled = self._device.compile(
-            segment, self._plan_key, self._caller.account, self._time_slice
-        )
-        with phase(HOST):
-            return self._advance(compiled)
-
     def _advance(self, compiled: CompiledSegment) -> list[np.ndarray]:
-        """Run one segment, and give the values that lowering asked for."""
-        segment = compiled.segment
-        if compiled.seconds > _BRIEF_SECONDS or not segment.is_last:
-            self._time_slice.expect_delay()
-        for register in segment.released:
+        """Run one segment, and return the values that lowering asked for."""
+        self._time_slice.expect_delay(compiled.seconds if compiled.is_last else math.inf)
+        for register in compiled.segment.released:
             del self._registers[register]
             if charge := self._register_charges.pop(register, None):
                 charge.release()
-        with self._time_slice.wait_for(lambda: self._charge_for(compiled)) as charge:
-            self._has_begun = True
-            fetches = self._launch_or_explain(compiled, charge)
-        if not segment.is_last:
-            self._plan_key = _extended(self._plan_key, fetches)
-        return fetches
-
-    def _charge_for(self, compiled: CompiledSegment) -> Charge | None:
-        """None while a run that is under way should wait for others to end.
-
-        One that has not begun raises instead, and so waits without holding up its workspace.
-        """
-        caller, is_on_gpu = self._caller, self._device.backend.has_own_memory
-        # A result that is only a view has no part in the peak, but is whole once it is sent.
-        nbytes = max(compiled.executable.peak_bytes, compiled.fetch_bytes, 1)
-        try:
-            if is_on_gpu:
-                caller.account.host.require(compiled.fetch_bytes, "the run")
-            return caller.account.memory.charge(
-                nbytes, "the run", Kind.RUNNING, caller.holder, alone=is_on_gpu
-            )
-        except Shortage as shortage:
-            others = shortage.held(Kind.RUNNING, but_by=caller.holder)
-            if not self._has_begun or shortage.excess > others:
-                raise
-        return None
-
-    def _launch_or_explain(self, compiled: CompiledSegment, charge: Charge) -> list[np.ndarray]:
+        charge = self._charge_for(compiled)
         try:
             try:
-                return self._launch(compiled, charge)
-            except MemoryError as error:
+                return self._launch(compiled, charge.nbytes)
+            except MemoryError as error:  # Another program may have taken the device's memory.
                 forget_frames(error)
             self._time_slice.expect_delay()
             self._device.free_all()
-            return self._launch(compiled, charge)
+            return self._launch(compiled, charge.nbytes)
         except GuardFailed as failure:
             guard = failure.instruction
             cause = str(failure.element).join(guard.param("message"))
             raise BY_REASON[guard.param("reason")](f"{guard.origin}: {cause}") from None
+        finally:
+            charge.release()
 
-    def _launch(self, compiled: CompiledSegment, charge: Charge) -> list[np.ndarray]:
-        segment, memory, state = compiled.segment, self._device.memory, self._state
-        blobs = state.blobs
-        arguments = [blobs[k] if type(k) is str else self._unnamed(k) for k in segment.arguments]
+    def _charge_for(self, compiled: CompiledSegment) -> Charge:
+        """Charge the caller for a segment's memory.
+
+        A run that is under way waits here for other runs to end. One that has not begun raises
+        the shortage instead, so that it waits without holding up its workspace.
+        """
+        caller, is_on_gpu = self._caller, self._device.backend.has_own_memory
+        # A result that is only a view has no part in the peak, but is whole once it is sent.
+        nbytes = max(compiled.executable.peak_bytes, compiled.fetch_bytes, 1)
+        while True:
+            try:
+                if is_on_gpu:
+                    caller.account.host.require(compiled.fetch_bytes, "the run")
+                return caller.account.memory.charge(
+                    nbytes, "the run", Kind.RUNNING, caller.holder, alone=is_on_gpu
+                )
+            except Shortage as shortage:
+                others = shortage.held(Kind.RUNNING, but_by=caller.holder)
+                if not self._has_begun or shortage.excess > others:
+                    raise
+            self._time_slice.wait_for_memory()
+
+    def _launch(self, compiled: CompiledSegment, paid: int) -> list[np.ndarray]:
+        """Bring a segment's arguments to the device and run it. The last segment commits."""
+        memory, state, time_slice = self._device.memory, self._state, self._time_slice
+        self._has_begun = True
+        blobs, registers = state.blobs, self._registers
+        arguments = [
+            state.stream(key)
+            if isinstance(key, RandomStream)
+            else (blobs[key] if isinstance(key, str) else registers[key])
+            for key in compiled.segment.arguments
+        ]
         if compiled.constants:
             arguments.append(compiled.constants)
-        stored = [argument for argument in arguments if type(argument) is ManagedTensor]
-        nothing: list[Any] = [None] * len(segment.stores)
-        old = nothing
-        if segment.is_last:
-            old = state.to_be_replaced(segment, compiled.store_specs, charge.nbytes)
-
-        def reserve() -> Reservation | None:
-            return memory.reserve(
-                stored, compiled.executable.peak_bytes, self._time_slice.expect_delay
-            )
-
-        with self._time_slice.wait_for(reserve) as reservation:
-            buffers = reservation.buffers(arguments)
+        nothing: list[Any] = [None] * len(compiled.store_specs)
+        old = state.prepare(compiled, paid) if compiled.is_last else nothing
+        scratch = compiled.executable.peak_bytes
+        while not (reservation := memory.reserve(arguments, scratch, time_slice.expect_delay)):
+            time_slice.wait_for_memory()
+        try:
+            buffers = reservation.buffers
             if self._device.backend.has_own_memory and any(old):
-                # The launch writes over the blobs, so it is itself a part of the commit.
-                self._time_slice.yield_point()
-                with state.committing():
+                # On a GPU the launch writes over the blobs, so it is itself a part of the commit.
+                def launch() -> Assignments:
                     stores, fetches = self._timed(compiled, buffers, memory.writable(old), _go_on)
-                    self._commit(segment, memory.adopt(stores, old), fetches)
+                    return self._finish(compiled.segment, memory.adopt(stores, old), fetches)
+
+                time_slice.yield_point()
+                state.commit(launch, self._outputs)
                 return []
-            stores, fetches = self._timed(compiled, buffers, nothing, self._time_slice.yield_point)
-            if not segment.is_last:
-                self._keep_in_registers(segment, memory.adopt(stores, old))
-                return fetches
-            with state.committing():
-                self._commit(segment, memory.adopt(stores, old), fetches)
-            return []
+            stores, fetches = self._timed(compiled, buffers, nothing, time_slice.yield_point)
+            if compiled.is_last:
+                state.commit(
+                    lambda: self._finish(compiled.segment, memory.adopt(stores, old), fetches),
+                    self._outputs,
+                )
+                return []
+            self._keep_in_registers(compiled.segment, memory.adopt(stores, old))
+            self._plan_key = _extended(self._plan_key, fetches)
+            return fetches
+        finally:
+            reservation.release()
 
     def _timed(
         self,
@@ -248,65 +213,80 @@ class Run:
         replaced: Sequence[Buffer | None],
         yield_point: Callable[[], None],
     ) -> tuple[list[Buffer], list[np.ndarray]]:
+        """Run the executable, and note how long it took."""
         run, program = compiled.executable.run, compiled.segment.program
         if recorder := current_recorder.get():
-            if recorder.by_operator:  # given up half way, it would count kernels twice
+            if recorder.by_operator:  # An inline attempt that gave up would count kernels twice.
                 self._time_slice.expect_delay()
             run = functools.partial(recorder.run, self._device.name, program, compiled.executable)
         started_at = time.monotonic()
-        compiled.seconds = math.inf  # unless it gets to its end
+        compiled.seconds = math.inf  # A run that does not reach its end counts as a long one.
         results = run(buffers, replaced, yield_point)
         compiled.seconds = time.monotonic() - started_at
         return results
 
-    def _keep_in_registers(self, segment: Segment, fresh: Mapping[int, ManagedTensor]) -> None:
-        memory, holder = self._caller.account.memory, self._caller.holder
-        for position, tensor in fresh.items():
-            register = segment.stores[position]
-            self._registers[register] = tensor
-            self._register_charges[register] = memory.charge(
-                tensor.nbytes, "", Kind.IN_TRANSIT, holder
-            )
-
-    def _commit(
+    def _finish(
         self, last: Segment, fresh: Mapping[int, ManagedTensor], fetches: list[np.ndarray]
-    ) -> None:
-        """The outputs are charged past the quota if need be: the run has had room for them."""
+    ) -> Assignments:
+        """Sort the last segment's results into outputs and assignments.
+
+        The outputs are charged even past the quota, since the run has had room for them.
+        """
         outputs, memory = self._outputs, self._caller.account.memory
-        changes: dict[Key, ManagedTensor] = {}
+        assignments: dict[Key, ManagedTensor] = {}
         for position, tensor in fresh.items():
             if isinstance(key := last.stores[position], int):
                 outputs.tensors.append(tensor)
                 outputs.charges.append(memory.charge(tensor.nbytes))
             else:
-                changes[key] = tensor
+                assignments[key] = tensor
         if not self._hold:
             outputs.tensors += fetches[: len(self._module.graph.outputs)]
             if nbytes := sum([tensor.nbytes for tensor in outputs.tensors]):
                 charge = memory.charge(nbytes, "", Kind.IN_TRANSIT, self._caller.holder)
                 outputs.charges.append(charge)
-        self._state.commit(changes, outputs)
+        return assignments
 
-    def _unnamed(self, key: Key) -> Tensor:
-        return self._state.stream(key) if isinstance(key, RandomStream) else self._registers[key]
+    def _keep_in_registers(self, segment: Segment, fresh: Mapping[int, ManagedTensor]) -> None:
+        memory, holder = self._caller.account.memory, self._caller.holder
+        for position, tensor in fresh.items():
+            key = segment.stores[position]
+            self._registers[key] = tensor
+            self._register_charges[key] = memory.charge(tensor.nbytes, "", Kind.IN_TRANSIT, holder)
+
+    def _clear_registers(self) -> None:
+        self._registers = {}
+        while self._register_charges:
+            self._register_charges.popitem()[1].release()
 
 
 def _go_on() -> None:
     """The yield point of a launch that may neither stop nor wait."""
 
 
+@contextlib.contextmanager
+def decoded(arrays: Sequence[np.ndarray], time_slice: TimeSlice) -> Iterator[Module]:
+    """Decode a serialized graph and its constants. The caller pays for it during the block.
+
+    Decoding needs no device. It takes a time slice since a busy Python thread slows all others.
+    """
+    with current_caller.get().metering(DECODING, time_slice.yield_point) as meter:
+        yield decode_module(arrays[0].data, arrays[1:], meter)
+
+
 def describe(
     blobs: Mapping[str, ManagedTensor], module: Module, feeds: Sequence[Spec], time_slice: TimeSlice
 ) -> list[Spec]:
-    """The specs of a function's outputs, if lowering alone can tell them."""
+    """Return the specs of a module's outputs, if lowering alone can tell them."""
     with current_caller.get().metering(_LOWERING, time_slice.yield_point) as meter:
         scope = Scope(module, blobs, Segmenter(module, None, meter))
         return [output.spec for output in scope.lower(list(map(Feed, feeds))).outputs]
 
 
-def _extended(plan_key: PlanKey | None, fetches: list[np.ndarray]) -> PlanKey | None:
-    if plan_key is None or len(plan_key) >= _MAX_KEY_SEGMENTS:
+def _extended(key: PlanKey | None, fetches: list[np.ndarray]) -> PlanKey | None:
+    """Return the key of the segment that follows these values, or None if it would be too long."""
+    if key is None or len(key) >= _MAX_KEY_SEGMENTS:
         return None
     if sum(fetch.nbytes for fetch in fetches) > _MAX_KEY_VALUE_BYTES:
         return None
-    return (*plan_key, b"".join(fetch.tobytes() for fetch in fetches))
+    return (*key, b"".join(fetch.tobytes() for fetch in fetches))

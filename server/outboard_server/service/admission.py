@@ -33,16 +33,19 @@ _NO_USERS = (
 
 
 class Principal:
-    """One admitted call."""
+    """The user behind one call, and their rights to the workspace that the call names."""
 
     def __init__(
-        self, runtime: Runtime, user: User, token_hash: bytes, workspace: str | None
+        self, runtime: Runtime, find_user: Callable[[], User], workspace: str | None
     ) -> None:
-        self.token_hash = token_hash
+        # A long call does this again and again, since its token may be revoked meanwhile.
+        self.require_valid = find_user
+        user = find_user()
         self.account = runtime.accounts.of(user.name)
-        self.is_admin = user.is_admin  # which opens nobody's workspace
-        self._runtime = runtime
+        self.is_admin = user.is_admin  # An admin has no access to other users' workspaces.
+        self._workspaces = runtime.workspaces
         self._workspace = workspace
+        self._found: Workspace | None = None
 
     @functools.cached_property
     def path(self) -> tuple[str, str]:
@@ -52,15 +55,18 @@ class Principal:
         owner, name = limits.split_workspace_name(urllib.parse.unquote(self._workspace))
         return owner or self.account.user, name
 
-    @property
+    @functools.cached_property
     def is_owner(self) -> bool:
         return self.path[0] == self.account.user
 
     def workspace(self, needs: Access) -> Workspace:
-        """It may not be loaded."""
-        if self.is_owner:
-            return self._runtime.workspaces.find(*self.path)
-        workspace = self._runtime.workspaces.get(*self.path)
+        """Return the workspace, loaded or not, or raise unless the user has that access now."""
+        self.require_valid()
+        if (workspace := self._found) is None or workspace.is_deleted:
+            find = self._workspaces.find if self.is_owner else self._workspaces.get
+            workspace = self._found = find(*self.path)
+        if workspace and self.is_owner:
+            return workspace
         if not (workspace and (granted := workspace.grants.get(self.account.user))):
             # The answer is the same whether or not it exists.
             raise WorkspaceNotFoundError(f"no workspace {self._quoted_path()} is shared with you")
@@ -71,7 +77,7 @@ class Principal:
         return workspace
 
     def workspace_if_any(self) -> Workspace | None:
-        return None if self._workspace is None else self._runtime.workspaces.get(*self.path)
+        return None if self._workspace is None else self._workspaces.get(*self.path)
 
     def require_owner(self, action: str) -> None:
         if not self.is_owner:
@@ -82,13 +88,15 @@ class Principal:
 
 
 class Authenticator:
+    """Checks tokens against the users file, which it reads again whenever that changes."""
+
     def __init__(self, runtime: Runtime, users: Users) -> None:
         self._runtime = runtime
         self._users = users
         self._lock = threading.Lock()
         self._version: Hashable = object()
         self._roster = Roster({})  # as it was last read
-        self._problem = ""  # why it cannot be read now
+        self._problem = ""  # why the users file cannot be read now
         self._refresh()
         if not (self._problem or self._roster.by_token_hash):
             logger.info("there are no users yet: add one with `outboard user add NAME`")
@@ -105,28 +113,22 @@ class Authenticator:
             raise AuthenticationError(
                 "this server needs a token: run `outboard login`, or set OUTBOARD_TOKEN"
             )
-        hashed = token_hash(token)
-        return Principal(
-            self._runtime, self._user_with(hashed), hashed, metadata.get(wire.WORKSPACE_KEY)
-        )
-
-    def require_valid(self, principal: Principal) -> None:
-        """Its token may have been revoked since."""
-        self._user_with(principal.token_hash)
+        find_user = functools.partial(self._user_with, token_hash(token))
+        return Principal(self._runtime, find_user, metadata.get(wire.WORKSPACE_KEY))
 
     def is_user(self, name: str) -> bool:
-        """While the users file is unusable, nobody is known not to be one."""
+        """Whether such a user may exist. While the users file is unusable, any may."""
         self._refresh()
         users = self._roster.by_token_hash.values()
         return bool(self._problem) or any(user.name == name for user in users)
 
     def is_removed(self, name: str) -> bool:
-        """On purpose, that is, and not because the users file was lost or is an older copy."""
+        """Whether a command has removed the user. A lost or older users file does not count."""
         self._refresh()
         return name in self._roster.removed
 
     async def watch(self, report: Callable[[bool], Awaitable[None]]) -> None:
-        """Notice a revocation or a repair even while no call arrives, and report if it is open."""
+        """Notice revocations and repairs while no call arrives, and report if users can get in."""
         seen, was_open = None, True
         while True:
             if was_open == bool(self._problem):
@@ -163,7 +165,7 @@ class Authenticator:
             self._apply(before.by_token_hash, now.by_token_hash)
 
     def _stop_runs(self, users: set[str] | None, reason: str) -> None:
-        """Of these users, or of all. A job takes this as a cue to ask about its user."""
+        """Cancel what these users, or all, are running. A job stops only if its user is removed."""
         for activity in list(self._runtime.activities.current.values()):
             if users is None or activity.user in users:
                 activity.interrupt.cancel(AuthenticationError(reason))

@@ -9,7 +9,7 @@ from outboard_protocol import wire
 from outboard_protocol.framing import RUN_RESPONSES
 from outboard_protocol.v1.service_pb2 import RunResponse
 
-_SMALL_BYTES = 64 << 10  # past which the copies that a bundle takes cost more than a message
+_SMALL_BYTES = 64 << 10  # For more, the copies that bundling takes cost more than a message.
 
 
 class Answers:
@@ -22,9 +22,10 @@ class Answers:
     async def send(
         self, answer: RunResponse, arrays: Sequence[np.ndarray], may_bundle: bool
     ) -> None:
-        """A bundled answer goes out, with those that have joined it, when the caller next waits."""
+        """Send an answer. A bundled one waits for others to join it, until the next await."""
         if not may_bundle or sum([array.nbytes for array in arrays]) > _SMALL_BYTES:
-            await self.flush()
+            if self._writer:
+                await self.flush()
             for message in RUN_RESPONSES.write(answer, arrays):
                 await self._write(message)
             return
@@ -42,7 +43,7 @@ class Answers:
 
     def abandon(self) -> None:
         if self._writer and not self._writer.cancel() and not self._writer.cancelled():
-            self._writer.exception()  # counts as seen: it only says that the client has gone
+            self._writer.exception()  # This silences asyncio: it only means that the client left.
 
     async def _write_bundles(self) -> None:
         while self._bundle:

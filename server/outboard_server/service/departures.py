@@ -15,10 +15,10 @@ from outboard_server.state.runtime import Runtime
 
 logger = logging.getLogger("outboard")
 
-# For a client that may be asleep with work in its private workspaces.
+# A client gets this long if it may be asleep, with work in its private workspaces.
 LONG_ABSENCE_SECONDS = 24 * 3600.0
 
-_MAX_ABSENT = MAX_OPEN_CALLS  # of one user
+_MAX_ABSENT = MAX_OPEN_CALLS  # for each user
 _SURVEY_SECONDS = 600.0
 
 
@@ -31,7 +31,7 @@ def check_client_id(client: str) -> str:
 
 
 class Departures:
-    """Used on the event loop only."""
+    """Knows which clients are attending and which are absent. Only the event loop uses it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -56,7 +56,7 @@ class Departures:
         self._streams[user, client] = stream
 
     def lose(self, user: str, client: str, stream: object, seconds: float) -> None:
-        """A stream has broken. Unless a later one has replaced it, the client has `seconds`."""
+        """Give a client `seconds` to return, unless a later stream has replaced the broken one."""
         if self._streams.get((user, client)) is stream:
             del self._streams[user, client]
             self._wait_for(user, client, seconds)
@@ -86,11 +86,11 @@ class Departures:
         return task
 
     async def _free(self, user: str, client: str, has_left: bool) -> None:
-        """A client that has not left may yet retry a call, so the record that it ran stays."""
+        """Free a client's state. One that has not left may yet retry, so its receipts stay."""
         account, workspaces = self._runtime.accounts.of(user), self._runtime.workspaces
         with Caller(account):
             if has_left:
-                await effects_of(account).end_sequences(f"{client}-")
+                await effects_of(account).end_sequences(f"{user}/{client}-")
             for workspace in workspaces.all():
                 is_private = workspace.client == client and workspace.owner is account
                 if is_private and (user, client) not in self._streams:
@@ -103,7 +103,7 @@ class Departures:
                 await workspaces.forget_sequences(f"{user}/{client}-", for_good=has_left)
 
     async def _survey(self) -> None:
-        """Finds the private workspaces of clients that have not attended, as after a restart."""
+        """Find the private workspaces of clients that have not attended, as after a restart."""
         while True:
             for workspace in self._runtime.workspaces.all():
                 user, client = workspace.owner.user, workspace.client

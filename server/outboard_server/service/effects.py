@@ -20,6 +20,7 @@ from outboard_protocol.errors import CancelledError
 from outboard_protocol.v1.clients_pb2 import Settlement
 from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS, Account
 from outboard_server.execution.scheduling.callers import Caller
+from outboard_server.state.receipts import CallId
 
 _STARTED_AT = time.monotonic()
 _MAX_SEQUENCES = MAX_OPEN_CALLS
@@ -28,7 +29,7 @@ _POLL_SECONDS = 0.005
 
 
 class _Copy(NamedTuple):
-    """One arrival of a call."""
+    """One arrival of a call, which a client may send several times."""
 
     number: int
     commit_lock: threading.RLock | None
@@ -44,8 +45,8 @@ class _Copy(NamedTuple):
 class _Sequence:
     used_at: float = 0
     stopped: float = -1  # Calls up to this number are refused.
-    effective: int = 0  # The last call that took effect,
-    commits: int = 0  # and how often it did.
+    effective: int = 0  # the number of the last call that took effect
+    commits: int = 0  # how many changes that call made
     running: dict[Caller, _Copy] = field(default_factory=dict)
 
     def stop(self, number: float) -> None:
@@ -54,7 +55,7 @@ class _Sequence:
             caller.interrupt.cancel()
 
     def is_settled(self) -> bool:
-        """A stopped call that is not committing now never will, however long its kernel runs."""
+        """Whether no stopped call can still commit. One that is not committing now never will."""
         for caller in self._stopping():
             if self.running[caller].is_between_commits():
                 self.finish(caller)
@@ -72,27 +73,28 @@ class _Sequence:
 
 
 class Effects:
-    """One user's sequences. Used on the event loop only."""
+    """The effects of one user's call sequences. Only the event loop uses it."""
 
     def __init__(self) -> None:
-        self._sequences: OrderedDict[str, _Sequence] = (
-            OrderedDict()
-        )  # the least recently used first
-        self._complete_since = _STARTED_AT
+        self._sequences = OrderedDict[str, _Sequence]()  # the least recently used first
+        self._complete_since = _STARTED_AT  # Effects from before this may have been forgotten.
 
     @contextlib.contextmanager
     def recording(
-        self, name: str, number: int, caller: Caller, commit_lock: threading.RLock | None = None
+        self, call: CallId | None, caller: Caller, commit_lock: threading.RLock | None = None
     ) -> Iterator[None]:
-        """The block is one copy of a call, and does not end while that could still commit.
+        """Record one copy of a call. The block must not end while that copy could still commit.
 
-        Give a `commit_lock` if the call checks its interrupt and commits only under that lock.
+        Pass a `commit_lock` if the call checks its interrupt and commits only under that lock.
         """
-        sequence = self._sequence(name)
-        if number <= sequence.stopped:
+        if call is None:
+            yield
+            return
+        sequence = self._sequence(call.sequence)
+        if call.number <= sequence.stopped:
             raise CancelledError("the client has cancelled this call")
         is_outermost = caller not in sequence.running
-        sequence.running.setdefault(caller, _Copy(number, commit_lock))
+        sequence.running.setdefault(caller, _Copy(call.number, commit_lock))
         try:
             yield
         finally:
@@ -100,7 +102,7 @@ class Effects:
                 sequence.finish(caller)
 
     async def settle(self, name: str, number: int, age: float) -> Settlement:
-        """See Settle in clients.proto."""
+        """Stop the calls up to a number, and say what they did. See Settle in clients.proto."""
         began_at, sequence = time.monotonic() - age, self._sequence(name)
         sequence.stop(number)
         if not await _have_settled([sequence]):
@@ -112,10 +114,8 @@ class Effects:
         return Settlement(state=state, number=sequence.effective, commits=sequence.commits)
 
     async def end_sequences(self, prefix: str) -> None:
-        """Refuse their calls from now on, since without receipts a late copy would run again."""
-        sequences = [
-            sequence for name, sequence in self._sequences.items() if name.startswith(prefix)
-        ]
+        """Refuse all further calls of these sequences, whose receipts are about to be dropped."""
+        sequences = [each for name, each in self._sequences.items() if name.startswith(prefix)]
         for sequence in sequences:
             sequence.stop(math.inf)
         await _have_settled(sequences)
@@ -140,7 +140,7 @@ def effects_of(account: Account) -> Effects:
 
 
 async def _have_settled(sequences: list[_Sequence]) -> bool:
-    """It waits a second for that. By polling, it costs calls that are not stopped nothing."""
+    """Wait up to a second for them to settle. It polls, so that ordinary calls pay nothing."""
     give_up_at = time.monotonic() + _WAIT_SECONDS
     while not all(sequence.is_settled() for sequence in sequences):
         if time.monotonic() > give_up_at:

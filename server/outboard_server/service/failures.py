@@ -14,17 +14,18 @@ from outboard_protocol.errors import (
     ResultLostError,
     RolledBackError,
 )
-from outboard_server.execution.scheduling.interrupt import Stopping, forget_frames
+from outboard_server.execution.scheduling.callers import Stopping, forget_frames
 from outboard_server.state.receipts import CallId
 from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
 
-_SPEAK_FOR_THEMSELVES = Stopping, ResultLostError, RolledBackError
+# Any other error tells the client that its call changed nothing.
+_NOT_REFUSALS = Stopping, ResultLostError, RolledBackError
 
 
 def as_error(exception: Exception, method: str, user: str) -> Error:
-    """Also logs it. The log has no message, which could show one user's names to another."""
+    """Translate and log a failure. The log omits its message, which may hold users' names."""
     error = _translated(exception)
     forget_frames(exception)
     fields = {"event": "call_failed", "user": user, "method": method, "reason": error.reason}
@@ -45,10 +46,8 @@ def _translated(exception: Exception) -> Error:
 def unless_applied(
     exception: Exception, workspace: Workspace, call: CallId | None, runs: int = 1
 ) -> Exception:
-    """The failure of a call's second copy must not pass for word that the call changed nothing."""
-    is_misleading = isinstance(exception, Error) and not isinstance(
-        exception, _SPEAK_FOR_THEMSELVES
-    )
+    """Return the exception, or ResultLostError if an earlier copy of the call took effect."""
+    is_misleading = isinstance(exception, Error) and not isinstance(exception, _NOT_REFUSALS)
     if not (is_misleading and workspace.receipts.runs_of(call) >= runs):
         return exception
     forget_frames(exception)
@@ -59,7 +58,7 @@ def bounded_message(error: Error) -> str:
     encoded = str(error).encode(errors="replace")
     if len(encoded) <= limits.MAX_ERROR_BYTES:
         return encoded.decode()
-    half = limits.MAX_ERROR_BYTES // 2  # the origin is at the start, and the cause at the end
+    half = limits.MAX_ERROR_BYTES // 2  # The origin is at the start, and the cause at the end.
     return b" ... ".join([encoded[:half], encoded[-half:]]).decode(errors="ignore")
 
 
@@ -71,7 +70,7 @@ def report(exception: Exception, context: grpc.aio.ServicerContext, method: str,
     error = as_error(exception, method, user)
     # Without a reason, a client takes it for a lost connection, and sends the call again.
     trailers = [] if isinstance(error, Stopping) else [(wire.REASON_KEY, error.reason)]
-    if isinstance(error, RolledBackError):  # so that the client knows which mark to drop
+    if isinstance(error, RolledBackError):  # The client must know which revision id to drop.
         trailers += [(k, v) for k, v in context.invocation_metadata() if k == wire.WORKSPACE_KEY]
     context.set_code(error.status)
     context.set_details(bounded_message(error))

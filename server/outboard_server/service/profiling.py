@@ -1,31 +1,31 @@
-"""Runs a step that asks for a profile."""
-
-from collections.abc import Awaitable, Callable
+"""Takes a step that asks for a profile."""
 
 import numpy as np
 
 from outboard_protocol.errors import InvalidArgumentError
-from outboard_protocol.v1.profile_pb2 import ProfileRequest
-from outboard_server.execution.outputs import Outputs, Tensor
+from outboard_protocol.v1.service_pb2 import RunRequest
 from outboard_server.execution.profiling.recorder import Recorder, current_recorder
+from outboard_server.execution.residency import Tensor
 from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.state.runtime import Runtime
+from outboard_server.state.steps import Step
 from outboard_server.state.transaction import Options
+from outboard_server.state.workspace import Workspace
 
 
 async def profiled(
-    request: ProfileRequest,
-    run: Callable[[Options], Awaitable[tuple[Outputs, str]]],
-    options: Options,
+    runtime: Runtime, workspace: Workspace, header: RunRequest.Step, feeds: list[np.ndarray]
 ) -> tuple[list[Tensor], str]:
-    """A dry run, with its record as the last output. It also gives the workspace's mark."""
-    if options.hold or options.repeats:
+    """Do a dry run. Return its outputs followed by the profile, and the workspace's revision id."""
+    if header.HasField("hold_outputs") or header.repeats:
         raise InvalidArgumentError("a step with a profile can have no hold_outputs and no repeats")
-    charge = current_caller.get().charge(0)
+    request, charge = header.profile, current_caller.get().charge(0)
     recorder = Recorder(request.by_operator, lambda size: charge.resize(size, "the profile"))
+    options = Options(header.owner, hold=request.drop_outputs, dry=True)
     token = current_recorder.set(recorder)
     try:
-        outputs, seen = await run(Options(options.owner, hold=request.drop_outputs, dry=True))
+        outputs, revision_id = await Step(runtime, workspace, header, feeds, options).take()
     finally:
         current_recorder.reset(token)
     record = np.frombuffer(recorder.finish().SerializeToString(), np.uint8)
-    return [record] if request.drop_outputs else [*outputs.tensors, record], seen
+    return [record] if request.drop_outputs else [*outputs.tensors, record], revision_id

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
+import grpc
 from grpc_reflection.v1alpha import reflection
 
 from outboard_server.service.admission import Authenticator
-from outboard_server.service.base import Context
 from outboard_server.service.failures import report
 
 
@@ -15,7 +15,9 @@ class Reflection:
         self._authenticator = authenticator
         self._standard = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
 
-    async def ServerReflectionInfo(self, requests: AsyncIterator[Any], context: Context) -> None:
+    async def ServerReflectionInfo(
+        self, requests: AsyncIterator[Any], context: grpc.aio.ServicerContext
+    ) -> None:
         metadata = dict(context.invocation_metadata())
         try:
             self._authenticator.admit(metadata)

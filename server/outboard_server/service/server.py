@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import gc
-import importlib
 import os
-import pkgutil
 import signal
 import sys
 import threading
@@ -18,20 +16,18 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 from outboard_kernels.cpu.memory import total_bytes
 from outboard_protocol import wire
 from outboard_protocol.errors import DeviceError, UnavailableError
-from outboard_server.execution.scheduling.interrupt import Stopping
-from outboard_server.service import calls
+from outboard_server.execution.scheduling.callers import Stopping
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.backups import saving_on_request
-from outboard_server.service.base import Service
-from outboard_server.service.parsing import Parsing
 from outboard_server.service.reflection import Reflection
+from outboard_server.service.servicers import SERVICERS
 from outboard_server.service.upkeep import keep_up, watch_memory
 from outboard_server.state.access.certificates import Identity
 from outboard_server.state.runtime import Runtime
 
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
-    ("grpc.so_reuseport", 0),  # or a second server would share the port, and half the calls
+    ("grpc.so_reuseport", 0),  # Otherwise a second server could take half of this port's calls.
 )
 _AMPLE_MEMORY = 8 << 30
 _GRACE_SECONDS = 1.0
@@ -44,13 +40,17 @@ async def listening(
 ) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the address with its actual port."""
     host, port = wire.split_address(address)
-    server = grpc.aio.server(interceptors=[Parsing()], options=[*_OPTIONS, *_flow_control()])
-    status = health.aio.HealthServicer()
-    services = _add_services(server, status, runtime, authenticator)
+    server = grpc.aio.server(options=[*_OPTIONS, *_flow_control()])
+    servicers = [kind(runtime, authenticator) for kind in SERVICERS]
+    server.add_generic_rpc_handlers([servicer.handlers() for servicer in servicers])
+    names = [servicer.descriptor.full_name for servicer in servicers]
+    health_pb2_grpc.add_HealthServicer_to_server(status := health.aio.HealthServicer(), server)
+    reflection = Reflection(authenticator, [*names, health.SERVICE_NAME])
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflection, server)
 
     async def report_health(admits_users: bool) -> None:
         answers = health_pb2.HealthCheckResponse
-        for name in (health.OVERALL_HEALTH, *(service.full_name for service in services)):
+        for name in (health.OVERALL_HEALTH, *names):
             await status.set(name, answers.SERVING if admits_users else answers.NOT_SERVING)
 
     await report_health(True)
@@ -64,8 +64,8 @@ async def listening(
     async with contextlib.AsyncExitStack() as running:
         await running.enter_async_context(runtime.workspaces.running())
         await running.enter_async_context(saving_on_request(runtime))
-        for service in services:
-            await running.enter_async_context(service.running())
+        for servicer in servicers:
+            await running.enter_async_context(servicer.running())
         running.callback(asyncio.create_task(keep_up(runtime)).cancel)
         running.callback(asyncio.create_task(watch_memory(runtime)).cancel)
         running.callback(asyncio.create_task(authenticator.watch(report_health)).cancel)
@@ -78,9 +78,9 @@ async def listening(
 
 
 def _flow_control() -> list[tuple[str, int]]:
-    """gRPC fills a stream's window while the upload waits for room, and nobody is charged for it.
+    """Return options that keep HTTP/2's windows small, if the server has little memory.
 
-    Windows grow to suit the link, which a server with little memory cannot afford.
+    gRPC fills a stream's window even while its upload waits for memory, and nobody is charged.
     """
     if (total := total_bytes()) >= _AMPLE_MEMORY:
         return []
@@ -88,7 +88,7 @@ def _flow_control() -> list[tuple[str, int]]:
 
 
 async def _stop(server: grpc.aio.Server, runtime: Runtime) -> None:
-    """Saving waits for no call, and calls have a moment to send the answers that they owe."""
+    """Save at once, while calls get a moment to send the answers that they owe."""
     for activity in list(runtime.activities.current.values()):
         activity.interrupt.cancel(Stopping())
     closing = asyncio.create_task(server.stop(_GRACE_SECONDS))
@@ -98,25 +98,6 @@ async def _stop(server: grpc.aio.Server, runtime: Runtime) -> None:
         await asyncio.wait([closing], timeout=2 * _GRACE_SECONDS)
 
 
-def _add_services(
-    server: grpc.aio.Server,
-    status: health.aio.HealthServicer,
-    runtime: Runtime,
-    authenticator: Authenticator,
-) -> list[Service]:
-    for module in pkgutil.iter_modules(calls.__path__, f"{calls.__name__}."):
-        importlib.import_module(module.name)
-    services = [kind(runtime, authenticator) for kind in Service.__subclasses__()]
-    for service in services:
-        type(service).add_to_server(service, server)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    names = [*(service.full_name for service in services), health.SERVICE_NAME]
-    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(
-        Reflection(authenticator, names), server
-    )
-    return services
-
-
 def serve(
     address: str,
     runtime: Runtime,
@@ -124,7 +105,7 @@ def serve(
     ready: Callable[[str], None],
     identity: Identity | None = None,
 ) -> None:
-    """Serve until a signal says to stop; or raise if a device fails for good, to be restarted."""
+    """Serve until a signal says to stop. Raise if a device fails so that only a restart helps."""
     failures: list[Exception] = []
 
     async def until_stopped() -> None:
@@ -138,7 +119,7 @@ def serve(
             device.backend.on_fatal_error = fail
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored.
             loop.add_signal_handler(signal.SIGHUP, stop.set)
         status = 1
         try:
@@ -158,14 +139,14 @@ def serve(
     try:
         asyncio.run(until_stopped())
     finally:
-        if failures:  # which is then also why the last save may have failed
+        if failures:  # This cause comes first, since it may also have made the last save fail.
             raise DeviceError(
                 f"the GPU has failed, and only a new process can use it: {failures[0]}"
             )
 
 
 def _exit_soon(status: int) -> None:
-    """Saving is over, but Python would wait for threads, which may be in a long kernel."""
+    """End the process shortly. Python would wait for threads, which may be in a long kernel."""
     timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
     timer.daemon = True
     timer.start()

@@ -11,7 +11,7 @@ from outboard_protocol.errors import InvalidArgumentError
 from outboard_protocol.v1 import graph_pb2
 from outboard_server.execution.quotas.budget import Charge
 from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.state.room import Room
+from outboard_server.state.reclaim import MemoryManager
 from outboard_server.state.workspace import Workspace
 
 _Message = TypeVar("_Message")
@@ -24,27 +24,27 @@ async def header_of(messages: AsyncIterator[_Message]) -> _Message:
 
 
 class Uploads:
-    """Those of one call to a workspace. They count against its caller until the call ends."""
+    """Receives the tensors of one call. They are charged to its caller until the call ends."""
 
-    def __init__(self, room: Room, workspace: Workspace | None) -> None:
-        self._room = room
+    def __init__(self, memory: MemoryManager, workspace: Workspace | None) -> None:
+        self._memory = memory
         self._workspace = workspace
         self._caller = current_caller.get()
 
     async def assembler(
         self, specs: Sequence[wire.TensorSpec], empty: wire.Allocate = np.empty
     ) -> tuple[wire.Assembler, Charge]:
-        """Refuses what cannot fit before a byte of it has been sent."""
+        """Find memory for tensors, or raise before any of their bytes has been read."""
 
         async def attempt() -> tuple[wire.Assembler, Charge]:
             return self.assembler_now(specs, empty)
 
-        return await self._room.with_room(attempt, self._workspace)
+        return await self._memory.reclaiming(attempt, self._workspace)
 
     def assembler_now(
         self, specs: Sequence[wire.TensorSpec], empty: wire.Allocate
     ) -> tuple[wire.Assembler, Charge]:
-        """Without making room."""
+        """Like `assembler`, but raise at once if the memory is not free."""
         nbytes = sum([spec.nbytes for spec in specs])
         charge = self._caller.charge(nbytes, "the upload")
         require_host_memory(nbytes)
@@ -53,7 +53,7 @@ class Uploads:
     async def tensors(
         self, specs: Sequence[graph_pb2.TensorSpec], header: Any, rest: AsyncIterator[Any]
     ) -> list[np.ndarray]:
-        """Those of an upload that takes the rest of the call."""
+        """Receive tensors whose data takes up the rest of the call."""
         assembler, _ = await self.assembler([wire.decode_spec(spec) for spec in specs])
         assembler.add(header.data)
         async for message in rest:
@@ -61,7 +61,7 @@ class Uploads:
         return assembler.arrays()
 
     async def graph(self, header: Any, rest: AsyncIterator[Any]) -> list[np.ndarray]:
-        """The bytes of a serialized graph, and then its constants."""
+        """Receive the bytes of a serialized graph, and then its constants."""
         limits.check_graph_size(header.graph_bytes)
         as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.graph_bytes])
         return await self.tensors([as_bytes, *header.constants], header, rest)

@@ -23,10 +23,13 @@ async def keep_up(runtime: Runtime) -> None:
             workspace.receipts.expire()
         for device, before in busy_seconds.items():
             busy_seconds[device] = sum(device.scheduler.seconds.copy().values())
-            if busy_seconds[device] == before:  # teammates run other programs there
+            if busy_seconds[device] == before:  # Others' programs may want an idle device's memory.
                 try:
                     await runtime.workers.run(device.backend.trim)
-                except (DeviceFailed, MemoryError) as error:  # a lasting one ends the server too
+                except (
+                    DeviceFailed,
+                    MemoryError,
+                ) as error:  # A lasting failure stops the server too.
                     logger.error("%s failed while it was idle: %s", device.name, error)
 
 
@@ -35,6 +38,6 @@ async def watch_memory(runtime: Runtime) -> None:
         await asyncio.sleep(_MEASURING_SECONDS)
         try:
             await asyncio.to_thread(runtime.host.measure)
-        except OSError as error:  # such as too many open files, which may pass
+        except OSError as error:  # It may pass, as when too many files are open.
             logger.error("cannot measure the host's memory: %s", error)
-        await runtime.room.unload_excess()
+        await runtime.memory.unload_excess()

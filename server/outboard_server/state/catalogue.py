@@ -21,8 +21,7 @@ from outboard_protocol.errors import (
 from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.quotas.accounts import Accounts
 from outboard_server.execution.quotas.budget import Charge, Kind
-from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.execution.scheduling.interrupt import Stopping, forget_frames
+from outboard_server.execution.scheduling.callers import Stopping, current_caller, forget_frames
 from outboard_server.execution.scheduling.workers import Workers, to_its_end
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Image
@@ -143,7 +142,7 @@ class Workspaces:
         await self._alone(_key_of(workspace), delete)
 
     async def load(self, workspace: Workspace) -> None:
-        """Bring its contents from disk. They are sure to stay only within `Room.using`."""
+        """Bring its contents from disk. They are sure to stay only within `MemoryManager.using`."""
 
         async def load() -> None:
             if not workspace.is_loaded:
@@ -248,7 +247,7 @@ class Workspaces:
                         )
         workspace = Workspace(account, name, Image(), nbytes)
         workspace.load(image, home)
-        workspace.claim(True)
+        workspace.charge_owner(True)
         self._add(workspace, folder)
         caller.commits += 1
         return workspace

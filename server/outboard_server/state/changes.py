@@ -28,7 +28,7 @@ _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
 class NewReceipt(NamedTuple):
-    """What a copy of a call gets, in place of being applied again."""
+    """The record that a call was applied. A retry is answered from it, and not applied again."""
 
     call: CallId
     runs: int = 1
@@ -36,7 +36,7 @@ class NewReceipt(NamedTuple):
 
 
 class Change(NamedTuple):
-    """In each mapping, None deletes the name."""
+    """What to set in a workspace. In each mapping, a value of None deletes the name."""
 
     blobs: Mapping[str, ManagedTensor | None] = _NOTHING
     streams: Mapping[StreamKey, ManagedTensor] = _NOTHING
@@ -44,27 +44,26 @@ class Change(NamedTuple):
     models: Mapping[str, Model | None] = _NOTHING
     jobs: Mapping[str, JobRecord | None] = _NOTHING
     grants: Mapping[str, Access | None] = _NOTHING
-    contents: Contents | None = None  # replaces them all, as restoring a checkpoint does
+    contents: Contents | None = None  # This replaces all contents, as restoring a checkpoint does.
     receipt: NewReceipt | None = None
-    # A revision tells a client if a crash has undone what it saw. That needs no telling for a
-    # change that is on disk before it is made, or for one that nobody can see.
+    # Revisions are counted so that a client can learn that a crash undid one which it saw. A change
+    # that is on disk before it is made, or that no client can see, need not count.
     is_revision: bool = True
 
     def growth(self, image: Image) -> int:
-        """The bytes that it adds to the image, which may be fewer than none."""
+        """Return the bytes that the change adds to the image, or as a negative number frees."""
         contents = image.contents
         growth = self.contents.nbytes - contents.nbytes if self.contents else 0
         for name, blob in self.blobs.items():
             growth += stored_bytes(name, blob.spec) if blob else 0
             growth -= stored_bytes(name, old.spec) if (old := contents.blobs.get(name)) else 0
-        for new, before in self._others(image):
-            for name, part in new.items():
-                growth += part.nbytes if part else 0
-                growth -= before[name].nbytes if name in before else 0
+        if self.saved_functions or self.models or self.jobs:
+            growth += _growth(contents.saved_functions, self.saved_functions)
+            growth += _growth(contents.models, self.models) + _growth(image.jobs, self.jobs)
         return growth
 
     def displaced(self, image: Image) -> list[Part]:
-        """What the image has now, and will no longer have."""
+        """Return the parts of the image that the change replaces or deletes."""
         contents = image.contents
         parts = contents.parts() if self.contents else []
         parts += filter(None, map(contents.blobs.get, self.blobs))
@@ -76,7 +75,7 @@ class Change(NamedTuple):
         return parts
 
     def apply_to(self, image: Image) -> None:
-        """The small dicts are replaced, so the event loop may go through them at any time."""
+        """Change the image. Small dicts are replaced whole, since others iterate over them."""
         if self.contents:
             image.contents = self.contents.copy()
         contents = image.contents
@@ -95,17 +94,15 @@ class Change(NamedTuple):
         if self.is_revision:
             image.history.advance()
 
-    def _others(self, image: Image) -> list[tuple[Mapping[str, Any], Mapping[str, Any]]]:
-        return [
-            (self.saved_functions, image.contents.saved_functions),
-            (self.models, image.contents.models),
-            (self.jobs, image.jobs),
-        ]
-
 
 def feeding(arrays: Mapping[str, np.ndarray]) -> Change:
-    """New blobs wait in host memory for the first run that needs them."""
+    """Return the change that sets blobs. They wait in host memory until a run needs them."""
     return Change(blobs={name: ManagedTensor(array) for name, array in arrays.items()})
+
+
+def _growth(old: Mapping[str, Any], new: Mapping[str, Any]) -> int:
+    added = sum(part.nbytes for part in new.values() if part)
+    return added - sum(old[name].nbytes for name in new if name in old)
 
 
 def _updated(old: dict[str, _Value], new: Mapping[str, _Value | None]) -> dict[str, _Value]:

@@ -21,7 +21,7 @@ _BYTES_PER_WORKSPACE = 8192
 
 @dataclass(frozen=True, eq=False)
 class SavedFunction:
-    """As its client sent it."""
+    """A function that a client has saved, in the form in which it was sent."""
 
     interface: bytes
     arrays: list[np.ndarray]  # the serialized graph, then its constants
@@ -36,7 +36,7 @@ class SavedFunction:
 
 
 class JobRecord(NamedTuple):
-    """A job as far as it has got. Only the jobs' own code looks inside. Replace it to change it."""
+    """A job's progress and data, which only `service.jobs` interprets. It is never mutated."""
 
     state: bytes
     tensors: tuple[ManagedTensor, ...]
@@ -51,7 +51,7 @@ Part = ManagedTensor | SavedFunction | Model  # what takes a workspace's memory
 
 @dataclass
 class Contents:
-    """What a fork or a checkpoint takes."""
+    """The part of a workspace that a fork or a checkpoint copies."""
 
     blobs: dict[str, ManagedTensor] = field(default_factory=dict)
     streams: dict[StreamKey, ManagedTensor] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Contents:
         return [*self.blobs.values(), *self.saved_functions.values(), *self.models.values()]
 
     def copy(self) -> "Contents":
-        """Shares all memory, until either side writes."""
+        """Return a copy that shares every tensor with this one, until either side writes it."""
         for tensor in (*self.blobs.values(), *self.streams.values()):
             tensor.is_shared = True
         return Contents(
@@ -85,12 +85,12 @@ class Image:
     grants: dict[str, Access] = field(default_factory=dict)  # by user
     jobs: dict[str, JobRecord] = field(default_factory=dict)
     sequences: dict[str, SavedSequence] = field(default_factory=dict)
-    device: str = ""  # if its owner has named one
-    client: str = ""  # if it is private to one, and ends with it
+    device: str = ""  # the device that its owner asked for, if any
+    client: str = ""  # the client that it is private to and ends with, if any
 
     @property
     def nbytes(self) -> int:
-        """What it counts for in its owner's quotas."""
+        """The size that counts against its owner's quotas."""
         jobs = sum(job.nbytes for job in self.jobs.values())
         return _BYTES_PER_WORKSPACE + self.contents.nbytes + jobs
 
@@ -99,5 +99,5 @@ class Image:
 
 
 def stored_bytes(name: str, spec: Spec) -> int:
-    """What a blob counts for in quotas. Even an empty one takes something."""
+    """Return what a blob counts for in quotas. Even an empty one takes some memory."""
     return spec.nbytes + len(name) + 256

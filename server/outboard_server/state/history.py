@@ -15,18 +15,24 @@ def _random_name() -> str:
 
 @dataclass
 class History:
-    """An epoch lasts from a server's first change of the workspace until that server ends."""
+    """A workspace's revision, and the revisions that survived each restart of the server.
 
-    identity: str = field(default_factory=_random_name)  # differs if the name is used anew
+    After a crash, revision numbers are used again. So each server process counts in an epoch of its
+    own, which begins with its first change of the workspace.
+    """
+
+    identity: str = field(
+        default_factory=_random_name
+    )  # A new workspace of an old name has another.
     epoch: str = field(default_factory=_random_name)
     revision: int = 0
-    ended_epochs: dict[str, int] = field(default_factory=dict)  # the last revision that survived
-    # It is chosen beforehand, so that a copy which is advanced on disk agrees with its original.
+    ended_epochs: dict[str, int] = field(default_factory=dict)  # each one's last saved revision
+    # Our epoch is named beforehand, so that a copy which is advanced for a snapshot gets the same.
     _own_epoch: str = field(default_factory=_random_name, init=False, compare=False)
 
     @property
     def revision_id(self) -> str:
-        """What a client presents later, to say that it has seen this state."""
+        """The text that a client presents later, to say that it has seen this revision."""
         return f"{self.identity}.{self.epoch}.{self.revision}"
 
     def advance(self) -> None:
@@ -40,6 +46,7 @@ class History:
         return copy.copy(self)
 
     def require_includes(self, revision_id: str) -> None:
+        """Raise if that revision of this workspace has been lost."""
         identity, epoch, number, *_ = [*revision_id.split("."), "", ""]
         if identity != self.identity or not (number.isascii() and number.isdigit()):
             return

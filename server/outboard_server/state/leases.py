@@ -10,7 +10,7 @@ from outboard_server.state.contents import Part
 
 
 class Leases:
-    """Those on one workspace. A lease is free for as long as the workspace has the same parts.
+    """The leases on one workspace. A lease costs nothing while the workspace has the same parts.
 
     Once a part is replaced, deleted or unloaded, only the lease keeps it in memory, and its holder
     pays. So the owner of a workspace never pays for a slow reader.
@@ -21,7 +21,7 @@ class Leases:
         self._lock = threading.Lock()
 
     def take(self, parts: Iterable[Part], charge: Charge) -> "Lease":
-        """Under the workspace's lock. The lease takes the charge over, and grows it."""
+        """Lease parts, under the workspace's lock. The lease takes over the charge, to grow it."""
         lease = Lease(self, set(parts), charge)
         for part in lease.free_parts:
             if isinstance(part, ManagedTensor):
@@ -47,7 +47,7 @@ class Leases:
 
 class Lease:
     def __init__(self, leases: Leases, parts: set[Part], charge: Charge) -> None:
-        self.free_parts = parts
+        self.free_parts = parts  # those that the workspace still has, and pays for
         self.charge = charge
         self._leases = leases
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outboard_protocol.errors import CancelledError, LimitError
+from outboard_protocol.errors import CancelledError, LimitError, ResultLostError
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.quotas.budget import Budget, Kind
 from outboard_server.execution.residency import ManagedTensor
@@ -20,23 +20,23 @@ _CLOSED = 2**64  # As a sequence's `acknowledged`, it refuses every call.
 
 
 class CallId(NamedTuple):
-    """A sequence is a sequence of one client's calls, answered below `acknowledged`."""
+    """Identifies a call across retries. A client numbers its calls within each call sequence."""
 
-    sequence: str
+    sequence: str  # as "USER/NAME", since several users may write to one workspace
     number: int
-    acknowledged: int
+    acknowledged: int  # The client has had the answers to all calls below this number.
 
 
 class Receipt(NamedTuple):
-    """As a snapshot has it."""
+    """The record of one call, in the form in which a snapshot keeps it."""
 
-    runs: int  # that committed: several for a step with repeats, none if it changed nothing
+    runs: int  # how many committed: several for a step with repeats, none if it changed nothing
     outputs: list[ManagedTensor] | None  # None once they are no longer kept
 
 
 @dataclass
 class SavedSequence:
-    """As a snapshot has it."""
+    """The receipts of one call sequence, in the form in which a snapshot keeps them."""
 
     acknowledged: int = 0
     receipts: dict[int, Receipt] = field(default_factory=dict)
@@ -63,57 +63,53 @@ class _OpenSequence:
 
 
 class Receipts:
-    """Outputs stay charged to their caller for as long as they are kept here."""
+    """One workspace's receipts. Outputs stay charged to their caller while they are kept here."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._sequences: dict[str, _OpenSequence] = {}  # the least recently used first
 
-    def find(self, call: CallId | None) -> tuple[int, Outputs | None] | None:
-        """How often an earlier copy of the call has run, and a share of its outputs."""
+    def find(self, call: CallId | None, is_step: bool = True) -> tuple[int, Outputs | None] | None:
+        """Return how often an earlier copy of the call has run, and a share of its outputs."""
         with self._lock:
             if call is None or (sequence := self._sequences.get(call.sequence)) is None:
                 return None
             if call.number < sequence.acknowledged:
                 raise CancelledError("this is a late copy of a call that has been answered")
             sequence.acknowledge(call.acknowledged)
-            if call.number in sequence.runs:
-                outputs = sequence.outputs.get(call.number)
-                return sequence.runs[call.number], outputs and outputs.share()
-            if len(sequence.runs) >= _MAX_UNACKNOWLEDGED:
+            runs, outputs = sequence.runs.get(call.number), sequence.outputs.get(call.number)
+            if runs is None and len(sequence.runs) >= _MAX_UNACKNOWLEDGED:
                 raise LimitError(f"a lane may have {_MAX_UNACKNOWLEDGED} unacknowledged calls")
-            return None
+            later = (count for number, count in sequence.runs.items() if number > call.number)
+            if is_step and not (runs or outputs) and any(later):  # It is too late to run it now.
+                raise ResultLostError(
+                    "its result is gone, and later steps have changed what it read"
+                )
+            return None if runs is None else (runs, outputs and outputs.share())
 
     def has(self, call: CallId | None) -> bool:
         """Whether an earlier copy of a call without outputs has been applied."""
-        if (found := self.find(call)) and found[1]:
+        if (found := self.find(call, is_step=False)) and found[1]:
             found[1].release()
         return found is not None
 
     def runs_of(self, call: CallId | None) -> int:
-        """How often the call has committed."""
+        """Return how often the call has committed."""
         with self._lock:
             sequence = call and self._sequences.get(call.sequence)
             return sequence.runs.get(call.number, 0) if call and sequence else 0
-
-    def is_overtaken(self, call: CallId | None) -> bool:
-        """Whether a later call of its sequence has made a change."""
-        with self._lock:
-            if call is None or (sequence := self._sequences.get(call.sequence)) is None:
-                return False
-            return any(runs for later, runs in sequence.runs.items() if later > call.number)
 
     def record(self, call: CallId, runs: int, outputs: Outputs | None) -> None:
         with self._lock:
             sequence = self._sequences.pop(call.sequence, None) or _OpenSequence(call.acknowledged)
             self._sequences[call.sequence], sequence.used_at = sequence, time.monotonic()
-            if call.number >= sequence.acknowledged:  # or else its client has left meanwhile
+            if call.number >= sequence.acknowledged:  # Otherwise its client has left meanwhile.
                 if earlier := sequence.outputs.get(call.number):
                     earlier.release()
                 sequence.runs[call.number] = runs
                 sequence.outputs[call.number] = outputs.share() if outputs else Outputs([], [])
                 for charge in outputs.charges if outputs else ():
-                    charge.holder = None  # The stream's next step may have them give way.
+                    charge.holder = None  # Now the stream's next step may reclaim this memory.
             if len(self._sequences) > _MAX_SEQUENCES:
                 self._sequences.pop(next(iter(self._sequences))).acknowledge(_CLOSED)
 
@@ -125,7 +121,7 @@ class Receipts:
                     sequence.acknowledge(_CLOSED) if for_good else sequence.drop_outputs()
 
     def drop_large_outputs(self, budget: Budget) -> None:
-        """Nearly all have reached their clients, so they give way when memory is short."""
+        """Free large outputs when memory is short. Nearly all have reached their clients."""
 
         def is_in_the_way(outputs: Outputs) -> bool:
             return _is_large(outputs) and any(c.counts_in(budget) for c in outputs.charges)
@@ -143,7 +139,7 @@ class Receipts:
                         del self._sequences[name]
 
     def for_snapshot(self, room: int) -> dict[str, SavedSequence]:
-        """With large outputs only as far as they fit in `room` bytes."""
+        """Return the receipts, with large outputs only as far as they fit in `room` bytes."""
         sequences = {}
         with self._lock:
             for name, sequence in self._sequences.items():

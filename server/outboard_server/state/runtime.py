@@ -1,4 +1,4 @@
-"""Everything that one server process has."""
+"""The long-lived parts of one server process, put together."""
 
 import shutil
 from dataclasses import dataclass
@@ -9,18 +9,17 @@ from outboard_server.execution.device import Devices
 from outboard_server.execution.quotas.accounts import Accounts
 from outboard_server.execution.quotas.budget import Budget
 from outboard_server.execution.quotas.host import HostMemory
-from outboard_server.execution.scheduling.activity import Activities
+from outboard_server.execution.scheduling.callers import Activities
 from outboard_server.execution.scheduling.workers import Workers
 from outboard_server.state.catalogue import Workspaces
-from outboard_server.state.executor import Executor
-from outboard_server.state.room import Room
+from outboard_server.state.reclaim import MemoryManager
 
 UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
 class Settings:
-    data: Path | None = None  # without it, nothing outlasts the process
+    data: Path | None = None  # Without a data folder, nothing outlasts the process.
     memory_quota: int | None = None  # for each user; by default half of the server's memory
     disk_quota: int | None = None  # by default half of the data folder's disk
     metrics: str | None = None  # the address to serve Prometheus on
@@ -42,6 +41,5 @@ class Runtime:
         )
         self.activities = Activities()
         self.workers = Workers()
-        self.executor = Executor(devices)
         self.workspaces = Workspaces(devices, self.accounts, self.workers, settings.data)
-        self.room = Room(self.workspaces, devices, self.accounts)
+        self.memory = MemoryManager(self.workspaces, devices, self.accounts)

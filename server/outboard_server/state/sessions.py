@@ -9,10 +9,10 @@ from outboard_server.execution.residency import ManagedTensor
 
 
 class Session:
-    """Changed on the event loop only."""
+    """One client's held tensors, by number. Only the event loop changes it."""
 
     def __init__(self) -> None:
-        self.attachments = 0  # how often a client has taken it up
+        self.attachments = 0  # how many Hold streams have attached to it so far
         self._tensors: dict[int, tuple[ManagedTensor, Charge]] = {}
         self._has_ended = False
 
@@ -22,7 +22,7 @@ class Session:
         return held[0]
 
     def hold(self, first_number: int, outputs: Outputs) -> None:
-        if not self._has_ended:  # as it may have, while the step ran
+        if not self._has_ended:  # It may have ended while the step ran.
             numbers = range(first_number, first_number + len(outputs.tensors))
             self.release(numbers)
             held = zip(outputs.as_managed(), outputs.share().charges, strict=True)

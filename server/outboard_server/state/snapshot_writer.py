@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from outboard_protocol.errors import Error, StorageError, quoted
 from outboard_server.execution.quotas.accounts import Account
-from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.execution.scheduling.interrupt import Stopping
+from outboard_server.execution.scheduling.callers import Stopping, current_caller
 from outboard_server.execution.scheduling.workers import Workers
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Contents, Image, JobRecord

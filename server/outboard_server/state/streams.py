@@ -7,16 +7,16 @@ import numpy as np
 from outboard_server.compiler.primitives import RandomStream
 from outboard_server.execution.residency import ManagedTensor
 
-# The owner of a seeded stream, or "" for the unseeded one; and the stream.
+# A stream is kept under its owner, which is "" for the unseeded stream, and itself.
 StreamKey = tuple[str, RandomStream]
 Streams = dict[StreamKey, ManagedTensor]  # the one that has been idle longest first
 
-_MAX_STREAMS = 10_000  # past which the one that has been idle longest starts afresh
-_SEEDED = 1  # the key's second word after the operator Seed; until then it is random
+_MAX_STREAMS = 10_000  # Past this, the stream that has been idle longest starts afresh.
+_SEEDED = 1  # The operator Seed sets the key's second word to this. Until then it is random.
 
 
 def key_of(stream: RandomStream, owner: str) -> StreamKey | None:
-    """None for a seeded stream that has no owner, which lasts for one run."""
+    """Return None for a seeded stream without an owner, which lasts for only one run."""
     if stream.seed is None:
         return "", stream
     return (owner, stream) if owner else None
@@ -38,7 +38,7 @@ def keep(streams: Streams, key: StreamKey, state: ManagedTensor) -> None:
 
 
 def inherited_by_a_fork(streams: Streams) -> Streams:
-    """Those that come from a seed. Without one, a fork must not repeat its source's draws."""
+    """Return the seeded streams. A fork must not repeat its source's unseeded draws."""
     return {
         (owner, stream): state
         for (owner, stream), state in streams.items()

@@ -19,8 +19,9 @@ from outboard_server.execution.quotas.accounts import Account
 from outboard_server.execution.quotas.budget import Budget, Charge, Kind
 from outboard_server.execution.quotas.caches import ChargedCache
 from outboard_server.execution.residency import ManagedTensor
-from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.execution.scheduling.interrupt import Stopping
+from outboard_server.execution.run import describe
+from outboard_server.execution.scheduling.callers import Stopping, current_caller
+from outboard_server.execution.scheduling.time_slices import TimeSlice
 from outboard_server.state.changes import Change, NewReceipt, feeding
 from outboard_server.state.contents import Access, Contents, Image, JobRecord, Part
 from outboard_server.state.history import History
@@ -30,35 +31,37 @@ from outboard_server.state.sessions import Sessions
 from outboard_server.state.streams import Streams
 
 _GRAPH_BYTES = 256 << 20
-_SECONDS_TO_FIRST_RUN = 10.0  # for which a client can count on a graph that it has registered
+_SECONDS_TO_FIRST_RUN = 10.0  # A new graph is kept this long for its first run, come what may.
 
 
 class Workspace:
-    """It lasts from its creation or the server's start, while its contents come and go.
+    """A workspace exists from its creation or the server's start, and is loaded only at times.
 
-    Unloaded, it still knows its size, history and grants, and how far its jobs have got.
+    While it is unloaded it still knows its size, history and grants, and how far its jobs have got.
 
-    Two things keep its users apart. Calls that change blobs go one at a time, in its order (see
-    `Workers.in_order`), and may take long. Its `lock` is held only for the moment of a commit, so a
-    reader or a snapshot gets a whole state at once, whatever is running.
+    Two things keep its users apart. Calls that change blobs go one at a time, which we call its
+    order (see `Workers.in_order`), and they may take long. Its `lock` is held only for the moment
+    of a commit, so a reader or a snapshot gets a whole state at once, whatever is running.
     """
 
-    home: Device  # from its first loading on
+    home: Device  # where its blobs live, which is decided when it is first loaded
 
     def __init__(self, owner: Account, name: str, outline: Image, nbytes: int) -> None:
-        """It starts unloaded. The `outline` is an image without contents or tensors."""
+        """Start unloaded, from an `outline`: an image without contents or tensors."""
         self.owner = owner
         self.name = name
         self.path = f"{owner.user}/{name}"
         self.lock = threading.RLock()
+        self.is_loaded = False
+        self.is_in_quota = False  # whether its owner pays for its memory, or else the server
         self.is_deleted = False
-        self.is_frozen = False  # once the server is stopping
+        self.is_frozen = False  # A stopping server freezes it, and then nothing commits.
         self.receipts = Receipts()
         self.receipts.replace(outline.sequences, owner.host)
-        # No snapshot has these three, and unloading leaves them alone.
+        # Sessions, graphs and readers' streams are in no snapshot, and survive unloading.
         self.sessions = Sessions()
         self.graphs: ChargedCache[Module] = ChargedCache(_GRAPH_BYTES, _SECONDS_TO_FIRST_RUN)
-        self.readers_streams: dict[str, Streams] = {}  # Their draws must not change the owner's.
+        self.readers_streams: dict[str, Streams] = {}  # by user
         self._image = outline
         self._leases = Leases()
         self._disk = owner.disk.charge(nbytes)
@@ -66,25 +69,16 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        """What it counts for in its owner's quotas."""
+        """The size that counts against its owner's quotas."""
         return self._disk.nbytes
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._memory is not None
 
     @property
     def has_home(self) -> bool:
         return hasattr(self, "home")
 
     @property
-    def is_in_quota(self) -> bool:
-        """Whether its owner pays for its memory. For readers alone, the server does."""
-        return (memory := self._memory) is not None and memory.counts_in(self.owner.memory)
-
-    @property
     def contents(self) -> Contents:
-        """Not to be changed."""
+        """The blobs, models and so on of a loaded workspace. Only `commit` may change them."""
         self.require_existence()
         assert self.is_loaded
         return self._image.contents
@@ -99,7 +93,7 @@ class Workspace:
 
     @property
     def jobs(self) -> Mapping[str, JobRecord]:
-        """They have tensors only while it is loaded."""
+        """The jobs' records, which have their tensors only while the workspace is loaded."""
         return self._image.jobs
 
     @property
@@ -116,7 +110,7 @@ class Workspace:
         return any(charge and charge.counts_in(budget) for charge in charges)
 
     def is_mostly_on_gpu(self) -> bool:
-        """Then unloading it gives the host little."""
+        """Whether most of its bytes are on a GPU, so that unloading would free little else."""
         blobs = self._image.contents.blobs if self.home.backend.has_own_memory else {}
         return 2 * sum(b.nbytes for b in list(blobs.values()) if b.is_on_gpu) > self.nbytes
 
@@ -124,7 +118,7 @@ class Workspace:
         return user == self.owner.user or self.grants.get(user) == "write"
 
     def specs(self, names: Sequence[str] = ()) -> dict[str, Spec]:
-        """Of those blobs that exist among `names`, or of all."""
+        """Return the specs of the blobs that exist among `names`, or of all blobs."""
         blobs = self.contents.blobs
         # A commit may add blobs meanwhile, so the whole dict is copied before it is gone through.
         found = [(name, blobs.get(name)) for name in names] if names else blobs.copy().items()
@@ -140,7 +134,7 @@ class Workspace:
             raise WorkspaceNotFoundError(f"the workspace {quoted(self.name)} has been deleted")
 
     def require_current(self, module: Module) -> None:
-        """Refuse a graph that has a copy of a model or saved function which is no longer here."""
+        """Raise if a module has inlined a model or saved function that has since changed."""
         for name, version in module.assumed_models.items():
             if (model := self.contents.models.get(name)) is None or model.version != version:
                 raise StaleGraphError(f"the model {quoted(name)} has been replaced or deleted")
@@ -148,6 +142,30 @@ class Workspace:
             saved = self.contents.saved_functions.get(name)
             if saved is None or saved.version != version:
                 raise StaleGraphError(f"the function {quoted(name)} has been replaced or deleted")
+
+    # Running graphs
+
+    def register(self, module: Module) -> None:
+        """Keep a module under its handle, at the caller's expense, until memory gets short."""
+        self.require_existence()
+        memory = current_caller.get().account.memory
+        with memory.charge(module.nbytes, "the graph", Kind.CACHED) as charge:
+            self.graphs.put(module.handle, module, charge)
+
+    def time_slice(self, device: Device | None = None, inline: bool = False) -> TimeSlice:
+        """Return a time slice for the caller on a device, by default the workspace's home."""
+        caller = current_caller.get()
+
+        def check() -> None:
+            self.require_existence()
+            caller.interrupt.check()
+
+        return TimeSlice((device or self.home).scheduler, caller.account.user, check, inline)
+
+    def describe(self, module: Module, feeds: Sequence[Spec], time_slice: TimeSlice) -> list[Spec]:
+        """Return the specs of a module's outputs, without running it."""
+        self.require_current(module)
+        return describe(self.contents.blobs, module, feeds, time_slice)
 
     # Reading
 
@@ -158,15 +176,15 @@ class Workspace:
         """
         caller = current_caller.get()
         memory = caller.account.memory
-        # Past a quota that has been lowered, a user can still read. Past it because of earlier
-        # reads that have not ended, they cannot.
+        # A user whose quota has been lowered can still read. One who is past the quota only
+        # because of earlier reads that have not ended must wait for those.
         if memory.used > memory.limit >= memory.used - memory.bytes_of(Kind.IN_TRANSIT):
             memory.require(1, "reading")
         charge = memory.charge(0, "", Kind.IN_TRANSIT, caller.holder)
         return caller.hold(self._leases.take(parts, charge))
 
     def fetch(self, names: Iterable[str]) -> list[np.ndarray]:
-        """One version of the blobs, which the caller may keep until its scope ends."""
+        """Return the blobs as of one moment. The caller may keep them until its scope ends."""
         caller = current_caller.get()
         with self.lock:
             tensors = [self.blob(name) for name in names]
@@ -175,11 +193,11 @@ class Workspace:
             if nbytes := sum(tensor.nbytes for tensor in copied):
                 caller.account.host.require(nbytes, "the copy")
             self.lease(set(tensors).difference(copied))
-            caller.charge(nbytes)  # even past the quota, so that any one blob can be fetched
+            caller.charge(nbytes)  # It may pass the quota, so that any blob can be fetched.
             return [tensor.read() for tensor in tensors]
 
     def capture(self, change: Change | None = None, room: int = 0) -> tuple[Image, Lease]:
-        """The workspace as it is now, or as a change would leave it. It copies no tensor.
+        """Return an image of the workspace now, or after a change. No tensor is copied.
 
         The server pays for the lease. Receipts keep large outputs as far as they fit in `room`.
         """
@@ -246,7 +264,7 @@ class Workspace:
         caller.hand_over(max(0, growth))
 
     def feed(self, name: str, array: np.ndarray, receipt: NewReceipt | None = None) -> None:
-        """A blob on its device takes a value of the same spec in place, and keeps its address."""
+        """Set a blob. If its spec stays it keeps its address, and with it any CUDA graph."""
         with self.lock:
             memory, old = self.home.memory, [self.contents.blobs.get(name)]
             (buffer,) = memory.writable(old)
@@ -257,26 +275,27 @@ class Workspace:
             else:
                 self.apply(feeding({name: array})._replace(receipt=receipt))
 
-    # Coming and going
+    # Loading and unloading
 
     def load(self, image: Image, home: Device) -> None:
-        """Take over an image that has been given room. The server pays, until `claim`."""
+        """Take over an image that was read or made. The server pays until `charge_owner`."""
         with self.lock:
             if (
                 self.has_home and image.history.revision_id == self.history.revision_id
-            ):  # It is as it left.
+            ):  # It is as we unloaded it.
                 image.history = self.history
             else:
                 self.receipts.replace(image.sequences, self.owner.host)
             image.sequences = {}
             self._image, self.home = image, home
             self._disk.resize(image.nbytes)
-            self._memory = self.owner.host.charge(self.nbytes)
+            self._memory, self.is_loaded = self.owner.host.charge(self.nbytes), True
 
-    def claim(self, is_in_quota: bool) -> None:
-        """Have its owner pay for its memory, or no longer."""
+    def charge_owner(self, is_in_quota: bool) -> None:
+        """Have the owner pay for the workspace's memory, or else the server."""
         if memory := self._memory:
             memory.move_to(self.owner.memory if is_in_quota else self.owner.host)
+            self.is_in_quota = is_in_quota
 
     def unload(self) -> None:
         """Give up the contents, which are on disk or no longer wanted."""
@@ -286,17 +305,17 @@ class Workspace:
                 jobs = {name: JobRecord(job.state, ()) for name, job in self.jobs.items()}
                 self._image.contents, self._image.jobs = Contents(), jobs
                 self._memory.release()
-                self._memory = None
+                self._memory, self.is_loaded, self.is_in_quota = None, False, False
 
     def outline(self, outline: Image, nbytes: int) -> None:
-        """Learn of an unloaded workspace what damage had hidden."""
+        """Replace the outline of an unloaded workspace whose manifest has been repaired."""
         if not self.is_loaded:
             self._image = outline
             self.receipts.replace(outline.sequences, self.owner.host)
             self._disk.resize(nbytes)
 
     def close(self) -> None:
-        """Stop its runs, and free all that it has. It has been deleted."""
+        """Mark the workspace as deleted, which stops its runs, and free all that it holds."""
         with self.lock:
             self.is_deleted = True
             self.unload()

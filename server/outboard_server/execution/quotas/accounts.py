@@ -1,4 +1,4 @@
-"""What each user may hold."""
+"""Each user's quotas of memory, disk and open calls."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from outboard_protocol.errors import LimitError
 from outboard_server.execution.quotas.budget import Budget, QuotaShortage
 
-MAX_OPEN_CALLS = 4096  # of one user
+MAX_OPEN_CALLS = 4096  # for each user
 
 
 class Account:
@@ -30,7 +30,7 @@ class Account:
 
 class Accounts:
     def __init__(self, memory_quota: int, disk_quota: int, host: Budget) -> None:
-        """With the quotas of users who have none of their own."""
+        """The two quotas apply to users who have none of their own."""
         self.memory_quota, self.disk_quota = memory_quota, disk_quota
         self.host = host
         self._by_user: dict[str, Account] = {}

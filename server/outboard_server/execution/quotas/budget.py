@@ -41,7 +41,7 @@ class Shortage(OutOfMemoryError):
         self.stored = budget.used - sum(nbytes for _, _, nbytes in self._charges)
 
     def held(self, *kinds: Kind, but_by: object) -> int:
-        """The bytes of those kinds that others held."""
+        """Return the bytes of those kinds that were held, except by the holder `but_by`."""
         return sum(n for kind, by, n in self._charges if kind in kinds and by is not but_by)
 
 
@@ -57,7 +57,7 @@ class Budget:
         shortage: type[Shortage] = Shortage,
         within: Budget | None = None,
     ) -> None:
-        """Its charges also count in the budget that it lies `within`."""
+        """A charge on this budget also counts in the one that it lies `within`."""
         self.name = name  # such as "ada's memory quota"
         self.limit = limit
         self.used = 0
@@ -98,7 +98,7 @@ class Budget:
 
 
 class Charge:
-    """Bytes of a budget, until each of its owners has released it once."""
+    """Bytes that are taken from a budget, until each owner of the charge has released it."""
 
     __slots__ = ("_budgets", "_owners", "holder", "kind", "nbytes")
 
@@ -113,13 +113,13 @@ class Charge:
         with _lock:
             if what:
                 _require(budgets, nbytes, what)
-            self._enter_budgets()
+            self._count(+1)
 
     def counts_in(self, budget: Budget) -> bool:
         return budget in self._budgets
 
     def resize(self, nbytes: int, what: str = "") -> None:
-        """Growth for `what` must fit. A charge that has ended stays at zero."""
+        """Raise if the growth does not fit, unless `what` is empty. An ended charge stays at 0."""
         with _lock:
             if self._owners:
                 growth = nbytes - self.nbytes
@@ -133,9 +133,9 @@ class Charge:
         """Have another budget pay, even past its limit."""
         with _lock:
             if self._owners:
-                self._leave_budgets()
+                self._count(-1)
                 self._budgets = budget._chain
-                self._enter_budgets()
+                self._count(+1)
 
     def share(self) -> Self:
         """Add an owner, who keeps the same memory alive. Only an owner may do so."""
@@ -147,7 +147,7 @@ class Charge:
         with _lock:
             self._owners -= 1
             if not self._owners:
-                self._leave_budgets()
+                self._count(-1)
                 self.nbytes, self.holder = 0, None
 
     def __enter__(self) -> Self:
@@ -156,20 +156,16 @@ class Charge:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def _enter_budgets(self) -> None:
+    def _count(self, sign: int) -> None:
+        """Add the charge to its budgets, or with a `sign` of -1 take it out of them."""
         for budget in self._budgets:
-            budget.used += self.nbytes
+            budget.used += sign * self.nbytes
             if self.kind is not Kind.STORED:
-                budget._temporary.add(self)
-
-    def _leave_budgets(self) -> None:
-        for budget in self._budgets:
-            budget.used -= self.nbytes
-            budget._temporary.discard(self)
+                (budget._temporary.add if sign > 0 else budget._temporary.discard)(self)
 
 
 def _require(budgets: tuple[Budget, ...], nbytes: int, what: str) -> None:
     for budget in budgets:
-        # `free` may be dearer to compute, and is never less than this first estimate.
+        # The host's `free` is slow to compute, and is never less than `limit - used`.
         if nbytes > 0 and nbytes > budget.limit - budget.used and nbytes > budget.free:
             raise budget._shortage(budget, nbytes, what)

@@ -22,10 +22,10 @@ class _Entry(Generic[_Value]):
 
 
 class ChargedCache(Generic[_Value]):
-    """The entry that has been idle longest goes first. Any single one is let in."""
+    """A least-recently-used cache. It admits a single entry even if that is past its capacity."""
 
     def __init__(self, capacity: int, grace: float = 0) -> None:
-        """For `grace` seconds, an entry that has yet to be used does not give way to a budget."""
+        """A new entry that has not been used yet survives `forget(budget)` for `grace` seconds."""
         self._capacity = capacity
         self._grace = grace
         self._nbytes = 0
@@ -41,7 +41,7 @@ class ChargedCache(Generic[_Value]):
             return entry.value
 
     def share_charge(self, key: Hashable) -> tuple[_Value, Charge] | None:
-        """The value, and a share of its charge for the caller to release."""
+        """Return the value, and a share of its charge for the caller to release."""
         with self._lock:
             if (entry := self._entries.get(key)) is None:
                 return None
@@ -49,7 +49,7 @@ class ChargedCache(Generic[_Value]):
             return entry.value, entry.charge.share()
 
     def put(self, key: Hashable, value: _Value, charge: Charge) -> None:
-        """The entry takes a share of the charge."""
+        """Add an entry, which takes a share of the charge."""
         with self._lock:
             if key in self._entries:
                 self._drop(key)

@@ -13,7 +13,7 @@ _MIN_LIMIT = 64 << 20  # However little is left, small calls should still be ser
 
 class HostMemory(Budget):
     def __init__(self, on_gpus: Callable[[], int]) -> None:
-        """`on_gpus` gives the bytes of charged tensors that take none of the host's memory now."""
+        """`on_gpus` returns the bytes of charged tensors that take no host memory now."""
         self._on_gpus = on_gpus
         total = memory.total_bytes()
         self._reserve = int(min(_BASE_RESERVE + _SHARE_IN_RESERVE * total, _MAX_RESERVE))
@@ -26,7 +26,7 @@ class HostMemory(Budget):
         return self.limit - self.used + self._on_gpus()
 
     def measure(self) -> None:
-        """Lower the limit while other programs, or uncharged memory, leave less. It blocks."""
+        """Lower the limit while other programs, or uncharged memory, leave less. This blocks."""
         uncharged = memory.resident_bytes() - self._at_start - (self.limit - self.free)
         if uncharged > self._reserve // 2 and self._measured_limit() < self.capacity:
             memory.return_free_memory()

@@ -1,1 +1,1 @@
-"""Who goes next: threads, the order of a workspace's calls, and turns on a device."""
+"""Who goes next: threads, the order of a workspace's calls, and time slices on a device."""

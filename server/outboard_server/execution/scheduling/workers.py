@@ -1,4 +1,4 @@
-"""Takes all but brief work off the event loop, keeping each workspace's calls in order."""
+"""Runs blocking work on threads, one call at a time for each workspace."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from outboard_server.execution.profiling.recorder import QUEUE, phase
-from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.execution.scheduling.interrupt import forget_frames
+from outboard_server.execution.scheduling.callers import current_caller, forget_frames
 
 _Result = TypeVar("_Result")
 
@@ -22,7 +21,7 @@ _Result = TypeVar("_Result")
 _MAX_THREADS = 1 << 20
 _THREADS_PER_USER = 32
 _POLL_SECONDS = 0.05
-_LOOP_SECONDS = 0.001  # after which one pass of the event loop starts no more brief work
+_LOOP_SECONDS = 0.001  # after which one pass of the event loop starts no more inline steps
 
 
 class _Waiter(NamedTuple):
@@ -32,10 +31,11 @@ class _Waiter(NamedTuple):
 
 
 class Workers:
-    """A call gets its subject and one of its user's threads at once, and holds neither before.
+    """The thread pool, and a queue in front of each subject, such as a workspace.
 
-    So a user who has no thread left keeps nobody from a workspace, and calls that wait for a busy
-    workspace keep their user from no other.
+    A call gets its subject and one of its user's threads together, and holds neither before.
+    So a user who has no thread left blocks no workspace, and a call that waits for a busy
+    workspace blocks none of its user's threads.
     """
 
     def __init__(self) -> None:
@@ -43,15 +43,17 @@ class Workers:
         self._running = 0
         self._busy_subjects: dict[Hashable, str] = {}  # with the user who has each
         self._busy_threads: Counter[str] = Counter()  # by user
-        self._endings: dict[Hashable, asyncio.Future[None]] = {}  # of work that others wait for
+        self._endings: dict[
+            Hashable, asyncio.Future[None]
+        ] = {}  # of the work that readers wait for
         self._waiting: list[_Waiter] = []
         self._ticks = itertools.count(1)
         self._served_at: Counter[str] = Counter()  # by user, in ticks
-        self._loop_due_at = math.inf  # while its present pass has brief work
+        self._loop_due_at = math.inf  # finite while this pass of the loop runs inline steps
 
     async def run(self, work: Callable[[], _Result]) -> _Result:
-        """Do work on a thread at once. The caller bounds how much of that there can be."""
-        in_context = contextvars.copy_context().run  # which says who is calling
+        """Do work on a thread at once. The caller must bound how much of it there can be."""
+        in_context = contextvars.copy_context().run  # This carries `current_caller` over.
         self._running += 1
         try:
             return await to_its_end(asyncio.wrap_future(self._threads.submit(in_context, work)))
@@ -64,12 +66,12 @@ class Workers:
             return await self.run(work)
 
     async def in_share(self, work: Callable[[], _Result]) -> _Result:
-        """Do work that needs no order, but that a caller could ask for any amount of."""
+        """Do work that needs no order, on one of the user's limited share of threads."""
         return await self.in_order(object(), work)
 
     @contextlib.asynccontextmanager
     async def exclusive(self, subject: Hashable) -> AsyncIterator[None]:
-        """Keep others from a subject. Users who wait for the same one take turns."""
+        """Keep others from a subject. Users who wait for the same one are served in rotation."""
         user = current_caller.get().account.user
         if self._is_free(user, subject):
             self._take(user, subject)
@@ -89,11 +91,11 @@ class Workers:
             while not (await asyncio.wait([ended], timeout=_POLL_SECONDS))[0]:
                 caller.interrupt.check()
 
-    async def lend_loop(self) -> bool:
-        """Whether brief work may be done here and now, which saves two handovers between threads.
+    async def may_run_inline(self) -> bool:
+        """Whether a step may run here on the event loop, which saves two handovers between threads.
 
-        Only while there is no other work: then it overtakes nothing, and no thread holds a lock
-        that it needs.
+        It may only while no thread is at work. Then it overtakes no other call, and no thread
+        holds a lock that it needs.
         """
         if time.monotonic() > self._loop_due_at:
             await asyncio.sleep(0)
@@ -112,7 +114,7 @@ class Workers:
                 while not (await asyncio.wait([waiter.admitted], timeout=_POLL_SECONDS))[0]:
                     interrupt.check()
         except BaseException:
-            if waiter.admitted.done():  # It came just too late.
+            if waiter.admitted.done():  # It was admitted just as it gave up.
                 self._give_back(waiter.user, waiter.subject)
             else:
                 self._waiting.remove(waiter)

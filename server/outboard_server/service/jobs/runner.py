@@ -23,8 +23,7 @@ from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_protocol.v1.service_pb2 import Reason
 from outboard_server.execution.quotas.budget import Kind, Shortage
 from outboard_server.execution.quotas.host import HostMemory
-from outboard_server.execution.scheduling.callers import Caller
-from outboard_server.execution.scheduling.interrupt import Interrupt, Stopping, forget_frames
+from outboard_server.execution.scheduling.callers import Caller, Interrupt, Stopping, forget_frames
 from outboard_server.execution.scheduling.workers import to_its_end
 from outboard_server.service.failures import as_error
 from outboard_server.service.jobs import records
@@ -215,11 +214,11 @@ class Runner:
         async def take_steps() -> None:
             with Caller(account, job) as job.caller:
                 stepper = await runtime.workers.in_order(
-                    workspace, lambda: Stepper(runtime.executor, workspace, job.job_id)
+                    workspace, lambda: Stepper(runtime.devices, workspace, job.job_id)
                 )
                 while not stepper.is_done:
                     job.cancel_if_user_is_removed()
-                    await runtime.room.with_room(
+                    await runtime.memory.reclaiming(
                         lambda: runtime.workers.in_order(workspace, stepper.step), workspace
                     )
                     job.obstacle = ""
@@ -228,7 +227,7 @@ class Runner:
         job.cancel_if_user_is_removed()
         job.check()
         with Caller(account, job) as job.caller:
-            await runtime.room.using(workspace, "job", take_steps)
+            await runtime.memory.using(workspace, "job", take_steps)
 
     async def _end(self, workspace: Workspace, job_id: str, error: Error | None) -> None:
         """A job counts as running until its end is on disk, so that no crash takes an end back."""
@@ -239,7 +238,7 @@ class Runner:
             return Change(jobs={job_id: records.ended(record, error)}, is_revision=False)
 
         if records.is_running(records.find(workspace, job_id)):
-            await self._runtime.room.using(
+            await self._runtime.memory.using(
                 workspace,
                 "read",
                 lambda: self._runtime.workspaces.commit_durably(workspace, ending),

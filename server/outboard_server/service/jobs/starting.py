@@ -9,14 +9,13 @@ from outboard_kernels.program import Spec
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import DataDependentError, InvalidArgumentError, LimitError, quoted
 from outboard_protocol.v1 import jobs_pb2 as pb
-from outboard_server.compiler.decoding import DECODING, decode_module
+from outboard_server.execution.run import decoded
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.jobs import records
 from outboard_server.service.jobs.records import Parts, frozen
 from outboard_server.service.jobs.results import entry_bytes
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import JobRecord
-from outboard_server.state.executor import Executor
 from outboard_server.state.workspace import Workspace
 
 MAX_JOBS_PER_WORKSPACE = 100
@@ -44,10 +43,7 @@ def adding(workspace: Workspace, job_id: str, record: JobRecord) -> Change:
 
 
 def new_record(
-    executor: Executor,
-    workspace: Workspace,
-    request: pb.StartJobRequest,
-    data: Sequence[np.ndarray],
+    workspace: Workspace, request: pb.StartJobRequest, data: Sequence[np.ndarray]
 ) -> JobRecord:
     """`data` is what came with the request. It raises if the job's results could not be kept."""
     user = current_caller.get().account.user
@@ -70,26 +66,18 @@ def new_record(
     record = records.pack(job, Parts(frozen(serialized), list(map(frozen, graph)), inputs, ()))
 
     kept = -(-request.steps // request.every)
-    results = kept * entry_bytes(_describe(executor, workspace, graph, [x.spec for x in inputs]))
+    results = kept * entry_bytes(_describe(workspace, graph, [x.spec for x in inputs]))
     what = f"a job that keeps {kept:,} results (every= keeps fewer)"
     workspace.admit(results + record.nbytes, what, current_caller.get().charged())
     return record
 
 
 def _describe(
-    executor: Executor, workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
+    workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
 ) -> list[wire.TensorSpec]:
-    """The outputs, or none if only a run can tell. It raises whatever lowering finds wrong."""
-    caller = current_caller.get()
-    with (
-        executor.time_slice(workspace) as time_slice,
-        caller.metering(DECODING, time_slice.yield_point) as meter,
-    ):
-        function = decode_module(graph[0].data, graph[1:], meter)
+    """Return the outputs' specs, or none if only a run can tell. Raise if the graph is wrong."""
+    with workspace.time_slice() as time_slice, decoded(graph, time_slice) as module:
         try:
-            return [
-                wire.TensorSpec(*spec)
-                for spec in executor.describe(workspace, function, inputs, time_slice)
-            ]
+            return [wire.TensorSpec(*x) for x in workspace.describe(module, inputs, time_slice)]
         except DataDependentError:
             return []

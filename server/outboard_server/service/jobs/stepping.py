@@ -7,15 +7,14 @@ from typing import cast
 import numpy as np
 
 from outboard_protocol.errors import OutOfMemoryError, PermissionDeniedError
-from outboard_server.compiler.decoding import DECODING, decode_module
+from outboard_server.execution.device import Devices
 from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.scheduling.callers import Caller, current_caller
-from outboard_server.execution.scheduling.interrupt import Interrupt
+from outboard_server.execution.run import decoded
+from outboard_server.execution.scheduling.callers import Caller, Interrupt, current_caller
 from outboard_server.service.jobs import records
 from outboard_server.service.jobs.results import ResultLog
 from outboard_server.state.changes import Change
-from outboard_server.state.executor import Executor
-from outboard_server.state.transaction import Options
+from outboard_server.state.transaction import Options, Transaction
 from outboard_server.state.workspace import Workspace
 
 
@@ -26,9 +25,9 @@ class Stepper:
     streams, progress and results of one and the same step.
     """
 
-    def __init__(self, executor: Executor, workspace: Workspace, job_id: str) -> None:
+    def __init__(self, devices: Devices, workspace: Workspace, job_id: str) -> None:
         record = records.find(workspace, job_id)
-        self._executor = executor
+        self._devices = devices
         self._workspace = workspace
         self._job = records.job_of(record)
         self._request = records.request_of(record)
@@ -38,17 +37,12 @@ class Stepper:
         self._has_lost_a_result = False
         # Scalars stay on the host, where lowering can read them. The rest moves to the device once.
         self._inputs = [x if x.spec.shape else x.read() for x in parts.inputs]
-        serialized, *constants = (tensor.read() for tensor in parts.graph)
-        caller = current_caller.get()
-        with (
-            executor.time_slice(workspace) as time_slice,
-            caller.metering(DECODING, time_slice.yield_point) as meter,
-        ):
-            function = decode_module(serialized.data, constants, meter)
-        # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
-        self._function = dataclasses.replace(function, assumed_functions={})
-        nodes = function.nbytes - sum(constant.nbytes for constant in constants)
-        caller.charge(nodes, "the graph")
+        graph = [tensor.read() for tensor in parts.graph]
+        with workspace.time_slice() as time_slice, decoded(graph, time_slice) as module:
+            # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
+            self._module = dataclasses.replace(module, assumed_functions={})
+        nodes = module.nbytes - sum(constant.nbytes for constant in graph[1:])
+        current_caller.get().charge(nodes, "the graph")
 
     @property
     def is_done(self) -> bool:
@@ -63,8 +57,8 @@ class Stepper:
         whole_job = current_caller.get()
         interrupt = _StepInterrupt(whole_job.interrupt, request.timeout or math.inf)
         with Caller(whole_job.account, interrupt, whole_job.holder):
-            options = Options(request.owner)
-            self._executor.run(workspace, self._function, self._inputs, options, self._complete)
+            run = Transaction(workspace, self._module, Options(request.owner), self._complete).run
+            run(self._devices, self._inputs)
         if self._has_lost_a_result:
             raise OutOfMemoryError("the step committed, but the host had no room for its result")
 

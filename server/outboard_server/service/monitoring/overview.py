@@ -4,7 +4,7 @@ import time
 
 from outboard_protocol.v1.monitoring_pb2 import Overview
 from outboard_server.execution.quotas.budget import Kind
-from outboard_server.execution.scheduling.activity import Activity
+from outboard_server.execution.scheduling.callers import Activity
 from outboard_server.service.jobs.runner import JobInterrupt
 from outboard_server.state.runtime import Runtime
 

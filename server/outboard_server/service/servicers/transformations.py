@@ -1,4 +1,4 @@
-"""The call of protos/outboard/v1/transformations.proto."""
+"""The RPC of protos/outboard/v1/transformations.proto."""
 
 from collections.abc import AsyncIterator, Callable
 
@@ -10,21 +10,21 @@ from outboard_protocol.caffe2.caffe2_pb2 import NetDef
 from outboard_protocol.errors import GraphError, InvalidArgumentError, LimitError
 from outboard_protocol.v1 import transformations_pb2 as pb
 from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
-from outboard_protocol.v1.transformations_pb2_grpc import add_TransformationsServicer_to_server
 from outboard_server.compiler.caffe2.conv_bn import fuse_conv_bn
 from outboard_server.compiler.caffe2.nnpack import add_nnpack, fuse_nnpack_conv_relu
 from outboard_server.compiler.caffe2.rewriting import Blobs, NewBlobs
 from outboard_server.compiler.graph.footprint import take_census
 from outboard_server.compiler.metering import Meter
 from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.call import Call
+from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
 from outboard_server.state.changes import feeding
 from outboard_server.state.workspace import Workspace
 
 _Rewrite = Callable[[NetDef, Blobs, Meter], NewBlobs]
 
-# Of the tables in which a rewrite looks names up, and of the net's new encoding.
+# A rewrite needs memory for the tables in which it looks names up, and for copies of the net.
 _BYTES_PER_STRING, _COPIES = 300, 4
 
 _REWRITES: dict[int, _Rewrite] = {
@@ -34,15 +34,11 @@ _REWRITES: dict[int, _Rewrite] = {
 }
 
 
-class Transformations(Service):
-    full_name = "outboard.v1.Transformations"
-    add_to_server = add_TransformationsServicer_to_server
+class Transformations(Servicer):
+    descriptor = pb.DESCRIPTOR.services_by_name["Transformations"]
 
-    @rpc
-    async def Transform(
-        self, requests: AsyncIterator[pb.TransformRequest], context: Context
-    ) -> None:
-        uploads = self.uploads(context)
+    async def Transform(self, requests: AsyncIterator[pb.TransformRequest], call: Call) -> None:
+        uploads = call.uploads()
         header = await header_of(requests)
         rewrite = _REWRITES.get(header.transformation)
         if rewrite is None:
@@ -52,14 +48,16 @@ class Transformations(Service):
         (given,) = await uploads.tensors([as_bytes], header, requests)
 
         async def transform(workspace: Workspace) -> np.ndarray:
-            net = await self.workers.in_order(workspace, lambda: _apply(rewrite, given, workspace))
-            self.acknowledge(context, workspace)
+            net = await self.runtime.workers.in_order(
+                workspace, lambda: _apply(rewrite, given, workspace)
+            )
+            call.acknowledge(workspace)
             return net
 
-        changed = await self.using(context, "change", transform)
-        await context.write(pb.TransformResponse(net_bytes=changed.size))
+        changed = await call.using("change", transform)
+        await call.write(pb.TransformResponse(net_bytes=changed.size))
         for chunk in wire.chunks([changed]):
-            await context.write(pb.TransformResponse(data=chunk))
+            await call.write(pb.TransformResponse(data=chunk))
 
 
 def _apply(rewrite: _Rewrite, serialized: np.ndarray, workspace: Workspace) -> np.ndarray:

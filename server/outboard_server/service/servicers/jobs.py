@@ -1,4 +1,4 @@
-"""The calls of protos/outboard/v1/jobs.proto."""
+"""The RPCs of protos/outboard/v1/jobs.proto."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,15 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 
 import numpy as np
 
-from outboard_protocol import wire
 from outboard_protocol.errors import CancelledError
 from outboard_protocol.v1 import graph_pb2
 from outboard_protocol.v1 import jobs_pb2 as pb
-from outboard_protocol.v1.jobs_pb2_grpc import add_JobsServicer_to_server
 from outboard_server.execution.residency import ManagedTensor
-from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.admission import Authenticator
-from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.call import Call
 from outboard_server.service.jobs import records, starting
 from outboard_server.service.jobs.runner import Runner, log_end
+from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import JobRecord
@@ -27,54 +25,44 @@ from outboard_server.state.workspace import Workspace
 _MAX_WAIT_SECONDS = 20.0
 
 
-class Jobs(Service):
-    full_name = "outboard.v1.Jobs"
-    add_to_server = add_JobsServicer_to_server
+class Jobs(Servicer):
+    descriptor = pb.DESCRIPTOR.services_by_name["Jobs"]
 
     def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
         super().__init__(runtime, authenticator)
         self._runner = Runner(runtime, authenticator.is_removed)
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        async with self._runner.running():
-            yield
+    def running(self) -> contextlib.AbstractAsyncContextManager[object]:
+        return self._runner.running()
 
-    @rpc
-    async def StartJob(
-        self, requests: AsyncIterator[pb.StartJobRequest], context: Context
-    ) -> pb.Job:
-        uploads = self.uploads(context)
+    async def StartJob(self, requests: AsyncIterator[pb.StartJobRequest], call: Call) -> pb.Job:
+        uploads = call.uploads()
         request = await header_of(requests)
         starting.check_request(request)
         graph = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[request.graph_bytes])
         data = await uploads.tensors([graph, *request.constants, *request.feeds], request, requests)
 
         async def start(workspace: Workspace) -> pb.Job:
-            receipt = self.receipt(context)
-            if not workspace.receipts.has(receipt and receipt.call):
-                with self._runner.place_for(current_caller.get().account.user):
-                    await self._start(context, workspace, request, data)
+            if not workspace.receipts.has(call.id):
+                with self._runner.place_for(call.user):
+                    await self._start(call, workspace, request, data)
             return self._shown(workspace, request.id)
 
-        return await self.using(context, "change", start)
+        return await call.using("change", start)
 
-    @rpc
-    async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
-        workspace = await self._watched(context)
+    async def GetJob(self, request: pb.GetJobRequest, call: Call) -> pb.Job:
+        workspace = await self._watched(call)
         if request.wait > 0:
             await self._runner.wait(workspace, request.id, min(request.wait, _MAX_WAIT_SECONDS))
-        return self._shown(self.workspace(context, "read"), request.id)
+        return self._shown(call.workspace("read"), request.id)
 
-    @rpc
-    async def ListJobs(self, request: object, context: Context) -> pb.ListJobsResponse:
-        workspace = await self._watched(context)
+    async def ListJobs(self, request: object, call: Call) -> pb.ListJobsResponse:
+        workspace = await self._watched(call)
         jobs = [self._as_shown(workspace, record) for record in workspace.jobs.values()]
         return pb.ListJobsResponse(jobs=sorted(jobs, key=lambda job: job.started_at))
 
-    @rpc
-    async def FetchJobResults(self, request: pb.JobId, context: Context) -> None:
-        workspace = self.workspace(context, "read")
+    async def FetchJobResults(self, request: pb.JobId, call: Call) -> None:
+        workspace = call.workspace("read")
 
         def lease() -> tuple[pb.StartJobRequest, Sequence[ManagedTensor]]:
             with workspace.lock:
@@ -82,68 +70,57 @@ class Jobs(Service):
                 workspace.lease(pages := records.parts_of(record).pages)
             return records.request_of(record), pages
 
-        started, pages = await self.runtime.room.using(
-            workspace, "read", lambda: self.workers.in_share(lease)
+        started, pages = await self.runtime.memory.using(
+            workspace, "read", lambda: self.runtime.workers.in_share(lease)
         )
-        chunks = wire.chunks(page.read() for page in pages)
-        nbytes = sum(page.nbytes for page in pages)
-        await context.write(
-            pb.JobResults(results=started.results, nbytes=nbytes, data=next(chunks))
-        )
-        for chunk in chunks:
-            await context.write(pb.JobResults(data=chunk))
+        header = pb.JobResults(results=started.results, nbytes=sum(page.nbytes for page in pages))
+        await call.send(header, (page.read() for page in pages))
 
-    @rpc
-    async def CancelJob(self, request: pb.JobId, context: Context) -> pb.Job:
-        workspace = self.workspace(context)
-        await self._runner.cancel(workspace, request.id, current_caller.get().account.user)
+    async def CancelJob(self, request: pb.JobId, call: Call) -> pb.Job:
+        workspace = call.workspace()
+        await self._runner.cancel(workspace, request.id, call.user)
         return self._shown(workspace, request.id)
 
-    @rpc
-    async def DeleteJob(self, request: pb.JobId, context: Context) -> pb.DeleteJobResponse:
-        workspace = self.workspace(context)
+    async def DeleteJob(self, request: pb.JobId, call: Call) -> pb.DeleteJobResponse:
+        workspace = call.workspace()
 
         def deleting() -> Change:
             records.find(workspace, request.id)
             return Change(jobs={request.id: None}, is_revision=False)
 
         def delete(workspace: Workspace) -> Awaitable[None]:
-            return self.change_durably(context, workspace, deleting)
+            return call.change_durably(workspace, deleting)
 
         async with self._runner.paused(workspace, request.id):
             record = workspace.jobs.get(request.id)
-            await self.using(context, "read", delete, needs="write")
+            await call.using("read", delete, needs="write")
         if record and records.is_running(record):
             job = records.job_of(record)
-            records.end(job, CancelledError(f"cancelled by {current_caller.get().account.user}"))
+            records.end(job, CancelledError(f"cancelled by {call.user}"))
             log_end(workspace, job)
             return pb.DeleteJobResponse(job=job)
         return pb.DeleteJobResponse(job=records.job_of(record) if record else None)
 
     async def _start(
-        self,
-        context: Context,
-        workspace: Workspace,
-        request: pb.StartJobRequest,
-        data: Sequence[np.ndarray],
+        self, call: Call, workspace: Workspace, request: pb.StartJobRequest, data: list[np.ndarray]
     ) -> None:
-        record = await self.workers.in_share(
-            lambda: starting.new_record(self.runtime.executor, workspace, request, data)
+        record = await self.runtime.workers.in_share(
+            lambda: starting.new_record(workspace, request, data)
         )
         try:
             adding = functools.partial(starting.adding, workspace, request.id, record)
-            await self.change_durably(context, workspace, adding, "the job")
+            await call.change_durably(workspace, adding, "the job")
         finally:  # Even if the client has gone, a job that has been added must be launched.
             self._runner.launch(workspace)
 
-    async def _watched(self, context: Context) -> Workspace:
-        """With no check for a rollback, since a job makes up for the steps that it lost.
+    async def _watched(self, call: Call) -> Workspace:
+        """Return the workspace for a look at its jobs, loading it only if it may be damaged.
 
-        An unloaded workspace knows how far its jobs have got, unless it may be damaged.
+        It does not check for a rollback, since a job makes up for the steps that it lost.
         """
-        workspace = self.workspace(context, "read")
+        workspace = call.workspace("read")
         if not workspace.nbytes:
-            await self.runtime.room.using(workspace, "read", lambda: asyncio.sleep(0))
+            await self.runtime.memory.using(workspace, "read", lambda: asyncio.sleep(0))
         return workspace
 
     def _shown(self, workspace: Workspace, job_id: str) -> pb.Job:

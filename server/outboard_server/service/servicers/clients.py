@@ -1,4 +1,4 @@
-"""The calls of protos/outboard/v1/clients.proto."""
+"""The RPCs of protos/outboard/v1/clients.proto."""
 
 import contextlib
 import time
@@ -7,64 +7,57 @@ from collections.abc import AsyncIterator
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import Error
 from outboard_protocol.v1 import clients_pb2 as pb
-from outboard_protocol.v1.clients_pb2_grpc import add_ClientsServicer_to_server
 from outboard_server.service import departures
 from outboard_server.service.admission import Authenticator
-from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.call import Call
 from outboard_server.service.departures import check_client_id
 from outboard_server.service.effects import effects_of
+from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
 from outboard_server.state.runtime import Runtime
 
-_MARGIN_SECONDS = 10.0
+_MARGIN_SECONDS = 10.0  # A lost client is awaited this much longer than it tries to reconnect.
+# A client that went silent before its stream broke is probably asleep, and is awaited for long.
 _SILENT_SECONDS = 3 * wire.HEARTBEAT_SECONDS
 
 
-class Clients(Service):
-    full_name = "outboard.v1.Clients"
-    add_to_server = add_ClientsServicer_to_server
+class Clients(Servicer):
+    descriptor = pb.DESCRIPTOR.services_by_name["Clients"]
 
     def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
         super().__init__(runtime, authenticator)
         self._departures = departures.Departures(runtime)
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        async with self._departures.running():
-            yield
+    def running(self) -> contextlib.AbstractAsyncContextManager[object]:
+        return self._departures.running()
 
-    @rpc
-    async def Attend(
-        self, requests: AsyncIterator[pb.Heartbeat], context: Context
-    ) -> pb.AttendResponse:
-        user, first = self.principal(context).account.user, await header_of(requests)
+    async def Attend(self, requests: AsyncIterator[pb.Heartbeat], call: Call) -> pb.AttendResponse:
+        user, first = call.user, await header_of(requests)
         client, heard_at, is_refused = check_client_id(first.client), time.monotonic(), False
-        self._departures.arrive(user, client, context)
+        self._departures.arrive(user, client, call)
         try:
             async for heartbeat in requests:
-                self.principal(context)
+                call.principal.require_valid()
                 heard_at = time.monotonic()
                 if heartbeat.leave:
                     await self._departures.leave(user, client)
                     break
         except Error:
-            is_refused = True  # The client lives, and its token may become valid again.
+            is_refused = True  # The client is alive, and its token may become valid again.
             raise
         finally:
             seconds = departures.LONG_ABSENCE_SECONDS
             if not is_refused and time.monotonic() < heard_at + _SILENT_SECONDS:
                 seconds = min(seconds, max(0.0, first.reconnect) + _MARGIN_SECONDS)
-            self._departures.lose(user, client, context, seconds)
+            self._departures.lose(user, client, call, seconds)
         return pb.AttendResponse()
 
-    @rpc
-    async def Settle(self, request: pb.SettleRequest, context: Context) -> pb.Settlement:
-        sequence = limits.check_name(request.lane, "lane")
-        effects = effects_of(self.principal(context).account)
+    async def Settle(self, request: pb.SettleRequest, call: Call) -> pb.Settlement:
+        sequence = f"{call.user}/{limits.check_name(request.lane, 'lane')}"
+        effects = effects_of(call.principal.account)
         return await effects.settle(sequence, request.number, request.age)
 
-    @rpc
-    async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
-        user = self.principal(context).account.user
+    async def Leave(self, request: pb.LeaveRequest, call: Call) -> pb.LeaveResponse:
+        user = call.user
         await self._departures.leave(user, check_client_id(request.client))
         return pb.LeaveResponse()

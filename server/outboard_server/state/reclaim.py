@@ -1,7 +1,7 @@
 """Finds memory for calls: by unloading workspaces, by emptying caches, or by waiting.
 
-A charge never waits. If it does not fit it raises, the attempt unwinds, and room is made here, on
-the event loop, where the call holds no workspace, thread or turn. Then the attempt is made again.
+A charge never waits. If it does not fit it raises, and the attempt unwinds. Memory is then freed
+here, on the event loop, while the call holds no workspace, thread or device, and it tries again.
 """
 
 import asyncio
@@ -15,48 +15,52 @@ from outboard_server.execution.device import Devices
 from outboard_server.execution.profiling.recorder import QUEUE, phase
 from outboard_server.execution.quotas.accounts import Accounts
 from outboard_server.execution.quotas.budget import Budget, Kind, Shortage
-from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.execution.scheduling.interrupt import CallInterrupt, forget_frames
+from outboard_server.execution.scheduling.callers import (
+    CallInterrupt,
+    current_caller,
+    forget_frames,
+)
 from outboard_server.state.catalogue import Workspaces
-from outboard_server.state.occupancy import Occupancy, Purpose, stay_for
+from outboard_server.state.swapping import Purpose, Swapper, stay_for
 from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
 
-_PASSING = Kind.RUNNING, Kind.IN_TRANSIT, Kind.CACHED
+_TEMPORARY = Kind.RUNNING, Kind.IN_TRANSIT, Kind.CACHED
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
-_SECONDS_BEFORE_UNLOADING = 0.2  # for which a call would rather wait for runs to end
-_SECONDS_FOR_THE_UNCERTAIN = 10.0  # transfers, and workspaces with a long run, which may never end
+_SECONDS_BEFORE_UNLOADING = 0.2  # For this long a call prefers to wait for runs to end.
+# A call waits this long for memory that may never come free: that of transfers and of long runs.
+_SECONDS_FOR_THE_UNCERTAIN = 10.0
 
 
 @dataclass
 class _Search:
-    """What has been tried for one call."""
+    """What has been tried to find memory for one call."""
 
-    spared: Workspace | None
+    spared: Workspace | None  # the call's own workspace, which is not unloaded
     started_at: float = field(default_factory=time.monotonic)
     pause: float = _FIRST_PAUSE
-    unsaved: set[Workspace] = field(default_factory=set)  # which could not be written
-    emptied: set[Budget] = field(default_factory=set)  # whose caches have been dropped
+    unsaved: set[Workspace] = field(default_factory=set)  # those that could not be saved
+    emptied: set[Budget] = field(default_factory=set)  # those whose caches have been dropped
     gives_up_at: float | None = None
     is_over: bool = False
 
-    def is_out_of_patience(self) -> bool:
+    def has_timed_out(self) -> bool:
         self.gives_up_at = self.gives_up_at or time.monotonic() + _SECONDS_FOR_THE_UNCERTAIN
         return time.monotonic() > self.gives_up_at
 
 
-class Room:
-    """Used on the event loop only."""
+class MemoryManager:
+    """Makes attempts again after freeing memory for them. Only the event loop uses it."""
 
     def __init__(self, workspaces: Workspaces, devices: Devices, accounts: Accounts) -> None:
         self._workspaces = workspaces
         self._devices = devices
         self._accounts = accounts
-        self._occupancy = Occupancy(workspaces)
+        self._swapper = Swapper(workspaces)
 
-    async def with_room(
+    async def reclaiming(
         self, attempt: Callable[[], Awaitable[_Result]], spared: Workspace | None = None
     ) -> _Result:
         """Make an attempt that changes nothing if it fails, until it fits or nothing more helps."""
@@ -81,27 +85,27 @@ class Room:
         """Do work, with room, while the workspace is loaded. It must not wait for a client."""
 
         async def attempt() -> _Result:
-            await self._occupancy.enter(workspace, purpose)
+            await self._swapper.pin(workspace, purpose)
             try:
                 return await work()
             finally:
-                self._occupancy.leave(workspace, purpose)
+                self._swapper.unpin(workspace, purpose)
 
-        return await self.with_room(attempt, workspace)
+        return await self.reclaiming(attempt, workspace)
 
     async def unload_excess(self) -> None:
-        """For when the server's limit has fallen below what is in use."""
-        host, occupancy = self._accounts.host, self._occupancy
-        for workspace in occupancy.unloadable(host) if host.free < 0 else ():
+        """Unload idle workspaces, if the server's limit has fallen below what is in use."""
+        host, swapper = self._accounts.host, self._swapper
+        for workspace in swapper.unloadable(host) if host.free < 0 else ():
             is_worth_it = workspace.is_loaded and not workspace.is_mostly_on_gpu()
-            if host.free < 0 and is_worth_it and occupancy.is_idle(workspace, host):
-                await occupancy.unload([workspace], host)
+            if host.free < 0 and is_worth_it and swapper.is_idle(workspace, host):
+                await swapper.unload([workspace], host)
 
     async def _relieve(self, shortage: Shortage, search: _Search) -> bool:
-        """Free some memory, or wait a little. False if nothing would help."""
+        """Free some memory, or wait a little. Return False if nothing would help."""
         budget, excess, holder = shortage.budget, shortage.excess, current_caller.get().holder
-        running, in_transit, cached = (shortage.held(kind, but_by=holder) for kind in _PASSING)
-        found = self._occupancy.unloadable(budget, but=search.spared)
+        running, in_transit, cached = (shortage.held(kind, but_by=holder) for kind in _TEMPORARY)
+        found = self._swapper.unloadable(budget, but=search.spared)
         candidates = [workspace for workspace in found if workspace not in search.unsaved]
         unloadable = sum(workspace.nbytes for workspace in candidates)
         if shortage.nbytes > budget.limit or excess > running + in_transit + cached + unloadable:
@@ -109,14 +113,14 @@ class Room:
         has_waited = time.monotonic() - search.started_at > _SECONDS_BEFORE_UNLOADING
         if (has_waited or excess > running) and await self._unload(candidates, shortage, search):
             return True
-        stuck = sum(w.nbytes for w in candidates if self._occupancy.is_stuck(w))
+        stuck = sum(w.nbytes for w in candidates if self._swapper.is_stuck(w))
         sure_to_come = running + unloadable - stuck
         if excess > sure_to_come:
             if budget not in search.emptied:
                 search.emptied.add(budget)
                 self._empty_caches(budget)
                 return True
-            if excess > running + unloadable + in_transit or search.is_out_of_patience():
+            if excess > running + unloadable + in_transit or search.has_timed_out():
                 return False
             if budget is self._accounts.host:
                 self._end_transfers_past_quotas(but=holder)
@@ -126,38 +130,38 @@ class Room:
     async def _unload(
         self, candidates: list[Workspace], shortage: Shortage, search: _Search
     ) -> bool:
-        """Unload idle workspaces, or else enough busy ones that have had their stay.
+        """Unload idle workspaces, or else enough busy ones that have been loaded for long enough.
 
-        True if it has tried any.
+        Return whether it has tried any.
         """
-        occupancy, budget, since = self._occupancy, shortage.budget, search.started_at
-        free_to_go = [w for w in candidates if not occupancy.is_stuck(w)]
-        if idle := _enough([w for w in free_to_go if occupancy.is_idle(w, budget)], shortage):
-            search.unsaved.update(await occupancy.unload(idle, budget))
+        swapper, budget, since = self._swapper, shortage.budget, search.started_at
+        free_to_go = [w for w in candidates if not swapper.is_stuck(w)]
+        if idle := _enough([w for w in free_to_go if swapper.is_idle(w, budget)], shortage):
+            search.unsaved.update(await swapper.unload(idle, budget))
             return True
 
         # Busy ones are disturbed only if that, with what else can go, will be enough.
-        busy = _enough([w for w in free_to_go if occupancy.has_had_its_stay(w, since)], shortage)
-        passing = shortage.held(*_PASSING, but_by=current_caller.get().holder)
-        if not busy or sum(workspace.nbytes for workspace in busy) + passing < shortage.excess:
+        busy = _enough([w for w in free_to_go if swapper.has_stayed_enough(w, since)], shortage)
+        temporary = shortage.held(*_TEMPORARY, but_by=current_caller.get().holder)
+        if not busy or sum(workspace.nbytes for workspace in busy) + temporary < shortage.excess:
             return False
         ours = search.spared
         stay = stay_for(shortage.nbytes + (ours.nbytes if ours else 0))
 
         def is_room_in_use(seconds: float) -> bool:
-            is_busy = ours is not None and not occupancy.is_idle(ours, budget)
+            is_busy = ours is not None and not swapper.is_idle(ours, budget)
             return seconds < stay and (is_busy or not search.is_over)
 
-        search.unsaved.update(await occupancy.unload(busy, budget, keep_out=is_room_in_use))
+        search.unsaved.update(await swapper.unload(busy, budget, keep_out=is_room_in_use))
         return True
 
     def _obstacles(self, budget: Budget, search: _Search) -> str:
-        """The end of a refusal's message: why unloading has not helped."""
+        """Return the end of a refusal's message, which says why unloading has not helped."""
         if search.unsaved:
             return "; idle workspaces could not be unloaded, since the server cannot save them"
-        if budget is not current_caller.get().account.memory:  # Others' names are their own.
+        if budget is not current_caller.get().account.memory:  # Other users' names are private.
             return ""
-        busy = self._occupancy.held_for_long(budget, search.spared)
+        busy = self._swapper.held_for_long(budget, search.spared)
         names = ", ".join(quoted(workspace.name) for workspace in busy[:5])
         return f"; jobs or long runs keep these loaded: {names}" if busy else ""
 
@@ -180,7 +184,7 @@ class Room:
             workspace.receipts.drop_large_outputs(budget)
 
     def _end_transfers_past_quotas(self, but: object) -> None:
-        """A slow reader may be past the quota, but not while others lack the server's memory."""
+        """Abort slow readers who are past their quota, since others need the server's memory."""
         for account in self._accounts.all():
             quota = account.memory
             if quota.used - quota.bytes_of(Kind.CACHED) > quota.limit:
@@ -195,7 +199,7 @@ class Room:
 
 
 def _enough(workspaces: list[Workspace], shortage: Shortage) -> list[Workspace]:
-    """The first of them that make up for the shortage, or else all."""
+    """Return as many of the first workspaces as make up for the shortage, or else all."""
     chosen, missing = [], shortage.excess
     for workspace in workspaces:
         if missing > 0:

@@ -1,30 +1,28 @@
-"""The calls of protos/outboard/v1/functions.proto."""
+"""The RPCs of protos/outboard/v1/functions.proto."""
 
 from collections.abc import AsyncIterator
 
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import FunctionNotFoundError, quoted, suggestion
 from outboard_protocol.v1 import functions_pb2 as pb
-from outboard_protocol.v1.functions_pb2_grpc import add_FunctionsServicer_to_server
 from outboard_server.compiler.decoding import DECODING, decode_module
 from outboard_server.compiler.graph.model import Module
 from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.call import Call
+from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import SavedFunction
 from outboard_server.state.workspace import Workspace
 
 
-class Functions(Service):
-    full_name = "outboard.v1.Functions"
-    add_to_server = add_FunctionsServicer_to_server
+class Functions(Servicer):
+    descriptor = pb.DESCRIPTOR.services_by_name["Functions"]
 
-    @rpc
     async def SaveFunction(
-        self, requests: AsyncIterator[pb.SavedFunction], context: Context
+        self, requests: AsyncIterator[pb.SavedFunction], call: Call
     ) -> pb.SaveFunctionResponse:
-        uploads = self.uploads(context)
+        uploads = call.uploads()
         header = await header_of(requests)
         name = limits.check_name(header.name, "function")
         arrays = await uploads.graph(header, requests)
@@ -32,55 +30,48 @@ class Functions(Service):
         def decode() -> Module:
             return decode_module(arrays[0].data, arrays[1:], current_caller.get().meter(DECODING))
 
-        function = await self.prepare(context, decode)
+        module = await call.prepare(decode)
         saved = SavedFunction(header.interface.SerializeToString(), arrays)
 
         def saving(workspace: Workspace) -> Change:
-            workspace.require_current(function)
+            workspace.require_current(module)
             return Change(saved_functions={name: saved})
 
-        await self.change(context, saving, "the function")
+        await call.change(saving, "the function")
         return pb.SaveFunctionResponse()
 
-    @rpc
-    async def LoadFunction(self, request: pb.FunctionName, context: Context) -> None:
+    async def LoadFunction(self, request: pb.FunctionName, call: Call) -> None:
         def lease(workspace: Workspace) -> SavedFunction:
             with workspace.lock:
                 workspace.lease([saved := _find(workspace, request.name)])
             return saved
 
-        saved = await self.glance(context, lease)
+        saved = await call.read(lease)
         if request.known_version == saved.version:
-            await context.write(pb.SavedFunction(version=saved.version))
+            await call.write(pb.SavedFunction(version=saved.version))
             return
         arrays = saved.arrays
-        chunks = wire.chunks(arrays)
         header = pb.SavedFunction(
             name=request.name,
             interface=pb.Interface.FromString(saved.interface),
             version=saved.version,
             graph_bytes=arrays[0].size,
             constants=map(wire.encode_spec, arrays[1:]),
-            data=next(chunks),
         )
-        await context.write(header)
-        for chunk in chunks:
-            await context.write(pb.SavedFunction(data=chunk))
+        await call.send(header, arrays)
 
-    @rpc
-    async def ListFunctions(self, request: object, context: Context) -> pb.ListFunctionsResponse:
-        names = await self.peek(context, lambda found: sorted(found.contents.saved_functions))
+    async def ListFunctions(self, request: object, call: Call) -> pb.ListFunctionsResponse:
+        names = await call.peek(lambda found: sorted(found.contents.saved_functions))
         return pb.ListFunctionsResponse(names=names)
 
-    @rpc
     async def DeleteFunction(
-        self, request: pb.FunctionName, context: Context
+        self, request: pb.FunctionName, call: Call
     ) -> pb.DeleteFunctionResponse:
         def deleting(workspace: Workspace) -> Change:
             _find(workspace, request.name)
             return Change(saved_functions={request.name: None})
 
-        await self.change(context, deleting)
+        await call.change(deleting)
         return pb.DeleteFunctionResponse()
 
 

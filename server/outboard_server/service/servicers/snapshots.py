@@ -1,46 +1,40 @@
-"""The calls of protos/outboard/v1/snapshots.proto."""
+"""The RPCs of protos/outboard/v1/snapshots.proto."""
 
 from outboard_protocol import limits
 from outboard_protocol.errors import StorageError
 from outboard_protocol.v1 import snapshots_pb2 as pb
-from outboard_protocol.v1.snapshots_pb2_grpc import add_SnapshotsServicer_to_server
 from outboard_server.execution.quotas.budget import Kind
 from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.call import Call
+from outboard_server.service.servicer import Servicer
 from outboard_server.state.changes import Change
 from outboard_server.state.snapshot_writer import SnapshotWriter
 
 
-class Snapshots(Service):
-    full_name = "outboard.v1.Snapshots"
-    add_to_server = add_SnapshotsServicer_to_server
+class Snapshots(Servicer):
+    descriptor = pb.DESCRIPTOR.services_by_name["Snapshots"]
 
-    @rpc
-    async def SaveWorkspace(self, request: object, context: Context) -> pb.SaveWorkspaceResponse:
-        workspace = self.unloaded(context)
+    async def SaveWorkspace(self, request: object, call: Call) -> pb.SaveWorkspaceResponse:
+        workspace = call.require_seen(call.workspace())
         writer = self.runtime.workspaces.writer(workspace)
         if not (workspace.is_loaded or await writer.is_intact()):
-            await self.peek(context, lambda _: None)  # Loading it says what is wrong.
+            await call.peek(lambda _: None)  # Loading it raises an error that says what is wrong.
         await writer.save()
         return pb.SaveWorkspaceResponse()
 
-    @rpc
     async def CreateCheckpoint(
-        self, request: pb.CreateCheckpointRequest, context: Context
+        self, request: pb.CreateCheckpointRequest, call: Call
     ) -> pb.CreateCheckpointResponse:
-        writer = self.runtime.workspaces.writer(self.workspace(context))
-        name, call = limits.check_name(request.name, "checkpoint"), request.id[:200]
+        writer = self.runtime.workspaces.writer(call.workspace())
+        name, call_id = limits.check_name(request.name, "checkpoint"), request.id[:200]
         # It adds nothing to memory, so it is made even if the owner's quota is full.
-        await self.using(
-            context, "read", lambda _: writer.checkpoint(name, call, request.replace), needs="write"
+        await call.using(
+            "read", lambda _: writer.checkpoint(name, call_id, request.replace), needs="write"
         )
         return pb.CreateCheckpointResponse()
 
-    @rpc
-    async def ListCheckpoints(
-        self, request: object, context: Context
-    ) -> pb.ListCheckpointsResponse:
-        writer = self.runtime.workspaces.writer(self.workspace(context, "read"))
+    async def ListCheckpoints(self, request: object, call: Call) -> pb.ListCheckpointsResponse:
+        writer = self.runtime.workspaces.writer(call.workspace("read"))
         await writer.find_checkpoints()
         response = pb.ListCheckpointsResponse()
         for each in sorted(writer.folder.checkpoints.values(), key=lambda each: each.created):
@@ -50,40 +44,38 @@ class Snapshots(Service):
                 response.checkpoints.add(name=each.name, created=each.created, bytes=each.nbytes)
         return response
 
-    @rpc
     async def RestoreCheckpoint(
-        self, request: pb.CheckpointName, context: Context
+        self, request: pb.CheckpointName, call: Call
     ) -> pb.RestoreCheckpointResponse:
-        workspace = self.workspace(context)
+        workspace = call.workspace()
         writer = self.runtime.workspaces.writer(workspace)
         await writer.find_checkpoints()
         try:
-            await self.using(
-                context, "change", lambda _: self._restore(context, writer, request.name)
-            )
+            await call.using("change", lambda _: self._restore(call, writer, request.name))
         except StorageError:
-            if not (writer.problem and self.principal(context).is_owner):
+            if not (writer.problem and call.principal.is_owner):
                 raise
-            await self.runtime.room.with_room(
+            await self.runtime.memory.reclaiming(
                 lambda: self.runtime.workspaces.recover(workspace, request.name)
             )
-        self.acknowledge(context, workspace)
+        call.acknowledge(workspace)
         return pb.RestoreCheckpointResponse()
 
-    @rpc
     async def DeleteCheckpoint(
-        self, request: pb.CheckpointName, context: Context
+        self, request: pb.CheckpointName, call: Call
     ) -> pb.DeleteCheckpointResponse:
-        await self.runtime.workspaces.writer(self.unloaded(context)).delete_checkpoint(request.name)
+        await self.runtime.workspaces.writer(call.require_seen(call.workspace())).delete_checkpoint(
+            request.name
+        )
         return pb.DeleteCheckpointResponse()
 
-    async def _restore(self, context: Context, writer: SnapshotWriter, name: str) -> None:
-        workspace, what = self.workspace(context), "the restored workspace"
+    async def _restore(self, call: Call, writer: SnapshotWriter, name: str) -> None:
+        workspace, what = call.workspace(), "the restored workspace"
         nbytes, caller = writer.folder.find_checkpoint(name).nbytes, current_caller.get()
         workspace.admit(nbytes - workspace.nbytes, what)
         # The old contents stay until the new ones are on disk, and the server pays for that.
         with workspace.owner.host.charge(nbytes, what, Kind.IN_TRANSIT, caller.holder) as charge:
             change = Change(contents=await writer.read_checkpoint(name))
-            async with self.workers.exclusive(workspace):
+            async with self.runtime.workers.exclusive(workspace):
                 charge.resize(min(nbytes, workspace.nbytes))  # The commit checks for the rest.
-                await self.change_durably(context, workspace, lambda: change, what)
+                await call.change_durably(workspace, lambda: change, what)

@@ -1,4 +1,4 @@
-"""The calls of protos/outboard/v1/workspaces.proto."""
+"""The RPCs of protos/outboard/v1/workspaces.proto."""
 
 import hashlib
 import secrets
@@ -6,9 +6,9 @@ import secrets
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from outboard_protocol.v1 import workspaces_pb2 as pb
-from outboard_protocol.v1.workspaces_pb2_grpc import add_WorkspacesServicer_to_server
-from outboard_server.service.base import Context, Service, rpc
+from outboard_server.service.call import Call
 from outboard_server.service.departures import check_client_id
+from outboard_server.service.servicer import Servicer
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Access, Contents, Image
 from outboard_server.state.history import History
@@ -22,24 +22,20 @@ _ACCESS: dict[int, Access | None] = {
 }
 
 
-class Workspaces(Service):
-    full_name = "outboard.v1.Workspaces"
-    add_to_server = add_WorkspacesServicer_to_server
+class Workspaces(Servicer):
+    descriptor = pb.DESCRIPTOR.services_by_name["Workspaces"]
 
-    @rpc
-    async def GetUser(self, request: object, context: Context) -> pb.User:
-        principal = self.principal(context)
-        return pb.User(name=principal.account.user, is_admin=principal.is_admin)
+    async def GetUser(self, request: object, call: Call) -> pb.User:
+        return pb.User(name=call.user, is_admin=call.principal.is_admin)
 
-    @rpc
     async def OpenWorkspace(
-        self, request: pb.OpenWorkspaceRequest, context: Context
+        self, request: pb.OpenWorkspaceRequest, call: Call
     ) -> pb.OpenWorkspaceResponse:
-        principal = self.principal(context)
+        principal = call.principal
         if principal.is_owner:
             client = request.private_to and check_client_id(request.private_to)
             await self._create(*principal.path, Image(device=request.device, client=client))
-        workspace = await self.peek(context, lambda loaded: loaded)
+        workspace = await call.peek(lambda loaded: loaded)
         if request.device not in ("", workspace.home.name):
             raise InvalidArgumentError(
                 f"the workspace {quoted(workspace.name)} exists already on {workspace.home.name}, "
@@ -47,39 +43,29 @@ class Workspaces(Service):
             )
         return pb.OpenWorkspaceResponse(device=workspace.home.name)
 
-    @rpc
-    async def DescribeWorkspace(self, request: object, context: Context) -> pb.WorkspaceInfo:
-        principal, workspace = (
-            self.principal(context),
-            await self.peek(context, lambda loaded: loaded),
-        )
+    async def DescribeWorkspace(self, request: object, call: Call) -> pb.WorkspaceInfo:
+        workspace = await call.peek(lambda loaded: loaded)
         grants = {
             user: pb.ACCESS_WRITE if access == "write" else pb.ACCESS_READ
             for user, access in workspace.grants.items()
-            if principal.is_owner or user == principal.account.user
+            if call.principal.is_owner or user == call.user
         }
         return pb.WorkspaceInfo(device=workspace.home.name, grants=grants)
 
-    @rpc
-    async def ListWorkspaces(self, request: object, context: Context) -> pb.ListWorkspacesResponse:
-        user, listed = self.principal(context).account.user, self.runtime.workspaces.all()
+    async def ListWorkspaces(self, request: object, call: Call) -> pb.ListWorkspacesResponse:
+        user, listed = call.user, self.runtime.workspaces.all()
         own = [workspace.name for workspace in listed if workspace.owner.user == user]
         shared = [workspace.path for workspace in listed if user in workspace.grants]
         return pb.ListWorkspacesResponse(names=[*sorted(own), *sorted(shared)])
 
-    @rpc
-    async def DeleteWorkspace(
-        self, request: object, context: Context
-    ) -> pb.DeleteWorkspaceResponse:
-        principal = self.principal(context)
-        principal.require_owner("delete")
-        await self.runtime.workspaces.delete(principal.workspace("write"))
+    async def DeleteWorkspace(self, request: object, call: Call) -> pb.DeleteWorkspaceResponse:
+        call.principal.require_owner("delete")
+        await self.runtime.workspaces.delete(call.workspace())
         return pb.DeleteWorkspaceResponse()
 
-    @rpc
-    async def Share(self, request: pb.ShareRequest, context: Context) -> pb.ShareResponse:
-        self.principal(context).require_owner("share")
-        workspace, user = self.unloaded(context), limits.check_user_name(request.user)
+    async def Share(self, request: pb.ShareRequest, call: Call) -> pb.ShareResponse:
+        call.principal.require_owner("share")
+        workspace, user = call.require_seen(call.workspace()), limits.check_user_name(request.user)
         if request.access not in _ACCESS:
             raise InvalidArgumentError(f"{request.access} is not the number of an Access")
         if user == workspace.owner.user:
@@ -90,24 +76,23 @@ class Workspaces(Service):
         change = Change(grants={user: access}, is_revision=False)
 
         try:  # A crash must not give back a right that was taken away.
-            await self.change_durably(context, workspace, lambda: change)
+            await call.change_durably(workspace, lambda: change)
         finally:
             if before and workspace.grants.get(user) not in (before, "write"):
                 self._stop_runs(workspace, user)
         return pb.ShareResponse()
 
-    @rpc
-    async def Fork(self, request: pb.ForkRequest, context: Context) -> pb.ForkResponse:
-        user, source = self.principal(context).account.user, self.workspace(context, "read")
+    async def Fork(self, request: pb.ForkRequest, call: Call) -> pb.ForkResponse:
+        user, source = call.user, call.workspace("read")
         owner, name = limits.split_workspace_name(request.name)
         if owner not in ("", user):
             raise PermissionDeniedError(f"a fork is your own, so it cannot be {quoted(owner)}'s")
-        # Named after the call, so that a retry knows its own fork, even after a restart.
-        call = dict(context.invocation_metadata()).get(wire.CALL_KEY) or secrets.token_hex()
-        identity = hashlib.sha256(call.encode()).hexdigest()[:12]
-        contents = await self.glance(context, _contents_for_a_fork)
-        self.workspace(context, "read")  # it may have been unshared or deleted meanwhile
-        # Memory is shared only on one device.
+        # The fork's identity comes from the call's id, so that a retry can recognise its own fork.
+        call_id = call.metadata.get(wire.CALL_KEY) or secrets.token_hex()
+        identity = hashlib.sha256(call_id.encode()).hexdigest()[:12]
+        contents = await call.read(_contents_for_a_fork)
+        call.workspace("read")  # The source may have been unshared or deleted meanwhile.
+        # The fork stays on its source's device, since only there can the two share memory.
         device = source.home.name if len(self.runtime.devices.homes) > 1 else source.named_device
         image = Image(contents, History(identity), device=device)
         fork = await self._create(user, name, image)
@@ -116,7 +101,7 @@ class Workspaces(Service):
         return pb.ForkResponse(name=name)
 
     async def _create(self, owner: str, name: str, image: Image) -> Workspace:
-        return await self.runtime.room.with_room(
+        return await self.runtime.memory.reclaiming(
             lambda: self.runtime.workspaces.create(owner, name, image)
         )
 

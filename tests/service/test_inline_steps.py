@@ -1,4 +1,4 @@
-"""A brief step runs on the event loop, and what could keep other clients waiting does not."""
+"""An inline step runs on the event loop, and what could keep other clients waiting does not."""
 
 import concurrent.futures
 import itertools
@@ -37,15 +37,15 @@ def counter(ws, **options):
 
 
 def warm_up(function):
-    """Gives the number of calls that it took. On a busy machine even a brief run may be slow."""
+    """Gives the number of calls that it took. On a busy machine even a short run may be slow."""
     return next(calls for calls in itertools.count(1) if function(NO_TIME))
 
 
-def test_a_step_moves_to_the_loop_once_it_is_known_to_be_brief(ws):
+def test_a_step_moves_to_the_loop_once_it_is_known_to_be_short(ws):
     step = counter(ws)
     assert not step(np.zeros(7))
     calls = warm_up(step)
-    assert not step(np.zeros(8))  # another route
+    assert not step(np.zeros(8))  # another plan cache key
     assert ws.fetch("count") == calls + 2
 
 
@@ -63,7 +63,7 @@ def test_others_are_served_during_a_run_that_turns_long(client, ws):
     warm_up(step)
     with concurrent.futures.ThreadPoolExecutor() as threads:
         endless = threads.submit(step, np.full(1, np.inf))
-        while any(other(NO_TIME) for _ in range(10)):  # until they take turns with it
+        while any(other(NO_TIME) for _ in range(10)):  # until they share the device with it
             pass
         assert not endless.done()
         client.delete_workspace(ws.name)
@@ -80,13 +80,13 @@ def test_a_blob_is_not_brought_to_the_device_on_the_loop(ws):
     assert ws.fetch("count") == 11
 
 
-def test_a_run_of_several_stretches_stays_off_the_loop(ws):
+def test_a_run_of_several_segments_stays_off_the_loop(ws):
     ws.feed("mask", np.array([True, False]))
     step = ws.function(lambda seconds: ob.ones(2)[~ws["mask"]].sum() > seconds.sum())
     assert not any(step(NO_TIME) for _ in range(20))
 
 
-def test_brief_steps_meet_their_deadline_and_leave_a_fork_alone(client, ws):
+def test_inline_steps_meet_their_deadline_and_leave_a_fork_alone(client, ws):
     step = counter(ws, timeout=0.5)
     calls = warm_up(step)
     fork = ws.fork("before")

@@ -1,4 +1,4 @@
-"""Which workspaces are in memory: each is loaded for its use, and unloaded to make room."""
+"""Swaps whole workspaces: each is loaded for its use, and unloaded when memory is short."""
 
 import asyncio
 import math
@@ -11,8 +11,7 @@ from typing import Literal
 
 from outboard_protocol.errors import quoted
 from outboard_server.execution.quotas.budget import Budget
-from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.execution.scheduling.interrupt import forget_frames
+from outboard_server.execution.scheduling.callers import current_caller, forget_frames
 from outboard_server.state.catalogue import Workspaces
 from outboard_server.state.workspace import Workspace
 
@@ -23,7 +22,7 @@ _IDLE_SECONDS = 0.25  # A shorter pause is taken for the one between two steps o
 # A busy workspace stays for this long, and then for several times as long as loading it takes.
 # Those that do not fit together then take turns in memory, and spend most of the time working.
 _MIN_STAY_SECONDS, _BYTES_PER_SECOND_OF_STAY = 1.0, 50 << 20
-_DRAINING_SECONDS = 1.0  # for which new calls are held back, so that those in progress can end
+_DRAINING_SECONDS = 1.0  # New calls are held back this long, so that those in progress can end.
 _POLL_SECONDS = 0.005
 
 
@@ -35,10 +34,10 @@ class _Use:
     came_at: float = field(default_factory=time.monotonic)
     last_at: float = -math.inf
     changed_at: float = -math.inf
-    is_leaving: bool = False  # while a call is unloading it
-    is_stuck: bool = False  # if a long run has kept it from being unloaded, until that run ends
-    is_kept_out: Callable[[], bool] | None = None  # while others have the room that it has left
-    may_be_read: bool = False  # meanwhile, since that takes none of the room in question
+    is_leaving: bool = False  # A call is unloading it.
+    is_stuck: bool = False  # A long run that has not ended yet has kept it from being unloaded.
+    is_kept_out: Callable[[], bool] | None = None  # Others are using the memory that it has left.
+    may_be_read: bool = False  # It is kept out of its owner's quota only, which reads do not need.
 
     def end(self, purpose: Purpose) -> None:
         self.counts[purpose] -= 1
@@ -54,17 +53,17 @@ class _Use:
         return self.is_leaving or (self.is_kept_out is not None and not is_exempt)
 
 
-class Occupancy:
-    """Used on the event loop only."""
+class Swapper:
+    """Knows who needs each workspace in memory. Only the event loop uses it."""
 
     def __init__(self, workspaces: Workspaces) -> None:
         self._workspaces = workspaces
         self._uses: weakref.WeakKeyDictionary[Workspace, _Use] = weakref.WeakKeyDictionary()
 
-    async def enter(self, workspace: Workspace, purpose: Purpose) -> None:
-        """Keep a workspace loaded until `leave`. It raises a `Shortage` if that cannot be."""
+    async def pin(self, workspace: Workspace, purpose: Purpose) -> None:
+        """Keep a workspace loaded until `unpin`, or raise a `Shortage` if it does not fit."""
         use = self._use_of(workspace)
-        while use.is_closed(purpose):
+        while (use.is_leaving or use.is_kept_out) and use.is_closed(purpose):
             await _pause()
         use.counts[purpose] += 1
         try:
@@ -74,7 +73,7 @@ class Occupancy:
             use.end(purpose)
             raise
 
-    def leave(self, workspace: Workspace, purpose: Purpose) -> None:
+    def unpin(self, workspace: Workspace, purpose: Purpose) -> None:
         use = self._use_of(workspace)
         use.end(purpose)
         # To its owner's quota, a workspace that only others read is idle.
@@ -84,7 +83,7 @@ class Occupancy:
             use.changed_at = use.last_at
 
     def unloadable(self, budget: Budget, but: Workspace | None = None) -> list[Workspace]:
-        """Those that count in a budget and have no running job, in the order in which they go."""
+        """List the workspaces in a budget that have no running job, the best to unload first."""
 
         def order(workspace: Workspace) -> tuple[bool, float]:
             is_on_gpu = budget is workspace.owner.host and workspace.is_mostly_on_gpu()
@@ -95,7 +94,7 @@ class Occupancy:
         return sorted((w for w in found if not self._use_of(w).counts["job"]), key=order)
 
     def held_for_long(self, budget: Budget, but: Workspace | None) -> list[Workspace]:
-        """Those that a job or a long run keeps in a budget."""
+        """List the workspaces that a job or a long run keeps in a budget."""
         uses = {workspace: self._use_of(workspace) for workspace in self._counted_in(budget, but)}
         return [workspace for workspace, use in uses.items() if use.counts["job"] or use.is_stuck]
 
@@ -114,7 +113,7 @@ class Occupancy:
     def is_stuck(self, workspace: Workspace) -> bool:
         return self._use_of(workspace).is_stuck
 
-    def has_had_its_stay(self, workspace: Workspace, wanted_since: float) -> bool:
+    def has_stayed_enough(self, workspace: Workspace, wanted_since: float) -> bool:
         since = min(wanted_since, self._use_of(workspace).came_at)
         return time.monotonic() - since > stay_for(workspace.nbytes)
 
@@ -124,7 +123,7 @@ class Occupancy:
         budget: Budget,
         keep_out: Callable[[float], bool] | None = None,
     ) -> list[Workspace]:
-        """Take them out of a budget together. Gives those that could not be saved.
+        """Take workspaces out of a budget together, and return those that could not be saved.
 
         Their users then wait for as long as `keep_out`, given the seconds since, says so.
         """
@@ -169,29 +168,33 @@ class Occupancy:
             forget_frames(error)
             return workspace.is_deleted
         if self._use_of(workspace).counts["read"]:
-            workspace.claim(False)  # Readers may keep it in memory, but not at its owner's expense.
+            workspace.charge_owner(
+                False
+            )  # Readers may keep it in memory, but not at its owner's expense.
         else:
             workspace.unload()
         return True
 
     async def _bring(self, workspace: Workspace, purpose: Purpose, use: _Use) -> None:
-        """Its owner pays for it, unless it is only being read, and by others or with no room."""
-        quota, must_claim = workspace.owner.memory, purpose != "read"
-        would_claim = not must_claim and _is_callers(workspace) and workspace.nbytes <= quota.limit
-        for other in self.unloadable(quota, workspace) if would_claim else ():
+        """Load a workspace and charge its owner, unless it is read by others or past quota."""
+        quota, must_charge = workspace.owner.memory, purpose != "read"
+        would_charge = (
+            not must_charge and _is_callers(workspace) and workspace.nbytes <= quota.limit
+        )
+        for other in self.unloadable(quota, workspace) if would_charge else ():
             if workspace.nbytes > quota.free and self.is_idle(other, quota):
                 await self.unload([other], quota)
         if not workspace.is_loaded:
-            if must_claim:
+            if must_charge:
                 self._require_room_in_quota(workspace)
             await self._workspaces.load(workspace)
             use.came_at = time.monotonic()
         if workspace.is_in_quota:
             return
-        if must_claim:
+        if must_charge:
             self._require_room_in_quota(workspace)
-        if must_claim or (would_claim and workspace.nbytes <= quota.free):
-            workspace.claim(True)
+        if must_charge or (would_charge and workspace.nbytes <= quota.free):
+            workspace.charge_owner(True)
             use.came_at = time.monotonic()
 
     def _require_room_in_quota(self, workspace: Workspace) -> None:
@@ -210,7 +213,7 @@ class Occupancy:
 
 
 def stay_for(nbytes: int) -> float:
-    """The seconds for which busy work of that size keeps its room."""
+    """Return the seconds for which a busy workspace of that size may stay loaded."""
     return _MIN_STAY_SECONDS + nbytes / _BYTES_PER_SECOND_OF_STAY
 
 

@@ -1,1 +1,0 @@
-"""One module for each service in protos/. The server serves every `Service` defined here."""

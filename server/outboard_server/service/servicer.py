@@ -1,0 +1,107 @@
+"""What happens around every RPC: parsing, admission, a scope for its memory, and its status."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+
+from outboard_protocol import framing, wire
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_server.execution.scheduling.callers import Caller, CallInterrupt, forget_frames
+from outboard_server.service.admission import Authenticator
+from outboard_server.service.call import Call
+from outboard_server.service.failures import report, unless_applied
+from outboard_server.state.runtime import Runtime
+
+# The keys say whether the client streams, and whether the server does.
+_HANDLER_KINDS = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+# To spare copies of tensors, some RPCs read frames in place of messages, or write ready bytes.
+_FRAME_READERS = {"Feed": framing.FEED_REQUESTS.read, "Run": framing.RUN_REQUESTS.read}
+_WRITING_BYTES = {"Fetch", "Run"}
+
+
+class Servicer:
+    """Implements one gRPC service, with an `async def Name(request, call)` for each RPC."""
+
+    descriptor: ClassVar[ServiceDescriptor]
+
+    def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
+        self.runtime = runtime
+        self.authenticator = authenticator
+
+    def running(self) -> contextlib.AbstractAsyncContextManager[object]:
+        """The server enters this before its first call, and leaves it after its last."""
+        return contextlib.nullcontext()
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        handlers = {}
+        for method in self.descriptor.methods:
+            kind = _HANDLER_KINDS[method.client_streaming, method.server_streaming]
+            serialize = GetMessageClass(method.output_type).SerializeToString
+            handlers[method.name] = kind(
+                self._guarded(method),
+                request_deserializer=_parser(method),
+                response_serializer=None if method.name in _WRITING_BYTES else serialize,
+            )
+        return grpc.method_handlers_generic_handler(self.descriptor.full_name, handlers)
+
+    def _guarded(self, method: MethodDescriptor) -> Callable[..., Any]:
+        """Wrap an RPC so that it admits its user first, and reports errors by our catalogue."""
+        implementation = getattr(self, method.name)
+
+        async def handle(request: Any, context: grpc.aio.ServicerContext) -> Any:
+            call, interrupt, workspace = None, None, None
+            try:
+                metadata = dict(context.invocation_metadata())
+                principal = self.authenticator.admit(metadata)
+                call = Call(self.runtime, principal, context, metadata)
+                if metadata.get(wire.WORKSPACE_KEY) and not principal.is_owner:
+                    principal.workspace("read")  # A stranger gets one answer, whatever the request.
+                if isinstance(request, InvalidArgumentError):
+                    raise request
+                workspace = call.id and principal.workspace_if_any()
+                async with asyncio.timeout(None) as scope:
+                    with (
+                        principal.account.counting_call(),
+                        Caller(principal.account, interrupt := CallInterrupt(scope)),
+                        # An upload commits only within `Call.using`, which records it then. So a
+                        # client that stops it need not wait until its data has been parsed.
+                        contextlib.nullcontext() if method.client_streaming else call.recording(),
+                    ):
+                        return await implementation(request, call)
+            except Exception as exception:
+                failure = (interrupt and interrupt.reason_for_abort) or exception
+                if call and workspace:
+                    failure = unless_applied(failure, workspace, call.id)
+                report(failure, context, method.name, call.user if call else "")
+                forget_frames(exception)
+            except BaseException as cancellation:
+                forget_frames(cancellation)
+                raise
+
+        return handle
+
+
+def _parser(method: MethodDescriptor) -> Callable[[bytes], Any]:
+    read = _FRAME_READERS.get(method.name, GetMessageClass(method.input_type).FromString)
+
+    def parse(data: bytes) -> Any:
+        try:
+            return read(data)
+        except DecodeError as cause:
+            error = InvalidArgumentError(f"the request is malformed: {cause}")
+        if method.client_streaming:
+            raise error
+        return error  # A lone request is parsed before its handler starts, so that raises this.
+
+    return parse
