@@ -1,4 +1,4 @@
-"""`outboard serve` in a process of its own, with default settings and one user."""
+"""`outboard serve` in a process of its own, with default settings and two users."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from outboard_server.state.access.users import User, Users
 
 
 class Server(contextlib.ExitStack):
-    def __init__(self, device: str, kernel_cache: Path) -> None:
+    def __init__(self, device: str, kernel_cache: Path, program: str = "outboard") -> None:
         super().__init__()
         self._names = (f"benchmark-{number}" for number in itertools.count())
         try:
@@ -22,7 +22,8 @@ class Server(contextlib.ExitStack):
             kernel_cache.mkdir(parents=True, exist_ok=True)
             (data / "kernels").symlink_to(kernel_cache.resolve())
             self.token = Users(data).add(User("benchmark"))
-            self.address = self._start(device, data)
+            self.second_token = Users(data).add(User("second"))
+            self.address = self._start(program, device, data)
             self.client = self.enter_context(self.connect(self.address))
         except BaseException:
             self.close()
@@ -45,8 +46,8 @@ class Server(contextlib.ExitStack):
             with contextlib.suppress(ob.UnavailableError):
                 self.client.delete_workspace(name)
 
-    def _start(self, device: str, data: Path) -> str:
-        command = [sys.executable, "-m", "outboard", "serve", "--listen", "127.0.0.1:0"]
+    def _start(self, program: str, device: str, data: Path) -> str:
+        command = [sys.executable, "-m", program, "serve", "--listen", "127.0.0.1:0"]
         command += ["--device", device, "--data", str(data)]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("OUTBOARD_")}
         self._log = data / "log"

@@ -1,7 +1,8 @@
 """Counts the source files, functions and threads that one warm step passes through.
 
 Run it as `python -m benchmarks.step_path`, and add --list for the functions' names. The step adds
-its argument to a blob. Whatever runs at least once for each of many steps is on its path.
+its argument to a blob. Whatever runs for nearly each of many steps is on its path. Only threads
+that run Python are counted, so gRPC's own are not.
 """
 
 import json
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from types import FrameType
+from types import CodeType, FrameType
 
 import numpy as np
 
@@ -28,7 +29,7 @@ _Path = tuple[list[str], int]  # our functions, as "module:name", and the number
 class Tracer:
     def __init__(self) -> None:
         self._functions: Counter[str] = Counter()
-        self._threads: Counter[int] = Counter()
+        self._threads: Counter[tuple[int, CodeType]] = Counter()  # calls, by thread and function
         threading.setprofile(self._note)
         sys.setprofile(self._note)
 
@@ -38,13 +39,14 @@ class Tracer:
         self._functions.clear()
         self._threads.clear()
         often = sorted(name for name, calls in functions.items() if calls >= 0.9 * _STEPS)
-        return often, sum(calls >= 0.9 * _STEPS for calls in threads.values())
+        return often, len({thread for (thread, _), n in threads.items() if n >= 0.9 * _STEPS})
 
     def _note(self, frame: FrameType, event: str, _: object) -> None:
-        self._threads[threading.get_ident()] += 1
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if event == "call" and module.startswith("outboard") and code.co_name not in _NOT_FUNCTIONS:
-            self._functions[f"{module}:{code.co_qualname}"] += 1
+        if event == "call":
+            module, code = frame.f_globals.get("__name__", ""), frame.f_code
+            self._threads[threading.get_ident(), code] += 1
+            if module.startswith("outboard") and code.co_name not in _NOT_FUNCTIONS:
+                self._functions[f"{module}:{code.co_qualname}"] += 1
 
 
 def serve(data: str) -> None:

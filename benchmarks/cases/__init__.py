@@ -23,6 +23,7 @@ _TRAINING = (*_INFERENCE, "bfloat16")
 # Those that need an ONNX file come last, to give the exporters time.
 CASES = {
     "call": Case("transport:trivial_call"),
+    "inline": Case("sharing:inline_steps"),
     "transfer": Case("transport:feed_and_fetch"),
     "distant-map": Case("transport:distant_map"),
     "large-transfer": Case("large_transfer:memory"),
