@@ -21,7 +21,7 @@ __all__ = [
 
 BY_REASON: dict[str, type["Error"]] = {}
 
-# What a terminal would obey or hide. The joiners stay, since Persian and emoji are spelt with them.
+# A terminal would obey or hide these. Joiners are not among them, as Persian and emoji need those.
 _UNSAFE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u2028\u2029"  # control characters, and other ends of lines
     r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u206f"  # changes of direction
@@ -159,7 +159,7 @@ class AuthenticationError(Error, reason="UNAUTHENTICATED", status=StatusCode.UNA
 
 
 class PermissionDeniedError(Error, reason="PERMISSION_DENIED", status=StatusCode.PERMISSION_DENIED):
-    """It is another user's, and not shared for this."""
+    """The workspace is another user's, who has not granted this kind of access."""
 
 
 class RolledBackError(Error, reason="ROLLED_BACK", status=StatusCode.DATA_LOSS):
@@ -188,17 +188,17 @@ class DeviceError(Error, reason="DEVICE"):
 
 
 def escaped(text: str) -> str:
-    """Text that a terminal will only show, on one line. Escaping it again changes nothing."""
+    """Make text one line that a terminal will only show. Escaping it again changes nothing."""
     return _UNSAFE.sub(lambda unsafe: ascii(unsafe[0])[1:-1], text)
 
 
 def quoted(text: str) -> str:
-    """A user's text for a message: escaped, and short enough to leave room for the cause."""
+    """Quote a user's text for a message, and cut it short enough to leave room for the cause."""
     return repr(text) if len(text) <= 80 else f"{text[:60]!r}... ({len(text):,} characters)"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, if any is near."""
+    """Return "; did you mean ...?" if a known name is near this one, and otherwise nothing."""
     # Comparing takes quadratic time, so look at the tails of a bounded number of names.
     by_tail = {candidate[-64:].lower(): candidate for candidate in itertools.islice(known, 5000)}
     nearest = difflib.get_close_matches(name[-64:].lower(), by_tail, n=1, cutoff=0.65)

@@ -16,7 +16,7 @@ from outboard_protocol.v1 import service_pb2 as pb
 _Message = TypeVar("_Message", bound=Message)
 
 _LENGTH_DELIMITED = 2  # protobuf's wire type of `bytes`
-_WORTH_A_VIEW = 1 << 14
+_WORTH_A_VIEW = 1 << 14  # For a smaller message, copying is quicker than finding the data.
 
 
 class Frame(NamedTuple, Generic[_Message]):
@@ -32,13 +32,13 @@ class Framing(Generic[_Message]):
         self._tag = _varint(kind.DESCRIPTOR.fields_by_name["data"].number << 3 | _LENGTH_DELIMITED)
 
     def write(self, header: _Message | None, arrays: Iterable[np.ndarray]) -> Iterator[bytes]:
-        """At least one serialized message. The header's fields are in the first."""
+        """Yield one or more serialized messages, with the header's fields in the first."""
         for pieces in wire.cut(arrays):
             yield self.message(header, pieces)
             header = None
 
     def message(self, header: _Message | None, pieces: Sequence[Any]) -> bytes:
-        """Its data is the pieces joined: bytes, or row-major arrays."""
+        """Serialize a message whose data is the pieces, which are bytes or row-major arrays."""
         size = sum([len(piece) if type(piece) is bytes else piece.nbytes for piece in pieces])
         fields = b"" if header is None else header.SerializeToString()
         return b"".join([self._tag, _varint(size), *pieces, fields])
@@ -48,7 +48,7 @@ class Framing(Generic[_Message]):
         if len(serialized) > _WORTH_A_VIEW and serialized.startswith(self._tag):
             view, serialized = _split(serialized, len(self._tag))
         message: Any = self._kind.FromString(serialized)
-        return Frame(message, message.data or view)  # of a repeated field, the last counts
+        return Frame(message, message.data or view)  # In protobuf, a field's last value wins.
 
 
 def _varint(number: int) -> bytes:
@@ -60,7 +60,7 @@ def _varint(number: int) -> bytes:
 
 
 def _split(serialized: bytes, start: int) -> tuple[Any, bytes]:
-    """The field whose length is at `start`, and what follows. A bad length is left to protobuf."""
+    """Split off the field whose length is at `start`. Protobuf is left to report a bad length."""
     size = 0
     for position, digit in enumerate(serialized[start : start + 5]):
         size |= (digit & 0x7F) << 7 * position

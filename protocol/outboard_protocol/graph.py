@@ -1,4 +1,4 @@
-"""Graphs as the client builds them, and their encoding. See protos/outboard/v1/graph.proto."""
+"""Graphs as the client and the ONNX importer build them, and their encoding as in graph.proto."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ class Node(NamedTuple):
     operator: str
     inputs: Sequence[str]
     outputs: Sequence[str]
-    attributes: Mapping[str, Any]  # None leaves one out
+    attributes: Mapping[str, Any]  # An attribute whose value is None is not sent.
     source: str = ""
     autocast: np.dtype | None = None
 
@@ -43,7 +43,7 @@ class Node(NamedTuple):
         return self.operator in _VIEW_OPERATORS
 
     def names_read(self) -> list[str]:
-        """Its inputs, and what its subgraphs take from around them."""
+        """Return its inputs, and the outer names that its subgraphs read."""
         shared = [] if self.operator == "Call" else self.subgraphs
         return [*self.inputs, *(name for graph in shared for name in graph.free_names())]
 
@@ -71,7 +71,7 @@ class EncodedGraph(NamedTuple):
 def encode(
     graph: Graph, assumed_blobs: Mapping[str, wire.HasSpec] | None = None, **options: Any
 ) -> EncodedGraph:
-    """`options` are the outermost Graph message's other fields."""
+    """Serialize a graph. `options` are the other fields of the outermost Graph message."""
     assumed = {name: wire.encode_spec(spec) for name, spec in (assumed_blobs or {}).items()}
     message = graph_pb2.Graph(assumed_blobs=assumed, **options)
     constants: list[np.ndarray] = []
@@ -134,14 +134,17 @@ def _encode_list(values: list[Any], message: graph_pb2.Attribute) -> None:
 
 
 def decode(encoded: EncodedGraph) -> Graph:
-    """The opposite of `encode`, without the outermost graph's other fields."""
+    """Undo `encode`, dropping the other fields of the outermost Graph message."""
     return _decode_graph(graph_pb2.Graph.FromString(encoded.serialized), encoded.constants)
 
 
 def _decode_graph(message: graph_pb2.Graph, constants: Sequence[np.ndarray]) -> Graph:
     nodes = [
         Node(
-            *(node.domain, node.operator, list(node.inputs), list(node.outputs)),
+            node.domain,
+            node.operator,
+            list(node.inputs),
+            list(node.outputs),
             {name: _decode_attribute(value, constants) for name, value in node.attributes.items()},
             node.source,
             wire.decode_dtype(node.autocast) if node.autocast else None,

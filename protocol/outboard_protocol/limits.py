@@ -9,13 +9,13 @@ MAX_WORKSPACE_NAME_LENGTH = 128
 MAX_USER_NAME_LENGTH = 64
 MAX_MODEL_NAME_LENGTH = 256
 MAX_RANK = 16
-MAX_ELEMENTS = 2**56  # far beyond any memory, but it keeps byte counts within 64 bits
+MAX_ELEMENTS = 2**56  # This is far beyond any memory, but keeps byte counts within 64 bits.
 MAX_GRAPH_NODES = 200_000  # subgraphs included
 MAX_GRAPH_BYTES = 32 << 20  # not counting constants, which only memory limits
 MAX_GRAPH_NESTING = 16
 MAX_BUNDLED_STEPS = 1024
 MAX_FEEDS = 16_384  # of a step, or of all the steps in a bundle
-MAX_ERROR_BYTES = 1500  # percent-encoded, it must stay below gRPC's 8 KB of metadata
+MAX_ERROR_BYTES = 1500  # Even when percent-encoded, this fits gRPC's 8 KB of metadata.
 
 _USER_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
 
@@ -52,7 +52,7 @@ def check_model_name(name: object) -> str:
 
 
 def split_workspace_name(path: object) -> tuple[str, str]:
-    """The owner and the name in "owner/name". A name alone has the owner ""."""
+    """Split "owner/name" into its two parts. For a name alone, the owner is empty."""
     owner, slash, name = check_name(path, "workspace").rpartition("/")
     check_name(name, "workspace", MAX_WORKSPACE_NAME_LENGTH)
     if not name.isprintable() or (slash and not _USER_NAME.fullmatch(owner)):

@@ -34,7 +34,7 @@ CHANNEL_OPTIONS: tuple[tuple[str, int], ...] = (
     ("grpc.keepalive_timeout_ms", 30_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 100),  # by default, servers drop pingers
+    ("grpc.http2.min_ping_interval_without_data_ms", 100),  # By default, pings get us dropped.
 )
 
 bfloat16 = ml_dtypes.bfloat16
@@ -45,7 +45,7 @@ _DTYPES = {
     if code != graph_pb2.DTYPE_UNSPECIFIED
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_CACHED_SPECS = 1024  # step after step has the same few
+_CACHED_SPECS = 1024  # Specs are cached since step after step has the same few.
 
 
 class TensorSpec(NamedTuple):
@@ -62,9 +62,9 @@ class TensorSpec(NamedTuple):
 class Weakness(enum.IntEnum):
     """How readily a scalar takes the dtype of the tensor that it is combined with."""
 
-    NONE = 0  # it has a dtype of its own, as an array has
-    PYTHON = 1  # a Python number. Without a float tensor to follow, a float becomes float32
-    FLOAT64 = 2  # an np.float64. It follows a float tensor too, and otherwise stays float64
+    NONE = 0  # It keeps its own dtype, as an array does.
+    PYTHON = 1  # It is a Python number. With no float tensor to follow, a float becomes float32.
+    FLOAT64 = 2  # It is an np.float64, which follows a float tensor too, or else stays float64.
 
     @classmethod
     def of_input(cls, message: graph_pb2.Input) -> "Weakness":
@@ -81,7 +81,7 @@ class HasSpec(Protocol):
 
 
 def as_dtype(dtype: Any) -> np.dtype:
-    """One of our dtypes, in native byte order."""
+    """Return a supported dtype in native byte order, or raise."""
     if isinstance(dtype, np.dtype) and dtype in _CODES:
         return dtype
     try:
@@ -96,7 +96,7 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """What a user passed as a tensor. Python floats become float32, as everywhere."""
+    """Convert what a user passed as a tensor. Python floats become float32."""
     if type(value) is np.ndarray and value.dtype in _CODES:
         return value
     if isinstance(value, np.ma.MaskedArray):
@@ -116,7 +116,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def as_operand(value: Any) -> tuple[np.ndarray, Weakness]:
-    """An operand's array, and how readily it adopts its partner's dtype."""
+    """Return an operand's array, and how readily it adopts its partner's dtype."""
     if isinstance(value, bool) or not isinstance(value, float | int):
         return as_array(value), Weakness.NONE
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
@@ -126,7 +126,7 @@ def as_operand(value: Any) -> tuple[np.ndarray, Weakness]:
 
 def _from_pytorch(tensor: Any) -> np.ndarray:
     torch = sys.modules["torch"]
-    if getattr(tensor, "dtype", None) is torch.bfloat16:  # which NumPy lacks
+    if getattr(tensor, "dtype", None) is torch.bfloat16:  # PyTorch cannot convert this dtype.
         return tensor.detach().view(torch.int16).numpy().view(bfloat16)
     return np.asarray(tensor.detach() if torch.is_tensor(tensor) else tensor)
 
@@ -134,7 +134,7 @@ def _from_pytorch(tensor: Any) -> np.ndarray:
 def _has_own_dtype(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_own_dtype, value))
-    return isinstance(value, np.float64) or not isinstance(value, float | int)  # it is a float too
+    return isinstance(value, np.float64) or not isinstance(value, float | int)
 
 
 def check_shape(shape: Sequence[int]) -> None:
@@ -151,7 +151,7 @@ def encode_dtype(dtype: np.dtype) -> Any:
 
 
 def encode_spec(tensor: HasSpec) -> graph_pb2.TensorSpec:
-    """Not to be changed: equal specs share one message."""
+    """Return a message that equal specs share, so the caller must not change it."""
     return _encoded_spec(tensor.dtype, tensor.shape)
 
 
@@ -168,7 +168,7 @@ def decode_dtype(code: int) -> np.dtype:
 
 def decode_spec(message: graph_pb2.TensorSpec) -> TensorSpec:
     shape = message.shape[:]
-    if len(shape) > limits.MAX_RANK:  # before it can take up the cache
+    if len(shape) > limits.MAX_RANK:  # This is refused before its long key can fill the cache.
         check_shape(shape)
     return _checked_spec(message.dtype, *shape)
 
@@ -180,12 +180,12 @@ def _checked_spec(code: int, *shape: int) -> TensorSpec:
 
 
 def chunks(arrays: Iterable[np.ndarray]) -> Iterator[bytes]:
-    """The arrays' bytes in at least one chunk. No array is copied whole, however it lies."""
+    """Yield the arrays' bytes in one or more chunks. No array is copied whole, however it lies."""
     return map(b"".join, cut(arrays))
 
 
 def cut(arrays: Iterable[np.ndarray]) -> Iterator[list[Any]]:
-    """For each chunk, the row-major arrays that make it up."""
+    """Yield, for each chunk, the row-major arrays that make it up."""
     pieces: list[np.ndarray] = []
     size = 0
     for array in arrays:
@@ -240,13 +240,13 @@ class Assembler:
                 "that the declared shapes hold"
             )
         for array in self._arrays:
-            if array.dtype == np.bool_:  # NumPy takes any byte but 0 for true; kernels need 1
+            if array.dtype == np.bool_:  # NumPy takes any byte but 0 for true, but kernels need 1.
                 np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
         return self._arrays
 
 
 def split_address(address: str) -> tuple[str, int]:
-    """The host and port of "host", "host:port" or "[ipv6]:port"."""
+    """Return the host and port of "host", "host:port" or "[ipv6]:port"."""
     host, colon, port = address.strip().rpartition(":")
     if not colon or port.endswith("]"):
         host, port = address.strip(), str(DEFAULT_PORT)
