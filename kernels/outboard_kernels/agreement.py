@@ -1,16 +1,16 @@
-"""Whether two computations of one result agree, as far as rounding lets them."""
+"""Compares two computations of one result, allowing for differences in rounding."""
 
 import numpy as np
 
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
 
-# Each leaves room for summing in another order, but not for computing in the next coarser format.
+# A tolerance allows summing in another order, but not computing in the next coarser format.
 _TOLERANCES = {FLOAT64: 1e-11, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 2e-2}
-_TF32_TOLERANCE = 1e-2  # it has float16's bits, but its operands are rounded too, or cut short
+_TF32_TOLERANCE = 1e-2  # TF32 has float16's precision, and it also rounds the operands.
 
 
 def tolerance_for(dtype: np.dtype, tf32: bool = False) -> float:
-    """Integers must be exact."""
+    """Return the relative error that results of this dtype may have. For integers it is 0."""
     return _TF32_TOLERANCE if tf32 and dtype == FLOAT32 else _TOLERANCES.get(dtype, 0)
 
 
@@ -18,7 +18,7 @@ def tolerance_for(dtype: np.dtype, tf32: bool = False) -> float:
 def disagreement(
     actual: np.ndarray, expected: np.ndarray, tolerance: float, typical: float | None = None
 ) -> str:
-    """What is wrong with `actual`, in words, or "" if nothing is.
+    """Describe how `actual` differs from `expected`, or return "" if they agree.
 
     An error is measured against the element's size plus that of a `typical` element, since a sum
     that cancels keeps the rounding errors of its terms. By default that is the mean size.

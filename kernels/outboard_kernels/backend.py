@@ -1,4 +1,4 @@
-"""What the server asks of a device."""
+"""The interface between the server and a device, which `cpu` and `cuda` each implement."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -35,39 +35,39 @@ class CompileLimitExceeded(Exception):
 
 
 class Requester:
-    """Whoever waits for a compilation. This one shares the device with nobody, and never stops."""
+    """The caller that waits for a compilation. This default never yields and is never cancelled."""
 
     user = ""
 
     def yield_point(self) -> None:
-        """Called often. It may let others use the device first, or raise to stop the work."""
+        """Let other users have the device, or raise to cancel the work. It is called often."""
 
     def waiting(self) -> AbstractContextManager[object]:
-        """Surrounds work that does not need the device. Any thread may then call `yield_point`."""
+        """Release the device for a block, within which any thread may call `yield_point`."""
         return nullcontext()
 
     def reserve(self, nbytes: int) -> AbstractContextManager[object]:
-        """Keep this much of the device's memory free, for the length of a block."""
+        """Keep this much of the device's memory free for the length of a block."""
         return nullcontext()
 
 
 class Timing(NamedTuple):
-    """One piece of a run's work, such as a kernel or a copy."""
+    """The time and memory that one part of a run took, such as a kernel or a copy."""
 
     positions: tuple[int, ...]  # its instructions: several if fused, none for copies in and out
-    kind: str  # for people: a primitive's name, "fused", "cuBLAS", "copy in"...
+    kind: str  # a label for people: a primitive's name, "fused", "cuBLAS", "copy in"...
     seconds: float
     nbytes: int  # of the results that it writes
     live_bytes: int  # of the temporaries that are alive while it runs
 
 
 class Executable(Protocol):
-    """A program, made ready for one device."""
+    """A program that has been compiled for one device."""
 
     peak_bytes: int  # of device memory that a run takes, beside its arguments
 
     def take_constants(self) -> np.ndarray | None:
-        """The program's constants, if the device needs a copy of them.
+        """Hand over the program's constants as one array, if the device needs a copy of them.
 
         The caller keeps them like any tensor, and passes them to `run` as its last argument. They
         thus count in the device's budget, and can leave the device while the program is idle.
@@ -80,37 +80,37 @@ class Executable(Protocol):
         yield_point: Callable[[], None],
         timings: list[Timing] | None = None,
     ) -> tuple[list[Buffer], list[np.ndarray]]:
-        """Return the program's stores and fetches.
+        """Run the program, and return its stores and its fetches.
 
-        `replaced` has, for each store, a buffer that nobody will read again, or None. The store
-        may take over its memory, but only in a run that succeeds. `yield_point` is called wherever
-        the run could stop, and raises to stop it. If `timings` is given, the run appends one for
-        each piece of its work, in order. Time spent in `yield_point` is in none of them.
+        `replaced` has, for each store, a buffer that nobody will read again, or None. The store may
+        take over that memory, but only in a run that succeeds. `yield_point` is called wherever the
+        run could stop, and raises to stop it. If `timings` is given, the run appends a `Timing` for
+        each kernel and copy, in order. They leave out the time spent in `yield_point`.
         """
 
 
 class Backend(Protocol):
-    """A device. It raises MemoryError for whatever does not fit, and is safe between threads."""
+    """A device. Its methods are thread-safe, and raise MemoryError for whatever does not fit."""
 
     name: str
     description: str
-    # Such a device copies tensors in and out, and a run there writes over the buffers it replaces.
+    # If true, tensors are copied in and out, and a run writes over the buffers that it replaces.
     has_own_memory: bool
-    on_fatal_error: Callable[[Exception], None]  # hears of a fault that only a restart can clear
+    on_fatal_error: Callable[[Exception], None]  # called on a fault that needs a restart
 
     def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        """Host memory to receive a run's argument in, of the kind that the device reads fastest."""
+        """Allocate host memory for a run's argument, of the kind that the device reads fastest."""
 
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
-        """Put `array`, which the caller gives up, on the device."""
+        """Put `array` on the device. The caller must not change it afterwards."""
 
     def download(self, buffer: Buffer) -> np.ndarray:
-        """The buffer's present value, which later runs do not change. Not to be written."""
+        """Return the buffer's value, which later runs do not change. The caller must not either."""
 
     def compile(self, program: Program, requester: Requester) -> Executable: ...
 
     def limit_memory(self, nbytes: int | None) -> int:
-        """Take no more than this, or than the device has; give what that leaves for tensors."""
+        """Cap the use of device memory, and return how many bytes that leaves for tensors."""
 
     def trim(self) -> None:
-        """Give unused memory back to the system, and see that the device still answers."""
+        """Return unused memory to the system, and check that the device still responds."""

@@ -25,26 +25,24 @@ INTEGERS: frozenset[np.dtype] = frozenset(
 
 
 def computed_in(dtype: np.dtype) -> np.dtype:
-    """The dtype that arithmetic on `dtype` uses: 16-bit floats are only a storage format."""
+    """Return the dtype for arithmetic on `dtype`: 16-bit floats are only a storage format."""
     return FLOAT32 if dtype in HALVES else dtype
 
 
 def lowest(dtype: np.dtype) -> float:
-    """The value that no other of this dtype is below."""
     if dtype in FLOATS:
         return -np.inf
     return False if dtype == BOOL else int(np.iinfo(dtype).min)
 
 
 def highest(dtype: np.dtype) -> float:
-    """The value that no other of this dtype is above."""
     if dtype in FLOATS:
         return np.inf
     return True if dtype == BOOL else int(np.iinfo(dtype).max)
 
 
 def identity(operation: str, dtype: np.dtype) -> float:
-    """What reducing no elements with "add", "maximum" or "minimum" gives."""
+    """Return the result of reducing no elements with "add", "maximum" or "minimum"."""
     if operation == "add":
         return 0
     return lowest(dtype) if operation == "maximum" else highest(dtype)

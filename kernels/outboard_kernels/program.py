@@ -12,7 +12,7 @@ Shape = tuple[int, ...]
 
 
 class Spec(NamedTuple):
-    """A tensor without its data."""
+    """A tensor's dtype and shape."""
 
     dtype: np.dtype
     shape: Shape
@@ -30,7 +30,7 @@ class Spec(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """The geometry that a convolution shares with its two gradients. Nothing in it is empty."""
+    """The geometry that a convolution shares with its two gradients. No extent in it is 0."""
 
     input: Shape  # (batch, channels, *space)
     weight: Shape  # (filters, channels / groups, *window)
@@ -76,11 +76,11 @@ class Program(NamedTuple):
     stores: tuple[int, ...]  # results that stay on the device
     fetches: tuple[int, ...]  # results that go to the host
     tf32: bool = False
-    # For each store, the argument whose memory it may be given, if there is one.
+    # For each store, the index of the argument whose memory it may overwrite, or None.
     overwrites: tuple[int | None, ...] = ()
 
     def last_uses(self) -> list[int]:
-        """For each result, the position of the last instruction that needs it."""
+        """Return, for each result, the position of the last instruction that needs it."""
         last = list(range(len(self.instructions)))
         for position, instruction in enumerate(self.instructions):
             for operand in instruction.operands:

@@ -103,7 +103,7 @@ def test_a_plan_that_cannot_be_captured_still_runs(driver, caplog):
     engine.feed("x", np.ones(4, np.float32))
     doubled = [engine.run(block("", [op("@x", "Add", "@x @x")], "@x"))[0][0] for _ in range(4)]
     assert doubled == [2, 4, 8, 16]
-    assert caplog.text.count("step by step") == 1
+    assert caplog.text.count("without a CUDA graph") == 1
 
 
 def test_subnormal_numbers_are_not_flushed_to_zero(driver):

@@ -131,11 +131,11 @@ cublas.cublas.create = lambda: 0
 for name in ("set_stream", "set_workspace", "set_math_mode"):
     setattr(cublas.cublas, name, past_the_refusal(getattr(cublas.cublas, name)))
 library = cublas.Cublas(0, lambda nbytes: Block(256))
-steps = [s for sample in samples() for s in planner.plan(sample.program).steps if type(s) is Gemm]
-for step in steps:
+gemms = [c for s in samples() for c in planner.plan(s.program).commands if type(c) is Gemm]
+for gemm in gemms:
     with pytest.raises(DeviceFailed, match="NOT_INITIALIZED"):
-        library.gemm(step, [256, 512, 768])
-print(len(steps))
+        library.gemm(gemm, [256, 512, 768])
+print(len(gemms))
 """
 
 

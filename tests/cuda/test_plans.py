@@ -23,12 +23,12 @@ def plan_of(body, *shapes, blobs="", tf32=False):
 
 def test_an_elementwise_chain_with_its_broadcasts_and_views_is_one_kernel():
     plan = plan_of(lambda x, b: ob.tanh(x.T * 2 + b) * ob.exp(x.T) - b[::-1], (5, 9), (5,))
-    assert len(plan.steps) == 1
+    assert len(plan.commands) == 1
 
 
 def test_a_reduction_computes_its_operand_on_the_fly():
     plan = plan_of(lambda x, y: ((x - y) ** 2).sum(1), (9, 50), (50,))
-    assert len(plan.steps) == 1
+    assert len(plan.commands) == 1
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_work_on_rows_is_one_kernel_that_writes_straight_to_its_blob(function):
         return ()
 
     plan = plan_of(step, (9, 52))
-    assert len(plan.steps) == 1
+    assert len(plan.commands) == 1
     assert plan.layout.nbytes == aligned(9 * 52 * 4)
 
 
@@ -50,7 +50,7 @@ def test_an_optimizers_update_is_one_kernel_in_place():
         blob("w", blob("w") - 0.01 * m / (ob.sqrt(v) + 1e-8))
         return ()
 
-    assert len(plan_of(adam, (8, 8), blobs="wmv").steps) == 1
+    assert len(plan_of(adam, (8, 8), blobs="wmv").commands) == 1
 
 
 def test_random_words_never_reach_memory():
@@ -65,17 +65,17 @@ def test_a_network_is_rearranged_for_tensor_cores_only_once():
         return x.sum()
 
     plan = plan_of(network, (2, 8, 6, 6), (8, 8, 1, 1), tf32=True)
-    assert [note.kind for note in plan.notes] == ["copy", *["cuDNN", "fused"] * 3]
-    assert all(step.problem.channels_last for step in plan.steps[1::2])
+    assert [label.kind for label in plan.labels] == ["copy", *["cuDNN", "fused"] * 3]
+    assert all(command.problem.channels_last for command in plan.commands[1::2])
 
 
 def test_the_gradient_of_a_transposed_weight_needs_no_copy():
     plan = plan_of(lambda x, w: ob.grad((x @ w.T * x).sum(), w), (4, 6), (6, 6))
-    assert isinstance(plan.steps[-1], Gemm)
+    assert isinstance(plan.commands[-1], Gemm)
 
 
 def test_a_transpose_is_folded_into_the_matrix_product():
-    (gemm,) = plan_of(lambda a, b: a.mT @ b.mT, (3, 4, 5), (3, 6, 4)).steps
+    (gemm,) = plan_of(lambda a, b: a.mT @ b.mT, (3, 4, 5), (3, 6, 4)).commands
     assert isinstance(gemm, Gemm)
     assert (gemm.a.transposed, gemm.b.transposed, gemm.tf32) == (True, True, False)
 
@@ -87,9 +87,9 @@ def test_a_new_sequence_length_needs_no_new_kernel():
 
     sources = [
         {
-            step.source
-            for step in plan_of(attention, (2, length, 16)).steps
-            if isinstance(step, Launch)
+            command.source
+            for command in plan_of(attention, (2, length, 16)).commands
+            if isinstance(command, Launch)
         }
         for length in (40, 57)
     ]
@@ -100,7 +100,9 @@ def test_users_text_stays_out_of_kernels():
     node = op("y", "Gather", "*/evil i")._replace(source="*/evil")
     engine = Engine()
     engine.run(block("*/evil i", [node], "y"), [1.0], [0])
-    assert not any("evil" in step.source for step in planner.plan(engine.programs[-1]).steps)
+    assert not any(
+        "evil" in command.source for command in planner.plan(engine.programs[-1]).commands
+    )
 
 
 def test_a_long_chain_reuses_its_memory():
@@ -135,13 +137,13 @@ def test_fusing_keeps_only_a_few_more_temporaries_alive(body):
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 9), st.integers(0, 9)), max_size=25))
 def test_regions_that_live_together_never_overlap(regions):
-    steps = [
+    commands = [
         Launch(
             "", 1, tuple(Pointer(Region("scratch", n)) for n, r in enumerate(regions) if t in r[1:])
         )
         for t in range(10)
     ]
-    offsets, total, _ = arena.lay_out([size for size, *_ in regions], steps, [], [])
+    offsets, total, _ = arena.lay_out([size for size, *_ in regions], commands, [], [])
     placed = [(o, o + size, min(t), max(t)) for o, (size, *t) in zip(offsets, regions, strict=True)]
     assert all(start % 256 == 0 and end <= total for start, end, *_ in placed)
     for a, b in itertools.combinations(placed, 2):
@@ -155,5 +157,5 @@ def test_large_tensors_are_indexed_in_64_bits(length, index):
     instructions = [
         i._replace(spec=i.spec._replace(shape=(length,))) for i in engine.programs[0].instructions
     ]
-    (launch,) = planner.plan(engine.programs[0]._replace(instructions=tuple(instructions))).steps
+    (launch,) = planner.plan(engine.programs[0]._replace(instructions=tuple(instructions))).commands
     assert f"using Index = {index};" in launch.source

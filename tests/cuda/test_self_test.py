@@ -9,9 +9,9 @@ import pytest
 from outboard_kernels import dtypes
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.backend import CudaBackend
+from outboard_kernels.cuda.c_syntax import C_TEMPLATES, c_type
 from outboard_kernels.cuda.cards import require_supported
 from outboard_kernels.cuda.compiling.compiler import Compiler
-from outboard_kernels.cuda.expressions import EXPRESSIONS, c_type
 from outboard_protocol.errors import DeviceError
 from outboard_server.commands.doctor.planning import every_kind_of_kernel
 from outboard_server.execution.opening import usable_backends
@@ -29,9 +29,9 @@ def test_it_has_every_kind_of_kernel():
     files = (resources.files("outboard_kernels.cuda") / "source").iterdir()
     assert not [f.name for f in files if f.name.endswith(".cu") and f.read_text() not in sources]
     primitives = {i.primitive for sample in samples() for i in sample.program.instructions}
-    assert not EXPRESSIONS.keys() - primitives
+    assert not C_TEMPLATES.keys() - primitives
     conversions = [f"convert<{c_type(d)}>" for d in dtypes.FLOATS | dtypes.INTEGERS | {dtypes.BOOL}]
-    others = ["Rows<", "Columns<", "Index = i32", "Index = i64;\n  with_packs", "draw<", "count<"]
+    others = ["Rows<", "Columns<", "Index = i32", "Index = i64;\n  with_vectors", "draw<", "count<"]
     assert not [text for text in [*conversions, *others] if text not in sources]
 
 
@@ -89,7 +89,10 @@ def refusing_to_capture(driver):
 
 
 FAULTS = [
-    (miscompiling("Running<Add<f32>", "Running<Maximum<f32>"), "reductions of rows: in divide, "),
+    (
+        miscompiling("Accumulator<Add<f32>", "Accumulator<Maximum<f32>"),
+        "reductions of rows: in divide, ",
+    ),
     (miscompiling("(erf(", "(tanh("), "fused kernels in float32: in erf, "),
     (miscompiling("atomicAdd(address, update)", "*address = update"), "gather and scatter: "),
     (miscompiling("draw<W>(p3, ", "draw<W>(p3, 4 + "), "random bits: "),

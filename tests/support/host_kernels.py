@@ -40,7 +40,7 @@ def host_binary(source):
             compile_cubin(source, "sm_90")
         header = _cache() / "header.h"
         _build(library, f"{source}\nHOST_ENTRY", "-include", header, "-x", "c++", "-", *_LINKING)
-    return json.dumps([str(library), "Team" in source]).encode()
+    return json.dumps([str(library), "Group" in source]).encode()
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Runs programs with NumPy. Only its own temporaries are ever written twice."""
+"""Runs programs with NumPy. A run overwrites only its own temporaries, never an argument."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from outboard_kernels.cpu.memory import (
 from outboard_kernels.cpu.stopwatch import Stopwatch
 from outboard_kernels.program import Program, Shape, Spec
 
-# From this size on, a result is written over a dying operand, whose memory is in the cache.
+# A result this large overwrites an operand that is no longer needed, whose memory is in the cache.
 _REUSED_BYTES = 1 << 14
 _INSTRUCTIONS_PER_YIELD_POINT = 1024
 
@@ -53,18 +53,18 @@ class CpuBackend:
         return_free_memory()
 
 
-class _Step(NamedTuple):
-    result: int
+class _Call(NamedTuple):
+    result: int  # like the others, a position in the program
     kernel: Callable[..., np.ndarray]
     operands: tuple[int, ...]
-    released: list[int]
+    released: list[int]  # the values that can be freed after it
 
 
 class CpuExecutable:
     def __init__(self, program: Program, yield_point: Callable[[], None] = lambda: None) -> None:
         self._program = program
         self._arguments: list[tuple[int, int]] = []
-        self._steps: list[_Step] = []
+        self._calls: list[_Call] = []
         lifetimes = Lifetimes(program)
         self.peak_bytes = lifetimes.peak_bytes()
         for position, instruction in enumerate(program.instructions):
@@ -74,13 +74,13 @@ class CpuExecutable:
                 self._arguments.append((position, instruction.param("index")))
                 continue
             kernel, operands = kernel_for(instruction), instruction.operands
-            is_worth_it = lifetimes.nbytes[position] >= _REUSED_BYTES and takes_out(instruction)
-            if is_worth_it and (spare := lifetimes.spare_operand(position)) is not None:
+            may_reuse = lifetimes.nbytes[position] >= _REUSED_BYTES and takes_out(instruction)
+            if may_reuse and (spare := lifetimes.spare_operand(position)) is not None:
                 kernel, operands = functools.partial(_into, kernel), (spare, *operands)
-            self._steps.append(_Step(position, kernel, operands, lifetimes.released[position]))
+            self._calls.append(_Call(position, kernel, operands, lifetimes.released[position]))
 
     def take_constants(self) -> None:
-        """Kernels read them where they lie, in the program."""
+        """Return None, since NumPy reads the constants straight from the program."""
 
     def run(
         self,
@@ -95,15 +95,15 @@ class CpuExecutable:
         for position, index in self._arguments:
             argument = arguments[index]
             values[position] = argument.memory if isinstance(argument, Buffer) else argument
-        steps, compact = self._steps, _compact
+        calls, compact = self._calls, _compact
         if timings is not None:
             watch = Stopwatch(program, timings)
-            steps = [step._replace(kernel=watch.kernel(step.result, step.kernel)) for step in steps]
+            calls = [call._replace(kernel=watch.kernel(call.result, call.kernel)) for call in calls]
             compact, yield_point = watch.copy_out(_compact), watch.pausing(yield_point)
         token = pieces.current_yield_point.set(yield_point)
         try:
             with np.errstate(all="ignore"):
-                for result, kernel, operands, released in steps:
+                for result, kernel, operands, released in calls:
                     yield_point()
                     values[result] = kernel(*[values[operand] for operand in operands])
                     for position in released:
@@ -121,7 +121,7 @@ def _into(kernel: Callable[..., np.ndarray], out: np.ndarray, *operands: np.ndar
 
 
 def _compact(value: np.ndarray) -> np.ndarray:
-    """A row-major array that keeps no larger one alive."""
+    """Return the value as a row-major array that keeps no larger array alive."""
     array = np.asarray(value)
     is_excerpt = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
     return array if array.flags.c_contiguous and not is_excerpt else pieces.copied(array)

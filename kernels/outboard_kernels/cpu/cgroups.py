@@ -9,7 +9,7 @@ import psutil
 
 
 class _Files(NamedTuple):
-    """What one version of cgroups calls things."""
+    """The names that one version of cgroups uses for its files."""
 
     folder: str
     limit: str
@@ -32,7 +32,7 @@ class Group(NamedTuple):
     limit: int
 
     def used(self) -> int:
-        """Without the cache of files, which the kernel gives up before it kills a process."""
+        """Return the bytes in use, less the page cache, which Linux frees under pressure."""
         stats = dict(map(str.split, (self.folder / "memory.stat").read_text().splitlines()))
         cached = sum(int(stats.get(line, 0)) for line in self.files.page_cache)
         return int((self.folder / self.files.usage).read_text()) - cached
@@ -40,7 +40,7 @@ class Group(NamedTuple):
 
 @functools.cache
 def limited(root: Path = Path("/")) -> list[Group]:
-    """This process's group and those above it, as far as they allow less than the machine has."""
+    """Return those of this process's group and its ancestors that limit its memory."""
     groups = []
     for folder, files in _folders(root):
         if (path := folder / files.limit).exists() and (text := path.read_text().strip()) != "max":
@@ -49,7 +49,7 @@ def limited(root: Path = Path("/")) -> list[Group]:
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, _Files]]:
-    """In a container the top folder is the process's own group, and the others do not exist."""
+    """Yield each group's folder. In a container only the top one exists, and is the process's."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, name = line.split(":", 2)

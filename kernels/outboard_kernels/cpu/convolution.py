@@ -1,4 +1,4 @@
-"""Convolution and its two gradients as matrix products over unfolded windows.
+"""Convolution and its two gradients as matrix products over unfolded windows (im2col).
 
 Inputs are (batch, channels, *space) and weights (filters, channels / groups, *window). In memory
 the batch goes last, where it makes every copy's inner loop long even if the images are small.
@@ -16,9 +16,9 @@ from outboard_kernels.cpu.movement import windows
 from outboard_kernels.cpu.products import matmul, partial_sum_size
 from outboard_kernels.program import Convolution, Shape
 
-# Unfolding multiplies the input by the window's size, so take a few rows of positions at a time.
+# Unfolding multiplies the input by the window's size, so it is done in slabs of a few output rows.
 _SLAB_BYTES = 4 << 20
-_MIN_COLUMNS = 512  # below which a product spends its time packing the weights
+_MIN_COLUMNS = 512  # With fewer, BLAS spends its time packing the weights.
 
 
 def forward(x: np.ndarray, weight: np.ndarray, *, conv: Convolution) -> np.ndarray:
@@ -37,10 +37,10 @@ def input_gradient(gradient: np.ndarray, weight: np.ndarray, *, conv: Convolutio
     for rows, columns in _slabs(conv, gradient.itemsize):
         targets = _rows_of(taps, rows, conv)
         parts = matmul(filters, outputs[..., columns]).reshape(targets.shape)
-        for tap in pieces.indices(conv.window):  # windows overlap, but one tap of all does not
+        for tap in pieces.indices(conv.window):  # Windows overlap, but not within one tap.
             index: Any = (slice(None), *tap)
             pieces.add_to(targets[index], parts[index])
-        del parts  # or it would stay in memory while the next slab's is computed
+        del parts  # Otherwise it would stay in memory while the next slab's is computed.
     return np.moveaxis(padded[_interior(conv)], -1, 0)
 
 
@@ -55,7 +55,7 @@ def weight_gradient(x: np.ndarray, gradient: np.ndarray, *, conv: Convolution) -
 
 
 def scratch_size(primitive: str, conv: Convolution, dtype: np.dtype) -> int:
-    """How many elements one of the three holds at most, beside its operands and its result."""
+    """Return the most elements that the primitive holds, beside its operands and its result."""
     rows, columns = _slab_shape(conv, dtype.itemsize)
     columns *= min(rows, conv.output[2])
     filters, taps = conv.weight[0] // conv.groups, math.prod(conv.weight[1:])
@@ -71,14 +71,14 @@ def scratch_size(primitive: str, conv: Convolution, dtype: np.dtype) -> int:
 
 
 def _slab_shape(conv: Convolution, itemsize: int) -> tuple[int, int]:
-    """How many rows of positions to take at a time, and how many columns each row unfolds to."""
+    """Return how many output rows a slab has, and how many columns each row unfolds to."""
     columns = conv.output[0] * math.prod(conv.output[3:])
     row_bytes = conv.input[1] * math.prod(conv.window) * columns * itemsize
     return max(_SLAB_BYTES // row_bytes, -(-_MIN_COLUMNS // columns)), columns
 
 
 def _slabs(conv: Convolution, itemsize: int) -> Iterator[tuple[slice, slice]]:
-    """Parts of the first axis of positions, and the columns that each makes when unfolded."""
+    """Yield each slab as a range of output rows, and the range of columns that those unfold to."""
     count, columns = _slab_shape(conv, itemsize)
     for start in range(0, conv.output[2], count):
         pieces.yield_point()
@@ -90,7 +90,7 @@ def _batch_last(shape: Shape) -> Shape:
 
 
 def _grouped(x: np.ndarray, conv: Convolution) -> np.ndarray:
-    """The first axis split into groups, and all others merged."""
+    """Reshape `x` to (groups, channels of a group, all other axes merged)."""
     return pieces.reshaped(x, (conv.groups, len(x) // conv.groups, -1))
 
 
@@ -114,7 +114,7 @@ def _padded(x: np.ndarray, conv: Convolution) -> np.ndarray:
 
 
 def _taps(padded: np.ndarray, conv: Convolution) -> np.ndarray:
-    """A view in the shape (channels, *window, *positions, batch)."""
+    """Return a view of the windows, in the shape (channels, *window, *positions, batch)."""
     rank = len(conv.window)
     geometry = {"sizes": conv.window, "strides": conv.strides, "dilations": conv.dilations}
     view = windows(np.moveaxis(padded, -1, 0), **geometry)
@@ -126,7 +126,7 @@ def _rows_of(taps: np.ndarray, rows: slice, conv: Convolution) -> np.ndarray:
 
 
 def _unfold(taps: np.ndarray, rows: slice, conv: Convolution) -> np.ndarray:
-    """(groups, a group's channels * window, some positions * batch)."""
+    """Return a slab as matrices: (groups, a group's channels * window, positions * batch)."""
     return pieces.reshaped(
         _rows_of(taps, rows, conv), (conv.groups, math.prod(conv.weight[1:]), -1)
     )

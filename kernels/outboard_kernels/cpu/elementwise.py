@@ -11,26 +11,25 @@ from outboard_kernels.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, computed_in
 from outboard_kernels.program import Spec
 
 _NAMED_AS_IN_NUMPY = (
-    *("negative", "absolute", "sign", "floor", "ceil", "rint", "sqrt", "cbrt"),
-    *("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
-    *("arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "arctan2"),
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
-    *("maximum", "minimum", "equal", "not_equal", "less", "less_equal"),
-    *("invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
-)
+    "negative", "absolute", "sign", "floor", "ceil", "rint", "sqrt", "cbrt", "exp", "expm1", "log",
+    "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arcsinh",
+    "arccosh", "arctanh", "arctan2", "add", "subtract", "multiply", "divide", "floor_divide",
+    "remainder", "fmod", "power", "maximum", "minimum", "equal", "not_equal", "less", "less_equal",
+    "invert", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift",
+)  # fmt: skip
 
 # Below this many elements, one NumPy call beats several faster ones.
 _MANY = 4096
 BLOCK = 1 << 15  # elements that stay in the cache through many passes
-# Fitted so that tanh(x * polynomial(x * x)) is erf(x) to 3e-7, relatively, in float32.
+# With this polynomial, tanh(x * polynomial(x * x)) is erf(x) to a relative 3e-7 in float32.
 _ERF_POLYNOMIAL = (
-    *(1.42021392e-07, -5.67080906e-06, 8.76484264e-05, -6.19806815e-04),
-    *(-1.91812651e-04, 1.02769054e-01, 1.12837923),
-)
+    1.42021392e-07, -5.67080906e-06, 8.76484264e-05, -6.19806815e-04, -1.91812651e-04,
+    1.02769054e-01, 1.12837923,
+)  # fmt: skip
 
 
 def erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """SciPy's goes one element at a time, which is a fifth of a transformer's work."""
+    """Compute erf in vector loops. SciPy's scalar loop would be a fifth of a transformer's time."""
     if x.dtype != FLOAT32 or x.size < _MANY:
         return scipy.special.erf(x, out=out)
     flags: Any = ["external_loop", "buffered"]
@@ -53,13 +52,13 @@ def sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 
 
 def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """NumPy's clip has a vector loop for scalar bounds, and its maximum has none."""
+    """Use `clip` for floats: NumPy vectorizes it for scalar bounds, unlike `maximum`."""
     return x.clip(0, np.inf, out=out) if x.dtype.kind == "f" else np.maximum(x, 0, out=out)
 
 
 def subtract_peak(x: np.ndarray, peak: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    once = tuple(slice(None if stride else 1) for stride in peak.strides)  # if it is broadcast
-    if np.isfinite(peak[once]).all():
+    unbroadcast = tuple(slice(None if stride else 1) for stride in peak.strides)
+    if np.isfinite(peak[unbroadcast]).all():
         return np.subtract(x, peak, out=out)
     return np.positive(np.where(x == -np.inf, x, np.where(x == peak, 0, x - peak)), out=out)
 
@@ -81,7 +80,7 @@ def in_tiles(
     *operands: np.ndarray,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Apply any of these kernels piece by piece. Its intermediate arrays are then small too."""
+    """Apply an elementwise kernel tile by tile, which also keeps its intermediate arrays small."""
     spread = [np.broadcast_to(x, spec.shape) if x.ndim else x for x in operands]
     # In `x + x.T`, writing one tile of `x` would change an operand of another.
     if out is None or any(x is not out and np.may_share_memory(x, out) for x in operands):
@@ -97,13 +96,13 @@ def in_tiles(
 
 
 def where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """By arithmetic on the bits: np.where branches, and a mask is seldom predictable."""
+    """Select by arithmetic on the bits, since np.where branches and a mask is hard to predict."""
     if condition.size < _MANY or a.dtype == BOOL:
         return np.where(condition, a, b)
     word = f"u{a.itemsize}"
     chosen, other = a.view(word), b.view(word)
     if other.ndim == 0 and other == 0:
-        # A mask is laid out like the activations that made it, which the result will meet again.
+        # The result takes the mask's layout, which is that of the activations it will meet next.
         out = np.empty_like(condition, word) if _covers(condition, a) else None
         return np.multiply(chosen, condition, out=out).view(a.dtype)
     result = (chosen ^ other) * condition
@@ -112,12 +111,12 @@ def where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _covers(x: np.ndarray, other: np.ndarray) -> bool:
-    """Whether `x` has the shape of both, and is no broadcast view, whose layout means nothing."""
+    """Return whether `x` has the shape of both and a layout of its own, unlike a broadcast view."""
     return all(x.strides) and np.broadcast(x, other).shape == x.shape
 
 
 def cast(x: np.ndarray, *, dtype: np.dtype) -> np.ndarray:
-    """As `astype`, except where C leaves it open: floats saturate an integer, and NaN is 0."""
+    """Convert like `astype`, but define what C leaves open: floats saturate, and NaN becomes 0."""
     if x.dtype not in FLOATS or dtype not in INTEGERS:
         return x.astype(dtype)
     x = x.astype(computed_in(x.dtype), copy=False)

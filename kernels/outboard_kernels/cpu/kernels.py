@@ -20,7 +20,7 @@ from outboard_kernels.program import Instruction
 
 Kernel = Callable[..., np.ndarray]
 
-# These only pick or move elements, or see to the precision themselves.
+# These kernels only pick or move elements, or handle 16-bit floats themselves.
 _EXACT: dict[str, Kernel] = {
     "constant": movement.constant,
     "iota": movement.iota,
@@ -41,6 +41,7 @@ _EXACT: dict[str, Kernel] = {
     "cumsum": reductions.cumsum,
 }
 
+# These kernels are given 16-bit floats as float32, and their results are rounded back.
 _ARITHMETIC: dict[str, Kernel] = {
     **elementwise.KERNELS,
     "overlap_add": movement.overlap_add,
@@ -52,7 +53,7 @@ _ARITHMETIC: dict[str, Kernel] = {
 
 
 def kernel_for(instruction: Instruction) -> Kernel:
-    """A function from the operands' arrays to the instruction's result."""
+    """Return a function from the operands' arrays to the instruction's result."""
     kernel, spec = _untiled_kernel_for(instruction), instruction.spec
     if instruction.primitive in elementwise.PRIMITIVES and spec.size > pieces.PIECE:
         return functools.partial(elementwise.in_tiles, kernel, spec, takes_out(instruction))
@@ -65,16 +66,15 @@ def _untiled_kernel_for(instruction: Instruction) -> Kernel:
         return functools.partial(_guard, instruction)
     if primitive in _EXACT:
         return functools.partial(_EXACT[primitive], **params)
-    kernel = (
-        functools.partial(_ARITHMETIC[primitive], **params) if params else _ARITHMETIC[primitive]
-    )
+    kernel = _ARITHMETIC[primitive]
+    kernel = functools.partial(kernel, **params) if params else kernel
     if instruction.spec.dtype in HALVES:
         return functools.partial(_in_float32, kernel, instruction.spec.dtype)
     return kernel
 
 
 def takes_out(instruction: Instruction) -> bool:
-    """Whether the kernel, like a ufunc, can write to an array given as `out`."""
+    """Return whether the kernel, like a ufunc, can write to an array that is passed as `out`."""
     return instruction.primitive in elementwise.KERNELS and instruction.spec.dtype not in HALVES
 
 

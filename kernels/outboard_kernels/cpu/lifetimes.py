@@ -1,14 +1,15 @@
-"""When each of a program's arrays dies, how much memory that takes, and which may be reused."""
+"""Liveness analysis: when a program's arrays can be freed or reused, and its peak memory."""
 
 from outboard_kernels.cpu.scratch import WITHOUT_SCRATCH, scratch_bytes
 from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import Instruction, Program, Shape
 
-# Their results may share memory with their first operand.
+# The results of these primitives may share memory with their first operand.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows", "guard"})
 _ARGUMENTS = frozenset({"feed", "load", "constant"})
-# Their results are row-major whatever their operands are, or may not be although those are.
+# The results of these are row-major, whatever the layout of their operands.
 _ROW_MAJOR = frozenset({"matmul", "gather", "scatter", "argsort"})
+# The results of these may have another layout, even if their operands are row-major.
 _REARRANGING = frozenset({"transpose", "slice", "windows", "conv", "conv_input_gradient"})
 
 
@@ -17,12 +18,14 @@ class Lifetimes:
         self._program = program
         self._instructions = program.instructions
         last_uses = program.last_uses()
-        self.released = _by_position(last_uses)
+        self.released: list[list[int]] = [[] for _ in range(len(last_uses) + 1)]  # by position
+        for result, position in enumerate(last_uses):
+            self.released[position].append(result)
         self.nbytes = [instruction.spec.nbytes for instruction in self._instructions]
 
-        self._bases = list(range(len(last_uses)))  # whose memory each result lies in
+        self._bases = list(range(len(last_uses)))  # for each result, the one whose memory it uses
         self._memory_last_uses = last_uses.copy()
-        self._is_whole = [i.primitive not in _ARGUMENTS for i in self._instructions]
+        self._is_writable = [i.primitive not in _ARGUMENTS for i in self._instructions]
         for position, instruction in enumerate(self._instructions):
             if instruction.primitive in _VIEWS:
                 operand = instruction.operands[0]
@@ -31,23 +34,20 @@ class Lifetimes:
                     self._memory_last_uses[base], last_uses[position]
                 )
                 is_permutation = instruction.primitive in ("reshape", "transpose")
-                self._is_whole[position] = is_permutation and self._is_whole[operand]
+                self._is_writable[position] = is_permutation and self._is_writable[operand]
 
     def spare_operand(self, position: int) -> int | None:
-        """An operand that is ours, dies here, and has the result's spec."""
+        """Return a temporary of the result's spec that is last used here, if there is one."""
         instruction = self._instructions[position]
         for operand in instruction.operands:
             dies = self._memory_last_uses[self._bases[operand]] == position
-            if (
-                dies
-                and self._is_whole[operand]
-                and self._instructions[operand].spec == instruction.spec
-            ):
+            fits = self._instructions[operand].spec == instruction.spec
+            if dies and fits and self._is_writable[operand]:
                 return operand
         return None
 
     def peak_bytes(self) -> int:
-        """The most memory that the program's arrays and its kernels take at one time."""
+        """Return the most memory that the program's arrays and kernels take at one time."""
         instructions, nbytes = self._instructions, self.nbytes
         results = {*self._program.stores, *self._program.fetches}
         row_major = self._row_major()
@@ -60,7 +60,8 @@ class Lifetimes:
                 held += nbytes[position]
                 freed[self._memory_last_uses[self._bases[position]]] += nbytes[position]
             if primitive in ("broadcast", "windows"):
-                # A view takes no memory, but one larger than memory would take an age to read.
+                # A view is counted here so that one larger than memory, and slow to read, is
+                # refused.
                 peak = max(peak, nbytes[position])
             elif not is_free and (
                 primitive not in WITHOUT_SCRATCH or instruction.spec.dtype in HALVES
@@ -70,12 +71,12 @@ class Lifetimes:
             if held + scratch > peak:
                 peak = held + scratch
             held -= freed[position]
-        # At the end, each result that is not row-major gives way to a copy that is.
+        # At the end, each result that is not row-major is replaced by a copy that is.
         rearranged = (nbytes[i] for i in results if not row_major[i] and self._bases[i] == i)
         return max(peak, held + max(rearranged, default=0))
 
     def _row_major(self) -> list[bool]:
-        """For each result, whether it is sure to be row-major. NumPy hands on most layouts."""
+        """Return which results are sure to be row-major. Most inherit their operands' layout."""
         row_major: list[bool] = []
         in_order: list[bool] = []  # row-major, or a broadcast of such, which sets no layout
         for primitive, operands, _, _, _ in self._instructions:
@@ -90,7 +91,7 @@ class Lifetimes:
         return row_major
 
     def _is_copy(self, view: Instruction, row_major: list[bool]) -> bool:
-        """Whether it is a reshape that strides may be unable to describe."""
+        """Return whether the instruction is a reshape that may have to copy its operand."""
         if view.primitive != "reshape" or row_major[view.operands[0]]:
             return False
         before = self._instructions[view.operands[0]].spec.shape
@@ -99,10 +100,3 @@ class Lifetimes:
 
 def _without_ones(shape: Shape) -> list[int]:
     return [extent for extent in shape if extent != 1]
-
-
-def _by_position(last_uses: list[int]) -> list[list[int]]:
-    released: list[list[int]] = [[] for _ in range(len(last_uses) + 1)]
-    for result, position in enumerate(last_uses):
-        released[position].append(result)
-    return released

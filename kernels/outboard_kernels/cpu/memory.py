@@ -1,4 +1,4 @@
-"""Host memory: refusing what would not fit, and reusing what is freed."""
+"""Measures the host's free memory, and tunes how glibc keeps the memory that is freed."""
 
 import ctypes
 import platform
@@ -15,12 +15,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def total_bytes() -> int:
-    """The most that this process could ever have: the machine's memory, or its cgroup's limit."""
+    """Return the most that this process may have: the machine's memory, or its cgroup's limit."""
     return min([psutil.virtual_memory().total, *(group.limit for group in cgroups.limited())])
 
 
 def available_bytes() -> int:
-    """What this process could take now."""
+    """Return how much more this process could allocate now."""
     left = (group.limit - group.used() for group in cgroups.limited())
     return max(0, min([psutil.virtual_memory().available, *left]))
 
@@ -30,7 +30,7 @@ def resident_bytes() -> int:
 
 
 def require_host_memory(nbytes: int) -> None:
-    """Raise MemoryError now: the kernel would grant the pages, then kill us for touching them."""
+    """Raise MemoryError unless `nbytes` are free. Linux would overcommit, then kill the process."""
     if nbytes > _WORTH_ASKING and nbytes > available_bytes():
         return_free_memory()
         if nbytes > (free := available_bytes()):
@@ -38,10 +38,10 @@ def require_host_memory(nbytes: int) -> None:
 
 
 def keep_free_memory() -> None:
-    """Otherwise each step maps its temporaries afresh, and spends its time in page faults."""
+    """Make glibc keep freed memory, so that a step does not page-fault on all its temporaries."""
     if _GLIBC:
-        # A smaller block stays resident when it is freed, as a gap that a larger one cannot use.
-        # 32 MiB is the most that glibc allows.
+        # Blocks below the threshold stay resident when freed, as gaps that larger ones cannot use.
+        # The highest threshold that glibc allows is 32 MiB.
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, min(32 << 20, total_bytes() // 256))
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, min(256 << 20, total_bytes() // 16))
         _GLIBC.mallopt(_M_ARENA_MAX, 1)

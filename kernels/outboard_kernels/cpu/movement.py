@@ -9,7 +9,7 @@ from outboard_kernels.cpu import pieces
 from outboard_kernels.dtypes import UINT64
 from outboard_kernels.program import Shape, Spec
 
-_SCATTERING_COST = 2
+_SCATTERING_COST = 2  # of one update, relative to an ordinary element
 
 
 def constant(*, data: bytes, spec: Spec) -> np.ndarray:
@@ -26,7 +26,7 @@ def iota(*, length: int, dtype: np.dtype) -> np.ndarray:
 
 
 def random_bits(stream: np.ndarray, *, count: int) -> np.ndarray:
-    """`count` words of Philox4x64-10, from a key (two words) and a draw's number (two more)."""
+    """Draw `count` words of Philox4x64-10. `stream` is two words of key and two of counter."""
     counter = np.array([0, 0, *stream[2:]], np.uint64)
     generator = np.random.Philox(key=stream[:2], counter=counter)
     if count <= pieces.PIECE:
@@ -37,7 +37,7 @@ def random_bits(stream: np.ndarray, *, count: int) -> np.ndarray:
     return result
 
 
-@functools.lru_cache(4096)  # Building them takes much longer than taking the view.
+@functools.lru_cache(4096)  # Building the slices takes much longer than applying them.
 def _slices(starts: Shape, steps: Shape, counts: Shape) -> tuple[slice, ...]:
     stops = (start + step * n for start, step, n in zip(starts, steps, counts, strict=True))
     return tuple(
@@ -72,7 +72,7 @@ def concatenate(*parts: np.ndarray, axis: int) -> np.ndarray:
 
 
 def windows(x: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape) -> np.ndarray:
-    """A view of shape (*sizes, *leading axes, *positions) of windows over the last axes."""
+    """Return a view of the windows over the last axes, as (*sizes, *leading axes, *positions)."""
     lead = x.ndim - len(sizes)
     positions = [
         (extent - (size - 1) * dilation - 1) // stride + 1
@@ -82,7 +82,7 @@ def windows(x: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape) ->
     ]
     spatial = np.array(x.strides[lead:])
     return as_strided(
-        x.view(f"u{x.itemsize}"),  # as_strided does not know bfloat16
+        x.view(f"u{x.itemsize}"),  # `as_strided` does not know bfloat16.
         (*sizes, *x.shape[:lead], *positions),
         (*(spatial * dilations), *x.strides[:lead], *(spatial * strides)),
     ).view(x.dtype)
@@ -91,10 +91,10 @@ def windows(x: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape) ->
 def overlap_add(x: np.ndarray, *, shape: Shape, strides: Shape, dilations: Shape) -> np.ndarray:
     """Add each element of the windows `x` into the place that `windows` took it from."""
     sizes = x.shape[: len(strides)]
-    result = np.empty_like(x[(0,) * len(sizes)], shape=shape)  # and in the same layout
+    result = np.empty_like(x[(0,) * len(sizes)], shape=shape)  # It keeps the layout of `x`.
     pieces.assign(result, np.zeros((), x.dtype))
     targets = windows(result, sizes=sizes, strides=strides, dilations=dilations)
-    for tap in pieces.indices(sizes):  # windows overlap, but one tap of them all does not
+    for tap in pieces.indices(sizes):  # Windows overlap, but not within one tap.
         pieces.add_to(targets[tap], x[tap])
     return result
 
@@ -109,7 +109,7 @@ def gather(x: np.ndarray, indices: np.ndarray, *, axis: int) -> np.ndarray:
 
 
 def _take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
-    """np.take is faster than indexing, but first copies all of an array that is not row-major."""
+    """Prefer np.take, which is faster than indexing but copies an array that is not row-major."""
     if x.flags.c_contiguous:
         return x.take(indices, axis)
     return np.ascontiguousarray(x[pieces.along(axis, indices)])

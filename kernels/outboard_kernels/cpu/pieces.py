@@ -1,7 +1,7 @@
 """Splits long work into pieces, and calls the run's yield point between them.
 
-A call of NumPy cannot be interrupted. A kernel therefore hands it a large array tile by tile, so
-that a run can be cancelled, or let another user have the device, about ten times a second.
+A NumPy call cannot be interrupted. A kernel therefore passes a large array tile by tile, each tile
+being one piece of work, so that about ten times a second a run can be cancelled or let others run.
 """
 
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 
 from outboard_kernels.program import Shape
 
-# The work in one piece, in elements. The slowest ufuncs take some 50 ns for an element.
+# One piece is the work of this many elements. The slowest ufuncs take about 50 ns for each.
 PIECE = 1 << 21
 
 Tile = tuple[slice, ...]
@@ -41,7 +41,7 @@ def blocks(shape: Shape, block: Sequence[int]) -> Iterator[Tile]:
 
 
 def tiles(shape: Shape, cost: float = 1, order: Sequence[int] | None = None) -> Iterator[Tile]:
-    """Cover `shape` with pieces, where each element takes the work of `cost` ordinary ones.
+    """Cover `shape` with tiles of one piece each, where an element costs `cost` ordinary ones.
 
     `order` lists the axes from the outermost in memory, which are the first to be split.
     """
@@ -53,12 +53,12 @@ def tiles(shape: Shape, cost: float = 1, order: Sequence[int] | None = None) -> 
 
 
 def tiles_of(x: np.ndarray, cost: float = 1) -> Iterator[Tile]:
-    """Pieces of `x` whose elements lie close together."""
+    """Cover `x` with tiles whose elements lie close together in memory."""
     return tiles(x.shape, cost, memory_order(x))
 
 
 def lanes(x: np.ndarray, axes: Sequence[int], cost: float = 1) -> Iterator[Tile]:
-    """Pieces of `x` that are whole along `axes`, and so are larger than a piece if one lane is."""
+    """Cover `x` with tiles that span all of `axes`, even if that makes them larger than a piece."""
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
     length = math.prod(x.shape[axis] for axis in axes)
     for tile in tiles(shape, max(1, length * cost), memory_order(x)):
@@ -66,7 +66,7 @@ def lanes(x: np.ndarray, axes: Sequence[int], cost: float = 1) -> Iterator[Tile]
 
 
 def indices(shape: Shape) -> Iterator[Shape]:
-    """As `np.ndindex`, which first makes a Python object of every position along each axis."""
+    """Iterate like `np.ndindex`, without first making a Python int for every position."""
     if not shape:
         return iter([()])
     return ((*outer, last) for outer in indices(shape[:-1]) for last in range(shape[-1]))
@@ -77,12 +77,12 @@ def along(axis: int, index: slice | np.ndarray) -> tuple[slice | np.ndarray, ...
 
 
 def memory_order(x: np.ndarray) -> list[int]:
-    """The axes from the outermost to the innermost. Those that only repeat count as outermost."""
+    """Return the axes from the outermost to the innermost. Broadcast axes count as outermost."""
     return sorted(range(x.ndim), key=lambda axis: -(abs(x.strides[axis]) or math.inf))
 
 
 def assign(target: np.ndarray, source: np.ndarray) -> None:
-    """`target[...] = source`."""
+    """Do `target[...] = source` in pieces."""
     if target.size <= PIECE:
         target[...] = source
         return
@@ -92,7 +92,7 @@ def assign(target: np.ndarray, source: np.ndarray) -> None:
 
 
 def add_to(target: np.ndarray, source: np.ndarray) -> None:
-    """`target += source`, for arrays of one shape. It is always a piece of its own."""
+    """Do `target += source` in pieces, for arrays of one shape. Even a small one yields first."""
     if target.size <= PIECE:
         yield_point()
         target += source
@@ -103,7 +103,7 @@ def add_to(target: np.ndarray, source: np.ndarray) -> None:
 
 
 def converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`x.astype(dtype)`."""
+    """Return `x.astype(dtype)`, computed in pieces."""
     if x.size <= PIECE:
         return x.astype(dtype)
     assign(result := np.empty_like(x, dtype), x)
@@ -111,7 +111,7 @@ def converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def copied(x: np.ndarray) -> np.ndarray:
-    """A row-major copy."""
+    """Return a row-major copy, made in pieces."""
     if x.size <= PIECE:
         return np.array(x, order="C")
     assign(result := np.empty(x.shape, x.dtype), x)
@@ -119,7 +119,7 @@ def copied(x: np.ndarray) -> np.ndarray:
 
 
 def reshaped(x: np.ndarray, shape: Shape) -> np.ndarray:
-    """`x.reshape(shape)`, which copies if no strides can describe the result."""
+    """Return `x.reshape(shape)`. If that needs a copy, the copy is made in pieces."""
     if x.size <= PIECE:
         return x.reshape(shape)
     try:

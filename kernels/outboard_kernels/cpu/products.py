@@ -8,16 +8,16 @@ from outboard_kernels.cpu import pieces
 from outboard_kernels.dtypes import FLOAT32, FLOAT64
 from outboard_kernels.program import Shape
 
-# How many multiplications take as long as one element of a piece. BLAS has only floats.
+# This many multiplications take as long as one element of a piece. BLAS takes only floats.
 _MULTIPLICATIONS = {FLOAT32: 4096, FLOAT64: 2048}
 _PLAIN_MULTIPLICATIONS = 16
-_READS = 8  # and how many elements of the operands a product reads in that time
+_READS = 8  # A product reads this many elements of its operands in that time.
 # Splitting the inner axis costs a pass over the result, so blocks are this much deeper than wide.
 _DEPTH_RATIO = 4
 
 
 def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """The product of operands that have the same leading axes."""
+    """Multiply two stacks of matrices that have the same leading axes."""
     if a.size * b.shape[-1] <= pieces.PIECE * _PLAIN_MULTIPLICATIONS:
         return np.matmul(a, b, out=out)
     *batch, height, inner = a.shape
@@ -28,10 +28,8 @@ def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.nd
     block = _block(extents, a.dtype)
     for matrices in pieces.tiles(tuple(batch), _cost(block, a.dtype)):
         for rows, columns, terms in pieces.blocks(extents, block):
-            left, right = (
-                _for_blas(a[*matrices, rows, terms]),
-                _for_blas(b[*matrices, terms, columns]),
-            )
+            left = _for_blas(a[*matrices, rows, terms])
+            right = _for_blas(b[*matrices, terms, columns])
             target = out[*matrices, rows, columns]
             if terms.start == 0:
                 np.matmul(left, right, out=target)
@@ -41,18 +39,18 @@ def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.nd
 
 
 def partial_sum_size(a: Shape, b: Shape, dtype: np.dtype) -> int:
-    """The elements in the product of two blocks, if it is only a part of their result's sum."""
+    """Return the size of the temporary that a product needs if its inner axis is split, or 0."""
     height, width, depth = _block((a[-2], b[-1], a[-1]), dtype)
     return height * width if depth < a[-1] else 0
 
 
 def largest_copy_size() -> int:
-    """The most elements that are copied at one time, from operands that BLAS cannot read."""
+    """Return the most elements that are copied at once from operands that BLAS cannot read."""
     return pieces.PIECE * _READS
 
 
 def _block(extents: Shape, dtype: np.dtype) -> Shape:
-    """The rows, columns and terms of a product that is one piece of work."""
+    """Return the rows, columns and terms of a block whose product is at most one piece of work."""
     block = list(extents)
     while _cost(tuple(block), dtype) > pieces.PIECE:
         sides = [block[0] - 1, block[1] - 1, (block[2] - 1) / _DEPTH_RATIO]
@@ -69,7 +67,7 @@ def _cost(block: Shape, dtype: np.dtype) -> float:
 
 
 def _for_blas(x: np.ndarray) -> np.ndarray:
-    """BLAS needs rows or columns that are unbroken, and do not overlap."""
+    """Return `x`, or a copy unless its rows or columns are contiguous and do not overlap."""
     (height, width), (down, across) = x.shape[-2:], x.strides[-2:]
     by_rows = across == x.itemsize and (down >= width * x.itemsize or height == 1)
     by_columns = down == x.itemsize and (across >= height * x.itemsize or width == 1)

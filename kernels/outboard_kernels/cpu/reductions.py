@@ -1,4 +1,4 @@
-"""Primitives that look along axes, on NumPy."""
+"""Reductions and running sums on NumPy."""
 
 import math
 
@@ -11,7 +11,7 @@ from outboard_kernels.program import Spec
 # Up to this many terms are combined slab by slab. For a pooling window, NumPy's own reduction
 # would start an inner loop of two or three elements for each result.
 _FEW_TERMS = 27
-# The most floats that a sum adds one after another. Its rounding error grows with this number.
+# A sum adds at most this many floats in sequence, since its rounding error grows with that number.
 _RUN = 16
 
 
@@ -29,7 +29,7 @@ def reduce(x: np.ndarray, *, operation: str, axes: tuple[int, ...], ties: str) -
 
 
 def scratch_size(x: Spec, result: Spec) -> int:
-    """How many elements `reduce` holds at most, beside its operand and its result."""
+    """Return the most elements that `reduce` holds, beside its operand and its result."""
     piece = min(x.size, pieces.PIECE)
     partial_results = min(result.size, piece) * (x.size // pieces.PIECE).bit_length()
     partial_sums = piece // _RUN if x.size > _RUN * result.size else 0
@@ -38,7 +38,7 @@ def scratch_size(x: Spec, result: Spec) -> int:
 
 
 def _reduce_by_halving(x: np.ndarray, operation: str, axes: tuple[int, ...]) -> np.ndarray:
-    """Halves are combined pairwise, so a sum in pieces is as accurate as a whole one."""
+    """Reduce each half and combine the two, so that a sum in pieces is as accurate as a whole."""
     if x.size <= pieces.PIECE:
         pieces.yield_point()
         return _reduce(x, operation, axes)
@@ -48,7 +48,7 @@ def _reduce_by_halving(x: np.ndarray, operation: str, axes: tuple[int, ...]) -> 
 
 
 def _reduce(x: np.ndarray, operation: str, axes: tuple[int, ...]) -> np.ndarray:
-    """Of 16-bit floats, the result has 32 bits."""
+    """Reduce in one piece. The result of 16-bit floats is float32."""
     x = x.astype(FLOAT32) if x.dtype in HALVES else x
     combine = getattr(np, operation)
     terms = [x.shape[axis] for axis in axes]
@@ -66,7 +66,7 @@ def _reduce(x: np.ndarray, operation: str, axes: tuple[int, ...]) -> np.ndarray:
 
 
 def _accurate_sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """NumPy sums pairwise only what is contiguous. Along other axes it adds one row at a time."""
+    """Sum with little rounding error. NumPy's sum is pairwise only along contiguous axes."""
     if contiguous := _contiguous_axes(x, axes):
         x = np.add.reduce(x, contiguous, keepdims=True)
     for axis in axes:
@@ -76,7 +76,7 @@ def _accurate_sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 
 
 def _contiguous_axes(x: np.ndarray, axes: tuple[int, ...]) -> tuple[int, ...]:
-    """Those of the axes that together span one unbroken block of memory."""
+    """Return those of the axes that together span one contiguous block of memory."""
     by_stride = {x.strides[axis]: axis for axis in axes}
     found, block = [], x.itemsize
     while (axis := by_stride.pop(block, None)) is not None:
@@ -86,7 +86,7 @@ def _contiguous_axes(x: np.ndarray, axes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _cascade_sum(rows: np.ndarray) -> np.ndarray:
-    """The sum of the rows as one row: short runs are summed, then runs of those sums, and so on."""
+    """Sum the rows into one row: first short runs of them, then runs of those sums, and so on."""
     while len(rows) > _RUN:
         runs = -(-len(rows) // _RUN)
         length, left_over = divmod(len(rows), runs)
@@ -98,7 +98,7 @@ def _cascade_sum(rows: np.ndarray) -> np.ndarray:
 
 
 def cumsum(x: np.ndarray, *, axis: int) -> np.ndarray:
-    """Floats are added in float64, or a long sum would stop taking in small terms."""
+    """Return running sums. Floats are added in float64, or a long sum would lose small terms."""
     wide = FLOAT64 if x.dtype in FLOATS else x.dtype
     if x.size <= pieces.PIECE:
         return _narrowed(np.cumsum(x, axis, dtype=wide), x.dtype)

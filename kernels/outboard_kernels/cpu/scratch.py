@@ -6,14 +6,14 @@ from outboard_kernels.cpu import convolution, elementwise, pieces, products, red
 from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, computed_in
 from outboard_kernels.program import Instruction, Spec
 
-# How many arrays like its result each of these kernels makes along the way.
+# Each of these kernels makes this many intermediate arrays of its result's size.
 _INTERMEDIATES = {"sigmoid": 2, "subtract_peak": 2, "where": 1}
-# Most instructions are of these, which take nothing more unless they are of 16-bit floats.
+# Most instructions use these primitives, which need scratch memory only for 16-bit floats.
 WITHOUT_SCRATCH = frozenset(elementwise.KERNELS.keys() - {*_INTERMEDIATES, "erf"})
 
 
 def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], are_row_major: bool) -> int:
-    """An upper estimate, for any layout of the operands unless they `are_row_major`."""
+    """Return an upper bound, which holds for any layout of operands unless they `are_row_major`."""
     primitive, result = instruction.primitive, instruction.spec
     wide = computed_in(result.dtype)
     piece = min(result.size, pieces.PIECE)
@@ -44,7 +44,7 @@ def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], are_row_ma
 
 
 def _elementwise_bytes(instruction: Instruction, operands: Sequence[Spec]) -> int:
-    """For each element of a piece."""
+    """Return the scratch bytes that an elementwise kernel takes for each element of a piece."""
     primitive, result = instruction.primitive, instruction.spec
     is_tiled = result.size > pieces.PIECE
     if primitive == "cast":
@@ -60,7 +60,7 @@ def _elementwise_bytes(instruction: Instruction, operands: Sequence[Spec]) -> in
 
 
 def _widened_bytes(result: Spec, operands: Sequence[Spec]) -> int:
-    """The float32 copies of a kernel that converts whole arrays of 16-bit floats."""
+    """Return the size of the float32 copies made by a kernel that widens whole 16-bit arrays."""
     if result.dtype not in HALVES:
         return 0
     return FLOAT32.itemsize * (result.size + sum(operand.size for operand in operands))

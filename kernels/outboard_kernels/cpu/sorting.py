@@ -1,4 +1,4 @@
-"""Stable sorting on NumPy. A lane that is too long for one piece is sorted in runs, and merged."""
+"""Stable sorting on NumPy. A lane (a 1-D slice) longer than a piece is merge-sorted in runs."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import numpy as np
 from outboard_kernels.cpu import pieces
 from outboard_kernels.dtypes import INT64, computed_in
 
-_COST = 4  # of sorting an element
+_COST = 4  # of sorting one element, relative to an ordinary one
 
 
 class _Run(NamedTuple):
@@ -28,7 +28,7 @@ def argsort(x: np.ndarray, *, axis: int) -> np.ndarray:
 
 
 def scratch_bytes(size: int, length: int, dtype: np.dtype) -> int:
-    """What sorting lanes of this length takes, beside the operand and the result."""
+    """Return the memory for sorting lanes of this length, beside the operand and the result."""
     pair = computed_in(dtype).itemsize + INT64.itemsize
     if length <= _run_length():
         return pair * min(size, _run_length()) + pair * length
@@ -55,7 +55,7 @@ def _sorted(lane: np.ndarray, start: int) -> _Run:
 
 
 def _merged(left: _Run, right: _Run) -> _Run:
-    """The next n keys of a merge are among the next n of each run.
+    """Merge two runs piece by piece. The next n keys of a merge are among each run's next n.
 
     NumPy's stable sort takes linear time for two sorted runs, and puts the left one's ties first.
     """

@@ -1,4 +1,4 @@
-"""Times a run's kernels, and follows the memory that their results really take."""
+"""Times a profiled run's kernels, and tracks the memory that their results really take."""
 
 import time
 import weakref
@@ -19,7 +19,7 @@ class Stopwatch:
         self._paused_seconds = 0.0
 
     def pausing(self, yield_point: Callable[[], None]) -> Callable[[], None]:
-        """The yield point, made to stop the watch. A long kernel calls it between its pieces."""
+        """Wrap a yield point so that its time does not count for the kernel that calls it."""
 
         def paused() -> None:
             start = time.perf_counter()
@@ -29,7 +29,7 @@ class Stopwatch:
         return paused
 
     def kernel(self, position: int, kernel: Kernel) -> Kernel:
-        """The kernel of an instruction, made to record each call."""
+        """Wrap an instruction's kernel so that each call is recorded."""
         instruction = self._instructions[position]
         if instruction.primitive == "constant":
             return kernel
@@ -40,22 +40,22 @@ class Stopwatch:
             seconds = self._now() - start
             is_new = not any(np.may_share_memory(result, operand) for operand in operands)
             if is_new:
-                self._follow(result)
-            nbytes = result.nbytes if is_new or takes_out(instruction) else 0  # else it is a view
+                self._track(result)
+            nbytes = result.nbytes if is_new or takes_out(instruction) else 0  # A view writes none.
             self._record((position,), instruction.primitive, seconds, nbytes)
             return result
 
         return timed
 
     def copy_out(self, compact: Kernel) -> Kernel:
-        """What makes a value fit to be stored, made to record the calls that copy it."""
+        """Wrap the function that compacts a result, so that each copy it makes is recorded."""
 
         def timed(value: np.ndarray) -> np.ndarray:
             start = self._now()
             result = compact(value)
             seconds = self._now() - start
             if isinstance(value, np.ndarray) and result is not value:
-                self._follow(result)
+                self._track(result)
                 self._record((), "copy out", seconds, result.nbytes)
             return result
 
@@ -67,10 +67,10 @@ class Stopwatch:
     def _record(self, positions: tuple[int, ...], kind: str, seconds: float, nbytes: int) -> None:
         self._timings.append(Timing(positions, kind, seconds, nbytes, self._live_bytes))
 
-    def _follow(self, array: np.ndarray) -> None:
+    def _track(self, array: np.ndarray) -> None:
         while isinstance(array.base, np.ndarray):
             array = array.base
-        if isinstance(array, np.ndarray):  # and not one of NumPy's scalars
+        if isinstance(array, np.ndarray):  # A NumPy scalar cannot be tracked.
             self._live_bytes += array.nbytes
             weakref.finalize(array, self._release, array.nbytes)
 

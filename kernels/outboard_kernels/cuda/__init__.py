@@ -1,1 +1,1 @@
-"""The CuPy back end. Only `cupy_driver` and `libraries` need a GPU, or import CuPy."""
+"""The CUDA back end. Start at `planner`. Only `cupy_driver`, `cublas` and `cudnn` call the GPU."""

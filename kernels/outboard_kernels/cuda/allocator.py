@@ -1,6 +1,6 @@
-"""Device memory. Freed blocks are kept for the next request of the same size.
+"""A caching allocator of device memory, which keeps freed blocks for requests of the same size.
 
-CuPy's pool splits a freed block to serve smaller requests, and can then give none of it back: one
+CuPy's pool splits a freed block to serve smaller requests, and can then release none of it: one
 small blob would pin 30 GB that a teammate needs. Here no block is ever split. A run's temporaries
 lie in one arena and blobs keep their memory, so requests are few, and they repeat.
 """
@@ -15,18 +15,18 @@ from outboard_kernels.cuda.plan import aligned
 
 # CUDA packs allocations of up to half a page into shared pages, and gives larger ones whole pages.
 _GRANULE, _PAGE = 512, 2 << 20
-_SPARE_BYTES = 256 << 20  # past which spare blocks are given back before more memory is taken
+_SPARE_BYTES = 256 << 20  # Past this, spare blocks are freed before more memory is taken.
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """It returns to its allocator when it is dropped."""
+    """An allocation, which returns to its allocator when it is dropped."""
 
     ptr: int
 
 
 class Allocator:
-    """Its methods need the device's lock. A block may be dropped on any thread."""
+    """Hands out blocks. Its methods need the GPU's lock, but any thread may drop a block."""
 
     def __init__(self, malloc: Callable[[int], int], free: Callable[[int], None]) -> None:
         """`malloc` raises MemoryError when the device is full."""
@@ -36,7 +36,7 @@ class Allocator:
         self._free = free
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
         self._spare_bytes = 0
-        self._dropped: deque[tuple[int, int]] = deque()  # by finalizers, which may take no lock
+        self._dropped: deque[tuple[int, int]] = deque()  # filled by finalizers, which cannot lock
 
     def allocate(self, nbytes: int) -> Block:
         size = aligned(max(nbytes, 1), _PAGE if nbytes > _PAGE // 2 else _GRANULE)
@@ -57,7 +57,7 @@ class Allocator:
         return block
 
     def trim(self) -> None:
-        """Give every spare block back to the device."""
+        """Return every spare block to the device."""
         self._collect_dropped()
         while self._spare:
             size, addresses = self._spare.popitem()

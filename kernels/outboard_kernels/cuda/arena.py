@@ -1,28 +1,31 @@
-"""Memory planning: where each temporary lies in the arena that a device's plans share."""
+"""Memory planning: from the sizes and lifetimes of temporaries to their offsets in one arena."""
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from outboard_kernels.cuda.plan import Layout, Pointer, Step, aligned
+from outboard_kernels.cuda.plan import Command, Layout, Pointer, aligned
 
 
 def lay_out(
-    sizes: Sequence[int], steps: Sequence[Step], fed: Iterable[Pointer], fetched: Iterable[Pointer]
+    sizes: list[int], commands: list[Command], fed: Iterable[Pointer], fetched: Iterable[Pointer]
 ) -> Layout:
-    """Give each scratch region an offset, reusing memory after its last use."""
+    """Assign each scratch region an offset, reusing memory after a region's last use."""
     first: dict[int, int] = {}
     last: dict[int, int] = {}
-    for time, pointers in enumerate([fed, *(step.pointers for step in steps), fetched]):
+    for time, pointers in enumerate([fed, *(command.pointers for command in commands), fetched]):
         for region, _ in pointers:
             if region.space == "scratch" and sizes[region.number]:
                 first.setdefault(region.number, time)
                 last[region.number] = time
-    born, dying = _by_time(first), _by_time(last)
+    born, dying = defaultdict(list), defaultdict(list)
+    for number in first:
+        born[first[number]].append(number)
+        dying[last[number]].append(number)
 
     arena = Arena()
     offsets, live = [0] * len(sizes), []
-    for time in range(len(steps) + 2):
+    for time in range(len(commands) + 2):
         for number in born[time]:
             offsets[number] = arena.take(aligned(sizes[number]))
         live.append(arena.taken)
@@ -31,15 +34,8 @@ def lay_out(
     return Layout(tuple(offsets), arena.size, tuple(live[1:-1]))
 
 
-def _by_time(times: dict[int, int]) -> dict[int, list[int]]:
-    regions = defaultdict(list)
-    for number, time in times.items():
-        regions[time].append(number)
-    return regions
-
-
 class Arena:
-    """A best-fit allocator that joins neighbouring gaps."""
+    """A best-fit allocator of offsets, which merges neighbouring gaps and grows as needed."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -52,7 +48,7 @@ class Arena:
         fitting = bisect.bisect_left(self._gaps, (nbytes, 0))
         if fitting < len(self._gaps):
             start = self._gaps[fitting][1]
-        else:  # grow, from the gap at the end if there is one
+        else:  # The arena grows, starting from the gap at its end if there is one.
             start = self._start_of.get(self.size, self.size)
         end = self._close_gap(start) if start in self._end_of else start
         if start + nbytes < end:

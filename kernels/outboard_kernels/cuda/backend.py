@@ -1,4 +1,4 @@
-"""A GPU as the server sees it."""
+"""The `Backend` for one GPU: it moves tensors, and compiles programs into executables."""
 
 from collections.abc import Callable
 
@@ -62,7 +62,7 @@ class CudaBackend:
         unsupported = unsupported_problems(program, find_engine, self._optimize)
         plan = compiler.plan(program, unsupported, self._optimize, requester)
         binaries = compiler.compile(kernel_sources(plan), requester)
-        # A run would load them too, but all at once, with no chance for other users in between.
+        # A run would load the kernels too, but all at once, with no yield point in between.
         for binary in binaries.values():
             requester.yield_point()
             with self._context.exclusive():

@@ -1,5 +1,10 @@
-"""Turns the primitives that are neither elementwise nor views into work."""
+"""Lowers the primitives that need memory, such as reductions, products and gathers.
 
+The planner passes in a primitive's operands as expressions, and gets back a view of its result.
+What must run to fill that view is appended to `Builder.work`, as statements and calls.
+"""
+
+import functools
 import math
 from collections.abc import Set
 from typing import TypeGuard
@@ -8,36 +13,36 @@ import numpy as np
 
 from outboard_kernels.cuda import fixed
 from outboard_kernels.cuda.convolutions import candidate_problems
-from outboard_kernels.cuda.formulas import (
-    Formula,
-    Term,
-    heaviest,
+from outboard_kernels.cuda.expressions import (
+    Apply,
+    Expr,
     inputs_of,
+    largest,
     positions_of,
     rearranged,
 )
 from outboard_kernels.cuda.plan import (
+    Command,
     ConvolutionProblem,
     Convolve,
     Gemm,
     Matrices,
     Region,
-    Step,
     aligned,
 )
-from outboard_kernels.cuda.tasks import Call, Reduction, Task, Work
-from outboard_kernels.cuda.teams import splits_for
+from outboard_kernels.cuda.statements import Call, Reduction, Statement, Work
+from outboard_kernels.cuda.thread_groups import splits_for
 from outboard_kernels.cuda.views import Order, View, channels_last, collapse, pick
 from outboard_kernels.dtypes import FLOATS, INT64, computed_in, identity
 from outboard_kernels.program import Convolution, Shape, Spec
 
-_LIBRARY_ALIGNMENT = 16  # cuDNN requires it, and cuBLAS is faster with it
+_LIBRARY_ALIGNMENT = 16  # cuDNN requires this alignment, and cuBLAS is faster with it.
 _LIBRARY_MAX_SIZE = 2**31 - 1
-_CONSTANT_ALIGNMENT = 32  # of the widest pack
+_CONSTANT_ALIGNMENT = 32  # the size of the widest vector
 
 
 class Builder:
-    """Each primitive's method takes the result's spec, its operands and its parameters."""
+    """Has a method named after each primitive, which takes its spec, operands and parameters."""
 
     def __init__(self, tf32: bool, unsupported: Set[ConvolutionProblem], optimize: bool) -> None:
         self.work: list[Work] = []
@@ -45,8 +50,8 @@ class Builder:
         self.constants: dict[int, int] = {}
         self.constants_bytes = 0
         self.position = 0  # of the instruction that is being built
-        self.successors: dict[Formula, View] = {}  # where what was computed or moved lies now
-        self._copies: dict[tuple[Formula, Order], View] = {}
+        self.successors: dict[Expr, View] = {}  # the copy that later users should read
+        self._copies: dict[tuple[Expr, Order], View] = {}
         self._tf32 = tf32
         self._unsupported = unsupported
         self._optimize = optimize
@@ -55,23 +60,23 @@ class Builder:
         self.scratch_sizes.append(spec.nbytes)
         return View.dense(Region("scratch", len(self.scratch_sizes) - 1), spec, order)
 
-    def write(self, x: Formula, target: View, overwrites: Region | None = None) -> View:
+    def write(self, x: Expr, target: View, overwrites: Region | None = None) -> View:
         if target.spec.size:
-            self._task(x, target, None, overwrites)
+            self._statement(x, target, None, overwrites)
         return target
 
-    def computed(self, x: Formula, order: Order | None = None) -> View:
-        """A copy of `x` in memory, by default in the order that its inputs have."""
+    def computed(self, x: Expr, order: Order | None = None) -> View:
+        """Return a copy of `x` in memory, by default with the order of axes of its inputs."""
         order = order or self._natural_order(x)
         if (x, order) not in self._copies:
             view = self._copies[x, order] = self.write(x, self.scratch(x.spec, order))
             # An argument stays in memory anyway, so its copy should not be kept alive too.
-            if isinstance(x, Term) or (x.region.space == "scratch" and x.traffic >= view.traffic):
+            if isinstance(x, Apply) or (x.region.space == "scratch" and x.traffic >= view.traffic):
                 self.successors[x] = view
         return self._copies[x, order]
 
-    def dense(self, x: Formula, order: Order | None = None) -> View:
-        """`x` as a library needs it, by default in row-major order."""
+    def dense(self, x: Expr, order: Order | None = None) -> View:
+        """Return `x` dense and aligned, as libraries need it; by default in row-major order."""
         if _is_in_memory(x) and x.is_dense(order) and x.pointer.offset % _LIBRARY_ALIGNMENT == 0:
             return x
         return self.computed(x, order or tuple(range(len(x.shape))))
@@ -87,20 +92,20 @@ class Builder:
     def iota(self, result: Spec, **_: object) -> View:
         return View.counting(result)
 
-    def random_bits(self, result: Spec, stream: Formula, *, count: int) -> View:
+    def random_bits(self, result: Spec, stream: Expr, *, count: int) -> View:
         words = self.dense(stream)
         region = (self.computed(words) if words.offset else words).region
         return View.dense(region, result)._replace(source="random")
 
     def pad(
-        self, result: Spec, x: Formula, fill: Formula, *, starts: Shape, steps: Shape, shape: Shape
+        self, result: Spec, x: Expr, fill: Expr, *, starts: Shape, steps: Shape, shape: Shape
     ) -> View:
         out = self.scratch(result, self._natural_order(x))
         self.write(rearranged(fill, lambda view: view.broadcast(shape)), out)
         self.write(x, out.slice(starts, steps, x.shape))
         return out
 
-    def concatenate(self, result: Spec, *parts: Formula, axis: int) -> View:
+    def concatenate(self, result: Spec, *parts: Expr, axis: int) -> View:
         out = self.scratch(result, self._natural_order(parts[0]))
         starts = [0] * len(result.shape)
         for part in parts:
@@ -109,7 +114,7 @@ class Builder:
         return out
 
     def overlap_add(
-        self, result: Spec, x: Formula, *, shape: Shape, strides: Shape, dilations: Shape
+        self, result: Spec, x: Expr, *, shape: Shape, strides: Shape, dilations: Shape
     ) -> View:
         rank = len(strides)
         lead, space = shape[:-rank], shape[-rank:]
@@ -122,16 +127,16 @@ class Builder:
         self._call(fixed.overlap_add(out, windows, strides, dilations), out)
         return _reshaped(out, shape)
 
-    def gather(self, result: Spec, x: Formula, indices: Formula, *, axis: int) -> View:
+    def gather(self, result: Spec, x: Expr, indices: Expr, *, axis: int) -> View:
         out = self.scratch(result)
         return self._call(fixed.gather(out, self.dense(x), self.dense(indices), axis), out)
 
     def scatter(
         self,
         result: Spec,
-        x: Formula,
-        indices: Formula,
-        updates: Formula,
+        x: Expr,
+        indices: Expr,
+        updates: Expr,
         *,
         axis: int,
         operation: str,
@@ -140,9 +145,9 @@ class Builder:
         out = self.write(x, self.scratch(result))
         return self._call(fixed.scatter(out, indices, updates, axis, operation), out)
 
-    def cumsum(self, result: Spec, x: Formula, *, axis: int) -> View:
+    def cumsum(self, result: Spec, x: Expr, *, axis: int) -> View:
         x, out = self.dense(x), self.scratch(result)
-        carries = out  # a single chunk reads none
+        carries = out  # This is a placeholder, since a single chunk reads no carry.
         if (chunks := -(-x.shape[axis] // fixed.SCAN_CHUNK)) > 1:
             shape = (*x.shape[:axis], chunks, *x.shape[axis + 1 :])
             totals = self.scratch(Spec(computed_in(x.dtype), shape))
@@ -150,32 +155,32 @@ class Builder:
             carries = self.cumsum(totals.spec, totals, axis=axis)
         return self._call(fixed.scan(out, x, axis, carries), out)
 
-    def argsort(self, result: Spec, x: Formula, *, axis: int) -> View:
+    def argsort(self, result: Spec, x: Expr, *, axis: int) -> View:
         along_axis = View.counting(Spec(INT64, (x.shape[axis], *[1] * (len(x.shape) - axis - 1))))
         order = self.write(along_axis.broadcast(x.shape), self.scratch(result))
         for launch in fixed.sort(order, self.dense(x), axis):
             self._call(launch, order)
         return order
 
-    def reduce(self, result: Spec, x: Formula, *, operation: str, axes: Shape, **_: object) -> View:
+    def reduce(self, result: Spec, x: Expr, *, operation: str, axes: Shape, **_: object) -> View:
         if x.spec.size == 0:
             start = np.array(identity(operation, x.dtype), x.dtype)
             return View.scalar(result, start.tobytes())
         order = self._natural_order(x)
-        splits = splits_for(heaviest(inputs_of(x)), axes)
+        splits = splits_for(largest(inputs_of(x)), axes)
         out = self.scratch(result, order)
         if splits == 1:
-            self._task(x, out.broadcast(x.shape), Reduction(operation, axes, 1))
+            self._statement(x, out.broadcast(x.shape), Reduction(operation, axes, 1))
             return out
         rank = len(x.shape)
         parts = self.scratch(Spec(computed_in(x.dtype), (*result.shape, splits)), (*order, rank))
         first_parts = parts.transpose(range(rank)).broadcast(x.shape)
-        self._task(x, first_parts, Reduction(operation, axes, splits))
+        self._statement(x, first_parts, Reduction(operation, axes, splits))
         target = _reshaped(out, (*result.shape, 1)).broadcast(parts.shape)
-        self._task(parts, target, Reduction(operation, (rank,), 1))
+        self._statement(parts, target, Reduction(operation, (rank,), 1))
         return out
 
-    def matmul(self, result: Spec, a: Formula, b: Formula) -> View:
+    def matmul(self, result: Spec, a: Expr, b: Expr) -> View:
         *batch, m, k = a.shape
         n = b.shape[-1]
         if result.dtype not in FLOATS or max(m, n, k, math.prod(batch)) > _LIBRARY_MAX_SIZE:
@@ -186,62 +191,9 @@ class Builder:
         pointers, sizes = (b.pointer, a.pointer, out.pointer), (n, m, k, math.prod(batch))
         return self._call(Gemm(pointers, b_layout, a_layout, *sizes, result.dtype, self._tf32), out)
 
-    def conv(self, result: Spec, a: Formula, b: Formula, *, conv: Convolution) -> Formula:
-        return self._convolve("conv", result, a, b, conv)
-
-    def conv_input_gradient(
-        self, result: Spec, a: Formula, b: Formula, *, conv: Convolution
-    ) -> Formula:
-        return self._convolve("conv_input_gradient", result, a, b, conv)
-
-    def conv_weight_gradient(
-        self, result: Spec, a: Formula, b: Formula, *, conv: Convolution
-    ) -> Formula:
-        return self._convolve("conv_weight_gradient", result, a, b, conv)
-
-    def _task(
-        self, x: Formula, target: View, reduction: Reduction | None, replaced: Region | None = None
-    ) -> None:
-        """Axes of extent 1 are dropped, so that shapes which differ only in them fuse."""
-        positions = positions_of(x)
-        if reduction or isinstance(x, View):
-            positions |= {self.position}
-        if 1 in x.shape:
-            axes = [axis for axis, extent in enumerate(x.shape) if extent > 1]
-            x, target = rearranged(x, lambda view: view.transpose(axes)), target.transpose(axes)
-            if reduction:
-                reduction = reduction._replace(axes=tuple(map(axes.index, reduction.axes)))
-        self.work.append(Task(x, target, positions, reduction, replaced))
-
-    def _call(self, step: Step, out: View) -> View:
-        self.work.append(Call(step, out.region, frozenset([self.position])))
-        return out
-
-    def _natural_order(self, x: Formula) -> Order:
-        return heaviest(inputs_of(x)).order if self._optimize else tuple(range(len(x.shape)))
-
-    def _as_matrices(self, x: Formula) -> tuple[View, Matrices]:
-        """cuBLAS takes matrices by rows or by columns, so only a scattered batch needs a copy."""
-        if _is_in_memory(x) and (layout := _matrix_layout(x)):
-            return x, layout
-        rank = len(x.shape)
-        within = [axis for axis in self._natural_order(x) if axis >= rank - 2]
-        return self._as_matrices(self.computed(x, (*range(rank - 2), *within)))
-
-    def _sum_of_products(self, result: Spec, a: Formula, b: Formula) -> View:
-        a, b = (x if isinstance(x, View) else self.computed(x) for x in (a, b))
-        shape, inner = (*a.shape, b.shape[-1]), len(a.shape) - 1
-        a = a._replace(shape=shape, strides=(*a.strides, 0))
-        b = b._replace(shape=shape, strides=(*b.strides[:-2], 0, *b.strides[-2:]))
-        products = Term("multiply", (a, b), result.dtype, self.position)
-        if shape[inner] == 1:
-            return _reshaped(self.computed(products), result.shape)
-        sums = Spec(result.dtype, (*shape[:inner], 1, shape[-1]))
-        return _reshaped(self.reduce(sums, products, operation="add", axes=(inner,)), result.shape)
-
     def _convolve(
-        self, primitive: str, result: Spec, a: Formula, b: Formula, conv: Convolution
-    ) -> Formula:
+        self, primitive: str, result: Spec, a: Expr, b: Expr, *, conv: Convolution
+    ) -> Expr:
         problems = candidate_problems(primitive, conv, result.dtype, self._tf32, self._optimize)
         problem = next((p for p in problems if p not in self._unsupported), None)
         if problem is None:
@@ -254,11 +206,55 @@ class Builder:
         self._call(Convolve((a.pointer, b.pointer, out.pointer), problem), out)
         return self._cast(out, result.dtype)
 
-    def _cast(self, x: Formula, dtype: np.dtype) -> Formula:
-        return x if x.dtype == dtype else Term("cast", (x,), dtype, self.position)
+    conv = functools.partialmethod(_convolve, "conv")
+    conv_input_gradient = functools.partialmethod(_convolve, "conv_input_gradient")
+    conv_weight_gradient = functools.partialmethod(_convolve, "conv_weight_gradient")
+
+    def _statement(
+        self, x: Expr, target: View, reduction: Reduction | None, replaced: Region | None = None
+    ) -> None:
+        """Append a statement. Axes of extent 1 are dropped, so that they never prevent fusion."""
+        positions = positions_of(x)
+        if reduction or isinstance(x, View):
+            positions |= {self.position}
+        if 1 in x.shape:
+            axes = [axis for axis, extent in enumerate(x.shape) if extent > 1]
+            x, target = rearranged(x, lambda view: view.transpose(axes)), target.transpose(axes)
+            if reduction:
+                reduction = reduction._replace(axes=tuple(map(axes.index, reduction.axes)))
+        self.work.append(Statement(x, target, positions, reduction, replaced))
+
+    def _call(self, command: Command, out: View) -> View:
+        self.work.append(Call(command, out.region, frozenset([self.position])))
+        return out
+
+    def _natural_order(self, x: Expr) -> Order:
+        return largest(inputs_of(x)).order if self._optimize else tuple(range(len(x.shape)))
+
+    def _as_matrices(self, x: Expr) -> tuple[View, Matrices]:
+        """Return `x` with its cuBLAS layout, copied only if cuBLAS cannot take its strides."""
+        if _is_in_memory(x) and (layout := _matrix_layout(x)):
+            return x, layout
+        rank = len(x.shape)
+        within = [axis for axis in self._natural_order(x) if axis >= rank - 2]
+        return self._as_matrices(self.computed(x, (*range(rank - 2), *within)))
+
+    def _sum_of_products(self, result: Spec, a: Expr, b: Expr) -> View:
+        a, b = (x if isinstance(x, View) else self.computed(x) for x in (a, b))
+        shape, inner = (*a.shape, b.shape[-1]), len(a.shape) - 1
+        a = a._replace(shape=shape, strides=(*a.strides, 0))
+        b = b._replace(shape=shape, strides=(*b.strides[:-2], 0, *b.strides[-2:]))
+        products = Apply("multiply", (a, b), result.dtype, self.position)
+        if shape[inner] == 1:
+            return _reshaped(self.computed(products), result.shape)
+        sums = Spec(result.dtype, (*shape[:inner], 1, shape[-1]))
+        return _reshaped(self.reduce(sums, products, operation="add", axes=(inner,)), result.shape)
+
+    def _cast(self, x: Expr, dtype: np.dtype) -> Expr:
+        return x if x.dtype == dtype else Apply("cast", (x,), dtype, self.position)
 
 
-def _is_in_memory(x: Formula) -> TypeGuard[View]:
+def _is_in_memory(x: Expr) -> TypeGuard[View]:
     return isinstance(x, View) and x.source == "memory"
 
 

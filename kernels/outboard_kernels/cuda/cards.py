@@ -7,10 +7,10 @@ import json
 
 from outboard_kernels.backend import DeviceFailed
 
-# Turing, as in a T4 or an RTX 20. CUDA 13 and cuDNN 9.11 have dropped the cards before it.
+# This is Turing, as in a T4 or an RTX 20. CUDA 13 and cuDNN 9.11 have dropped earlier cards.
 MIN_CAPABILITY = 75
 
-# Multiprocessors; and for one of them, its threads, its blocks and a block's KiB of shared memory.
+# Each row has the multiprocessors, the threads and blocks of one, and a block's shared KiB.
 _TYPICAL = {
     75: (40, 1024, 16, 64),  # T4
     80: (108, 2048, 32, 163),  # A100
@@ -31,7 +31,7 @@ def require_supported(name: str, capability: int) -> None:
 
 
 def typical_properties(capability: int) -> str:
-    """A card as cuDNN describes it in JSON. Its memory and clocks are an H100's."""
+    """Describe a typical card in cuDNN's JSON format. Its memory and clocks are an H100's."""
     generation = max(known for known in _TYPICAL if known <= capability)
     multiprocessors, threads, blocks, shared_kib = _TYPICAL[generation]
     return json.dumps(

@@ -1,4 +1,4 @@
-"""What all plans on one GPU share: its stream, scratch arena and kernels, and the lock on them."""
+"""What all plans on one GPU share: its CUDA stream, scratch arena, kernels and lock."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ from outboard_kernels.cuda.modules import Modules
 from outboard_kernels.program import Spec
 
 # Small results come back through pinned memory, so that a run waits for the GPU only once.
-MAILBOX_BYTES = 1 << 20
+READBACK_BYTES = 1 << 20
 
 
 class Context:
@@ -23,19 +23,19 @@ class Context:
         self._arena: Memory | None = None
         self._arena_bytes = 0
         with self.exclusive():
-            self.mailbox = driver.pinned(MAILBOX_BYTES)
+            self.readback = driver.pinned(READBACK_BYTES)
 
     def require_usable(self) -> None:
-        """For code that would go on after an error, which it must not after a sticky one."""
+        """Raise if the GPU has had a sticky error. Code that carries on after errors calls this."""
         if self._fatal_error:
             raise DeviceFailed(str(self._fatal_error))
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Hold the GPU. Every use of the driver, and of the methods below, is within this.
+        """Hold the GPU's lock, which every use of the driver and of the methods below needs.
 
-        Some of CUDA's errors are sticky: every later call fails too, until the process ends. Any
-        error is therefore followed by a look at whether the GPU still answers.
+        Some of CUDA's errors are sticky: every later call fails too, until the process ends. After
+        any error, this therefore checks whether the GPU still responds.
         """
         with self._lock:
             self.require_usable()
@@ -47,19 +47,19 @@ class Context:
                 raise
 
     def buffer(self, spec: Spec, replaced: Buffer | None) -> Buffer:
-        """Memory for a new value. Keeping the old address keeps captured graphs valid."""
+        """Return memory for a value. Reusing `replaced` keeps captured CUDA graphs valid."""
         if replaced is not None and replaced.spec == spec:
             return replaced
         try:
             return Buffer(spec, self.driver.allocate(spec.nbytes))
         except MemoryError:
-            self._arena = None  # which an earlier plan may have grown beyond present needs
+            self._arena = None  # An earlier plan may have grown it beyond present needs.
             return Buffer(spec, self.driver.allocate(spec.nbytes))
 
     def arena(self, nbytes: int) -> int:
-        """The address of the scratch memory, grown to at least `nbytes`."""
+        """Return the address of the scratch arena, after growing it to at least `nbytes`."""
         if self._arena is None or nbytes > self._arena_bytes:
-            self.trim()  # first, so that the old and the new need not both fit
+            self.trim()  # The old arena is freed first, so that both need not fit at once.
             self._arena, self._arena_bytes = self.driver.allocate(nbytes), nbytes
         return self._arena.ptr
 

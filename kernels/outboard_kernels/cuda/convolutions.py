@@ -1,20 +1,18 @@
-"""Which problems cuDNN is asked to solve for a program's convolutions."""
+"""From a program's convolutions to the problems that cuDNN is asked to solve for them."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from outboard_kernels.cuda.plan import ConvolutionProblem
+from outboard_kernels.cuda.plan import CONVOLUTION_ROLES, ConvolutionProblem
 from outboard_kernels.dtypes import FLOAT32, FLOAT64, HALVES
 from outboard_kernels.program import Convolution, Program
-
-_PRIMITIVES = frozenset({"conv", "conv_input_gradient", "conv_weight_gradient"})
 
 
 def candidate_problems(
     primitive: str, conv: Convolution, dtype: np.dtype, tf32: bool, optimize: bool
 ) -> list[ConvolutionProblem]:
-    """The ways in which cuDNN could compute a primitive, the best first."""
+    """Return the ways in which cuDNN could compute a primitive, the best first."""
     if dtype == FLOAT64:
         return []
     # Tensor cores want the channels last. What follows keeps that order, so a network's
@@ -30,11 +28,11 @@ def candidate_problems(
 def unsupported_problems(
     program: Program, has_engine: Callable[[ConvolutionProblem], bool], optimize: bool = True
 ) -> list[ConvolutionProblem]:
-    """Ask about each convolution's candidates until one has an engine, and list the others."""
+    """Try each convolution's candidates until one has an engine, and return those with none."""
     convolutions = {
         (instruction.primitive, instruction.param("conv"), instruction.spec.dtype): None
         for instruction in program.instructions
-        if instruction.primitive in _PRIMITIVES
+        if instruction.primitive in CONVOLUTION_ROLES
     }
     unsupported = []
     for primitive, conv, dtype in convolutions:

@@ -1,4 +1,4 @@
-"""cuBLAS, through a binding that works during stream capture, as CuPy's own does not."""
+"""Runs `Gemm` commands on cuBLAS, through nvmath: CuPy's binding refuses CUDA stream capture."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from outboard_kernels.cuda.driver import Memory
 from outboard_kernels.cuda.plan import Gemm
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, computed_in
 
-_WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper, and more than others need
+_WORKSPACE_BYTES = 32 << 20  # NVIDIA advises this for Hopper; other cards need less.
 _TYPES = {
     FLOAT16: CudaDataType.CUDA_R_16F,
     BFLOAT16: CudaDataType.CUDA_R_16BF,
@@ -22,7 +22,7 @@ _TYPES = {
 
 
 @contextlib.contextmanager
-def _in_our_terms() -> Iterator[None]:
+def _translated_errors() -> Iterator[None]:
     try:
         yield
     except cublas.cuBLASError as error:
@@ -31,16 +31,16 @@ def _in_our_terms() -> Iterator[None]:
 
 
 class Cublas:
-    @_in_our_terms()
+    @_translated_errors()
     def __init__(self, stream: int, allocate: Callable[[int], Memory]) -> None:
         self._handle = cublas.create()
         self._workspace = allocate(_WORKSPACE_BYTES)
         self._one_and_zero = {dtype: np.array([1, 0], dtype) for dtype in (FLOAT32, FLOAT64)}
-        cublas.set_stream(self._handle, stream)  # first: it resets the workspace
+        cublas.set_stream(self._handle, stream)  # This comes first, since it resets the workspace.
         cublas.set_workspace(self._handle, self._workspace.ptr, _WORKSPACE_BYTES)
         cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
-    @_in_our_terms()
+    @_translated_errors()
     def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None:
         a, b, c = addresses
         element = _TYPES[gemm.dtype]

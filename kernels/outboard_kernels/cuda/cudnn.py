@@ -1,4 +1,4 @@
-"""Convolutions through cuDNN's graph interface, which can plan them without a GPU too."""
+"""From a convolution problem to cuDNN's engines for it. Planning them also works without a GPU."""
 
 import contextlib
 import functools
@@ -16,10 +16,10 @@ from outboard_kernels.cuda.plan import ConvolutionProblem
 from outboard_kernels.cuda.views import channels_last, dense_strides
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
-load_nvidia_dynamic_lib("cudnn")  # from its wheel, where the front end would not look
+load_nvidia_dynamic_lib("cudnn")  # The front end would not look for the library in its wheel.
 import cudnn  # noqa: E402
 
-_WORKSPACE_BYTES = 64 << 20  # that an engine may take, beyond as much as its tensors
+_WORKSPACE_BYTES = 64 << 20  # An engine may take this much, plus the size of its tensors.
 _OPERATIONS = {
     "conv": "conv_fprop",
     "conv_input_gradient": "conv_dgrad",
@@ -30,7 +30,7 @@ _TYPES = {
     BFLOAT16: cudnn.data_type.BFLOAT16,
     FLOAT32: cudnn.data_type.FLOAT,
 }
-_REASONS = 3  # that an error gives, of those of all the engines
+_REASONS = 3  # An error quotes at most this many of the engines' reasons for refusing.
 _OUT_OF_MEMORY = re.compile(r"ALLOC(ATION)?_FAILED")
 
 
@@ -39,8 +39,8 @@ def version() -> str:
 
 
 @contextlib.contextmanager
-def _in_our_terms() -> Iterator[None]:
-    """The front end raises three kinds of error, and gives cuDNN's status only in their text."""
+def _translated_errors() -> Iterator[None]:
+    """Translate the front end's three kinds of error, whose text alone has cuDNN's status."""
     try:
         yield
     except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
@@ -50,21 +50,21 @@ def _in_our_terms() -> Iterator[None]:
 
 class Cudnn:
     def __init__(self, capability: int, **device: object) -> None:
-        """`device` is what tells the front end of the GPU: a handle, or its properties."""
+        """`device` holds the front end's keyword for the GPU: a handle, or device properties."""
         self._capability = capability
         self._device = device
 
     @classmethod
-    @_in_our_terms()
+    @_translated_errors()
     def on_stream(cls, stream: int, capability: int) -> Self:
         handle = cudnn.create_handle()
         cudnn.set_stream(handle=handle, stream=stream)
         return cls(capability, handle=handle)
 
     @classmethod
-    @_in_our_terms()
+    @_translated_errors()
     def without_gpu(cls, capability: int) -> Self:
-        """Plans for a typical card of this compute capability. Its engines cannot be launched."""
+        """Plan for a typical card of this compute capability. The engines cannot be launched."""
         properties = cudnn.create_device_properties(typical_properties(capability))
         return cls(capability, device_property=properties)
 
@@ -74,19 +74,19 @@ class Cudnn:
         if problem.dtype == FLOAT32 and not problem.tf32:
             lossy.append(notes.TENSOR_CORE)
         nbytes = sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize
-        with _in_our_terms():
+        with _translated_errors():
             graph, tensors = self._describe(problem)
             graph.validate()
             graph.build_operation_graph()
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
             graph.deselect_numeric_notes(lossy)
-            # These take seconds to compile, in the server's own process.
+            # Engines that compile at run time would take seconds, in the server's own process.
             graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
             graph.deselect_workspace_greater_than(_WORKSPACE_BYTES + nbytes)
             graph.check_support()
             count = graph.get_execution_plan_count()
 
-        @_in_our_terms()
+        @_translated_errors()
         def launch(index: int, addresses: Sequence[int], workspace: int) -> None:
             pointers = dict(zip(tensors, addresses, strict=True))
             graph.execute_plan_at_index(pointers, workspace, index, **self._device)
@@ -94,10 +94,10 @@ class Cudnn:
         refusals = []
         for index in range(count):
             try:
-                with _in_our_terms():
+                with _translated_errors():
                     graph.build_plan_at_index(index)
                     workspace_bytes = graph.get_workspace_size_plan_at_index(index)
-            except DeviceFailed as refusal:  # it has been deselected, or does not fit the problem
+            except DeviceFailed as refusal:  # The engine is deselected, or does not fit.
                 refusals.append(str(refusal))
                 continue
             yield Engine(workspace_bytes, functools.partial(launch, index))
@@ -105,7 +105,7 @@ class Cudnn:
             raise DeviceFailed("; ".join(list(dict.fromkeys(refusals))[:_REASONS]))
 
     def _describe(self, problem: ConvolutionProblem) -> tuple[Any, list[Any]]:
-        """A graph of the one operation, and its operands and result."""
+        """Return a cuDNN graph of the one operation, and its operands and result."""
         conv, element = problem.geometry, _TYPES[problem.dtype]
         graph = cudnn.pygraph(
             io_data_type=element,

@@ -1,4 +1,4 @@
-"""The driver for a real GPU: memory, kernels and graphs through CuPy."""
+"""The `Driver` for a real GPU: memory, kernels and CUDA graphs through CuPy."""
 
 import contextlib
 import functools
@@ -19,9 +19,9 @@ from outboard_kernels.cuda.driver import Kernel, Memory
 from outboard_kernels.cuda.modules import MODULE_BYTES
 from outboard_kernels.cuda.plan import THREADS
 
-# What the allocator does not see: our kernels, and the CUDA context with the libraries' own.
+# The allocator does not see our kernels, the CUDA context or the libraries' kernels.
 _UNSEEN_BYTES = MODULE_BYTES + (1 << 30)
-_OUT_OF_MEMORY = 2  # as both the runtime and the driver number it
+_OUT_OF_MEMORY = 2  # the same status in CUDA's runtime and driver APIs
 
 # GPUs of one architecture share their worker processes and their compiled kernels.
 _compiler_for = functools.cache(Compiler.for_gpu)
@@ -31,16 +31,16 @@ class CupyDriver:
     def __init__(self, index: int, kernel_cache: Path) -> None:
         self.name = f"cuda:{index}"
         self._device = index
-        self._allocator = Allocator(_in_our_terms()(runtime.malloc), runtime.free)
-        with _in_our_terms():
+        self._allocator = Allocator(_translated_errors()(runtime.malloc), runtime.free)
+        with _translated_errors():
             properties = runtime.getDeviceProperties(index)
         self.description = properties["name"].decode()
         capability = 10 * properties["major"] + properties["minor"]
         require_supported(self.description, capability)
         self.compiler = _compiler_for(f"sm_{capability}", kernel_cache)
-        with _in_our_terms():
+        with _translated_errors():
             runtime.setDevice(index)
-            self._stream = cupy.cuda.Stream(non_blocking=True)  # as capture requires
+            self._stream = cupy.cuda.Stream(non_blocking=True)  # Capture requires non-blocking.
             self.gemm = Cublas(self._stream.ptr, self.allocate).gemm
             self.engines = Cudnn.on_stream(self._stream.ptr, capability).engines
 
@@ -48,7 +48,7 @@ class CupyDriver:
     def current(self) -> Iterator[None]:
         # `with cupy.cuda.Device` would switch back to the first GPU afterwards, which starts a
         # context there, and fails if that GPU is one that has been left out.
-        with _in_our_terms():
+        with _translated_errors():
             runtime.setDevice(self._device)
             with self._stream:
                 yield
@@ -81,7 +81,7 @@ class CupyDriver:
     def load(self, binary: bytes) -> Kernel:
         module = cupy.cuda.Module()
         module.load(binary)
-        kernel = module.get_function("kernel")  # which keeps its module loaded
+        kernel = module.get_function("kernel")  # The kernel keeps its module loaded.
         return lambda blocks, arguments: kernel(
             (blocks,), (THREADS,), tuple(map(np.int64, arguments))
         )
@@ -91,7 +91,7 @@ class CupyDriver:
         try:
             enqueue()
         except BaseException:
-            # The stream must leave capture mode. Doing so fails too, with a less telling error.
+            # The CUDA stream must leave capture mode. That fails too, with a less useful error.
             with contextlib.suppress(runtime.CUDARuntimeError):
                 self._stream.end_capture()
             raise
@@ -103,7 +103,7 @@ class CupyDriver:
 
 
 @contextlib.contextmanager
-def _in_our_terms() -> Iterator[None]:
+def _translated_errors() -> Iterator[None]:
     try:
         yield
     except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:

@@ -1,4 +1,4 @@
-"""The few things that the CUDA back end needs a GPU for."""
+"""The interface to a GPU, which `cupy_driver` implements and the tests emulate on the host."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -23,45 +23,46 @@ class Engine(NamedTuple):
     """A convolution that cuDNN has planned."""
 
     workspace_bytes: int
-    launch: Callable[[Sequence[int], int], None]  # the step's addresses, and the workspace's
+    # takes the tensors' addresses, and the workspace's
+    launch: Callable[[Sequence[int], int], None]
 
 
 class Driver(Protocol):
-    """One GPU and one stream, on which all work is ordered. Every method needs `current`."""
+    """One GPU and one CUDA stream, which orders all work. Call its methods within `current`."""
 
     name: str
     description: str
     compiler: Compiler  # of the binaries that `load` takes
 
     def current(self) -> AbstractContextManager[None]:
-        """Make this the thread's device. Its errors become MemoryError or DeviceFailed."""
+        """Make this the thread's device, and raise CUDA's errors as MemoryError or DeviceFailed."""
 
     def limit_memory(self, nbytes: int | None) -> int:
-        """Cap this process's use of the GPU, and give the bytes that `allocate` may hand out."""
+        """Cap this process's use of the GPU, and return the bytes that `allocate` may hand out."""
 
     def trim(self) -> None:
-        """Give freed allocations back to the driver."""
+        """Return freed allocations to CUDA."""
 
     def allocate(self, nbytes: int) -> Memory: ...
 
     def pinned(self, nbytes: int) -> np.ndarray:
-        """Bytes of host memory that the GPU can reach by itself."""
+        """Allocate bytes of pinned host memory, which the GPU can reach by itself."""
 
     def write(self, address: int, array: np.ndarray) -> None:
         """Copy a dense array to the device. A pinned one must not change until `synchronize`."""
 
     def read(self, address: int, array: np.ndarray) -> None:
-        """Fill a dense array from the device, after all earlier work and by `synchronize`."""
+        """Copy from the device into a dense array, which is ready after `synchronize`."""
 
     def synchronize(self) -> None: ...
 
     def load(self, binary: bytes) -> Kernel:
-        """The kernel stays on the device until it is dropped, which a capture must not see."""
+        """Load a kernel until the result is dropped, which must not happen during a capture."""
 
     def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None: ...
 
     def engines(self, problem: ConvolutionProblem) -> Iterator[Engine]:
-        """cuDNN's engines, its best guess first. With none, DeviceFailed gives its reason."""
+        """Yield cuDNN's engines, its best guess first. If it has none, DeviceFailed says why."""
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """Record what `enqueue` launches, without running it, as a graph to launch later."""
+        """Record what `enqueue` launches as a CUDA graph, and return a function that runs it."""

@@ -1,4 +1,8 @@
-"""Runs a plan: step by step at first, and as one CUDA graph once it repeats."""
+"""Runs a plan: arguments go in, and stores and fetches come out.
+
+The first run at a set of addresses enqueues the plan's commands one by one. The second captures
+them as a CUDA graph, and from then on a run is one launch.
+"""
 
 import functools
 import itertools
@@ -14,38 +18,38 @@ from cachetools import LRUCache
 from outboard_kernels import dtypes
 from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed, Timing
 from outboard_kernels.cpu.memory import require_host_memory
-from outboard_kernels.cuda.context import MAILBOX_BYTES, Context
+from outboard_kernels.cuda.context import READBACK_BYTES, Context
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.fixed import read_source
 from outboard_kernels.cuda.plan import (
+    Command,
     ConvolutionProblem,
     Gemm,
     Launch,
     Plan,
     Pointer,
-    Step,
     aligned,
 )
 
 logger = logging.getLogger("outboard")
 
 _CLOCK = read_source("clock.cu")
-# A plan meets several sets of addresses if workspaces share it, or a loop's buffers alternate.
+# A plan runs at several sets of addresses if workspaces share it, or a loop's buffers alternate.
 _CAPTURES_PER_PLAN = 16
 
 
 class _Addresses(NamedTuple):
-    """Where a run finds the plan's regions and its kernels. A CUDA graph holds all of these."""
+    """Where a run finds the plan's regions and kernels. A CUDA graph is valid only for one set."""
 
     arena: int
-    loads: tuple[int, ...]  # the last is that of the constants, if the plan has any
+    loads: tuple[int, ...]  # by argument; the last holds the constants, if the plan has any
     stores: tuple[int, ...]
     module_generation: int
 
 
 def kernel_sources(plan: Plan) -> list[str]:
-    """Of the kernels that the plan's executable needs, in a profiled run too."""
-    return [_CLOCK, *(step.source for step in plan.steps if isinstance(step, Launch))]
+    """Return the source of each kernel that the plan needs, and of the one that profiles it."""
+    return [_CLOCK, *(command.source for command in plan.commands if isinstance(command, Launch))]
 
 
 class CudaExecutable:
@@ -66,7 +70,7 @@ class CudaExecutable:
         self._constants = constants
         self._graphs: LRUCache[_Addresses, Callable[[], None] | None] = LRUCache(_CAPTURES_PER_PLAN)
         self._results = [*plan.fetches, *filter(None, [plan.status])]
-        self._mail = self._places_in_mailbox()
+        self._readback = self._readback_arrays()
         workspaces = (engine.workspace_bytes for engine in self._engines.values())
         self._arena_bytes = plan.layout.nbytes + max(workspaces, default=0)
         self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in plan.stores)
@@ -114,8 +118,8 @@ class CudaExecutable:
             self._driver.write(self._locate(at, feed.pointer), array)
 
     def _launch(self, at: _Addresses) -> None:
-        """Capture on the second visit: the first has let the libraries set themselves up."""
-        if at not in self._graphs or not self._plan.steps:
+        """Launch the plan. Capture waits for the second run, when the libraries are set up."""
+        if at not in self._graphs or not self._plan.commands:
             self._context.modules.load(self._binaries.values())
             self._enqueue_all(at)
             self._graphs[at] = None
@@ -123,7 +127,7 @@ class CudaExecutable:
         if (graph := self._graphs[at]) is None:
             try:
                 graph = self._graphs[at] = self._capture(at)
-            except MemoryError:  # nothing has run, and the next visit tries again
+            except MemoryError:  # Nothing has run yet, and the next run tries again.
                 graph = functools.partial(self._enqueue_all, at)
         graph()
 
@@ -132,8 +136,8 @@ class CudaExecutable:
         try:
             with self._driver.current():
                 graph = self._driver.capture(enqueue)
-        except DeviceFailed as error:  # nothing has run
-            logger.warning("a plan will run step by step, since capturing it failed: %s", error)
+        except DeviceFailed as error:  # Nothing has run yet.
+            logger.warning("a plan will run without a CUDA graph, as capture failed: %s", error)
             return enqueue
 
         def launch() -> None:
@@ -143,26 +147,26 @@ class CudaExecutable:
         return launch
 
     def _copy_out(self, at: _Addresses, results: list[np.ndarray]) -> None:
-        for transfer, target in zip(self._results, self._mail or results, strict=True):
+        for transfer, target in zip(self._results, self._readback or results, strict=True):
             self._driver.read(self._locate(at, transfer.pointer), target)
         self._driver.synchronize()
-        for result, letter in zip(results, self._mail, strict=False):
-            result[...] = letter
+        for result, staged in zip(results, self._readback, strict=False):
+            result[...] = staged
 
     def _enqueue_all(self, at: _Addresses) -> None:
-        for step in self._plan.steps:
-            self._enqueue(at, step)
+        for command in self._plan.commands:
+            self._enqueue(at, command)
 
-    def _enqueue(self, at: _Addresses, step: Step) -> None:
+    def _enqueue(self, at: _Addresses, command: Command) -> None:
         locate = functools.partial(self._locate, at)
-        if isinstance(step, Launch):
-            arguments = [locate(a) if isinstance(a, Pointer) else a for a in step.arguments]
-            self._context.modules[self._binaries[step.source]](step.blocks, arguments)
-        elif isinstance(step, Gemm):
-            self._driver.gemm(step, list(map(locate, step.pointers)))
+        if isinstance(command, Launch):
+            arguments = [locate(a) if isinstance(a, Pointer) else a for a in command.arguments]
+            self._context.modules[self._binaries[command.source]](command.blocks, arguments)
+        elif isinstance(command, Gemm):
+            self._driver.gemm(command, list(map(locate, command.pointers)))
         else:
             workspace = at.arena + self._plan.layout.nbytes
-            self._engines[step.problem].launch(list(map(locate, step.pointers)), workspace)
+            self._engines[command.problem].launch(list(map(locate, command.pointers)), workspace)
 
     def _locate(self, at: _Addresses, pointer: Pointer) -> int:
         (space, number), offset = pointer
@@ -172,19 +176,19 @@ class CudaExecutable:
             return at.loads[-1] + offset
         return (at.loads if space == "load" else at.stores)[number] + offset
 
-    def _places_in_mailbox(self) -> list[np.ndarray]:
-        """One for each result, or none if they do not all fit."""
+    def _readback_arrays(self) -> list[np.ndarray]:
+        """Return an array in the readback buffer for each result, or none unless all fit."""
         specs = [result.spec for result in self._results]
         *starts, end = itertools.accumulate((aligned(spec.nbytes) for spec in specs), initial=0)
-        if end > MAILBOX_BYTES:
+        if end > READBACK_BYTES:
             return []
         return [
-            np.ndarray(spec.shape, spec.dtype, self._context.mailbox, start)
+            np.ndarray(spec.shape, spec.dtype, self._context.readback, start)
             for spec, start in zip(specs, starts, strict=True)
         ]
 
     def _host_arrays(self) -> list[np.ndarray]:
-        if not self._mail:
+        if not self._readback:
             require_host_memory(sum(result.spec.nbytes for result in self._results))
         return [np.empty(shape, dtype) for _, (dtype, shape) in self._results]
 
@@ -204,24 +208,25 @@ class CudaExecutable:
             timings.append(Timing((), kind, time.perf_counter() - start, sum(sizes), 0))
 
     def _launch_with_clocks(self, at: _Addresses) -> list[Timing]:
-        """In a graph, since launching a small kernel from Python takes longer than running it."""
+        """Time each command on the GPU, in a CUDA graph if it can: Python launches too slowly."""
         driver, plan = self._driver, self._plan
         self._context.modules.load(self._binaries.values())
-        times = np.empty(len(plan.steps) + 3, np.int64)
-        notes = driver.allocate(times.nbytes)
+        times = np.empty(len(plan.commands) + 3, np.int64)
+        stamps = driver.allocate(times.nbytes)
         clock = self._binaries[_CLOCK]
 
         def enqueue() -> None:
-            for number, step in enumerate([None, None, None, *plan.steps]):
-                if step:
-                    self._enqueue(at, step)
-                self._context.modules[clock](1, [notes.ptr + number * times.itemsize])
+            # The first stamp warms up, and the next two measure the cost of a stamp itself.
+            for number, command in enumerate([None, None, None, *plan.commands]):
+                if command:
+                    self._enqueue(at, command)
+                self._context.modules[clock](1, [stamps.ptr + number * times.itemsize])
 
         (driver.capture(enqueue) if self._graphs else enqueue)()
-        driver.read(notes.ptr, times)
+        driver.read(stamps.ptr, times)
         driver.synchronize()
         _, overhead, *spans = (np.diff(times) / 1e9).tolist()
         return [
-            Timing(note.positions, note.kind, max(span - overhead, 0), note.nbytes, live)
-            for note, span, live in zip(plan.notes, spans, plan.layout.live_bytes, strict=True)
+            Timing(label.positions, label.kind, max(span - overhead, 0), label.nbytes, live)
+            for label, span, live in zip(plan.labels, spans, plan.layout.live_bytes, strict=True)
         ]

@@ -1,43 +1,82 @@
-"""How dtypes and elementwise primitives are spelt in CUDA. See source/elements.cuh."""
+"""Expressions: trees of elementwise primitives whose leaves are views of one shape.
+
+An expression is lazy. It costs no kernel and no memory until a statement writes it to a view.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 import numpy as np
 
-from outboard_kernels import dtypes
-
-_UNARY = (
-    *("floor", "ceil", "rint", "sqrt", "cbrt", "exp", "expm1", "log", "log1p", "erf"),
-    *("negative", "absolute", "sign", "invert", "relu", "sigmoid"),
-)
-_CIRCULAR = ("sin", "cos", "tan")
-_HYPERBOLIC = ("sinh", "cosh", "tanh")
-_BINARY = ("add", "subtract", "multiply", "floor_divide", "power", "maximum", "minimum")
-
-EXPRESSIONS = {
-    **{name: name + "({0})" for name in (*_UNARY, *_HYPERBOLIC)},
-    **{"arc" + name: "a" + name + "({0})" for name in (*_CIRCULAR, *_HYPERBOLIC)},
-    **{name: name + "({0}, {1})" for name in (*_BINARY, "left_shift", "right_shift")},
-    "sin": "sine({0})",
-    "cos": "cosine({0})",
-    "tan": "tangent({0})",
-    "arctan2": "atan2({0}, {1})",
-    "subtract_peak": "subtract_peak({0}, {1})",
-    "divide": "{0} / {1}",
-    "remainder": "floored_remainder({0}, {1})",
-    "fmod": "truncated_remainder({0}, {1})",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "bitwise_and": "{0} & {1}",
-    "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}",
-    "where": "{0} ? {1} : {2}",
-    "cast": "{0}",
-    "guard": "guard({0}, {1}, {2}, {3})",
-}
+from outboard_kernels.cuda.plan import Pointer
+from outboard_kernels.cuda.views import View
+from outboard_kernels.program import Shape, Spec
 
 
-def c_type(dtype: np.dtype) -> str:
-    if dtype == dtypes.BOOL:
-        return "bool"
-    return "bf16" if dtype == dtypes.BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"
+class Apply:
+    """An elementwise primitive, applied to other expressions."""
+
+    __slots__ = ("dtype", "inputs", "operands", "position", "positions", "primitive", "reports_to")
+
+    def __init__(
+        self,
+        primitive: str,
+        operands: tuple["Expr", ...],
+        dtype: np.dtype,
+        position: int,
+        reports_to: tuple[Pointer, int] | None = None,  # for a guard: the status, and its number
+    ) -> None:
+        self.primitive = primitive
+        self.operands = operands
+        self.dtype = dtype
+        self.position = position  # of its instruction
+        self.reports_to = reports_to
+        self.inputs: tuple[View, ...] = tuple({v: 0 for x in operands for v in inputs_of(x)})
+        self.positions: frozenset[int] = frozenset([position]).union(*map(positions_of, operands))
+
+    @property
+    def shape(self) -> Shape:
+        return self.inputs[0].shape
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.dtype, self.shape)
+
+
+Expr: TypeAlias = Apply | View
+
+
+def inputs_of(expr: Expr) -> tuple[View, ...]:
+    return expr.inputs if isinstance(expr, Apply) else (expr,)
+
+
+def positions_of(expr: Expr) -> frozenset[int]:
+    """Return the positions of the instructions that the expression computes."""
+    return expr.positions if isinstance(expr, Apply) else frozenset()
+
+
+def rearranged(expr: Expr, rearrange: Callable[[View], View]) -> Expr:
+    """Transpose, slice or broadcast an expression, by doing so to each of its leaves."""
+    if isinstance(expr, View):
+        return rearrange(expr)
+    done: dict[Expr, Expr] = {view: rearrange(view) for view in expr.inputs}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            assert isinstance(node, Apply)
+            operands = tuple(map(visit, node.operands))
+            done[node] = Apply(node.primitive, operands, node.dtype, node.position, node.reports_to)
+        return done[node]
+
+    return visit(expr)
+
+
+def reshaped(expr: Expr, shape: Shape) -> Expr | None:
+    """Return the expression in another shape, or None if a leaf would have to be copied."""
+    views = {view: new for view in inputs_of(expr) if (new := view.reshape(shape))}
+    return rearranged(expr, views.__getitem__) if len(views) == len(inputs_of(expr)) else None
+
+
+def largest(views: Iterable[View]) -> View:
+    """Return the view with the most elements to read. A kernel follows its order of axes."""
+    return max(views, key=lambda view: view.traffic // view.dtype.itemsize)

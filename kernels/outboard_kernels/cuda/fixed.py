@@ -1,19 +1,22 @@
-"""Launches of the hand-written kernels in source/. Their operands are dense, but for windows."""
+"""From views to launches of the fixed kernels in source/. All operands but windows are dense."""
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import numpy as np
 
-from outboard_kernels.cuda.expressions import c_type
+from outboard_kernels.cuda.c_syntax import c_type
 from outboard_kernels.cuda.plan import ConvolutionProblem, Launch
 from outboard_kernels.cuda.views import View
 from outboard_kernels.cuda.writer import blocks_for, index_type
 from outboard_kernels.dtypes import INT64, computed_in
 from outboard_kernels.program import Convolution, Shape
 
-SCAN_CHUNK = 64
+SCAN_CHUNK = 64  # the elements that one thread sums
+
+_Macros = Mapping[str, object]  # A dtype becomes a type alias, and any other value a #define.
 
 
 @functools.cache
@@ -21,113 +24,80 @@ def read_source(name: str) -> str:
     return (resources.files(__package__) / "source" / name).read_text("utf-8")
 
 
-PRELUDE = "\n".join(map(read_source, ["elements.cuh", "packs.cuh", "philox.cuh", "teams.cuh"]))
+PRELUDE = "\n".join(map(read_source, ["elements.cuh", "vectors.cuh", "philox.cuh", "groups.cuh"]))
 
 
 def gather(result: View, x: View, indices: View, axis: int) -> Launch:
     length, inner = _length_and_inner(x, axis)
     sizes = (length, indices.spec.size, inner)
-    return _launch(["gather.cu"], result.spec.size, [result, x, indices], *sizes, T=_word(x))
+    return _launch(["gather.cu"], result.spec.size, [result, x, indices], sizes, {"T": _word(x)})
 
 
 def scatter(target: View, indices: View, updates: View, axis: int, operation: str) -> Launch:
     length, inner = _length_and_inner(target, axis)
-    return _launch(
-        ["scatter.cu"],
-        updates.spec.size,
-        [target, updates, indices],
-        *(length, indices.spec.size, inner),
-        T=target.dtype,
-        Word=_word(target),
-        COMBINE=operation,
-        ADDS=operation == "add",
-    )
+    sizes, views = (length, indices.spec.size, inner), [target, updates, indices]
+    types = {"T": target.dtype, "Word": _word(target)}
+    macros = {**types, "COMBINE": operation, "ADDS": operation == "add"}
+    return _launch(["scatter.cu"], updates.spec.size, views, sizes, macros)
 
 
 def scan(result: View, x: View, axis: int, carries: View | None) -> Launch:
-    """Running sums from each chunk's carry or, with no carries, each chunk's total."""
+    """Compute running sums from each chunk's carry or, with no carries, each chunk's total."""
     length, inner = _length_and_inner(x, axis)
     chunks = -(-length // SCAN_CHUNK)
-    return _launch(
-        ["scan.cu"],
-        x.spec.size // length * chunks,
-        [result, x, carries or result],
-        *(length, inner, SCAN_CHUNK, chunks),
-        T=x.dtype,
-        Result=result.dtype,
-        Sum=computed_in(x.dtype),
-        WRITES_RUNNING_SUMS=carries is not None,
-    )
+    sizes, views = (length, inner, SCAN_CHUNK, chunks), [result, x, carries or result]
+    types = {"T": x.dtype, "Result": result.dtype, "Sum": computed_in(x.dtype)}
+    macros = {**types, "WRITES_RUNNING_SUMS": carries is not None}
+    return _launch(["scan.cu"], x.spec.size // length * chunks, views, sizes, macros)
 
 
 def sort(order: View, keys: View, axis: int) -> list[Launch]:
-    """The rounds that sort `order`, which starts as 0, 1, 2... along the axis, by `keys`."""
+    """Return the rounds that sort `order`, which starts as 0, 1, 2... along the axis, by `keys`."""
     length, inner = _length_and_inner(keys, axis)
     masks = []
     for stage in range(1, (length - 1).bit_length() + 1):
         masks += [2**stage - 1, *(2**bit for bit in reversed(range(stage - 1)))]
-    return [
-        _launch(["sort.cu"], keys.spec.size, [order, keys], length, inner, mask, T=keys.dtype)
-        for mask in masks
-    ]
+    views, macros = [order, keys], {"T": keys.dtype}
+    return [_launch(["sort.cu"], keys.spec.size, views, (length, inner, m), macros) for m in masks]
 
 
 def overlap_add(result: View, windows: View, strides: Shape, dilations: Shape) -> Launch:
-    """From (*taps, outer, inner, *positions) to (outer, inner, *space), with `inner` innermost."""
+    """Sum windows (*taps, outer, inner, *positions) into a channels-last (outer, inner, *space)."""
     rank, absent = len(strides), (0,) * (3 - len(strides))
-    sizes, positions = windows.shape[:rank], windows.shape[-rank:]
-    return _launch(
-        ["window.cuh", "overlap_add.cu"],
-        result.spec.size,
-        [result, windows],
-        *(result.shape[1], *windows.strides[rank : rank + 2]),
-        *(*absent, *windows.strides[:rank], *absent, *windows.strides[-rank:]),
-        *_space(result.shape[-rank:], sizes, positions, strides, (0,) * rank, dilations),
-        T=result.dtype,
-        Sum=computed_in(result.dtype),
-        Index=index_type([result, windows]),
-    )
+    taps, positions = windows.shape[:rank], windows.shape[-rank:]
+    planes = (result.shape[1], *windows.strides[rank : rank + 2])
+    window_strides = absent + windows.strides[:rank] + absent + windows.strides[-rank:]
+    space = _space(result.shape[-rank:], taps, positions, strides, (0,) * rank, dilations)
+    views, sizes = [result, windows], [*planes, *window_strides, *space]
+    macros = {"T": result.dtype, "Sum": computed_in(result.dtype), "Index": index_type(views)}
+    return _launch(["window.cuh", "overlap_add.cu"], result.spec.size, views, sizes, macros)
 
 
 def convolution(primitive: str, result: View, a: View, b: View, conv: Convolution) -> Launch:
-    return _launch(
-        ["window.cuh", "convolution.cu"],
-        result.spec.size,
-        [result, a, b],
-        *_geometry(conv),
-        T=result.dtype,
-        Sum=computed_in(result.dtype),
-        Index=INT64,
-        COMPUTES=primitive,
-    )
+    types = {"T": result.dtype, "Sum": computed_in(result.dtype), "Index": INT64}
+    macros = {**types, "COMPUTES": primitive}
+    files = ["window.cuh", "convolution.cu"]
+    return _launch(files, result.spec.size, [result, a, b], _geometry(conv), macros)
 
 
 def convolution_sample(
     rows: View, picks: View, tensors: list[View], result: int, problem: ConvolutionProblem
 ) -> Launch:
-    """`tensors` are the input, the weight and the output, and `result` is the number of one."""
+    """Recompute picked elements of `tensors[result]`, among the input, weight and output."""
     samples, lanes = rows.shape[0], rows.shape[1] - 1
-    return _launch(
-        ["window.cuh", "convolution_sample.cu"],
-        samples * lanes,
-        [rows, picks, *tensors],
-        lanes,
-        result,
-        int(problem.channels_last),
-        *_geometry(problem.geometry),
-        T=problem.dtype,
-        Index=INT64,
-    )
+    files, views = ["window.cuh", "convolution_sample.cu"], [rows, picks, *tensors]
+    sizes = [lanes, result, int(problem.channels_last), *_geometry(problem.geometry)]
+    return _launch(files, samples * lanes, views, sizes, {"T": problem.dtype, "Index": INT64})
 
 
 def noise(x: View, seed: int) -> Launch:
-    return _launch(["noise.cu"], x.spec.size, [x], seed, T=x.dtype)
+    return _launch(["noise.cu"], x.spec.size, [x], [seed], {"T": x.dtype})
 
 
 def _launch(
-    files: list[str], threads: int, views: list[View], *sizes: int, **macros: np.dtype | str | bool
+    files: list[str], threads: int, views: list[View], sizes: Sequence[int], macros: _Macros
 ) -> Launch:
-    """Every kernel here takes pointers, then its number of threads, then sizes."""
+    """Build a launch. Every fixed kernel takes pointers, then its number of threads, then sizes."""
     lines = [
         f"using {name} = {c_type(value)};"
         if isinstance(value, np.dtype)
@@ -152,6 +122,6 @@ def _geometry(conv: Convolution) -> list[int]:
 
 
 def _space(*fields: Shape) -> list[int]:
-    """The fields of `Axis` in window.cuh, for three axes."""
+    """Return the fields of `Axis` in window.cuh for three axes, adding axes of extent 1."""
     axes = list(zip(*fields, strict=True))
     return [field for axis in [(1, 1, 1, 1, 0, 1)] * (3 - len(axes)) + axes for field in axis]

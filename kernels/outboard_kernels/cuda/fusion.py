@@ -1,40 +1,40 @@
-"""Merges tasks into kernels.
+"""Kernel fusion: from a list of statements and calls to a shorter list of kernels and calls.
 
-Kernels stand in a row, in which each comes after all that it depends on. A task starts as a kernel
-of its own at the end. Two kernels merge if every thread would read only what it has itself
-computed, and one of them can move to the other without passing anything that it must not.
+Kernels stand in a schedule, in which each comes after all that it depends on. A statement starts as
+a kernel of its own at the end. Two kernels merge if every thread would read only what it has itself
+computed, and if one can move next to the other without breaking a dependency.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from outboard_kernels.cuda.formulas import inputs_of
+from outboard_kernels.cuda.expressions import inputs_of
 from outboard_kernels.cuda.plan import Region
-from outboard_kernels.cuda.tasks import Call, Fused, Task, Work
+from outboard_kernels.cuda.statements import Call, Fused, Statement, Work
 from outboard_kernels.cuda.views import View
 
-_MAX_DISTANCE = 48  # that a kernel moves along the row, since moving keeps memory alive
+_MAX_DISTANCE = 48  # how far a kernel may move in the schedule, since moving keeps memory alive
 _MAX_INSTRUCTIONS = 128
 _MAX_REDUCTIONS = 8
 _MAX_TEMPORARIES = 6
 _NEGLIGIBLE_BYTES = 1 << 20
 _MAX_VIEWS = 40
-_MAX_PARAMETERS = 440  # of CUDA's 512, which leaves enough for a kernel's own sizes
-_SIBLINGS = 4  # of the earlier readers of an input, that are tried
-_MAX_PARTNERS = 24  # in all, since a commit follows every reader of its blob
+_MAX_PARAMETERS = 440  # CUDA allows 512, and a kernel needs some for its own sizes.
+_SIBLINGS = 4  # how many earlier readers of an input are tried as partners
+_MAX_PARTNERS = 24  # This bounds the search, since a commit depends on every reader of its blob.
 
 
 def fuse(work: Sequence[Work], results: Collection[Region], merge: bool) -> list[Fused | Call]:
-    """The work in an order in which it can run, with the commits after all that can fail."""
-    row = _Row()
+    """Return the work in an order in which it can run, with the commits after all that can fail."""
+    schedule = _Schedule()
     can_fail = [n for n, item in enumerate(work) if isinstance(item, Call) or item.is_guard]
     fence = max(can_fail, default=-1) + 1
     for number, item in enumerate(work):
-        row.append(item)
-        if merge and isinstance(item, Task):
-            row.merge_last(item, floor=fence if number >= fence else 0)
-    return row.finish(results)
+        schedule.append(item)
+        if merge and isinstance(item, Statement):
+            schedule.merge_last(item, floor=fence if number >= fence else 0)
+    return schedule.finish(results)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +45,7 @@ class _Node:
     views: set[View] = field(default_factory=set)
 
 
-class _Row:
+class _Schedule:
     def __init__(self) -> None:
         self._nodes: dict[Work, _Node] = {}
         self._numbers: dict[Work, int] = {}
@@ -58,12 +58,11 @@ class _Row:
         reads = dict.fromkeys(item.reads)
         before = [self._writer[r] for r in reads | {item.writes: None} if r in self._writer]
         number = self._numbers[item] = len(self._numbers)
-        if isinstance(item, Task):
+        if isinstance(item, Statement):
             before += self._readers[item.overwrites] if item.overwrites else ()
             kernel = Fused(item.target.shape, item.reduction, [item])
-            self._nodes[item] = _Node(
-                kernel, number, [item], {*inputs_of(item.formula), item.target}
-            )
+            views = {*inputs_of(item.expr), item.target}
+            self._nodes[item] = _Node(kernel, number, [item], views)
         else:
             self._nodes[item] = _Node(item, number, [item])
         self._before[item] = before
@@ -73,23 +72,24 @@ class _Row:
             self._readers[region].append(item)
         self._writer[item.writes] = item
 
-    def merge_last(self, task: Task, floor: int) -> None:
-        """With the kernels that give it its inputs, and those that read the same large ones."""
-        size = task.target.spec.size
-        large = [view.region for view in inputs_of(task.formula) if view.traffic >= size > 1]
+    def merge_last(self, stmt: Statement, floor: int) -> None:
+        """Try merging the newest statement with its producers, and other readers of its inputs."""
+        size = stmt.target.spec.size
+        large = [view.region for view in inputs_of(stmt.expr) if view.traffic >= size > 1]
         siblings = [other for region in large for other in self._readers[region][-_SIBLINGS - 1 :]]
-        partners = sorted({*self._before[task], *siblings}, key=self._numbers.__getitem__)
+        partners = sorted({*self._before[stmt], *siblings}, key=self._numbers.__getitem__)
         for partner in reversed(partners[-_MAX_PARTNERS:]):
-            nodes = self._nodes[partner], self._nodes[task]
+            nodes = self._nodes[partner], self._nodes[stmt]
             early, late = sorted(nodes, key=lambda node: node.place)
-            is_near = task.is_commit or late.place - early.place <= _MAX_DISTANCE
+            is_near = stmt.is_commit or late.place - early.place <= _MAX_DISTANCE
             if early is not late and early.place >= floor and is_near:
                 self._merge(early, late)
 
     def finish(self, results: Collection[Region]) -> list[Fused | Call]:
         for item, node in self._nodes.items():
             is_read = any(self._reads_from_memory(later, item) for later in self._after[item])
-            if isinstance(item, Task) and (is_read or item.is_commit or item.writes in results):
+            is_needed = is_read or item.writes in results
+            if isinstance(item, Statement) and (is_needed or item.is_commit):
                 assert isinstance(node.content, Fused)
                 node.content.stored.add(item)
         return [node.content for node in sorted({*self._nodes.values()}, key=lambda n: n.place)]
@@ -100,7 +100,7 @@ class _Row:
 
     def _merge(self, early: _Node, late: _Node) -> None:
         kernel = _joined(early, late)
-        if kernel is None or (late.place > early.place + 1 and _would_hoard(kernel)):
+        if kernel is None or (late.place > early.place + 1 and _needs_much_memory(kernel)):
             return
         links = ((a, b) for b in late.members for a in self._before[b] if self._nodes[a] is early)
         if not all(_is_within_thread(kernel, a, b) for a, b in links):
@@ -111,9 +111,9 @@ class _Row:
             place = late.place
         else:
             return
-        kernel.tasks.sort(key=self._numbers.__getitem__)
-        merged = _Node(kernel, place, [*kernel.tasks], early.views | late.views)
-        self._nodes.update(dict.fromkeys(kernel.tasks, merged))
+        kernel.stmts.sort(key=self._numbers.__getitem__)
+        merged = _Node(kernel, place, [*kernel.stmts], early.views | late.views)
+        self._nodes.update(dict.fromkeys(kernel.stmts, merged))
 
     def _places(self, neighbours: dict[Work, list[Work]], node: _Node) -> Iterable[int]:
         nodes = (self._nodes[other] for member in node.members for other in neighbours[member])
@@ -121,7 +121,7 @@ class _Row:
 
 
 def _joined(early: _Node, late: _Node) -> Fused | None:
-    """One kernel for the tasks of two, if their shapes allow it and it is not too large."""
+    """Return one kernel for two nodes, if their shapes allow it and it is not too large."""
     a, b = early.content, late.content
     if isinstance(a, Call) or isinstance(b, Call):
         return None
@@ -132,42 +132,43 @@ def _joined(early: _Node, late: _Node) -> Fused | None:
         fits = other.shape == main.shape and alike
     else:
         fits = other.shape == main.shape or _fits_results(other, main)
-    tasks, views = a.tasks + b.tasks, len(early.views | late.views)
+    stmts, views = a.stmts + b.stmts, len(early.views | late.views)
     is_small = (
         fits
         and views <= min(_MAX_VIEWS, _MAX_PARAMETERS // (len(main.shape) + 2))
-        and sum(len(task.positions) or 1 for task in tasks) <= _MAX_INSTRUCTIONS
-        and sum(task.reduction is not None for task in tasks) <= _MAX_REDUCTIONS
+        and sum(len(stmt.positions) or 1 for stmt in stmts) <= _MAX_INSTRUCTIONS
+        and sum(stmt.reduction is not None for stmt in stmts) <= _MAX_REDUCTIONS
     )
-    return Fused(main.shape, main.reduction, tasks) if is_small else None
+    return Fused(main.shape, main.reduction, stmts) if is_small else None
 
 
-def _would_hoard(kernel: Fused) -> bool:
-    """Whether it would need many temporaries at once, that could have lived one after another."""
-    read = {v.region: v.traffic for task in kernel.tasks for v in inputs_of(task.formula)}
-    written = {task.writes: task.target.traffic for task in kernel.tasks}
+def _needs_much_memory(kernel: Fused) -> bool:
+    """Return whether the kernel needs many temporaries at once, which unfused could take turns."""
+    read = {v.region: v.traffic for stmt in kernel.stmts for v in inputs_of(stmt.expr)}
+    written = {stmt.writes: stmt.target.traffic for stmt in kernel.stmts}
     sizes = read | written
     crossing = [sizes[r] for r in read.keys() ^ written.keys() if r.space == "scratch"]
     return holds_too_many(crossing, _MAX_TEMPORARIES)
 
 
 def holds_too_many(sizes: Collection[int], limit: int) -> bool:
-    """Counted in the largest of them."""
+    """Return whether the sizes add up to more than `limit` times the largest of them."""
     return sum(sizes) > limit * max(sizes, default=0) + _NEGLIGIBLE_BYTES
 
 
 def _fits_results(kernel: Fused, reducer: Fused) -> bool:
-    """Commits do not: one thread would overwrite what the others of its team still read."""
+    """Return whether `kernel` can run once for each of the reducer's results."""
     if not reducer.reduction or reducer.reduction.splits > 1:
         return False
     kept = tuple(n for axis, n in enumerate(reducer.shape) if axis not in reducer.reduction.axes)
-    return kernel.shape == kept and not any(task.is_commit for task in kernel.tasks)
+    # In a commit, one thread would overwrite what the others of its group still read.
+    return kernel.shape == kept and not any(stmt.is_commit for stmt in kernel.stmts)
 
 
 def _is_within_thread(kernel: Fused, first: Work, second: Work) -> bool:
-    """Whether whatever orders two tasks happens element for element."""
-    assert isinstance(first, Task)
-    assert isinstance(second, Task)
+    """Return whether each element of `second` depends only on the same element of `first`."""
+    assert isinstance(first, Statement)
+    assert isinstance(second, Statement)
     if first.writes == second.writes:
         return False
     if first.writes in second.reads and first.reduction and first.reduction.splits > 1:
@@ -178,7 +179,7 @@ def _is_within_thread(kernel: Fused, first: Work, second: Work) -> bool:
     return not overwritten or _reads_only(kernel, first, overwritten)
 
 
-def _reads_only(kernel: Fused, task: Task, place: View) -> bool:
-    """Whether this is all that the task reads of the view's region."""
-    views = (view for view in inputs_of(task.formula) if view.region == place.region)
+def _reads_only(kernel: Fused, stmt: Statement, place: View) -> bool:
+    """Return whether `place` is the only view of its region that the statement reads."""
+    views = (view for view in inputs_of(stmt.expr) if view.region == place.region)
     return all(kernel.spread(view) == kernel.spread(place) for view in views)

@@ -4,19 +4,19 @@ from collections.abc import Collection
 
 from outboard_kernels.cuda.driver import Driver, Kernel
 
-# The driver sets this much aside for them in the memory of a GPU. It holds some thousands.
+# The driver sets this much of a GPU's memory aside for kernels, which is enough for thousands.
 MODULE_BYTES = 128 << 20
 
 
 class Modules:
-    """The only owner of loaded kernels. Its methods need the device's lock.
+    """The only owner of loaded kernels. Its methods need the GPU's lock.
 
     A kernel is unloaded on whichever thread drops it, and that would break another thread's
     capture. So plans keep only their binaries, and look each kernel up here when they launch it.
     """
 
     def __init__(self, driver: Driver, capacity: int = MODULE_BYTES) -> None:
-        # It grows when kernels are unloaded, after which no earlier CUDA graph may be launched.
+        # The generation grows when kernels are unloaded, which invalidates earlier CUDA graphs.
         self.generation = 0
         self._driver = driver
         self._capacity = capacity
@@ -27,7 +27,7 @@ class Modules:
         return self._kernels[binary]
 
     def load(self, binaries: Collection[bytes]) -> None:
-        """Have all of these loaded. If they do not fit beside the others, the others go."""
+        """Load all of these kernels. If they do not fit beside the others, unload the others."""
         needed = sum(len(binary) for binary in binaries if binary not in self._kernels)
         if needed and self._nbytes + needed > self._capacity:
             self._unload_all()

@@ -1,4 +1,4 @@
-"""Plans: what a GPU does for one program, as plain data with no address in it."""
+"""Plans: the commands that a GPU runs for one program, as plain data with no address in it."""
 
 from typing import Literal, NamedTuple
 
@@ -7,12 +7,19 @@ import numpy as np
 from outboard_kernels.program import Convolution, Instruction, Shape, Spec
 
 THREADS = 256  # in every block
-WIDTH = 4  # the elements that a thread takes at once, where their layout allows it
-ALIGNMENT = 256  # of every region, as of CUDA's own allocations
+WIDTH = 4  # the elements of a vector, which a thread loads or stores at once
+ALIGNMENT = 256  # of every region, like CUDA's own allocations
+
+# Which of a convolution's input (0), weight (1) and output (2) are the operands and the result.
+CONVOLUTION_ROLES = {
+    "conv": (0, 1, 2),
+    "conv_input_gradient": (2, 1, 0),
+    "conv_weight_gradient": (0, 2, 1),
+}
 
 
 class Region(NamedTuple):
-    """A run of device memory: a temporary, the plan's constants, an argument or a store."""
+    """A block of device memory: a temporary, the plan's constants, an argument or a store."""
 
     space: Literal["scratch", "constants", "load", "store"]
     number: int
@@ -24,7 +31,7 @@ class Pointer(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """A kernel of ours. `source` follows the prelude and defines a function named "kernel"."""
+    """A launch of one of our kernels. `source` follows the prelude, and defines "kernel"."""
 
     source: str
     blocks: int
@@ -36,7 +43,7 @@ class Launch(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """An operand of `Gemm` in cuBLAS's terms, which are column-major."""
+    """The layout of an operand of `Gemm` in cuBLAS's terms, which are column-major."""
 
     transposed: bool
     leading_dimension: int
@@ -44,7 +51,7 @@ class Matrices(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """cuBLAS's c = a b for a batch of (m, k) and (k, n) matrices; c is dense."""
+    """A cuBLAS call: c = a b, for a batch of (m, k) and (k, n) matrices. c is dense."""
 
     pointers: tuple[Pointer, Pointer, Pointer]  # a, b and c
     a: Matrices
@@ -67,14 +74,13 @@ class ConvolutionProblem(NamedTuple):
     channels_last: bool  # in all three tensors
 
     @property
-    def shapes(self) -> tuple[Shape, Shape, Shape]:
-        """Of the primitive's operands and its result."""
-        x, weight, y = self.geometry[:3]
-        return {
-            "conv": (x, weight, y),
-            "conv_input_gradient": (y, weight, x),
-            "conv_weight_gradient": (x, y, weight),
-        }[self.primitive]
+    def roles(self) -> tuple[int, int, int]:
+        return CONVOLUTION_ROLES[self.primitive]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """The shapes of the primitive's two operands and its result."""
+        return [self.geometry[:3][role] for role in self.roles]
 
 
 class Convolve(NamedTuple):
@@ -84,11 +90,11 @@ class Convolve(NamedTuple):
     problem: ConvolutionProblem
 
 
-Step = Launch | Gemm | Convolve
+Command = Launch | Gemm | Convolve  # one unit of work on the CUDA stream
 
 
-class Note(NamedTuple):
-    """What a profile says of a step."""
+class Label(NamedTuple):
+    """How a profile labels a command."""
 
     positions: tuple[int, ...]  # of its instructions
     kind: str
@@ -96,24 +102,24 @@ class Note(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """A dense tensor that is copied from or to the host, outside the steps."""
+    """A dense tensor that is copied from the host before the commands, or to it after them."""
 
     pointer: Pointer
     spec: Spec
 
 
 class Layout(NamedTuple):
-    """Of the temporaries, in the arena."""
+    """Where the temporaries lie in the scratch arena."""
 
     offsets: tuple[int, ...]  # by region number
     nbytes: int
-    live_bytes: tuple[int, ...]  # at each step
+    live_bytes: tuple[int, ...]  # during each command
 
 
 class Plan(NamedTuple):
-    steps: tuple[Step, ...]
-    notes: tuple[Note, ...]  # one for each step
-    constants: dict[int, int]  # by the position of each one's instruction, its offset in bytes
+    commands: tuple[Command, ...]
+    labels: tuple[Label, ...]  # one for each command
+    constants: dict[int, int]  # offsets in bytes, by the position of each one's instruction
     constants_bytes: int
     feeds: dict[int, Transfer]  # by argument index
     fetches: tuple[Transfer, ...]

@@ -1,18 +1,19 @@
-"""Turns a program into a plan.
+"""The GPU planner: a `Program` goes in, and a `Plan` of kernels and library calls comes out.
 
-Elementwise primitives and views only build formulas. A formula becomes a task where something
-needs its value in memory, or where several users would each pay more to compute it again than to
-read it. Tasks are then fused into kernels.
+Shape primitives and elementwise ones only build lazy expressions (`views`, `expressions`). An
+expression is written to memory by a statement where something needs it there (`builder`), or where
+its users would pay more to recompute it than to read it. Statements are merged into kernels
+(`fusion`), which get their CUDA source (`codegen`) and their temporaries' offsets (`arena`).
 """
 
 from collections.abc import Collection
 
 from outboard_kernels.cuda import arena, codegen
 from outboard_kernels.cuda.builder import Builder
-from outboard_kernels.cuda.expressions import EXPRESSIONS
-from outboard_kernels.cuda.formulas import (
-    Formula,
-    Term,
+from outboard_kernels.cuda.c_syntax import C_TEMPLATES
+from outboard_kernels.cuda.expressions import (
+    Apply,
+    Expr,
     inputs_of,
     positions_of,
     rearranged,
@@ -20,17 +21,17 @@ from outboard_kernels.cuda.formulas import (
 )
 from outboard_kernels.cuda.fusion import fuse, holds_too_many
 from outboard_kernels.cuda.plan import (
+    Command,
     ConvolutionProblem,
     Convolve,
     Gemm,
-    Note,
+    Label,
     Plan,
     Pointer,
     Region,
-    Step,
     Transfer,
 )
-from outboard_kernels.cuda.tasks import Call, Fused, Task
+from outboard_kernels.cuda.statements import Call, Fused, Statement
 from outboard_kernels.cuda.uses import VIEWS, Uses
 from outboard_kernels.cuda.views import View
 from outboard_kernels.dtypes import UINT64
@@ -38,9 +39,10 @@ from outboard_kernels.program import Instruction, Program, Shape, Spec
 
 _STATUS = Spec(UINT64, (2,))
 
-# A formula's bounds. Past the first two it is not computed again, and past the others not extended.
-_CHEAP_TERMS, _CHEAP_TRAFFIC = 12, 1.25  # times the bytes of its result
-_MAX_TERMS, _MAX_INPUTS, _MAX_STRIDES = 32, 12, 120
+# An expression with several users is recomputed only if it is at most this long, and reads at most
+# this multiple of its result's bytes. Past any of the other limits, it is written to memory.
+_CHEAP_NODES, _CHEAP_TRAFFIC = 12, 1.25
+_MAX_NODES, _MAX_INPUTS, _MAX_STRIDES = 32, 12, 120
 _MAX_WAITING = 3  # temporaries that it keeps alive, as a sum of many gradients would
 
 
@@ -61,7 +63,7 @@ class _Planner:
         self._builder = builder
         self._optimize = optimize
         self._uses = Uses(program)
-        self._formulas: list[Formula] = []
+        self._exprs: list[Expr] = []
         self._feeds: dict[int, Transfer] = {}
         self._guards: list[Instruction] = []
         self._status = builder.scratch(_STATUS)
@@ -70,11 +72,11 @@ class _Planner:
         program, builder = self._program, self._builder
         for position, instruction in enumerate(program.instructions):
             builder.position = position
-            formula = self._build(instruction)
-            is_lazy = isinstance(formula, Term) or formula.source == "random"
-            if is_lazy and not self._may_stay_lazy(position, formula):
-                formula = builder.computed(formula)
-            self._formulas.append(formula)
+            expr = self._build(instruction)
+            is_lazy = isinstance(expr, Apply) or expr.source == "random"
+            if is_lazy and not self._may_stay_lazy(position, expr):
+                expr = builder.computed(expr)
+            self._exprs.append(expr)
         fetches = [_transfer(builder.dense(self._detached(i))) for i in program.fetches]
         self._commit()
 
@@ -83,13 +85,13 @@ class _Planner:
         kernels = fuse(builder.work, {pointer.region for pointer in fetched}, self._optimize)
         if status:
             zeros = View.scalar(_STATUS, bytes(UINT64.itemsize))
-            clear = Task(zeros, self._status, frozenset())
+            clear = Statement(zeros, self._status, frozenset())
             kernels.insert(0, Fused(_STATUS.shape, None, [clear], {clear}))
-        steps = [self._step(kernel, status) for kernel in kernels]
+        commands = [self._command(kernel, status) for kernel in kernels]
         fed = [feed.pointer for feed in self._feeds.values()]
         return Plan(
-            steps=tuple(steps),
-            notes=tuple(map(self._note, kernels)),
+            commands=tuple(commands),
+            labels=tuple(map(self._label, kernels)),
             constants=builder.constants,
             constants_bytes=builder.constants_bytes,
             feeds=self._feeds,
@@ -97,18 +99,18 @@ class _Planner:
             stores=tuple(program.instructions[position].spec for position in program.stores),
             guards=tuple(self._guards),
             status=status,
-            layout=arena.lay_out(builder.scratch_sizes, steps, fed, fetched),
+            layout=arena.lay_out(builder.scratch_sizes, commands, fed, fetched),
         )
 
-    def _build(self, instruction: Instruction) -> Formula:
+    def _build(self, instruction: Instruction) -> Expr:
         builder, (primitive, operands, _, spec, _) = self._builder, instruction
         params = dict(instruction.params)
         if spec.size == 0:
             return builder.scratch(spec)
-        if primitive in EXPRESSIONS:
-            terms = tuple(self._broadcast(operand, spec.shape) for operand in operands)
+        if primitive in C_TEMPLATES:
+            inputs = tuple(self._broadcast(operand, spec.shape) for operand in operands)
             report = self._report(instruction) if primitive == "guard" else None
-            return Term(primitive, terms, spec.dtype, builder.position, report)
+            return Apply(primitive, inputs, spec.dtype, builder.position, report)
         if primitive in VIEWS:
             return self._view(instruction)
         if primitive == "load":
@@ -117,48 +119,46 @@ class _Planner:
             view = builder.scratch(spec)
             self._feeds[params["index"]] = _transfer(view)
             return view
-        return getattr(builder, primitive)(spec, *map(self._formula, operands), **params)
+        return getattr(builder, primitive)(spec, *map(self._expr, operands), **params)
 
-    def _view(self, instruction: Instruction) -> Formula:
+    def _view(self, instruction: Instruction) -> Expr:
         (operand,), shape, param = instruction.operands, instruction.spec.shape, instruction.param
-        x = self._formula(operand)
+        x = self._expr(operand)
         match instruction.primitive:
             case "broadcast":
                 return self._broadcast(operand, shape)
             case "transpose":
                 return rearranged(x, lambda view: view.transpose(param("axes")))
             case "slice":
-                return rearranged(
-                    x, lambda view: view.slice(param("starts"), param("steps"), shape)
-                )
+                return rearranged(x, lambda v: v.slice(param("starts"), param("steps"), shape))
             case "windows":
                 return self._repeatable(x).windows(shape, param("strides"), param("dilations"))
         return reshaped(x, shape) or View.dense(self._copy(x).region, instruction.spec)
 
-    def _formula(self, position: int) -> Formula:
-        formula = self._formulas[position]
-        while successor := self._builder.successors.get(formula):
-            formula = successor
-        return formula
+    def _expr(self, position: int) -> Expr:
+        expr = self._exprs[position]
+        while successor := self._builder.successors.get(expr):
+            expr = successor
+        return expr
 
-    def _broadcast(self, position: int, shape: Shape) -> Formula:
-        x = self._formula(position)
+    def _broadcast(self, position: int, shape: Shape) -> Expr:
+        x = self._expr(position)
         if x.shape == shape:
             return x
         if x.spec.size < Spec(x.dtype, shape).size:
             x = self._repeatable(x)
         return rearranged(x, lambda view: view.broadcast(shape))
 
-    def _repeatable(self, x: Formula) -> View:
-        """For a user who reads each element many times."""
+    def _repeatable(self, x: Expr) -> View:
+        """Return `x` as a view that is cheap to read, for a user that reads each element often."""
         return x if isinstance(x, View) and x.source != "random" else self._builder.computed(x)
 
-    def _may_stay_lazy(self, position: int, formula: Formula) -> bool:
-        if not self._optimize or (isinstance(formula, Term) and formula.reports_to):
-            return False  # a guard must see every element, whatever a user takes of them
-        inputs, terms = inputs_of(formula), len(positions_of(formula))
-        strides = len(inputs) * (len(formula.shape) + 1)
-        if terms > _MAX_TERMS or len(inputs) > _MAX_INPUTS or strides > _MAX_STRIDES:
+    def _may_stay_lazy(self, position: int, expr: Expr) -> bool:
+        if not self._optimize or (isinstance(expr, Apply) and expr.reports_to):
+            return False  # A guard must check every element, even if its users read only some.
+        inputs, nodes = inputs_of(expr), len(positions_of(expr))
+        strides = len(inputs) * (len(expr.shape) + 1)
+        if nodes > _MAX_NODES or len(inputs) > _MAX_INPUTS or strides > _MAX_STRIDES:
             return False
         waiting = {view.region: view.traffic for view in inputs if view.region.space == "scratch"}
         if holds_too_many(waiting.values(), _MAX_WAITING):
@@ -167,23 +167,23 @@ class _Planner:
             return not self._uses.is_result(position)
         return (
             not self._uses.need_memory(position)
-            and terms <= _CHEAP_TERMS
+            and nodes <= _CHEAP_NODES
             and all(view.source != "random" for view in inputs)
-            and sum(view.traffic for view in inputs) <= _CHEAP_TRAFFIC * formula.spec.nbytes
+            and sum(view.traffic for view in inputs) <= _CHEAP_TRAFFIC * expr.spec.nbytes
         )
 
-    def _detached(self, position: int) -> Formula:
-        """A result in memory that no store overwrites, as one may an argument's."""
+    def _detached(self, position: int) -> Expr:
+        """Return a result, copied if it reads an argument, which a store might overwrite."""
         self._builder.position = position
-        x = self._formula(position)
+        x = self._expr(position)
         is_at_risk = any(view.region.space == "load" for view in inputs_of(x))
         return self._copy(x) if is_at_risk else x
 
-    def _copy(self, x: Formula) -> View:
+    def _copy(self, x: Expr) -> View:
         return self._builder.computed(x, tuple(range(len(x.shape))))
 
     def _commit(self) -> None:
-        """Copy results to their stores. Fusion spares the copy wherever that is safe."""
+        """Copy results to their stores. Fusion removes the copy wherever that is safe."""
         program, builder = self._program, self._builder
         results = [self._detached(position) for position in program.stores]
         for number, x in enumerate(results):
@@ -196,23 +196,23 @@ class _Planner:
         self._guards.append(guard)
         return self._status.pointer, len(self._guards)
 
-    def _step(self, kernel: Fused | Call, status: Transfer | None) -> Step:
+    def _command(self, kernel: Fused | Call, status: Transfer | None) -> Command:
         if isinstance(kernel, Call):
-            return kernel.step
+            return kernel.command
         return codegen.generate(kernel, status.pointer if status else None, self._optimize)
 
-    def _note(self, kernel: Fused | Call) -> Note:
+    def _label(self, kernel: Fused | Call) -> Label:
         if isinstance(kernel, Call):
             (position,) = kernel.positions
             instruction = self._program.instructions[position]
-            library = {Gemm: "cuBLAS", Convolve: "cuDNN"}.get(type(kernel.step))
-            return Note((position,), library or instruction.primitive, instruction.spec.nbytes)
-        positions = sorted(frozenset().union(*(task.positions for task in kernel.tasks)))
-        is_copy = all(isinstance(t.formula, View) and not t.reduction for t in kernel.tasks)
+            library = {Gemm: "cuBLAS", Convolve: "cuDNN"}.get(type(kernel.command))
+            return Label((position,), library or instruction.primitive, instruction.spec.nbytes)
+        positions = sorted(frozenset().union(*(stmt.positions for stmt in kernel.stmts)))
+        is_copy = all(isinstance(t.expr, View) and not t.reduction for t in kernel.stmts)
         kind = "copy" if is_copy else "fused"
         if len(positions) == 1 and not is_copy:
             kind = self._program.instructions[positions[0]].primitive
-        return Note(tuple(positions), kind, sum(task.target.traffic for task in kernel.stored))
+        return Label(tuple(positions), kind, sum(stmt.target.traffic for stmt in kernel.stored))
 
 
 def _transfer(view: View) -> Transfer:

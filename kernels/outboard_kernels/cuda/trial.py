@@ -1,4 +1,4 @@
-"""Tries cuDNN's engines on one convolution: how fast each is, and whether it is right."""
+"""Tries a cuDNN engine on random data, to measure its time and check samples of its result."""
 
 import functools
 import math
@@ -19,19 +19,16 @@ from outboard_kernels.program import Spec
 _LAUNCHES = 4  # in one graph, since a launch from Python may take longer than the kernel
 _SAMPLES = 128  # elements of the result that are checked
 _LANES = 256  # the most threads that share one sample's terms
-_NOISE_VARIANCE = 1 / 12  # which is also the typical size of a product of two such numbers
-
-# Which of a convolution's input, weight and output are a primitive's operands and its result.
-_ROLES = {"conv": (0, 1, 2), "conv_input_gradient": (2, 1, 0), "conv_weight_gradient": (0, 2, 1)}
+_NOISE_VARIANCE = 1 / 12  # This is also the typical size of a product of two such numbers.
 
 
 class Trial:
-    """Its tensors lie in the scratch arena, so each use fills them again."""
+    """The test of one problem. Its tensors lie in the shared arena, so each use refills them."""
 
     def __init__(self, problem: ConvolutionProblem) -> None:
         self._problem = problem
         self.nbytes = 0  # of the arena that it takes, before an engine's workspace
-        conv, roles = problem.geometry, _ROLES[problem.primitive]
+        conv, roles = problem.geometry, problem.roles
         tensors = [self._place(Spec(problem.dtype, shape)) for shape in conv[:3]]
         self._arguments = [tensors[role] for role in roles]
         size = self._arguments[-1].spec.size
@@ -49,14 +46,14 @@ class Trial:
 
     @property
     def sources(self) -> list[str]:
-        """Of the kernels that it needs."""
+        """The source of each kernel that the trial needs."""
         return [self._fills[0].source, self._sample.source]
 
     def seconds(self, engine: Engine, context: Context, binaries: Mapping[str, bytes]) -> float:
         driver = context.driver
         with context.exclusive():
             launch = self._launcher(engine, self._fill(engine, context, binaries))
-            launch()  # which lets the library set itself up
+            launch()  # The first launch lets the library set itself up.
 
             def launch_several() -> None:
                 for _ in range(_LAUNCHES):
@@ -71,7 +68,7 @@ class Trial:
             return time.perf_counter() - start
 
     def mistake(self, engine: Engine, context: Context, binaries: Mapping[str, bytes]) -> str:
-        """How the engine's result differs from a plain kernel's, or "" if it does not."""
+        """Describe how the engine's result differs from a plain kernel's, or return ""."""
         driver, rows = context.driver, np.empty(self._rows.shape, FLOAT64)
         with context.exclusive():
             arena = self._fill(engine, context, binaries)
@@ -91,7 +88,7 @@ class Trial:
         return view._replace(offset=start // spec.dtype.itemsize)
 
     def _fill(self, engine: Engine, context: Context, binaries: Mapping[str, bytes]) -> int:
-        """Give the arena's address. The result is noise too, so it hides no earlier answer."""
+        """Fill all three tensors, so that no earlier result stays; return the arena's address."""
         context.modules.load(binaries.values())
         arena = context.arena(self.nbytes + engine.workspace_bytes)
         for fill in self._fills:
@@ -104,7 +101,7 @@ class Trial:
 
 
 def _most_terms(problem: ConvolutionProblem) -> int:
-    """The number of products that one element of the result may be a sum of."""
+    """Return the most products that one element of the result is a sum of."""
     conv = problem.geometry
     if problem.primitive == "conv_weight_gradient":
         return conv.output[0] * math.prod(conv.output[2:])
@@ -112,6 +109,6 @@ def _most_terms(problem: ConvolutionProblem) -> int:
     return channels * math.prod(conv.window)
 
 
-def _launch(step: Launch, arena: int, context: Context, binaries: Mapping[str, bytes]) -> None:
-    arguments = [arena + a.offset if isinstance(a, Pointer) else a for a in step.arguments]
-    context.modules[binaries[step.source]](step.blocks, arguments)
+def _launch(command: Launch, arena: int, context: Context, binaries: Mapping[str, bytes]) -> None:
+    arguments = [arena + a.offset if isinstance(a, Pointer) else a for a in command.arguments]
+    context.modules[binaries[command.source]](command.blocks, arguments)

@@ -1,4 +1,4 @@
-"""Chooses a convolution's cuDNN engine: the fastest of its first suggestions that is right."""
+"""Autotuning: picks the fastest correct engine among cuDNN's first suggestions for a problem."""
 
 import logging
 import math
@@ -30,18 +30,18 @@ class Tuner:
         self._chosen: LRUCache[ConvolutionProblem, Engine | None] = LRUCache(_REMEMBERED)
 
     def engine_for(self, problem: ConvolutionProblem, requester: Requester) -> Engine | None:
-        """None if cuDNN has no engine that gives the right result."""
+        """Return the chosen engine, or None if cuDNN has none whose result is right."""
         with self._lock:
             if problem in self._chosen:
                 return self._chosen[problem]
-        engine = _Contest(self._context, problem, requester).winner()
+        engine = _Search(self._context, problem, requester).winner()
         with self._lock:
             self._chosen[problem] = engine
         return engine
 
 
-class _Contest:
-    """Holds the GPU for one engine at a time, so that other users' steps get in between."""
+class _Search:
+    """One search. It holds the GPU for one engine at a time, so that others' steps get through."""
 
     def __init__(self, context: Context, problem: ConvolutionProblem, requester: Requester) -> None:
         self._context = context
@@ -95,7 +95,7 @@ class _Contest:
         return ranked
 
     def _seconds(self, engine: Engine) -> float:
-        """An engine that fails, or whose workspace does not fit, comes last."""
+        """Time an engine. One that fails, or whose workspace does not fit, takes for ever."""
         self._requester.yield_point()
         try:
             return self._trial.seconds(engine, self._context, self._binaries)
@@ -104,7 +104,7 @@ class _Contest:
             return math.inf
 
     def _is_right(self, engine: Engine) -> bool:
-        """A lack of memory is raised: it says nothing of the engine, and the caller makes room."""
+        """Check an engine. A MemoryError is no fault of its own, and goes to the caller."""
         self._requester.yield_point()
         try:
             mistake = self._trial.mistake(engine, self._context, self._binaries)

@@ -1,10 +1,10 @@
-"""What the rest of a program does with each value, which decides how best to produce it."""
+"""Use analysis: how many users each value of a program has, and whether one needs it in memory."""
 
-from outboard_kernels.cuda.expressions import EXPRESSIONS
+from outboard_kernels.cuda.c_syntax import C_TEMPLATES
 from outboard_kernels.program import Program
 
 VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows"})
-_TAKE_FORMULAS = VIEWS | EXPRESSIONS.keys() | {"reduce", "pad", "concatenate"}
+_TAKE_EXPRESSIONS = VIEWS | C_TEMPLATES.keys() | {"reduce", "pad", "concatenate"}
 
 
 class Uses:
@@ -18,7 +18,7 @@ class Uses:
             for operand in operands:
                 self._users[operand].add(position)
             is_passed_on = primitive in VIEWS and position in self._in_memory
-            if is_passed_on or primitive not in _TAKE_FORMULAS:
+            if is_passed_on or primitive not in _TAKE_EXPRESSIONS:
                 self._in_memory.update(operands)
 
     def count(self, position: int) -> int:
@@ -28,5 +28,5 @@ class Uses:
         return position in self._results
 
     def need_memory(self, position: int) -> bool:
-        """Whether one of them needs the value, or a view of it, in memory."""
+        """Return whether any user needs the value, or a view of it, in memory."""
         return position in self._in_memory

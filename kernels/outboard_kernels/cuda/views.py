@@ -1,4 +1,4 @@
-"""Layout: strided views, which make most shape primitives free."""
+"""Strided views. Shape primitives only change a view's strides and offset, and so cost nothing."""
 
 import functools
 import math
@@ -18,8 +18,9 @@ _NOWHERE = Region("constants", 0)
 class View(NamedTuple):
     """A tensor whose element at an index is found at the place `offset + index · strides`.
 
-    Its source says what a place holds: an element of the region, the place's own number, the
-    random word of that number from the stream in the region, or the value that has those bits.
+    `source` says what a place holds: an element of the region ("memory"), the place's own number
+    ("count"), that word of the random stream in the region ("random"), or the value whose bits are
+    the offset ("bits"). The last three take no memory, whatever their size.
     """
 
     region: Region
@@ -53,31 +54,31 @@ class View(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """How far an element can lie from the first, in elements."""
+        """An upper bound on the distance between any two elements, in elements."""
         return sum(abs(stride) * n for stride, n in zip(self.strides, self.shape, strict=True))
 
     @property
     def traffic(self) -> int:
-        """The bytes that a walk over it reads, not counting repeats along broadcast axes."""
+        """The bytes that reading the view takes, not counting repeats along broadcast axes."""
         if self.source in ("count", "bits"):
             return 0
-        walked = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride]
-        return math.prod(walked) * self.dtype.itemsize
+        moving = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride]
+        return math.prod(moving) * self.dtype.itemsize
 
     @property
     def order(self) -> Order:
-        """Axes that it does not walk keep their turn."""
-        walked = [axis for axis, n in enumerate(self.shape) if n > 1 and self.strides[axis]]
-        by_stride = iter(sorted(walked, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(by_stride) if axis in walked else axis for axis in range(len(self.shape)))
+        """The axes by falling stride. Broadcast axes and those of extent 1 keep their positions."""
+        moving = [axis for axis, n in enumerate(self.shape) if n > 1 and self.strides[axis]]
+        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
 
     def is_dense(self, order: Order | None = None) -> bool:
-        """In this order, or else in row-major order."""
+        """Return whether the view is contiguous in this order; by default, in row-major order."""
         wanted = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
         return 0 in self.shape or all(n == 1 or stride == dense for n, stride, dense in wanted)
 
     def transpose(self, axes: Sequence[int]) -> "View":
-        """Axes of extent 1 may be left out."""
+        """Reorder the axes. Those of extent 1 may be left out."""
         return self._with(pick(self.shape, axes), pick(self.strides, axes))
 
     def broadcast(self, shape: Shape) -> "View":
@@ -95,7 +96,7 @@ class View(NamedTuple):
         return self._with(shape, taps + self.strides[:lead] + positions)
 
     def reshape(self, shape: Shape) -> "View | None":
-        """The same elements in another shape, or None if no strides can describe that."""
+        """Return the same elements in another shape, or None if no strides can describe that."""
         extents, (steps,) = collapse(self.shape, [self.strides])
         runs = list(zip(extents, steps, strict=True))
         strides, left, stride = [], 1, 1
@@ -129,7 +130,7 @@ def pick(values: Shape, axes: Sequence[int]) -> Shape:
 
 
 def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
-    """Drop axes of extent 1, and merge neighbours that every operand walks as one axis."""
+    """Drop axes of extent 1, and merge neighbours that every operand can treat as one axis."""
     extents: list[int] = []
     columns: list[list[int]] = []
     for axis, extent in enumerate(shape):

@@ -1,7 +1,7 @@
-"""Collects a kernel's lines, its parameters and their values.
+"""Collects a kernel's lines of source and its arguments, and turns them into a `Launch`.
 
-Source holds no text of a user's. Sizes, strides and constants are arguments, so one kernel serves
-every shape that is laid out alike.
+The source holds no text of a user's. Sizes, strides and constants are arguments, so one kernel
+serves every shape that is laid out alike.
 """
 
 import contextlib
@@ -12,8 +12,8 @@ from outboard_kernels.cuda.plan import THREADS, WIDTH, Launch, Pointer
 from outboard_kernels.cuda.views import View, collapse, dense_strides, pick
 from outboard_kernels.program import Shape
 
-MAX_BLOCKS = 1 << 18  # kernels stride over the rest
-_FITS_32_BITS = 1 << 30  # with room for a last stride
+MAX_BLOCKS = 1 << 18  # Kernels cover the rest with a grid-stride loop.
+_FITS_32_BITS = 1 << 30  # This leaves room for a loop's last increment.
 
 
 def blocks_for(threads: int) -> int:
@@ -21,7 +21,7 @@ def blocks_for(threads: int) -> int:
 
 
 def index_type(views: Iterable[View]) -> str:
-    """Dividing 64-bit integers is slow on a GPU."""
+    """Return the C type for indices: 32 bits where they fit, since 64-bit division is slow."""
     is_small = all(max(view.reach, view.spec.size) < _FITS_32_BITS for view in views)
     return "i32" if is_small else "i64"
 
@@ -46,7 +46,7 @@ class Writer:
         self.line(closing)
 
     def parameter(self, declared_type: str, value: Pointer | int, key: Hashable = None) -> str:
-        """A new parameter, or the one that has been made for `key`."""
+        """Add a kernel parameter and return its name, or return the one that `key` already has."""
         if key is None or key not in self._shared:
             self._shared[key] = f"p{len(self._arguments)}"
             self._parameters.append(f"{declared_type} {self._shared[key]}")
@@ -65,8 +65,8 @@ class Writer:
         return Launch(source, blocks, tuple(self._arguments))
 
 
-class Walk:
-    """An index that counts through some of a kernel's axes, and where it finds each view."""
+class Loop:
+    """A loop over some of a kernel's axes with one flat index, and each view's offset in it."""
 
     def __init__(self, writer: Writer, name: str, axes: Shape, views: Sequence[View]) -> None:
         self._writer = writer
@@ -89,25 +89,25 @@ class Walk:
             writer.line(f"const Index {name}{axis} = split_off({name}0, {extent});")
 
     def offset(self, view: View) -> list[str]:
-        """As the terms of a sum."""
+        """Return the view's offset at the current index, as the C++ terms of a sum."""
         strides = self._strides[view]
         if strides == self._dense and strides:
             return [self._name]
         return [f"{self._name}{k} * {self._stride(strides, k)}" for k, s in enumerate(strides) if s]
 
-    def step(self, view: View) -> str:
-        """The distance from one element of a pack to the next."""
+    def inner_stride(self, view: View) -> str:
+        """Return the C++ for the distance from one element of a vector to the next."""
         strides = self._strides[view]
         return self._stride(strides, len(strides) - 1) if strides and strides[-1] else "0"
 
-    def allows_packs(self, other: "Walk") -> bool:
-        """Whether no pack would straddle two rows, or lie whole at an unaligned place."""
+    def allows_vectors(self, other: "Loop") -> bool:
+        """Return whether every vector would stay within one row, and be aligned if contiguous."""
         if self.is_trivial or self._extents[-1] % WIDTH:
             return False
         return not any(
             distance % WIDTH
-            for view, (*outer, step) in self._strides.items()
-            if step == 1
+            for view, (*outer, inner_stride) in self._strides.items()
+            if inner_stride == 1
             for distance in (view.offset, *outer, *other._strides[view])
         )
 

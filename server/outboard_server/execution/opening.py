@@ -19,20 +19,20 @@ from outboard_server.execution.selftest.checking import failures_of
 logger = logging.getLogger("outboard")
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
-Gpus = Mapping[str, Callable[[], Driver]]  # by each one's name, what opens it
+Gpus = Mapping[str, Callable[[], Driver]]  # a function that opens each GPU, by its name
 
-_NEXT_STEP = "`outboard doctor` says what to do, and with the device 'cpu' a server needs no GPU"
-_NO_DEVICE = 100  # CUDA's status
+_ADVICE = "`outboard doctor` says what to do, and with the device 'cpu' a server needs no GPU"
+_NO_DEVICE = 100  # cudaErrorNoDevice
 
 
 class NoGpu(DeviceError):
-    """The machine, or this installation, is not one for GPUs."""
+    """The machine has no GPU, or Outboard was installed without its CUDA libraries."""
 
 
 def open_devices(
     choice: DeviceChoice, memory: int | None = None, data: Path | None = None
 ) -> tuple[Devices, str]:
-    """The devices, and a sentence on which they are and why."""
+    """Return the devices, and a sentence for the log on which they are and why."""
     backends: list[Backend] = [CpuBackend()]
     why = ""
     if choice != "cpu":
@@ -40,7 +40,7 @@ def open_devices(
             backends = usable_backends(find_gpus(kernel_cache_in(data)))
         except NoGpu as error:
             if choice == "cuda":
-                raise DeviceError(f"{error}. {_NEXT_STEP}") from error
+                raise DeviceError(f"{error}. {_ADVICE}") from error
             why = f", because {error}"
     listed = ", ".join(f"{backend.name} ({backend.description})" for backend in backends)
     return Devices([Device(backend, memory) for backend in backends]), f"using {listed}{why}"
@@ -51,21 +51,20 @@ def kernel_cache_in(data: Path | None) -> Path:
 
 
 def find_gpus(kernel_cache: Path) -> Gpus:
-    if missing := [
-        name for name in ("cupy", "cudnn", "nvmath") if not importlib.util.find_spec(name)
-    ]:
-        raise NoGpu(
-            f"no GPU can be used: {missing[0]} is not installed (it comes with Outboard's cuda12 "
-            "and cuda13 extras)"
-        )
+    for library in ("cupy", "cudnn", "nvmath"):
+        if not importlib.util.find_spec(library):
+            raise NoGpu(
+                f"no GPU can be used: {library} is not installed (it comes with Outboard's cuda12 "
+                "and cuda13 extras)"
+            )
     try:
         from cupy.cuda import runtime
 
-        # This comes before the larger imports. A driver that is merely too old fails the count.
+        # Counting spares a machine without GPUs the slow import below. An outdated driver raises.
         count = runtime.getDeviceCount() if runtime.driverGetVersion() else 0
         if count:
             from outboard_kernels.cuda.cupy_driver import CupyDriver
-    except Exception as error:  # each CUDA library has errors of its own
+    except Exception as error:  # Each CUDA library has error classes of its own.
         if getattr(error, "status", None) == _NO_DEVICE:
             raise NoGpu(f"no GPU can be used: {error}") from error
         raise _unusable(str(error)) from error
@@ -75,13 +74,13 @@ def find_gpus(kernel_cache: Path) -> Gpus:
 
 
 def usable_backends(gpus: Gpus) -> list[Backend]:
-    """Those that work. If none does, that is an error: the CPU is not what their owner expects."""
+    """Return the GPUs that pass the self-test. If none does, raise rather than use the CPU."""
     backends: list[Backend] = []
     refusals = []
     for name, open_driver in gpus.items():
         try:
             backends.append(_tested(CudaBackend(open_driver())))
-        except Exception as error:  # each CUDA library has errors of its own
+        except Exception as error:  # Each CUDA library has error classes of its own.
             refusals.append(f"{name}: {error}")
     if not backends:
         raise _unusable("; ".join(refusals))
@@ -93,7 +92,7 @@ def usable_backends(gpus: Gpus) -> list[Backend]:
 def _tested(backend: CudaBackend) -> CudaBackend:
     failure = next(failures_of(backend), None)
     if failure:
-        with contextlib.suppress(DeviceFailed):  # it may be past answering
+        with contextlib.suppress(DeviceFailed):  # The GPU may no longer respond.
             backend.trim()
         raise DeviceFailed(f"it failed the self-test of {failure.part}: {failure.cause}")
     backend.trim()
@@ -101,4 +100,4 @@ def _tested(backend: CudaBackend) -> CudaBackend:
 
 
 def _unusable(why: str) -> DeviceError:
-    return DeviceError(f"no GPU can be used: {why}. {_NEXT_STEP}")
+    return DeviceError(f"no GPU can be used: {why}. {_ADVICE}")

@@ -1,4 +1,4 @@
-"""Programs and plans as MessagePack, for the way to a worker and back.
+"""Encodes programs and plans as MessagePack, for the way to a worker and back.
 
 MessagePack has no records, so each is sent as a map from its type's name to its fields. Only the
 types that are listed here can be built from a message.
@@ -13,26 +13,12 @@ import numpy as np
 from outboard_kernels import program
 from outboard_kernels.cuda import plan
 
-_RECORDS: dict[str, Callable[..., object]] = {
-    record.__name__: record
-    for record in (
-        program.Convolution,
-        program.Instruction,
-        program.Program,
-        program.Spec,
-        plan.ConvolutionProblem,
-        plan.Convolve,
-        plan.Gemm,
-        plan.Launch,
-        plan.Layout,
-        plan.Matrices,
-        plan.Note,
-        plan.Plan,
-        plan.Pointer,
-        plan.Region,
-        plan.Transfer,
-    )
-} | {"dtype": np.dtype}
+_TYPES = (
+    program.Convolution, program.Instruction, program.Program, program.Spec,
+    plan.ConvolutionProblem, plan.Convolve, plan.Gemm, plan.Launch, plan.Layout, plan.Matrices,
+    plan.Label, plan.Plan, plan.Pointer, plan.Region, plan.Transfer, np.dtype,
+)  # fmt: skip
+_RECORDS: dict[str, Callable[..., object]] = {record.__name__: record for record in _TYPES}
 
 
 def encode(message: object, yield_point: Callable[[], None] = lambda: None) -> bytes:
@@ -52,7 +38,7 @@ def encode(message: object, yield_point: Callable[[], None] = lambda: None) -> b
 
 
 def decode(data: bytes, yield_point: Callable[[], None] = lambda: None) -> Any:
-    """Lists come back as tuples."""
+    """Decode a message. Its lists come back as tuples."""
 
     def as_record(mapping: dict[Any, Any]) -> object:
         yield_point()

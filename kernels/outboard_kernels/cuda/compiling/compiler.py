@@ -22,7 +22,7 @@ _CACHE_BYTES = 128 << 20
 
 
 class Compiler:
-    """Safe between threads."""
+    """Sends work to a pool of worker processes, and caches the binaries. It is thread-safe."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Compiler:
 
     @classmethod
     def for_gpu(cls, architecture: str, kernel_cache: Path) -> Self:
-        """With NVRTC, for an architecture such as "sm_90"."""
+        """Return a compiler that uses NVRTC, for an architecture such as "sm_90"."""
         # With -P, a user's own signal.py or queue.py does not shadow the worker's imports.
         worker = [sys.executable, "-P", "-m", f"{__package__}.worker"]
         return cls([*worker, architecture, str(kernel_cache)])
@@ -50,15 +50,15 @@ class Compiler:
         optimize: bool,
         requester: Requester,
     ) -> Plan:
-        """As `planner.plan`."""
+        """Call `planner.plan` in a worker process."""
         program = program._replace(instructions=tuple(map(_without_data, program.instructions)))
-        job = codec.encode(["plan", program, unsupported, optimize], requester.yield_point)
+        task = codec.encode(["plan", program, unsupported, optimize], requester.yield_point)
         with requester.waiting():
-            answer = self._pool.run(job, self._plan_limit, requester.user, requester.yield_point)
+            answer = self._pool.run(task, self._plan_limit, requester.user, requester.yield_point)
         return _result(codec.decode(answer, requester.yield_point))
 
     def compile(self, sources: Iterable[str], requester: Requester) -> dict[str, bytes]:
-        """The binary of each kernel, by its source."""
+        """Compile kernels in parallel, and return the binary of each by its source."""
         distinct = set(sources)
         with self._lock:
             known = {s: self._binaries[s] for s in distinct if s in self._binaries}
@@ -79,22 +79,22 @@ class Compiler:
                 raise CancelledError
 
         def compile_one(source: str) -> tuple[str, bytes]:
-            job = codec.encode(["compile", source])
-            answer = self._pool.run(job, self._kernel_limit, requester.user, check)
+            task = codec.encode(["compile", source])
+            answer = self._pool.run(task, self._kernel_limit, requester.user, check)
             binary = _result(codec.decode(answer))
             with self._lock:
                 return source, self._binaries.setdefault(source, binary)
 
         with ThreadPoolExecutor(CORES, "outboard-compiler") as threads:
             try:
-                jobs = [threads.submit(compile_one, source) for source in sources]
-                return dict(job.result() for job in as_completed(jobs))
+                tasks = [threads.submit(compile_one, source) for source in sources]
+                return dict(task.result() for task in as_completed(tasks))
             finally:
-                is_over.set()  # the first failure stops the other jobs
+                is_over.set()  # After a failure, this stops the other compilations.
 
 
 def _without_data(instruction: Instruction) -> Instruction:
-    """The planner reads only scalar constants, and the others may be as large as memory."""
+    """Strip a constant's data, which may be huge, unless it is a scalar that the planner reads."""
     if instruction.primitive != "constant" or instruction.spec.size == 1:
         return instruction
     return instruction._replace(params=(("data", b""), ("spec", instruction.spec)))

@@ -1,4 +1,4 @@
-"""Compiles kernels, and keeps them on disk. It needs no GPU.
+"""Compiles CUDA source to cubins with NVRTC, and caches them on disk. It needs no GPU.
 
 CuPy's own compiler will not do: it flushes subnormal numbers to zero, and never unloads a kernel.
 """
@@ -30,12 +30,12 @@ def version() -> str:
 
 
 def capabilities() -> list[int]:
-    """That it compiles for, with 90 for sm_90."""
+    """Return the compute capabilities that NVRTC can compile for, with 90 for sm_90."""
     return list(nvrtc.nvrtcGetSupportedArchs()[1])
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:
-    """For an architecture such as "sm_90"."""
+    """Compile the prelude and a kernel's source, for an architecture such as "sm_90"."""
     options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
     _, program = nvrtc.nvrtcCreateProgram((PRELUDE + source).encode(), b"kernel.cu", 0, [], [])
     try:
@@ -52,7 +52,7 @@ def compile_cubin(source: str, architecture: str) -> bytes:
 
 
 class KernelCache:
-    """Only a cache: a kernel that is missing or damaged, or cannot be written, is compiled."""
+    """Cubins in a folder. One that is missing or damaged is compiled; a failed write is ignored."""
 
     def __init__(self, folder: Path, architecture: str) -> None:
         self._folder = folder

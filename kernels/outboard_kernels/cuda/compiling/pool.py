@@ -16,39 +16,39 @@ import psutil
 
 from outboard_kernels.backend import CompileLimitExceeded, DeviceFailed
 
-CORES = min(8, os.cpu_count() or 1)  # that compilations may keep busy
+CORES = min(8, os.cpu_count() or 1)  # the number that compilations may keep busy
 
 _POLL_SECONDS = 0.02  # how soon a cancellation or a broken limit is noticed
-_IDLE_SECONDS = 60  # after which a spare worker ends
-_KEPT_BYTES = 512 << 20  # a worker that has grown past this is not used again
+_IDLE_SECONDS = 60  # A spare worker ends after this long.
+_KEPT_BYTES = 512 << 20  # A worker that has grown past this is not used again.
 
 
 class Limit(NamedTuple):
-    """What one job may take."""
+    """The time and memory that one task may take."""
 
-    job: str  # for messages, such as "compiling a kernel"
+    task: str  # for messages, such as "compiling a kernel"
     seconds: float
     nbytes: int
 
 
 class Pool:
-    """A user who has no job running gets a worker at once, and more only while cores are free.
+    """Worker processes, shared so that nobody waits for another user's tasks.
 
-    So nobody waits for another user's jobs, however long they take.
+    A user who has no task running gets a worker at once, and gets more only while cores are free.
     """
 
     def __init__(self, command: Sequence[str]) -> None:
         self._command = command
         self._idle: list[_Worker] = []
-        self._running: Counter[str] = Counter()  # jobs, by user
+        self._running: Counter[str] = Counter()  # tasks, by user
         self._changed = threading.Condition()
 
-    def run(self, job: bytes, limit: Limit, user: str, check: Callable[[], None]) -> bytes:
-        """Give a worker's answer. `check` is called while waiting, and raises to give up."""
+    def run(self, task: bytes, limit: Limit, user: str, check: Callable[[], None]) -> bytes:
+        """Return a worker's answer. `check` is called while waiting, and raises to give up."""
         with self._admitted(user, check):
             worker = self._take_worker()
             try:
-                answer = worker.run(job, limit, check)
+                answer = worker.run(task, limit, check)
             except BaseException:
                 worker.kill()
                 raise
@@ -56,7 +56,7 @@ class Pool:
             return answer
 
     def trim(self) -> None:
-        """End the workers that have long been idle, except for one, as starting takes a while."""
+        """End the workers that have long been idle, except for one, since starting one is slow."""
         with self._changed:
             while len(self._idle) > 1 and self._idle[0].idle_seconds > _IDLE_SECONDS:
                 self._idle.pop(0).kill()
@@ -112,22 +112,22 @@ class _Worker:
     def resident_bytes(self) -> int:
         return self._process.memory_info().rss
 
-    def run(self, job: bytes, limit: Limit, check: Callable[[], None]) -> bytes:
+    def run(self, task: bytes, limit: Limit, check: Callable[[], None]) -> bytes:
         deadline = time.monotonic() + limit.seconds
         try:
-            self._connection.send_bytes(job)
+            self._connection.send_bytes(task)
             while not self._connection.poll(_POLL_SECONDS):
                 check()
                 if time.monotonic() > deadline:
-                    raise CompileLimitExceeded(f"{limit.job} took more than {limit.seconds:g} s")
+                    raise CompileLimitExceeded(f"{limit.task} took more than {limit.seconds:g} s")
                 if self.resident_bytes() > limit.nbytes:
                     raise CompileLimitExceeded(
-                        f"{limit.job} took more than {limit.nbytes >> 20:,} MiB of memory"
+                        f"{limit.task} took more than {limit.nbytes >> 20:,} MiB of memory"
                     )
             answer = self._connection.recv_bytes()
         except (EOFError, ConnectionError):
             raise DeviceFailed(
-                f"{limit.job} failed: its process ended with status {self._process.wait()}"
+                f"{limit.task} failed: its process ended with status {self._process.wait()}"
             ) from None
         self._last_used = time.monotonic()
         return answer

@@ -1,7 +1,7 @@
 """A worker process. Its arguments are a GPU's architecture and the folder of compiled kernels.
 
-Its standard input is a socket, on which it gets one job at a time and answers it. It ends when that
-socket closes, even in the middle of a job, so it cannot outlive the server.
+Its standard input is a socket, on which it gets one task at a time and answers it. It ends when
+that socket closes, even in the middle of a task, so it cannot outlive the server.
 """
 
 import contextlib
@@ -18,17 +18,17 @@ from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda import planner
 from outboard_kernels.cuda.compiling import codec
 
-_NICENESS = 5  # so that users' steps get a core before anybody's compilation does
+_NICENESS = 5  # Users' steps get a core before anybody's compilation does.
 
 
 def serve(compile_kernel: Callable[[str], bytes]) -> NoReturn:
-    jobs: dict[str, Callable[..., object]] = {"plan": planner.plan, "compile": compile_kernel}
+    tasks: dict[str, Callable[..., object]] = {"plan": planner.plan, "compile": compile_kernel}
     server = Connection(sys.stdin.fileno())
 
     def answer(request: bytes) -> None:
         try:
-            job, *arguments = codec.decode(request)
-            reply = codec.encode([jobs[job](*arguments), None])
+            task, *arguments = codec.decode(request)
+            reply = codec.encode([tasks[task](*arguments), None])
         except DeviceFailed as error:
             reply = codec.encode([None, str(error)])
         except Exception:

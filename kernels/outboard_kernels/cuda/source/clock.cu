@@ -1,4 +1,4 @@
-// Notes the time, in nanoseconds. Launched between a plan's steps, it times them within a graph.
-KERNEL(u64* note) {
-  if (threadIdx.x == 0) *note = nanoseconds();
+// Records the time, in nanoseconds. Launched between a plan's commands, it times them on the GPU.
+KERNEL(u64* stamp) {
+  if (threadIdx.x == 0) *stamp = nanoseconds();
 }

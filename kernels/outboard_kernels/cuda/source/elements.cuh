@@ -17,11 +17,11 @@ struct bf16 { u16 bits; };
 constexpr int THREADS = 256;
 
 #define INLINE __forceinline__
-// For long functions, which make kernels slow to compile. With several inlined 64-bit divisions
-// under conditions, NVRTC 13 never finishes.
-#define CALLED __noinline__ inline
+// Long functions are not inlined, since that makes kernels slow to compile. With several inlined
+// 64-bit divisions under conditions, NVRTC 13 never finishes.
+#define NOINLINE __noinline__ inline
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS) kernel
-#define FOR_EACH(Index, i, count)                                               \
+#define FOR_EACH(Index, i, count)                                                \
   for (Index i = (Index)blockIdx.x * blockDim.x + threadIdx.x; i < (Index)count; \
        i += (Index)gridDim.x * blockDim.x)
 
@@ -45,7 +45,7 @@ INLINE u64 nanoseconds() { u64 t; asm volatile("mov.u64 %0, %globaltimer;" : "=l
 
 template <class T> INLINE T from_bits(i64 bits) { return bit_cast<T>(bits); }
 
-// From a stored element to the type that it is computed in.
+// Converts a stored element to the type that it is computed in.
 template <class T> INLINE T widen(T x) { return x; }
 INLINE f32 widen(f16 x) { return from_half(x.bits); }
 INLINE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
@@ -60,7 +60,7 @@ template <class T> INLINE T lowest() {
   else return is_signed<T> ? T(-i64(highest<T>()) - 1) : T(0);
 }
 
-// From a computed value to a stored element. Floats saturate an integer, and NaN is 0.
+// Converts a computed value to a stored element. Floats saturate an integer, and NaN becomes 0.
 template <class T, class From> INLINE T convert(From x) {
   if constexpr (same<T, f16>) {
     if constexpr (same<From, f64>) return {to_half(x)};
@@ -77,10 +77,10 @@ template <class T, class From> INLINE T convert(From x) {
 }
 
 // Integers wrap around, which C++ promises only of unsigned ones.
-#define WRAPPING(name, op)                           \
-  template <class T> INLINE T name(T a, T b) {       \
-    if constexpr (is_float<T>) return a op b;        \
-    else return T(u64(a) op u64(b));                 \
+#define WRAPPING(name, op)                     \
+  template <class T> INLINE T name(T a, T b) { \
+    if constexpr (is_float<T>) return a op b;  \
+    else return T(u64(a) op u64(b));           \
   }
 WRAPPING(add, +)
 WRAPPING(subtract, -)
@@ -111,11 +111,11 @@ template <class T> INLINE T subtract_peak(T x, T peak) {
   return x == lowest<T>() ? x : x == peak ? T(0) : x - peak;
 }
 
-// Each of these holds a long reduction of large angles. Inlined, it takes NVRTC a quarter of a
-// second for every use.
-template <class T> CALLED T sine(T x) { return sin(x); }
-template <class T> CALLED T cosine(T x) { return cos(x); }
-template <class T> CALLED T tangent(T x) { return tan(x); }
+// Each of these contains a long range reduction for large angles. Inlined, that would take NVRTC a
+// quarter of a second for every use.
+template <class T> NOINLINE T sine(T x) { return sin(x); }
+template <class T> NOINLINE T cosine(T x) { return cos(x); }
+template <class T> NOINLINE T tangent(T x) { return tan(x); }
 
 template <class T> INLINE T left_shift(T x, T n) {
   return u64(n) < 8 * sizeof(T) ? T(u64(x) << n) : T(0);
@@ -126,7 +126,7 @@ template <class T> INLINE T right_shift(T x, T n) {
 }
 
 // The remainder with the dividend's sign. Dividing an integer by 0 gives 0.
-template <class T> CALLED T truncated_remainder(T a, T b) {
+template <class T> NOINLINE T truncated_remainder(T a, T b) {
   if constexpr (is_float<T>) return fmod(a, b);
   else return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
 }
@@ -137,14 +137,14 @@ template <class T> INLINE T floored_remainder(T a, T b) {
   return rest != 0 && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
 }
 
-template <class T> CALLED T floor_divide(T a, T b) {
+template <class T> NOINLINE T floor_divide(T a, T b) {
   const T rest = truncated_remainder(a, b);
   const bool rounded_up = rest != 0 && (rest < T(0)) != (b < T(0));
   if constexpr (is_float<T>) return b == 0 ? a / b : rint((a - rest) / b) - rounded_up;
   else return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? negative(a) : T(a / b - rounded_up);
 }
 
-template <class T> CALLED T any_power(T base, T exponent) {
+template <class T> NOINLINE T any_power(T base, T exponent) {
   if constexpr (is_float<T>) {
     return pow(base, exponent);
   } else {
@@ -160,7 +160,7 @@ template <class T> INLINE T power(T base, T exponent) {
 }
 
 // A failed guard leaves its number and the offending element in `status`. It yields 0, so that
-// a bad index stays harmless until the host hears of it.
+// a bad index stays harmless until the host reads the status.
 template <class T> INLINE T guard(T x, bool valid, u64* status, i64 number) {
   if (valid) return x;
   if (atomicCAS(status, u64(0), u64(number)) == 0) {

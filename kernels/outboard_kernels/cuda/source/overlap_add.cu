@@ -1,4 +1,4 @@
-// The result is (outer, elements, inner), and dense. The windows may have any strides.
+// Sums the windows, which may have any strides, into a dense result of (outer, elements, inner).
 KERNEL(T* result, const T* windows, i64 count, i64 inner, i64 outer_stride, i64 inner_stride,
        i64 tap0, i64 tap1, i64 tap2, i64 position0, i64 position1, i64 position2,
        SPACE_PARAMETERS) {

@@ -16,14 +16,14 @@ struct Axis {
   }
 };
 
-// The taps that cover an element, and their windows' positions. Undilated taps a stride apart
-// cover it in turn, which spares trying the others.
-#define FOR_EACH_WINDOW(axis, element, tap, at)                                          \
+// Loops over the taps that cover an element, with their windows' positions. Without dilation, only
+// taps a stride apart can cover it, so the others are skipped.
+#define FOR_EACH_WINDOW(axis, element, tap, at)                                         \
   for (Index tap = axis.dilation == 1 ? (element + axis.padding) % axis.stride : 0, at; \
-       tap < axis.size; tap += axis.dilation == 1 ? axis.stride : 1)                     \
+       tap < axis.size; tap += axis.dilation == 1 ? axis.stride : 1)                    \
     if ((at = axis.position(element, tap)) >= 0)
 
-// Each function takes and gives row-major indices over the three axes.
+// Each function takes and returns row-major indices over the three axes.
 struct Space {
   Axis axis[3];
 

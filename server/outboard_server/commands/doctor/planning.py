@@ -48,7 +48,7 @@ def every_kind_of_kernel() -> set[str]:
     """The sources of the self-test's kernels, and of those that it cannot run."""
     programs = [*(sample.program for sample in samples()), guarded_update(), huge_sum()]
     plans = list(map(planner.plan, programs))
-    trials = (Trial(s.problem) for plan in plans for s in plan.steps if isinstance(s, Convolve))
+    trials = (Trial(s.problem) for plan in plans for s in plan.commands if isinstance(s, Convolve))
     return {s for plan in plans for s in kernel_sources(plan)}.union(*(t.sources for t in trials))
 
 
@@ -100,7 +100,7 @@ def _plan_convolutions(capability: int) -> str:
     for sample in samples():
         if sample.library == "cuDNN":
             plan = planner.plan(sample.program, unsupported_problems(sample.program, has_engine))
-            calls = sum(isinstance(step, Convolve) for step in plan.steps)
+            calls = sum(isinstance(command, Convolve) for command in plan.commands)
             if calls < len(sample.program.fetches):
                 raise DeviceFailed(": ".join([f"{sample.part} has no engine", *refusals[-1:]]))
             count += calls

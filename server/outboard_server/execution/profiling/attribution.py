@@ -11,7 +11,7 @@ _BYTES_PER_OPERATOR = 300  # beside its name
 
 
 class Operators:
-    """Keeps a profile's `operators`."""
+    """Fills in a profile's `operators`, and estimates how much memory they take."""
 
     def __init__(self, profile: StepProfile) -> None:
         self.nbytes = 0
@@ -19,7 +19,7 @@ class Operators:
         self._numbers: dict[str, int] = {}  # by origin
 
     def credit(self, program: Program, timing: Timing) -> list[int]:
-        """Gives the numbers of the kernel's operators."""
+        """Share a kernel's time among its operators, and return their numbers in the profile."""
         instructions = (program.instructions[position] for position in sorted(timing.positions))
         parts = [(i.origin, _work(program, i)) for i in instructions if i.origin]
         parts = parts or [(timing.kind, 1)]
@@ -47,7 +47,7 @@ class Operators:
 
 
 def _work(program: Program, instruction: Instruction) -> int:
-    """The products or elements that it handles, so that a bias does not rank with its matmul."""
+    """Estimate an instruction's work in products or elements, as its weight in a fused kernel."""
     operands = [program.instructions[operand].spec for operand in instruction.operands]
     if instruction.primitive == "matmul":
         work = instruction.spec.size * operands[0].shape[-1]

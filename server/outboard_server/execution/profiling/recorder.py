@@ -1,4 +1,4 @@
-"""Follows one step through the server, which tells it of each phase that it enters."""
+"""Records a profiled step: the time of each phase on the server, and of each kernel."""
 
 import contextlib
 import time
@@ -23,7 +23,7 @@ _BYTES_PER_EVENT = 200
 
 class Recorder:
     def __init__(self, by_operator: bool, pay_for: Callable[[int], None]) -> None:
-        """`pay_for` is told the record's size as it grows, and raises if that is too much."""
+        """`pay_for` is called with the record's growing size, and raises if that is too much."""
         self.by_operator = by_operator
         self._pay_for = pay_for
         self._profile = StepProfile()
@@ -50,7 +50,7 @@ class Recorder:
         replaced: Sequence[Buffer | None],
         yield_point: Callable[[], None],
     ) -> tuple[list[Buffer], list[np.ndarray]]:
-        """As `executable.run`."""
+        """Call `executable.run`, and record its time and, if `by_operator`, its kernels."""
         timings: list[Timing] = []
         resumed_at: dict[int, float] = {}  # by the number of the kernel that came next
 
@@ -82,7 +82,7 @@ class Recorder:
         return self._profile
 
     def _switch_to(self, phase: Phase) -> Phase:
-        """Gives the phase that ends."""
+        """Start a phase, and return the one that this ends."""
         ended, start, now = self._phase, self._since, self._now()
         self._phase, self._since = phase, now
         self._totals[ended] += now - start
@@ -119,6 +119,6 @@ current_recorder: ContextVar[Recorder | None] = ContextVar("current_recorder", d
 
 
 def phase(phase: Phase) -> contextlib.AbstractContextManager[None]:
-    """The block's time counts for this phase, if the step is being profiled."""
+    """Count a block's time for this phase, if the current step is being profiled."""
     recorder = current_recorder.get()
     return recorder.phase(phase) if recorder else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Runs the samples on a GPU and on the CPU, and compares."""
+"""Runs the self-test's samples on a GPU and on the CPU, and compares the results."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class Failure(NamedTuple):
 
 
 class _Wrong(Exception):
-    """The GPU did the work, but not as it should have."""
+    """The GPU did the work, but its result or its behaviour was wrong."""
 
 
 class _Compiled:
@@ -40,25 +40,24 @@ class _Compiled:
         self._constants = [] if block is None else [backend.upload(block)]
 
     def compare(self, seed: int, timings: list[Timing] | None = None) -> None:
-        """Run it on random arguments, there and on the CPU."""
+        """Run the program on random arguments, on the GPU and the CPU, and raise if they differ."""
         program, rng = self.program, np.random.default_rng(seed)
         feeds = [_random(i.spec, rng) for i in program.instructions if i.primitive == "feed"]
         _, results = self.executable.run([*feeds, *self._constants], [], lambda: None, timings)
         _, references = CpuExecutable(program).run(feeds, [], lambda: None)
         for position, result, reference in zip(program.fetches, results, references, strict=True):
-            if mistake := disagreement(
-                result, reference, tolerance_for(result.dtype, program.tf32)
-            ):
+            tolerance = tolerance_for(result.dtype, program.tf32)
+            if mistake := disagreement(result, reference, tolerance):
                 raise _Wrong(f"in {program.instructions[position].primitive}, {mistake}")
 
 
 def failures_of(backend: CudaBackend) -> Iterator[Failure]:
-    """What the GPU gets wrong, part by part. A sound one gives nothing, and a full one raises."""
-    with ThreadPoolExecutor(CORES) as threads:  # compiling takes most of the time
+    """Yield each part of the self-test that the GPU fails. A full GPU raises MemoryError."""
+    with ThreadPoolExecutor(CORES) as threads:  # Compiling takes most of the time.
         compiled = [(s, threads.submit(_Compiled, backend, s.program)) for s in samples()]
     for sample, future in compiled:
         replay = f"capture and replay, with {sample.part}"
-        failure = _failure(sample.part, _check_steps, future, sample.library)
+        failure = _failure(sample.part, _check_commands, future, sample.library)
         if failure := failure or _failure(replay, _check_replay, future):
             yield failure
     if failure := _failure("updates in place, and guards", _check_guarded_update, backend):
@@ -75,8 +74,8 @@ def _failure(part: str, check: Callable[..., None], *arguments: object) -> Failu
     return None
 
 
-def _check_steps(compiled: Future[_Compiled], library: str) -> None:
-    """A profiled run launches step by step, and says who did each step."""
+def _check_commands(compiled: Future[_Compiled], library: str) -> None:
+    """Check a profiled run, which uses no CUDA graph and shows which commands the library ran."""
     timings: list[Timing] = []
     compiled.result().compare(0, timings)
     calls = sum(timing.kind == library for timing in timings)
@@ -85,7 +84,7 @@ def _check_steps(compiled: Future[_Compiled], library: str) -> None:
 
 
 def _check_replay(compiled: Future[_Compiled]) -> None:
-    """The second run is captured, and the third only replayed. Each has other arguments."""
+    """Check three runs on new arguments: a plain one, one that is captured, and a replay."""
     for seed in (1, 2, 3):
         compiled.result().compare(seed)
     if not compiled.result().executable.graph_launches:

@@ -1,4 +1,4 @@
-"""The self-test's programs. Together they need every kind of kernel and of library call."""
+"""The self-test's programs. Together they use every kind of kernel and of library call."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn, Self
@@ -23,14 +23,14 @@ _PRECISIONS: dict[str, tuple[np.dtype, bool]] = {
 
 class Sample(NamedTuple):
     part: str  # what it tests, for messages
-    program: Program  # its arguments are all fed, and its results all fetched
-    library: str = ""  # that must do some of the work, as a profile names it
+    program: Program  # All its arguments are fed, and all its results fetched.
+    library: str = ""  # the library that must do some of the work, as a profile names it
 
 
 def samples() -> Iterator[Sample]:
     dtype: np.dtype
     for dtype in (FLOAT32, FLOAT64):
-        yield _sample(f"fused kernels in {dtype}", _functions, dtype, (33, 20), (20,))
+        yield _sample(f"fused kernels in {dtype}", _mathematics, dtype, (33, 20), (20,))
     for dtype in (FLOAT16, BFLOAT16):
         yield _sample(f"fused kernels in {dtype}", _arithmetic, dtype, (33, 21), (21,))
     yield _sample("fused kernels of integers", _integer_arithmetic, INT32, (33, 20), (20,))
@@ -50,7 +50,7 @@ def samples() -> Iterator[Sample]:
 
 
 def guarded_update() -> Program:
-    """Adds `table[index]` to a tensor on the device, in place, unless the index is out of range."""
+    """Return a program that adds `table[index]` to `table` in place, with a guard on the index."""
     with _Lowering() as lowering:
         table = _argument(0, Spec(FLOAT32, (8,)), on_host=False)
         index = p.checked_indices(_argument(1, Spec(INT64, ())), 8, wrap=False)
@@ -59,7 +59,7 @@ def guarded_update() -> Program:
 
 
 def huge_sum() -> Program:
-    """It has the 64-bit indices that only tensors of gigabytes need, so it is never run."""
+    """Return a program with 64-bit indices. It needs gigabytes, so it is compiled but never run."""
     return _sample("", lambda x: [p.exp(x).sum(1)], FLOAT32, (1 << 16, 1 << 16)).program
 
 
@@ -67,18 +67,18 @@ def _arithmetic(x: Value, y: Value) -> list[Value]:
     return [x + y, x - y, x * y, x / y, p.where(x < y, -x, abs(y)), p.maximum(x, y), p.relu(x)]
 
 
-def _functions(x: Value, y: Value) -> list[Value]:
+def _mathematics(x: Value, y: Value) -> list[Value]:
     unary = [
-        *(p.sign, p.floor, p.ceil, p.rint, p.sqrt, p.cbrt, p.exp, p.expm1, p.log, p.log1p),
-        *(p.erf, p.sigmoid, p.sin, p.cos, p.tan, p.sinh, p.cosh, p.tanh),
-        *(p.arcsin, p.arccos, p.arctan, p.arcsinh, p.arccosh, p.arctanh),
-    ]
+        p.sign, p.floor, p.ceil, p.rint, p.sqrt, p.cbrt, p.exp, p.expm1, p.log, p.log1p, p.erf,
+        p.sigmoid, p.sin, p.cos, p.tan, p.sinh, p.cosh, p.tanh, p.arcsin, p.arccos, p.arctan,
+        p.arcsinh, p.arccosh, p.arctanh,
+    ]  # fmt: skip
     binary = [p.arctan2, p.power, p.minimum, p.floor_divide, p.remainder, p.fmod]
     return [*_arithmetic(x, y), *(f(x) for f in unary), *(f(x, y) for f in binary)]
 
 
 def _integer_arithmetic(x: Value, y: Value) -> list[Value]:
-    """Random integers overflow, which must wrap around."""
+    """Test integer operations. The random operands overflow, which must wrap around."""
     small = y & 7
     bits = [~x, x & y, x | y, x ^ y, p.left_shift(x, small), p.right_shift(x, small)]
     comparisons = [p.equal(x & 7, small), p.not_equal(x & 7, small), x <= y]
@@ -86,7 +86,7 @@ def _integer_arithmetic(x: Value, y: Value) -> list[Value]:
 
 
 def _conversions(x: Value) -> list[Value]:
-    """Some of the values are too large for the narrow integers, which must saturate."""
+    """Test casts. Some values are too large for the narrow integers, which must saturate."""
     targets = sorted(dtypes.INTEGERS | dtypes.FLOATS | {dtypes.BOOL}, key=str)
     counted = p.iota(x.size) + p.constant(np.arange(x.size) % 7, UINT8)
     return [counted, *((x * 20_000).astype(dtype) for dtype in targets)]
@@ -102,7 +102,7 @@ def _column_work(x: Value) -> list[Value]:
 
 
 def _gather_and_scatter(table: Value, rows: Value) -> list[Value]:
-    """Many rows go to each place at once, which only atomic operations get right."""
+    """Test indexing. Many rows go to each place at once, which needs atomic operations."""
     indices = p.checked_indices((abs(rows).max(1) * 1000).astype(INT64) % 7, 7)
     counts = p.scatter(table.astype(INT64), indices, (rows * 9).astype(INT64), 0)
     combined = [p.scatter(table, indices, rows, 0, operation) for operation in ("add", "maximum")]
@@ -177,7 +177,7 @@ class _Lowering:
         p.current_trace.reset(self._token)
 
     def yield_point(self) -> None:
-        """Nobody else uses the device yet."""
+        """Do nothing, since nobody else uses the device yet."""
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("a sample is one program, with no state")

@@ -1,10 +1,10 @@
-"""Tasks: the formulas that must be computed, and where each result goes."""
+"""Statements and calls, which the builder emits, and the kernels into which fusion groups them."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outboard_kernels.cuda.formulas import Formula, Term, inputs_of
-from outboard_kernels.cuda.plan import Region, Step
+from outboard_kernels.cuda.expressions import Apply, Expr, inputs_of
+from outboard_kernels.cuda.plan import Command, Region
 from outboard_kernels.cuda.views import View
 from outboard_kernels.program import Shape
 
@@ -12,18 +12,18 @@ from outboard_kernels.program import Shape
 class Reduction(NamedTuple):
     operation: str
     axes: Shape
-    splits: int  # blocks that share one result, and leave their parts of it side by side
+    splits: int  # the thread blocks that share a result; each writes a partial result
 
 
 @dataclass(eq=False, slots=True)
-class Task:
-    """Write a formula's elements, or its reduction, to a view.
+class Statement:
+    """The assignment `target = expr`, or `target = reduce(expr)`.
 
-    The view has the formula's shape, with no axis of extent 1; a reduction's does not move along
-    the reduced axes.
+    The target has the expression's shape, with no axis of extent 1. For a reduction, its stride
+    along the reduced axes is 0.
     """
 
-    formula: Formula
+    expr: Expr
     target: View
     positions: frozenset[int]  # of the instructions that it computes
     reduction: Reduction | None = None
@@ -31,7 +31,7 @@ class Task:
 
     @property
     def reads(self) -> list[Region]:
-        return [view.region for view in inputs_of(self.formula)]
+        return [view.region for view in inputs_of(self.expr)]
 
     @property
     def writes(self) -> Region:
@@ -39,7 +39,7 @@ class Task:
 
     @property
     def is_guard(self) -> bool:
-        return isinstance(self.formula, Term) and self.formula.reports_to is not None
+        return isinstance(self.expr, Apply) and self.expr.reports_to is not None
 
     @property
     def is_commit(self) -> bool:
@@ -48,37 +48,37 @@ class Task:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """A step that fuses with nothing: a library's, or one of our fixed kernels."""
+    """A command that fuses with nothing: a library call, or one of our fixed kernels."""
 
-    step: Step
+    command: Command
     writes: Region
     positions: frozenset[int]
 
     @property
     def reads(self) -> list[Region]:
-        return [pointer.region for pointer in self.step.pointers]
+        return [pointer.region for pointer in self.command.pointers]
 
 
-Work = Task | Call
+Work = Statement | Call
 
 
 @dataclass(eq=False, slots=True)
 class Fused:
-    """The tasks of one kernel, in order.
+    """The statements of one fused kernel, in order.
 
     Each has the kernel's shape or, if the kernel reduces, the shape of the reduction's results.
     """
 
     shape: Shape
     reduction: Reduction | None  # any of its reductions; they differ only in their operation
-    tasks: list[Task]
-    stored: set[Task] = field(default_factory=set)  # those whose results are needed outside it
+    stmts: list[Statement]
+    stored: set[Statement] = field(default_factory=set)  # those whose results are needed outside it
 
-    def is_per_result(self, task: Task) -> bool:
-        return task.target.shape != self.shape
+    def is_per_result(self, stmt: Statement) -> bool:
+        return stmt.target.shape != self.shape
 
     def spread(self, view: View) -> View:
-        """A view of any of its tasks, in the kernel's shape."""
+        """Return a view of any of the statements, broadcast to the kernel's shape."""
         if view.shape == self.shape:
             return view
         assert self.reduction
