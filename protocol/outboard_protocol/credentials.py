@@ -24,7 +24,7 @@ class Credentials:
     host: str
     port: int
     token: str = field(repr=False)
-    trusted: str = field(default="", repr=False)  # certificates in PEM; else public authorities
+    trusted: str = field(default="", repr=False)  # PEM certificates; "" for public authorities
     insecure: bool = False
 
     def __post_init__(self) -> None:

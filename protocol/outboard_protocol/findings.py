@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Verdict = Literal["ok", "warning", "problem"]  # only a problem fails the command
+Verdict = Literal["ok", "warning", "problem"]  # Only a problem fails the command.
 
 
 class Finding(NamedTuple):

@@ -1,4 +1,4 @@
-"""Certificates as editors, mail programs and shells leave them, in the form that gRPC reads."""
+"""Reads certificates that editors, mail programs or shells may have altered, for gRPC to use."""
 
 import base64
 import re
@@ -7,7 +7,7 @@ import ssl
 from outboard_protocol import disk
 from outboard_protocol.errors import InvalidArgumentError
 
-# The host in a certificate that a server makes for itself. Trusting that one certificate is what
+# This is the host in the certificate that a server makes for itself. That one certificate
 # identifies the server, so a client may reach it by any name, address or tunnel.
 PINNED_NAME = "outboard.invalid"
 
@@ -15,7 +15,7 @@ CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----(.+?)-----END CERTIFICATE"
 
 
 def read_certificates(file: disk.PathLike, role: str = "the certificate") -> str:
-    """All that are in a PEM file, without whatever else it holds, such as a private key."""
+    """Return all certificates of a PEM file, and nothing else in it, such as a private key."""
     label = f"{role} {file}"
     with disk.reported("read", label):
         bodies = CERTIFICATE.findall(disk.read_text(path := disk.as_path(file)))
@@ -34,5 +34,5 @@ def read_certificates(file: disk.PathLike, role: str = "the certificate") -> str
 
 
 def decode(body: str) -> bytes:
-    """Skips what is not base64, such as indentation and the `>` of a quoted mail."""
+    """Decode base64, skipping other characters such as indentation and a quoted mail's `>`."""
     return base64.b64decode(body.encode() + b"==")

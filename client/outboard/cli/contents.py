@@ -115,7 +115,7 @@ def rm(
         return
     ws = common.open_workspace(common.connected(address), workspace)
     kind, known = ("model", ws.models()) if are_models else ("blob", ws.blobs())
-    for name in names:  # first, so that a mistyped one removes nothing
+    for name in names:  # All are checked first, so that a typo removes nothing.
         if name not in known:
             raise BlobNotFoundError(f"there is no {kind} {quoted(name)}{suggestion(name, known)}")
     for name in dict.fromkeys(names):

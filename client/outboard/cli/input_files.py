@@ -16,7 +16,7 @@ from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted
 
 class InputFile(NamedTuple):
     arrays: dict[str, np.ndarray]
-    is_named: bool  # or it has one array, which the user has not given a name
+    is_named: bool  # False if the file has one array, and nobody has named it.
 
 
 def read(argument: str) -> InputFile:
@@ -29,7 +29,7 @@ def read(argument: str) -> InputFile:
 
 
 def bind(files: Sequence[InputFile], model: Model) -> dict[str, np.ndarray]:
-    """By the name of each input, and in its dtype."""
+    """Return the files' arrays by the name of the input that each is for, and in its dtype."""
     required = model.inputs
     ports, bound = required | model.optional_inputs, {}
     for file in files:
@@ -44,7 +44,7 @@ def bind(files: Sequence[InputFile], model: Model) -> dict[str, np.ndarray]:
 
 
 def _split(argument: str) -> tuple[str | None, str]:
-    """Into NAME and FILE. Both may contain `=`, as in `lr=0.1/x.npy`, so what exists decides."""
+    """Split NAME=FILE. Both may contain `=`, as in `lr=0.1/x.npy`, so the files on disk decide."""
     readings: list[tuple[str | None, str]] = [(None, argument)]
     if not argument.startswith(("./", "../")):
         equals = [position for position, letter in enumerate(argument) if letter == "="]
@@ -59,7 +59,7 @@ def _split(argument: str) -> tuple[str | None, str]:
 
 
 def _converted(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A file seldom has the model's dtype, since NumPy saves float64 and int64 unless told.
+    """Convert an array to its input's dtype, since NumPy saves float64 and int64 by default.
 
     Floats may be rounded, and other values must stay exact. Bytes are left for the model to refuse
     as floats: they are most often an image that has not been scaled.

@@ -99,7 +99,7 @@ def _pasted_lines() -> Iterator[Iterator[str]]:
 
 @contextlib.contextmanager
 def _without_echo() -> Iterator[None]:
-    """getpass would drop all but the first line of a paste."""
+    """Hide what is typed. `getpass` would do so too, but drops all but a paste's first line."""
     import termios
 
     usual, hidden = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)

@@ -4,8 +4,9 @@ import os
 import re
 import secrets
 import statistics
-import time
-from collections.abc import Callable, Iterator
+import timeit
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def check_link(address: str | None) -> Iterator[Finding]:
 
 
 def _advice(error: Error) -> str:
-    """Errors about TLS, addresses and files say themselves what to do."""
+    """Say what to do about an error. Those about TLS, addresses and files say so themselves."""
     advice = []
     if overriding := [name for name in _VARIABLES if os.environ.get(name)]:
         advice.append(
@@ -62,7 +63,7 @@ def _advice(error: Error) -> str:
 
 
 def _round_trip(client: Client) -> Finding:
-    seconds = statistics.median(_seconds(client.workspaces) for _ in range(_ROUND_TRIPS))
+    seconds = statistics.median(timeit.repeat(client.workspaces, number=1, repeat=_ROUND_TRIPS))
     fact = f"{seconds * 1000:.1f} ms"
     if seconds <= _SLOW_ROUND_TRIP_SECONDS:
         return Finding("ok", "round trip", fact)
@@ -74,21 +75,16 @@ def _transfer(client: Client) -> Finding:
     try:
         ws = client.workspace(f"outboard-doctor-{secrets.token_hex(8)}")
         for nbytes in _TRANSFER_BYTES:
-            up = _seconds(ws.feed, "x", np.zeros(nbytes, np.uint8))
-            down = _seconds(ws.fetch, "x")
+            up = timeit.timeit(partial(ws.feed, "x", np.zeros(nbytes, np.uint8)), number=1)
+            down = timeit.timeit(partial(ws.fetch, "x"), number=1)
             if max(up, down) > _LONG_ENOUGH_SECONDS:
                 break
     finally:
-        for name in filter(_WORKSPACE.fullmatch, client.workspaces()):  # also a killed doctor's
+        # This also deletes the workspaces that a killed doctor has left.
+        for name in filter(_WORKSPACE.fullmatch, client.workspaces()):
             client.delete_workspace(name)
     fact = f"{rate(nbytes, up)} to the server, and {rate(nbytes, down)} back"
     if nbytes / up >= _SLOW_BYTES_PER_SECOND:
         return Finding("ok", "transfer", fact)
     advice = "Feed a data set once and take batches of it on the server, or send images as uint8."
     return Finding("warning", "transfer", fact, advice)
-
-
-def _seconds(call: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    call(*arguments)
-    return time.perf_counter() - start

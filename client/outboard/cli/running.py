@@ -70,7 +70,7 @@ def _open(client: Client, model: str, workspace: str | None) -> Model:
 
 
 def _json_values(array: np.ndarray) -> Any:
-    """JSON has no NaN or infinity, so those are the strings "nan", "inf" and "-inf"."""
+    """Return nested lists. JSON lacks NaN and infinity, so they become "nan", "inf" and "-inf"."""
     if array.dtype.kind in "biu":
         return array.tolist()
     wide = array.astype(np.float64)

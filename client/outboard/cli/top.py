@@ -30,7 +30,7 @@ def top(once: bool, address: str, as_json: bool) -> None:
         click.echo(json.dumps(_as_json(overview)))
         return
 
-    from rich import console, live  # slow to import, and other commands need none of it
+    from rich import console, live  # They are slow to import, and only this command needs them.
 
     from outboard.cli.top_view import view
 
@@ -71,7 +71,7 @@ def _call(client: Client, method: str, request: Message) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """Protobuf's own JSON would make strings of the 64-bit numbers."""
+    """Convert a message for JSON. Protobuf's own conversion makes strings of 64-bit numbers."""
     if isinstance(value, Message):
         fields = (
             f for f in value.DESCRIPTOR.fields if not f.has_presence or value.HasField(f.name)

@@ -69,7 +69,7 @@ def restore(file: str, data: Path, replace: bool) -> None:
 
 
 def _prepare() -> None:
-    """Being told to stop must clear away unfinished files, as Ctrl-C does."""
+    """Check the installation, and make SIGTERM clear away unfinished files, as Ctrl-C does."""
     server_extra.require()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
@@ -89,7 +89,7 @@ def _destination(file: str, data: Path, replace: bool) -> Path:
 
 
 def _conclude(verb: str, workspaces: int, problems: list[str]) -> None:
-    """Standard output may be the archive, so all of this goes to standard error."""
+    """Report the outcome on standard error, since standard output may be the archive."""
     for problem in problems:
         click.echo(f"Warning: {escaped(problem)}", err=True)
     summary = f"{verb} {workspaces} workspace{'' if workspaces == 1 else 's'}"

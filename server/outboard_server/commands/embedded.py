@@ -26,7 +26,7 @@ _USER = "me"
 
 def serve_parent(devices: Devices, data: Path | None = None) -> None:
     users = Users(None)
-    token = users.add(User(_USER, is_admin=True))  # other local accounts can reach loopback too
+    token = users.add(User(_USER, is_admin=True))  # Other local accounts can reach loopback too.
     if data:
         disk.make_folder(data)
     runtime = Runtime(devices, Settings(data, memory_quota=UNLIMITED, disk_quota=UNLIMITED))
@@ -40,16 +40,16 @@ def serve_parent(devices: Devices, data: Path | None = None) -> None:
 
 
 def _end_with_parent(keeps_data: bool) -> None:
-    while os.read(sys.stdin.fileno(), 1):  # unbuffered, as a held lock would break the exit
+    while os.read(sys.stdin.fileno(), 1):  # A buffered read would hold a lock that breaks the exit.
         pass
     if keeps_data:
         signal.raise_signal(signal.SIGTERM)
     else:
-        os._exit(0)  # nothing here outlives the parent, so no run needs to finish
+        os._exit(0)  # Nothing here outlives the parent, so no run needs to finish.
 
 
 def _report(**fields: str) -> None:
-    """The parent reads one line, so whatever is printed later goes to standard error."""
+    """Send the parent the one line that it reads, and send later output to standard error."""
     print(json.dumps(fields), flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 

@@ -35,7 +35,7 @@ class JsonLines(logging.Formatter):
 
 
 class TextLines(logging.Formatter):
-    """A traceback follows its line, indented, so that only an event starts with a time."""
+    """Formats events as text. A traceback is indented, so that only an event starts with a time."""
 
     def format(self, record: logging.LogRecord) -> str:
         fields = (f"{name}={_quoted(str(value))}" for name, value in _fields(record).items())

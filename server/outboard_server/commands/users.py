@@ -114,12 +114,9 @@ def list_(data: Path, as_json: bool) -> None:
     """List the users."""
     users, lines = _users(data).by_token_hash().values(), []
     for name, is_admin, memory, disk in users:
-        notes = [
-            is_admin and "admin",
-            memory and f"{decimal(memory)} of memory",
-            disk and f"{decimal(disk)} of disk",
-        ]
-        lines.append("  ".join([name, *(note for note in notes if isinstance(note, str))]))
+        quotas = {"memory": memory, "disk": disk}
+        notes = [f"{decimal(nbytes)} of {what}" for what, nbytes in quotas.items() if nbytes]
+        lines.append("  ".join([name, "admin", *notes] if is_admin else [name, *notes]))
     report(as_json, [each._asdict() for each in users], lines)
 
 
@@ -134,7 +131,7 @@ def _users(data: Path) -> "Users":
 def _presenter(
     data: Path, invite: str | None, cert: Path | None, tls: bool, insecure: bool
 ) -> Callable[[str], str]:
-    """How to print a token. Whatever can fail does so here, before there is a token to lose."""
+    """Return a function that formats a token. All that can fail is done now, before it is made."""
     from outboard_server.state.access import certificates
 
     if invite is None:

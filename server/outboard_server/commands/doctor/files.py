@@ -1,4 +1,4 @@
-"""The data folder, its users and the certificate. None is changed, or made if it is missing."""
+"""Checks the data folder, its users and the certificate, without changing or making any of them."""
 
 import datetime
 import os

@@ -23,7 +23,7 @@ REINSTALL = (
 )
 
 _BANDWIDTH_BYTES = 128 << 20  # more than any card's cache holds
-_SLOW_BYTES_PER_SECOND = 5e9  # eight sequences of PCIe 3 carry more
+_SLOW_BYTES_PER_SECOND = 5e9  # less than eight lanes of PCIe 3 carry
 _SHOWN_FAILURES = 5
 
 
@@ -34,10 +34,7 @@ def check_gpus(are_required: bool) -> Iterator[Finding]:
         advice = "If the machine has a GPU, install its driver and run this again."
         yield Finding("warning", "driver", fact, advice)
         return
-    findings = [
-        installation.check_driver(driver),
-        installation.check_packages(installed, driver),
-    ]
+    findings = [installation.check_driver(driver), installation.check_packages(installed, driver)]
     yield from findings
     if any(finding.verdict == "problem" for finding in findings):
         return
@@ -65,7 +62,7 @@ def check_gpu(name: str, open_driver: Callable[[], Driver]) -> Iterator[Finding]
     except MemoryError as error:
         advice = "End one of the programs that `nvidia-smi` shows on it."
         yield Finding("problem", "card", f"{name} is full: {error}", advice)
-    except Exception as error:  # each CUDA library has errors of its own
+    except Exception as error:  # Each CUDA library has errors of its own.
         advice = "A server leaves this card out. `nvidia-smi` and `dmesg` may say what ails it."
         yield Finding("problem", "card", f"{name}: {error}", advice)
 

@@ -1,4 +1,4 @@
-"""NVIDIA's driver, and the packages that must suit it."""
+"""Checks NVIDIA's driver, and that the installed packages suit it."""
 
 import ctypes
 import importlib.metadata
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outboard_protocol.findings import Finding
 
-_CUDA_VERSIONS = (12, 13)  # that have an extra
+_CUDA_VERSIONS = (12, 13)  # Each has an extra in pyproject.toml.
 _NO_DEVICE = 100  # CUDA's status
 _GET_A_DRIVER = (
     "Install NVIDIA's driver: 580 or later, or for the cuda12 extra 525. A container needs "
@@ -18,11 +18,11 @@ _GET_A_DRIVER = (
 
 class NvidiaDriver(NamedTuple):
     cuda: tuple[int, int]  # the newest version of CUDA that it runs
-    status: int  # of starting it
+    status: int  # what `cuInit` returned
 
 
 def nvidia_driver() -> NvidiaDriver | None:
-    """Asked directly, since which packages to install depends on the answer."""
+    """Query the driver, if there is one, without CuPy: which CuPy to install depends on it."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""All of the self-test that needs no GPU: the real compiler and cuDNN's real planner."""
+"""Runs the parts of the self-test that need no GPU: the real compiler and cuDNN's real planner."""
 
 import importlib
 import tempfile
@@ -45,7 +45,7 @@ def check_plans(capability: int) -> Iterator[Finding]:
 
 
 def every_kind_of_kernel() -> set[str]:
-    """The sources of the self-test's kernels, and of those that it cannot run."""
+    """Return the sources of the self-test's kernels, and of the kinds that it cannot run."""
     programs = [*(sample.program for sample in samples()), guarded_update(), huge_sum()]
     plans = list(map(planner.plan, programs))
     trials = (Trial(s.problem) for plan in plans for s in plan.commands if isinstance(s, Convolve))
@@ -57,7 +57,7 @@ def _attempt(subject: str, check: Callable[..., str], *arguments: int) -> Findin
         return Finding("ok", subject, check(*arguments))
     except _UnknownCard:
         raise
-    except Exception as error:  # each CUDA library has errors of its own, also when it is imported
+    except Exception as error:  # Each CUDA library has errors of its own, also on import.
         is_ours = isinstance(error, DeviceFailed | CompileLimitExceeded)
         fact = str(error) if is_ours else f"{type(error).__name__}: {error}"
         return Finding("problem", subject, fact[:_SHOWN_CHARACTERS], REINSTALL)
