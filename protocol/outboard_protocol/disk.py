@@ -1,4 +1,4 @@
-"""Reading the client's own files, and writing them so that they survive a power cut."""
+"""Reads the files that users name, and writes files so that they survive a power cut."""
 
 import contextlib
 import errno
@@ -23,20 +23,20 @@ _LOOKALIKES = {
 
 
 def as_path(path: PathLike) -> Path:
-    """With `~` expanded, which a shell does not do in `--data=~/x` or in a file of settings."""
+    """Return the path with `~` expanded, which a shell omits in `--data=~/x` and in settings."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgumentError(f"expected the path of a file, not {type(path).__name__}")
     return Path(path if os.path.lexists(path) else os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:
-    """Programs on Windows save a byte-order mark, and PowerShell's `>` saves UTF-16."""
+    """Read text, allowing for the byte-order mark and the UTF-16 that Windows programs save."""
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data), "replace")
 
 
 def lookalike(path: Path) -> str | None:
-    """What the file is, if it is one of the things that a failed download leaves."""
+    """Say what the file really is, if it is one of the things that a failed download leaves."""
     with reported("read", path), path.open("rb") as file:
         start = file.read(256).lstrip().lower()
     causes = (cause for signature, cause in _LOOKALIKES.items() if start.startswith(signature))
@@ -53,7 +53,7 @@ def reported(verb: str, what: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which takes the place of `path` only if the block succeeds."""
+    """Yield a path to write to, which replaces `path` only if the block succeeds."""
     temporary = path.parent / f".outboard-{secrets.token_hex(8)}.tmp"
     with reported("write", path):
         try:
@@ -67,41 +67,45 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_privately(path: Path, data: bytes) -> None:
-    """Whole or not at all, and never readable by others."""
+    """Write a file atomically. Other accounts can never read it."""
     with replacing(path) as temporary:
         temporary.touch(0o600, exist_ok=False)
         temporary.write_bytes(data)
 
 
 def rename(source: Path, target: Path) -> None:
-    """Within one folder, and over the target if there is one."""
+    """Rename a file within its folder, durably. It replaces the target if there is one."""
     source.replace(target)
     sync_folder(target.parent)
 
 
 def remove(path: Path) -> None:
-    """The file need not exist."""
+    """Remove a file durably, if it exists."""
     with contextlib.suppress(FileNotFoundError):
         path.unlink()
         sync_folder(path.parent)
 
 
 def make_folder(path: Path, mode: int = 0o700) -> None:
-    """With its parents, unless it exists. The mode is that of the folder itself."""
+    """Make a folder and its parents durably, if they are missing. The mode is not the parents'."""
     missing = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(mode, parents=True, exist_ok=True)
     for folder in missing:
         sync_folder(folder.parent)
 
 
-def sync_folder(path: Path) -> None:
-    """A name that was added to a folder, or removed from it, is on disk only after this."""
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Put on disk which names a folder has, if the system is able to."""
+    try:
+        sync(path)
     except OSError as error:
         # Windows opens no folder, and some network file systems sync none.
         if error.errno not in (errno.EACCES, errno.EINVAL):

@@ -1,5 +1,6 @@
 """With each call on the disk failing in turn, a change is whole and synced, or has not happened."""
 
+import copy
 import itertools
 import shutil
 
@@ -39,18 +40,19 @@ class Scene:
         self.folder.add_checkpoint(Checkpoint({}, name), image, True, lambda growth: None)
 
     def attributes(self):
-        return self.folder.path, self.folder.summary, dict(self.folder.checkpoints)
+        folder = self.folder
+        return folder.path, copy.deepcopy(folder.outline), folder.nbytes, dict(folder.checkpoints)
 
 
 def after_a_restart(data):
     """What a server would find, without disturbing the folder."""
-    copy, found = shutil.copytree(data, data.with_name("copy")), {}
-    for path, folder in Store(copy).survey():
-        found[path] = values_of(folder.load()), folder.summary.grants
+    twin, found = shutil.copytree(data, data.with_name("copy")), {}
+    for path, folder in Store(twin).survey():
+        found[path] = values_of(folder.load()), folder.outline.grants
         for name in (checkpoint.name for checkpoint in folder.checkpoints.values()):
             found[name] = values_of(folder.load_checkpoint(name))
-    found["aside"] = len(list(copy.glob("damaged/*/snapshot")))
-    shutil.rmtree(copy)
+    found["aside"] = len(list(twin.glob("damaged/*/snapshot")))
+    shutil.rmtree(twin)
     return {key: value for key, value in found.items() if value}
 
 

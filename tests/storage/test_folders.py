@@ -98,23 +98,18 @@ def test_the_rest_of_an_image_survives(folder):
     folder.save("ada/x", image, 123)
 
     loaded = (again := Folder(folder.path)).load()
-    assert again.summary == folder.summary
-    assert again.summary[:4] == (123, {"bo": "read"}, {"j": b"running\xff"}, "")
+    assert (outline := again.outline) == folder.outline
+    assert (again.nbytes, folder.nbytes) == (123, 123)
+    assert (outline.grants, outline.client) == ({"bo": "read"}, "")
+    assert outline.jobs == {"j": (b"running\xff", ())}
     assert (loaded.grants, loaded.device) == (image.grants, "cuda:7")
     assert loaded.history == image.history.copy()
     assert loaded.contents.blobs["a"].is_shared  # or a write to it would change "b" too
     assert loaded.contents.streams["f", RandomStream(-(2**63), 3)].read()[0] == 2
     assert (loaded.jobs["j"].state, loaded.jobs["j"].tensors[0].read()[0]) == (b"running\xff", 3)
     sequence = loaded.sequences["l"]
-    assert (
-        sequence.acknowledged,
-        sequence.receipts[4].runs,
-        sequence.receipts[4].outputs[0].read()[0],
-    ) == (
-        4,
-        2,
-        4,
-    )
+    runs, (output,) = sequence.receipts[4]
+    assert (sequence.acknowledged, runs, output.read()[0]) == (4, 2, 4)
     assert (sequence.receipts[5], sequence.receipts[6]) == ((1, None), (1, []))
 
 

@@ -15,7 +15,7 @@ logger = logging.getLogger("outboard")
 
 @contextlib.asynccontextmanager
 async def saving_on_request(runtime: Runtime) -> AsyncIterator[None]:
-    """Entered once the server holds its data folder."""
+    """Answer backups' requests to save during the block. The server must hold its data folder."""
     with contextlib.ExitStack() as stack:
         if data := runtime.settings.data:
             layout.require_no_restore(data)
@@ -26,7 +26,7 @@ async def saving_on_request(runtime: Runtime) -> AsyncIterator[None]:
 async def _answer_requests(runtime: Runtime, data: Path) -> None:
     while True:
         await asyncio.sleep(requests.POLL_SECONDS)
-        # A backup that has given up has taken its request back.
+        # A request's file vanishes if its backup gives up.
         with contextlib.suppress(OSError):
             for request in await asyncio.to_thread(requests.unanswered, data):
                 taken = await asyncio.to_thread(request.rename, request.with_suffix(requests.TAKEN))

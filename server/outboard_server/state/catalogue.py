@@ -25,7 +25,7 @@ from outboard_server.execution.scheduling.callers import Stopping, current_calle
 from outboard_server.execution.scheduling.workers import Workers, to_its_end
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Image
-from outboard_server.state.snapshot_writer import SnapshotWriter, outline_of
+from outboard_server.state.snapshot_writer import SnapshotWriter
 from outboard_server.state.storage import files, schedule
 from outboard_server.state.storage.folder import Folder
 from outboard_server.state.storage.store import Store
@@ -34,30 +34,30 @@ from outboard_server.state.workspace import Workspace
 logger = logging.getLogger("outboard")
 
 _Result = TypeVar("_Result")
-_Key = tuple[str, str]  # the owner and the name
 
 _DISK_THREADS_PER_USER = 8
 _SURVEY_SECONDS = 3.0  # between looks at a manifest that cannot be read
 
 
 class Workspaces:
-    """Used on the event loop only. It checks no permissions."""
+    """Finds, creates, loads and deletes workspaces, on the event loop. It checks no permissions."""
 
     def __init__(
         self, devices: Devices, accounts: Accounts, workers: Workers, data: Path | None
     ) -> None:
-        # It hears of a workspace whose jobs may be news, since they have just been read from disk.
+        # This is called for a workspace that was just read from disk, which may have jobs to run.
         self.on_read: Callable[[Workspace], None] = lambda workspace: None
         self._devices = devices
         self._accounts = accounts
         self._workers = workers
         self._store = Store(data) if data else None
-        self._by_key: dict[_Key, Workspace] = {}
+        self._by_path: dict[str, Workspace] = {}
         self._writers: dict[Workspace, SnapshotWriter] = {}
-        self._nameless: dict[str, Folder] = {}  # so damaged that only asking for them finds them
-        self._locks = weakref.WeakValueDictionary[_Key, asyncio.Lock]()
+        # Damage hides these folders' names. `get` finds one by the hash of the name asked for.
+        self._nameless: dict[str, Folder] = {}
+        self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._is_stopping = False
-        self._shares: defaultdict[str, asyncio.Semaphore] = defaultdict(
+        self._disk_threads: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_DISK_THREADS_PER_USER)
         )
 
@@ -67,7 +67,7 @@ class Workspaces:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Entered before the first call is served, and left after the last has ended."""
+        """Find the workspaces on disk, and keep saving them. All calls are served in the block."""
         if not (store := self._store):
             yield
             return
@@ -76,8 +76,7 @@ class Workspaces:
                 found = await self._workers.run(lambda: list(store.survey()))
             for path, folder in found:
                 if path:
-                    owner, _, name = path.rpartition("/")
-                    self._add_from_disk(owner, name, folder)
+                    self._add_from_disk(path, folder)
                 else:
                     self._nameless[folder.path.name] = folder
             saving = asyncio.create_task(self._save_in_background())
@@ -88,21 +87,20 @@ class Workspaces:
                 await self.stop()
 
     def all(self) -> list[Workspace]:
-        return list(self._by_key.values())
+        return list(self._by_path.values())
 
     def loaded(self) -> list[Workspace]:
-        return [workspace for workspace in self._by_key.values() if workspace.is_loaded]
+        return [workspace for workspace in self._by_path.values() if workspace.is_loaded]
 
     def get(self, owner: str, name: str) -> Workspace | None:
-        if self._nameless and (
-            folder := self._nameless.pop(files.hashed_name(f"{owner}/{name}"), None)
-        ):
-            self._add_from_disk(owner, name, folder)
-        return self._by_key.get((owner, name))
+        path = f"{owner}/{name}"
+        if self._nameless and (folder := self._nameless.pop(files.hashed_name(path), None)):
+            self._add_from_disk(path, folder)
+        return self._by_path.get(path)
 
     def find(self, owner: str, name: str) -> Workspace:
         if (workspace := self.get(owner, name)) is None:
-            hint = suggestion(name, (own for user, own in self._by_key if user == owner))
+            hint = suggestion(name, (w.name for w in self.all() if w.owner.user == owner))
             raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
         return workspace
 
@@ -116,12 +114,12 @@ class Workspaces:
         return self._writers[workspace]
 
     async def create(self, owner: str, name: str, image: Image) -> Workspace:
-        """A new workspace. If there is one of that name, gives that and leaves the image unused."""
+        """Create a workspace from the image, or return the one that has this name already."""
 
         async def create() -> Workspace:
             return self.get(owner, name) or await self._create(owner, name, image)
 
-        return self.get(owner, name) or await self._alone((owner, name), create)
+        return self.get(owner, name) or await self._exclusively(f"{owner}/{name}", create)
 
     async def delete(self, workspace: Workspace) -> None:
         async def delete() -> None:
@@ -135,14 +133,14 @@ class Workspaces:
                 await self._workers.run(workspace.close)
             workspace.sessions.clear()
             workspace.graphs.forget()
-            del self._by_key[_key_of(workspace)]
+            del self._by_path[workspace.path]
             if caller:
                 caller.commits += 1
 
-        await self._alone(_key_of(workspace), delete)
+        await self._exclusively(workspace.path, delete)
 
     async def load(self, workspace: Workspace) -> None:
-        """Bring its contents from disk. They are sure to stay only within `MemoryManager.using`."""
+        """Read a workspace's contents. They stay loaded only within `MemoryManager.using`."""
 
         async def load() -> None:
             if not workspace.is_loaded:
@@ -151,7 +149,7 @@ class Workspaces:
                 workspace.load(image, self._home_again(workspace, image.device))
                 self.on_read(workspace)
 
-        await self._alone(_key_of(workspace), load)
+        await self._exclusively(workspace.path, load)
 
     async def recover(self, workspace: Workspace, checkpoint: str) -> None:
         """Load a damaged workspace from a checkpoint, which becomes its snapshot."""
@@ -163,14 +161,15 @@ class Workspaces:
                 image = await writer.recover(checkpoint)
             workspace.load(image, self._home_again(workspace, image.device))
 
-        await self._alone(_key_of(workspace), recover)
+        await self._exclusively(workspace.path, recover)
 
     async def commit_durably(
         self, workspace: Workspace, prepare: Callable[[], Change | None], what: str = ""
     ) -> None:
-        """Make a change that no crash takes back, or raise and change nothing.
+        """Commit the change that `prepare` returns so that no crash undoes it, or else raise.
 
-        Unless only grants change, the workspace must stay loaded. Its contents need its order too.
+        Unless only grants change, the caller must keep the workspace loaded. To change its
+        contents, the caller must also hold a place in the workspace's order.
         """
 
         def apply() -> None:
@@ -184,7 +183,7 @@ class Workspaces:
             await self._workers.in_share(apply)
 
     async def save_all(self) -> None:
-        """Returns when all changes so far are on disk. It tries every workspace, then raises."""
+        """Save all changes so far. If some workspace fails, save the others and then raise."""
         await self._save_each(is_last=False)
 
     async def stop(self) -> None:
@@ -192,7 +191,7 @@ class Workspaces:
         if self._is_stopping:
             return
         self._is_stopping = True
-        for workspace in self._by_key.values():
+        for workspace in self._by_path.values():
             workspace.is_frozen = True
         try:
             await self._save_each(is_last=True)
@@ -200,12 +199,12 @@ class Workspaces:
             raise StorageError(f"stopped with {error}") from None
         finally:
             for lock in list(self._locks.values()):
-                async with lock:  # A workspace that is being created has no keeper yet.
+                async with lock:  # A workspace that is being created has no writer yet.
                     pass
 
     async def forget_sequences(self, prefix: str, for_good: bool) -> None:
         """Drop what every workspace keeps for a client's retries."""
-        for workspace in self._by_key.values():
+        for workspace in self._by_path.values():
             workspace.receipts.forget(prefix, for_good)
 
     async def _save_each(self, is_last: bool) -> None:
@@ -216,16 +215,16 @@ class Workspaces:
                 f"unsaved changes in {len(failures)} of the workspaces: {failures[0]}"
             )
 
-    async def _alone(self, key: _Key, work: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Whatever decides if a name exists, or is loaded, takes turns and is never cut short."""
-        async with self._locks.setdefault(key, asyncio.Lock()):
+    async def _exclusively(self, path: str, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Create, delete or load under the name's lock, and finish even if cancelled."""
+        async with self._locks.setdefault(path, asyncio.Lock()):
             if self._is_stopping:
                 raise Stopping
             return await to_its_end(work())
 
     def _room_to_read(self, nbytes: int, workspace: Workspace) -> Charge:
         host, what = self._accounts.host, f"loading the workspace {quoted(workspace.name)}"
-        if nbytes > host.limit:  # It was saved by a larger server, and may still just fit.
+        if nbytes > host.limit:  # A larger server saved it, but it may still just fit.
             require_host_memory(nbytes)
             what = ""
         return host.charge(nbytes, what, Kind.RUNNING)
@@ -240,7 +239,7 @@ class Workspaces:
         ):
             if store := self._store:
                 others = [writer.folder for writer in self._writers.values()]
-                async with self._shares[owner]:
+                async with self._disk_threads[owner]:
                     with files.failing_to(f"create the workspace {quoted(name)}"):
                         folder = await self._workers.run(
                             lambda: store.create(f"{owner}/{name}", image, nbytes, others)
@@ -252,15 +251,15 @@ class Workspaces:
         caller.commits += 1
         return workspace
 
-    def _add_from_disk(self, owner: str, name: str, folder: Folder) -> None:
-        account = self._accounts.of(owner)
-        self._add(Workspace(account, name, outline_of(folder), folder.summary.nbytes), folder)
+    def _add_from_disk(self, path: str, folder: Folder) -> None:
+        owner, _, name = path.rpartition("/")
+        self._add(Workspace(self._accounts.of(owner), name, folder.outline, folder.nbytes), folder)
 
     def _add(self, workspace: Workspace, folder: Folder | None) -> None:
         workspace.is_frozen = self._is_stopping
-        self._by_key[_key_of(workspace)] = workspace
+        self._by_path[workspace.path] = workspace
         if self._store and folder:
-            share = self._shares[workspace.owner.user]
+            share = self._disk_threads[workspace.owner.user]
             self._writers[workspace] = SnapshotWriter(
                 workspace, folder, self._store, self._workers, share
             )
@@ -269,14 +268,12 @@ class Workspaces:
         under_way: dict[Workspace, asyncio.Task[None]] = {}
         while True:
             await asyncio.sleep(schedule.TICK_SECONDS)
-            under_way = {
-                workspace: task for workspace, task in under_way.items() if not task.done()
-            }
+            under_way = {w: task for w, task in under_way.items() if not task.done()}
             now = time.monotonic()
             for workspace, writer in self._writers.items():
                 if workspace in under_way:
                     continue
-                if not workspace.nbytes:  # Its manifest could not be read.
+                if workspace.is_manifest_unreadable:
                     under_way[workspace] = asyncio.create_task(self._survey_again(workspace))
                 elif workspace.is_loaded and writer.is_due(now):
                     under_way[workspace] = asyncio.create_task(_save_quietly(writer))
@@ -288,7 +285,7 @@ class Workspaces:
         await asyncio.sleep(_SURVEY_SECONDS)
 
     def _home_again(self, workspace: Workspace, named: str) -> Device:
-        """A workspace that was only unloaded stays on its device, where its plans are."""
+        """Choose a loaded workspace's device. If it had one before, its plans are still there."""
         try:
             return workspace.home if workspace.has_home else self._home(named)
         except DeviceError as error:
@@ -297,7 +294,7 @@ class Workspaces:
             return home
 
     def _home(self, named: str) -> Device:
-        """The device of that name, or else the emptiest."""
+        """Return the device of that name or, without a name, the emptiest one."""
 
         def load(device: Device) -> int:
             return sum(w.nbytes for w in self.loaded() if w.home is device)
@@ -308,9 +305,5 @@ class Workspaces:
 async def _save_quietly(writer: SnapshotWriter) -> None:
     try:
         await writer.save()
-    except Exception as error:  # It is in the log, and the save will be tried again.
+    except Exception as error:  # The writer has logged it, and the save will be tried again.
         forget_frames(error)
-
-
-def _key_of(workspace: Workspace) -> _Key:
-    return workspace.owner.user, workspace.name

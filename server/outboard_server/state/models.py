@@ -48,6 +48,6 @@ def _digests(model: Model) -> tuple[bytes, bytes]:
 
 
 def _optimizer_state(contents: Contents, weights: set[str]) -> set[str]:
-    """Moments and counters describe the training of weights that are gone."""
+    """Return the optimizers' blobs for these weights, which are useless without them."""
     state = {blob for blob in contents.blobs if parameter_of(blob) in weights}
     return state.difference(*(model.description.blobs for model in contents.models.values()))

@@ -1,4 +1,4 @@
-"""Keeps one workspace on disk: what the event loop asks of its folder, one thing at a time."""
+"""Keeps one workspace on disk: its snapshot and its checkpoints."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from outboard_protocol.errors import Error, StorageError, quoted
-from outboard_server.execution.quotas.accounts import Account
 from outboard_server.execution.scheduling.callers import Stopping, current_caller
 from outboard_server.execution.scheduling.workers import Workers
 from outboard_server.state.changes import Change
-from outboard_server.state.contents import Contents, Image, JobRecord
-from outboard_server.state.history import History
+from outboard_server.state.contents import Contents, Image
 from outboard_server.state.storage import files
 from outboard_server.state.storage.folder import Checkpoint, Folder
 from outboard_server.state.storage.schedule import Schedule
@@ -25,16 +23,8 @@ logger = logging.getLogger("outboard")
 _Result = TypeVar("_Result")
 
 
-def outline_of(folder: Folder) -> Image:
-    """What a workspace knows of itself before it is loaded."""
-    summary = folder.summary
-    jobs = {name: JobRecord(state, ()) for name, state in summary.jobs.items()}
-    history, sequences = summary.history or History(), dict(summary.sequences)
-    return Image(Contents(), history, summary.grants, jobs, sequences, client=summary.client)
-
-
 class SnapshotWriter:
-    """Each piece of work is done whole on one thread, so a cancelled call leaves none half done."""
+    """Runs one operation on a folder at a time, whole and on a thread, even if it is cancelled."""
 
     def __init__(
         self,
@@ -49,10 +39,11 @@ class SnapshotWriter:
         self.schedule = Schedule(workspace.history.revision)
         self.problem = ""  # why it could not be loaded
         self._workspace = workspace
-        self._owner: Account = workspace.owner
+        self._owner = workspace.owner
         self._store, self._workers, self._share = store, workers, share
         self._is_closed = False
-        # In full, since the snapshot may stop sharing their files, and a save is never refused.
+        # Checkpoints are charged in full, even for files that they share with the snapshot,
+        # because the next save may end that sharing and a save is never refused.
         self._checkpoints = self._owner.disk.charge(folder.checkpoint_bytes)
         self._using_folder = asyncio.Lock()
 
@@ -70,7 +61,7 @@ class SnapshotWriter:
         return await self._use_folder("read", self.folder.is_intact)
 
     async def load(self) -> Image:
-        """If it cannot be read, that is its `problem`. The next call tries again."""
+        """Read the snapshot. If that fails, note why in `problem`; a later call tries again."""
         try:
             image = await self._use_folder("load", self.folder.load)
         except files.Unreadable as cause:
@@ -82,13 +73,13 @@ class SnapshotWriter:
         return image
 
     async def survey_again(self) -> None:
-        """For a workspace whose manifest could not be read, in case it has been put back."""
+        """Try an unreadable manifest again, in case an operator has put it back."""
         with contextlib.suppress(files.Unreadable, Error):
             await self._use_folder("read", self.folder.survey)
-            self._workspace.outline(outline_of(self.folder), self.folder.summary.nbytes)
+            self._workspace.outline(self.folder.outline, self.folder.nbytes)
 
     async def save(self, *, is_last: bool = False) -> None:
-        """An unloaded workspace is on disk already."""
+        """Save the workspace if it is loaded. After the last save, all else raises `Stopping`."""
 
         def save() -> None:
             self._is_closed |= is_last
@@ -136,7 +127,7 @@ class SnapshotWriter:
         await self._use_folder("write a checkpoint of", lambda: self._write(None, then=add))
 
     async def find_checkpoints(self) -> None:
-        """Look for any that have been put back. A save that is under way will do so itself."""
+        """Look for checkpoints that an operator has put back, unless a save is about to."""
         if not self.is_busy:
             with contextlib.suppress(StorageError):  # Those that are known can still be listed.
                 await self._use_folder("read", self.folder.find_checkpoints)
@@ -165,7 +156,7 @@ class SnapshotWriter:
             except files.Unreadable:
                 pass
             image = self.folder.load_checkpoint(name)
-            image.grants, image.client = self.folder.summary.grants, self.folder.summary.client
+            image.grants, image.client = self.folder.outline.grants, self.folder.outline.client
             image.history.advance()
             self._workspace.admit()
             self._store.copy_aside(self.folder)
@@ -178,10 +169,10 @@ class SnapshotWriter:
             return await self._use_folder("restore", recover)
 
     async def delete(self) -> None:
-        """The files of a workspace that cannot be read are only moved aside."""
+        """Delete the workspace. If it cannot be read, its files are only moved aside."""
 
         def delete() -> None:
-            is_damaged = self.problem or not self._workspace.nbytes
+            is_damaged = self.problem or self._workspace.is_manifest_unreadable
             (self._store.move_aside if is_damaged else self._store.delete)(self.folder)
             self._workspace.close()
             self._checkpoints.release()

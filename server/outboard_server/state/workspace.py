@@ -73,6 +73,11 @@ class Workspace:
         return self._disk.nbytes
 
     @property
+    def is_manifest_unreadable(self) -> bool:
+        """Whether damage hides even its outline. Every other workspace counts for some bytes."""
+        return not self.nbytes
+
+    @property
     def has_home(self) -> bool:
         return hasattr(self, "home")
 

@@ -1,4 +1,4 @@
-"""How a job lies in its workspace, and so in snapshots.
+"""How a job is stored in its workspace, and so in snapshots.
 
 A record's state is a line with the format's version, then a Job message. Its tensors are the
 request that started it, then the graph, constants and inputs (until it ends), then its results.
@@ -58,7 +58,7 @@ def parts_of(record: JobRecord) -> Parts:
 
 
 def end(job: pb.Job, error: Error | None) -> None:
-    """A job that has taken all its steps is done, even if someone was about to cancel it."""
+    """Set the final status. A job that has taken all its steps is done, even if cancelled."""
     is_cancelled = isinstance(error, CancelledError)
     if error is None or (is_cancelled and job.steps_done == job.steps):
         job.status = pb.Job.STATUS_DONE
@@ -69,7 +69,7 @@ def end(job: pb.Job, error: Error | None) -> None:
 
 
 def ended(record: JobRecord, error: Error | None) -> JobRecord:
-    """Without what only further steps would need."""
+    """Return the job's final record, without the graph and inputs that only steps would need."""
     job, parts = job_of(record), parts_of(record)
     end(job, error)
     trimmed = [frozen(page.read().copy()) for page in parts.pages[-1:]]
@@ -83,7 +83,7 @@ def find(workspace: Workspace, job_id: str) -> JobRecord:
 
 
 def frozen(array: np.ndarray) -> ManagedTensor:
-    """A tensor that no run may write, so that it can be read at any time."""
+    """Return a tensor that no run may overwrite, so that it can be read at any time."""
     tensor = ManagedTensor(array)
     tensor.is_shared = True
     return tensor

@@ -14,7 +14,7 @@ _PAGE_BYTES = 2 << 20
 
 
 class ResultLog:
-    """Grows only at its end, so a step copies no earlier result, and a snapshot skips full pages.
+    """An append-only log in pages: a step copies no earlier result, and a save skips full pages.
 
     The last page is a view of the filled part of a buffer, which later bytes leave alone.
     """
@@ -27,7 +27,7 @@ class ResultLog:
             self._write(self.pages.pop().read())
 
     def append(self, outputs: Sequence[np.ndarray]) -> int:
-        """Gives the bytes that it has grown by."""
+        """Append one step's outputs, and return the number of bytes that they take."""
         nbytes = 0
         for chunk in itertools.chain([_heading(outputs)], wire.chunks(outputs)):
             self._write(np.frombuffer(chunk, np.uint8))
@@ -47,7 +47,7 @@ class ResultLog:
 
 
 def entry_bytes(outputs: Sequence[wire.TensorSpec]) -> int:
-    """What one step's result takes."""
+    """Return the number of bytes that one step's outputs would take in the log."""
     return len(_heading(outputs)) + sum(spec.nbytes for spec in outputs)
 
 

@@ -45,7 +45,7 @@ _Key = tuple[Workspace, str]
 
 
 class JobInterrupt(Interrupt):
-    """Stops a job. Among the server's activities, it is what tells a job from a call."""
+    """Stops a job. Its type also tells a job from a call among the server's activities."""
 
     def __init__(
         self, workspace: Workspace, job_id: str, is_removed: Callable[[str], bool]
@@ -60,17 +60,17 @@ class JobInterrupt(Interrupt):
         self._is_removed = is_removed
 
     def progress(self) -> pb.Job | None:
-        """None once it has been deleted."""
+        """Return the job as far as it has got, or None if it has been deleted."""
         record = self.workspace.jobs.get(self.job_id)
         return records.job_of(record) if record else None
 
     @property
     def waiting(self) -> str:
-        """Why it takes no steps now, if it does not."""
+        """Why the job takes no steps now, or "" if it does."""
         return (self.caller and self.caller.waiting) or self.obstacle
 
     def cancel(self, error: Error | None = None) -> None:
-        if isinstance(error, AuthenticationError):  # a job outlives a token, but not its user
+        if isinstance(error, AuthenticationError):  # A job outlives a token, but not its user.
             self.cancel_if_user_is_removed()
         elif not self.is_suspended:
             self.is_suspended = isinstance(error, Stopping)
@@ -82,10 +82,7 @@ class JobInterrupt(Interrupt):
 
 
 class Runner:
-    """Each unfinished job has a task, which waits through whatever time or a repair can mend.
-
-    Used on the event loop only.
-    """
+    """Gives each unfinished job a task on the event loop, which waits out passing failures."""
 
     def __init__(self, runtime: Runtime, is_removed: Callable[[str], bool]) -> None:
         self._runtime = runtime
@@ -109,7 +106,7 @@ class Runner:
 
     @contextlib.contextmanager
     def place_for(self, user: str) -> Iterator[None]:
-        """Holds one of the user's places for a job that is not yet launched."""
+        """Count a job that is being started against the user's limit of running jobs."""
         running = sum(job.user == user for job, _ in self._active.values())
         if running + self._starting[user] >= MAX_RUNNING_PER_USER:
             raise LimitError(f"a user may run {MAX_RUNNING_PER_USER} jobs at once")
@@ -120,7 +117,7 @@ class Runner:
             self._starting[user] -= 1
 
     def launch(self, workspace: Workspace) -> None:
-        """Give a task to each of its unfinished jobs that has none."""
+        """Start a task for each of the workspace's unfinished jobs that has none."""
         for job_id, record in workspace.jobs.items():
             key = workspace, job_id
             is_taken = key in self._active or ((lock := self._pauses.get(key)) and lock.locked())
@@ -128,7 +125,7 @@ class Runner:
                 is_taken or workspace.is_frozen or workspace.is_deleted
             ):
                 job = JobInterrupt(workspace, job_id, self._is_removed)
-                # It takes nothing from the call that happens to launch it.
+                # With an empty context, the job does not inherit the caller that launches it.
                 task = asyncio.create_task(self._run(job), context=contextvars.Context())
                 self._active[key] = job, task
 
@@ -141,7 +138,7 @@ class Runner:
             await asyncio.wait([active[1]], timeout=seconds)
 
     async def cancel(self, workspace: Workspace, job_id: str, by: str) -> None:
-        """If its end cannot be saved, this raises and the job goes on."""
+        """End a job. If its end cannot be saved, this raises and the job goes on."""
         async with self.paused(workspace, job_id):
             await self._end(workspace, job_id, CancelledError(f"cancelled by {by}"))
 
@@ -165,39 +162,40 @@ class Runner:
             with self._runtime.activities.tracking(job.user, workspace.path, job):
                 error: Error | None = None
                 try:
-                    await self._persist(job, lambda: self._take_steps(job))
+                    await self._retry(job, lambda: self._take_steps(job))
                 except (Stopping, WorkspaceNotFoundError, JobNotFoundError):
                     raise
-                except CancelledError as cancellation:  # It is no failure for the log to count.
+                except CancelledError as cancellation:  # `as_error` would log it as a failure.
                     forget_frames(error := cancellation)
                 except Exception as exception:
                     error = as_error(exception, "Job", job.user)
 
                 async def end() -> None:
-                    with Caller(accounts.of(workspace.owner.user)):  # Its starter may be gone.
+                    with Caller(accounts.of(workspace.owner.user)):  # The job's user may be gone.
                         await self._end(workspace, job.job_id, error)
 
-                await self._persist(job, end, is_ending=True)
+                await self._retry(job, end, is_ending=True)
         except (Stopping, WorkspaceNotFoundError, JobNotFoundError) as stop:
-            forget_frames(stop)  # It goes on later, or has gone with its workspace.
+            forget_frames(stop)  # The job goes on later, or has been deleted.
         finally:
             job.caller = None
             del self._active[workspace, job.job_id]
 
-    async def _persist(
+    async def _retry(
         self, job: JobInterrupt, attempt: Callable[[], Awaitable[None]], is_ending: bool = False
     ) -> None:
-        """Try again for as long as memory or the disk is in the way, and say that it is."""
+        """Repeat an attempt while it lacks memory or the disk fails, and report why it waits."""
         while True:
             started_at = time.monotonic()
             try:
                 return await attempt()
             except (Shortage, MemoryError, StorageError) as obstacle:
                 if isinstance(obstacle, Shortage) and not is_ending:
-                    _require_hope(obstacle, job)
+                    _fail_if_it_cannot_fit(obstacle, job)
                 forget_frames(obstacle)
                 if not job.obstacle:
-                    _log("job_waiting", job.workspace, job.progress(), reason=_reason(obstacle))
+                    reason = obstacle.reason if isinstance(obstacle, Error) else Shortage.reason
+                    _log("job_waiting", job.workspace, job.progress(), reason=reason)
                     started_at = time.monotonic()  # That attempt may have taken many steps.
                 job.obstacle = str(obstacle) or "the server is out of memory"
             took = time.monotonic() - started_at
@@ -230,7 +228,7 @@ class Runner:
             await runtime.memory.using(workspace, "job", take_steps)
 
     async def _end(self, workspace: Workspace, job_id: str, error: Error | None) -> None:
-        """A job counts as running until its end is on disk, so that no crash takes an end back."""
+        """Commit a job's end. The job counts as running until then, so no crash undoes an end."""
 
         def ending() -> Change | None:
             if not records.is_running(record := records.find(workspace, job_id)):
@@ -246,11 +244,11 @@ class Runner:
             log_end(workspace, records.job_of(records.find(workspace, job_id)))
 
 
-def _require_hope(shortage: Shortage, job: JobInterrupt) -> None:
+def _fail_if_it_cannot_fit(shortage: Shortage, job: JobInterrupt) -> None:
     """Fail a job that would not fit even if it had the budget to itself.
 
-    One that has fitted before is in somebody's way only for a time, unless its own results
-    have come to be most of its workspace.
+    A job that has taken steps did fit, so it waits for others to free memory, unless its own
+    results have grown to be most of its workspace.
     """
     workspace, budget = job.workspace, shortage.budget
     record = workspace.jobs.get(job.job_id)
@@ -261,13 +259,9 @@ def _require_hope(shortage: Shortage, job: JobInterrupt) -> None:
     own = workspace.nbytes if workspace.counts_in(budget) else 0
     others = shortage.stored - own + shortage.held(Kind.RUNNING, Kind.IN_TRANSIT, but_by=job)
     if isinstance(budget, HostMemory):
-        others += budget.capacity - budget.limit  # which other programs have taken
+        others += budget.capacity - budget.limit  # Other programs have taken this much.
     if shortage.excess > others:
         raise shortage
-
-
-def _reason(obstacle: Exception) -> str:
-    return obstacle.reason if isinstance(obstacle, Error) else Shortage.reason
 
 
 def log_end(workspace: Workspace, job: pb.Job) -> None:
@@ -278,7 +272,7 @@ def log_end(workspace: Workspace, job: pb.Job) -> None:
 
 
 def _log(event: str, workspace: Workspace, job: pb.Job | None, **more: str) -> None:
-    if job:  # or else it has been deleted meanwhile
+    if job:  # It is None if it has been deleted meanwhile.
         about = {"user": job.user, "workspace": workspace.path, "job": job.id}
         fields = {"event": event, **about, "step": job.steps_done, **more}
         logger.info(event.replace("_", " "), extra=fields)

@@ -23,7 +23,7 @@ _MAX_ID_LENGTH = 64
 
 
 def check_request(request: pb.StartJobRequest) -> None:
-    """What can be refused before the data arrives."""
+    """Check all that can be checked before the request's data arrives."""
     limits.check_name(request.id, "job", _MAX_ID_LENGTH)
     for name in filter(None, (request.function, request.owner)):
         limits.check_name(name, "job's function or owner")
@@ -45,7 +45,7 @@ def adding(workspace: Workspace, job_id: str, record: JobRecord) -> Change:
 def new_record(
     workspace: Workspace, request: pb.StartJobRequest, data: Sequence[np.ndarray]
 ) -> JobRecord:
-    """`data` is what came with the request. It raises if the job's results could not be kept."""
+    """Make a job's record from its request and data. Raise if its results would not fit."""
     user = current_caller.get().account.user
     graph, feeds = data[: 1 + len(request.constants)], data[1 + len(request.constants) :]
     inputs = list(map(frozen, feeds))

@@ -19,7 +19,7 @@ from outboard_server.state.workspace import Workspace
 
 
 class Stepper:
-    """Made and used in the workspace's order, for as long as that stays loaded.
+    """Takes a job's steps. It is made and used in the workspace's order, while that stays loaded.
 
     A step's progress and result are part of its commit. So a snapshot has the weights, random
     streams, progress and results of one and the same step.
@@ -52,7 +52,7 @@ class Stepper:
         workspace, job, request = self._workspace, self._job, self._request
         if not workspace.may_write(job.user):
             raise PermissionDeniedError(f"{job.user} may no longer write to the workspace")
-        if self._is_kept():  # This comes first: once the step has committed, it is too late.
+        if self._is_kept():  # The room for a result is checked first, as a commit cannot fail.
             workspace.admit(self._last_result_bytes, "the job's result")
         whole_job = current_caller.get()
         interrupt = _StepInterrupt(whole_job.interrupt, request.timeout or math.inf)
@@ -63,7 +63,7 @@ class Stepper:
             raise OutOfMemoryError("the step committed, but the host had no room for its result")
 
     def _is_kept(self) -> bool:
-        """Whether the next step's result is."""
+        """Whether the next step's result is to be kept."""
         number = self._job.steps_done + 1
         return number % self._request.every == 0 or number == self._job.steps
 

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
@@ -23,7 +24,7 @@ _SCRAPE_SECONDS = 10
 
 @contextlib.asynccontextmanager
 async def serving_metrics(runtime: Runtime, address: str) -> AsyncIterator[None]:
-    """A bare port means loopback."""
+    """Serve metrics during the block. An address that is only a port means loopback."""
     host, port = wire.split_address(f"127.0.0.1:{address}" if address.isdigit() else address)
     loop = asyncio.get_running_loop()
 
@@ -67,14 +68,8 @@ class _Events(logging.Handler, Collector):
                 self._endings[status] += 1
 
     def collect(self) -> Iterator[Metric]:
-        for name, meaning, label, counts in (
-            ("calls_failed", "Calls and steps that failed", "reason", self._failures),
-            ("jobs_ended", "Jobs that ended", "status", self._endings),
-        ):
-            family = CounterMetricFamily(f"outboard_{name}", meaning, labels=[label])
-            for value, count in counts.items():
-                family.add_metric([value], count)
-            yield family
+        yield _counter("calls_failed", "Calls and steps that failed", "reason", self._failures)
+        yield _counter("jobs_ended", "Jobs that ended", "status", self._endings)
 
 
 class _State(Collector):
@@ -85,15 +80,12 @@ class _State(Collector):
         overview = self._look()
         yield from _of_devices(overview)
         yield from _of_users(overview)
-        yield GaugeMetricFamily(
-            "outboard_workspaces_loaded", "Workspaces in memory", overview.workspaces_loaded
-        )
-        yield GaugeMetricFamily(
-            "outboard_memory_used_bytes", "What all users take of the host", overview.memory_used
-        )
-        yield GaugeMetricFamily(
-            "outboard_memory_limit_bytes", "What they may take now", overview.memory_limit
-        )
+        for name, meaning, value in (
+            ("workspaces_loaded", "Workspaces in memory", overview.workspaces_loaded),
+            ("memory_used_bytes", "What all users take of the host", overview.memory_used),
+            ("memory_limit_bytes", "What they may take now", overview.memory_limit),
+        ):
+            yield GaugeMetricFamily(f"outboard_{name}", meaning, value)
 
 
 def _of_devices(overview: Overview) -> Iterator[Metric]:
@@ -103,7 +95,7 @@ def _of_devices(overview: Overview) -> Iterator[Metric]:
     waiting = {device.name: sum(device.waiting.values()) for device in devices}
     yield _gauge("device_memory_used_bytes", "Tensors and scratch space", "device", used)
     yield _gauge("device_memory_limit_bytes", "The server's share of the device", "device", limit)
-    yield _gauge("device_queue_length", "Runs that wait for a turn", "device", waiting)
+    yield _gauge("device_queue_length", "Runs that wait for the device", "device", waiting)
     time = CounterMetricFamily(
         "outboard_device_seconds", "Time on the device", labels=["device", "user"]
     )
@@ -131,8 +123,12 @@ def _of_users(overview: Overview) -> Iterator[Metric]:
         yield _gauge(name, meaning, "user", {u.name: counts[u.name] for u in overview.users})
 
 
-def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
-    family = GaugeMetricFamily(f"outboard_{name}", meaning, labels=[label])
+def _family(kind: type, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = kind(f"outboard_{name}", meaning, labels=[label])
     for label_value, value in values.items():
         family.add_metric([label_value], value)
     return family
+
+
+_counter = functools.partial(_family, CounterMetricFamily)
+_gauge = functools.partial(_family, GaugeMetricFamily)

@@ -10,7 +10,7 @@ from outboard_server.state.runtime import Runtime
 
 
 def overview_of(runtime: Runtime) -> Overview:
-    """On the event loop."""
+    """Describe the server as it is now. This must be called on the event loop."""
     overview = Overview(
         workspaces_loaded=len(runtime.workspaces.loaded()),
         memory_used=max(0, runtime.host.limit - runtime.host.free),

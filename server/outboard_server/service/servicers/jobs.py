@@ -119,7 +119,7 @@ class Jobs(Servicer):
         It does not check for a rollback, since a job makes up for the steps that it lost.
         """
         workspace = call.workspace("read")
-        if not workspace.nbytes:
+        if workspace.is_manifest_unreadable:
             await self.runtime.memory.using(workspace, "read", lambda: asyncio.sleep(0))
         return workspace
 

@@ -19,11 +19,11 @@ from outboard_protocol.pem import PINNED_NAME
 logger = logging.getLogger("outboard")
 
 _PEM = serialization.Encoding.PEM
-_LIFETIME = datetime.timedelta(days=36_500)  # clients pin it, so expiry would only lock them out
+_LIFETIME = datetime.timedelta(days=36_500)  # Clients pin it, so expiry would lock them out.
 
 
 class Identity(NamedTuple):
-    """Both in PEM."""
+    """A private key and its certificate chain, both in PEM."""
 
     key: bytes
     chain: bytes
@@ -51,7 +51,7 @@ def own_identity(data: Path) -> Identity:
     with filelock.FileLock(certificate.with_name("lock")):
         if not all(path.exists() and path.stat().st_size for path in (certificate, key)):
             for half in filter(Path.exists, (certificate, key)):
-                # A crash leaves one of the two. So does a loss, which a backup may still mend.
+                # The other half may have been lost and still be in a backup, so this one is kept.
                 aside = half.with_name(f"{half.name}.unpaired-{secrets.token_hex(4)}")
                 disk.rename(half, aside)
                 logger.warning("making a new certificate; half of the old pair is in %s", aside)
@@ -62,7 +62,7 @@ def own_identity(data: Path) -> Identity:
 
 
 def to_pin(certificate: Path) -> str:
-    """Nothing if an authority has signed it: clients check that instead, so it can be renewed."""
+    """Return the certificate for clients to pin, or "" if they can check its authority instead."""
     first = _first_in(certificate)
     return first.public_bytes(_PEM).decode() if first.issuer == first.subject else ""
 
@@ -82,7 +82,7 @@ def host_in(certificate: Path) -> str:
 def self_signed(host: str) -> Identity:
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, host)])
-    start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=2)  # clocks differ
+    start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=2)  # Clocks differ.
     certificate = (
         x509.CertificateBuilder()
         .subject_name(name)

@@ -17,7 +17,7 @@ class Revocations:
         self.folder = data / "revoked"
 
     def read(self) -> set[str]:
-        """The hashes, in hexadecimal."""
+        """Return the hashes of the revoked tokens, in hexadecimal."""
         try:
             return {path.name for path in self.folder.iterdir()}
         except FileNotFoundError:
@@ -25,7 +25,7 @@ class Revocations:
 
     @contextlib.contextmanager
     def adding(self, token_hash: bytes) -> Iterator[None]:
-        """The token is revoked before the block begins, and stays so unless the block fails."""
+        """Revoke a token before the block begins, and take that back if the block fails."""
         path = self.folder / token_hash.hex()
         with contextlib.ExitStack() as undo:
             # The server must be able to read the folder even if root has run the command.

@@ -28,12 +28,12 @@ _SCHEMA = """
 class User(NamedTuple):
     name: str
     is_admin: bool = False
-    memory_quota: int | None = None  # None for the server's
+    memory_quota: int | None = None  # None for the server's default
     disk_quota: int | None = None
 
 
 def token_hash(token: str) -> bytes:
-    """Tokens are 256 random bits, so a fast hash without salt gives nothing away."""
+    """Hash a token. It has 256 random bits, so a fast hash without salt gives nothing away."""
     return hashlib.sha256(token.encode()).digest()
 
 
@@ -45,7 +45,7 @@ class Roster(NamedTuple):
 
 
 class Users:
-    """A change is on disk when its method returns. While the file is unusable, methods raise."""
+    """Reads and changes the users. Changes are durable. While the file is unusable, all raise."""
 
     def __init__(self, data: Path | None) -> None:
         """Without a data folder, users can only be added, and last as long as the process."""
@@ -54,11 +54,11 @@ class Users:
         self._has_had_users = False
 
     def version(self) -> Hashable:
-        """Differs once a command has changed the users, or their file has been touched."""
+        """Return a value that changes when a command changes the users, or the file is touched."""
         return self._file and self._file.version()
 
     def version_of_the_rest(self) -> Hashable:
-        """Differs after the rare changes that `version` misses."""
+        """Return a value that changes with the rare changes that `version` misses."""
         return self._file and self._file.version_of_the_rest()
 
     def read(self) -> Roster:
@@ -85,7 +85,7 @@ class Users:
         return _find(self.read(), name)
 
     def add(self, user: User, *, restore: bool = False) -> str:
-        """Gives the token. Only with `restore` does a name that has been in use come back."""
+        """Add a user and return their token. A name that has been in use needs `restore`."""
         name, token = limits.check_user_name(user.name), _new_token()
         if not (file := self._file):
             self._in_memory.by_token_hash[token_hash(token)] = user
@@ -121,7 +121,7 @@ class Users:
             database.commit()
 
     def rotate(self, name: str) -> str:
-        """Gives a new token, and revokes the old."""
+        """Revoke a user's token, and return a new one."""
         self._replace_token(name, token_hash(token := _new_token()))
         return token
 
@@ -142,14 +142,14 @@ class Users:
     @contextlib.contextmanager
     def _changing(self) -> Iterator[tuple[UsersFile, sqlite3.Connection]]:
         assert self._file
-        self.read()  # so that a lost file is reported, and no new one takes its place
+        self.read()  # This reports a lost file, before a new one can take its place.
         with self._file.changing() as database:
             database.execute(_SCHEMA)
             yield self._file, database
 
 
 def _roster(database: sqlite3.Connection, file: UsersFile) -> Roster:
-    # Names and hashes are in an index too, so this notices if either has been altered.
+    # Names and hashes are in an index too, so the check notices if either has been altered.
     if (verdict := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(f"it is damaged: {quoted(verdict)}")
     revoked, by_token_hash, removed = file.revocations.read(), {}, set()

@@ -28,18 +28,12 @@ class UsersFile:
         self.revocations = Revocations(data)
 
     def version(self) -> Hashable:
-        """Differs once the file has been changed or replaced. It takes one system call."""
-        try:
-            status = self.path.stat()
-        except OSError as error:
-            return error.errno
-        if files.is_fresh(status.st_ctime_ns):
-            return object()
-        return status.st_ino, status.st_size, status.st_ctime_ns
+        """Return a value that changes when the file is changed or replaced, by one system call."""
+        return _version_of(self.path, "st_ctime_ns")
 
     def version_of_the_rest(self) -> Hashable:
-        """Differs after a change that has not reached the file itself, as a killed command's."""
-        return _modified(Path(f"{self.path}-wal")), _modified(self.revocations.folder)
+        """Return a value that also shows a change outside the file, such as a killed command's."""
+        return _version_of(Path(f"{self.path}-wal")), _version_of(self.revocations.folder)
 
     def read(self, query: Callable[[sqlite3.Connection], _Result]) -> _Result:
         """Query the file as one transaction left it.
@@ -62,7 +56,7 @@ class UsersFile:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[sqlite3.Connection]:
-        """The block's commit is on disk when it returns. Makes the file if there is none."""
+        """Open a write transaction, whose commit is durable. The file is made if it is missing."""
         with self._reporting_errors():
             _create(self.path)
             disk.sync_folder(self.data)
@@ -70,8 +64,8 @@ class UsersFile:
             database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
             database.execute("BEGIN IMMEDIATE")
             yield database
-            # This tells the server, and leaves no log that could be applied to another copy of the
-            # file. The change is safe in the log, so it stands even if this fails.
+            # Folding the log in lets the server see a new `version`, and leaves no log that could
+            # be applied to another copy of the file. If it fails, the change is safe in the log.
             with contextlib.suppress(sqlite3.Error):
                 database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
@@ -96,14 +90,15 @@ class UsersFile:
 
 
 def _create(path: Path) -> None:
-    """Closing a descriptor would release SQLite's locks on its file, so open none that exists."""
+    """Make a missing file. To open and close an existing one would release SQLite's locks on it."""
     with contextlib.suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
 
 
-def _modified(path: Path) -> Hashable:
+def _version_of(path: Path, timestamp: str = "st_mtime_ns") -> Hashable:
     try:
         status = path.stat()
     except OSError as error:
         return error.errno
-    return object() if files.is_fresh(status.st_mtime_ns) else (status.st_size, status.st_mtime_ns)
+    time = getattr(status, timestamp)
+    return object() if files.is_fresh(time) else (status.st_ino, status.st_size, time)

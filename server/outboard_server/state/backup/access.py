@@ -14,7 +14,7 @@ from outboard_server.state.storage.folder import LABEL
 
 
 def copy_of_users(data: Path, *, is_in_use: bool = True) -> bytes:
-    """The database as one transaction left it, checked, and with its log folded in."""
+    """Return a checked copy of the users file as one transaction left it, with its log in it."""
     # SQLite writes beside a database even to read it, which a read-only snapshot does not allow.
     if is_in_use and os.access(data, os.W_OK):
         return _copy(data / layout.USERS)
@@ -25,7 +25,7 @@ def copy_of_users(data: Path, *, is_in_use: bool = True) -> bytes:
 
 
 def users_problems(data: Path, error: Exception) -> list[str]:
-    """What to report when they cannot be copied."""
+    """Return what to report when `copy_of_users` has failed with this error."""
     if (data / layout.USERS).exists():
         return [f"the users are damaged: {layout.USERS} cannot be read ({error})"]
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""A backup is a tar archive of a data folder, after a version and before a list of checksums."""
+"""The backup format: a tar archive of a version, a data folder's files and a list of checksums."""
 
 import hashlib
 import io
@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, BinaryIO
 
+from outboard_protocol import disk
 from outboard_protocol.errors import StorageError, quoted
 from outboard_server.state.backup import layout
 from outboard_server.state.storage import files
@@ -35,7 +36,7 @@ class Writer:
         self._add_content(name, io.BytesIO(data), len(data))
 
     def add_file(self, name: PurePosixPath, file: BinaryIO) -> str:
-        """Gives the checksum. Raises `Unreadable` only once the archive can take the next file."""
+        """Add a file and return its checksum. After `Unreadable`, more files can still be added."""
         status = os.fstat(file.fileno())
         # A deleted file's inode may be given to a new one, but a tensor file's name never is.
         identity = (status.st_dev, status.st_ino, status.st_mtime_ns, name.name)
@@ -53,7 +54,7 @@ class Writer:
             self._folders.add(name)
 
     def finish(self) -> None:
-        """Until this is called, the archive reads as one that was cut short."""
+        """End the archive. Without this, it reads as one that was cut short."""
         self.add_bytes(_LAST, _listing(self._digests))
         self._output.write(bytes(2 * tarfile.BLOCKSIZE))
 
@@ -66,7 +67,7 @@ class Writer:
         self._output.write(member.tobuf())
 
     def _add_content(self, name: PurePosixPath, file: BinaryIO, size: int) -> None:
-        """The header promises the size, so zeros stand for whatever cannot be read."""
+        """Add `size` bytes. The header promises that many, so zeros replace any unreadable part."""
         self._add_header(name, tarfile.REGTYPE, size)
         digest, failure = hashlib.sha256(), None
         for start in range(0, size, _CHUNK_BYTES):
@@ -86,7 +87,7 @@ class Writer:
 
 
 def unpack(stream: BinaryIO, folder: Path) -> Digests:
-    """Write an archive's data into an empty folder, sync it, and give each file's checksum.
+    """Write an archive's data into an empty folder, sync it, and return each file's checksum.
 
     A plain tar archive of a data folder has neither version nor checksums, and is taken too.
     """
@@ -121,12 +122,12 @@ def unpack(stream: BinaryIO, folder: Path) -> Digests:
     for path in (*folder.rglob("*"), folder):
         if path.is_dir():
             path.chmod(0o700)
-            files.sync(path)
+            disk.sync(path)
     return digests
 
 
 def _members(stream: BinaryIO) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes] | None]]:
-    """Each entry, with its content if it is a plain file."""
+    """Yield each entry of the archive, with its content if it is a plain file."""
     try:
         tar = tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16)  # noqa: SIM115
     except tarfile.TarError:
@@ -191,7 +192,7 @@ def _check_version(path: Path) -> None:
 
 
 def _listing(digests: Digests) -> bytes:
-    """As `sha256sum` writes it."""
+    """Format the checksums as `sha256sum` does."""
     return b"".join(os.fsencode(f"{digest}  {name}\n") for name, digest in digests.items())
 
 

@@ -15,8 +15,9 @@ UNPACKING = "restoring.tmp"  # an archive that has yet to be verified
 RESTORING = "restoring"  # an empty folder, there while a verified archive moves into place
 REPLACED = "replaced"  # what restores have moved out of their way
 VERSION_FILE = "outboard-backup"  # an archive's first entry
-CHECKSUMS_FILE = "SHA256SUMS"  # and its last
+CHECKSUMS_FILE = "SHA256SUMS"  # an archive's last entry
 
+_TOP = PurePosixPath()
 # A backup holds everything else, so that a file which a later release adds is not forgotten.
 _NOT_DATA = (
     LOCK,
@@ -28,7 +29,7 @@ _NOT_DATA = (
     "lost+found",
     RESTORING,
     REPLACED,
-    VERSION_FILE,  # these two remain where someone has unpacked a backup with tar
+    VERSION_FILE,  # These two remain where someone has unpacked a backup with tar.
     CHECKSUMS_FILE,
 )
 
@@ -40,9 +41,9 @@ def is_data(name: PurePosixPath) -> bool:
     )
 
 
-def data_in(folder: Path) -> list[Path]:
-    """The data at the top of a data folder."""
-    return [path for path in sorted(folder.iterdir()) if is_data(PurePosixPath(path.name))]
+def data_in(data: Path, within: PurePosixPath = _TOP) -> list[Path]:
+    """List the entries that are data, at the top of a data folder or in a folder within it."""
+    return [path for path in sorted((data / within).iterdir()) if is_data(within / path.name)]
 
 
 def require_no_restore(folder: Path) -> None:

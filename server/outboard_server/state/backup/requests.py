@@ -15,16 +15,16 @@ from outboard_server.state.backup import layout
 NEW, TAKEN, FAILED = ".new", ".taken", ".failed"
 POLL_SECONDS = 0.2
 
-_ANSWER_SECONDS = 30.0  # to take a request; saving may then last as long as it needs
+_ANSWER_SECONDS = 30.0  # The server must take a request this soon, but may save for longer.
 
 
 def unanswered(data: Path) -> list[Path]:
-    """Some may have been taken by a server that then crashed."""
+    """List the open requests, including those that a server took before it crashed."""
     return [path for path in data.glob("backup-*.request.*") if path.suffix != FAILED]
 
 
-def have_saved(data: Path) -> None:
-    """Returns once the folder's server, if it has one, has saved what it had committed by now."""
+def wait_for_save(data: Path) -> None:
+    """Wait until the folder's server, if it has one, has saved all that it has committed."""
     if not _is_served(data):
         return
     request = data / f"backup-{secrets.token_hex(8)}.request{NEW}"
@@ -50,7 +50,7 @@ def have_saved(data: Path) -> None:
 
 
 def _is_served(data: Path) -> bool:
-    """Unlike `filelock`, this creates no file, so it works on a read-only snapshot too."""
+    """Whether a server has the lock. Unlike `filelock`, this works in a read-only folder too."""
     try:
         with (data / layout.LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

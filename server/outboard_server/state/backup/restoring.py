@@ -6,24 +6,17 @@ place, and no server starts on a folder in which those were interrupted.
 
 import contextlib
 import os
-import secrets
 import shutil
 import sqlite3
-import time
 from collections import defaultdict
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
+from outboard_protocol import disk
 from outboard_protocol.errors import StorageError
-from outboard_server.state.backup import access, archive, layout, workspaces
+from outboard_server.state.backup import Outcome, access, archive, layout, workspaces
 from outboard_server.state.storage import files
 from outboard_server.state.storage.store import Store
-
-
-class Outcome(NamedTuple):
-    workspaces: int
-    problems: list[str]  # the damage that the folder had when it was backed up
-    replaced: Path | None  # where its former data is now
 
 
 def restore(stream: BinaryIO, data: Path, *, replace: bool = False) -> Outcome:
@@ -31,7 +24,7 @@ def restore(stream: BinaryIO, data: Path, *, replace: bool = False) -> Outcome:
         for folder in reversed([path for path in (data, *data.parents) if not path.exists()]):
             folder.mkdir(0o700)
             undo.callback(_remove_if_empty, folder)
-            files.sync(folder.parent)
+            disk.sync(folder.parent)
         had_lock = (data / layout.LOCK).exists()
         with Store(data).locked():
             try:
@@ -45,7 +38,7 @@ def restore(stream: BinaryIO, data: Path, *, replace: bool = False) -> Outcome:
 
 
 def _restore(stream: BinaryIO, data: Path, replace: bool) -> Outcome:
-    _to_replace(data, replace)  # so that a refusal comes before the long part
+    _to_replace(data, replace)  # This refuses a folder that is not empty, before the slow part.
     draft = data / layout.UNPACKING
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(0o700)
@@ -55,7 +48,7 @@ def _restore(stream: BinaryIO, data: Path, replace: bool) -> Outcome:
     folders = [path for path in sorted(draft.glob(f"{layout.WORKSPACES}/*")) if path.is_dir()]
     problems = _verify_workspaces(draft, folders, digests) + _verify_access(draft)
     _keep_revocations(data, draft)
-    if os.geteuid() == 0:  # the server's account, which owns the folder, must be able to read it
+    if os.geteuid() == 0:  # The server's account, which owns the folder, must be able to read it.
         owner = data.stat()
         for path in draft.rglob("*"):
             os.chown(path, owner.st_uid, owner.st_gid)
@@ -73,12 +66,12 @@ def _to_replace(data: Path, replace: bool) -> list[Path]:
 
 
 def _keep_revocations(data: Path, draft: Path) -> None:
-    """A token that has been revoked since the backup must not come back with it."""
+    """Copy the folder's revocations into the draft, so that the restore revives no token."""
     if revoked := list(data.glob(f"{layout.REVOKED}/*")):
         (folder := draft / layout.REVOKED).mkdir(0o700, exist_ok=True)
         for path in revoked:
             (folder / path.name).touch(0o600)
-        files.sync(folder)
+        disk.sync(folder)
 
 
 def _verify_access(draft: Path) -> list[str]:
@@ -114,27 +107,26 @@ def _move_into_place(draft: Path, present: list[Path]) -> Path | None:
         def move(path: Path, folder: Path) -> None:
             undo.callback(path.rename(folder / path.name).rename, path)
 
-        # If an earlier restore was interrupted here, its mark stays until this one has succeeded.
+        # If an earlier restore was interrupted here, its marker stays until this one succeeds.
         if not restoring.exists():
             restoring.mkdir(0o700)
             undo.callback(restoring.rmdir)
-        files.sync(data)
+        disk.sync(data)
         if present:
-            when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-            aside = data / layout.REPLACED / f"{when}-{secrets.token_hex(2)}"
+            aside = data / layout.REPLACED / files.dated_name()
             for folder in (aside.parent, aside):
                 folder.mkdir(0o700, exist_ok=True)
                 undo.callback(_remove_if_empty, folder)
-                files.sync(folder.parent)
+                disk.sync(folder.parent)
             for path in (*present, *data.glob(layout.USERS_INDEX)):
                 move(path, aside)
-            files.sync(aside)
+            disk.sync(aside)
         for path in list(draft.iterdir()):
             move(path, data)
-        files.sync(data)
+        disk.sync(data)
         restoring.rmdir()
         undo.callback(restoring.mkdir, 0o700)
-        files.sync(data)
+        disk.sync(data)
         undo.pop_all()
     return aside
 

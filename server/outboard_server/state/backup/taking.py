@@ -4,16 +4,11 @@ import contextlib
 import resource
 import sqlite3
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from outboard_protocol.errors import StorageError
-from outboard_server.state.backup import access, archive, layout, requests, workspaces
+from outboard_server.state.backup import Outcome, access, archive, layout, requests, workspaces
 from outboard_server.state.storage import files
-
-
-class Outcome(NamedTuple):
-    workspaces: int
-    problems: list[str]  # none of which kept the rest from being copied
 
 
 def back_up(data: Path, output: BinaryIO) -> Outcome:
@@ -35,7 +30,7 @@ class _Backup:
 
     def write(self) -> Outcome:
         try:
-            requests.have_saved(self._data)
+            requests.wait_for_save(self._data)
         except StorageError as error:
             self._problems.append(f"the latest changes may be missing: {error}")
         count = self._add_workspaces()
@@ -49,20 +44,20 @@ class _Backup:
         return Outcome(count, self._problems)
 
     def _add_workspaces(self) -> int:
-        """A workspace that vanishes may have been forked first, so then we look for new ones."""
+        """Add and count the workspaces. If one vanishes, look again: it may have left a fork."""
         parent = self._data / layout.WORKSPACES
         done: set[Path] = set()
-        self._writer.add_folder(self._name_of(parent))
+        self._writer.add_folder(name := self._name_of(parent))
         while parent.exists():
-            pending = [path for path in self._data_in(parent) if path not in done]
+            pending = [path for path in layout.data_in(self._data, name) if path not in done]
             done.update(path for path in pending if self._add_workspace(path))
             if done.issuperset(pending):
                 break
         return sum(1 for path in done if not path.is_file())
 
     def _add_workspace(self, folder: Path) -> bool:
-        """False if it has been deleted."""
-        if folder.is_file() or (folder.is_symlink() and not folder.exists()):  # someone's litter
+        """Add one workspace. Return False if it has been deleted meanwhile."""
+        if folder.is_file() or (folder.is_symlink() and not folder.exists()):  # a stray file
             self._add_as_it_is(folder)
             return True
         with workspaces.opened(folder) as workspace:
@@ -95,7 +90,7 @@ class _Backup:
             with contextlib.ExitStack() as stack:
                 with files.reading(Path(name)):
                     path.stat()
-                    children = self._data_in(path) if path.is_dir() else []
+                    children = layout.data_in(self._data, name) if path.is_dir() else []
                     file = stack.enter_context(path.open("rb")) if path.is_file() else None
                 if file:
                     self._writer.add_file(name, file)
@@ -104,9 +99,6 @@ class _Backup:
         else:
             for child in children:
                 self._add_as_it_is(child)
-
-    def _data_in(self, folder: Path) -> list[Path]:
-        return [path for path in sorted(folder.iterdir()) if layout.is_data(self._name_of(path))]
 
     def _name_of(self, path: Path) -> PurePosixPath:
         return PurePosixPath(path.relative_to(self._data))

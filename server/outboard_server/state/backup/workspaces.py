@@ -1,4 +1,4 @@
-"""Holds one workspace's files still, and verifies them, while a server may be changing them.
+"""Opens a consistent set of a workspace's files and verifies it, while a server may change them.
 
 A tensor file never changes, and is deleted only after the manifests that name it have been
 replaced. An open file stays readable when it is deleted. So a manifest and its files are
@@ -27,7 +27,7 @@ class OpenWorkspace:
         self._expected: dict[str, TensorFile] = {}
 
     def verify(self, digests: Mapping[str, str]) -> None:
-        """Note each file whose checksum is not the one that a manifest gives."""
+        """Note each file whose checksum is not the one in its manifest."""
         for name, expected in self._expected.items():
             if name in digests and digests[name] != expected.sha256:
                 path = self._folder / name
@@ -44,12 +44,12 @@ class OpenWorkspace:
         for path in (self._folder / "snapshot", *sorted(self._folder.glob("*.checkpoint"))):
             while not self._hold_manifest(path):
                 pass
-        if self.problems:  # then any file may be what is needed to mend it
+        if self.problems:  # Any of the folder's files may be needed to mend the damage.
             for path in self._folder.glob("*"):
                 if path.name not in self.files and path.suffix != ".tmp":
                     with contextlib.suppress(OSError):
                         self._hold(path.name)
-        else:  # some files may have been opened for a manifest that was then replaced
+        else:  # Some files may have been opened for a manifest that was then replaced.
             for name in self.files.keys() - self._expected.keys():
                 if manifests.is_tensor_file(name):
                     self.files.pop(name).close()
@@ -59,14 +59,14 @@ class OpenWorkspace:
             file.close()
 
     def _hold_manifest(self, path: Path) -> bool:
-        """False if the manifest was replaced before all of its files were open."""
+        """Open a manifest and its files. Return False if it was replaced before all were open."""
         known = len(self.problems)
         needed: list[TensorFile] = []
         with self._noting_problems(path):
             try:
                 self._hold(path.name)
             except FileNotFoundError:
-                if path.suffix == ".checkpoint":  # which its owner has just deleted
+                if path.suffix == ".checkpoint":  # Its owner has just deleted it.
                     return True
                 raise
             _, needed = manifests.read(path)
@@ -99,7 +99,7 @@ class OpenWorkspace:
 
 @contextlib.contextmanager
 def opened(folder: Path) -> Iterator[OpenWorkspace | None]:
-    """None if the workspace is deleted before its files are open."""
+    """Open a workspace's files for the block. Yield None if it is deleted before they are open."""
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(contextlib.closing(OpenWorkspace(folder)))
         try:
@@ -110,9 +110,8 @@ def opened(folder: Path) -> Iterator[OpenWorkspace | None]:
         except FileNotFoundError:
             exists = False
         except OSError as error:
-            workspace.problems.append(
-                files.Unreadable(folder, f"cannot be read ({error.strerror})")
-            )
+            why = f"cannot be read ({error.strerror})"
+            workspace.problems.append(files.Unreadable(folder, why))
             exists = True
         yield workspace if exists else None
 

@@ -19,21 +19,21 @@ class Unreadable(Exception):
     """A file is not as this release would have written it."""
 
     def __init__(self, path: Path, why: str) -> None:
-        super().__init__(f"{Path(*path.parts[-3:])} {why}")  # within the data folder
+        super().__init__(f"{Path(*path.parts[-3:])} {why}")  # the path within the data folder
 
 
 class TooNew(Unreadable):
-    """A later release wrote it."""
+    """A file was written by a later release, in a format that this one cannot read."""
 
 
 def hashed_name(name: str) -> str:
-    """A file name for a user's text that is safe and distinct on every file system."""
+    """Return a file name for a user's text that is safe and distinct on every file system."""
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[BinaryIO]:
-    """Its contents are safe when the block ends, and its name once its folder is synced."""
+    """Write a private file and sync it. Its name is durable only once its folder is synced too."""
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         yield file
         file.flush()
@@ -44,12 +44,9 @@ def temporary(folder: Path) -> Path:
     return folder / f"{secrets.token_hex(8)}.tmp"
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def dated_name() -> str:
+    """Return a unique name that shows when something was put aside."""
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(2)}"
 
 
 def size_of(path: Path) -> int | None:
@@ -66,7 +63,7 @@ def is_fresh(timestamp_ns: int) -> bool:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Blames the file for whatever goes wrong in reading or making sense of it."""
+    """Raise `Unreadable` for whatever goes wrong in reading the file or in making sense of it."""
     try:
         yield
     except FileNotFoundError:

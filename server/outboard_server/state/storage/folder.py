@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from outboard_protocol import disk
 from outboard_protocol.errors import (
     CheckpointNotFoundError,
     InvalidArgumentError,
@@ -14,10 +15,8 @@ from outboard_protocol.errors import (
     suggestion,
 )
 from outboard_server.state.contents import Access, Image
-from outboard_server.state.history import History
-from outboard_server.state.receipts import SavedSequence
 from outboard_server.state.storage import files, images, manifests, packing, tensor_files
-from outboard_server.state.storage.integrity import Inspector
+from outboard_server.state.storage.integrity import IntegrityChecker
 from outboard_server.state.storage.manifests import Document
 from outboard_server.state.storage.packing import Ledger, Piece, Place
 from outboard_server.state.storage.renames import Renamer
@@ -27,31 +26,20 @@ SNAPSHOT = "snapshot"
 
 _CHECKPOINT_SUFFIX = ".checkpoint"
 
-_Stamp = tuple[int, int] | None  # It differs once a file has been written or replaced.
-
-
-class Summary(NamedTuple):
-    """What the server knows of a workspace without loading it."""
-
-    nbytes: int
-    grants: dict[str, Access]
-    jobs: dict[str, bytes]  # the state of each, by its id
-    client: str = ""  # to which it is private
-    history: History | None = None
-    sequences: Mapping[str, SavedSequence] = {}  # without outputs
+_Stamp = tuple[int, int] | None  # an inode and a time, which change when a file is written
 
 
 class Checkpoint(NamedTuple):
-    sizes: dict[str, int]  # of the files that it keeps, its own too
+    sizes: dict[str, int]  # of its manifest and its tensor files, by name
     name: str = ""
     created: float = 0
     nbytes: int = 0  # of the workspace that it restores
-    request: str = ""  # that made it, to tell a retry from a clash
-    problem: str = ""  # if it cannot be read
+    request: str = ""  # the id of the request that made it, which tells a retry from a clash
+    problem: str = ""  # why it cannot be read, if it cannot
 
 
 class Folder:
-    """Methods block, and must not overlap. Attributes may be read at any time.
+    """A workspace on disk. Methods block and must not overlap; attributes can always be read.
 
     Reading raises `Unreadable`, and writing `OSError`. A change is on disk when its method
     returns. A method that raises has changed nothing, as `Renamer` describes.
@@ -59,14 +47,15 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.summary = Summary(0, {}, {})
+        # These two describe the snapshot without its tensors, once its manifest has been read.
+        self.outline, self.nbytes = Image(), 0
         self.checkpoints: Mapping[str, Checkpoint] = {}  # by file name
         self.renamer = Renamer()
         self._snapshot_files: set[str] | None = set()  # None while the snapshot cannot be read
         self._snapshot_stamp: _Stamp = None
         self._stamps: dict[str, _Stamp] = {}  # of the checkpoints' files, when last read
         self._ledger = Ledger()
-        self._inspector = Inspector()
+        self._integrity = IntegrityChecker()
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -87,7 +76,7 @@ class Folder:
         self._note_snapshot()
         document, needed = manifests.read(path := self.path / SNAPSHOT)
         with files.reading(path):
-            self.summary = _summary_of(document, document["bytes"])
+            self.outline, self.nbytes = images.outline(document), document["bytes"]
             if all(files.size_of(self.path / file.name) == file.size for file in needed):
                 self._snapshot_files = {file.name for file in needed}
                 self._sweep()
@@ -111,9 +100,9 @@ class Folder:
         return _stamp_of(self.path / SNAPSHOT) != self._snapshot_stamp
 
     def is_intact(self) -> bool:
-        """Whether the snapshot could be loaded. It reads only files that may have changed."""
+        """Whether the snapshot could be loaded. Only files that may have changed are read."""
         try:
-            return not any(self._inspector.is_damaged(self.path, f) for f in self.survey()[1])
+            return not any(self._integrity.is_damaged(self.path, f) for f in self.survey()[1])
         except files.Unreadable:
             return False
 
@@ -123,33 +112,34 @@ class Folder:
     def save(
         self, path: str, image: Image, nbytes: int, relatives: Sequence["Folder"] = ()
     ) -> None:
-        """Make the image the snapshot of the workspace `path`. It may share `relatives`' files."""
+        """Save the image as the snapshot of the workspace `path`, linking files of `relatives`."""
         document, pieces = images.encode(image)
-        summary = _summary_of(document, nbytes)
+        outline = images.outline(document)
         with self._changing():
             if not self.path.exists():  # Somebody has removed it, and memory has the only copy.
                 self.make(path)
-                files.sync(self.path.parent)
+                disk.sync(self.path.parent)
             self._find(pieces, relatives)
             packing.compact(pieces, _kept_by(self.checkpoints))
             needed = self._write(pieces)
             manifest = manifests.encode({"workspace": path, "bytes": nbytes} | document, needed)
             if self._has_snapshot(manifest):
-                files.sync(self.path)  # The server that wrote it may have been killed before this.
+                disk.sync(self.path)  # The server that wrote it may have been killed before this.
             else:
                 self.renamer.write(self.path / SNAPSHOT, manifest)
-            self.summary, self._snapshot_files = summary, {file.name for file in needed}
+            self.outline, self.nbytes = outline, nbytes
+            self._snapshot_files = {file.name for file in needed}
             self._note_snapshot()
         self._remember(pieces)
 
     def save_grants(self, grants: dict[str, Access]) -> None:
-        """Change only those of the snapshot, without reading its tensors."""
+        """Change the snapshot's grants, without reading its tensors."""
         with self._changing():
             document, needed = self.survey()
             manifest = manifests.encode(document | {"grants": grants}, needed)
             self.renamer.write(self.path / SNAPSHOT, manifest)
             self._note_snapshot()
-            self.summary = self.summary._replace(grants=grants)
+            self.outline.grants = grants
 
     def add_checkpoint(
         self, wanted: Checkpoint, image: Image, replace: bool, admit: Callable[[int], None]
@@ -208,7 +198,7 @@ class Folder:
     def _decode(
         self, manifest: Path, document: Document, needed: Sequence[tensor_files.TensorFile]
     ) -> Image:
-        with self._inspector.verifying(self.path, needed), files.reading(manifest):
+        with self._integrity.verifying(self.path, needed), files.reading(manifest):
             return images.decode(document, self.path, needed, self._ledger)
 
     def _survey_checkpoint(self, path: Path) -> Checkpoint:
@@ -218,7 +208,7 @@ class Folder:
                 sizes = {file.name: file.size for file in needed} | {path.name: path.stat().st_size}
                 about, nbytes = document["checkpoint"], document["bytes"]
                 return Checkpoint(sizes, about["name"], about["created"], nbytes, about["request"])
-        except files.Unreadable as problem:  # it might need any file that is here now
+        except files.Unreadable as problem:  # It might need any file that is here now.
             present = self.path.glob(f"*{tensor_files.SUFFIX}")
             return Checkpoint({p.name: p.stat().st_size for p in present}, problem=str(problem))
 
@@ -227,7 +217,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """Afterwards, either the old files or the new ones are litter."""
+        """Surround a change, and then delete the files that its success or failure left unused."""
         self.renamer.settle()
         try:
             yield
@@ -235,36 +225,36 @@ class Folder:
             self._sweep()
 
     def _find(self, pieces: Sequence[Piece], relatives: Sequence["Folder"] = ()) -> None:
-        """Give their places to the pieces that are in an intact file already."""
+        """Set the place of each piece that is in an intact file already."""
         for piece in pieces:
             piece.place = self._ledger.find(piece)
         for relative in relatives:
             self._borrow(relative, [piece for piece in pieces if not piece.place])
-        packing.displace(pieces, lambda file: self._inspector.is_damaged(self.path, file))
+        packing.displace(pieces, lambda file: self._integrity.is_damaged(self.path, file))
 
     def _borrow(self, relative: "Folder", pieces: Sequence[Piece]) -> None:
-        """Link the files in which another workspace has these tensors, as a fork's origin does."""
+        """Link the files in which another workspace, such as a fork's origin, has these pieces."""
         borrowed = [(piece, place) for piece in pieces if (place := relative._ledger.find(piece))]
         for name in {place.file.name for _, place in borrowed}:
-            with contextlib.suppress(OSError):  # then we lack it, and write its tensors
+            with contextlib.suppress(OSError):  # A file that is not linked is written anew.
                 os.link(relative.path / name, self.path / name)
         for piece, place in borrowed:
             piece.place = place
 
     def _write(self, pieces: Sequence[Piece]) -> set[tensor_files.TensorFile]:
-        """Write the pieces that have no place. Gives the files of all of them."""
+        """Write the pieces that have no place, and return the files of all the pieces."""
         for batch in packing.batches(pieces):
             file = tensor_files.write(self.path, {piece.key: piece.source for piece in batch})
-            self._inspector.note_written(self.path, file)
+            self._integrity.note_written(self.path, file)
             for piece in batch:
                 piece.place = Place(file, piece.key)
         needed = packing.files_of(pieces)
         if any(file.name not in (self._snapshot_files or ()) for file in needed):
-            files.sync(self.path)  # before a manifest names them
+            disk.sync(self.path)  # New files must be durable before a manifest names them.
         return needed
 
     def _remember(self, pieces: Sequence[Piece]) -> None:
-        self._ledger.forget_the_dead()
+        self._ledger.prune()
         for piece in pieces:
             assert piece.place
             self._ledger.note(piece.holder, piece.part, piece.place)
@@ -284,23 +274,12 @@ class Folder:
         with contextlib.suppress(OSError):
             self.find_checkpoints()
             needed = self._snapshot_files.union(_kept_by(self.checkpoints))
-            self._inspector.keep_only(needed)
-            litter = [p for p in self.path.iterdir() if p.name not in needed and _is_ours(p)]
-            if any(path.suffix == tensor_files.SUFFIX for path in litter):
-                files.sync(self.path)  # or a power cut could bring back a manifest that needs them
-            for path in litter:
+            self._integrity.keep_only(needed)
+            unused = [p for p in self.path.iterdir() if p.name not in needed and _is_ours(p)]
+            if any(path.suffix == tensor_files.SUFFIX for path in unused):
+                disk.sync(self.path)  # Otherwise a power cut could revive a manifest of theirs.
+            for path in unused:
                 path.unlink()
-
-
-def _summary_of(document: Document, nbytes: int) -> Summary:
-    return Summary(
-        nbytes,
-        dict(document["grants"]),
-        images.job_states(document),
-        document.get("client", ""),
-        images.history_in(document),
-        images.bare_sequences_in(document),
-    )
 
 
 def _stamp_of(path: Path) -> _Stamp:

@@ -27,13 +27,13 @@ from outboard_server.state.storage.tensor_files import Source, TensorFile
 
 
 def encode(image: Image) -> tuple[Document, list[Piece]]:
-    """The document has a piece wherever a reference to a tensor will be."""
+    """Return a document and its tensors. A piece stands wherever a tensor's reference will be."""
     encoder = _Encoder()
     return encoder.image(image), list(encoder.pieces.values())
 
 
 def decode(document: Document, folder: Path, files: Sequence[TensorFile], ledger: Ledger) -> Image:
-    """Reads and verifies the tensors, and tells the ledger where they came from."""
+    """Read and verify a document's tensors, and record in the ledger where they came from."""
     keys = defaultdict(set)
     for name, key in _references(document):
         keys[name].add(key)
@@ -45,29 +45,23 @@ def decode(document: Document, folder: Path, files: Sequence[TensorFile], ledger
     return _Decoder(found, ledger).image(document)
 
 
-def job_states(document: Document) -> dict[str, bytes]:
-    return {name: base64.b64decode(job["state"]) for name, job in document["jobs"].items()}
-
-
-def history_in(document: Document) -> History:
-    history = document["history"]
-    return History(
-        identity=history["identity"],
-        epoch=history["era"],
-        revision=history["revision"],
-        ended_epochs=history["ended_eras"],
+def outline(document: Document) -> Image:
+    """Return the part of a document's image that needs no tensor to be read."""
+    saved = document["history"]
+    history = History(
+        identity=saved["identity"],
+        epoch=saved["era"],
+        revision=saved["revision"],
+        ended_epochs=saved["ended_eras"],
     )
-
-
-def bare_sequences_in(document: Document) -> dict[str, SavedSequence]:
-    """Which calls have been applied, without their outputs."""
-    return {
-        name: SavedSequence(
-            sequence["acknowledged"],
-            {r["call"]: Receipt(r["runs"], None) for r in sequence["receipts"]},
-        )
-        for name, sequence in document["lanes"].items()
-    }
+    image = Image(history=history, grants=dict(document["grants"]))
+    image.client = document.get("client", "")
+    for name, job in document["jobs"].items():
+        image.jobs[name] = JobRecord(state=base64.b64decode(job["state"]), tensors=())
+    for name, entry in document["lanes"].items():
+        receipts = {r["call"]: Receipt(r["runs"], None) for r in entry["receipts"]}
+        image.sequences[name] = SavedSequence(acknowledged=entry["acknowledged"], receipts=receipts)
+    return image
 
 
 def _references(document: Document) -> Iterator[list[str]]:
@@ -109,7 +103,7 @@ class _Encoder:
                     "owner": owner,
                     "seed": stream.seed,
                     "occurrence": stream.occurrence,
-                    "state": self._stored("stream", state),
+                    "state": self._tensor("stream", state),
                 }
                 for (owner, stream), state in contents.streams.items()
             ],
@@ -132,7 +126,7 @@ class _Encoder:
         }
 
     def _job(self, job: JobRecord) -> Document:
-        return {"state": _text(job.state), "tensors": [self._stored("job", t) for t in job.tensors]}
+        return {"state": _text(job.state), "tensors": [self._tensor("job", t) for t in job.tensors]}
 
     def _sequence(self, sequence: SavedSequence) -> Document:
         receipts = [self._receipt(number, receipt) for number, receipt in sequence.receipts.items()]
@@ -141,17 +135,17 @@ class _Encoder:
     def _receipt(self, number: int, receipt: Receipt) -> Document:
         outputs = None
         if receipt.outputs is not None:
-            outputs = [self._stored("output", tensor) for tensor in receipt.outputs]
+            outputs = [self._tensor("output", tensor) for tensor in receipt.outputs]
         return {"call": number, "runs": receipt.runs, "outputs": outputs}
 
-    def _stored(self, kind: str, tensor: ManagedTensor) -> Piece:
+    def _tensor(self, kind: str, tensor: ManagedTensor) -> Piece:
         return self._piece(tensor, "", self._key(kind), Source(tensor.spec, tensor.read))
 
     def _array(self, kind: str, array: np.ndarray) -> Piece:
         return self._piece(array, "", self._key(kind), _source(array))
 
     def _bytes(self, model: Model, part: str, data: bytes) -> Piece:
-        """Bytes have no weak references, so their model stands in for them."""
+        """Return a piece for bytes. They allow no weak reference, so their model is the holder."""
         return self._piece(model, part, self._key("model"), _source(np.frombuffer(data, np.uint8)))
 
     def _key(self, kind: str) -> str:
@@ -168,26 +162,25 @@ class _Decoder:
         self._tensors: dict[Place, ManagedTensor] = {}
 
     def image(self, document: Document) -> Image:
-        contents = Contents(
-            blobs={name: self._stored(blob) for name, blob in document["blobs"].items()},
+        image = outline(document)
+        image.device = document["device"]
+        image.contents = Contents(
+            blobs={name: self._tensor(blob) for name, blob in document["blobs"].items()},
             streams={
-                (s["owner"], RandomStream(s["seed"], s["occurrence"])): self._stored(s["state"])
+                (s["owner"], RandomStream(s["seed"], s["occurrence"])): self._tensor(s["state"])
                 for s in document["streams"]
             },
             saved_functions={name: self._function(f) for name, f in document["functions"].items()},
             models={name: self._model(model) for name, model in document["models"].items()},
         )
-        return Image(
-            contents=contents,
-            history=history_in(document),
-            grants=document["grants"],
-            jobs={name: self._job(job) for name, job in document["jobs"].items()},
-            sequences={
-                name: self._sequence(sequence) for name, sequence in document["lanes"].items()
-            },
-            device=document["device"],
-            client=document.get("client", ""),
-        )
+        for name, job in document["jobs"].items():
+            tensors = tuple(map(self._tensor, job["tensors"]))
+            image.jobs[name] = image.jobs[name]._replace(tensors=tensors)
+        for name, sequence in document["lanes"].items():
+            for entry in sequence["receipts"]:
+                outputs = entry["outputs"] and list(map(self._tensor, entry["outputs"]))
+                image.sequences[name].receipts[entry["call"]] = Receipt(entry["runs"], outputs)
+        return image
 
     def _function(self, entry: Document) -> SavedFunction:
         arrays = list(map(self._array, [entry["graph"], *entry["constants"]]))
@@ -205,22 +198,11 @@ class _Decoder:
         self._ledger.note(model, "skeleton", skeleton_place)
         return model
 
-    def _job(self, entry: Document) -> JobRecord:
-        tensors = tuple(map(self._stored, entry["tensors"]))
-        return JobRecord(state=base64.b64decode(entry["state"]), tensors=tensors)
-
-    def _sequence(self, entry: Document) -> SavedSequence:
-        receipts = {
-            r["call"]: Receipt(r["runs"], r["outputs"] and list(map(self._stored, r["outputs"])))
-            for r in entry["receipts"]
-        }
-        return SavedSequence(acknowledged=entry["acknowledged"], receipts=receipts)
-
-    def _stored(self, reference: list[str]) -> ManagedTensor:
+    def _tensor(self, reference: list[str]) -> ManagedTensor:
         array, place = self._found[tuple(reference)]
         if (tensor := self._tensors.get(place)) is None:
             tensor = self._tensors[place] = ManagedTensor(array)
-            tensor.is_shared = True  # with the ledger, which takes it for unchanged
+            tensor.is_shared = True  # No run may overwrite it, as the ledger takes it for saved.
             self._ledger.note(tensor, "", place)
         return tensor
 

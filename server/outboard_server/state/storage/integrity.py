@@ -11,11 +11,8 @@ from outboard_server.state.storage import files, tensor_files
 from outboard_server.state.storage.tensor_files import TensorFile
 
 
-class _Record:
-    """How each copy of a tensor file looked when it was last known to be intact."""
-
-    def __init__(self) -> None:
-        self.by_inode: dict[int, os.stat_result] = {}
+class _Record(dict[int, os.stat_result]):
+    """By inode, the status that each copy of a tensor file had when it was last found intact."""
 
 
 # Forks link a file under the same random name. So they share its record here, and the damage that
@@ -24,15 +21,15 @@ _records = weakref.WeakValueDictionary[str, _Record]()
 _records_lock = threading.Lock()
 
 
-class Inspector:
-    """Looks after the tensor files of one folder."""
+class IntegrityChecker:
+    """Checks the tensor files of one folder."""
 
     def __init__(self) -> None:
         self._held: dict[str, _Record] = {}
 
     def is_damaged(self, folder: Path, file: TensorFile) -> bool:
-        """Reads the file only if it has been touched, or doubted, since it was last intact."""
-        known = self._record(file).by_inode
+        """Whether the file is damaged. It is read only if it may have changed since a check."""
+        known = self._record(file)
         try:
             now = (folder / file.name).stat()
             if (before := known.get(now.st_ino)) and _is_untouched(before, now):
@@ -47,11 +44,11 @@ class Inspector:
 
     def note_written(self, folder: Path, file: TensorFile) -> None:
         status = (folder / file.name).stat()
-        self._record(file).by_inode[status.st_ino] = status
+        self._record(file)[status.st_ino] = status
 
     @contextlib.contextmanager
     def verifying(self, folder: Path, needed: Sequence[TensorFile]) -> Iterator[None]:
-        """The block compares these files with their checksums. If it fails, all are in doubt."""
+        """Record the files as intact if the block, which verifies them, succeeds; else as not."""
         statuses = {}
         try:
             for file in needed:
@@ -61,10 +58,10 @@ class Inspector:
             yield
         except files.Unreadable:
             for file in needed:
-                self._record(file).by_inode.clear()
+                self._record(file).clear()
             raise
         for file, status in statuses.items():
-            self._record(file).by_inode[status.st_ino] = status
+            self._record(file)[status.st_ino] = status
 
     def keep_only(self, names: Collection[str]) -> None:
         self._held = {name: record for name, record in self._held.items() if name in names}

@@ -1,4 +1,4 @@
-"""Which user names the workspaces in a data folder answer to, whatever the users file says.
+"""Finds which user names have access to a data folder's workspaces, whatever the users file says.
 
 This only reads, so it may run beside a server.
 """
@@ -18,10 +18,10 @@ def workspace_folders(data: Path) -> list[Path]:
 
 def has_access(data: Path, user: str) -> bool:
     """Whether a user of this name would own a workspace, or have one shared with them."""
-    return any(_answers_to(folder, user) for folder in workspace_folders(data))
+    return any(_gives_access(folder, user) for folder in workspace_folders(data))
 
 
-def _answers_to(folder: Path, user: str) -> bool:
+def _gives_access(folder: Path, user: str) -> bool:
     if _bytes_of(folder / LABEL).startswith(f"{user}/".encode()):
         return True
     try:

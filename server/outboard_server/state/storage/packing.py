@@ -11,9 +11,9 @@ from outboard_server.state.storage.tensor_files import Source, TensorFile
 # Tensors share a file, and so an fsync, up to these bounds.
 _FILE_BYTES = 32 << 20
 _TENSORS_PER_FILE = 4096
-# Saves that each add a little leave crumbs, which are gathered when there are too many.
-_CRUMB_BYTES = 128 << 10
-_MAX_CRUMBS = 32
+# Saves that each add a little leave small files, which are merged when there are too many.
+_SMALL_FILE_BYTES = 128 << 10
+_MAX_SMALL_FILES = 32
 
 
 class Place(NamedTuple):
@@ -26,20 +26,20 @@ class Piece:
     """A tensor of an image. It is the same tensor for as long as `holder` is the same object."""
 
     holder: object
-    part: str  # of a holder that has several
-    key: str  # in a file that it is written to
+    part: str  # which of the holder's tensors it is, if that has several
+    key: str  # its name in a file that it is written to
     source: Source
     place: Place | None = None
 
     @property
     def reference(self) -> list[str]:
-        """What stands for it in a manifest."""
+        """The file and key by which a manifest refers to the tensor."""
         assert self.place
         return [self.place.file.name, self.place.key]
 
 
 class Ledger:
-    """Where tensors have been written. It keeps none of them alive."""
+    """Records where tensors have been written, without keeping any of them alive."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[int, str], tuple[weakref.ref[object], Place]] = {}
@@ -51,7 +51,7 @@ class Ledger:
     def note(self, holder: object, part: str, place: Place) -> None:
         self._entries[id(holder), part] = weakref.ref(holder), place
 
-    def forget_the_dead(self) -> None:
+    def prune(self) -> None:
         self._entries = {k: entry for k, entry in self._entries.items() if entry[0]() is not None}
 
 
@@ -60,7 +60,7 @@ def files_of(pieces: Sequence[Piece]) -> set[TensorFile]:
 
 
 def displace(pieces: Sequence[Piece], is_unfit: Callable[[TensorFile], bool]) -> None:
-    """Have the pieces in some files written anew."""
+    """Clear the place of each piece in an unfit file, so that it is written again."""
     unfit = set(filter(is_unfit, files_of(pieces)))
     for piece in pieces:
         if piece.place and piece.place.file in unfit:
@@ -68,19 +68,19 @@ def displace(pieces: Sequence[Piece], is_unfit: Callable[[TensorFile], bool]) ->
 
 
 def compact(pieces: Sequence[Piece], kept_anyway: Collection[str]) -> None:
-    """Give up the files that are mostly out of date, and crumbs if there are many."""
+    """Displace the pieces of files that are mostly stale, and of small files if there are many."""
     live: Counter[TensorFile] = Counter()
     for piece in pieces:
         if piece.place and piece.place.file.name not in kept_anyway:
             live[piece.place.file] += piece.source.spec.nbytes
     wasteful = {file for file, nbytes in live.items() if 2 * nbytes < file.data_bytes}
-    if len(crumbs := {file for file in live if file.size < _CRUMB_BYTES}) > _MAX_CRUMBS:
-        wasteful |= crumbs
+    if len(small := {file for file in live if file.size < _SMALL_FILE_BYTES}) > _MAX_SMALL_FILES:
+        wasteful |= small
     displace(pieces, wasteful.__contains__)
 
 
 def batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """The pieces that have no place, a file at a time. A large one is alone in its file."""
+    """Group the pieces that have no place into files. A large piece gets a file to itself."""
     batch: list[Piece] = []
     nbytes = 0
     for piece in sorted((p for p in pieces if not p.place), key=lambda p: p.source.spec.nbytes):

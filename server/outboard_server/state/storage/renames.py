@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from outboard_protocol import disk
 from outboard_server.state.storage import files
 
 
@@ -13,7 +14,7 @@ class InDoubt(OSError):
 
 
 class Renamer:
-    """A method that returns has changed the disk for good. One that raises has changed nothing.
+    """Renames files. A method that returns has made a durable change, and one that raises none.
 
     No program can promise that of a disk that stops between the rename and its sync. Then the
     error is `InDoubt`, and the rename is taken back as soon as `settle` is able to.
@@ -29,7 +30,7 @@ class Renamer:
             self._undo = None
 
     def move(self, source: Path, target: Path) -> None:
-        """The target must not exist."""
+        """Rename a file or a folder to a name that is not in use."""
         self._commit(source, target, undo=lambda: target.rename(source))
 
     def write(self, path: Path, data: bytes) -> None:
@@ -50,7 +51,7 @@ class Renamer:
         folders = dict.fromkeys([target.parent, source.parent])
         try:
             for folder in folders:
-                files.sync(folder)
+                disk.sync(folder)
         except OSError as error:
             self._undo = undo
             try:
@@ -63,7 +64,7 @@ class Renamer:
                 ) from error
             with contextlib.suppress(OSError):
                 for folder in folders:
-                    files.sync(folder)
+                    disk.sync(folder)
             raise
 
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 TICK_SECONDS = 1.0
-DELAY_SECONDS = 15.0  # which leaves as long again for writing, within the 30 that we promise
+DELAY_SECONDS = 15.0  # This leaves as long again for writing, within the promised 30 seconds.
 _SHARE_OF_TIME = 0.05
 
 
@@ -28,7 +28,7 @@ class Schedule:
         self._rested_at = ended + min(self._durations) * (1 / _SHARE_OF_TIME - 1)
 
     def note_loss(self) -> None:
-        """What was saved is no longer there."""
+        """Note that the snapshot has vanished from disk, so that another save falls due."""
         self._saved_revision = -1
 
     def note_failure(self, now: float) -> None:

@@ -5,14 +5,13 @@ import errno
 import logging
 import os
 import re
-import secrets
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
 
+from outboard_protocol import disk
 from outboard_protocol.errors import StorageError
 from outboard_server.state.contents import Image
 from outboard_server.state.storage import files
@@ -26,7 +25,7 @@ _TRANSIENT = re.compile(r"[0-9a-f]{16}\.tmp")  # being created or deleted
 
 
 class Store:
-    """Methods block. Those for different workspaces may overlap.
+    """Creates and deletes workspaces' folders. Calls block; those for different ones may overlap.
 
     A change is on disk when its method returns. A method that raises has changed nothing, as
     `Renamer` describes.
@@ -36,11 +35,11 @@ class Store:
         self._data = data
         self._workspaces = data / "workspaces"
         self._damaged = data / "damaged"
-        self._in_doubt: dict[Path, Renamer] = {}  # by the folder that it made or removed
+        self._in_doubt: dict[Path, Renamer] = {}  # by the folder that was made or removed
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock however the process ends."""
+        """Lock the data folder. The system releases the lock however the process ends."""
         lock = filelock.FileLock(self._data / "server.lock", mode=0o600)
         with files.failing_to(f"use the data folder {self._data}"):
             try:
@@ -58,7 +57,7 @@ class Store:
             lock.release()
 
     def survey(self) -> Iterator[tuple[str | None, Folder]]:
-        """Each workspace's "owner/name", unless damage hides even that, and its folder."""
+        """Yield each workspace's "owner/name", or None if damage hides it, and its folder."""
         self._make(self._workspaces)
         for path in list(self._workspaces.iterdir()):
             if _TRANSIENT.fullmatch(path.name):
@@ -74,7 +73,7 @@ class Store:
             folder.make(path)
             try:
                 folder.save(path, image, nbytes, relatives)
-            except InDoubt as error:  # The doubt is void, as no server will ever open a draft.
+            except InDoubt as error:  # The doubt is harmless, as no server ever opens a draft.
                 raise OSError(error.errno, os.strerror(error.errno or errno.EIO)) from None
             with self._noting_doubt(home, folder):
                 folder.renamer.move(draft, home)
@@ -86,8 +85,8 @@ class Store:
 
     def delete(self, folder: Folder) -> None:
         with self._noting_doubt(folder.path, folder):
-            folder.renamer.move(folder.path, doomed := files.temporary(self._workspaces))
-        shutil.rmtree(doomed, ignore_errors=True)
+            folder.renamer.move(folder.path, deleted := files.temporary(self._workspaces))
+        shutil.rmtree(deleted, ignore_errors=True)
 
     def move_aside(self, folder: Folder) -> None:
         """Delete a workspace that cannot be read, but leave its files to the operator."""
@@ -95,12 +94,12 @@ class Store:
             self._put_aside(folder.path, folder)
 
     def copy_aside(self, folder: Folder) -> None:
-        """Keep a damaged snapshot that is about to be replaced."""
+        """Keep a copy of a damaged folder, whose snapshot is about to be replaced."""
         draft = files.temporary(self._workspaces)
         try:
             shutil.copytree(folder.path, draft)
             for path in (*draft.iterdir(), draft):
-                files.sync(path)
+                disk.sync(path)
             self._put_aside(draft, folder)
         except BaseException:
             self._discard(draft)
@@ -108,14 +107,13 @@ class Store:
 
     def _put_aside(self, source: Path, folder: Folder) -> None:
         self._make(self._damaged)
-        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        path = self._damaged / f"{folder.path.name}-{when}-{secrets.token_hex(2)}"
+        path = self._damaged / f"{folder.path.name}-{files.dated_name()}"
         folder.renamer.move(source, path)
         logger.warning("keeping the files of a workspace that cannot be read in %s", path)
 
     @contextlib.contextmanager
     def _noting_doubt(self, home: Path, folder: Folder) -> Iterator[None]:
-        """The folder may never be used again, so the store sees to a rename that is in doubt."""
+        """Take over a rename that is in doubt, since its folder may never be used again."""
         try:
             yield
         except InDoubt:
@@ -125,18 +123,18 @@ class Store:
     def _settle(self, home: Path) -> None:
         if renamer := self._in_doubt.get(home):
             renamer.settle()
-            files.sync(self._workspaces)
+            disk.sync(self._workspaces)
             del self._in_doubt[home]
 
     def _discard(self, transient: Path) -> None:
-        """If that fails, the next start will do it."""
+        """Delete a transient folder. If that fails, the server's next start deletes it."""
         with contextlib.suppress(OSError):
-            files.sync(self._workspaces)  # or a power cut could leave a part of it as a workspace
+            disk.sync(self._workspaces)  # Otherwise a power cut could leave half a workspace.
             shutil.rmtree(transient)
 
     def _make(self, path: Path) -> None:
         path.mkdir(0o700, exist_ok=True)
-        files.sync(self._data)
+        disk.sync(self._data)
 
 
 def _identify(folder: Folder) -> str | None:

@@ -65,7 +65,7 @@ def write(folder: Path, tensors: Mapping[str, Source]) -> TensorFile:
 
 
 def read(folder: Path, expected: TensorFile, keys: Collection[str]) -> dict[str, np.ndarray]:
-    """Some of a file's tensors. The whole file is verified."""
+    """Return the tensors with these keys, and verify the whole file."""
     path, digest, arrays = folder / expected.name, hashlib.sha256(), {}
     with files.reading(path), path.open("rb") as file:
         if (size := path.stat().st_size) != expected.size:
