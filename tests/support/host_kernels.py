@@ -3,7 +3,9 @@
 Run as a module, it is the compiler's worker process for the stand-in GPU.
 """
 
+import contextlib
 import ctypes
+import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -24,6 +26,8 @@ _HEADER = Path(__file__).with_name("host_gpu.h").read_text() + PRELUDE
 _COMPILER = ["g++", "-std=c++20", "-O0", "-fPIC", "-ffp-contract=off", "-fvisibility=hidden"]
 _COMPILER += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a GPU would
 _COMPILER += ["-fno-exceptions"]
+# This leaves libstdc++'s special functions out of <math.h>. They cost a quarter of each build.
+_COMPILER += ["-D_GLIBCXX_BITS_SPECFUN_H"]
 _LINKING = ["-shared", "-nodefaultlibs", "-lgcc", "-lm"]  # reading libstdc++ would double the time
 _DEFAULT_CACHE = Path.home() / ".cache/outboard-tests/host-kernels"
 _STACK_BYTES = 1 << 15
@@ -33,13 +37,9 @@ _stacks = np.empty(THREADS * _STACK_BYTES, np.uint8)
 def host_binary(source):
     """The path of a library with the kernel, and whether its threads need stacks for barriers."""
     library = _cache() / f"{_digest(source)}.so"
-    if not library.exists():
-        if HAS_NVRTC:
-            from outboard_kernels.cuda.compiling.nvrtc import compile_cubin
-
-            compile_cubin(source, "sm_90")
-        header = _cache() / "header.h"
-        _build(library, f"{source}\nHOST_ENTRY", "-include", header, "-x", "c++", "-", *_LINKING)
+    with _lock(library):
+        if not library.exists():
+            _compile(source, library)
     return json.dumps([str(library), "Group" in source]).encode()
 
 
@@ -60,6 +60,23 @@ def host_kernel(binary):
     return launch
 
 
+def _compile(source, library):
+    if HAS_NVRTC:
+        from outboard_kernels.cuda.compiling.nvrtc import compile_cubin
+
+        compile_cubin(source, "sm_90")
+    header = _cache() / "header.h"
+    _build(library, f"{source}\nHOST_ENTRY", "-include", header, "-x", "c++", "-", *_LINKING)
+
+
+@contextlib.contextmanager
+def _lock(target):
+    """Makes a second process wait for a file that one is building, and not build it too."""
+    with target.with_suffix(".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def _digest(text):
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
@@ -69,10 +86,11 @@ def _cache():
     folder = Path(os.environ.get("OUTBOARD_TEST_KERNELS", _DEFAULT_CACHE)) / _digest(
         f"{_HEADER}{HAS_NVRTC}{_COMPILER}"
     )
-    if not (folder / "header.h.gch").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "header.h").write_text(_HEADER)
-        _build(folder / "header.h.gch", "", "-x", "c++-header", folder / "header.h")
+    folder.mkdir(parents=True, exist_ok=True)
+    with _lock(precompiled := folder / "header.h.gch"):
+        if not precompiled.exists():
+            (folder / "header.h").write_text(_HEADER)
+            _build(precompiled, "", "-x", "c++-header", folder / "header.h")
     return folder
 
 
