@@ -1,15 +1,34 @@
 # Each target sets up what it needs, in its own folder under .venv.
 PYTHON ?= python3
 EXTRA ?= test
+WORKERS ?= logical
+SAMPLE ?= 0.2
+SEED ?= 0
+
+PYTEST = -m pytest --numprocesses $(WORKERS) --dist worksteal
 PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos
 
-.PHONY: demo test test-models lint stubs
+# The tests start hundreds of Python processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-emulated test-all test-models lint stubs
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python examples/digits.py
 
+# ARGS goes to pytest. With WORKERS=0, the tests run in pytest's own process.
 test: .venv/$(EXTRA)/ready
-	.venv/$(EXTRA)/bin/python -m pytest
+	.venv/$(EXTRA)/bin/python $(PYTEST) $(ARGS)
+
+# Runs a sample of the tests that use a device through the GPU planner, on an emulated GPU.
+test-emulated: .venv/ci/ready
+	.venv/ci/bin/python $(PYTEST) --device emulated -m on_device --timeout 1200 \
+		--sample $(SAMPLE) --sample-seed $(SEED) $(ARGS)
+
+# Runs the suite with every optional package, and then all of it again on the emulated GPU.
+test-all:
+	$(MAKE) test EXTRA=ci
+	$(MAKE) test-emulated SAMPLE=1
 
 # Downloads and exports real models. ONLY is an expression for pytest's -k.
 test-models: .venv/ci/ready

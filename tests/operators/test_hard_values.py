@@ -4,8 +4,6 @@ The values are drawn from seeds: large offsets, long axes, infinite logits and 1
 arguments of a GPU's kernels, so the draws of one test share them.
 """
 
-import random
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,28 +13,8 @@ import outboard as ob
 from support.table import BF16, F16, F32, F64, I32, I64, node
 
 SEEDS = range(3)
-SAMPLE_SEED = 0
 ROUNDINGS = 4  # how many roundings to float32 an error may amount to
 FINITE_STAND_IN = 1e4  # a logit so large that in float64 it gives the limit
-
-
-def sampled(names, cases, on_emulated=1):
-    """Like `parametrize`, but the emulated GPU runs only a seeded sample of the cases.
-
-    It compiles each new kernel for the host, and a case needs up to a dozen.
-    """
-    cases = list(cases)
-    chosen = random.Random(SAMPLE_SEED).sample(range(len(cases)), on_emulated)
-    parameters = [
-        pytest.param(
-            *(case if "," in names else [case]),
-            marks=[] if k in chosen else pytest.mark.not_emulated,
-        )
-        for k, case in enumerate(cases)
-    ]
-    return pytest.mark.parametrize(
-        names, parameters, ids=lambda value: getattr(value, "__name__", str(value))
-    )
 
 
 def assert_accurate(got, exact, dtype, scale=None, roundings=ROUNDINGS):
@@ -86,16 +64,13 @@ REDUCTIONS = [
 ]
 
 
-@sampled(
-    "dtype, shape, axis",
-    [(dtype, *reduction) for dtype in (F16, BF16, F32, I32, I64) for reduction in REDUCTIONS],
-    on_emulated=3,
-)
+@pytest.mark.parametrize(("shape", "axis"), REDUCTIONS, ids=str)
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, I32, I64], ids=str)
 def test_statistics_along_any_axes(ws, dtype, shape, axis):
     check_statistics(ws, dtype, shape, axis)
 
 
-@sampled("dtype", [F16, F32])
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
 def test_gradients_of_statistics(ws, dtype):
     slopes = ws.function(lambda x: [ob.grad(y.sum(), x) for y in (x.var(0), x.std(0))])
     for seed in SEEDS:
@@ -182,7 +157,7 @@ def test_infinite_logits_give_the_limit(ws):
     check_softmax_family(ws, BF16)
 
 
-@sampled("dtype", [F16, F32])
+@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
 def test_infinite_logits_give_the_limit_in_other_dtypes(ws, dtype):
     check_softmax_family(ws, dtype)
 
@@ -223,7 +198,7 @@ AT_THE_LIMIT = {
 }
 
 
-@sampled("name", AT_THE_LIMIT, on_emulated=4)
+@pytest.mark.parametrize("name", AT_THE_LIMIT)
 def test_infinite_logits_give_what_large_ones_do(ws, name):
     @ws.function
     def with_gradient(x):

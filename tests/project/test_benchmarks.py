@@ -1,7 +1,6 @@
 """The benchmark runs, and reports failures. Its figures are not judged here."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -19,11 +18,7 @@ def _importable(monkeypatch):
 
 def run(path, *options):
     command = [sys.executable, "-m", "benchmarks", "--quick", "--device", "cpu", "--json", path]
-    # Threads that spin while they wait are twenty times slower on a busy machine.
-    environment = os.environ | {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*command, *options], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([*command, *options], cwd=ROOT, capture_output=True, text=True)
     return done, json.loads(path.read_text())
 
 
