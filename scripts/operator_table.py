@@ -11,22 +11,29 @@ import outboard as ob
 PAGE = Path(__file__).parents[1] / "docs/reference/graph-operators.md"
 
 INTRODUCTION = """\
-# Operators
+# Graph operators
+
+A graph that a client sends to the server is made of operators, and this page lists them all. Use it
+to see whether an ONNX model or a Caffe2 net will run, or to look up an operator that an error or a
+profile names. In Python you call [tensor functions](tensor-functions.md), which record these
+operators for you.
+
+Every operator is written for both the CPU and the GPU, and has gradients wherever its result is
+differentiable. A signature lists the inputs first, and the attributes after a `;`. An input with
+`?` is optional, and one with `*` repeats. An attribute that is not listed is refused, unless it
+cannot change the result.
 
 `python scripts/operator_table.py` generates this page from `client.operators()`.
-
-Every operator runs on a CPU and on a GPU, and has gradients wherever its result is differentiable.
-A signature lists inputs, then attributes after `;`. An input with `?` is optional, and one with `*`
-repeats. An attribute that is not listed is refused, unless it cannot change the result.
 """
 DOMAINS = {
     "onnx": (
         "ONNX",
-        "A plain name has the semantics of the latest opset, and `Name@N` those of the opsets up "
-        "to N. [Loading a model](../guides/use-an-onnx-model.md) picks the right one.",
+        "A plain name has the semantics of the latest opset. `Name@N` has those of the opsets up "
+        "to N. Outboard picks the right one when it "
+        "[loads a model](../guides/use-an-onnx-model.md).",
     ),
-    "caffe2": ("Caffe2", "Names and arguments are those of Caffe2 1.10."),
-    "outboard": ("Outboard", "What the SDK needs beyond ONNX's operators."),
+    "caffe2": ("Caffe2", "The names and arguments are those of Caffe2 1.10."),
+    "outboard": ("Outboard", "The Python client uses these where ONNX has no such operator."),
 }
 
 
@@ -54,9 +61,12 @@ def _rest_of_onnx(ours: set[str]) -> Iterator[str]:
         if not schema.domain and schema.name not in ours and not schema.deprecated:
             has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
             (expanded if has_body else refused).append(f"`{schema.name}`")
-    yield "### Others of ONNX\n"
-    yield f"Expanded by ONNX's definitions, if those need only the above: {', '.join(expanded)}.\n"
-    yield f"Refused when a model is loaded: {', '.join(refused)}.\n"
+    yield "### Other ONNX operators\n"
+    yield (
+        "ONNX defines the following in terms of other operators. They work if that definition "
+        f"needs only those above: {', '.join(expanded)}.\n"
+    )
+    yield f"A model that uses any of these is refused when it is loaded: {', '.join(refused)}.\n"
     yield "`SplitToSequence` is accepted if only `SequenceAt` reads its result.\n"
 
 

@@ -1,5 +1,7 @@
 import re
+import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -26,13 +28,34 @@ def python_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
-@pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
+# The tutorial sets up a server of its own, so test_tutorial.py runs it.
+WITH_EXAMPLES = [page for page in PAGES if python_in(page) and page.name != "tutorial.md"]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_in_the_docs_run(page, tmp_path):
     """A page's blocks are one script. A comment such as `# prints: 3` is checked."""
     script = python_in(page)
     with servers.TeamServer(tmp_path / "data") as server:
         printed = servers.run_python(script, env=server.environment("ada"), cwd=tmp_path)
     assert printed.splitlines() == re.findall(r"# prints: (.*)", script)
+
+
+def test_the_readme_names_all_that_the_client_depends_on():
+    project = tomllib.loads((servers.ROOT / "pyproject.toml").read_text())["project"]
+    readme = (servers.ROOT / "README.md").read_text()
+    listed = re.search(r"The client depends on (.*?)\.", readme, re.S)[1].lower()
+    needed = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
+    assert set(re.split(r",\s|\sand\s", listed)) == needed
+
+
+def test_the_readme_s_picture_can_be_made_again_and_loads_nothing(tmp_path):
+    script = servers.ROOT / "scripts/top_picture.py"
+    subprocess.run([sys.executable, script, tmp_path / "top.svg"], check=True, capture_output=True)
+    for picture in (tmp_path / "top.svg", servers.ROOT / "docs/images/top.svg"):
+        drawing = picture.read_text()
+        assert "ada/classifier" in drawing
+        assert not re.search(r"url\((?!#)|href|@import", drawing)
 
 
 def test_the_reference_names_all_that_is_exported():
