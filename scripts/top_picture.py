@@ -23,7 +23,6 @@ PICTURE = Path(__file__).parents[1] / "docs/images/top.svg"
 OUTBOARD = [sys.executable, "-m", "outboard"]
 COLUMNS, LINES = 76, 24
 CURSOR_HOME = b"\x1b[H"  # `outboard top` starts each frame with this.
-FRAME = 2  # The frames are a second apart, and the first has no figures for BUSY.
 
 # Rich's own template would load a font from the web.
 TEMPLATE = (
@@ -82,12 +81,14 @@ def watch(address: str, token: str) -> Text:
         os.close(terminal)
         try:
             shown = b""
-            while shown.count(CURSOR_HOME) <= FRAME + 1:
+            # The first frames have no percentages under BUSY, so wait for a whole one that does.
+            while CURSOR_HOME not in shown.partition(b"%")[2]:
                 shown += os.read(screen, 4096)
         finally:
             top.terminate()
     os.close(screen)
-    frame = Text.from_ansi(shown.split(CURSOR_HOME)[FRAME + 1].decode().replace("\r", ""))
+    written = next(frame for frame in shown.split(CURSOR_HOME) if b"%" in frame)
+    frame = Text.from_ansi(written.decode().replace("\r", ""))
     frame.rstrip()
     return frame
 
@@ -95,11 +96,12 @@ def watch(address: str, token: str) -> Text:
 def main(picture: Path) -> None:
     with tempfile.TemporaryDirectory() as data, serving(data) as address:
         admin = add_user(data, "ada", "--admin")
+        tokens = {name: add_user(data, name) for name in ("bob", "cleo")}
         with ob.connect(address, admin) as ada:
             start_training(ada.workspace("classifier"), width=512, steps=50_000)
-        with ob.connect(address, add_user(data, "bob")) as bob:
+        with ob.connect(address, tokens["bob"]) as bob:
             start_training(bob.workspace("baseline"), width=128, steps=20_000)
-        with ob.connect(address, add_user(data, "cleo")) as cleo:
+        with ob.connect(address, tokens["cleo"]) as cleo:
             cleo.workspace("notebook").feed("embeddings", np.ones((30_000, 384), np.float32))
         frame = watch(address, admin)
     console = Console(record=True, width=COLUMNS)
