@@ -9,7 +9,7 @@ import pytest
 import outboard as ob
 from support import sampling, servers
 
-BYTES_PER_WORKER = 3 << 30  # for a pytest worker and the servers of its largest test
+BYTES_PER_WORKER = 3 << 30  # a pytest worker grows to about 1 GiB, and its servers take the rest
 MOST_WORKERS = 12  # on a GPU, each worker's server takes about 1 GB of its memory
 
 _names = itertools.count()
