@@ -1,4 +1,4 @@
-"""Layers whose weights are named blobs. A layer whose blobs exist takes them as they are."""
+"""Layers whose weights are named blobs. A layer whose blobs already exist uses them as they are."""
 
 import inspect
 import math
@@ -24,7 +24,7 @@ __all__ = [
 
 
 class Module:
-    """A base for models. It finds the layers in its attributes, and in lists and dicts there."""
+    """The base class of models. It finds the layers in its attributes, also in lists and dicts."""
 
     @property
     def parameters(self) -> list[str]:
@@ -41,7 +41,7 @@ def _modules_in(value: Any) -> Iterator[Module]:
 
 
 class Sequential(Module):
-    """Calls layers or functions in turn, and passes `training` on to those that take it."""
+    """Calls layers or functions in order, and passes `training` on to those that take it."""
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
         for layer in layers:
@@ -74,7 +74,7 @@ def _takes_training(layer: Callable[..., Any]) -> bool:
 
 
 class _Layer(Module):
-    """Has the blobs "name.weight" and, if `bias` is given, "name.bias"; and maybe statistics."""
+    """A layer with the blob "name.weight", and optionally "name.bias" and untrained statistics."""
 
     def __init__(
         self, ws: Workspace, name: str, weight: Initial, bias: Initial | None, **statistics: Initial
@@ -98,21 +98,22 @@ class _Layer(Module):
         return self._ws.parameter(f"{self.name}.bias") if "bias" in self._trained else None
 
 
-def _within(fan_in: int) -> Callable[[tuple[int, ...]], Tensor]:
-    """PyTorch's default: uniform within 1 / sqrt(fan_in) of 0."""
-    return lambda shape: (2 * random.uniform(shape) - 1) / math.sqrt(max(1, fan_in))
+def _uniform(shape: tuple[int, ...], outputs: int, bias: bool) -> tuple[Initial, Initial | None]:
+    """Return PyTorch's default for a weight and a bias: uniform within 1 / sqrt(fan_in) of 0."""
+
+    def draw(drawn: tuple[int, ...]) -> Tensor:
+        return (2 * random.uniform(drawn) - 1) / math.sqrt(max(1, math.prod(shape[1:])))
+
+    return Initial(shape, draw), Initial((outputs,), draw) if bias else None
 
 
 class Linear(_Layer):
-    """`x @ weight.T + bias`."""
+    """A fully connected layer, which computes `x @ weight.T + bias`."""
 
     def __init__(
         self, ws: Workspace, name: str, inputs: int, outputs: int, bias: bool = True
     ) -> None:
-        draw = _within(inputs)
-        super().__init__(
-            ws, name, Initial((outputs, inputs), draw), Initial((outputs,), draw) if bias else None
-        )
+        super().__init__(ws, name, *_uniform((outputs, inputs), outputs, bias))
 
     def __call__(self, x: TensorLike) -> Tensor:
         y, bias = x @ self.weight.T, self.bias
@@ -120,7 +121,7 @@ class Linear(_Layer):
 
 
 class Conv(_Layer):
-    """`ob.conv`. A size such as (3,) or (3, 3, 3) gives the spatial axes; a number means two."""
+    """A layer of `ob.conv`. `size` has an extent for each spatial axis; one number means 2-D."""
 
     def __init__(
         self,
@@ -137,10 +138,7 @@ class Conv(_Layer):
     ) -> None:
         _require_groups(channels, filters, groups)
         shape = (filters, channels // groups, *_window(size))
-        draw = _within(math.prod(shape[1:]))
-        super().__init__(
-            ws, name, Initial(shape, draw), Initial((filters,), draw) if bias else None
-        )
+        super().__init__(ws, name, *_uniform(shape, filters, bias))
         self._settings = stride, padding, dilation, groups
 
     def __call__(self, x: TensorLike) -> Tensor:
@@ -148,7 +146,7 @@ class Conv(_Layer):
 
 
 class ConvTranspose(_Layer):
-    """`ob.conv_transpose`. Its size is given as that of `Conv` is."""
+    """A layer of `ob.conv_transpose`. `size` is read as in `Conv`."""
 
     def __init__(
         self,
@@ -167,10 +165,7 @@ class ConvTranspose(_Layer):
     ) -> None:
         _require_groups(channels, filters, groups)
         shape = (channels, filters // groups, *_window(size))
-        draw = _within(math.prod(shape[1:]))
-        super().__init__(
-            ws, name, Initial(shape, draw), Initial((filters,), draw) if bias else None
-        )
+        super().__init__(ws, name, *_uniform(shape, filters, bias))
         self._settings = stride, padding, dilation, groups
         self._output_padding = output_padding
 
@@ -192,7 +187,7 @@ def _window(size: Ints) -> list[int]:
 
 
 class Embedding(_Layer):
-    """Rows of a table, which start as normal numbers of deviation `std`."""
+    """Looks up rows of a table, whose values start as normal with standard deviation `std`."""
 
     def __init__(self, ws: Workspace, name: str, count: int, width: int, std: float = 1.0) -> None:
         super().__init__(ws, name, Initial((count, width), lambda s: std * random.normal(s)), None)
@@ -300,7 +295,7 @@ class Attention(Module):
         mask: TensorLike = None,
         causal: bool = False,
     ) -> Tensor:
-        """A mask of bools is true where attention is allowed, and one of floats is added."""
+        """Attend. A mask of bools is true where that is allowed; one of floats is added."""
         context = x if context is None else context
         queries = self.query(x)
         q, k, v = map(self._split, (queries, self.key(context), self.value(context)))

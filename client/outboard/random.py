@@ -1,8 +1,8 @@
 """Random numbers, drawn on the device.
 
 Parameters are numbers or tensors, and broadcast to `shape` or, without one, with each other. The
-dtype is by default theirs, and float32 for Python numbers. An operation with a `seed` has a stream
-of its own in its function; the others share the workspace's.
+dtype is by default theirs, and float32 for Python numbers. An operation with a `seed` has a random
+stream of its own in its function; the others share the workspace's.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ def uniform(
     dtype: Any = None,
     seed: int | None = None,
 ) -> Tensor:
-    """Uniform numbers in (low, high]: by default never 0, so that a logarithm is finite."""
+    """Draw uniform numbers in (low, high]: by default never 0, so that a logarithm is finite."""
     return _sample("Uniform", [low, high], shape, dtype, seed)
 
 
@@ -39,7 +39,7 @@ def normal(
     dtype: Any = None,
     seed: int | None = None,
 ) -> Tensor:
-    """Normal numbers, differentiable in `mean` and `std`."""
+    """Draw normal numbers, which are differentiable in `mean` and `std`."""
     return _sample("Normal", [mean, std], shape, dtype, seed)
 
 
@@ -51,7 +51,7 @@ def gamma(
     dtype: Any = None,
     seed: int | None = None,
 ) -> Tensor:
-    """Gamma numbers of mean `k * scale`. A gradient flows to `scale`, and none to `k`."""
+    """Draw gamma numbers of mean `k * scale`. A gradient flows to `scale`, and none to `k`."""
     return _sample("Gamma", [k, scale], shape, dtype, seed)
 
 
@@ -63,19 +63,19 @@ def beta(
     dtype: Any = None,
     seed: int | None = None,
 ) -> Tensor:
-    """Beta numbers of mean `a / (a + b)`. No gradient flows through them."""
+    """Draw beta numbers of mean `a / (a + b)`. No gradient flows through them."""
     return _sample("Beta", [a, b], shape, dtype, seed)
 
 
 def poisson(
     lam: TensorLike, shape: TensorLike = None, *, dtype: Any = None, seed: int | None = None
 ) -> Tensor:
-    """Poisson counts of mean `lam`, as floats. No gradient flows through them."""
+    """Draw Poisson counts of mean `lam`, as floats. No gradient flows through them."""
     return _sample("Poisson", [lam], shape, dtype, seed)
 
 
 def bernoulli(p: TensorLike = 0.5, shape: TensorLike = None, *, seed: int | None = None) -> Tensor:
-    """Bools that are true with probability `p`."""
+    """Draw bools that are true with probability `p`."""
     return _sample("Bernoulli", [p], shape, None, seed)
 
 
@@ -87,25 +87,25 @@ def integers(
     dtype: Any = np.int64,
     seed: int | None = None,
 ) -> Tensor:
-    """Uniform integers in [low, high); with one bound, from 0 up to that."""
+    """Draw uniform integers in [low, high) or, without `high`, in [0, low)."""
     return _sample("Integers", [0, low] if high is None else [low, high], shape, dtype, seed)
 
 
 def permutation(n: TensorLike, dtype: Any = np.int32, *, seed: int | None = None) -> Tensor:
-    """0 to n - 1 in a random order. The dtype must hold them all exactly."""
+    """Return 0 to n - 1 in a random order. The dtype must hold them all exactly."""
     length = n if isinstance(n, Tensor) else integer(n, "the length")
     return _sample("Permutation", [length], None, dtype, seed)
 
 
 @operation
 def shuffle(x: TensorLike, *, seed: int | None = None) -> tuple[Tensor, Tensor]:
-    """`x[indices]` for a random order of the first axis, and those int32 indices."""
+    """Return `x[indices]` for a random order of the first axis, and those int32 indices."""
     shuffled, indices = apply_many("outboard.Shuffle", 2, _draw(seed), x)
     return shuffled, indices
 
 
 def dropout(x: TensorLike, rate: TensorLike = 0.5, *, seed: int | None = None) -> Tensor:
-    """Zeroes elements with probability `rate`, and divides the others by `1 - rate`."""
+    """Zero elements with probability `rate`, and divide the others by `1 - rate`."""
     return _sample("Dropout", [x, rate], None, None, seed)
 
 
@@ -123,5 +123,5 @@ def _sample(
 
 
 def _shape(shape: TensorLike) -> TensorLike:
-    """From a tensor of extents, one extent, or several of which some may be tensors."""
+    """Accept a tensor of extents, one extent, or several of which some may be tensors."""
     return int_tensor(shape, "an extent") if first_tensor([shape]) is None else shape

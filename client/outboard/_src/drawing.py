@@ -40,6 +40,7 @@ class Drawing:
         self.svg = ElementTree.tostring(_picture(boxes), encoding="unicode")
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture to an SVG file."""
         as_path(path).write_text(self.svg, "utf-8")
 
     def _repr_svg_(self) -> str:
@@ -47,7 +48,7 @@ class Drawing:
 
 
 def _boxes(graph: Graph) -> list[_Box]:
-    """In order. Constants, copies and casts would only be clutter."""
+    """Return the boxes in the graph's order, leaving out constants, copies and casts as clutter."""
     boxes = [_Box("input", name, "argument") for name, _ in graph.inputs]
     by_name = {box.title: box for box in boxes}
     for node in graph.nodes:
@@ -73,7 +74,7 @@ def _box_of(node: Node) -> _Box | None:
 
 
 def _arrange(boxes: list[_Box]) -> None:
-    """Each box goes just above its first use, and as near to over it as its neighbours allow."""
+    """Place each box in the row above its first use, and as nearly over it as there is room for."""
     users = defaultdict(list)
     for box in boxes:
         box.row = max((parent.row + 1 for parent in box.parents), default=0)
@@ -101,9 +102,8 @@ def _picture(boxes: list[_Box]) -> ElementTree.Element:
         for parent in box.parents:
             _element(svg, "path", d=_edge(parent, box), fill="none", stroke="#9ca3af")
     for box in boxes:
-        group = _element(
-            svg, "g", transform=f"translate({box.x},{box.y})", font_family="sans-serif"
-        )
+        shift = f"translate({box.x},{box.y})"
+        group = _element(svg, "g", transform=shift, font_family="sans-serif")
         _element(group, "title").text = _printable(f"{box.title} {box.detail}")
         fill = _FILLS[box.kind]
         _element(group, "rect", width=_WIDTH, height=_HEIGHT, rx=6, fill=fill, stroke="#6b7280")
@@ -114,11 +114,9 @@ def _picture(boxes: list[_Box]) -> ElementTree.Element:
 
 
 def _edge(parent: _Box, child: _Box) -> str:
-    """A long edge bows out, or the boxes that it passes would hide it."""
-    (x0, y0), (x1, y1) = (
-        (parent.x + _WIDTH / 2, parent.y + _HEIGHT),
-        (child.x + _WIDTH / 2, child.y),
-    )
+    """Return an edge's SVG path. A long one bows out, or the boxes that it passes would hide it."""
+    x0, y0 = parent.x + _WIDTH / 2, parent.y + _HEIGHT
+    x1, y1 = child.x + _WIDTH / 2, child.y
     bow = 0 if child.row - parent.row == 1 else 0.9 * _WIDTH
     return f"M{x0},{y0} C{x0 + bow},{y0 + _GAP_Y / 2} {x1 + bow},{y1 - _GAP_Y / 2} {x1},{y1}"
 
@@ -133,5 +131,5 @@ def _element(
 
 
 def _printable(text: str) -> str:
-    """XML has no way to write most control characters."""
+    """Escape text that has control characters, most of which XML cannot hold."""
     return text if text.isprintable() else repr(text)

@@ -11,7 +11,7 @@ from outboard.caffe2._blobs import Blob
 from outboard.caffe2.caffe2_pb2 import Argument, NetDef, OperatorDef, TensorProto
 from outboard_protocol.errors import DtypeError, InvalidArgumentError, ShapeError, quoted
 
-# By Caffe2's number for it: a dtype, and the field of a TensorProto that holds its elements.
+# Each of Caffe2's data types has a dtype, and a field of TensorProto that holds its elements.
 _DATA_TYPES: dict[int, tuple[np.dtype, str]] = {
     TensorProto.FLOAT: (np.dtype(np.float32), "float_data"),
     TensorProto.DOUBLE: (np.dtype(np.float64), "double_data"),
@@ -26,7 +26,7 @@ _DATA_TYPES: dict[int, tuple[np.dtype, str]] = {
 }
 _CODES = {dtype: code for code, (dtype, _) in _DATA_TYPES.items()}
 
-# What a value is, and the fields of an Argument for one and for a list of them.
+# Each kind of value has two fields in an Argument: for one value, and for a list of them.
 _KINDS: list[tuple[Any, str, str]] = [
     (numbers.Integral | np.bool_, "i", "ints"),
     (numbers.Real, "f", "floats"),
@@ -49,6 +49,7 @@ def data_type_of(dtype: np.dtype) -> Any:
 
 
 def NumpyArrayToCaffe2Tensor(arr: np.ndarray, name: str | None = None) -> TensorProto:
+    """Return an array's dtype, shape and elements as a TensorProto."""
     data_type = data_type_of(arr.dtype)
     tensor = TensorProto(dims=arr.shape, data_type=data_type, name=name)
     stored = arr.view(np.uint16) if arr.dtype == np.float16 else arr
@@ -58,6 +59,7 @@ def NumpyArrayToCaffe2Tensor(arr: np.ndarray, name: str | None = None) -> Tensor
 
 
 def Caffe2TensorToNumpyArray(tensor: TensorProto) -> np.ndarray:
+    """Return the array that a TensorProto holds."""
     dtype = numpy_dtype(tensor.data_type)
     elements = np.array(getattr(tensor, _DATA_TYPES[tensor.data_type][1]))
     array = elements.astype(np.uint16 if dtype == np.float16 else dtype).view(dtype)
@@ -69,8 +71,8 @@ def Caffe2TensorToNumpyArray(tensor: TensorProto) -> np.ndarray:
 
 
 def MakeArgument(key: str, value: Any) -> Argument:
-    """An argument: a number, a string, a NetDef, a TensorProto, or a list of one kind."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":  # may be a model's weights
+    """Make an Argument of a number, a string, a NetDef, a TensorProto, or a list of one kind."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":  # a fast path, for weights
         field, dtype = ("floats", np.float32) if value.dtype.kind == "f" else ("ints", np.int64)
         return Argument(name=key, **{field: value.astype(dtype).reshape(-1).tolist()})
     is_list = isinstance(value, Iterable) and not isinstance(value, Blob)
@@ -79,7 +81,7 @@ def MakeArgument(key: str, value: Any) -> Argument:
         if all(isinstance(item, kind) for item in items):
             plain = [_plain(item) for item in items]
             fields: dict[str, Any] = {repeated: plain} if is_list else {single: plain[0]}
-            with contextlib.suppress(ValueError):  # an integer of more than 64 bits
+            with contextlib.suppress(ValueError):  # An integer may have more than 64 bits.
                 return Argument(name=key, **fields)
             break
     raise InvalidArgumentError(f"the argument {quoted(key)} cannot be {value!r:.80}")
@@ -94,7 +96,7 @@ def _plain(item: Any) -> Any:
 
 
 def argument_value(argument: Argument) -> Any:
-    """A number, a string, a NetDef, an array, or a tuple of one kind."""
+    """Return an Argument's number, string, NetDef or array, or a tuple of one kind."""
     try:
         for _, single, repeated in _KINDS:
             if argument.HasField(single):
@@ -113,7 +115,7 @@ def _decoded(item: Any) -> Any:
 
 
 def arguments_of(op: OperatorDef) -> dict[str, Any]:
-    """An operator's arguments by name, with the `values` of a GivenTensor*Fill as an array."""
+    """Return an operator's arguments by name. A GivenTensor*Fill's `values` become an array."""
     is_given = op.type.startswith("GivenTensor")
     arguments = {
         arg.name: _given_values(arg) if is_given and arg.name == "values" else argument_value(arg)

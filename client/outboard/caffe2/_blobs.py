@@ -75,11 +75,12 @@ def blob_name(blob: Blob) -> str:
 
 
 def ScopedName(name: Blob) -> str:
-    """The name, after the current name scope."""
+    """Return the name with the current name scope before it."""
     return scope.CurrentNameScope() + blob_name(name)
 
 
 def ScopedBlobReference(name: Blob, net: NetLike | None = None) -> BlobReference:
+    """Return a reference to the blob of this name in the current name scope."""
     return BlobReference(ScopedName(name), net)
 
 
@@ -88,11 +89,11 @@ def listed(blobs: Blobs) -> list[Blob]:
 
 
 def references(blobs: Blobs) -> list[BlobReference]:
-    """One blob or several, with the name scope applied to those that are plain strings."""
+    """Return references to one blob or several, applying the name scope to plain strings."""
     return [b if isinstance(b, BlobReference) else ScopedBlobReference(b) for b in listed(blobs)]
 
 
 def require_operator_name(owner: object, name: str) -> None:
-    """Which operators exist is for the server to say, when it gets the net."""
+    """Raise AttributeError unless the name is capitalised. Only the server knows if it exists."""
     if not name[:1].isupper():
         raise AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}")

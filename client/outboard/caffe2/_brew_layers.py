@@ -10,7 +10,7 @@ from outboard.caffe2.initializers import ExternalInitializer, Fill, Initializer,
 from outboard.caffe2.model_helper import Blob, ModelHelper
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 
-# Called with a fill operator's name and arguments, as `Initializer` is.
+# An initializer class is called with a fill operator's name and arguments, like `Initializer`.
 InitializerClass = Callable[..., Initializer]
 
 _WEIGHT, _BIAS, _COMPUTED = ParameterTags.WEIGHT, ParameterTags.BIAS, ParameterTags.COMPUTED_PARAM
@@ -31,7 +31,7 @@ def fc(
     freeze_bias: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
-    """A fully connected layer, with parameters `_w` and `_b`."""
+    """Add a fully connected layer, with parameters `_w` and `_b`."""
     out = blob_out or model.net.NextName()
     shape, bias_tag = [dim_out, dim_in], _COMPUTED if freeze_bias else _BIAS
     w = _param(model, out + "_w", shape, _WEIGHT, weight_init or _XAVIER, WeightInitializer)
@@ -57,7 +57,7 @@ def conv(
     no_bias: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
-    """A convolution, with parameters `_w` and `_b`. One number for `kernel` means a 2-D square."""
+    """Add a convolution, with parameters `_w` and `_b`. A single `kernel` means a 2-D square."""
     if group < 1 or dim_in % group or dim_out % group:
         raise ShapeError(f"{group} groups do not divide {dim_in} and {dim_out} channels")
     out = blob_out or model.net.NextName()
@@ -86,7 +86,7 @@ def conv_nd(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """As `conv`, with as many dimensions as `kernel` has numbers."""
+    """Add a convolution like `conv`, with as many dimensions as `kernel` has numbers."""
     window = kernel if isinstance(kernel, Sequence) else [kernel]
     return _conv(model, blob_in, blob_out, dim_in, dim_out, window, *args, order=order, **kwargs)
 
@@ -105,7 +105,7 @@ def group_conv(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """As `conv`, with `group` as the next argument after the fills."""
+    """Add a convolution like `conv`, with `group` as the next argument after the fills."""
     layer = (model, blob_in, blob_out, dim_in, dim_out, kernel, weight_init, bias_init)
     return _conv(*layer, group=group, order=order, **kwargs)
 
@@ -123,7 +123,7 @@ def conv_transpose(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """A transposed convolution, with parameters `_w` and `_b`."""
+    """Add a transposed convolution, with parameters `_w` and `_b`."""
     out = blob_out or model.net.NextName()
     window, sizes = _kernel(kernel)
     shape = _filter_shape(dim_in, dim_out // kwargs.get("group", 1), window, order)
@@ -148,7 +148,7 @@ def spatial_bn(
     is_test: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
-    """Batch normalisation: scale `_s`, bias `_b`, running mean `_rm` and variance `_riv`."""
+    """Add batch normalisation: scale `_s`, bias `_b`, running mean `_rm` and variance `_riv`."""
     out, shape = blob_out or model.net.NextName(), [dim_in]
     scale = _param(model, out + "_s", shape, _WEIGHT, _constant(init_scale), ScaleInitializer)
     bias = _param(model, out + "_b", shape, _BIAS, _constant(init_bias), BiasInitializer)
@@ -174,7 +174,7 @@ def spatial_gn(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """Group normalisation, with parameters `_s` and `_b`. Give it `group`."""
+    """Add group normalisation, with parameters `_s` and `_b`. Pass `group` as a keyword."""
     out = blob_out or model.net.NextName()
     scale = _param(model, out + "_s", [dim_in], _WEIGHT, _constant(init_scale))
     bias = _param(model, out + "_b", [dim_in], _BIAS, _constant(init_bias))
@@ -191,7 +191,7 @@ def instance_norm(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """Instance normalisation, with parameters `_s` and `_b`."""
+    """Add instance normalisation, with parameters `_s` and `_b`."""
     out = blob_out or model.net.NextName()
     scale = _param(model, out + "_s", [dim_in], _WEIGHT, _constant(1))
     bias = _param(model, out + "_b", [dim_in], _BIAS, _constant(0))
@@ -210,7 +210,7 @@ def layer_norm(
     initial_scale: float = 1.0,
     initial_bias: float = 0.0,
 ) -> tuple[BlobReference, BlobReference, BlobReference]:
-    """Layer normalisation, with `_scale` and `_bias`. Gives the result, mean and deviation."""
+    """Add layer normalisation, with `_scale` and `_bias`. Return the result, mean and deviation."""
     shape = list(dim_in) if isinstance(dim_in, Sequence) else [dim_in]
     scale = _param(model, blob_out + "_scale", shape, _WEIGHT, _constant(initial_scale))
     bias = _param(model, blob_out + "_bias", shape, _BIAS, _constant(initial_bias))
@@ -230,12 +230,12 @@ def prelu(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> BlobReference:
-    """A rectifier whose negative side has the parameter `_slope`."""
+    """Add a rectifier whose negative side has the parameter `_slope`."""
     slope = _param(model, blob_out + "_slope", [num_channels], None, slope_init or _constant(0.25))
     return model.net.PRelu([blob_in, slope], blob_out, order=order, **kwargs)
 
 
-# Without the defaults that `arg_scope` gives to `conv` itself.
+# This is `conv` without the defaults that `arg_scope` sets for it.
 _conv = inspect.unwrap(conv)
 
 
@@ -259,7 +259,7 @@ def _constant(value: float) -> Fill:
 
 
 def _kernel(kernel: int | Sequence[int]) -> tuple[list[int], dict[str, Any]]:
-    """The window's sizes, and the operator's argument that gives them."""
+    """Return the window's sizes, and the operator's argument that states them."""
     if isinstance(kernel, Sequence):
         return list(kernel), {"kernels": list(kernel)}
     return [kernel, kernel], {"kernel": kernel}

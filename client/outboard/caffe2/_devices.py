@@ -1,4 +1,4 @@
-"""What device options mean to an Outboard server."""
+"""Maps Caffe2's device options to the devices of an Outboard server."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -7,11 +7,11 @@ from outboard.caffe2.caffe2_pb2 import DeviceOption, NetDef
 from outboard_protocol.errors import DeviceError
 
 _ON_CPU = (caffe2_pb2.CPU, caffe2_pb2.MKLDNN, caffe2_pb2.IDEEP)
-_ARRANGE_OTHERS = ("CreateScope", "Differentiate", "Do", "If", "While")
+_CONTROL_OPERATORS = ("CreateScope", "Differentiate", "Do", "If", "While")
 
 
 def device_of(option: DeviceOption | None, available: Collection[str]) -> str:
-    """The server's name for the device, or "" if the option is there only for its random seed."""
+    """Return the server's name for the device, or "" if the option sets only a random seed."""
     if option is None or (option.HasField("random_seed") and not option.HasField("device_type")):
         return ""
     if option.device_type in _ON_CPU:
@@ -25,7 +25,7 @@ def device_of(option: DeviceOption | None, available: Collection[str]) -> str:
 
 
 def device_for(nets: Iterable[NetDef], available: Collection[str]) -> str:
-    """The device that every operator asks for, or else "": the options are then only hints."""
+    """Return the device that all operators ask for, or "" if they differ: then they are hints."""
     devices = {device for net in nets for device in _requested(net, "", available)}
     return devices.pop() if len(devices) == 1 else ""
 
@@ -37,7 +37,7 @@ def _requested(net: NetDef, outer: str, available: Collection[str]) -> Iterator[
 
     for op in net.op:
         device = own(op) or own(net) or outer
-        if op.type not in _ARRANGE_OTHERS:
+        if op.type not in _CONTROL_OPERATORS:
             yield device
         for argument in op.arg:
             if argument.HasField("n"):

@@ -20,7 +20,7 @@ def estimate_gradient(
     step: float,
     squared: bool,
 ) -> np.ndarray:
-    """The slope along `inputs[name]` of the sum of the outputs, or of half their squares."""
+    """Estimate the gradient by `inputs[name]` of the outputs' sum, or of half their squares."""
     x = inputs[name]
     if x.dtype.kind in "biu":
         raise DtypeError(f"{quoted(name)} is {x.dtype}, and only floats have gradients")
@@ -42,7 +42,7 @@ def estimate_gradient(
             workspace.FeedBlob(f"{_SCOPE}/turn", np.zeros((), np.int64))
             workspace.RunNet(probe, x.size)
             losses.append(workspace.FetchBlob(f"{_SCOPE}/losses").reshape(x.shape))
-    # Rounding has changed the step, so divide by the one that was taken.
+    # Rounding has changed the step size, so divide by the distance that was really moved.
     slope = (losses[0] - losses[1]) / (above.astype(np.float64) - below.astype(np.float64))
     return np.asarray(slope / 2 if squared else slope, x.dtype)
 
@@ -50,7 +50,7 @@ def estimate_gradient(
 def _probe(
     net: NetDef, name: str, overwritten: Sequence[str], outputs: Sequence[str], squared: bool
 ) -> core.Net:
-    """`net`, wrapped so that its nth run moves the nth element and records the nth loss."""
+    """Wrap `net` so that its nth run moves the nth element, and records the nth loss."""
     probe, blob = core.Net(_SCOPE), core.BlobReference
     if net.HasField("device_option"):
         probe.Proto().device_option.CopyFrom(net.device_option)
@@ -60,7 +60,7 @@ def _probe(
         is_turn = probe.EQ(["positions", "turn"], "is_turn")
         probe.Where([is_turn, "moved", blob(name)], blob(name))
         probe.Proto().op.extend(net.op)
-        # In float64, or the rounding of a large sum would drown one element's share.
+        # The sum is in float64, or its rounding would drown one element's share.
         terms = [probe.Cast(blob(output), to=core.DataType.DOUBLE) for output in outputs]
         loss = probe.Sum([probe.SumElements(probe.Sqr(t) if squared else t) for t in terms])
         slot = [probe.FlattenToVec(scalar) for scalar in ("turn", loss)]

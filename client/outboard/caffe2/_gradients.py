@@ -9,14 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from outboard.caffe2._blobs import BlobReference
-from outboard.caffe2._nodes import (
-    flattened,
-    graph_name,
-    may_assign,
-    nested,
-    nodes_by_operator,
-    subgraphs,
-)
+from outboard.caffe2._nodes import flattened, graph_name, may_assign, nested, nodes_by_operator
 from outboard.caffe2._operators import CreateOperator
 from outboard.caffe2._paths import HELD_CONSTANT, find_sources
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
@@ -30,7 +23,7 @@ DIFFERENTIATE = "Differentiate"
 def backward_pass(
     net: NetDef, seeds: Mapping[str, str | None], skip: int
 ) -> tuple[OperatorDef, dict[str, str]]:
-    """The operator that differentiates `net` as it is now, and the name of each blob's gradient."""
+    """Return an operator that differentiates `net` as it is now, and each gradient's name."""
     groups = nodes_by_operator(net)
     found = find_sources(flattened(groups), map(graph_name, seeds), len(flattened(groups[:skip])))
     sources = [name.removeprefix(wire.BLOB_PREFIX) for name in found]
@@ -49,14 +42,14 @@ def backward_pass(
 
 
 def shift_skip(op: OperatorDef, offset: int) -> None:
-    """Keep a Differentiate's operators the same when `offset` others are put before them."""
+    """Adjust a Differentiate's `skip` for `offset` operators that are put before its net's."""
     for argument in op.arg:
         if op.type == DIFFERENTIATE and argument.name == "skip":
             argument.i += offset
 
 
 def with_requests_bound(groups: list[list[Node]]) -> list[Node]:
-    """The nodes of `nodes_by_operator`, with each Differentiate asking for values, not blobs."""
+    """Flatten `nodes_by_operator`, and make each Differentiate ask for values, not blobs."""
     nodes = flattened(groups)
     if any(inner.operator == DIFFERENTIATE for node in nodes for inner in nested(node)):
         raise GraphError("a branch or a loop cannot hold gradients; add them to the outermost net")
@@ -76,7 +69,7 @@ def with_requests_bound(groups: list[list[Node]]) -> list[Node]:
 def _bind(
     request: Node, forward: Sequence[Node], start: int, before: defaultdict[int, list[Node]]
 ) -> Node:
-    """Adds to `before` the nodes that give a lasting name to each source's value."""
+    """Rewrite a request, and add to `before` the nodes that name each source's value for good."""
     seeded = request.attributes.get("seeded", ())
     names = iter(request.inputs)
     targets = [next(names, "") for _ in seeded]
@@ -93,14 +86,13 @@ def _bind(
         watched.append(f"{wire.UNNAMED_PREFIX}{len(forward)}.{len(watched)}")
         position = positions[source]
         if start and not any(may_assign(node, source) for node in forward[start:position]):
-            # A fresh value, so that the skipped operators' use of the old one does not count.
-            before[start].insert(
-                0, Node("onnx", "Identity", [source], [source], {}, request.source)
-            )
+            # The source gets a fresh value, so that the skipped operators' use of it does not
+            # count.
+            fresh = Node("onnx", "Identity", [source], [source], {}, request.source)
+            before[start].insert(0, fresh)
         reader = forward[min(position, len(forward) - 1)]
-        before[position].append(
-            Node("outboard", "Watch", [source], watched[-1:], {}, reader.source)
-        )
+        watch = Node("outboard", "Watch", [source], watched[-1:], {}, reader.source)
+        before[position].append(watch)
     gradients, ones = request.outputs[: len(watched)], iter(request.outputs[len(watched) :])
     return request._replace(
         inputs=[*targets, *seeds, *watched],
@@ -110,10 +102,10 @@ def _bind(
 
 
 def _holding_constants(nodes: Sequence[Node]) -> list[Node]:
-    """Stop gradients where Caffe2 does, though the server could take them: at a soft label, say."""
+    """Stop gradients where Caffe2 has none, such as at soft labels, though the server has."""
     result = []
     for node in nodes:
-        for graph in subgraphs(node):
+        for graph in node.subgraphs:
             graph.nodes = _holding_constants(graph.nodes)
         inputs = list(node.inputs)
         for index, name in enumerate(node.inputs):

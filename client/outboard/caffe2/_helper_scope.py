@@ -25,7 +25,7 @@ _defaults: contextvars.ContextVar[Mapping[str, Mapping[str, Any]]] = contextvars
 
 @contextlib.contextmanager
 def arg_scope(helpers: Helper | Iterable[Helper], **defaults: Any) -> Iterator[None]:
-    """Within the block, these helpers get these arguments unless a call gives its own."""
+    """Set default arguments for these helpers, within the block. A call's own take precedence."""
     by_helper = dict(_defaults.get())
     for function in [helpers] if callable(helpers) else helpers:
         if not callable(function):
@@ -39,7 +39,7 @@ def arg_scope(helpers: Helper | Iterable[Helper], **defaults: Any) -> Iterator[N
 
 
 def with_defaults(function: Helper) -> Helper:
-    """Give `function(model, ...)` the defaults that are in force."""
+    """Wrap `function(model, ...)` so that it gets the defaults that are in force."""
     parameters = inspect.signature(function).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
@@ -55,7 +55,7 @@ def with_defaults(function: Helper) -> Helper:
 
 
 def helper(function: Helper) -> Helper:
-    """One of our own helpers, whose other keyword arguments go to an operator."""
+    """Decorate a built-in helper, so that defaults it does not name stay out of its operator."""
     unused = _AMBIENT.difference(inspect.signature(function).parameters)
 
     @functools.wraps(function)

@@ -1,7 +1,8 @@
-"""Nets under construction."""
+"""`Net`, which builds a NetDef operator by operator."""
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -36,14 +37,14 @@ _net_names: Counter[str] = Counter()
 
 
 class Net:
-    """A NetDef and ways to add to it. `net.Relu("x", "y")` adds an operator and gives its outputs.
+    """Builds a NetDef. `net.Relu("x", "y")` adds an operator, and returns its outputs.
 
     It starts empty, or from a NetDef, of which it takes a copy unless `inplace`.
     """
 
     def __init__(self, name_or_proto: str | NetDef, inplace: bool = False) -> None:
         if isinstance(name_or_proto, NetDef):
-            self._net = name_or_proto if inplace else _copy(name_or_proto)
+            self._net = name_or_proto if inplace else copy.deepcopy(name_or_proto)
         elif isinstance(name_or_proto, str):
             self._net = NetDef(name=name_or_proto)
         else:
@@ -53,7 +54,7 @@ class Net:
         self._names_issued: Counter[str] = Counter()
 
     def Proto(self) -> NetDef:
-        """The NetDef itself, which the caller may change."""
+        """Return the NetDef itself, which the caller may change."""
         self._defined_cache = None
         return self._net
 
@@ -72,7 +73,7 @@ class Net:
     def _add_operator(
         self, op_type: str, inputs: Blobs = (), outputs: Blobs | int | None = None, **kwargs: Any
     ) -> Any:
-        """`outputs` may also be how many to name automatically. Several come back as a tuple."""
+        """Add an operator. `outputs` may be a count, to name them. Several return as a tuple."""
         if outputs is None:
             outputs = self.NextName(op_type)
         elif isinstance(outputs, int):
@@ -90,7 +91,7 @@ class Net:
         self._defined.update(op.output)
 
     def Const(self, array: Any, blob_out: Blob | None = None, dtype: Any = None) -> BlobReference:
-        """A blob that holds this value: as bool, int32 or int64 if it is one, else as float32."""
+        """Add a blob with this value. It stays bool, int32 or int64, and is otherwise float32."""
         values = np.asarray(array, dtype)
         fill = _FILLS.get(values.dtype, "GivenTensorFill")
         return self._add_operator(fill, [], blob_out, shape=values.shape, values=values)
@@ -98,7 +99,7 @@ class Net:
     def AddGradientOperators(
         self, ys: Blobs | Mapping[Blob, Blob | None], skip: int = 0
     ) -> dict[Any, BlobReference]:
-        """Differentiate the sum of `ys`, and give each blob on the way the name of its gradient.
+        """Differentiate the sum of `ys`, and return the gradient blob of each blob on the way.
 
         `ys` may map each of them to the blob that holds its own gradient; None stands for ones.
         The first `skip` operators are left out.
@@ -118,6 +119,7 @@ class Net:
         }
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
+        """Set the net's device option to this GPU."""
         self._net.device_option.device_type = caffe2_pb2.CUDA
         self._net.device_option.device_id = gpu_id
 
@@ -141,10 +143,11 @@ class Net:
         return self._defined_cache
 
     def BlobIsDefined(self, blob: Blob) -> bool:
-        """Whether it is an external input, or an operator's output."""
+        """Return whether the blob is an external input, or an operator's output."""
         return blob_name(blob) in self._defined
 
     def UsedBlobNames(self) -> set[str]:
+        """Return the names of all blobs that the net reads, writes or declares."""
         inputs = (name for op in self._net.op for name in op.input)
         return {*self._defined, *inputs, *self._net.external_output}
 
@@ -152,24 +155,26 @@ class Net:
         return blob_name(blob) in self.UsedBlobNames()
 
     def GetBlobRef(self, blob: Blob) -> BlobReference:
+        """Return a reference to a blob, or raise if the net does not use it."""
         if not self.BlobIsDefined(blob) and not self.UsesBlob(blob):
             raise GraphError(f"the net {quoted(self.Name())} has no blob {quoted(blob_name(blob))}")
         return BlobReference(blob, self)
 
     def NextName(self, prefix: str | None = None, output_id: int | None = None) -> str:
-        """A name for a new blob, to which the name scope is still to be applied."""
+        """Return a name for a new blob, to which the name scope is still to be applied."""
         stem = f"{self.Name()}/{prefix}" if prefix else f"{self.Name()}_blob"
         suffix = "" if output_id is None else f":{output_id}"
         return self._next_name(stem, "_", suffix, ScopedName(""))
 
     def NextBlob(self, prefix: str = "unnamed") -> BlobReference:
+        """Return a reference to a new blob, whose name starts with `prefix`."""
         return BlobReference(self._next_name(prefix, "_auto_"), self)
 
     def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
         return self.NextBlob(ScopedName(prefix))
 
     def _next_name(self, stem: str, separator: str, suffix: str = "", scope: str = "") -> str:
-        """The stem itself at first, and later with a number."""
+        """Return an unused name: the stem itself at first, and later the stem with a number."""
         key = scope + stem + suffix
         while True:
             self._names_issued[key] += 1
@@ -190,6 +195,7 @@ class Net:
         return added[0] if len(added) == 1 else added
 
     def AddExternalOutput(self, *outputs: Blob) -> None:
+        """Declare blobs as results of the net."""
         for name in [str(self.GetBlobRef(blob)) for blob in outputs]:
             if name not in self._net.external_output:
                 self._net.external_output.append(name)
@@ -222,8 +228,8 @@ class Net:
         blob_remap: Mapping[Any, Blob] | None = None,
         op_id_mask: Iterable[int] | None = None,
     ) -> Net:
-        """A copy, with the blobs in `blob_remap` renamed and only the operators in `op_id_mask`."""
-        proto = _copy(self._net)
+        """Return a copy with blobs renamed by `blob_remap`, and only the `op_id_mask` operators."""
+        proto = copy.deepcopy(self._net)
         proto.name = name
         if op_id_mask is not None:
             del proto.op[:]
@@ -233,7 +239,7 @@ class Net:
 
     def AppendNet(self, net: Net, device_option: DeviceOption | None = None) -> Self:
         """Add another net's operators after these. `device_option` replaces their own."""
-        other, offset = _copy(net._net), len(self._net.op)
+        other, offset = copy.deepcopy(net._net), len(self._net.op)
         self.AddExternalInput(*(name for name in other.external_input if name not in self._defined))
         for op in other.op:
             shift_skip(op, offset)
@@ -245,7 +251,7 @@ class Net:
 
 
 def as_net_def(net: Any) -> NetDef:
-    """From a Net, a ModelHelper, a NetDef, or one of those serialized as bytes or as text."""
+    """Return the NetDef of a Net, a ModelHelper or a NetDef, or parse one from bytes or text."""
     if isinstance(net, str | bytes):
         return TryReadProtoWithClass(NetDef, net)
     proto = net.Proto() if hasattr(net, "Proto") else net
@@ -254,18 +260,12 @@ def as_net_def(net: Any) -> NetDef:
     return proto
 
 
-def _copy(net: NetDef) -> NetDef:
-    copy = NetDef()
-    copy.CopyFrom(net)
-    return copy
-
-
 def _rename(net: NetDef, new_names: Mapping[str, str]) -> None:
     lists = [net.external_input, net.external_output]
     for op in net.op:
         lists += [op.input, op.output, op.control_input]
         for argument in op.arg:
-            if argument.HasField("n") and op.type != "Do":  # whose net has names of its own
+            if argument.HasField("n") and op.type != "Do":  # A Do's net has names of its own.
                 _rename(argument.n, new_names)
     for names in lists:
         names[:] = [new_names.get(name, name) for name in names]

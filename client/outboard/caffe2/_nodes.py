@@ -18,7 +18,7 @@ from outboard_protocol.graph import Graph, Node
 DOMAIN = "caffe2"
 
 _Rename = Callable[[str], str]
-_PLACE = re.compile(r"[^\n]{1,80}:\d+")  # Caffe2 itself may have put a whole stack there
+_PLACE = re.compile(r"[^\n]{1,80}:\d+")  # Caffe2 itself may put a whole stack in `debug_info`.
 _NOT_BACKWARD = ("StopGradient", "ZeroGradient", "ScaleGradient")
 
 
@@ -27,7 +27,7 @@ def graph_name(blob: str) -> str:
 
 
 def nodes_by_operator(net: NetDef) -> list[list[Node]]:
-    """For each of a net's operators, the nodes that stand for it."""
+    """Return, for each of a net's operators, the nodes that stand for it."""
     return _Converter().net(net, graph_name, None)
 
 
@@ -35,13 +35,9 @@ def flattened(groups: list[list[Node]]) -> list[Node]:
     return list(itertools.chain.from_iterable(groups))
 
 
-def subgraphs(node: Node) -> list[Graph]:
-    return [value for value in node.attributes.values() if isinstance(value, Graph)]
-
-
 def nested(node: Node) -> Iterator[Node]:
-    """The nodes in its subgraphs, at any depth."""
-    for graph in subgraphs(node):
+    """Yield the nodes in a node's subgraphs, at any depth."""
+    for graph in node.subgraphs:
         for inner in graph.nodes:
             yield inner
             yield from nested(inner)
@@ -88,7 +84,7 @@ class _Converter:
             case "CreateScope":
                 return []
             case "Do":
-                outer = inputs[:-1] + outputs[:-1]  # the last of each is from CreateScope
+                outer = inputs[:-1] + outputs[:-1]  # The last of each is from CreateScope.
                 return body("net", self._inner_names(outer, attributes, origin)).nodes
             case "If":
                 attributes["then_net"] = body("then_net")
@@ -104,7 +100,7 @@ class _Converter:
         return [Node(DOMAIN, op.type, inputs, outputs, attributes, source)]
 
     def _inner_names(self, mentioned: list[str], arguments: dict[str, Any], origin: str) -> _Rename:
-        """A Do binds inner names to positions among its inputs followed by its outputs."""
+        """Return a Do's renaming. It binds inner names to positions in its inputs and outputs."""
         outer = dict(enumerate(mentioned))
         inner, positions = arguments.get("inner_blobs", ()), arguments.get("outer_blobs_idx", ())
         try:
@@ -124,7 +120,7 @@ def _random_seed(message: NetDef | OperatorDef, outer: int | None) -> int | None
 
 
 def _source(net: NetDef, position: int) -> str:
-    """Such as "train.py:14 (operator 3 of 'lenet')"."""
+    """Return an operator's place for messages, such as "train.py:14 (operator 3 of 'lenet')"."""
     in_net = f"operator {position} of {quoted(net.name)}" if net.name else ""
     line = net.op[position].debug_info
     if not _PLACE.fullmatch(line):

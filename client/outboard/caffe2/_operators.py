@@ -22,7 +22,7 @@ def CreateOperator(
     debug_info: str | None = None,
     **kwargs: Any,
 ) -> OperatorDef:
-    """An operator in the current scopes. Other keywords are its arguments; None leaves one out."""
+    """Make an operator in the current scopes. Other keywords, unless None, are its arguments."""
     op = OperatorDef(
         type=operator_type,
         name=name,

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 
-from outboard.caffe2._nodes import may_assign, subgraphs
+from outboard.caffe2._nodes import may_assign
 from outboard_protocol import wire
 from outboard_protocol.graph import Node
 
-# Operators that pass no gradient to any input, besides the fills.
+# These operators, and the fills, pass no gradient to any input.
 _OPAQUE = {
-    *("StopGradient", "ZeroGradient", "Accuracy", "Iter", "AtomicIter", "LearningRate"),
-    *("EQ", "NE", "LT", "LE", "GT", "GE", "IsNaN", "And", "Or", "Xor", "Not"),
-    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "ArgMax", "ArgMin", "OneHot", "Range"),
-    *("Shape", "Size", "LengthsToRanges", "LengthsToSegmentIds", "LengthsToShape"),
-    "SegmentIdsToLengths",
-}
+    "StopGradient", "ZeroGradient", "Accuracy", "Iter", "AtomicIter", "LearningRate", "EQ", "NE",
+    "LT", "LE", "GT", "GE", "IsNaN", "And", "Or", "Xor", "Not", "BitwiseAnd", "BitwiseOr",
+    "BitwiseXor", "ArgMax", "ArgMin", "OneHot", "Range", "Shape", "Size", "LengthsToRanges",
+    "LengthsToSegmentIds", "LengthsToShape", "SegmentIdsToLengths",
+}  # fmt: skip
 
-# By operator, the positions of floats that Caffe2 holds constant: targets, weights, statistics.
+# Caffe2 holds the float inputs at these positions constant: targets, weights and statistics.
 HELD_CONSTANT: dict[str, tuple[int, ...]] = {
     "CrossEntropy": (1,),
     "RoIAlign": (1,),
@@ -27,7 +26,7 @@ HELD_CONSTANT: dict[str, tuple[int, ...]] = {
     "WeightedSigmoidCrossEntropyWithLogits": (1, 2),
 }
 
-# And those of labels, indices, lengths, masks and shapes.
+# The inputs at these positions have no gradient: labels, indices, lengths, masks and shapes.
 _DISCRETE: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Conditional", "PackSegments", "UnpackSegments", "Where"), (0,)),
     **dict.fromkeys(("BatchGather", "BooleanMask", "Gather", "LabelCrossEntropy"), (1,)),
@@ -43,13 +42,13 @@ _DISCRETE: dict[str, tuple[int, ...]] = {
     "SparseToDense": (0, 2),
 }
 
-# The names whose values at some point lead to a target. Within a branch or a loop, each is mapped
-# to whether something in there reads that value, or it only passes through.
+# A name is live if its present value leads to a target. Within a branch or a loop, each is mapped
+# to whether something in there reads that value, rather than only passing it through.
 _Live = dict[str, bool]
 
 
 def find_sources(nodes: Sequence[Node], targets: Iterable[str], start: int) -> dict[str, int]:
-    """The blobs on a path to the targets through `nodes[start:]`.
+    """Return the blobs on a path to the targets through `nodes[start:]`.
 
     Each is mapped to the position of a node before which it holds its earliest value on a path.
     """
@@ -59,7 +58,7 @@ def find_sources(nodes: Sequence[Node], targets: Iterable[str], start: int) -> d
         node = nodes[position]
         for name in live.keys() & sources.keys() & set(node.outputs):
             sources[name] = position + 1
-            if name in node.inputs:  # frozen in place, unless the node passes its gradient on
+            if name in node.inputs:  # An update in place counts only if it passes the gradient on.
                 del sources[name]
         live = _live_before(node, live)
         for name in [name for name, is_read in live.items() if is_read]:
@@ -72,13 +71,13 @@ def find_sources(nodes: Sequence[Node], targets: Iterable[str], start: int) -> d
 
 
 def _live_before(node: Node, live: _Live) -> _Live:
-    """It may reuse `live` for its result."""
+    """Return the names that are live before a node. The result may be `live`, changed in place."""
     if node.operator == "If":
-        return _merged(*(_live_before_all(branch.nodes, live) for branch in subgraphs(node)))
+        return _merged(*(_live_before_all(branch.nodes, live) for branch in node.subgraphs))
     if node.operator == "While":
         condition, body = node.attributes["cond_net"].nodes, node.attributes["loop_net"].nodes
         before = _live_before_all(condition, live)
-        while True:  # one more trip, until that adds nothing
+        while True:  # Add one more trip, until that changes nothing.
             longer = _live_before_all(condition, _merged(live, _live_before_all(body, before)))
             if longer == before:
                 return before
@@ -109,8 +108,8 @@ def _differentiable_inputs(node: Node) -> list[str]:
 
 
 def _may_be_missing(name: str, nodes: Sequence[Node], position: int) -> bool:
-    """Whether up to this position only a branch or a loop, which may not run, makes the blob."""
-    if position == len(nodes) or not subgraphs(nodes[position]):
+    """Return whether, up to this position, only a branch or a loop may have made the blob."""
+    if position == len(nodes) or not nodes[position].subgraphs:
         return False
     earlier = nodes[:position]
     if any(name in (*node.inputs, *node.outputs) for node in earlier):

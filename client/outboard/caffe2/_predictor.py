@@ -1,5 +1,6 @@
 """Runs a saved model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,17 +10,15 @@ from outboard.caffe2 import _state
 from outboard.caffe2._blobs import blob_name
 from outboard.caffe2._net import as_net_def
 from outboard.caffe2._state import FrozenNet, OpenWorkspace
-from outboard.caffe2.caffe2_pb2 import NetDef
 from outboard_protocol import wire
 from outboard_protocol.errors import InvalidArgumentError, quoted, suggestion
 
 
 class Predictor:
-    """A model in a private workspace. Each net is a Net, a NetDef, or one as bytes or text."""
+    """Runs a model in a private workspace. Each net is a Net, a NetDef, or one as bytes or text."""
 
     def __init__(self, init_net: Any, predict_net: Any) -> None:
-        self._net = NetDef()
-        self._net.CopyFrom(as_net_def(predict_net))
+        self._net = copy.deepcopy(as_net_def(predict_net))
         if not self._net.external_output:
             raise InvalidArgumentError(
                 "the predict net has no external outputs; give the whole net, after the init "
@@ -30,7 +29,7 @@ class Predictor:
         self._workspace.run(FrozenNet(as_net_def(init_net)))
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[np.ndarray]:
-        """The net's external outputs. A list holds its first external inputs; a dict names them."""
+        """Return the external outputs. `inputs` is the first external inputs, or a dict by name."""
         feeds = self._by_name(inputs)
         names = tuple(feeds)
         if names not in self._by_inputs:

@@ -12,7 +12,7 @@ from outboard_protocol import graph
 def translate(
     nets: Sequence[NetDef], devices: Collection[str], fed: Sequence[str], fetched: Sequence[str]
 ) -> graph.EncodedGraph:
-    """One graph that takes the blobs `fed`, runs the nets in turn, and gives those `fetched`."""
+    """Return one graph that takes the blobs `fed`, runs the nets, and returns those `fetched`."""
     whole = graph.Graph(
         inputs=[graph.Input(graph_name(blob)) for blob in fed],
         nodes=[node for net in nets for node in with_requests_bound(nodes_by_operator(net))],

@@ -19,7 +19,7 @@ class AuxOptimizerParams(NamedTuple):
 
 
 class Optimizer:
-    """`policy` and the other keyword arguments are the LearningRate operator's."""
+    """The base of optimizers. `policy` and other keywords go to the LearningRate operator."""
 
     _instances: ClassVar[collections.Counter[str]] = collections.Counter()
 
@@ -28,8 +28,8 @@ class Optimizer:
         rate: float = 0.0,
         policy: str = "fixed",
         *,
-        engine: str = "",  # a hint
-        sparse_dedup_aggregator: str | None = None,  # no gradient is sparse
+        engine: str = "",  # ignored, as it is only a hint
+        sparse_dedup_aggregator: str | None = None,  # ignored, as no gradient is sparse
         **schedule: Any,
     ) -> None:
         if rate < 0:
@@ -43,7 +43,7 @@ class Optimizer:
         self._instances[kind] += 1
 
     def __call__(self, net: Net, param_init_net: Net, param: Any, grad: Any = None) -> None:
-        """Update `param`: a blob with its `grad`, or a ParameterInfo that has one."""
+        """Add the update of `param`: a blob with its `grad`, or a ParameterInfo that has one."""
         if not isinstance(param, ParameterInfo):
             param = ParameterInfo(BlobReference(str(param)), grad=grad)
         if param.grad is None:
@@ -57,7 +57,7 @@ class Optimizer:
         return self._aux_params
 
     def scale_learning_rate(self, scale: float) -> None:
-        """Affects the operators that are added from now on."""
+        """Multiply the base learning rate, for the operators that are added from now on."""
         self.base_learning_rate *= scale
 
     def add_lr_multiplier(self, lr_multiplier: BlobReference | None) -> None:
@@ -84,7 +84,7 @@ class Optimizer:
         iter_val: int = 0,
         **schedule: Any,
     ) -> tuple[BlobReference, BlobReference]:
-        """The negated rate and the step count, which is 1 in the first step."""
+        """Return blobs with the negated rate and the iteration count, which starts at 1."""
         iteration = BlobReference(_ITERATION, net)
         if not param_init_net.BlobIsDefined(iteration):
             param_init_net.ConstantFill(
@@ -101,7 +101,7 @@ class Optimizer:
         return net.Mul([rate, self._lr_multiplier], scaled), iteration
 
     def _rate(self, net: Net, init_net: Net, sign: int) -> BlobReference:
-        """Some operators add their step and some subtract it, so each needs its own sign."""
+        """Return the rate's blob with this sign: some operators add their step, others subtract."""
         return self.build_lr(net, init_net, -sign * self.base_learning_rate, **self._schedule)[0]
 
     def _zeros_like(self, init_net: Net, param: BlobReference, suffix: str) -> BlobReference:
@@ -151,6 +151,8 @@ class SgdOptimizer(Optimizer):
 
 
 class AdagradOptimizer(Optimizer):
+    """Adagrad, which divides each gradient by the root of its running sum of squares."""
+
     def __init__(
         self,
         alpha: float = 0.01,
@@ -171,6 +173,8 @@ class AdagradOptimizer(Optimizer):
 
 
 class AdadeltaOptimizer(Optimizer):
+    """Adadelta, which scales gradients by running means of squared updates and gradients."""
+
     def __init__(
         self,
         alpha: float = 0.01,
@@ -190,7 +194,7 @@ class AdadeltaOptimizer(Optimizer):
 
 
 class AdamOptimizer(Optimizer):
-    """As in Caffe2, the bias correction of step n is that of step n + 1."""
+    """Adam. As in Caffe2, the bias correction of iteration n is that of iteration n + 1."""
 
     def __init__(
         self,
@@ -213,7 +217,7 @@ class AdamOptimizer(Optimizer):
 
 
 class RmsPropOptimizer(Optimizer):
-    """As in Caffe2, `momentum` multiplies the last step after the learning rate has scaled it."""
+    """RMSProp. As in Caffe2, `momentum` multiplies the last update with its learning rate."""
 
     def __init__(
         self,
@@ -253,5 +257,5 @@ class WeightDecayBuilder(Optimizer):
 
 
 def _floats(**arguments: float) -> dict[str, float]:
-    """An int would travel in another field of the Argument."""
+    """Convert arguments to floats, since an int would travel in another field of the Argument."""
     return {name: float(value) for name, value in arguments.items()}

@@ -42,6 +42,7 @@ def Register(function: Helper) -> None:
 
 
 def has_helper(function: Helper | str) -> bool:
+    """Return whether `brew` has a helper of this name, built in or registered."""
     name = function if isinstance(function, str) else function.__name__
     return name in _registered or name in __all__
 
@@ -78,6 +79,7 @@ transpose = _plain("transpose", "Transpose")
 def max_pool(
     model: ModelHelper, blob_in: Blob, blob_out: Blob, *, order: str = "NCHW", **kwargs: Any
 ) -> BlobReference:
+    """Add a MaxPool operator."""
     return model.net.MaxPool(blob_in, blob_out, order=order, **kwargs)
 
 
@@ -85,6 +87,7 @@ def max_pool(
 def average_pool(
     model: ModelHelper, blob_in: Blob, blob_out: Blob, *, order: str = "NCHW", **kwargs: Any
 ) -> BlobReference:
+    """Add an AveragePool operator."""
     return model.net.AveragePool(blob_in, blob_out, order=order, **kwargs)
 
 
@@ -92,6 +95,7 @@ def average_pool(
 def lrn(
     model: ModelHelper, blob_in: Blob, blob_out: Blob, order: str = "NCHW", **kwargs: Any
 ) -> BlobReference:
+    """Add local response normalisation."""
     outputs = [blob_out, "_" + blob_out + "_scale"]
     return model.net.LRN(blob_in, outputs, order=order, **kwargs)[0]
 
@@ -100,6 +104,7 @@ def lrn(
 def dropout(
     model: ModelHelper, blob_in: Blob, blob_out: Blob, *, is_test: bool | None = None, **kwargs: Any
 ) -> BlobReference:
+    """Add a Dropout operator. `is_test` is required, and if true passes the input unchanged."""
     if is_test is None:
         raise InvalidArgumentError("brew.dropout needs is_test: False to drop, True to pass all")
     outputs = [blob_out, "_" + blob_out + "_mask"]
@@ -126,7 +131,7 @@ depth_concat = concat
 
 @helper
 def iter(model: ModelHelper, blob_out: Blob, **kwargs: Any) -> BlobReference:
-    """A counter of the net's runs."""
+    """Add a counter of the net's runs."""
     model.param_init_net.ConstantFill(
         [], blob_out, shape=[1], value=0, dtype=DataType.INT64, **kwargs
     )

@@ -10,26 +10,16 @@ from outboard.caffe2._operators import CreateOperator
 from outboard.caffe2.scope import DeviceScope, NameScope
 
 __all__ = [
-    "BlobReference",
-    "CreateOperator",
-    "DataType",
-    "DeviceOption",
-    "DeviceScope",
-    "GlobalInit",
-    "GradientSlice",
-    "IsGPUDeviceType",
-    "IsOperator",
-    "NameScope",
-    "Net",
-    "ScopedBlobReference",
+    "BlobReference", "CreateOperator", "DataType", "DeviceOption", "DeviceScope", "GlobalInit",
+    "GradientSlice", "IsGPUDeviceType", "IsOperator", "NameScope", "Net", "ScopedBlobReference",
     "ScopedName",
-]
+]  # fmt: skip
 
 DataType = caffe2_pb2.TensorProto.DataType
 
 
 class GradientSlice(NamedTuple):
-    """A sparse gradient, which scripts may build. AddGradientOperators gives dense ones."""
+    """A sparse gradient, which scripts may build. AddGradientOperators makes only dense ones."""
 
     indices: BlobReference
     values: BlobReference
@@ -43,6 +33,7 @@ def DeviceOption(
     numa_node_id: int | None = None,
     extra_info: Iterable[str] | None = None,
 ) -> caffe2_pb2.DeviceOption:
+    """Return a DeviceOption message with these fields."""
     return caffe2_pb2.DeviceOption(
         device_type=device_type,
         device_id=device_id,
@@ -58,10 +49,10 @@ def IsGPUDeviceType(device_type: int) -> bool:
 
 
 def IsOperator(op_type: str) -> bool:
-    """Whether the server has this operator."""
+    """Return whether the server has this operator."""
     return op_type in _state.current().operators
 
 
 def GlobalInit(args: Iterable[str]) -> bool:
-    """Caffe2's flags tuned its own process, and mean nothing to a server."""
+    """Do nothing: Caffe2's flags tuned its own process, and mean nothing to a server."""
     return True

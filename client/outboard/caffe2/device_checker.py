@@ -1,5 +1,6 @@
 """Checks that operators and nets give the same results on each of the server's devices."""
 
+import copy
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,9 +27,9 @@ class DeviceChecker:
         op: OperatorDef,
         inputs: Sequence[np.ndarray],
         outputs_to_check: Iterable[int],
-        input_device_options: object = None,  # blobs go where the operator needs them
+        input_device_options: object = None,  # ignored, as blobs go where they are needed
     ) -> bool:
-        """Whether the outputs at these positions agree. A difference is logged."""
+        """Return whether the outputs at these positions agree. A difference is logged."""
         feeds = dict(zip(op.input, inputs, strict=True))
         return self.CheckNet(NetDef(op=[op]), feeds, [op.output[i] for i in outputs_to_check])
 
@@ -39,7 +40,7 @@ class DeviceChecker:
         blobs_to_check: Iterable[Any] | None = None,
         ignore: Iterable[Any] | None = None,
     ) -> bool:
-        """Whether these blobs agree: by default, all that the net writes."""
+        """Return whether these blobs agree: by default, all that the net writes."""
         proto = as_net_def(net)
         if blobs_to_check is None:
             blobs_to_check = [name for op in proto.op for name in op.output]
@@ -64,8 +65,7 @@ class DeviceChecker:
 def _run(
     net: NetDef, option: DeviceOption, inputs: Mapping[Any, np.ndarray], names: list[str]
 ) -> dict[str, np.ndarray]:
-    placed = NetDef()
-    placed.CopyFrom(net)
+    placed = copy.deepcopy(net)
     _place(placed, option)
     with workspace.ScratchWorkspace():
         for name, value in inputs.items():

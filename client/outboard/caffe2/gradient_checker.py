@@ -23,8 +23,8 @@ class GradientChecker:
         stepsize: float,
         threshold: float,
         device_option: DeviceOption | None = None,
-        workspace_name: str = "",  # unused: two scripts must not meet in a named workspace
-        input_device_options: object = None,  # blobs go where the operator needs them
+        workspace_name: str = "",  # ignored, so that two scripts never share a workspace
+        input_device_options: object = None,  # ignored, as blobs go where they are needed
     ) -> None:
         self._stepsize, self._threshold, self._device_option = stepsize, threshold, device_option
 
@@ -37,7 +37,7 @@ class GradientChecker:
         grad_ops: Iterable[OperatorDef] | None = None,
         input_device_options: object = None,
     ) -> tuple[bool, np.ndarray, np.ndarray]:
-        """Whether the gradient is right, the gradient, and its estimate.
+        """Return whether the gradient is right, the gradient, and its estimate.
 
         The loss is half the sum of the squares of the chosen outputs. `grad_ops`, if given, are
         checked in place of our own gradient: they read `Y_grad` and write `X_grad`.
@@ -68,7 +68,7 @@ class GradientChecker:
 
 
 class NetGradientChecker:
-    """Checks nets, and raises AssertionError. Blobs not given come from the current workspace."""
+    """Checks nets, and raises AssertionError. Other inputs come from the current workspace."""
 
     @staticmethod
     def Check(
@@ -142,12 +142,13 @@ def _run(
     gradients: Mapping[Any, Any],
     sources: Sequence[str],
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The outputs, and the sources' gradients: zero where the net computes none."""
+    """Run the net, and return its outputs and the sources' gradients, zero where it has none."""
     with workspace.ScratchWorkspace():
         for name, value in feeds.items():
             workspace.FeedBlob(name, value)
         workspace.RunNetOnce(net)
-        return [workspace.FetchBlob(name) for name in outputs], [
+        values = workspace.FetchBlobs(outputs)
+        return values, [
             workspace.FetchBlob(gradients[x]) if x in gradients else np.zeros_like(feeds[x])
             for x in sources
         ]

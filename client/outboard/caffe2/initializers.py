@@ -38,7 +38,7 @@ class Initializer:
 
 
 class ExternalInitializer:
-    """For a parameter that something else puts in the workspace."""
+    """Declares a parameter that something else puts in the workspace."""
 
     def create_param(
         self, param_name: core.BlobReference, init_net: core.Net, shape: Sequence[int] | None

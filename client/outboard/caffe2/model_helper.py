@@ -19,7 +19,7 @@ Blob = str | core.BlobReference
 
 
 class ModelHelper:
-    """`model.Relu(...)` is `model.net.Relu(...)`. The helpers in `brew` also make parameters.
+    """Builds a model. `model.Relu(...)` is `model.net.Relu(...)`; `brew` also makes parameters.
 
     With `init_params=False` the parameters are expected in the workspace. With `param_model`,
     they are that model's. `arg_scope` holds defaults for every helper, such as `order`.
@@ -29,8 +29,8 @@ class ModelHelper:
         self,
         name: str | None = None,
         init_params: bool = True,
-        allow_not_known_ops: bool = True,  # the server decides which operators exist
-        skip_sparse_optim: bool = False,  # no gradient is sparse
+        allow_not_known_ops: bool = True,  # ignored: the server knows the operators
+        skip_sparse_optim: bool = False,  # ignored: no gradient is sparse
         param_model: "ModelHelper | None" = None,
         arg_scope: Mapping[str, Any] | None = None,
     ) -> None:
@@ -92,6 +92,7 @@ class ModelHelper:
         return info.blob
 
     def AddParameter(self, param: Blob, tags: str | Iterable[str] | None = None) -> None:
+        """List an existing blob as a parameter, with any of the `ParameterTags`."""
         blob = _scoped(param)
         tags = {tags} if isinstance(tags, str) else set(tags or ())
         is_computed = ParameterTags.COMPUTED_PARAM in tags
@@ -105,23 +106,24 @@ class ModelHelper:
         return self._infos.get(str(param))
 
     def GetParams(self, namescope: str | None = None) -> list[core.BlobReference]:
-        """The trained parameters under a name scope: by default, the current one."""
+        """Return the trained parameters under a name scope: by default, the current one."""
         return _within(namescope, self.params)
 
     def GetComputedParams(self, namescope: str | None = None) -> list[core.BlobReference]:
+        """Return the untrained parameters under a name scope, such as running means."""
         return _within(namescope, self._computed_params)
 
     def GetAllParams(self, namescope: str | None = None) -> list[core.BlobReference]:
         return self.GetParams(namescope) + self.GetComputedParams(namescope)
 
     def Validate(self) -> None:
-        """A parameter that is listed twice would be updated twice."""
+        """Raise if a parameter is listed twice, since it would be updated twice."""
         counts = collections.Counter(map(str, self.params))
         if repeated := [quoted(name) for name, count in counts.items() if count > 1]:
             raise GraphError(f"the model lists these parameters twice: {', '.join(repeated)}")
 
     def AddGradientOperators(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
-        """As `Net.AddGradientOperators`, and fills `param_to_grad`."""
+        """Call `Net.AddGradientOperators`, and fill in `param_to_grad`."""
         if self.gradient_ops_added:
             raise GraphError("the model already has its gradient operators")
         self.Validate()
@@ -131,16 +133,16 @@ class ModelHelper:
         return self.grad_map
 
     def get_param_to_grad(self, params: Iterable[Any]) -> dict[Any, core.BlobReference]:
-        """The gradients of those of `params` that the loss depends on."""
+        """Return the gradients of those of `params` that the loss depends on."""
         if not self.gradient_ops_added:
             raise GraphError("the model has no gradients yet: call AddGradientOperators first")
         return {param: self.grad_map[str(param)] for param in params if str(param) in self.grad_map}
 
     def GetOptimizationParamInfo(self, params: Iterable[Blob] | None = None) -> list[ParameterInfo]:
-        """What an optimizer updates: the parameters that have a gradient, each with it."""
+        """Return what an optimizer updates: each parameter that has a gradient, with that."""
         gradients = self.get_param_to_grad(self.params if params is None else map(_scoped, params))
         if params is None:
-            gradients = self.param_to_grad  # scripts edit it, to freeze or to clip
+            gradients = self.param_to_grad  # Scripts edit this, to freeze or to clip.
         infos = []
         for param, gradient in gradients.items():
             info = self.get_param_info(param) or ParameterInfo(core.BlobReference(str(param)))

@@ -27,7 +27,7 @@ _current: ContextVar[NetBuilder | None] = ContextVar("builder", default=None)
 
 
 class NetBuilder:
-    """While it is entered, `ops` adds to its net. It always uses the control operators."""
+    """Within its block, `ops` adds to its net. Branches and loops are always If and While."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class NetBuilder:
         return self._net
 
     def get(self) -> list[Net]:
-        """A list of the one net that was built."""
+        """Return the net that was built, in a list of one."""
         return [self._net]
 
     def __enter__(self) -> Self:
@@ -80,7 +80,7 @@ class _Block(NetBuilder):
         self._outer = NetBuilder.current()
 
     def _as_subnet(self) -> NetDef:
-        """A net of one Do, which shares only the blobs that the block reads or can see."""
+        """Return a net of one Do, which shares only the blobs that the block reads or can see."""
         body = self._net.Proto()
         shared = self._outer._visible() | self._initial_scope | set(body.external_input)
         assigned = dict.fromkeys(name for op in body.op for name in op.output if name in shared)
@@ -118,7 +118,7 @@ class _Else(_Block):
         op.arg.append(MakeArgument("else_net", branch))
         op.input.extend([name for name in branch.external_input if name not in op.input])
         op.output.extend([name for name in branch.external_output if name not in op.output])
-        parent._net._append(operators.pop())  # which declares the new inputs
+        parent._net._append(operators.pop())  # Appending it again declares its new inputs.
 
 
 class _While(_Block):
@@ -139,21 +139,21 @@ class _Condition(_Block):
         loop = self._outer
         if not isinstance(loop, _While) or loop.condition:
             raise GraphError("ops.Condition() belongs in an ops.WhileNet() block, once")
-        self._loop, self._outer = loop, loop._outer  # it cannot see the body's local blobs
+        self._loop, self._outer = loop, loop._outer  # The body's local blobs are hidden from it.
 
     def _join(self, parent: NetBuilder) -> None:
         operators = self._net.Proto().op
         if not operators or not operators[-1].output:
             raise GraphError("ops.Condition() must end with the operator that gives the condition")
         blob = BlobReference(operators[-1].output[0])
-        if blob not in self._outer._visible():  # declared, so that it is not local to the block
+        if blob not in self._outer._visible():  # Declaring it keeps it from being local.
             self._outer._net.ConstantFill([], blob, value=False, dtype=TensorProto.BOOL)
         self._loop.condition = blob, self._as_subnet()
         self._loop._initial_scope.update(self._net.Proto().external_input)
 
 
 def _exactly(names: Iterable[Blob]) -> list[BlobReference]:
-    """Full names, which the name scope must leave alone."""
+    """Return full names as references, so that the name scope leaves them alone."""
     return [BlobReference(name) for name in names]
 
 
@@ -168,19 +168,19 @@ class Operations:
         return getattr(self.net(), op_type)
 
     def IfNet(self, cond: Blob, name: str | None = None) -> NetBuilder:
-        """A block that runs if `cond`, a boolean of one element, is true."""
+        """Open a block that runs if `cond`, a boolean of one element, is true."""
         return _If(cond, name)
 
     def Else(self, name: str | None = None) -> NetBuilder:
-        """A block that runs if the IfNet just before it does not."""
+        """Open a block that runs if the IfNet just before it does not."""
         return _Else(name)
 
     def WhileNet(self, name: str | None = None) -> NetBuilder:
-        """A block that repeats while the Condition within it holds."""
+        """Open a block that repeats while the Condition within it holds."""
         return _While(name)
 
     def Condition(self, name: str | None = None) -> NetBuilder:
-        """A block that runs before each trip. Its last operator's output is the condition."""
+        """Open a block that runs before each trip. Its last operator's output is the condition."""
         return _Condition(name)
 
 

@@ -1,4 +1,4 @@
-"""Add the training step to a model that has its gradient operators.
+"""Adds the update of its parameters to a model that has its gradient operators.
 
 Each `build_` function takes its optimizer's arguments and those of the learning-rate policy, and
 also `max_gradient_norm`, `allow_lr_injection` and `parameters` (by default, all of the model's).
@@ -37,26 +37,31 @@ _LR_INJECTION = "lr_injection"
 
 
 def build_sgd(model: ModelHelper, base_learning_rate: float, **kwargs: Any) -> SgdOptimizer:
+    """Add gradient descent to the model. Its momentum is Nesterov's unless `nesterov=False`."""
     return _build(SgdOptimizer, model, base_learning_rate, **kwargs)
 
 
 def build_adagrad(model: ModelHelper, base_learning_rate: float, **kwargs: Any) -> AdagradOptimizer:
+    """Add Adagrad to the model."""
     return _build(AdagradOptimizer, model, base_learning_rate, **kwargs)
 
 
 def build_adadelta(
     model: ModelHelper, base_learning_rate: float, **kwargs: Any
 ) -> AdadeltaOptimizer:
+    """Add Adadelta to the model."""
     return _build(AdadeltaOptimizer, model, base_learning_rate, **kwargs)
 
 
 def build_adam(model: ModelHelper, base_learning_rate: float, **kwargs: Any) -> AdamOptimizer:
+    """Add Adam to the model."""
     return _build(AdamOptimizer, model, base_learning_rate, **kwargs)
 
 
 def build_rms_prop(
     model: ModelHelper, base_learning_rate: float, **kwargs: Any
 ) -> RmsPropOptimizer:
+    """Add RMSProp to the model."""
     return _build(RmsPropOptimizer, model, base_learning_rate, **kwargs)
 
 
@@ -71,11 +76,12 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
 
 
 def get_lr_injection() -> float:
-    """The factor on the learning rate of a model that was built with `allow_lr_injection`."""
+    """Return the factor on the learning rate of a model built with `allow_lr_injection`."""
     return workspace.FetchBlob(_LR_INJECTION).item()
 
 
 def set_lr_injection(lr_injection_value: float) -> None:
+    """Set the factor on the learning rate of a model built with `allow_lr_injection`."""
     workspace.FeedBlob(_LR_INJECTION, np.array([lr_injection_value], np.float32))
 
 
@@ -107,7 +113,7 @@ def _build(
 
 
 def _clipping_factor(net: core.Net, infos: list[ParameterInfo], limit: float) -> core.BlobReference:
-    """min(1, limit / the norm of all gradients). As in Caffe2, it scales the learning rate."""
+    """Return min(1, limit / the norm of all gradients). As in Caffe2, it scales the rate."""
     if not limit > 0:
         raise InvalidArgumentError(f"max_gradient_norm must be positive, not {limit}")
     with core.NameScope("norm_clipped_grad_update"):
@@ -118,7 +124,7 @@ def _clipping_factor(net: core.Net, infos: list[ParameterInfo], limit: float) ->
 
 
 def _device_scope(model: ModelHelper) -> contextlib.AbstractContextManager[Any]:
-    """If the whole model names one device, its training step must not make it a mixed net."""
+    """Return the scope of the model's device, if it names one, so that the update stays on it."""
     ops = [op for op in model.Proto().op if not op.is_gradient_op]
     devices = {(op.device_option.device_type, op.device_option.device_id) for op in ops}
     if len(devices) == 1 and all(op.HasField("device_option") for op in ops):

@@ -8,7 +8,7 @@ from typing import TypeVar
 from outboard.caffe2.caffe2_pb2 import DeviceOption
 from outboard_protocol.errors import InvalidArgumentError
 
-_NAMESCOPE_SEPARATOR = "/"  # scripts read it under this name
+_NAMESCOPE_SEPARATOR = "/"  # Scripts read it under this name.
 
 _T = TypeVar("_T")
 _prefix: ContextVar[str] = ContextVar("prefix", default="")
@@ -16,10 +16,12 @@ _device: ContextVar[DeviceOption | None] = ContextVar("device", default=None)
 
 
 def CurrentNameScope() -> str:
+    """Return the prefix that new blob names get, such as "tower/", or ""."""
     return _prefix.get()
 
 
 def CurrentDeviceScope() -> DeviceOption | None:
+    """Return the device option that new operators get, or None."""
     return _device.get()
 
 
@@ -32,13 +34,14 @@ def NameScope(prefix: str, reset: bool = False) -> contextlib.AbstractContextMan
 
 
 def EmptyNameScope() -> contextlib.AbstractContextManager[None]:
+    """Drop the enclosing name scopes for a block."""
     return _holding(_prefix, "")
 
 
 def DeviceScope(
     scope: DeviceOption | None, node_name: str | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """Give this device option to the operators that are created without one."""
+    """Set the device option of the operators that a block creates without one."""
     if not isinstance(scope, DeviceOption) and not (scope is None and node_name):
         raise InvalidArgumentError(f"a device scope needs a DeviceOption, not {scope!r:.80}")
     option = DeviceOption(node_name=node_name)
@@ -48,6 +51,7 @@ def DeviceScope(
 
 
 def EmptyDeviceScope() -> contextlib.AbstractContextManager[None]:
+    """Drop the enclosing device scope for a block."""
     return _holding(_device, None)
 
 

@@ -1,4 +1,4 @@
-"""What Caffe2's unit tests are built on."""
+"""The base class and the helpers that Caffe2's unit tests use."""
 
 import unittest
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from outboard.caffe2 import core, workspace
 
 
 class TestCase(unittest.TestCase):
-    """Each test starts and ends with an empty workspace."""
+    """A test case in which each test starts and ends with an empty workspace."""
 
     def setUp(self) -> None:
         workspace.ResetWorkspace()
@@ -20,7 +20,7 @@ class TestCase(unittest.TestCase):
 
 
 def rand_array(*dims: int) -> np.ndarray:
-    """Uniform in [-0.5, 0.5)."""
+    """Return a float32 array that is uniform in [-0.5, 0.5)."""
     return np.asarray(np.random.rand(*dims) - 0.5, np.float32)
 
 

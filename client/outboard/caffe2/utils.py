@@ -17,13 +17,9 @@ from outboard_protocol.disk import as_path, lookalike
 from outboard_protocol.errors import InvalidArgumentError
 
 __all__ = [
-    "Caffe2TensorToNumpyArray",
-    "GetArgumentByName",
-    "MakeArgument",
-    "NumpyArrayToCaffe2Tensor",
-    "ReadProtoFromFile",
-    "TryReadProtoWithClass",
-]
+    "Caffe2TensorToNumpyArray", "GetArgumentByName", "MakeArgument", "NumpyArrayToCaffe2Tensor",
+    "ReadProtoFromFile", "TryReadProtoWithClass",
+]  # fmt: skip
 
 _M = TypeVar("_M", bound=Message)
 
@@ -51,13 +47,14 @@ def TryReadProtoWithClass(cls: type[_M], s: str | bytes) -> _M:
 
 
 def _as_text(s: str | bytes) -> str:
-    """Without the byte-order mark that programs on Windows put first."""
+    """Decode text, and drop the byte-order mark that programs on Windows put first."""
     if isinstance(s, bytes):
         s = s.decode("utf-16" if s.startswith(codecs.BOM_UTF16_LE) else "utf-8")
     return s.removeprefix("\ufeff")
 
 
 def ReadProtoFromFile(cls: type[_M], filename: str | Path) -> _M:
+    """Read a message from a file in the text format or the binary one."""
     path = as_path(filename)
     try:
         return TryReadProtoWithClass(cls, path.read_bytes())

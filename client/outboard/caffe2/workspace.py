@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def ClientGuard(client: Client) -> Iterator[None]:
-    """Use this client, with its address and its timeout, and a fresh default workspace."""
+    """Use this client for a block, with its address, its timeout and a fresh default workspace."""
     state = _state.GlobalState(client)
     previous = _state.replace(state)
     try:
@@ -49,6 +49,7 @@ def ClientGuard(client: Client) -> Iterator[None]:
 
 
 def NumGpuDevices() -> int:
+    """Return how many GPUs the server has."""
     return sum(device != "cpu" for device in _state.current().client.devices)
 
 
@@ -56,12 +57,14 @@ NumCudaDevices = NumGpuDevices
 
 
 def __getattr__(name: str) -> bool:
-    if name in ("has_gpu_support", "has_cuda_support"):  # not constants: they need the server
+    # These are not constants: they need the server.
+    if name in ("has_gpu_support", "has_cuda_support"):
         return NumGpuDevices() > 0
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def RegisteredOperators() -> list[str]:
+    """Return the names of the Caffe2 operators that the server has."""
     return sorted(_state.current().operators)
 
 
@@ -73,20 +76,23 @@ def _workspace() -> OpenWorkspace:
 
 
 def current_remote() -> RemoteWorkspace:
-    """The current workspace, for running graphs that are not nets."""
+    """Return the current workspace, for running graphs that are not nets."""
     return _workspace().remote
 
 
 def CurrentWorkspace() -> str:
+    """Return the name of the current workspace."""
     return _state.current().current_name
 
 
 def Workspaces() -> list[str]:
+    """Return "default" and the names of the user's workspaces on the server."""
     names = {_state.DEFAULT, *_state.current().client.workspaces()}
     return sorted(name for name in names if not name.startswith(_state.PRIVATE_PREFIX))
 
 
 def SwitchWorkspace(name: str, create_if_missing: bool | None = None) -> None:
+    """Make a workspace the current one. It must exist, unless `create_if_missing`."""
     _state.current().switch(name, bool(create_if_missing))
 
 
@@ -134,18 +140,22 @@ def FeedBlob(name: Blob, arr: Any, device_option: DeviceOption | None = None) ->
 
 
 def FetchBlob(name: Blob) -> np.ndarray:
+    """Return a copy of a blob as an array."""
     return current_remote().fetch(blob_name(name))
 
 
 def FetchBlobs(names: Iterable[Blob]) -> list[np.ndarray]:
+    """Return a copy of each blob as an array."""
     return [FetchBlob(name) for name in names]
 
 
 def Blobs() -> list[str]:
+    """Return the names of the current workspace's blobs."""
     return list(current_remote().blobs())
 
 
 def HasBlob(name: Blob) -> bool:
+    """Return whether the current workspace has this blob."""
     return bool(current_remote().blobs([blob_name(name)]))
 
 
@@ -185,11 +195,12 @@ blobs = _BlobDict()
 
 
 def RunOperatorOnce(operator: OperatorDef | str | bytes) -> bool:
+    """Run one operator: an OperatorDef, or one as bytes or text."""
     return RunOperatorsOnce([operator])
 
 
 def RunOperatorsOnce(operators: Iterable[OperatorDef | str | bytes]) -> bool:
-    """Run them as one net."""
+    """Run the operators as one net."""
     parsed = [
         TryReadProtoWithClass(OperatorDef, op) if isinstance(op, str | bytes) else op
         for op in operators
@@ -221,7 +232,7 @@ def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[Blob] | N
 
 
 def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
-    """Run a created net `num_iter` times, in one call. With `allow_fail`, a failure gives False."""
+    """Run a created net `num_iter` times in one call. With `allow_fail`, failure returns False."""
     workspace = _workspace()
     name = name if isinstance(name, str) else as_net_def(name).name
     if name not in workspace.nets:
@@ -240,6 +251,7 @@ def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
 
 
 def Nets() -> list[str]:
+    """Return the names of the nets that this process has created in the current workspace."""
     return sorted(_workspace().nets)
 
 
@@ -249,7 +261,7 @@ def InferShapesAndTypes(
     nets_proto: bool = False,
     blob_types: Mapping[Any, int] | None = None,
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
-    """Each blob's shape and DataType after the nets, which do not run.
+    """Return each blob's shape and DataType after the nets, without running them.
 
     Inputs are the workspace's blobs, or as in `blob_dimensions`: FLOAT unless `blob_types` differs.
     """

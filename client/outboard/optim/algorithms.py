@@ -1,4 +1,4 @@
-"""The update rules, in PyTorch's formulas."""
+"""The update rules of SGD, Adam and AdamW, with PyTorch's formulas."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,8 @@ from outboard.optim.precision import cast_like
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum and weight decay."""
+
     def __init__(
         self,
         ws: Workspace,
@@ -45,10 +47,10 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Its weight decay is added to the gradient."""
+    """The Adam optimizer. Its weight decay is added to the gradient, unlike that of `AdamW`."""
 
     _counts_updates = True
-    _decays_apart = False
+    _decouples_decay = False
 
     def __init__(
         self,
@@ -62,7 +64,7 @@ class Adam(Optimizer):
         **options: Any,
     ) -> None:
         if weight_decay is None:
-            weight_decay = 0.01 if self._decays_apart else 0.0
+            weight_decay = 0.01 if self._decouples_decay else 0.0
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(ws, parameters, defaults, **options)
 
@@ -73,7 +75,7 @@ class Adam(Optimizer):
         value, gradient, (mean, square), lr, settings, number = update
         assert number is not None
         (beta1, beta2), decay = settings["betas"], settings["weight_decay"]
-        if decay and self._decays_apart:
+        if decay and self._decouples_decay:
             value = value * cast_like(1 - lr * decay, value)
         elif decay:
             gradient = gradient + decay * value
@@ -92,4 +94,4 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam whose weight decay, 0.01 unless given, shrinks the weights directly."""
 
-    _decays_apart = True
+    _decouples_decay = True

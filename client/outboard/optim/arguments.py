@@ -8,9 +8,9 @@ import numpy as np
 
 from outboard_protocol.errors import InvalidArgumentError, quoted, suggestion
 
-# Names of blobs, and groups such as {"params": names, "lr": 0.1}.
+# Parameters are names of blobs, or groups such as {"params": names, "lr": 0.1}.
 Parameters: TypeAlias = Iterable[str | Mapping[str, Any]]
-# "lr", "weight_decay" and so on, as they hold for one parameter.
+# Settings are "lr", "weight_decay" and so on, as they hold for one parameter.
 Settings: TypeAlias = Mapping[str, Any]
 
 
@@ -21,7 +21,7 @@ def require_range(what: str, value: float, least: float = 0, below: float = math
 
 
 def settings_by_parameter(parameters: Parameters, defaults: Settings) -> dict[str, Settings]:
-    """Each parameter's settings: those of its group, and the defaults for what that leaves out."""
+    """Return each parameter's settings: its group's, with the defaults for what that leaves out."""
     defaults = _checked(defaults)
     found: dict[str, Settings] = {}
     for item in _several(parameters):
@@ -50,7 +50,7 @@ def settings_by_parameter(parameters: Parameters, defaults: Settings) -> dict[st
 
 
 def base_rate(settings: Mapping[str, Settings], defaults: Settings) -> float:
-    """The rate that `optimizer.lr` stands for: `lr=` or, if no parameter has that, a group's."""
+    """Return what `optimizer.lr` stands for: `lr=` or, if no parameter has that, a group's rate."""
     rates = [each["lr"] for each in settings.values()]
     return float(defaults["lr"] if defaults["lr"] in rates else next(filter(None, rates), 0))
 

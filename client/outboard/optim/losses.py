@@ -1,4 +1,4 @@
-"""What an optimizer asks of a loss, traced or eager: how it was computed, and its gradients."""
+"""Differentiates a loss for an optimizer, traced or eagerly, and inspects how it was computed."""
 
 from collections.abc import Iterable, Sequence
 
@@ -31,13 +31,13 @@ def used_float16_autocast(loss: Tensor) -> bool:
 
 def scaled(loss: Tensor, scale: Tensor) -> Tensor:
     if trace := current_trace():
-        refuse_cut_paths(trace, [loss], [])  # The product would no longer show that mistake.
+        refuse_cut_paths(trace, [loss], [])  # After scaling, that mistake could not be seen.
     with modes.changed(tracks_gradients=True):
         return loss * scale
 
 
 def gradients_of(ws: Workspace, loss: Tensor, parameters: Sequence[str]) -> dict[str, Tensor]:
-    """By name, the gradients of those of the parameters that the loss uses.
+    """Return, by name, the gradients of those of the parameters that the loss uses.
 
     In a function, only the server can tell of some uses, as in a branch that may not be taken.
     Those parameters get zeros that the operator GradientsPresent recognises.

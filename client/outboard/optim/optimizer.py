@@ -1,4 +1,4 @@
-"""What all optimizers share: from a loss to gradients, and from those to one step."""
+"""What all optimizers share: from a loss to gradients, and from those to one update."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -37,7 +37,7 @@ class Count(NamedTuple):
     place: int | slice  # A slice is quicker, and broadcasts to any parameter but a scalar.
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """An elementwise function of the number. The server computes it once for all."""
+        """Apply an elementwise function to the number. It is computed once for all parameters."""
         return function(self.of_all)[self.place]
 
 
@@ -49,11 +49,11 @@ class Update(NamedTuple):
     moments: list[Tensor]
     lr: Tensor  # in float64
     settings: Settings
-    number: Count | None  # of this update among the parameter's own
+    number: Count | None  # how many updates the parameter has had, this one included
 
 
 class _Gradients(NamedTuple):
-    """What a step would apply, by parameter."""
+    """The gradients that an update would apply, by parameter."""
 
     values: dict[str, Tensor]
     is_present: dict[str, Tensor]  # false where the loss does not depend on the parameter
@@ -63,8 +63,8 @@ class _Gradients(NamedTuple):
 class Optimizer:
     """Updates the blobs that `parameters` names, inside a function or eagerly.
 
-    Each has its moments in "PARAMETER/NAME.moment". If the workspace has the state of this
-    optimizer, training goes on from there.
+    Each parameter's moments are the blobs "PARAMETER/NAME.moment". If the workspace already has the
+    state of this optimizer, training goes on from there.
     """
 
     _counts_updates: ClassVar[bool] = False
@@ -121,29 +121,29 @@ class Optimizer:
 
     @property
     def effective_lr(self) -> Any:
-        """`lr` times the schedule's factor for the next step. In a function, it is a tensor."""
+        """`lr` times the schedule's factor for the next update. In a function, it is a tensor."""
         rate = self._rate_function(None)
         return rate if current_trace() else float(rate)
 
     @property
     def steps(self) -> Any:
-        """How many steps have been taken, by earlier runs of the script too."""
+        """The number of updates so far, including those of earlier runs of the script."""
         return self._read("steps")
 
     @property
     def loss_scale(self) -> float:
-        """What a loss that was computed under float16 autocast is multiplied by."""
+        """The factor on a loss that was computed under float16 autocast."""
         scale = self._ws.fetch(self._blob("loss_scale"))
         return float(scale) if scale.size else precision.INITIAL_SCALE
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps have been left out because their scaled gradients overflowed."""
+        """The number of updates that were skipped because their scaled gradients overflowed."""
         return int(self._ws.fetch(self._blob("skipped_steps")))
 
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
-        """By name, for the parameters that the loss uses."""
-        # Trying a scale that overflows makes NaNs, which are not the ones to be found.
+        """Return the gradients of a scalar loss, by name, for the parameters that it uses."""
+        # A scale that overflows makes NaNs of its own, which `find_nans` must not report.
         if modes.current_modes.get().find_nans or not losses.used_float16_autocast(loss):
             return losses.gradients_of(self._ws, loss, self.parameters)
         scale = self._storage.loss_scale()
@@ -151,35 +151,36 @@ class Optimizer:
         return self._unscale_function(gradients, scale)
 
     def apply(self, gradients: Mapping[str, TensorLike], lr: TensorLike = None) -> None:
-        """Take one step, all or nothing. A parameter that has no gradient stays as it is.
+        """Update the parameters, all or nothing. One that has no gradient stays as it is.
 
-        `lr` stands in for the optimizer's own, for this step.
+        `lr` replaces the optimizer's learning rate for this update only.
         """
         for name in gradients.keys() - self._settings.keys():
             hint = suggestion(str(name), self.parameters)
             raise InvalidArgumentError(f"the optimizer has no parameter {quoted(str(name))}{hint}")
         given = {n: gradients[n] for n in self.parameters if gradients.get(n) is not None}
-        # Eagerly, no history must split the step; in a function, detaching its results is enough.
+        # Eagerly, recording history would split the update into several calls. In a function, it is
+        # enough that the results are detached.
         with modes.changed(tracks_gradients=current_trace() is not None):
             self._step_function(given, lr)
 
     def minimize(self, loss: Tensor, lr: TensorLike = None) -> None:
-        """Take one step down the gradient of a scalar."""
+        """Compute the gradients of a scalar loss, and update the parameters with them."""
         self.apply(self.gradients(loss), lr)
 
     def _moments(self, settings: Settings) -> Sequence[str]:
-        """The names of the moments that a parameter with these settings has."""
+        """Return the names of the moments that a parameter with these settings has."""
         raise NotImplementedError
 
     def _updated(self, update: Update) -> tuple[Tensor, list[Tensor]]:
-        """A parameter's new value and moments."""
+        """Return a parameter's new value and moments."""
         raise NotImplementedError
 
     def _blob(self, part: str, parameter: str | None = None) -> str:
         return self._storage.record.blob(part, parameter)
 
     def _read(self, part: str) -> Any:
-        """A stored number. In a function it is a tensor, which every call reads anew."""
+        """Return a stored number. In a function it is a tensor, which every call reads anew."""
         blob = self._blob(part)
         return self._ws[blob] if current_trace() else self._ws.fetch(blob).item()
 
@@ -193,9 +194,9 @@ class Optimizer:
         return {name: precision.unscaled(gradient, scale) for name, gradient in gradients.items()}
 
     def _step(self, given: dict[str, TensorLike], lr: TensorLike) -> None:
-        """Every condition here selects a value, and none branches, so a step is one program.
+        """Trace one update. Conditions select values and never branch, so it is one program.
 
-        The server drops those that are constant, which in a plain step they all are.
+        The server drops the conditions that are constant, as they all are in a plain update.
         """
         self._storage.check()
         ws = self._ws
@@ -234,14 +235,13 @@ class Optimizer:
         values = {}
         for name, gradient in given.items():
             dtype, shape = self._storage.specs[name]
-            values[name] = ops.broadcast_to(
-                ops.astype(gradient, precision.wide_dtype(dtype)), shape
-            )
+            wide = ops.astype(gradient, precision.wide_dtype(dtype))
+            values[name] = ops.broadcast_to(wide, shape)
         flags = apply_many("outboard.GradientsPresent", len(values), *values.values())
         return _Gradients(values, dict(zip(values, flags, strict=True)))
 
     def _accumulated(self, new: _Gradients) -> _Gradients:
-        """Add to the stored sums, and give their means. When a step is due, they start again."""
+        """Add to the stored sums, and return their means. They restart when an update is due."""
         ws = self._ws
         calls = ws[self._blob("accumulated")] + 1
         is_due = calls >= self._accumulate
@@ -259,9 +259,10 @@ class Optimizer:
         return _Gradients(means, is_present, is_due)
 
     def _unless_overflowed(self, gradients: _Gradients) -> TensorLike:
-        """Whether a step is due and, if losses are scaled, its gradients are finite.
+        """Return whether an update is due and, if losses are scaled, its gradients are finite.
 
-        The scale adapts. While no loss has been scaled it is empty, and all this is dropped.
+        This also adapts the scale. Until a loss is scaled, the scale is empty and the server drops
+        the check.
         """
         ws, is_due = self._ws, gradients.is_due
         is_checked = ops.where(apply("Size", ws[self._blob("loss_scale")]) > 0, is_due, False)
@@ -277,7 +278,7 @@ class Optimizer:
     def _new_state(
         self, name: str, gradient: Tensor, rate: Tensor, count: Count | None
     ) -> dict[str, Tensor]:
-        """The values that an update would give a parameter and its blobs."""
+        """Return the values that an update would give a parameter and its blobs."""
         ws, settings = self._ws, self._settings[name]
         if settings["lr"] != self._given_lr:
             rate = rate * (settings["lr"] / self._given_lr)
@@ -285,11 +286,8 @@ class Optimizer:
         value = precision.master_weight(ws[master], ws[name]) if master else ws[name]
         value = precision.cast_like(value, gradient)
         blobs = [self._blob(moment, name) for moment in self._moments(settings)]
-        value, moments = self._updated(
-            Update(value, gradient, [ws[blob] for blob in blobs], rate, settings, count)
-        )
-        state = {
-            name: precision.cast_like(value, ws[name]),
-            **dict(zip(blobs, moments, strict=True)),
-        }
+        update = Update(value, gradient, [ws[blob] for blob in blobs], rate, settings, count)
+        value, moments = self._updated(update)
+        state = {name: precision.cast_like(value, ws[name])}
+        state.update(zip(blobs, moments, strict=True))
         return state | {master: value} if master else state

@@ -24,24 +24,24 @@ class Record:
     anchor: str  # the parameter beside which the rate and the counters lie
     label: str  # its name, with a number if another optimizer of that name shares a parameter
     parameters: list[str]  # sorted
-    lr: float | None = None  # as it was last built with, whatever has been set since
-    # How many steps the others had taken, by `key`, when it last copied moments from them.
+    lr: float | None = None  # the `lr=` of its last construction, whatever was set since
+    # These are the other optimizers' steps, by `key`, when this one last copied their moments.
     seen: dict[str, int] = field(default_factory=dict)
-    # If the first release stored it, without a record, the steps that it had taken until then.
+    # An optimizer of the first release had no record. This holds its steps until it got one.
     released_steps: int | None = None
-    steps: int = 0  # when the record was read; they are stored in a blob of their own
+    steps: int = 0  # as of reading the record; the count is stored in a blob of its own
 
     @property
     def key(self) -> str:
         return f"{self.anchor}/{self.label}"
 
     def blob(self, part: str, parameter: str | None = None) -> str:
-        """The name of a part of a parameter's state or, without one, of the optimizer's own."""
+        """Return the blob name for a part of a parameter's state, or of the optimizer's own."""
         assert part in PARTS
         return f"{parameter or self.anchor}/{self.label}.{part}"
 
     def markers(self) -> list[str]:
-        """Empty blobs that show whether the state is whole.
+        """Return the names of the empty blobs whose presence shows that the state is whole.
 
         Replacing a model deletes the state beside its weights. Where all the parameters are of
         one model or of none, the record goes with that state, and no marker is needed.
@@ -50,10 +50,10 @@ class Record:
         return [self.blob("member", name) for name in self.parameters] if len(models) > 1 else []
 
     def is_behind(self, other: "Record") -> bool:
-        """Whether training has moved on to the other, which so has the later moments.
+        """Return whether training has moved on to the other optimizer, whose moments are newer.
 
-        That is so if only the other has taken steps since one copied from the other. Two that
-        both have are in use side by side, and each keeps its own moments.
+        That is so if only the other has taken steps since one copied from the other. If both have,
+        they are in use side by side, and each keeps its own moments.
         """
         has_moved = other.steps != self.seen.get(other.key, 0)
         has_stood_still = other.seen.get(self.key) == self.steps or (self.seen and not self.steps)
@@ -66,7 +66,7 @@ class Record:
 
 
 def stored_records(ws: Workspace, blobs: Collection[str], name: str) -> list[Record]:
-    """The records of the optimizers of this name, except those whose counter has been deleted."""
+    """Return the records of the optimizers of this name whose step counter still exists."""
     pattern = re.compile(rf"(.+/{re.escape(name)}(?:#\d+)?)\.record", re.DOTALL)
     return [
         Record(**json.loads(ws.fetch(blob).tobytes()), steps=int(ws.fetch(f"{match[1]}.steps")))
@@ -78,7 +78,7 @@ def stored_records(ws: Workspace, blobs: Collection[str], name: str) -> list[Rec
 def released_record(
     ws: Workspace, blobs: Collection[str], name: str, parameters: list[str], stored: list[Record]
 ) -> Record | None:
-    """A record for the optimizer, as the first release stored it, that had these parameters.
+    """Return a record for the optimizer of these parameters, if the first release stored one.
 
     That release kept no record, and the counter beside the alphabetically first parameter.
     """
@@ -96,7 +96,7 @@ def released_record(
 def new_record(
     blobs: Collection[str], name: str, parameters: list[str], related: Sequence[Record]
 ) -> Record:
-    """A record whose blobs are not those of any of the related optimizers."""
+    """Return a record whose blobs are not those of any of the related optimizers."""
     taken = {record.label for record in related}
     free = (label for label in _labels(name) if label not in taken)
     records = (Record(parameters[0], label, parameters) for label in free)
@@ -104,7 +104,7 @@ def new_record(
 
 
 def latest(records: Sequence[Record]) -> Record:
-    """The one that training has moved on to or, of several in use, the one with most steps."""
+    """Return the optimizer that training has moved on to; of several, the one with most steps."""
     return max(records, key=lambda record: (not any(map(record.is_behind, records)), record.steps))
 
 

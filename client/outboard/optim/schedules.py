@@ -9,30 +9,30 @@ from outboard._src.ops.arguments import TensorLike
 from outboard._src.tensor import Tensor
 from outboard.optim.arguments import require_range
 
-# From the number of steps taken so far, as a float64 tensor, to a factor on the learning rate.
+# A schedule maps the number of updates so far, a float64 tensor, to a factor on the learning rate.
 Schedule: TypeAlias = Callable[[Tensor], TensorLike]
 
 
 def cosine_decay(steps: int, final: float = 0.0) -> Schedule:
-    """From 1 down to `final` along half a cosine, and then level."""
+    """Return a schedule that falls from 1 to `final` along half a cosine, and then stays there."""
     remaining = linear_decay(steps)
     return lambda taken: final + (1 - final) * (1 - ops.cos(math.pi * remaining(taken))) / 2
 
 
 def linear_decay(steps: int, final: float = 0.0) -> Schedule:
-    """From 1 down to `final` along a line, and then level."""
+    """Return a schedule that falls linearly from 1 to `final`, and then stays there."""
     require_range("steps", steps, least=1)
     return lambda taken: 1 + (final - 1) * ops.minimum(taken / steps, 1)
 
 
 def step_decay(every: int, factor: float = 0.1) -> Schedule:
-    """Multiplies by `factor` once in `every` steps."""
+    """Return a schedule that multiplies the rate by `factor` after each `every` updates."""
     require_range("every", every, least=1)
     return lambda taken: factor ** (taken // every)
 
 
 def with_warmup(steps: int, then: Schedule | None = None) -> Schedule:
-    """Rises to 1 along a line in `steps` steps. The other schedule starts after that."""
+    """Return a schedule that rises linearly to 1 in `steps` updates, and then starts `then`."""
     require_range("steps", steps, least=1)
     later = then or (lambda taken: 1.0)
     return lambda taken: ops.minimum((taken + 1) / steps, 1) * later(ops.maximum(taken - steps, 0))

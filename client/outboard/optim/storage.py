@@ -25,7 +25,7 @@ from outboard_protocol.errors import (
 )
 from outboard_protocol.wire import TensorSpec
 
-# The `lr=` with which this process last built each optimizer, by server, workspace and record.
+# This is the `lr=` with which the process last built each optimizer, by server, workspace and key.
 _built: dict[tuple[str, str, str], float] = {}
 
 _EMPTY = np.zeros(0, np.float32)
@@ -57,11 +57,11 @@ class Storage:
         self.resumed = self.open()
 
     def open(self) -> bool:
-        """Find or create the blobs, and say whether the optimizer was there."""
+        """Find or create the blobs, and return whether the optimizer already existed."""
         self._blobs = self._ws.blobs()
         self.specs = {parameter: self._spec_of(parameter) for parameter in self._moments}
         self._needed: set[str] = set()
-        self._writes: dict[str, Callable[[], Any]] = {}  # to be traced, as one function
+        self._writes: dict[str, Callable[[], Any]] = {}  # by blob; traced as one function
 
         parameters, related = sorted(self._moments), self._related()
         same = next((r for r in related if self._is_described_by(r)), None)
@@ -80,7 +80,7 @@ class Storage:
         return self._resumes
 
     def require_current(self) -> None:
-        """Refuse to go on, now or in a step that is being traced, once `lr=` has been edited."""
+        """Raise if the optimizer was rebuilt with another `lr=`, and guard a trace against it."""
         if (later := _built[self._key]) != self._lr:
             raise InvalidArgumentError(
                 f"{self._owner} with lr={self._lr} has been built again with lr={later}, and that "
@@ -90,7 +90,7 @@ class Storage:
             trace.guards.append(Guard("lr=", functools.partial(_built.get, self._key)))
 
     def check(self) -> None:
-        """Make sure that the blobs are still there and this optimizer's, before they are used."""
+        """Make sure that the blobs still exist and belong to this optimizer, or open them again."""
         self.require_current()
         # A checkpoint may have been restored, a model replaced, or a parameter's dtype changed.
         blobs = self._ws.blobs()
@@ -98,10 +98,10 @@ class Storage:
             _untraced(self.open)
 
     def loss_scale(self) -> Tensor:
-        """The scale. It is empty until it is first asked for here, by any process.
+        """Return the loss scale. Its blob is empty until some process first calls this.
 
-        So a step can tell from its shape whether gradients may have overflowed, which costs nothing
-        when the step runs: the server compiles a graph for the shapes of its blobs.
+        An update can thus tell from the blob's shape whether gradients may have overflowed. That
+        costs nothing at run time, since the server compiles a graph for the shapes of its blobs.
         """
         started = self.record.blob("scales_loss")
         if current_trace() or started not in self._ws:
@@ -113,7 +113,7 @@ class Storage:
         return self._ws[self.record.blob("loss_scale")]
 
     def has_master(self, parameter: str) -> bool:
-        """Whether the parameter has 16 bits, too few to add a small step to, and so a wide copy."""
+        """Return whether the parameter has a float32 copy, as 16 bits would lose small updates."""
         return self.specs[parameter].dtype.itemsize == 2
 
     def _start_scaling(self) -> None:
@@ -130,7 +130,7 @@ class Storage:
         return spec
 
     def _related(self) -> list[Record]:
-        """The stored optimizers of this name that have any of these parameters."""
+        """Return the stored optimizers of this name that have any of these parameters."""
         ws, blobs, name = self._ws, self._blobs, self._name
         stored = records.stored_records(ws, blobs, name)
         related = [r for r in stored if not self._moments.keys().isdisjoint(r.parameters)]
@@ -151,7 +151,7 @@ class Storage:
 
     def _is_described_by(self, record: Record) -> bool:
         if record.lr is None and record.blob("record") in self._blobs:
-            return False  # It is what another optimizer has left of one from the first release.
+            return False  # Another optimizer has taken over this state of the first release.
         return record.parameters == sorted(self._moments) and record.anchor == min(self._moments)
 
     def _is_whole(self, record: Record) -> bool:
@@ -188,7 +188,7 @@ class Storage:
                 self._writes[missed] = functools.partial(self._missed, sources)
 
     def _source_of(self, parameter: str, others: Sequence[Record]) -> Record | None:
-        """The optimizer, this or another, whose state of the parameter is to go on, if any."""
+        """Return the optimizer, this or another, whose state of the parameter is to go on."""
         holders = [
             other
             for other in others

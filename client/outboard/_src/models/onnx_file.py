@@ -22,7 +22,7 @@ class OnnxFile:
         return _read(self.path, 0, self.nbytes)
 
     def external_chunks(self, ranges: Sequence[ExternalRange]) -> Iterator[bytes]:
-        """Every range is checked before any is read."""
+        """Return the bytes of these ranges of external data. All are checked before any is read."""
         paths = [self._locate(part) for part in ranges]
         return (
             chunk
@@ -37,13 +37,14 @@ class OnnxFile:
         )
 
     def _locate(self, part: ExternalRange) -> Path:
-        """The path comes from the file, so it must not be able to name just any of the user's.
+        """Return the path of a data file, or raise if the file is unsafe to send or too short.
 
-        A download cache links the model and its data to files in one other folder. So a link may
-        lead to the folder where the model really is, if the model is a link too.
+        The model names the path, so it must not be able to reach just any file of the user's. A
+        download cache links a model and its data to files in one other folder, so a link may lead
+        to the folder where the model really is, if the model is a link too.
         """
         label = f"the data file {quoted(part.path)} of {self.path}"
-        written = PureWindowsPath(part.path)  # which knows both kinds of separator and of root
+        written = PureWindowsPath(part.path)  # This class knows both kinds of separator and root.
         if written.anchor or ".." in written.parts or "\0" in part.path:
             raise InvalidArgumentError(f"{label} is outside the model's folder")
         with reported("read", label):

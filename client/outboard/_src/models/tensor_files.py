@@ -1,4 +1,4 @@
-"""Files of tensors: safetensors, and NumPy's .npy and .npz."""
+"""Reads and writes files of tensors: safetensors, and NumPy's .npy and .npz."""
 
 import zipfile
 import zlib
@@ -14,7 +14,7 @@ from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted
 from outboard_protocol.wire import bfloat16
 
 SUFFIXES = (".safetensors", ".npz", ".npy")
-# What the readers raise for a file that is damaged, or of another format.
+# The readers raise these for a file that is damaged, or of another format.
 _DAMAGE = (
     safetensors.SafetensorError, zipfile.BadZipFile, zlib.error, AttributeError, EOFError,
     TypeError, ValueError,
@@ -27,7 +27,7 @@ _FROM_PYTORCH = "load it in PyTorch and write it with safetensors.torch.save_fil
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
-    """By name. The one tensor of a .npy file is named after the file."""
+    """Return a file's tensors by name. The one tensor of a .npy file is named after the file."""
     suffix = check_suffix(path)
     try:
         with reported("read", path):
@@ -96,7 +96,7 @@ def _read_npy(path: Path) -> dict[str, np.ndarray]:
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        # The Finder adds that folder to whatever it compresses.
+        # The Finder of macOS adds the folder __MACOSX to whatever it compresses.
         arrays = {name: archive[name] for name in archive if not name.startswith("__MACOSX/")}
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray):
@@ -108,7 +108,7 @@ _READERS = {".safetensors": _read_safetensors, ".npy": _read_npy, ".npz": _read_
 
 
 def _other_format(path: Path) -> str | None:
-    """What a file is that has the wrong suffix."""
+    """Say what the file really is, if its contents are of another known format than its suffix."""
     with path.open("rb") as file:
         start = file.read(128)
     if b"/data.pkl" in start or start.startswith(b"\x80\x02\x8a"):
@@ -137,7 +137,7 @@ def _write_safetensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def _write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """np.savez would take tensors named "file" or "allow_pickle" for its own arguments."""
+    """Write like np.savez, which would take tensors named "file" or "allow_pickle" for options."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:

@@ -20,11 +20,11 @@ from outboard._src.ops.arguments import (
 from outboard._src.tensor import Tensor
 
 implement_by_name(
-    *(np.broadcast_to, np.concatenate, np.diag, np.diagonal, np.expand_dims, np.flip),
-    *(np.full_like, np.linspace, np.moveaxis, np.nonzero, np.ones_like, np.repeat, np.reshape),
-    *(np.roll, np.split, np.squeeze, np.stack, np.swapaxes, np.take, np.take_along_axis, np.tile),
-    *(np.transpose, np.zeros_like),
-)
+    np.broadcast_to, np.concatenate, np.diag, np.diagonal, np.expand_dims, np.flip, np.full_like,
+    np.linspace, np.moveaxis, np.nonzero, np.ones_like, np.repeat, np.reshape, np.roll, np.split,
+    np.squeeze, np.stack, np.swapaxes, np.take, np.take_along_axis, np.tile, np.transpose,
+    np.zeros_like,
+)  # fmt: skip
 implements(np.empty_like)(ops.zeros_like)
 implements(np.ravel)(Tensor.ravel)
 implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: x.mT)
@@ -40,7 +40,7 @@ implements(np.dsplit)(lambda x, sections: ops.split(x, sections, 2))
 
 
 def _as_matrices(x: Tensor) -> Tensor:
-    """NumPy takes the triangle of a vector from the square matrix that has it in each row."""
+    """Repeat a vector as the rows of a square matrix, as NumPy does before it takes a triangle."""
     return ops.broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
 
 
@@ -58,7 +58,7 @@ def pad(x: Tensor, widths: Any, mode: Any = "constant", constant_values: TensorL
 
 
 def _at_least(rank: int, x: Tensor) -> Tensor:
-    """With the axes that NumPy adds: a first one up to rank 2, and then a last one."""
+    """Add the axes that NumPy's `atleast_*` add: a first one up to rank 2, and then a last one."""
     for missing in range(x.ndim, rank):
         x = x[None] if missing < 2 else x[..., None]
     return x

@@ -25,12 +25,12 @@ _Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
 
 _implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
 
-# These choose an algorithm or an array's class, so they change no value. Our sorts are all stable.
+# These options choose an algorithm or a class, and change no value. All our sorts are stable.
 _HINTS = frozenset({"kind", "optimize", "overwrite_input", "stable", "subok"})
 
 
 def implements(*functions: Callable[..., Any]) -> Callable[[_Implementation], _Implementation]:
-    """Register the decorated function as what these functions of NumPy's do with tensors."""
+    """Register the decorated function as the implementation of these NumPy functions."""
 
     def register(implementation: _Implementation) -> _Implementation:
         _implementations.update(dict.fromkeys(functions, operation(implementation)))
@@ -56,14 +56,14 @@ def call_function(
     if out is None:
         return call_with(name, _implementations[function], operands, options)
     require_writable(name, out)
-    with entered(executor_for([out])):  # which may be the only tensor
+    with entered(executor_for([out])):  # `out` may be the only tensor in the call.
         return store(name, out, call_with(name, _implementations[function], operands, options))
 
 
 def call_with(
     name: str, implementation: Callable[..., Any], operands: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    """Call an implementation, unless it lacks one of the options."""
+    """Call an implementation, or raise if it lacks one of the options."""
     parameters = _signature(implementation).parameters
     if not any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values()):
         options = {option: value for option, value in options.items() if option not in _HINTS}
@@ -74,7 +74,7 @@ def call_with(
 
 
 def as_tensors(*operands: Any) -> list[Tensor]:
-    """The operands as tensors. Python's floats keep their digits beside a float64 tensor."""
+    """Convert operands to tensors. Python's floats keep their digits beside a float64 tensor."""
     partner = first_tensor(operands)
 
     def as_tensor(operand: Any) -> Tensor:
@@ -88,7 +88,7 @@ def as_tensors(*operands: Any) -> list[Tensor]:
 
 
 def store(name: str, target: Any, result: Tensor) -> Tensor:
-    """Write a result into the tensor that a call was given for it, which is writable."""
+    """Write a result into a call's output tensor, which `require_writable` has accepted."""
     if result.shape != target.shape:
         raise ShapeError(
             f"{name} at {user_line()}: a result of shape {result.shape} does not fit into a "
@@ -124,14 +124,14 @@ _signature = functools.cache(inspect.signature)
 def _numpy_signature(function: Callable[..., Any]) -> Signature:
     try:
         return inspect.signature(function)
-    except ValueError:  # before NumPy 2.4, the functions that are written in C declare none
+    except ValueError:  # Before NumPy 2.4, functions that are written in C have no signature.
         return inspect.signature(_implementations[function])
 
 
 def _split_arguments(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The operands of a call, and by name the options that differ from their defaults."""
+    """Return a call's operands and, by name, the options that differ from their defaults."""
     signature = _numpy_signature(function)
     try:
         arguments = signature.bind(*args, **kwargs).arguments
@@ -153,5 +153,5 @@ def _split_arguments(
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    """Without `==` on a tensor or an array, which would compare elements."""
+    """Compare with a default, avoiding `==` on a tensor or an array, which compares elements."""
     return value is default or (np.isscalar(value) and value == default)

@@ -102,5 +102,5 @@ def array_equal(a: TensorLike, b: TensorLike, equal_nan: bool = False) -> Tensor
 
 
 def _verdict(holds: Tensor) -> Tensor | bool:
-    """Whether all elements are true: as NumPy's Python bool, unless only a run can tell."""
+    """Return whether all elements are true: eagerly as a bool, and in a function as a tensor."""
     return holds.all() if current_trace() else bool(holds.all())

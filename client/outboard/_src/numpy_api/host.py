@@ -28,7 +28,7 @@ def _of_same_dtype(x: Tensor) -> np.ndarray:
 
 
 def _of_same_shape(x: Tensor) -> np.ndarray:
-    return np.broadcast_to(False, x.shape)  # which takes no memory
+    return np.broadcast_to(False, x.shape)  # A broadcast takes no memory.
 
 
 def _fetched(x: Tensor) -> np.ndarray:

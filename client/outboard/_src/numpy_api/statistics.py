@@ -1,4 +1,4 @@
-"""NumPy's reductions, statistics and orders."""
+"""NumPy's reductions, statistics and sorting."""
 
 import builtins
 import math
@@ -20,30 +20,25 @@ def _masked(x: TensorLike, where: TensorLike, neutral: TensorLike) -> TensorLike
     return x if where is True else ops.where(where, x, neutral)
 
 
-@implements(np.sum)
-def sum(
-    x: TensorLike,
-    axis: Axes = None,
-    dtype: Any = None,
-    keepdims: bool = False,
-    initial: TensorLike = None,
-    where: TensorLike = True,
-) -> Tensor:
-    total = ops.sum(_masked(x, where, False), axis, dtype, keepdims=keepdims)
-    return total if initial is None else total + apply("CastLike", initial, total)
+def _total(
+    reduce: Callable[..., Tensor], combine: Callable[..., Tensor], neutral: bool
+) -> Callable[..., Tensor]:
+    def total(
+        x: TensorLike,
+        axis: Axes = None,
+        dtype: Any = None,
+        keepdims: bool = False,
+        initial: TensorLike = None,
+        where: TensorLike = True,
+    ) -> Tensor:
+        result = reduce(_masked(x, where, neutral), axis, dtype, keepdims=keepdims)
+        return result if initial is None else combine(result, apply("CastLike", initial, result))
+
+    return total
 
 
-@implements(np.prod)
-def prod(
-    x: TensorLike,
-    axis: Axes = None,
-    dtype: Any = None,
-    keepdims: bool = False,
-    initial: TensorLike = None,
-    where: TensorLike = True,
-) -> Tensor:
-    product = ops.prod(_masked(x, where, True), axis, dtype, keepdims=keepdims)
-    return product if initial is None else product * apply("CastLike", initial, product)
+sum = implements(np.sum)(_total(ops.sum, ops.add, neutral=False))
+prod = implements(np.prod)(_total(ops.prod, ops.multiply, neutral=True))
 
 
 def _extreme(reduce: Callable[..., Tensor], choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -97,12 +92,12 @@ def _as_floats(x: TensorLike, dtype: Any = None) -> Tensor:
 
 
 def _widened(x: Tensor) -> Tensor:
-    """As a float of at least 32 bits, in which sums and counts do not overflow."""
+    """Return `x` as a float of at least 32 bits, in which sums and counts do not overflow."""
     return x * np.float32(1)
 
 
 def _widened_exactly(x: Tensor) -> Tensor:
-    """In float64 for integers, whose differences may lie in digits that float32 lacks."""
+    """Widen `x`, and integers to float64: they may differ only in digits that float32 lacks."""
     return x.astype(np.float64) if x.dtype.kind in "iu" else _widened(x)
 
 
@@ -128,22 +123,6 @@ def _masked_mean(
     return sum(x, axis, keepdims=keepdims, where=where) / divisor
 
 
-@implements(np.var)
-def var(
-    x: TensorLike,
-    axis: Axes = None,
-    dtype: Any = None,
-    ddof: int = 0,
-    keepdims: bool = False,
-    where: TensorLike = True,
-    correction: int | None = None,
-) -> Tensor:
-    x, ddof = ops.asarray(x, dtype), ddof if correction is None else correction
-    if where is True:
-        return ops.var(x, axis, ddof=ddof, keepdims=keepdims)
-    return apply("CastLike", _masked_variance(x, where, axis, keepdims, ddof), _as_floats(x))
-
-
 def _masked_variance(
     x: Tensor, where: TensorLike, axis: Axes, keepdims: bool, ddof: float
 ) -> Tensor:
@@ -152,23 +131,32 @@ def _masked_variance(
     return _masked_mean(deviations * deviations, where, axis, keepdims, ddof)
 
 
-@implements(np.std)
-def std(
-    x: TensorLike,
-    axis: Axes = None,
-    dtype: Any = None,
-    ddof: int = 0,
-    keepdims: bool = False,
-    where: TensorLike = True,
-    correction: int | None = None,
-) -> Tensor:
-    x, ddof = ops.asarray(x, dtype), ddof if correction is None else correction
-    if where is True:
-        return ops.std(x, axis, ddof=ddof, keepdims=keepdims)
+def _masked_std(x: Tensor, where: TensorLike, axis: Axes, keepdims: bool, ddof: float) -> Tensor:
     variance = _masked_variance(x, where, axis, keepdims, ddof)
-    is_zero = variance == 0  # where the root has no finite slope
-    root = ops.where(is_zero, 0, ops.sqrt(ops.where(is_zero, 1, variance)))
-    return apply("CastLike", root, _as_floats(x))
+    is_zero = variance == 0  # The root has no finite slope there.
+    return ops.where(is_zero, 0, ops.sqrt(ops.where(is_zero, 1, variance)))
+
+
+def _spread(plain: Callable[..., Tensor], masked: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def spread(
+        x: TensorLike,
+        axis: Axes = None,
+        dtype: Any = None,
+        ddof: int = 0,
+        keepdims: bool = False,
+        where: TensorLike = True,
+        correction: int | None = None,
+    ) -> Tensor:
+        x, ddof = ops.asarray(x, dtype), ddof if correction is None else correction
+        if where is True:
+            return plain(x, axis, ddof=ddof, keepdims=keepdims)
+        return apply("CastLike", masked(x, where, axis, keepdims, ddof), _as_floats(x))
+
+    return spread
+
+
+var = implements(np.var)(_spread(ops.var, _masked_variance))
+std = implements(np.std)(_spread(ops.std, _masked_std))
 
 
 @implements(np.average)
@@ -265,15 +253,14 @@ def cov(
     parts = [_variables(part, rowvar) for part in (x, y) if part is not None]
     variables = ops.concatenate(parts)
     exact = _widened_exactly(variables)
-    centred = apply(
-        "CastLike", exact - exact.mean(1, keepdims=True), _widened(_as_floats(variables))
-    )
+    deviations = exact - exact.mean(1, keepdims=True)
+    centred = apply("CastLike", deviations, _widened(_as_floats(variables)))
     freedom = variables.shape[1] - ((0 if bias else 1) if ddof is None else ddof)
     return (centred @ centred.T / builtins.max(freedom, 0)).squeeze()
 
 
 def _variables(x: TensorLike, rowvar: bool) -> Tensor:
-    """A matrix with one row for each variable."""
+    """Return `x` as a matrix with one row for each variable."""
     x = ops.asarray(x)
     if x.ndim > 2:
         raise invalid(f"a covariance needs vectors or matrices, not the shape {x.shape}")
@@ -290,7 +277,7 @@ def corrcoef(x: TensorLike, y: TensorLike = None, rowvar: bool = True) -> Tensor
 
 
 def _neighbours(x: TensorLike, axis: int) -> tuple[Tensor, Tensor]:
-    """Along an axis, all elements but the last, and all but the first."""
+    """Return all elements but the last along an axis, and all but the first."""
     moved = ops.moveaxis(x, axis, 0)
     return ops.moveaxis(moved[:-1], 0, axis), ops.moveaxis(moved[1:], 0, axis)
 

@@ -30,12 +30,12 @@ _NAMED_ALIKE = [
 
 
 def _signbit(x: Tensor) -> Tensor:
-    return (x < 0) | (1 / x < 0)  # the second finds -0.0
+    return (x < 0) | (1 / x < 0)  # The second test finds -0.0.
 
 
 def _copysign(magnitude: Any, sign: Any) -> Tensor:
     is_negative = _signbit(ops.asarray(sign))
-    size = ops.abs(ops.where(True, magnitude, sign) * 1.0)  # as a float of their common dtype
+    size = ops.abs(ops.where(True, magnitude, sign) * 1.0)  # This is a float of their common dtype.
     return ops.where(is_negative, -size, size)
 
 
@@ -48,7 +48,7 @@ def _ignoring_nan(extremum: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any]
 
 
 def _reciprocal(x: Tensor) -> Tensor:
-    """NumPy's keeps the dtype of integers."""
+    """Return `1 / x` in the dtype of `x`, as NumPy does even for integers."""
     return ops.reciprocal(x).astype(x.dtype)
 
 
@@ -57,7 +57,7 @@ def _modf(x: Tensor) -> tuple[Tensor, Tensor]:
     return ops.where(ops.isinf(x), 0, x - whole), whole
 
 
-# By name, since SciPy's special functions are ufuncs too, and the client does not import SciPy.
+# The table goes by name, since SciPy's special functions are ufuncs too, and SciPy is optional.
 _UFUNCS: dict[str, Callable[..., Any]] = {name: getattr(ops, name) for name in _NAMED_ALIKE} | {
     "conjugate": Tensor.copy,
     "copysign": _copysign,
@@ -99,7 +99,8 @@ def call_ufunc(
     ufunc: np.ufunc, method: str, operands: Sequence[Any], options: dict[str, Any]
 ) -> Any:
     key = ufunc.__name__
-    if method == "__call__" and not options and key in _NAMED_ALIKE:  # as for `array * tensor`
+    # a shortcut for `array * tensor`
+    if method == "__call__" and not options and key in _NAMED_ALIKE:
         return _UFUNCS[key](*operands)
     name = f"numpy.{key}" if getattr(np, key, None) is ufunc else f"the ufunc {key}"
     name += "" if method == "__call__" else f".{method}"
@@ -142,7 +143,7 @@ def _call_method(
 
 
 def _is_idle(option: str, value: Any) -> bool:
-    """Whether an option asks for nothing but what happens anyway."""
+    """Return whether an option asks only for what happens anyway."""
     match option, value:
         case ("casting", "same_kind") | ("dtype", None) | ("where", True) | ("order", _):
             return True
@@ -156,9 +157,9 @@ def _compute(
     outs: Sequence[Tensor],
     options: dict[str, Any],
 ) -> Any:
-    """The result of a plain call, in the shape of `out` if there is one."""
+    """Return the result of a plain call, in the shape of `out` if there is one."""
     operands = [stacked(operand) for operand in operands]
-    if ufunc.nin == 1:  # whose only tensor may be `out`
+    if ufunc.nin == 1:  # The call's only tensor may be `out`.
         operands = [ops.asarray(operands[0])]
     if (dtype := options.pop("dtype", None)) is not None:
         if np.dtype(dtype).kind in "biu" and any(map(_is_float, operands)):

@@ -1,4 +1,4 @@
-"""Operations on tensors. Each only names an operator: shapes and dtypes are the server's affair."""
+"""Operations on tensors. Each only names an operator, and the server infers shapes and dtypes."""
 
 from outboard._src.ops.arguments import Axes as Axes
 from outboard._src.ops.control import *  # noqa: F403

@@ -38,10 +38,10 @@ def is_several(values: Any) -> bool:
 
 
 def integers(values: Any, what: str) -> list[int]:
-    """One integer or several, as a list."""
+    """Return one integer or several as a list. `what` names one of them in errors."""
     return [integer(value, what) for value in (values if is_several(values) else [values])]
 
 
 def int_tensor(values: Any, what: str) -> np.ndarray:
-    """ONNX takes shapes and axes as inputs."""
+    """Return integers as an int64 vector, since ONNX takes shapes and axes as inputs."""
     return np.array(integers(values, what), np.int64)

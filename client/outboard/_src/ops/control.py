@@ -25,7 +25,7 @@ def cond(
     if_false: Callable[..., Any] = lambda *_: None,
     *operands: Any,
 ) -> Any:
-    """The result of `if_true(*operands)` or of `if_false(*operands)`. Only one of them runs.
+    """Return `if_true(*operands)` or `if_false(*operands)`. Only the chosen one runs.
 
     Both must nest their results alike. They may use any tensor in scope, and assign blobs.
     """
@@ -54,7 +54,7 @@ def cond(
 
 
 def while_loop(condition: Callable[..., TensorLike], body: Callable[..., Any], state: Any) -> Any:
-    """Replace `state` with `body(state)` while `condition(state)` holds, and give the last.
+    """Replace `state` with `body(state)` while `condition(state)` holds, and return the last.
 
     A tuple is passed as several arguments. The body must keep the state's nesting, dtypes and
     shapes. It may use any tensor in scope, and assign blobs.
@@ -72,7 +72,7 @@ def while_loop(condition: Callable[..., TensorLike], body: Callable[..., Any], s
             state = call(body, state)
         return state
 
-    tensors = [apply("outboard.Read", leaf) for leaf in leaves]  # Python numbers get a dtype
+    tensors = [apply("outboard.Read", leaf) for leaf in leaves]  # This makes tensors of numbers.
     initial = [name_in(trace, tensor) for tensor in tensors]
     enters = name_in(trace, call(condition, trees.unflatten(structure, iter(tensors))))
     with trace.nested(is_loop=True) as block:
@@ -92,7 +92,7 @@ def while_loop(condition: Callable[..., TensorLike], body: Callable[..., Any], s
         block.graph.inputs = list(map(Input, [trip, went_on, *carried]))
 
     initial += map(trace.read_blob, blobs)
-    block.graph.nodes[:0] = [  # the blobs that it only reads
+    block.graph.nodes[:0] = [  # These bind the blobs that the body only reads.
         Node("outboard", "Watch", [trace.read_blob(blob)], [name], {})
         for blob, name in block.blobs_at_start.items()
         if blob not in blobs
@@ -111,7 +111,7 @@ def _require_functions(*functions: Any) -> None:
 
 
 def _assign_last(trace: Trace, blobs: Sequence[str], names: Sequence[str]) -> list[Tensor]:
-    """Assign the last of the names to the blobs, and give the others as tensors."""
+    """Assign the last of the names to the blobs, and return the others as tensors."""
     count = len(names) - len(blobs)
     for blob, name in zip(blobs, names[count:], strict=True):
         trace.assign_blob(blob, name)
@@ -119,7 +119,7 @@ def _assign_last(trace: Trace, blobs: Sequence[str], names: Sequence[str]) -> li
 
 
 def _require_same_specs(trace: Trace, before: Sequence[str], after: Sequence[str]) -> None:
-    """The body is traced once, so what it learnt of the state must hold on every trip."""
+    """Raise unless the body keeps the state's dtypes and shapes, since it is traced only once."""
     try:
         specs = trace.specs.of_all([*before, *after])
     except DataDependentError:

@@ -17,11 +17,11 @@ __all__ = [
 
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
-    """A tensor with the contents of a number or an array, which become part of the graph."""
+    """Convert a number or an array to a tensor. Its contents become part of the graph."""
     if dtype is None:
         return x if isinstance(x, Tensor) else apply("outboard.Read", x)
     if isinstance(x, int | list | tuple) and first_tensor([x]) is None:
-        try:  # here, since the server would wrap a large int, and get floats as float32
+        try:  # The server would wrap a large int around, and would get floats as float32.
             x = np.asarray(x, wire.as_dtype(dtype))
         except (OverflowError, TypeError, ValueError) as error:
             raise invalid(f"not an array of {wire.as_dtype(dtype)}: {error}") from None
@@ -29,35 +29,35 @@ def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
 
 
 def full(shape: Ints, fill_value: TensorLike, dtype: Any = None) -> Tensor:
-    """A tensor of one value."""
+    """Return a tensor that is filled with one value."""
     return broadcast_to(asarray(fill_value, dtype), shape)
 
 
 def zeros(shape: Ints, dtype: Any = None) -> Tensor:
-    """A tensor of zeros."""
+    """Return a tensor of zeros."""
     return full(shape, 0.0, dtype)
 
 
 def ones(shape: Ints, dtype: Any = None) -> Tensor:
-    """A tensor of ones."""
+    """Return a tensor of ones."""
     return full(shape, 1.0, dtype)
 
 
 @operation
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: Any = None) -> Tensor:
-    """A tensor of one value, with the shape and by default the dtype of `x`."""
-    x = x.detach() if isinstance(x, Tensor) else x  # or the result would require a gradient
+    """Return a tensor filled with one value, with the shape and by default the dtype of `x`."""
+    x = x.detach() if isinstance(x, Tensor) else x  # The result must not require a gradient.
     value = apply("CastLike", fill_value, x) if dtype is None else asarray(fill_value, dtype)
     return apply("Expand", value, apply("Shape", x))
 
 
 def zeros_like(x: TensorLike, dtype: Any = None) -> Tensor:
-    """Zeros, with the shape and by default the dtype of `x`."""
+    """Return zeros, with the shape and by default the dtype of `x`."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
-    """Ones, with the shape and by default the dtype of `x`."""
+    """Return ones, with the shape and by default the dtype of `x`."""
     return full_like(x, 1, dtype)
 
 
@@ -65,10 +65,11 @@ def ones_like(x: TensorLike, dtype: Any = None) -> Tensor:
 def arange(
     start: TensorLike, stop: TensorLike = None, step: TensorLike = 1, dtype: Any = None
 ) -> Tensor:
-    """`start`, `start + step` and so on, short of `stop`; with one argument, from 0 to that."""
+    """Count from `start` up to `stop`, exclusive, by `step`; with one argument, from 0 to that."""
     if stop is None:
         start, stop = 0, start
-    if dtype is not None and wire.as_dtype(dtype) == np.float64:  # or Python floats give float32
+    # Python floats alone would count in float32.
+    if dtype is not None and wire.as_dtype(dtype) == np.float64:
         step = astype(step, np.float64)
     counted = apply("Range", start, stop, step)
     return counted if dtype is None else astype(counted, dtype)
@@ -77,13 +78,13 @@ def arange(
 def linspace(
     start: TensorLike, stop: TensorLike, num: int = 50, endpoint: bool = True, *, dtype: Any = None
 ) -> Tensor:
-    """`num` evenly spaced points from `start` to `stop`, along a new first axis."""
+    """Return `num` evenly spaced points from `start` to `stop`, along a new first axis."""
     dtype = None if dtype is None else wire.as_dtype(dtype)
     return apply("outboard.Linspace", start, stop, num=num, endpoint=endpoint, dtype=dtype)
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = np.float32) -> Tensor:
-    """A matrix with ones on the k-th diagonal, and zeros elsewhere."""
+    """Return a matrix with ones on the k-th diagonal, and zeros elsewhere."""
     return apply("EyeLike", zeros((N, N if M is None else M), dtype), k=k)
 
 
@@ -91,7 +92,7 @@ def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = np.float32) -> Te
 def one_hot(
     indices: TensorLike, num_classes: int, *, axis: int = -1, dtype: Any = np.float32
 ) -> Tensor:
-    """`eye(num_classes)[indices]`, with the classes along `axis`."""
+    """Return `eye(num_classes)[indices]`, with the classes along `axis`."""
     depth = integer(num_classes, "the number of classes")
-    checked = take(arange(depth), indices)  # OneHot would give zeros for an index out of range
+    checked = take(arange(depth), indices)  # OneHot alone would accept an index out of range.
     return apply("OneHot", checked, depth, np.array([0, 1], wire.as_dtype(dtype)), axis=axis)

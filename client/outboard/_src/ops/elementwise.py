@@ -50,85 +50,85 @@ def _comparison(operator: str, doc: str) -> Callable[[TensorLike, TensorLike], T
 
 
 def _scalar_if_no_axes(x: TensorLike) -> TensorLike:
-    """NumPy hands us the `s` of `s == x` as an array, and `x == s` must give the same."""
+    """Unwrap a 0-d array: NumPy passes the scalar of `s == x` as one, and `x == s` must agree."""
     return x[()] if type(x) is np.ndarray and not x.ndim else x
 
 
-negative = _unary("Neg", "`-x`.")
-abs = absolute = _unary("Abs", "The absolute value.")
-sign = _unary("Sign", "-1, 0 or 1.")
+negative = _unary("Neg", "Return `-x`.")
+abs = absolute = _unary("Abs", "Return the absolute value.")
+sign = _unary("Sign", "Return -1, 0 or 1.")
 floor = _unary("Floor", "Round down.")
 ceil = _unary("Ceil", "Round up.")
 rint = _unary("Round", "Round to the nearest integer, and halves to the even one.")
-reciprocal = _unary("Reciprocal", "`1 / x`.")
-sqrt = _unary("Sqrt", "The square root.")
-cbrt = _unary("outboard.Cbrt", "The cube root.")
-exp = _unary("Exp", "`e ** x`.")
-expm1 = _unary("Expm1", "`exp(x) - 1`, accurate near 0.")
-log = _unary("Log", "The natural logarithm.")
-log1p = _unary("Log1p", "`log(1 + x)`, accurate near 0.")
-erf = _unary("Erf", "The error function.")
-sin = _unary("Sin", "The sine.")
-cos = _unary("Cos", "The cosine.")
-tan = _unary("Tan", "The tangent.")
-sinh = _unary("Sinh", "The hyperbolic sine.")
-cosh = _unary("Cosh", "The hyperbolic cosine.")
-tanh = _unary("Tanh", "The hyperbolic tangent.")
-arcsin = _unary("Asin", "The inverse sine.")
-arccos = _unary("Acos", "The inverse cosine.")
-arctan = _unary("Atan", "The inverse tangent.")
-arcsinh = _unary("Asinh", "The inverse hyperbolic sine.")
-arccosh = _unary("Acosh", "The inverse hyperbolic cosine.")
-arctanh = _unary("Atanh", "The inverse hyperbolic tangent.")
-isnan = _unary("IsNaN", "Whether each element is NaN.")
-isinf = _unary("IsInf", "Whether each element is infinite.")
-logical_not = _unary("Not", "Whether each element is 0.")
-invert = _unary("BitwiseNot", "`~x`.")
-relu = _unary("Relu", "`maximum(x, 0)`, with a gradient of 0 at 0.")
-sigmoid = _unary("Sigmoid", "`1 / (1 + exp(-x))`.")
-softplus = _unary("Softplus", "`log(1 + exp(x))`, without overflow.")
-silu = _unary("Swish", "`x * sigmoid(x)`.")
+reciprocal = _unary("Reciprocal", "Return `1 / x`.")
+sqrt = _unary("Sqrt", "Return the square root.")
+cbrt = _unary("outboard.Cbrt", "Return the cube root.")
+exp = _unary("Exp", "Return `e ** x`.")
+expm1 = _unary("Expm1", "Return `exp(x) - 1`, accurate near 0.")
+log = _unary("Log", "Return the natural logarithm.")
+log1p = _unary("Log1p", "Return `log(1 + x)`, accurate near 0.")
+erf = _unary("Erf", "Return the error function.")
+sin = _unary("Sin", "Return the sine.")
+cos = _unary("Cos", "Return the cosine.")
+tan = _unary("Tan", "Return the tangent.")
+sinh = _unary("Sinh", "Return the hyperbolic sine.")
+cosh = _unary("Cosh", "Return the hyperbolic cosine.")
+tanh = _unary("Tanh", "Return the hyperbolic tangent.")
+arcsin = _unary("Asin", "Return the inverse sine.")
+arccos = _unary("Acos", "Return the inverse cosine.")
+arctan = _unary("Atan", "Return the inverse tangent.")
+arcsinh = _unary("Asinh", "Return the inverse hyperbolic sine.")
+arccosh = _unary("Acosh", "Return the inverse hyperbolic cosine.")
+arctanh = _unary("Atanh", "Return the inverse hyperbolic tangent.")
+isnan = _unary("IsNaN", "Return whether each element is NaN.")
+isinf = _unary("IsInf", "Return whether each element is infinite.")
+logical_not = _unary("Not", "Return whether each element is 0.")
+invert = _unary("BitwiseNot", "Return `~x`.")
+relu = _unary("Relu", "Return `maximum(x, 0)`, with a gradient of 0 at 0.")
+sigmoid = _unary("Sigmoid", "Return `1 / (1 + exp(-x))`.")
+softplus = _unary("Softplus", "Return `log(1 + exp(x))`, without overflow.")
+silu = _unary("Swish", "Return `x * sigmoid(x)`.")
 
-add = _binary("Add", "`a + b`.")
-subtract = _binary("Sub", "`a - b`.")
-multiply = _binary("Mul", "`a * b`.")
-divide = _binary("outboard.TrueDivide", "`a / b`.")
-floor_divide = _binary("outboard.FloorDivide", "`a // b`.")
-remainder = mod = _binary("Mod", "`a % b`, with the sign of `b`.")
-fmod = _binary("Mod", "The remainder with the sign of `a`.", fmod=True)
-power = _binary("outboard.Power", "`a ** b`.")
-arctan2 = _binary("outboard.Atan2", "The angle of the point (b, a).")
-hypot = _binary("outboard.Hypot", "`sqrt(a * a + b * b)`, without overflow.")
-logaddexp = _binary("outboard.LogAddExp", "`log(exp(a) + exp(b))`, without overflow.")
-maximum = _binary("Max", "The greater element. Equal ones share the gradient.")
-minimum = _binary("Min", "The lesser element. Equal ones share the gradient.")
-equal = _comparison("Equal", "`a == b`.")
-less = _comparison("Less", "`a < b`.")
-less_equal = _comparison("LessOrEqual", "`a <= b`.")
-greater = _comparison("Greater", "`a > b`.")
-greater_equal = _comparison("GreaterOrEqual", "`a >= b`.")
-logical_and = _binary("And", "Whether both elements are true.")
-logical_or = _binary("Or", "Whether either element is true.")
-logical_xor = _binary("Xor", "Whether exactly one element is true.")
-bitwise_and = _binary("BitwiseAnd", "`a & b`.")
-bitwise_or = _binary("BitwiseOr", "`a | b`.")
-bitwise_xor = _binary("BitwiseXor", "`a ^ b`.")
-left_shift = _binary("BitShift", "`a << b`.", direction="LEFT")
-right_shift = _binary("BitShift", "`a >> b`.", direction="RIGHT")
+add = _binary("Add", "Return `a + b`.")
+subtract = _binary("Sub", "Return `a - b`.")
+multiply = _binary("Mul", "Return `a * b`.")
+divide = _binary("outboard.TrueDivide", "Return `a / b`.")
+floor_divide = _binary("outboard.FloorDivide", "Return `a // b`.")
+remainder = mod = _binary("Mod", "Return `a % b`, with the sign of `b`.")
+fmod = _binary("Mod", "Return the remainder with the sign of `a`.", fmod=True)
+power = _binary("outboard.Power", "Return `a ** b`.")
+arctan2 = _binary("outboard.Atan2", "Return the angle of the point (b, a).")
+hypot = _binary("outboard.Hypot", "Return `sqrt(a * a + b * b)`, without overflow.")
+logaddexp = _binary("outboard.LogAddExp", "Return `log(exp(a) + exp(b))`, without overflow.")
+maximum = _binary("Max", "Return the greater element. Equal ones share the gradient.")
+minimum = _binary("Min", "Return the lesser element. Equal ones share the gradient.")
+equal = _comparison("Equal", "Return `a == b`.")
+less = _comparison("Less", "Return `a < b`.")
+less_equal = _comparison("LessOrEqual", "Return `a <= b`.")
+greater = _comparison("Greater", "Return `a > b`.")
+greater_equal = _comparison("GreaterOrEqual", "Return `a >= b`.")
+logical_and = _binary("And", "Return whether both elements are true.")
+logical_or = _binary("Or", "Return whether either element is true.")
+logical_xor = _binary("Xor", "Return whether exactly one element is true.")
+bitwise_and = _binary("BitwiseAnd", "Return `a & b`.")
+bitwise_or = _binary("BitwiseOr", "Return `a | b`.")
+bitwise_xor = _binary("BitwiseXor", "Return `a ^ b`.")
+left_shift = _binary("BitShift", "Return `a << b`.", direction="LEFT")
+right_shift = _binary("BitShift", "Return `a >> b`.", direction="RIGHT")
 
 
 def not_equal(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """`a != b`."""
+    """Return `a != b`."""
     return logical_not(equal(a, b))
 
 
 def square(x: TensorLike, /) -> Tensor:
-    """`x * x`."""
+    """Return `x * x`."""
     return multiply(x, x)
 
 
 def isfinite(x: TensorLike, /) -> Tensor:
-    """Whether each element is neither NaN nor infinite."""
+    """Return whether each element is neither NaN nor infinite."""
     return logical_not(isnan(x) | isinf(x))
 
 
@@ -136,7 +136,7 @@ def isfinite(x: TensorLike, /) -> Tensor:
 def isclose(
     a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
-    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    """Test whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
     distance = abs(astype(maximum(a, b), np.float64) - astype(minimum(a, b), np.float64))
     is_near = (distance <= atol + rtol * abs(astype(b, np.float64))) & isfinite(distance)
     is_close = is_near | equal(a, b)
@@ -155,22 +155,22 @@ def trunc(x: TensorLike, /) -> Tensor:
 
 
 def exp2(x: TensorLike, /) -> Tensor:
-    """`2 ** x`."""
+    """Return `2 ** x`."""
     return power(2.0, x)
 
 
 def log2(x: TensorLike, /) -> Tensor:
-    """The logarithm to base 2."""
+    """Return the logarithm to base 2."""
     return _logarithm(x, 2)
 
 
 def log10(x: TensorLike, /) -> Tensor:
-    """The logarithm to base 10."""
+    """Return the logarithm to base 10."""
     return _logarithm(x, 10)
 
 
 def _logarithm(x: TensorLike, base: int) -> Tensor:
-    """In float64, so that a power of the base rounds to a whole number."""
+    """Compute in float64, so that a power of the base rounds to a whole number."""
     quotient = log(astype(x, np.float64)) / math.log(base)
     return apply("CastLike", quotient, apply("outboard.Promote", x, to="float"))
 
@@ -190,7 +190,7 @@ def nan_to_num(
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike, /) -> Tensor:
-    """`a` where the condition holds, and `b` elsewhere."""
+    """Return `a` where the condition holds, and `b` elsewhere."""
     return apply("Where", condition, a, b)
 
 
@@ -200,20 +200,20 @@ def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tenso
 
 
 def astype(x: TensorLike, dtype: Any) -> Tensor:
-    """Convert elements. Floats saturate an integer dtype, and NaN becomes 0."""
+    """Convert elements to a dtype. Floats saturate an integer dtype, and NaN becomes 0."""
     return apply("Cast", x, to=wire.as_dtype(dtype))
 
 
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
-    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    """Return `x` where it is positive, and `negative_slope * x` elsewhere."""
     return apply("LeakyRelu", x, alpha=negative_slope)
 
 
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
-    """`x` where it is positive, and `alpha * expm1(x)` elsewhere."""
+    """Return `x` where it is positive, and `alpha * expm1(x)` elsewhere."""
     return apply("Elu", x, alpha=alpha)
 
 
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
-    """`x` times the standard normal distribution function, or its tanh approximation."""
+    """Return `x` times the standard normal distribution function, or its tanh approximation."""
     return apply("Gelu", x, approximate="tanh" if approximate not in (False, "none") else "none")

@@ -13,11 +13,11 @@ __all__ = ["grad", "stop_gradient"]
 
 
 def grad(target: Any, sources: Any, seed: Any = None) -> Any:
-    """The gradient of a scalar with respect to each source, nested as the sources are.
+    """Return the gradient of a scalar with respect to each source, nested as the sources are.
 
-    With a `seed` of the target's shape, the gradient of `sum(target * seed)`. A list of targets,
-    with a list of seeds or none, gives the gradient of their sum. A source that the target does
-    not depend on gets zeros. The results can be differentiated again.
+    With a `seed` of the target's shape, it is the gradient of `sum(target * seed)`. For a list of
+    targets, with a list of seeds or none, it is the gradient of their sum. A source that the target
+    does not depend on gets zeros. The results can be differentiated again.
     """
     leaves, structure = trees.flatten(sources)
     is_several = isinstance(target, list | tuple)
@@ -30,18 +30,15 @@ def grad(target: Any, sources: Any, seed: Any = None) -> Any:
             raise invalid(f"targets and sources must be tensors, not {type(value).__name__}")
     if trace := current_trace():
         refuse_cut_paths(trace, targets, leaves)
+    inputs, count = [*targets, *seeds, *leaves], len(targets)
     results = apply_many(
-        "outboard.Gradient",
-        len(leaves),
-        *(*targets, *seeds, *leaves),
-        targets=len(targets),
-        scalar_targets=True,
+        "outboard.Gradient", len(leaves), *inputs, targets=count, scalar_targets=True
     )
     return trees.unflatten(structure, iter(results))
 
 
 def refuse_cut_paths(trace: Trace, targets: list[Tensor], sources: list[Tensor]) -> None:
-    """These mistakes would give zeros, and training would silently stand still."""
+    """Raise on the mistakes that would make gradients zero, and so silently stall training."""
     ends, starts = ([name_in(trace, value) for value in values] for values in (targets, sources))
     if ends and trace.made_without_gradients.issuperset(ends):
         raise AutogradError(f"at {user_line()}: the target was made under no_grad()")
@@ -53,5 +50,5 @@ def refuse_cut_paths(trace: Trace, targets: list[Tensor], sources: list[Tensor])
 
 
 def stop_gradient(x: TensorLike) -> Tensor:
-    """The same tensor, through which no gradient flows."""
+    """Return the same value, as a tensor through which no gradient flows."""
     return apply("outboard.StopGradient", x)

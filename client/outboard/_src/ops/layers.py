@@ -15,12 +15,12 @@ Padding: TypeAlias = int | Sequence[int | tuple[int, int]] | Literal["same", "va
 
 
 def matmul(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """`a @ b`."""
+    """Return the matrix product `a @ b`."""
     return apply("MatMul", a, b)
 
 
 def _window(x: TensorLike, padding: Padding, **per_axis: Ints) -> dict[str, Any]:
-    """ONNX's attributes for a sliding window. One number stands for every spatial axis."""
+    """Return ONNX's attributes for a sliding window. One number stands for every spatial axis."""
     rank = max(0, apply("Identity", x).ndim - 2)
 
     def spread(values: list[Any]) -> list[Any]:
@@ -48,7 +48,7 @@ def conv(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Correlate `x` with a weight of shape (filters, channels / groups, *window)."""
+    """Convolve (cross-correlate) `x` with a weight of (filters, channels / groups, *window)."""
     window = _window(x, padding, strides=stride, dilations=dilation)
     return apply("Conv", x, weight, bias, group=groups, **window)
 
@@ -65,7 +65,7 @@ def conv_transpose(
     *,
     output_padding: Ints = 0,
 ) -> Tensor:
-    """The adjoint of `conv`, with a weight of shape (channels, filters / groups, *window).
+    """Apply the adjoint of `conv`, with a weight of (channels, filters / groups, *window).
 
     `padding` crops the result, and `output_padding` lengthens it at the far end.
     """
@@ -82,7 +82,7 @@ def max_pool(
     *,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The maximum of each window. The stride is the window's size unless given."""
+    """Return the maximum of each window. The stride is the window's size unless given."""
     strides = size if stride is None else stride
     window = _window(x, padding, kernel_shape=size, strides=strides, dilations=dilation)
     return apply("MaxPool", x, ceil_mode=ceil_mode, **window)
@@ -97,7 +97,7 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """The mean of each window. The stride is the window's size unless given."""
+    """Return the mean of each window. The stride is the window's size unless given."""
     window = _window(x, padding, kernel_shape=size, strides=size if stride is None else stride)
     return apply(
         "AveragePool", x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window
@@ -105,12 +105,12 @@ def avg_pool(
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
-    """`exp(x)`, scaled to sum to 1 along an axis."""
+    """Return `exp(x)`, scaled to sum to 1 along an axis."""
     return apply("Softmax", x, axis=axis)
 
 
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
-    """The logarithm of `softmax`, without underflow."""
+    """Return the logarithm of `softmax`, without underflow."""
     return apply("LogSoftmax", x, axis=axis)
 
 
@@ -124,7 +124,7 @@ def cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     label_smoothing: TensorLike = 0.0,
 ) -> Tensor:
-    """The loss of unnormalised scores, with the classes along `axis`.
+    """Return the cross-entropy loss of unnormalised scores, with the classes along `axis`.
 
     Labels are integers, one for each row, or probabilities in the shape of the scores.
     `label_smoothing` is the share of each label that is spread evenly over all classes.
@@ -145,7 +145,7 @@ def cross_entropy(
 def binary_cross_entropy(
     logits: TensorLike, targets: TensorLike, *, reduction: Literal["mean", "sum", "none"] = "mean"
 ) -> Tensor:
-    """The loss of scores before their sigmoid, for bools or probabilities of the same shape."""
+    """Return the sigmoid cross-entropy loss, for bools or probabilities of the logits' shape."""
     return apply("outboard.BinaryCrossEntropy", logits, targets, reduction=reduction)
 
 
@@ -186,18 +186,12 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Standardise each channel. Gives the result and the running mean and variance to keep.
+    """Standardise each channel. Return the result, and the running mean and variance to keep.
 
     Training uses the batch's mean and biased variance, and moves the running ones towards them
     by `momentum`.
     """
     operands = (x, weight, bias, running_mean, running_var)
-    y, mean, variance = apply_many(
-        "BatchNormalization",
-        3,
-        *operands,
-        training_mode=training,
-        momentum=1 - momentum,
-        epsilon=eps,
-    )
+    settings = {"training_mode": training, "momentum": 1 - momentum, "epsilon": eps}
+    y, mean, variance = apply_many("BatchNormalization", 3, *operands, **settings)
     return y, mean, variance

@@ -22,7 +22,7 @@ __all__ = ["einsum", "dot", "outer", "tensordot", "trace", "norm", "attention"]
 
 
 def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
-    """Sums of products, as in `np.einsum`. Operands are multiplied in pairs, cheapest first."""
+    """Sum products as `np.einsum` does. Operands are multiplied in pairs, the cheapest first."""
     if not isinstance(subscripts, str):
         raise invalid("einsum takes its subscripts first, as a string such as 'ij,jk->ik'")
     return apply("Einsum", *operands, equation=subscripts)
@@ -30,7 +30,7 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
 
 @operation
 def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """Sums of products over the last axis of `a` and the second last, or only, axis of `b`."""
+    """Sum products over the last axis of `a` and the second last, or only, axis of `b`."""
     left, right = apply("Identity", a).shape, apply("Identity", b).shape
     if not left or not right:
         return apply("Mul", a, b)
@@ -43,13 +43,13 @@ def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
 
 @operation
 def outer(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """The matrix of each element of `a` times each element of `b`."""
+    """Return the matrix of each element of `a` times each element of `b`."""
     return reshape(a, (-1, 1)) * reshape(b, -1)
 
 
 @operation
 def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
-    """Sums of products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
+    """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
     if is_several(axes):
         of_a, of_b = (integers(summed, "an axis") for summed in axes)
     else:
@@ -72,7 +72,7 @@ def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
 def trace(
     x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
 ) -> Tensor:
-    """The sum of a diagonal."""
+    """Return the sum of a diagonal."""
     return sum(diagonal(x, offset, axis1, axis2), -1, dtype)
 
 
@@ -82,7 +82,7 @@ def norm(
     axis: Axes = None,
     keepdims: bool = False,
 ) -> Tensor:
-    """As `np.linalg.norm`, but for the matrix norms that need singular values.
+    """Return a norm as `np.linalg.norm` does, except those that need singular values.
 
     It overflows only if the result does, and its gradient at zero is zero.
     """
@@ -100,14 +100,14 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """`softmax(scale * q @ k.mT + mask) @ v`, on (batch, heads, length, width).
+    """Return `softmax(scale * q @ k.mT + mask) @ v`, on (batch, heads, length, width).
 
     A mask of bools is true where a query may see a key, and one of floats is added. With `causal`,
     query i sees keys 0 to i. A query that sees none gives zeros. `scale` is `1 / sqrt(width)`
     unless given. Keys and values may have fewer heads, each shared by neighbouring query heads.
     """
     if mask is not None:
-        # ONNX would take a mask that is too short to hide the remaining keys.
+        # ONNX would accept a mask that is too short, and hide the remaining keys.
         covered, keys = apply("Identity", mask).shape, apply("Identity", k).shape
         if covered[-1:] not in ((), (1,), keys[-2:-1]):
             raise invalid(f"a mask of shape {covered} does not match keys of shape {keys}")

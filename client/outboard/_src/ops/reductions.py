@@ -1,4 +1,4 @@
-"""Operations that look along axes. With `axis=None`, they take all."""
+"""Reductions and running totals along axes. With `axis=None`, they cover the whole tensor."""
 
 from typing import Any
 
@@ -26,54 +26,54 @@ def _promoted(x: TensorLike, to: str, dtype: Any = None) -> Tensor:
 
 
 def sum(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    """The sum. Bools and integers are summed in 64 bits."""
+    """Return the sum. Bools and integers are summed in 64 bits."""
     return _reduce("ReduceSum", _promoted(x, "sum", dtype), axis, keepdims)
 
 
 def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    """The product. Bools and integers are multiplied in 64 bits."""
+    """Return the product. Bools and integers are multiplied in 64 bits."""
     return _reduce("ReduceProd", _promoted(x, "sum", dtype), axis, keepdims)
 
 
 def mean(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    """The mean."""
+    """Return the mean."""
     if dtype is None:
         return _reduce("outboard.ReduceMean", x, axis, keepdims)
     return _reduce("ReduceMean", astype(x, dtype), axis, keepdims)
 
 
 def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The sum of squared deviations from the mean, over the count less `ddof`."""
+    """Return the variance: the sum of squared deviations from the mean, over `count - ddof`."""
     return _reduce("outboard.ReduceVariance", x, axis, keepdims, ddof=ddof)
 
 
 def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`. Where that is 0, so is the gradient."""
+    """Return the standard deviation, `sqrt(var(x))`. Where that is 0, so is the gradient."""
     return _reduce("outboard.ReduceStd", x, axis, keepdims, ddof=ddof)
 
 
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The maximum; of nothing, the dtype's lowest value. Equal maxima share the gradient."""
+    """Return the maximum; for no elements, the dtype's lowest value. Ties share the gradient."""
     return _reduce("ReduceMax", x, axis, keepdims)
 
 
 def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The minimum; of nothing, the dtype's highest value. Equal minima share the gradient."""
+    """Return the minimum; for no elements, the dtype's highest value. Ties share the gradient."""
     return _reduce("ReduceMin", x, axis, keepdims)
 
 
 def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Whether any element is true."""
+    """Return whether any element is true."""
     return max(astype(x, bool), axis, keepdims=keepdims)
 
 
 def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Whether every element is true."""
+    """Return whether every element is true."""
     return min(astype(x, bool), axis, keepdims=keepdims)
 
 
 def logsumexp(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))`, without overflow."""
+    """Return `log(sum(exp(x)))`, without overflow."""
     return _reduce("ReduceLogSumExp", _promoted(x, "float"), axis, keepdims)
 
 
@@ -85,12 +85,12 @@ def _position(operator: str, x: TensorLike, axis: int | None, keepdims: bool) ->
 
 
 def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The position of the first maximum."""
+    """Return the position of the first maximum."""
     return _position("ArgMax", x, axis, keepdims)
 
 
 def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The position of the first minimum."""
+    """Return the position of the first minimum."""
     return _position("ArgMin", x, axis, keepdims)
 
 
@@ -101,10 +101,10 @@ def _accumulate(operator: str, x: TensorLike, axis: int | None, dtype: Any) -> T
 
 
 def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """Running sums along an axis; by default, of flattened `x`."""
+    """Return running sums along an axis; by default, of flattened `x`."""
     return _accumulate("CumSum", x, axis, dtype)
 
 
 def cumprod(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """Running products along an axis; by default, of flattened `x`."""
+    """Return running products along an axis; by default, of flattened `x`."""
     return _accumulate("CumProd", x, axis, dtype)

@@ -7,7 +7,7 @@ __all__ = ["renorm"]
 
 
 def renorm(x: TensorLike, p: TensorLike, axis: int, max_norm: TensorLike) -> Tensor:
-    """Scales each slice along `axis` whose p-norm exceeds `max_norm` down to that norm.
+    """Scale each slice along `axis` whose p-norm exceeds `max_norm` down to that norm.
 
     A slice's norm is over all the other axes. `p` is above 0, and may be infinite.
     """

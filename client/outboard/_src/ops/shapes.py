@@ -30,7 +30,7 @@ __all__ = [
 
 
 def reshape(x: TensorLike, shape: Ints) -> Tensor:
-    """The same elements in another shape. One extent may be -1."""
+    """Return the same elements in another shape. One extent may be -1."""
     return apply("Reshape", x, int_tensor(shape, "an extent"), allowzero=True)
 
 
@@ -128,12 +128,12 @@ def triu(x: TensorLike, k: TensorLike = 0) -> Tensor:
 
 
 def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """The elements [i, i + offset] of two axes, along a new last one."""
+    """Return the elements [i, i + offset] of two axes, along a new last one."""
     return apply("outboard.Diagonal", x, offset=offset, axes=integers((axis1, axis2), "an axis"))
 
 
 def diag(x: TensorLike, k: int = 0) -> Tensor:
-    """The k-th diagonal of a matrix, or the square matrix that has a vector there."""
+    """Return the k-th diagonal of a matrix, or the square matrix that has a vector there."""
     return apply("outboard.Diag", x, offset=k)
 
 
@@ -160,20 +160,20 @@ def pad(
 
 @operation
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
-    """The slices at these positions along an axis; by default, elements of flattened `x`."""
+    """Pick the slices at these positions along an axis; by default, elements of flattened `x`."""
     return apply("Gather", reshape(x, -1) if axis is None else x, _indices(indices), axis=axis)
 
 
 @operation
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
-    """One element along an axis for each index. The other axes broadcast."""
+    """Pick one element along an axis for each index. The other axes broadcast."""
     if axis is None:
         x, axis = reshape(x, -1), 0
     return apply("outboard.TakeAlongAxis", x, indices, axis=axis)
 
 
 def index(x: TensorLike, key: Any) -> Tensor:
-    """`x[key]`, with all of NumPy's kinds of index."""
+    """Return `x[key]`, with all of NumPy's kinds of index."""
     parts, tensors = _encode_key(key)
     return apply("outboard.Index", x, *tensors, key=parts)
 
@@ -181,7 +181,7 @@ def index(x: TensorLike, key: Any) -> Tensor:
 def scatter(
     x: TensorLike, key: Any, values: TensorLike, mode: Literal["set", "add", "max", "min"] = "set"
 ) -> Tensor:
-    """A copy of `x` with the values written to `x[key]`, or combined with what is there.
+    """Return a copy of `x` with the values written to `x[key]`, or combined with what is there.
 
     Write slices as `np.s_[1:, 0]`. Where the key names an element twice, "set" keeps the last
     value, and the other modes combine them all.
@@ -191,7 +191,7 @@ def scatter(
 
 
 def nonzero(x: TensorLike) -> tuple[Tensor, ...]:
-    """For each axis, the coordinates of the elements that are not 0."""
+    """Return, for each axis, the coordinates of the elements that are not 0."""
     x = apply("Identity", x)
     if x.ndim == 0:
         raise ShapeError(f"nonzero at {user_line()}: a scalar has no coordinates")

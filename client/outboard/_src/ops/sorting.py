@@ -17,17 +17,17 @@ def _order(operator: str, x: TensorLike, axis: int | None, descending: bool) -> 
 
 
 def sort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
-    """The elements in order along an axis; with `axis=None`, flattened."""
+    """Return the elements in order along an axis; with `axis=None`, flattened."""
     return _order("outboard.Sort", x, axis, descending)
 
 
 def argsort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
-    """The positions from which `sort` takes its elements."""
+    """Return the positions from which `sort` takes its elements."""
     return _order("outboard.ArgSort", x, axis, descending)
 
 
 def top_k(x: TensorLike, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` largest or smallest elements along an axis, best first, and their positions."""
+    """Return the `k` largest or smallest elements along an axis, best first, and their indices."""
     values, positions = apply_many("TopK", 2, x, k, axis=axis, largest=largest)
     return values, positions
 
@@ -40,12 +40,12 @@ def quantile(
     keepdims: bool = False,
     skip_nans: bool = False,
 ) -> Tensor:
-    """The values that have a fraction `q` of the elements below them, interpolated linearly.
+    """Return the values that have a fraction `q` of the elements below, interpolated linearly.
 
     A NaN makes the result NaN, unless `skip_nans` is set.
     """
     if isinstance(q, list | tuple) and first_tensor(q) is None:
-        q = np.asarray(q, np.float64)  # in float32, it would miss its place on a long axis
+        q = np.asarray(q, np.float64)  # float32 would miss its place on a long axis.
     axes = None if axis is None else int_tensor(axis, "an axis")
     return apply("outboard.Quantile", x, q, axes, keepdims=keepdims, skip_nans=skip_nans)
 
@@ -53,7 +53,7 @@ def quantile(
 def median(
     x: TensorLike, axis: Axes = None, *, keepdims: bool = False, skip_nans: bool = False
 ) -> Tensor:
-    """The middle element, or the mean of the middle two."""
+    """Return the middle element, or the mean of the middle two."""
     return quantile(x, 0.5, axis, keepdims=keepdims, skip_nans=skip_nans)
 
 
@@ -64,9 +64,10 @@ def unique(
     return_counts: bool = False,
     axis: int | None = None,
 ) -> Any:
-    """The distinct elements, or slices along an axis, in order; in a tuple with what is asked for.
+    """Return the distinct elements in order or, with `axis`, the distinct slices.
 
-    That is where each first occurs, which of them each part of `x` is, and how often each occurs.
+    The flags make the result a tuple, and add: where each first occurs, which of them each part of
+    `x` is, and how often each occurs.
     """
     values, firsts, inverse, counts = apply_many("Unique", 4, x, axis=axis)
     if return_inverse and axis is None:
