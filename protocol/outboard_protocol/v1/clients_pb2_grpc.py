@@ -67,8 +67,8 @@ class ClientsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Settle(self, request, context):
-        """Stops the calls of a lane up to a number, refuses any copy of them that arrives later, and
-        says which was the last to take effect. It answers within a second or so.
+        """Stops the calls of a call sequence up to a number, refuses any copy of them that arrives later,
+        and says which was the last to take effect. It answers within a second or so.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

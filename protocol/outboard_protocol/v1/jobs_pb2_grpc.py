@@ -70,7 +70,7 @@ class JobsServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def StartJob(self, request_iterator, context):
-        """Answers once the job is on disk.
+        """Starts a job, and answers once it is on disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,21 +83,21 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """The oldest first.
+        """Lists the workspace's jobs, the oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FetchJobResults(self, request, context):
-        """The results so far.
+        """Returns the results that the job has kept so far.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """Answers once the job has stopped and that is on disk. A job that has ended stays as it is.
+        """Stops a job, and answers once that is on disk. A job that has ended stays as it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,7 +56,8 @@ class MonitoringServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelActivity(self, request, context):
-        """Stops one of the caller's own calls or jobs, or one in their workspace; for an admin, any.
+        """Stops a call or a job that is the caller's own, or is in their workspace. An admin may stop
+        any.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -90,13 +90,15 @@ class OutboardServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def GetServerInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the server's version and its devices.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListOperators(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Lists the operators that a graph may use.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -116,7 +118,8 @@ class OutboardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListBlobs(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Lists the workspace's blobs, with their dtypes and shapes.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -136,23 +139,24 @@ class OutboardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DescribeGraph(self, request_iterator, context):
-        """Gives the dtypes and shapes of a graph's outputs without running it.
+        """Returns the dtypes and shapes of a graph's outputs without running it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request_iterator, context):
-        """Runs steps and answers each, in order. A step is all or nothing, and one that fails leaves
-        the stream open. If the call ends early, by cancellation or deadline, its steps stop.
+        """Runs steps and answers each, in order. A step is all or nothing, and one that fails leaves the
+        gRPC stream open. If the call ends early, by cancellation or deadline, its steps stop.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Hold(self, request_iterator, context):
-        """Keeps a session's tensors, which steps make and use, on the device. The server answers the
-        first message, once. If the call breaks, the tensors wait 10 seconds for another.
+        """Keeps a session alive: the set of tensors that a client's eager steps make and use on the
+        device. The server answers only the first message. If the call breaks, the server keeps the
+        tensors for 10 seconds, in which another call may take over.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

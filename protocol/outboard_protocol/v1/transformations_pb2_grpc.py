@@ -47,7 +47,7 @@ class TransformationsServicer(object):
     def Transform(self, request_iterator, context):
         """Rewrites a net, in order with the workspace's other calls. Weights that the new net needs are
         stored in the workspace, all or none, under names that neither it nor the net has in use.
-        Safe to repeat, though each call stores weights of its own.
+        It is safe to repeat, though each call stores weights of its own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -75,7 +75,7 @@ class WorkspacesServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def GetUser(self, request, context):
-        """Whose token the call has. It needs no workspace.
+        """Returns the user whose token the call has. It needs no workspace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -101,7 +101,7 @@ class WorkspacesServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteWorkspace(self, request, context):
-        """Deletes the workspace with its blobs and graphs, and stops its runs. For its owner only.
+        """Deletes the workspace with its blobs and graphs, and stops its steps. Only its owner may.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -109,15 +109,16 @@ class WorkspacesServicer(object):
 
     def Share(self, request, context):
         """Sets what another user may do, and answers once that is on disk. If it is less than before,
-        their runs in the workspace are stopped. For its owner only.
+        their steps in the workspace are stopped. Only the workspace's owner may call it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Fork(self, request, context):
-        """Gives the caller a private copy of the workspace's blobs, saved functions, models and seeded
-        streams. It never replaces a workspace, and is safe to repeat with the same outboard-call.
+        """Makes the caller a private copy of the workspace's blobs, saved functions, models and seeded
+        random streams. It never replaces a workspace, and is safe to repeat with the same
+        outboard-call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
