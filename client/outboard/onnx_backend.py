@@ -23,7 +23,7 @@ __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supp
 
 @functools.cache
 def _client(address: str | None, process: int) -> Client:
-    """A forked process gets its own."""
+    """Return the client for an address. `process` is a key, so that a forked child has its own."""
     client = connect(address) if address else embedded()
     # At exit, finalizers run newest first: this one after the models', and before the server's.
     weakref.finalize(client, client.close)
@@ -37,8 +37,8 @@ def _current_client() -> Client:
 class Prepared(base.BackendRep):
     """A model in a workspace of its own, which `close()` deletes.
 
-    If this object is dropped instead, the next `prepare` does, or the end of the process, however
-    it ends.
+    If this object is dropped instead, the next `prepare` deletes the workspace. At the latest, the
+    server does when this process ends, however it ends.
     """
 
     def __init__(self, client: Client, model: onnx.ModelProto) -> None:
@@ -54,7 +54,7 @@ class Prepared(base.BackendRep):
         self._output_names = [output.name for output in model.graph.output]
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes arrays in order or by name. The outputs can be indexed either way too."""
+        """Run on arrays given in order or by name. The outputs can be indexed either way too."""
         if isinstance(inputs, Mapping):
             outputs = self._model(**inputs)
         else:

@@ -13,7 +13,7 @@ import textwrap
 import pytest
 
 import outboard as ob
-from outboard._src.transport import channels, login
+from outboard._src.transport import dialing, login
 from outboard_protocol import invitations
 from outboard_protocol.credentials import Credentials
 from outboard_server.state.access import certificates
@@ -276,6 +276,6 @@ def test_a_certificate_is_checked_against_the_name_not_the_address(system_resolv
 
 def test_a_proxy_looks_names_up_itself(system_resolver, monkeypatch):
     monkeypatch.setenv("https_proxy", "http://127.0.0.1:9")
-    assert channels.is_left_to_grpc(NAME)
+    assert dialing.is_left_to_grpc(NAME)
     monkeypatch.setenv("no_proxy", "localhost,.invalid")
-    assert not channels.is_left_to_grpc(NAME)
+    assert not dialing.is_left_to_grpc(NAME)

@@ -185,7 +185,7 @@ def test_a_fork_never_overwrites_and_counts_for_its_owners_quota(team, ada, bob,
 def test_a_fork_that_is_sent_again_is_made_once(ada, owned):
     metadata = (*owned._remote.metadata, (wire.CALL_KEY, "lane.1"))
     for value in (5, 6):
-        with owned._remote.connection.stub(WorkspacesStub) as stub:
+        with owned._remote.connection.channel.stub(WorkspacesStub) as stub:
             stub.Fork(ForkRequest(name="f"), 30, metadata)
         owned.feed("w", value)
     assert ada.workspace("f").fetch("w").tolist() == [1, 2]

@@ -99,7 +99,7 @@ def test_a_created_net_runs_as_it_was():
 def test_a_net_that_the_server_has_forgotten_is_sent_again():
     net = doubler()
     workspace.CreateNet(net)
-    handles = _state.current().workspace._handles
+    handles = _state.current().workspace.remote.handles
     handles.update(dict.fromkeys(handles, "0" * 64))
     workspace.RunNet(net, 2)
     assert workspace.FetchBlob("x") == 4

@@ -108,7 +108,7 @@ def test_results_count_against_the_quota_until_the_job_is_deleted(team):
 
 def test_a_start_that_is_sent_again_makes_one_job(team, monkeypatch):
     ws = team.connect("ada").workspace("retried")
-    count, connection = counter(ws), ws._remote.connection
-    monkeypatch.setattr(connection, "retrying", lambda attempt: [attempt(), attempt()][1])
+    count, channel = counter(ws), ws._remote.connection.channel
+    monkeypatch.setattr(channel, "retrying", lambda attempt: [attempt(), attempt()][1])
     count.start(steps=5).wait()
     assert (len(ws.jobs()), ws.fetch("n")) == (1, 5)

@@ -175,5 +175,5 @@ def test_misuse_is_named(ws, train, tmp_path):
         profile.table(limit=-1)
     with pytest.raises(ob.InvalidArgumentError, match="cannot write"):
         profile.save(tmp_path / "missing" / "trace.json")
-    handle = registered(ws, block("x", [op("y", "Neg", "x")], "y")).handle
-    assert "no repeats" in str(ws._remote.run(handle, [X], profile={}, repeats=2))
+    with pytest.raises(ob.InvalidArgumentError, match="no repeats"):
+        registered(ws, block("x", [op("y", "Neg", "x")], "y"))(X, profile={}, repeats=2)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from outboard_protocol.v1.graph_pb2 import Graph
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 
@@ -67,3 +68,13 @@ def test_a_call_that_does_not_fit_what_was_saved_is_refused(ws):
         ws.load_function("means")
     ws.delete_function("mean")
     assert ws.functions() == []
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_loaded_function_keeps_its_tf32_setting(ws, tf32):
+    x = np.ones((2, 2), np.float32)
+    ws.function(lambda x: x @ x, tf32=tf32).save("square", x)
+    loaded = ws.load_function("square")
+    loaded(x)
+    ((traced,),) = loaded._traces._traces.values()
+    assert Graph.FromString(traced.encoded.serialized).tf32 is tf32

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from outboard._src.transport.remote_graph import StepOptions
 from outboard_protocol import wire
 from support import servers
 from support.proxy import Proxy
@@ -80,7 +81,7 @@ def test_repeats_go_on_where_a_cut_left_them(flaky):
     increment()
     ((traced,),) = increment._traces._traces.values()
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        running = threads.submit(ws._remote.run, traced.handle, [], repeats=4999)
+        running = threads.submit(traced.graph.run, [], StepOptions(repeats=4999))
         for _ in range(3):
             time.sleep(0.03)
             proxy.cut()
@@ -127,8 +128,8 @@ def test_a_step_with_many_repeats_lets_other_calls_in(ws):
     increment()
     ((traced,),) = increment._traces._traces.values()
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        running = threads.submit(ws._remote.run, traced.handle, [], repeats=2**60, timeout=3)
+        running = threads.submit(traced.graph.run, [], StepOptions(repeats=2**60, timeout=3))
         while ws.fetch("count") == 1:
             pass
         assert not running.done()
-        assert isinstance(running.result(), ob.DeadlineError)
+        assert isinstance(running.exception(), ob.DeadlineError)

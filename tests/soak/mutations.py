@@ -95,8 +95,8 @@ class Cases:
         function = self._ws.function(gradient if differentiated else sample.function)
         arguments = [inputs[k] for k in sample.varied] if differentiated else inputs
         call = Call.of(self._ws._remote, arguments, {})
-        serialized, constants = function._traces.get(call).graph
-        return Step(graph_pb2.Graph.FromString(serialized), constants, list(call.feeds))
+        serialized, constants = function._traces.get(call.key).encoded
+        return Step(graph_pb2.Graph.FromString(serialized), constants, list(call.inputs))
 
     def _request(self, rng):
         name = rng.choice([*sorted(METHODS), *["Run", "LoadModel", "Transform"] * 4])

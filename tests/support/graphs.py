@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from outboard._src.transport.remote_graph import RemoteGraph, StepOptions
 from outboard_protocol import graph
-from outboard_protocol.errors import Error
 from outboard_protocol.graph import Graph, Input, Node
 
 
@@ -24,15 +24,12 @@ def block(inputs, nodes, outputs):
 
 def registered(ws, body, timeout=None):
     """A function from arrays to a list of arrays."""
-    handle = ws._remote.register(graph.encode(body))
+    remote = RemoteGraph(ws._remote, lambda: graph.encode(body))
 
-    def run(*feeds):
-        answer = ws._remote.run(handle, [np.asarray(feed) for feed in feeds], timeout=timeout)
-        if isinstance(answer, Error):
-            raise answer
-        return answer
+    def run(*feeds, **options):
+        return remote.run([np.asarray(feed) for feed in feeds], StepOptions(timeout, **options))
 
-    run.handle = handle
+    run.handle = remote.register()
     return run
 
 

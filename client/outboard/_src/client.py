@@ -4,12 +4,12 @@ import functools
 import os
 import secrets
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
-from outboard._src.transport import channels, settings
+from outboard._src.transport import dialing, settings
 from outboard._src.transport.child_server import ChildServer
 from outboard._src.transport.connection import Connection
-from outboard._src.transport.remote import PROMPT_SECONDS, RemoteWorkspace, check_timeout
+from outboard._src.transport.remote import RemoteWorkspace, check_timeout
 from outboard._src.transport.retries import ConnectionLost
 from outboard._src.transport.temporary import TemporaryWorkspaces
 from outboard._src.workspace import Workspace
@@ -41,6 +41,7 @@ class Client:
 
     def __init__(self, connection: Connection, timeout: float | None) -> None:
         self._connection = connection
+        self._channel = connection.channel
         self._temporary = TemporaryWorkspaces()
         try:
             self._timeout = check_timeout(timeout)
@@ -64,13 +65,13 @@ class Client:
 
     @property
     def devices(self) -> list[str]:
-        """That one and, beside a GPU, "cpu": where a Caffe2 net may ask to run."""
+        """The devices that a Caffe2 net may ask for: `device` and, beside a GPU, "cpu"."""
         return list(self._info.devices)
 
     @functools.cached_property
     def user(self) -> str:
-        """Whose token this client has."""
-        return self._ask(WorkspacesStub, "GetUser", workspaces_pb2.GetUserRequest()).name
+        """The name of the user whose token this client has."""
+        return self._channel.call(WorkspacesStub, "GetUser", workspaces_pb2.GetUserRequest()).name
 
     def workspace(self, name: str, device: str | None = None) -> Workspace:
         """Open your own "name", creating it if need be, or an "owner/name" that is shared with you.
@@ -85,17 +86,19 @@ class Client:
         return Workspace(remote)
 
     def workspaces(self) -> list[str]:
-        """Your own workspaces by name, then those shared with you as "owner/name"."""
+        """List your own workspaces by name, then those shared with you as "owner/name"."""
         request = workspaces_pb2.ListWorkspacesRequest()
-        return list(self._ask(WorkspacesStub, "ListWorkspaces", request).names)
+        return list(self._channel.call(WorkspacesStub, "ListWorkspaces", request).names)
 
     def delete_workspace(self, name: str) -> None:
         """Delete a workspace of your own with all that it holds, and stop its runs."""
         self._remote(name).delete()
 
     def operators(self) -> list[OperatorInfo]:
-        """The operators that the server's graphs may use."""
-        listed = self._ask(OutboardStub, "ListOperators", pb.ListOperatorsRequest()).operators
+        """Return the operators that the server's graphs may use."""
+        listed = self._channel.call(
+            OutboardStub, "ListOperators", pb.ListOperatorsRequest()
+        ).operators
         return [OperatorInfo(o.domain, o.name, o.signature, o.documentation) for o in listed]
 
     def close(self) -> None:
@@ -115,7 +118,7 @@ class Client:
         return f"<Client of {self.address} ({self.device})>"
 
     def _remote(self, path: str) -> RemoteWorkspace:
-        """One workspace has one name here, however it was typed."""
+        """Return the named workspace. Your own has no "owner/", however it was typed."""
         owner, name = limits.split_workspace_name(path)
         is_own = not owner or owner == self.user
         return RemoteWorkspace(self._connection, name if is_own else path, self._timeout)
@@ -123,7 +126,7 @@ class Client:
     def _private_workspace(
         self, prefix: str, owner: object
     ) -> tuple[Workspace, Callable[[], None]]:
-        """A workspace that ends with `owner` or with this client, and a function that ends it."""
+        """Return a workspace that ends with `owner` or this client, and a function to end it."""
         self._temporary.sweep()
         remote = self._remote(prefix + secrets.token_hex(16))
         remote.make_private()
@@ -131,23 +134,16 @@ class Client:
         remote.open()
         return Workspace(remote), delete
 
-    def _ask(self, service: type, method: str, request: Any) -> Any:
-        def attempt() -> Any:
-            with self._connection.stub(service) as stub:
-                return getattr(stub, method)(request, PROMPT_SECONDS, self._connection.metadata())
-
-        return self._connection.retrying(attempt)
-
     def _greet(self) -> pb.ServerInfo:
         seconds = min(_CONNECT_SECONDS, self._timeout or _CONNECT_SECONDS)
         try:
-            with self._connection.stub() as stub:
-                request, metadata = pb.GetServerInfoRequest(), self._connection.metadata()
+            with self._channel.stub(OutboardStub) as stub:
+                request, metadata = pb.GetServerInfoRequest(), self._channel.metadata()
                 info = stub.GetServerInfo(request, seconds, metadata)
         except DeadlineError:
             raise UnavailableError(f"{self.address} did not answer within {seconds:g} s") from None
         except ConnectionLost as error:
-            raise channels.explain(self._connection.credentials, str(error)) from None
+            raise dialing.explain(self._channel.credentials, str(error)) from None
         if info.protocol != wire.PROTOCOL:
             raise ProtocolError(
                 f"the server at {self.address} speaks protocol {info.protocol} and this client "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from outboard._src import ops
-from outboard._src.eager.executor import Executor
+from outboard._src.eager.tensor import Executor
 from outboard._src.function import Function
 from outboard._src.tensor import Tensor, executor_for
 from outboard._src.tracing import trees
@@ -19,7 +19,7 @@ _DIRECTIONS = 3
 def check_gradients(
     function: Callable[..., Any], *inputs: Any, step: float = 1e-6, tolerance: float = 1e-5
 ) -> bool:
-    """True if the gradients by all float inputs are right, and otherwise a `CheckError`.
+    """Return True if the gradients by all float inputs are right, or raise `CheckError`.
 
     It works in float64, along random directions. Every evaluation draws the same random numbers,
     and none changes the workspace.
@@ -28,7 +28,7 @@ def check_gradients(
     if not isinstance(function, Function):
         executor = executor_for(leaves)
         assert isinstance(executor, Executor)
-        function = Function(executor, function, tf32=False, timeout=None)
+        function = Function(executor, function)
     arrays = {
         k: wire.as_array(x) for k, x in enumerate(leaves) if not isinstance(x, int | str | None)
     }
@@ -40,8 +40,8 @@ def check_gradients(
         arguments = (point[k] if k in point else _fixed(leaf) for k, leaf in enumerate(leaves))
         return _weighted_sum(function(*trees.unflatten(structure, arguments)))
 
-    evaluate = function._rehearsal(total)
-    gradients = function._rehearsal(lambda point: ops.grad(total(point), point))(point)
+    evaluate = function._dry_run(total)
+    gradients = function._dry_run(lambda point: ops.grad(total(point), point))(point)
     names = list(trees.paths(structure, "inputs"))
     rng = np.random.default_rng(0)
     for k, x in point.items():
@@ -65,7 +65,7 @@ def _fixed(leaf: Any) -> Any:
 
 
 def _weighted_sum(results: Any) -> Tensor:
-    """With fixed random weights, since a plain sum would hide errors that cancel."""
+    """Sum the results with fixed random weights, since in a plain sum errors could cancel."""
     rng = np.random.default_rng(1)
     floats = [
         y for y in trees.flatten(results)[0] if isinstance(y, Tensor) and y.dtype.kind not in "biu"

@@ -4,7 +4,7 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, Literal, Self, cast
 
 import numpy as np
@@ -12,13 +12,14 @@ import numpy as np
 from outboard._src.ops.arguments import integer
 from outboard._src.saved.interface import decode_tree, encode_result, encode_tree
 from outboard._src.trace_cache.cache import Traced
+from outboard._src.trace_cache.calls import Call
 from outboard._src.tracing import trees
 from outboard._src.transport import transfers
-from outboard._src.transport.remote import RemoteWorkspace, check_timeout, split_held
-from outboard._src.transport.session import Held
+from outboard._src.transport.remote import RemoteWorkspace, check_timeout
+from outboard._src.transport.remote_graph import StepOptions
+from outboard._src.transport.steps import error_of
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import BY_REASON, DeadlineError, Error, InvalidArgumentError
-from outboard_protocol.v1 import graph_pb2, service_pb2
+from outboard_protocol.errors import DeadlineError, Error, InvalidArgumentError
 from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_protocol.v1.functions_pb2 import Tree
 from outboard_protocol.v1.jobs_pb2_grpc import JobsStub
@@ -39,27 +40,25 @@ class Job:
 
     @property
     def status(self) -> Status:
-        return _status(self._look())
+        return _status(self._refreshed())
 
     @property
     def steps_done(self) -> int:
-        """How many steps have committed; so also the index of the step that failed, if one did."""
-        return self._look().steps_done
+        """How many steps have committed. If a step has failed, this is also its index."""
+        return self._refreshed().steps_done
 
     @property
     def waiting(self) -> str | None:
         """Why a running job cannot go on now, such as a full quota or disk. It keeps trying."""
-        return self._look().waiting or None
+        return self._refreshed().waiting or None
 
     @property
     def error(self) -> Error | None:
         """Why the job failed or was cancelled."""
-        job = self._look()
+        job = self._refreshed()
         if not job.HasField("failure"):
             return None
-        reason = service_pb2.Reason.Name(job.failure.reason).removeprefix("REASON_")
-        message = f"job {job.id}, step {job.steps_done}: {job.failure.message}"
-        return BY_REASON.get(reason, Error)(message)
+        return error_of(job.failure, f"job {job.id}, step {job.steps_done}: ")
 
     def wait(self, timeout: float | None = None) -> Self:
         """Return when all steps are done and on disk, or raise the job's error.
@@ -67,7 +66,7 @@ class Job:
         The job goes on if the wait times out or is interrupted.
         """
         deadline = time.monotonic() + (check_timeout(timeout) or math.inf)
-        while _status(job := self._look(deadline - time.monotonic())) == "running":
+        while _status(job := self._refreshed(deadline - time.monotonic())) == "running":
             if time.monotonic() >= deadline:
                 raise DeadlineError(
                     f"job {job.id} has done {job.steps_done:,} of its {job.steps:,} steps after "
@@ -79,7 +78,7 @@ class Job:
         return self
 
     def results(self) -> list[Any]:
-        """What the function has returned so far, in the order of its steps. It does not wait."""
+        """Return the results so far, in the order of their steps, without waiting for more."""
         return self._remote.download(JobsStub, "FetchJobResults", pb.JobId(id=self.id), _results)
 
     def cancel(self) -> None:
@@ -98,50 +97,36 @@ class Job:
             f"<Job {self.id!r} of {self.function!r}: last seen {_status(self._seen)}, {progress}>"
         )
 
-    def _look(self, wait: float = 0) -> pb.Job:
+    def _refreshed(self, wait: float = 0) -> pb.Job:
         if _status(self._seen) == "running":
             request = pb.GetJobRequest(id=self.id, wait=wait)
             self._seen = self._remote.call(JobsStub, "GetJob", request)
         return self._seen
 
 
-class JobMethods:
-    _remote: RemoteWorkspace
-
-    def jobs(self) -> list[Job]:
-        """The jobs that any client has started here and none has deleted, the oldest first."""
-        listed = self._remote.call(JobsStub, "ListJobs", pb.ListJobsRequest()).jobs
-        return [Job(self._remote, message) for message in listed]
-
-    def job(self, id: str) -> Job:
-        request = pb.GetJobRequest(id=limits.check_name(id, "job"))
-        return Job(self._remote, self._remote.call(JobsStub, "GetJob", request))
-
-
 def start(
     remote: RemoteWorkspace,
     name: str,
-    traced: Traced,
-    arguments: Sequence[np.ndarray | Held],
-    step_fields: Mapping[str, Any],
+    call: Call,
+    options: StepOptions,
     steps: int,
     every: int,
+    traced: Traced,
 ) -> Job:
-    feeds, fields = split_held([*arguments, *traced.captured], step_fields)
-    serialized, constants = traced.graph
+    step = traced.graph.step(call.inputs + traced.captured, options)
     request = pb.StartJobRequest(
         id=secrets.token_hex(6),
         function=name[: limits.MAX_NAME_LENGTH],
         steps=_count(steps, "steps"),
         every=_count(every, "every"),
         results=encode_tree(traced.structure, map(encode_result, traced.leaves)),
-        graph_bytes=len(serialized),
-        constants=map(wire.encode_spec, constants),
-        feeds=map(wire.encode_spec, feeds),
-        **fields,
+        feeds=step.feeds,
+        held_inputs=step.held_inputs,
+        owner=step.owner,
+        timeout=step.timeout,
     )
-    arrays = [np.frombuffer(serialized, np.uint8), *constants, *feeds]
-    return Job(remote, remote.upload("StartJob", request, "a job", arrays, JobsStub))
+    feeds = [x for x in call.inputs if isinstance(x, np.ndarray)]
+    return Job(remote, remote.upload_graph(JobsStub, "StartJob", request, traced.encoded, feeds))
 
 
 def _count(value: Any, name: str) -> int:
@@ -157,12 +142,11 @@ def _status(job: pb.Job) -> Status:
 
 def _results(responses: Iterator[pb.JobResults]) -> list[Any]:
     header = transfers.header_of(responses)
-    as_bytes = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[header.nbytes])
-    (data,) = transfers.download("a job's results", [as_bytes], header, responses)
+    data = transfers.download_bytes("a job's results", header.nbytes, header, responses)
     leaves, structure = trees.flatten(decode_tree(header.results))
     return [
         trees.unflatten(structure, (next(outputs) if isinstance(x, Tree) else x for x in leaves))
-        for outputs in map(iter, _outputs_by_step(data.data))
+        for outputs in map(iter, _outputs_by_step(data))
     ]
 
 
@@ -177,6 +161,6 @@ def _outputs_by_step(data: memoryview) -> Iterator[list[np.ndarray]]:
         yield [np.frombuffer(take(s.nbytes), s.dtype).reshape(s.shape).copy() for s in specs]
 
 
-@functools.lru_cache(maxsize=1)  # most jobs have the same at every step
+@functools.lru_cache(maxsize=1)  # Most jobs have the same specs at every step.
 def _specs(serialized: bytes) -> list[wire.TensorSpec]:
     return [wire.decode_spec(spec) for spec in pb.StepOutputs.FromString(serialized).outputs]

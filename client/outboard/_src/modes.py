@@ -17,7 +17,7 @@ class Modes(NamedTuple):
     autocast: np.dtype | None = None
     find_nans: bool = False
     tracks_gradients: bool = True
-    stream_owner: str = ""  # the function whose code is running eagerly, for its seeded streams
+    random_owner: str = ""  # the owner of seeded random streams, while a function runs eagerly
 
 
 current_modes: ContextVar[Modes] = ContextVar("modes", default=Modes())  # noqa: B039  # immutable
@@ -44,7 +44,7 @@ def autocast(dtype: Any = "bfloat16") -> contextlib._GeneratorContextManager[Non
 
 
 def find_nans() -> contextlib._GeneratorContextManager[None]:
-    """Fail at the first operation or gradient that gives a NaN, and name its line. It is slow."""
+    """Fail at the first operation or gradient that makes a NaN, and name its line. It is slow."""
     return changed(find_nans=True)
 
 

@@ -17,7 +17,7 @@ class Initial(NamedTuple):
 
 
 def create_or_resume(ws: Workspace, owner: str, blobs: Mapping[str, Initial]) -> bool:
-    """True if the blobs were there. Blobs that exist are never overwritten."""
+    """Create the blobs, or return True if they are there already. None is ever overwritten."""
     require_untraced(owner)
     found = ws._remote.blobs(list(blobs))
     for name, spec in found.items():

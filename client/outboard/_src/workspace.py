@@ -1,40 +1,74 @@
 """Workspaces: named sets of blobs that live on the server."""
 
+import datetime
 import functools
+import secrets
 import sys
-from collections.abc import Callable
-from typing import Any, Self, overload
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple, Self, overload
 
 import numpy as np
 
 from outboard._src import modes, ops, saved
-from outboard._src.durability import DurabilityMethods
-from outboard._src.eager.executor import Executor
+from outboard._src.blobs import Blobs
 from outboard._src.eager.fetching import refuse_write_to_copy
-from outboard._src.eager.tensor import EagerTensor
+from outboard._src.eager.tensor import EagerTensor, Executor
 from outboard._src.function import Function
-from outboard._src.jobs import JobMethods
-from outboard._src.models.methods import ModelMethods
+from outboard._src.jobs import Job
+from outboard._src.models import tensor_files
+from outboard._src.models.model import Model
+from outboard._src.models.onnx_file import OnnxFile
+from outboard._src.models.remote import RemoteModels
 from outboard._src.ops.arguments import integer
-from outboard._src.sharing import SharingMethods
-from outboard._src.tensor import Tensor, TracedTensor, apply_many, entered_executors, name_in
+from outboard._src.tensor import Tensor, apply_many, entered_executors
 from outboard._src.tracing.source import user_line
-from outboard._src.tracing.trace import Trace, current_trace
+from outboard._src.tracing.trace import current_trace
+from outboard._src.transport import outcomes
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import TracingError, quoted
+from outboard_protocol.disk import PathLike, as_path
+from outboard_protocol.errors import (
+    CheckpointNotFoundError,
+    InvalidArgumentError,
+    TracingError,
+    escaped,
+    quoted,
+)
+from outboard_protocol.v1 import jobs_pb2, snapshots_pb2, workspaces_pb2
+from outboard_protocol.v1.jobs_pb2_grpc import JobsStub
+from outboard_protocol.v1.snapshots_pb2_grpc import SnapshotsStub
+from outboard_protocol.v1.workspaces_pb2_grpc import WorkspacesStub
 
 
-class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
+class Checkpoint(NamedTuple):
+    name: str
+    created: datetime.datetime
+    nbytes: int
+
+
+class Workspace:
     """From `Client.workspace`. It outlives the client, and other clients may use it at once."""
 
     def __init__(self, remote: RemoteWorkspace) -> None:
         self._remote = remote
         self._executor = Executor(remote)
+        self._blobs = Blobs(self._executor)
+        self._models = RemoteModels(remote)
 
     @property
     def name(self) -> str:
         return self._remote.name
+
+    @property
+    def device(self) -> str:
+        """Where the workspace lives: "cpu", or a GPU such as "cuda:0"."""
+        return self._describe().device
+
+    def __repr__(self) -> str:
+        return f"<Workspace {self.name!r}>"
+
+    # Blobs as arrays and files
 
     def feed(self, name: str, array: Any) -> None:
         """Create or replace a blob."""
@@ -42,7 +76,7 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
         self._remote.feed(name, wire.as_array(array))
 
     def fetch(self, name: str, index: Any = None) -> np.ndarray:
-        """A blob's value as a new array or, with an index such as `np.s_[:10]`, only that part."""
+        """Return a blob as a new array or, with an index such as `np.s_[:10]`, only that part."""
         self._require_untraced("fetch", "ws[name]")
         refuse_write_to_copy(sys._getframe(1))
         if index is None:
@@ -50,13 +84,83 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
         return self.function(lambda: self[name][index])()
 
     def blobs(self) -> dict[str, wire.TensorSpec]:
-        """Each blob's dtype and shape, by name."""
+        """Return each blob's dtype and shape, by name."""
         return self._remote.blobs()
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._remote.blobs([name]))
 
     def delete(self, name: str) -> None:
         """Delete a blob."""
-        self._require_untraced("delete", "it outside")
+        self._require_untraced("delete")
         self._remote.delete_blob(name)
+
+    def feed_file(self, path: PathLike, *, prefix: str = "") -> list[str]:
+        """Feed all the tensors of a .safetensors, .npz or .npy file, or none. Return their names.
+
+        Each blob is named `prefix` and then the tensor's name, which for .npy is the file's stem.
+        """
+        self._require_untraced("feed_file")
+        path = as_path(path)
+        arrays = {prefix + name: wire.as_array(x) for name, x in tensor_files.read(path).items()}
+        self._models.feed(arrays, path.name)
+        return list(arrays)
+
+    def export_blobs(
+        self, path: PathLike, names: Iterable[str] | None = None, *, prefix: str = ""
+    ) -> list[str]:
+        """Write blobs, as they are at one moment, to a .safetensors, .npz or .npy file.
+
+        The default is all whose names start with `prefix`, which the file leaves out of its names.
+        """
+        self._require_untraced("export_blobs")
+        tensor_files.check_suffix(path := as_path(path))
+        if names is None:
+            names = [name for name in self.blobs() if name.startswith(prefix)]
+            if prefix and not names:
+                raise InvalidArgumentError(f"no blob's name starts with {quoted(prefix)}")
+        arrays = self._models.fetch([names] if isinstance(names, str) else list(names), path.name)
+        renamed = {name.removeprefix(prefix): array for name, array in arrays.items()}
+        if len(renamed) < len(arrays):
+            raise InvalidArgumentError(f"without {quoted(prefix)}, two blobs have the same name")
+        tensor_files.write(path, renamed)
+        return list(arrays)
+
+    # Tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Return a blob's present value, which stays as it is when the blob is assigned."""
+        return self._blobs[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._blobs[name] = value
+
+    def parameter(self, name: str) -> Tensor:
+        """Return `ws[name]` as something to train: outside a function, it requires a gradient."""
+        return self._blobs.parameter(name)
+
+    def tensor(self, array: Any, dtype: Any = None, *, requires_grad: bool = False) -> EagerTensor:
+        """Make an eager tensor with a copy of the array. It is freed when it is dropped."""
+        self._require_untraced("tensor", "ob.asarray")
+        with self, modes.no_grad():
+            tensor = ops.asarray(array.numpy() if isinstance(array, Tensor) else array, dtype)
+        assert isinstance(tensor, EagerTensor)
+        return tensor.requires_grad_(requires_grad)
+
+    def seed(self, value: int) -> None:
+        """Restart the random stream that unseeded operations draw on."""
+        with self:
+            apply_many("outboard.Seed", 0, value=integer(value, "the seed"))
+
+    def __enter__(self) -> Self:
+        """Within the block, eager operations that have no tensor operand run here."""
+        entered_executors.set((*entered_executors.get(), self._executor))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        entered_executors.set(entered_executors.get()[:-1])
+
+    # Functions and jobs
 
     @overload
     def function(
@@ -78,75 +182,138 @@ class Workspace(SharingMethods, DurabilityMethods, JobMethods, ModelMethods):
         return make if body is None else make(body)
 
     def load_function(self, name: str) -> Function:
-        """A function that any client has saved here. It follows a later save under that name."""
-        return self.function(saved.Handle(self._remote, name, self))
+        """Open a function that any client has saved here. It follows later saves of that name."""
+        return self.function(saved.Handle(self._blobs, name))
 
     def functions(self) -> list[str]:
-        """The names of the saved functions."""
+        """Return the names of the saved functions."""
         return saved.names(self._remote)
 
     def delete_function(self, name: str) -> None:
         saved.delete(self._remote, name)
 
-    def seed(self, value: int) -> None:
-        """Restart the stream that unseeded random operations draw on."""
-        with self:
-            apply_many("outboard.Seed", 0, value=integer(value, "the seed"))
+    def jobs(self) -> list[Job]:
+        """Return the jobs that any client has started here and none has deleted, oldest first."""
+        listed = self._remote.call(JobsStub, "ListJobs", jobs_pb2.ListJobsRequest())
+        return [Job(self._remote, message) for message in listed.jobs]
 
-    def tensor(self, array: Any, dtype: Any = None, *, requires_grad: bool = False) -> EagerTensor:
-        """An eager tensor with a copy of the array. It is freed when it is dropped."""
-        self._require_untraced("tensor", "ob.asarray")
-        with self, modes.no_grad():
-            tensor = ops.asarray(array.numpy() if isinstance(array, Tensor) else array, dtype)
-        assert isinstance(tensor, EagerTensor)
-        return tensor.requires_grad_(requires_grad)
+    def job(self, id: str) -> Job:
+        request = jobs_pb2.GetJobRequest(id=limits.check_name(id, "job"))
+        return Job(self._remote, self._remote.call(JobsStub, "GetJob", request))
 
-    def parameter(self, name: str) -> Tensor:
-        """`ws[name]` as something to train: outside a function, it requires a gradient."""
-        tensor = self[name]
-        if isinstance(tensor, EagerTensor):
-            tensor.requires_grad_(blob=name)
-        return tensor
+    # Models
 
-    def __getitem__(self, name: str) -> Tensor:
-        """A blob's present value, which stays as it is when the blob is assigned."""
-        if trace := self._trace():
-            return TracedTensor(trace, trace.read_blob(name))
-        held = self._executor.read_blob(limits.check_name(name, "blob"))
-        return EagerTensor(self._executor, held, blob=name)
+    @outcomes.reporting
+    def load_onnx(self, path: PathLike, name: str | None = None, *, replace: bool = False) -> Model:
+        """Upload a model. Its weights become blobs under "NAME/"; the default is the file's stem.
 
-    def __setitem__(self, name: str, value: Any) -> None:
-        if trace := self._trace():
-            trace.assign_blob(name, name_in(trace, value))
-        else:
-            self._executor.assign_blob(limits.check_name(name, "blob"), value)
-
-    def __contains__(self, name: str) -> bool:
-        return bool(self._remote.blobs([name]))
-
-    def __enter__(self) -> Self:
-        """Within, eager operations that have no tensor operand run here."""
-        entered_executors.set((*entered_executors.get(), self._executor))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        entered_executors.set(entered_executors.get()[:-1])
-
-    def __repr__(self) -> str:
-        return f"<Workspace {self.name!r}>"
-
-    def _trace(self) -> Trace | None:
-        trace = current_trace()
-        if trace and not trace.remote.is_same(self._remote):
-            raise TracingError(
-                f"at {user_line()}: a function of the workspace {quoted(trace.remote.name)} "
-                f"cannot use the blobs of {quoted(self.name)}"
+        If the same file is loaded under that name already, this opens it, with the weights that it
+        has now. Another model of that name is an error, unless `replace` discards it.
+        """
+        self._require_untraced("load_onnx")
+        file = OnnxFile(as_path(path))
+        name = limits.check_model_name(file.path.stem if name is None else name)
+        if replace or name not in self.models():
+            self._models.load(name, file, replace)
+        elif not file.is_source_of(self._models.get(name).description):
+            raise InvalidArgumentError(
+                f"the workspace has a model {quoted(name)} from another file than {file.path}; "
+                "give this one another name, or pass replace=True to discard that one's weights"
             )
-        return trace
+        return self.model(name)
 
-    def _require_untraced(self, method: str, instead: str) -> None:
+    def model(self, name: str) -> Model:
+        """Open a model that any client has loaded."""
+        return Model(self._blobs, name)
+
+    def models(self) -> list[str]:
+        """Return the names of the loaded models."""
+        return self._models.names()
+
+    def delete_model(self, name: str) -> None:
+        """Delete a model with its blobs."""
+        self._require_untraced("delete_model")
+        self._models.delete(name)
+
+    # Saving and checkpoints
+
+    def save(self) -> None:
+        """Return when all changes so far are safe on the server's disk."""
+        self._require_untraced("save")
+        request = snapshots_pb2.SaveWorkspaceRequest()
+        self._remote.call(SnapshotsStub, "SaveWorkspace", request, waits=True)
+
+    def checkpoint(self, name: str, *, replace: bool = False) -> None:
+        """Save, and keep the blobs, functions, models and random streams under a name.
+
+        A name that is taken is refused, unless you ask to `replace` that checkpoint.
+        """
+        self._require_untraced("checkpoint")
+        request = snapshots_pb2.CreateCheckpointRequest(
+            name=_checkpoint_name(name).name, replace=bool(replace), id=secrets.token_hex(12)
+        )
+        self._remote.call(SnapshotsStub, "CreateCheckpoint", request, waits=True)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Return the checkpoints, oldest first. One that cannot be read gets a warning instead."""
+        request = snapshots_pb2.ListCheckpointsRequest()
+        listed = self._remote.call(SnapshotsStub, "ListCheckpoints", request, waits=True)
+        for problem in map(escaped, listed.problems):
+            warnings.warn(f"a checkpoint cannot be read: {problem}", RuntimeWarning, stacklevel=2)
+        return [
+            Checkpoint(c.name, datetime.datetime.fromtimestamp(c.created, datetime.UTC), c.bytes)
+            for c in listed.checkpoints
+        ]
+
+    def restore(self, name: str) -> None:
+        """Replace all blobs, functions, models and random streams with a checkpoint's."""
+        self._require_untraced("restore")
+        self._remote.call(SnapshotsStub, "RestoreCheckpoint", _checkpoint_name(name), waits=True)
+
+    def delete_checkpoint(self, name: str) -> None:
+        self._require_untraced("delete_checkpoint")
+        request, gone = _checkpoint_name(name), CheckpointNotFoundError
+        self._remote.call(SnapshotsStub, "DeleteCheckpoint", request, waits=True, gone=gone)
+
+    # Sharing
+
+    def share(self, user: str, access: Literal["read", "write"] = "read") -> None:
+        """Let another user open the workspace as "owner/name". This replaces their last grant."""
+        if access not in ("read", "write"):
+            raise InvalidArgumentError(f"access must be 'read' or 'write', not {access!r}")
+        self._grant(user, access)
+
+    def unshare(self, user: str) -> None:
+        """End a user's access, and stop their runs here. Their forks stay theirs."""
+        self._grant(user, "none")
+
+    def grants(self) -> dict[str, str]:
+        """Return who may "read" or "write" the workspace. Only its owner sees others' grants."""
+        grants, write = sorted(self._describe().grants.items()), workspaces_pb2.ACCESS_WRITE
+        return {user: "write" if access == write else "read" for user, access in grants}
+
+    def fork(self, name: str) -> Self:
+        """Make a copy of your own, which shares each blob's memory until one side writes it."""
+        request = workspaces_pb2.ForkRequest(name=limits.check_workspace_name(name))
+        forked = self._remote.call(WorkspacesStub, "Fork", request, waits=True).name
+        return type(self)(RemoteWorkspace(self._remote.connection, forked, self._remote.timeout))
+
+    def _grant(self, user: str, access: str) -> None:
+        user, access = limits.check_user_name(user), f"ACCESS_{access.upper()}"
+        request = workspaces_pb2.ShareRequest(user=user, access=access)
+        self._remote.call(WorkspacesStub, "Share", request, waits=True)
+
+    def _describe(self) -> workspaces_pb2.WorkspaceInfo:
+        request = workspaces_pb2.DescribeWorkspaceRequest()
+        return self._remote.call(WorkspacesStub, "DescribeWorkspace", request)
+
+    def _require_untraced(self, method: str, instead: str = "it outside") -> None:
         if (trace := current_trace()) and trace.remote.is_same(self._remote):
             raise TracingError(
                 f"at {user_line()}: inside a function, ws.{method} would happen only once, while "
                 f"tracing; use {instead}"
             )
+
+
+def _checkpoint_name(name: str) -> snapshots_pb2.CheckpointName:
+    return snapshots_pb2.CheckpointName(name=limits.check_name(name, "checkpoint"))

@@ -26,7 +26,7 @@ class Predictor:
             )
         self._by_inputs: dict[tuple[str, ...], FrozenNet] = {}
         self._workspace = OpenWorkspace(_state.current().client)
-        self._workspace.run(FrozenNet(as_net_def(init_net)))
+        self._workspace.graph_of(FrozenNet(as_net_def(init_net))).run([])
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[np.ndarray]:
         """Return the external outputs. `inputs` is the first external inputs, or a dict by name."""
@@ -34,8 +34,8 @@ class Predictor:
         names = tuple(feeds)
         if names not in self._by_inputs:
             self._by_inputs[names] = FrozenNet(self._net, names, self._net.external_output)
-        net = self._by_inputs[names]
-        return self._workspace.run(net, list(map(wire.as_array, feeds.values())), owner=net.owner)
+        net, arrays = self._by_inputs[names], list(map(wire.as_array, feeds.values()))
+        return self._workspace.graph_of(net).run(arrays, net.options)
 
     def _by_name(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> dict[str, Any]:
         declared = list(self._net.external_input)

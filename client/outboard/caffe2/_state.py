@@ -7,24 +7,20 @@ import os
 import threading
 import uuid
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
 
 from outboard._src.client import Client, connect, embedded
 from outboard._src.transport import outcomes
 from outboard._src.transport.remote import RemoteWorkspace
+from outboard._src.transport.remote_graph import RemoteGraph, StepOptions
 from outboard.caffe2._nodes import DOMAIN
 from outboard.caffe2._translation import translate
 from outboard.caffe2.caffe2_pb2 import NetDef
-from outboard_protocol.errors import Error, GraphNotFoundError, WorkspaceNotFoundError, quoted
+from outboard_protocol.errors import WorkspaceNotFoundError, quoted
+from outboard_protocol.graph import EncodedGraph
 
 DEFAULT = "default"
 PRIVATE_PREFIX = "caffe2-private-"
-
-_MAX_HANDLES = 1024
 
 
 class FrozenNet:
@@ -34,7 +30,7 @@ class FrozenNet:
         self.serialized = net.SerializeToString()
         self.fed, self.fetched = tuple(fed), tuple(fetched)
         self.key = hashlib.sha256(self.serialized).digest(), self.fed, self.fetched
-        self.owner = uuid.uuid4().hex  # of its seeded random streams
+        self.options = StepOptions(owner=uuid.uuid4().hex)  # It has random streams of its own.
 
 
 class OpenWorkspace:
@@ -53,37 +49,24 @@ class OpenWorkspace:
         self.remote: RemoteWorkspace = workspace._remote
         self.nets: dict[str, FrozenNet] = {}
         self._devices = client.devices
-        self._handles: OrderedDict[object, str] = OrderedDict()
 
     def close(self) -> None:
         if self._delete:
             self._delete()
 
+    @outcomes.reporting
     def reset(self) -> None:
-        with outcomes.Reporting():
-            with contextlib.suppress(WorkspaceNotFoundError):
-                self.remote.delete()
-            self.remote.open()
-            self.nets.clear()
+        with contextlib.suppress(WorkspaceNotFoundError):
+            self.remote.delete()
+        self.remote.open()
+        self.nets.clear()
 
-    def register(self, net: FrozenNet) -> str:
-        """Upload the net, which the server checks as far as it can without its inputs."""
-        graph = translate([NetDef.FromString(net.serialized)], self._devices, net.fed, net.fetched)
-        self._handles[net.key] = handle = self.remote.register(graph)
-        if len(self._handles) > _MAX_HANDLES:
-            self._handles.popitem(last=False)
-        return handle
+    def graph_of(self, net: FrozenNet) -> RemoteGraph:
+        def encode() -> EncodedGraph:
+            proto = NetDef.FromString(net.serialized)
+            return translate([proto], self._devices, net.fed, net.fetched)
 
-    def run(
-        self, net: FrozenNet, feeds: Sequence[np.ndarray] = (), **fields: Any
-    ) -> list[np.ndarray]:
-        """`fields` are RunRequest.Step's."""
-        answer = self.remote.run(self._handles.get(net.key) or self.register(net), feeds, **fields)
-        if isinstance(answer, GraphNotFoundError) and not outcomes.took_effect(answer):
-            answer = self.remote.run(self.register(net), feeds, **fields)
-        if isinstance(answer, Error):
-            raise answer
-        return answer
+        return RemoteGraph(self.remote, encode, net.key)
 
 
 class GlobalState:
@@ -122,19 +105,19 @@ _current: GlobalState | None = None
 
 
 def current() -> GlobalState:
-    """The first call connects to OUTBOARD_ADDRESS, or else starts a private server."""
+    """Return the state. The first call connects to OUTBOARD_ADDRESS, or starts a private server."""
     global _current
     with _lock:
         if _current is None:
             client = connect() if os.environ.get("OUTBOARD_ADDRESS") else embedded()
-            # At exit, since gRPC complains of open streams.
+            # This closes the client at exit, since gRPC complains of open streams.
             weakref.finalize(client, client.close)
             _current = GlobalState(client)
         return _current
 
 
 def replace(state: GlobalState | None) -> GlobalState | None:
-    """Gives the state that was current."""
+    """Make another state the current one, and return the previous."""
     global _current
     with _lock:
         previous, _current = _current, state

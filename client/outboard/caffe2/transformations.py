@@ -5,13 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from outboard._src.transport import transfers
-from outboard._src.transport.connection import Metadata
-from outboard._src.transport.remote import cancelled_after, raise_result_lost
 from outboard.caffe2 import core, workspace
 from outboard.caffe2.caffe2_pb2 import NetDef
 from outboard_protocol import limits, wire
 from outboard_protocol.v1 import transformations_pb2 as pb
-from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 from outboard_protocol.v1.transformations_pb2_grpc import TransformationsStub
 
 
@@ -38,23 +35,16 @@ def _transform(net: core.Net | NetDef, transformation: pb.Transformation) -> Non
     proto = net if isinstance(net, NetDef) else net.Proto()
     serialized = np.frombuffer(proto.SerializeToString(), np.uint8)
     limits.check_graph_size(serialized.size)
-    remote = workspace.current_remote()
 
     def requests() -> Iterator[pb.TransformRequest]:
         yield pb.TransformRequest(transformation=transformation, net_bytes=serialized.size)
         for chunk in wire.chunks([serialized]):
             yield pb.TransformRequest(data=chunk)
 
-    def attempt(metadata: Metadata) -> np.ndarray:
-        with remote.connection.stub(TransformationsStub) as stub:
-            responses = stub.Transform(requests(), remote.timeout, metadata)
-            with cancelled_after(responses):
-                header = transfers.header_of(responses)
-                as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.net_bytes])
-                (changed,) = transfers.download("a net", [as_bytes], header, responses)
-                next(responses, None)  # the status
-                remote.note_mark(responses)
-                return changed
+    def read(responses: Iterator[pb.TransformResponse]) -> memoryview:
+        header = transfers.header_of(responses)
+        return transfers.download_bytes("a net", header.net_bytes, header, responses)
 
     # Safe to repeat: no blob is overwritten, so at worst some folded weights go unused.
-    proto.ParseFromString(remote.change(attempt, raise_result_lost).tobytes())
+    changed = workspace.current_remote().download(TransformationsStub, "Transform", requests, read)
+    proto.ParseFromString(changed.tobytes())

@@ -210,7 +210,7 @@ def RunOperatorsOnce(operators: Iterable[OperatorDef | str | bytes]) -> bool:
 
 def RunNetOnce(net: Any) -> bool:
     """Run a Net, a NetDef, or one as bytes or text. If it fails, no blob has changed."""
-    _workspace().run(FrozenNet(as_net_def(net)))
+    _workspace().graph_of(FrozenNet(as_net_def(net))).run([])
     return True
 
 
@@ -224,7 +224,7 @@ def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[Blob] | N
             f"there is already a net {quoted(proto.name)}; pass overwrite=True to replace it"
         )
     frozen = FrozenNet(proto)
-    workspace.register(frozen)
+    workspace.graph_of(frozen).register()
     for blob in input_blobs or ():
         CreateBlob(blob)
     workspace.nets[proto.name] = frozen
@@ -241,7 +241,7 @@ def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
     net = workspace.nets[name]
     try:
         if num_iter > 0:
-            workspace.run(net, owner=net.owner, repeats=num_iter - 1)
+            workspace.graph_of(net).run([], net.options._replace(repeats=num_iter - 1))
     except Error as error:
         if not allow_fail:
             raise

@@ -9,7 +9,6 @@ import click
 from google.protobuf.message import Message
 
 from outboard._src.client import Client
-from outboard._src.transport.remote import PROMPT_SECONDS
 from outboard.cli import common
 from outboard_protocol.command_line import json_option
 from outboard_protocol.v1 import monitoring_pb2 as pb
@@ -57,17 +56,12 @@ def cancel(number: int, address: str) -> None:
 
     An admin may cancel anyone's.
     """
-    _call(common.connected(address), "CancelActivity", pb.CancelActivityRequest(number=number))
+    request = pb.CancelActivityRequest(number=number)
+    common.connected(address)._channel.call(MonitoringStub, "CancelActivity", request)
 
 
 def _look(client: Client) -> pb.Overview:
-    request = pb.GetOverviewRequest()
-    return client._connection.retrying(lambda: _call(client, "GetOverview", request))
-
-
-def _call(client: Client, method: str, request: Message) -> Any:
-    with client._connection.stub(MonitoringStub) as stub:
-        return getattr(stub, method)(request, PROMPT_SECONDS, client._connection.metadata())
+    return client._channel.call(MonitoringStub, "GetOverview", pb.GetOverviewRequest())
 
 
 def _as_json(value: Any) -> Any:

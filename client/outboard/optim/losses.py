@@ -73,12 +73,12 @@ def _eager_gradients(loss: EagerTensor, parameters: Sequence[str]) -> dict[str, 
         raise InvalidArgumentError("the loss uses no parameter; read them with ws.parameter()")
     settings = {"targets": 1, "scalar_targets": True, "tells_presence": True}
     node = Node("outboard", "Gradient", [], [""] * (len(leaves) + 1), settings, user_line())
-    executor = loss._executor
-    *parts, presence = executor.differentiate(history.Record(node, [loss._source, None, *leaves]))
+    executor, runner = loss._executor, loss._executor.runner
+    *parts, presence = runner.differentiate(history.Record(node, [loss._source, None, *leaves]))
 
     # Each read of a parameter is a leaf of its own.
     sums: dict[str, Tensor] = {}
-    for leaf, held, is_present in zip(leaves, parts, executor.fetch(presence), strict=True):
+    for leaf, held, is_present in zip(leaves, parts, runner.fetch(presence), strict=True):
         if is_present:
             name, part = str(leaf.blob), EagerTensor(executor, held)
             sums[name] = widened(sums[name]) + part if name in sums else part

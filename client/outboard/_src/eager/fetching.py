@@ -25,7 +25,7 @@ _CONVERSIONS = (*_TO_ARRAY, *set(np.sctypeDict.values()))
 
 
 def require_explicit_fetch(tensor: object, caller: FrameType, as_number: bool = False) -> None:
-    """For a tensor that requires a gradient, and whose value `caller` is about to get."""
+    """Raise unless `caller` plainly asks for the value of this tensor, which has a gradient."""
     libraries = list(_library_functions(caller))
     if any(name.startswith("numpy.testing.") for name in libraries):
         return
@@ -52,7 +52,7 @@ def require_explicit_fetch(tensor: object, caller: FrameType, as_number: bool = 
 
 
 def refuse_write_to_copy(caller: FrameType) -> None:
-    """For `x.numpy()[0] = 1`, which would change only an array that is dropped at once."""
+    """Refuse `x.numpy()[0] = 1`, which would change only an array that is dropped at once."""
     if instructions.writes_into_result(caller.f_code, caller.f_lasti):
         raise InvalidArgumentError(
             f"at {user_line()}: a fetched value is a copy, so this would change nothing on the "
@@ -61,7 +61,7 @@ def refuse_write_to_copy(caller: FrameType) -> None:
 
 
 def _is_mapping_a_fetch(caller: FrameType, call: instructions.Call, as_number: bool) -> bool:
-    """In `list(map(float, losses))`, the caller is seen only to consume an iterator."""
+    """Recognise `list(map(float, losses))`, where the caller only consumes an iterator."""
     if not (_is_among(call.function, _CONSUMERS) or instructions.is_iterating(caller)):
         return False
     names = instructions.names_in(caller.f_code)
@@ -70,16 +70,16 @@ def _is_mapping_a_fetch(caller: FrameType, call: instructions.Call, as_number: b
 
 
 def _is_among(function: object, functions: tuple[object, ...]) -> bool:
-    return any(function is other for other in functions)  # `in` would run the user's `__eq__`
+    return any(function is other for other in functions)  # `in` would run the user's `__eq__`.
 
 
 def _is_in_a_sequence(tensor: object) -> bool:
-    """If it is in none, then `np.asarray(f())` was given the tensor and not a list of them."""
+    """Whether a list or tuple holds the tensor. If not, `np.asarray(f())` got it by itself."""
     return any(isinstance(holder, list | tuple) for holder in gc.get_referrers(tensor))
 
 
 def _library_functions(frame: FrameType | None) -> Iterator[str]:
-    """The functions of NumPy's or SciPy's that are running, out to the one that the user called."""
+    """Yield the running NumPy or SciPy functions, out to the one that the user called."""
     while frame and is_numerical_library(frame):
         path = frame.f_globals["__name__"].split(".")
         public = itertools.takewhile(lambda part: not part.startswith("_"), path)

@@ -10,17 +10,15 @@ import itertools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from outboard._src.tensor import Tensor
 from outboard._src.transport.session import Held
 from outboard_protocol.errors import AutogradError
 from outboard_protocol.graph import Graph, Input, Node
 from outboard_protocol.wire import Weakness
-
-if TYPE_CHECKING:
-    from outboard._src.eager.tensor import EagerTensor
 
 _serials = itertools.count()
 
@@ -37,14 +35,16 @@ class Leaf:
     """One value of a tensor that requires a gradient."""
 
     held: Held
-    tensor: weakref.ref[EagerTensor]
-    blob: str | None = None  # if it came from `ws.parameter`
+    tensor: weakref.ref[Tensor]
+    blob: str | None = None  # This is set if the tensor came from `ws.parameter`.
 
 
 @dataclass(eq=False)
 class Record:
-    node: Node  # whose names mean nothing
-    operands: list[Source] | None  # None once `backward` has freed them
+    """One operation that has run."""
+
+    node: Node  # The names of its inputs and outputs are not used.
+    operands: list[Source] | None  # This is None once `backward` has freed them.
     serial: int = field(default_factory=lambda: next(_serials))
 
 
@@ -61,7 +61,7 @@ def weakness_of(source: Source) -> Weakness:
 
 
 def records_behind(sources: Sequence[Source]) -> list[Record]:
-    """In the order in which they ran."""
+    """Return the operations that the sources were computed by, in the order in which they ran."""
     found: set[Record] = set()
     pending = list(sources)
     while pending:
@@ -83,7 +83,7 @@ def free(source: Source) -> None:
 
 
 def replay(last: Record) -> tuple[Graph, list[Held | Fed]]:
-    """A graph that gives the outputs of `last` from its whole history, and the graph's inputs."""
+    """Return a graph that computes the outputs of `last` from its history, and its inputs."""
     graph = Graph()
     inputs: list[Held | Fed] = []
     names: dict[object, str] = {}

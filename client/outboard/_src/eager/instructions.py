@@ -23,14 +23,14 @@ class Instruction(NamedTuple):
     offset: int
     name: str
     argument: Any
-    depth: int  # of the stack before it runs
+    depth: int  # the depth of the stack before it runs
     first_jump: int  # the offset of the first instruction that jumps ahead to it, or else its own
 
 
 class Call(NamedTuple):
-    """Of a call, what is written as a plain name, such as `np.asarray` or `self.rows[i]`."""
+    """The parts of a call that are plain names, such as `np.asarray` or `self.rows[i]`."""
 
-    name: str = ""  # of the function
+    name: str = ""  # the function's
     function: Any = None
     first_argument: Any = None
 
@@ -46,13 +46,13 @@ def is_iterating(frame: FrameType) -> bool:
 
 
 def names_in(code: CodeType) -> set[str]:
-    """The globals and attributes that the code mentions, in its comprehensions too."""
+    """Return the globals and attributes that the code mentions, in its comprehensions too."""
     inner = (names_in(part) for part in code.co_consts if isinstance(part, CodeType))
     return set(code.co_names).union(*inner)
 
 
 def containers_of(value: object, frame: FrameType) -> Iterator[Any]:
-    """The containers in the frame's later statements of the form `container[key] = value`."""
+    """Yield the containers in the frame's later statements of the form `container[key] = value`."""
     instructions, now = _running(frame.f_code, frame.f_lasti)
     for index in range(now + 1, len(instructions)):
         if instructions[index].name == "STORE_SUBSCR":
@@ -63,7 +63,7 @@ def containers_of(value: object, frame: FrameType) -> Iterator[Any]:
 
 
 def call_in(frame: FrameType) -> Call:
-    """The call that the frame is making. It is empty if the frame is doing something else."""
+    """Return the call that the frame is making, or an empty one if it is doing something else."""
     instructions, index = _running(frame.f_code, frame.f_lasti)
     if not instructions[index].name.startswith("CALL"):
         return Call()
@@ -74,7 +74,7 @@ def call_in(frame: FrameType) -> Call:
     value = _value_of(callee, frame)
     if len(callee) > 1 and all(part.name.startswith("LOAD") for part in callee):
         name = ".".join(str(part.argument) for part in callee)
-    else:  # a variable may have any name, so the function's own says more
+    else:  # A variable may have any name, so the function's own says more.
         name = getattr(value, "__name__", "")
     return Call(name, value, _value_of(instructions[argument:end], frame))
 
@@ -101,8 +101,8 @@ def writes_into_result(code: CodeType, offset: int) -> bool:
 
 
 def _start(instructions: Sequence[Instruction], call: int, depth: int) -> int:
-    """The index at which a call begins to compute what lies above this depth of the stack."""
-    latest = instructions[call].offset  # an operand does not begin between its own branches
+    """Return the index at which a call begins to compute what lies above this stack depth."""
+    latest = instructions[call].offset  # An operand cannot begin between its own branches.
     for index in range(call, 0, -1):
         if instructions[index].depth <= depth and instructions[index].offset <= latest:
             return index
@@ -111,13 +111,13 @@ def _start(instructions: Sequence[Instruction], call: int, depth: int) -> int:
 
 
 def _value_of(instructions: Sequence[Instruction], frame: FrameType) -> Any:
-    """What these instructions load, or None if they compute. It runs none of the user's code."""
+    """Return what the instructions load, or None if they compute. No user code runs."""
     stack, is_all = _loaded(instructions, frame)
     return stack[0] if stack and is_all else None
 
 
 def _loaded(instructions: Sequence[Instruction], frame: FrameType) -> tuple[list[Any], bool]:
-    """The stack before the first instruction that computes, and whether there is none."""
+    """Return the stack before the first instruction that computes, and True if none does."""
     variables = ChainMap(frame.f_locals, frame.f_globals, frame.f_builtins)
     stack: list[Any] = []
     for _, name, argument, *_ in instructions:
@@ -144,7 +144,7 @@ def _item(container: Any, key: Any) -> Any:
 
 
 def _running(code: CodeType, offset: int) -> tuple[list[Instruction], int]:
-    """The code's instructions, and the index of the one at this offset."""
+    """Return the code's instructions, and the index of the one at this offset."""
     instructions = _instructions_of(code)
     index = bisect.bisect(instructions, offset, key=lambda instruction: instruction.offset) - 1
     return instructions, index
@@ -158,7 +158,7 @@ def _instructions_of(code: CodeType) -> list[Instruction]:
     for op in dis.get_instructions(code):
         depth, first_jump = jumps.get(op.offset, (depth, op.offset))
         name = "BINARY_SUBSCR" if (op.opname, op.argrepr) == ("BINARY_OP", "[]") else op.opname
-        if instructions and instructions[-1].name == "PRECALL":  # Python 3.11 calls in two steps
+        if instructions and instructions[-1].name == "PRECALL":  # Python 3.11 splits a call in two.
             instructions[-1] = instructions[-1]._replace(name=name)
         else:
             instructions.append(Instruction(op.offset, name, op.argval, depth, first_jump))

@@ -1,21 +1,22 @@
-"""Eager tensors: values that the server holds, with PyTorch's way of asking for gradients."""
+"""Eager tensors, whose gradients work as PyTorch's do, and the executor that makes them."""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from inspect import getattr_static
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from outboard._src import modes, ops
 from outboard._src.eager import fetching, history, instructions
-from outboard._src.eager.history import Leaf, Record, Result
+from outboard._src.eager.history import Fed, Leaf, Record, Result, Source
+from outboard._src.eager.runner import Runner
 from outboard._src.temporaries import is_temporary
-from outboard._src.tensor import Tensor
+from outboard._src.tensor import Tensor, stacked
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
 from outboard._src.tracing.updates import Updates, eager_updates
@@ -27,26 +28,17 @@ from outboard_protocol.errors import (
     DtypeError,
     InvalidArgumentError,
     ShapeError,
+    TracingError,
     quoted,
 )
 from outboard_protocol.graph import Node
 
-if TYPE_CHECKING:
-    from outboard._src.eager.executor import Executor
-
 
 class EagerTensor(Tensor):
     __slots__ = (
-        "__weakref__",
-        "_bases",
-        "_body",
-        "_executor",
-        "_source",
-        "_value",
-        "blob",
-        "grad",
+        "__weakref__", "_bases", "_body", "_executor", "_source", "_value", "blob", "grad",
         "untracked_blobs",
-    )
+    )  # fmt: skip
 
     def __init__(
         self, executor: Executor, held: Held, source: Result | None = None, blob: str | None = None
@@ -54,16 +46,16 @@ class EagerTensor(Tensor):
         self._executor = executor
         self._value = held
         self._source: Result | Leaf | None = source
-        self._bases: tuple[weakref.ref[EagerTensor], ...] = ()  # what NumPy would change with it
-        self._body = eager_updates.get()  # stands for the call of a function that made it
-        self.blob = blob  # whose value it is, or a part of
-        # Those that it depends on through a function's call, of which there is no history.
+        self._bases: tuple[weakref.ref[EagerTensor], ...] = ()  # In NumPy, it is a view of these.
+        self._body = eager_updates.get()  # This stands for the function call that made it, if any.
+        self.blob = blob  # The tensor is this blob's value, or a part of that.
+        # It depends on these blobs through a function's call, of which there is no history.
         self.untracked_blobs: frozenset[str] = frozenset()
         self.grad = None
 
     @property
     def _held(self) -> Held:
-        """The value, for a use of it. An update whose result is used has not been lost."""
+        """The value. Reading it counts as a use, so the update that made it is not lost."""
         if self._body:
             self._body.note_use(self._value)
         return self._value
@@ -105,7 +97,7 @@ class EagerTensor(Tensor):
         with modes.no_grad():
             for leaf, part in zip(leaves, self.gradients_by(leaves, gradient), strict=True):
                 tensor = leaf.tensor()
-                if tensor is not None and tensor.requires_grad:
+                if isinstance(tensor, EagerTensor) and tensor.requires_grad:
                     tensor.grad = part if tensor.grad is None else tensor.grad + part
         if not retain_graph:
             history.free(self._source)
@@ -121,7 +113,8 @@ class EagerTensor(Tensor):
         settings = {"targets": 1, "scalar_targets": True}
         node = Node("outboard", "Gradient", [], [""] * len(leaves), settings, user_line())
         request = Record(node, [self._source, self._executor.source_of(seed), *leaves])
-        return [EagerTensor(self._executor, held) for held in self._executor.differentiate(request)]
+        gradients = self._executor.runner.differentiate(request)
+        return [EagerTensor(self._executor, held) for held in gradients]
 
     def require_workspace(self, remote: RemoteWorkspace) -> None:
         ours = self._executor.remote
@@ -133,7 +126,7 @@ class EagerTensor(Tensor):
 
     def numpy(self) -> np.ndarray:
         fetching.refuse_write_to_copy(sys._getframe(1))
-        return self._executor.fetch(self._held)
+        return self._executor.runner.fetch(self._held)
 
     def tolist(self) -> Any:
         fetching.refuse_write_to_copy(sys._getframe(1))
@@ -144,7 +137,7 @@ class EagerTensor(Tensor):
             raise ValueError("a tensor is on the server, so an array of it is always a copy")
         self._require_explicit_fetch(caller := sys._getframe(1))
         fetching.refuse_write_to_copy(caller)
-        return np.asarray(self._executor.fetch(self._held), dtype)
+        return np.asarray(self._executor.runner.fetch(self._held), dtype)
 
     def __float__(self) -> float:
         self._require_explicit_fetch(sys._getframe(1), as_number=True)
@@ -157,10 +150,10 @@ class EagerTensor(Tensor):
     def item(self) -> Any:
         if self.size != 1:
             raise ShapeError(f"a tensor of shape {self.shape} is not one number")
-        return self._executor.fetch(self._held).item()
+        return self._executor.runner.fetch(self._held).item()
 
     def __repr__(self) -> str:
-        """As NumPy prints it. Of a large tensor, only the corners that are shown are fetched."""
+        """Format the tensor as NumPy would. Of a large one, only the corners are fetched."""
         options = np.get_printoptions()
         is_large, edge = self.size > options["threshold"], options["edgeitems"]
         shown: Any = self.detach()
@@ -170,10 +163,9 @@ class EagerTensor(Tensor):
         text = np.array2string(
             shown.numpy(), separator=", ", prefix="Tensor(", threshold=0 if is_large else None
         )
-        details = [f"shape={self.shape}"] * (is_large or not self.size) + [f"dtype={self.dtype}"]
-        return (
-            f"Tensor({', '.join([text, *details, *['requires_grad=True'] * self.requires_grad])})"
-        )
+        shape = f", shape={self.shape}" if is_large or not self.size else ""
+        tracked = ", requires_grad=True" if self.requires_grad else ""
+        return f"Tensor({text}{shape}, dtype={self.dtype}{tracked})"
 
     def __reduce__(self) -> Any:
         raise InvalidArgumentError("an eager tensor lives on the server; copy x.numpy() instead")
@@ -202,7 +194,7 @@ class EagerTensor(Tensor):
         return self._become(result)
 
     def _note_update(self, body: Updates, result: Tensor) -> None:
-        """As `Trace.note_update` does, so that a body means the same when it runs eagerly."""
+        """Mirror `Trace.note_update`, so that a body means the same when it runs eagerly."""
         assert isinstance(result, EagerTensor)
         if self.blob and not self._bases:
             body.note_blob(self.blob)
@@ -210,7 +202,7 @@ class EagerTensor(Tensor):
             body.note_tensor(result._value)
 
     def _refuse_if_copy(self, caller: FrameType) -> None:
-        """For an update that is likely meant for what this tensor was taken from."""
+        """Refuse an update that is likely meant for what this tensor was taken from."""
         if self.blob and not self._will_be_stored(caller):
             raise InvalidArgumentError(
                 f"at {user_line()}: this would change only a copy of the blob {quoted(self.blob)}; "
@@ -259,7 +251,72 @@ class EagerTensor(Tensor):
 
     def _name_in(self, trace: Trace) -> str:
         self.require_workspace(trace.remote)
-        return trace.capture(self)
+        return trace.capture(self, self._held.spec)
+
+
+class Executor:
+    """Runs each operation at once, and records it if a gradient may follow."""
+
+    def __init__(self, remote: RemoteWorkspace) -> None:
+        self.remote = remote
+        self.runner = Runner(remote)
+
+    def apply(
+        self,
+        domain: str,
+        operator: str,
+        operands: Sequence[Any],
+        attributes: Mapping[str, Any],
+        count: int,
+    ) -> list[Tensor]:
+        current = modes.current_modes.get()
+        sources = [self.source_of(operand) for operand in operands]
+        is_tracked = any(isinstance(source, Result | Leaf) for source in sources)
+        is_tracked &= current.tracks_gradients and operator != "StopGradient"
+        if is_tracked:
+            sources = [Fed(s.array.copy(), s.weak) if isinstance(s, Fed) else s for s in sources]
+            if operator == "Call" and not attributes.get("takes_draw"):
+                # The draw becomes an operand, so that a replay gets the same random numbers.
+                (draw,) = self.apply("outboard", "Draw", [], {}, 1)
+                attributes = {**attributes, "takes_draw": True}
+                return self.apply(domain, operator, [*operands, draw], attributes, count)
+
+        node = Node(domain, operator, [], [""] * count, attributes, user_line(), current.autocast)
+        record = Record(node, sources)
+        if operator == "Gradient":
+            outputs = self.runner.differentiate(record)
+        else:
+            values = [getattr(o, "_held", s) for o, s in zip(operands, sources, strict=True)]
+            outputs = self.runner.run_node(node, values)
+        results = []
+        for k, held in enumerate(outputs):
+            has_history = is_tracked and held.spec.dtype.kind not in "biu"
+            results.append(EagerTensor(self, held, Result(record, k) if has_history else None))
+        if operator not in ("StopGradient", "Gradient"):
+            note_untracked_blobs(results, operands)
+        if node.is_view_in_numpy and isinstance(operands[0], EagerTensor):
+            for result in results:
+                if result.ndim:  # NumPy copies a single element.
+                    result.note_view_of(operands[0])
+        return list(results)
+
+    def assign_blob(self, blob: str, value: Any) -> None:
+        node = Node("outboard", "Assign", [], [wire.BLOB_PREFIX + blob], {})
+        value = stacked(value)
+        source = self.source_of(value)  # This refuses a tensor of another workspace.
+        self.runner.run_node(node, [getattr(value, "_held", source)], count=0)
+        if body := eager_updates.get():
+            body.note_assignment(blob)
+
+    def source_of(self, operand: Any) -> Source:
+        if operand is None:
+            return None
+        if not isinstance(operand, Tensor):
+            return Fed(*wire.as_operand(operand))
+        if not isinstance(operand, EagerTensor):
+            raise TracingError(f"at {user_line()}: a traced tensor exists only in its function")
+        operand.require_workspace(self.remote)
+        return operand._source or operand._held
 
 
 def note_untracked_blobs(

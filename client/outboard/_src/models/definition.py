@@ -1,18 +1,14 @@
 """One version of a model: its graph, and how a call feeds that from inputs and blobs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from outboard._src.blobs import Blobs
 from outboard._src.models.signature import Signature
 from outboard._src.tensor import Tensor, apply_many
 from outboard_protocol.errors import InvalidArgumentError, quoted
 from outboard_protocol.graph import Graph, Input
 from outboard_protocol.v1.models_pb2 import ModelDescription
-
-if TYPE_CHECKING:
-    from outboard._src.workspace import Workspace
 
 
 class Definition:
@@ -31,24 +27,24 @@ class Definition:
         self._values |= {item.port.name: item.value for item in description.optional_inputs}
         self._blobs = dict(zip(names[count:], description.blobs, strict=True))
 
-    def read_blobs(self, ws: Workspace) -> dict[str, Tensor]:
+    def read_weights(self, blobs: Blobs) -> dict[str, Tensor]:
         trained = set(self.description.parameters)
         return {
-            blob: ws.parameter(blob) if blob in trained else ws[blob]
+            blob: blobs.parameter(blob) if blob in trained else blobs[blob]
             for blob in self.description.blobs
         }
 
     def apply(
         self,
-        ws: Workspace,
+        blobs: Blobs,
         inputs: Mapping[str, Any],
-        blobs: Mapping[str, Tensor],
+        weights: Mapping[str, Tensor],
         training: bool | None,
     ) -> dict[str, Tensor]:
-        """Gives the outputs, and assigns the running statistics that the call has moved."""
+        """Return the outputs, and assign the running statistics that the call has moved."""
         self._require_mode(training)
         given = {self._values[name]: value for name, value in inputs.items()}
-        operands = {value: blobs[blob] for value, blob in self._blobs.items()} | given
+        operands = {value: weights[blob] for value, blob in self._blobs.items()} | given
         graph = self._graph_taking(given)
         names = [port.name for port in self.description.outputs]
         updated = self._statistics_updated(training, given)
@@ -60,11 +56,11 @@ class Definition:
             training=training,
         )
         for position, blob in updated.items():
-            ws[blob] = results[len(names) + position]
+            blobs[blob] = results[len(names) + position]
         return dict(zip(names, results, strict=False))
 
     def _graph_taking(self, given: Mapping[str, Any]) -> Graph:
-        """The graph with an input in place of each Constant node whose default is overridden."""
+        """Return the graph with an input in place of each Constant that is overridden."""
         opened = tuple(sorted(given.keys() - {name for name, _ in self._graph.inputs}))
         if opened not in self._graphs_taking:
             nodes = [node for node in self._graph.nodes if set(node.outputs).isdisjoint(opened)]
@@ -75,7 +71,7 @@ class Definition:
     def _statistics_updated(
         self, training: bool | None, given: Mapping[str, Any]
     ) -> dict[int, str]:
-        """Their blobs, by position. A statistic that the caller has given is the caller's."""
+        """Return the blobs of the statistics to assign, by position, except overridden ones."""
         overridden = {self._blobs.get(value) for value in given}
         return {
             position: statistic.blob

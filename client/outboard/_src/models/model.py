@@ -1,13 +1,13 @@
 """Models: ONNX graphs whose weights are a workspace's blobs."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from outboard._src.blobs import Blobs
+from outboard._src.function import Function
 from outboard._src.models.definition import Definition
 from outboard._src.models.ports import Port
 from outboard._src.models.remote import RemoteModels
@@ -17,24 +17,21 @@ from outboard._src.tracing.trace import current_trace
 from outboard_protocol.disk import PathLike, as_path
 from outboard_protocol.errors import BlobNotFoundError, InvalidArgumentError
 
-if TYPE_CHECKING:
-    from outboard._src.workspace import Workspace
-
 _Result = TypeVar("_Result")
 
 
 class Model:
-    """From `ws.load_onnx` or `ws.model`. Calling it gives a dict of its outputs, by name.
+    """From `ws.load_onnx` or `ws.model`. Calling it returns a dict of its outputs, by name.
 
     It stands for whichever model has its name, and raises ModelNotFoundError while none has.
     """
 
-    def __init__(self, workspace: Workspace, remote: RemoteModels, name: str) -> None:
+    def __init__(self, blobs: Blobs, name: str) -> None:
         self.name = name
-        self._workspace = workspace
-        self._remote = remote
-        self._last_seen = remote.get(name)
-        self._on_arrays = workspace.function(self._on_tensors)
+        self._blobs = blobs
+        self._remote = RemoteModels(blobs.remote)
+        self._last_seen = self._remote.get(name)
+        self._on_arrays = Function(blobs.executor, self._on_tensors)
 
     @property
     def inputs(self) -> dict[str, Port]:
@@ -62,7 +59,7 @@ class Model:
         return list(self._current().description.blobs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Arrays give arrays. Inside a function, or given a tensor, it gives tensors.
+        """Run the model. It returns arrays, or tensors if it is given one or is being traced.
 
         `training=True` or `False` switches dropout and batch norm, unless the model has an input
         of that name. Without it, the file's own flags decide.
@@ -72,7 +69,7 @@ class Model:
         return self._with_arrays(self._on_arrays, args, kwargs)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Where the time and memory of such a call go, by node."""
+        """Measure where the time and memory of such a call go, by node."""
         profile = self._with_arrays(self._on_arrays.profile, args, kwargs)
         return dataclasses.replace(profile, name=self.name)
 
@@ -87,35 +84,35 @@ class Model:
         return f"<Model {self.name!r}: {self._last_seen.signature}>"
 
     def _current(self) -> Definition:
-        """Asks the server. A function being traced is traced again once the answer changes."""
+        """Ask the server for the latest version. A trace in progress then depends on that."""
         self._last_seen = definition = self._remote.get(self.name, self._last_seen)
-        if (trace := current_trace()) and trace.remote.is_same(self._workspace._remote):
+        if (trace := current_trace()) and trace.remote.is_same(self._blobs.remote):
             trace.assumed_models.setdefault(self.name, definition.version)
         return definition
 
     def _on_tensors(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        definition, blobs = self._current_with_blobs()
+        definition, weights = self._current_with_weights()
         inputs, training = _bind(definition, args, kwargs)
-        return definition.apply(self._workspace, inputs, blobs, training)
+        return definition.apply(self._blobs, inputs, weights, training)
 
-    def _current_with_blobs(self) -> tuple[Definition, dict[str, Tensor]]:
-        """Blobs are read one by one, so they belong to a graph only if it is there afterwards."""
+    def _current_with_weights(self) -> tuple[Definition, dict[str, Tensor]]:
+        """Read the blobs one by one, and start again if the model was replaced meanwhile."""
         definition = self._current() if current_trace() else self._last_seen
         while True:
             try:
-                blobs = definition.read_blobs(self._workspace)
+                weights = definition.read_weights(self._blobs)
             except BlobNotFoundError:
                 if (latest := self._current()) is definition:
                     raise
             else:
                 if (latest := self._current()) is definition:
-                    return definition, blobs
+                    return definition, weights
             definition = latest
 
     def _with_arrays(
         self, run: Callable[..., _Result], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> _Result:
-        """Converts the arguments for the version last seen, which spares a call a round trip."""
+        """Call `run` with arguments for the version last seen, which spares a round trip."""
         while True:
             definition = self._last_seen
             try:
@@ -133,7 +130,7 @@ class Model:
 def _bind(
     definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], bool | None]:
-    """The inputs by name, and the mode that is asked for."""
+    """Return the inputs by name, and the mode that is asked for."""
     if "training" not in kwargs or definition.signature.takes("training"):
         return definition.signature.bind(args, kwargs), None
     inputs = dict(kwargs)

@@ -13,7 +13,7 @@ class Port(NamedTuple):
     """A model's input or output. None stands for whatever the file leaves open."""
 
     dtype: np.dtype | None
-    shape: tuple[int | str | None, ...] | None  # a str names an axis of any length
+    shape: tuple[int | str | None, ...] | None  # A str names an axis of any length.
 
     @classmethod
     def decode(cls, message: ModelDescription.Port) -> Self:

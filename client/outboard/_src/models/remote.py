@@ -13,9 +13,9 @@ import numpy as np
 from outboard._src.models.definition import Definition
 from outboard._src.models.onnx_file import OnnxFile
 from outboard._src.transport import transfers
-from outboard._src.transport.connection import Metadata
+from outboard._src.transport.channel import Metadata
 from outboard._src.transport.progress import progress_bar
-from outboard._src.transport.remote import RemoteWorkspace, cancelled_after
+from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
 from outboard_protocol.disk import replacing
@@ -33,9 +33,11 @@ class RemoteModels:
         return list(self._workspace.call(ModelsStub, "ListModels", pb.ListModelsRequest()).names)
 
     def load(self, name: str, file: OnnxFile, replace: bool) -> None:
-        self._workspace.change(functools.partial(self._load, name, file, replace), lambda: None)
+        attempt = functools.partial(self._load, name, file, replace)
+        self._workspace.send(ModelsStub, "LoadModel", attempt, lost_result=lambda: None)
 
     def _load(self, name: str, file: OnnxFile, replace: bool, metadata: Metadata) -> None:
+        """Send the file, and then the ranges of external data that the server asks for."""
         wanted: queue.SimpleQueue[tuple[int, Iterable[bytes]]] = queue.SimpleQueue()
         failures: list[Error] = []
 
@@ -44,29 +46,24 @@ class RemoteModels:
             try:
                 yield from messages(file.path.name, file.nbytes, file.chunks())
                 yield from messages(f"the weights of {file.path.name}", *wanted.get())
-            except Error as error:  # gRPC would swallow it. The server refuses what ends early
+            except Error as error:  # gRPC would swallow it. The server refuses the short upload.
                 failures.append(error)
 
         def messages(label: str, nbytes: int, chunks: Iterable[bytes]) -> Iterator[Any]:
             for chunk in _with_progress(f"sending {label}", nbytes, chunks):
                 yield pb.LoadModelRequest(data=chunk)
 
-        workspace = self._workspace
         try:
-            with workspace.connection.stub(ModelsStub) as stub:
-                call = stub.LoadModel(requests(), workspace.timeout, metadata)
-                with cancelled_after(call):
-                    ranges = transfers.header_of(call).external
-                    wanted.put((sum(part.length for part in ranges), file.external_chunks(ranges)))
-                    next(call, None)  # the status
-                workspace.note_mark(call)
+            with self._workspace.responses(ModelsStub, "LoadModel", requests, metadata) as answers:
+                ranges = transfers.header_of(answers).external
+                wanted.put((sum(part.length for part in ranges), file.external_chunks(ranges)))
         except Error as error:
             raise failures[0] if failures else error from None
         finally:
-            wanted.put((0, []))  # or gRPC's thread would wait for ever
+            wanted.put((0, []))  # Otherwise gRPC's thread could wait for ever.
 
     def get(self, name: str, known: Definition | None = None) -> Definition:
-        """Gives `known` itself, with no download, if the model still has that version."""
+        """Download a model's definition, or return `known` if that is still its version."""
 
         def read(responses: Iterator[pb.GetModelResponse]) -> Definition:
             header, graph = transfers.download_graph(quoted(name), responses)
@@ -77,12 +74,6 @@ class RemoteModels:
         version = known.version if known else b""
         request = pb.GetModelRequest(name=check_model_name(name), known_version=version)
         return self._workspace.download(ModelsStub, "GetModel", request, read)
-
-    def has_version(self, name: str, version: bytes) -> bool:
-        request = pb.GetModelRequest(name=name, known_version=version)
-        read = functools.partial(transfers.download_graph, quoted(name))
-        header, _ = self._workspace.download(ModelsStub, "GetModel", request, read)
-        return header.version == version
 
     def delete(self, name: str) -> None:
         request = pb.DeleteModelRequest(name=check_model_name(name))
@@ -101,7 +92,7 @@ class RemoteModels:
             names=[limits.check_name(name, "blob") for name in arrays],
             specs=map(wire.encode_spec, arrays.values()),
         )
-        self._workspace.upload("FeedBlobs", header, label, list(arrays.values()), ModelsStub)
+        self._workspace.upload(ModelsStub, "FeedBlobs", header, label, list(arrays.values()))
 
     def fetch(self, names: Sequence[str], label: str) -> dict[str, np.ndarray]:
         def read(responses: Iterator[Any]) -> dict[str, np.ndarray]:
@@ -114,7 +105,7 @@ class RemoteModels:
 
 
 def _write_export(path: Path, data_path: Path, responses: Iterator[Any]) -> None:
-    """Both files are whole before either is renamed, and the model's is renamed last."""
+    """Write both files whole before renaming either, and rename the model's last."""
     header = transfers.header_of(responses)
     with contextlib.ExitStack() as renames, contextlib.ExitStack() as files:
         data = file = files.enter_context(renames.enter_context(replacing(path)).open("wb"))

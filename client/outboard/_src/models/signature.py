@@ -35,7 +35,7 @@ class Signature:
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> dict[str, Tensor | np.ndarray]:
-        """The inputs that are given, by name: first the positional ones, in their order."""
+        """Return the given inputs by name, the positional ones first and in their order."""
         positional = dict(zip(self.inputs, args, strict=False))
         bound = {**positional, **kwargs}
         is_each_given_once = len(args) + len(kwargs) == len(bound)
@@ -57,7 +57,7 @@ class Signature:
         tensor = value if isinstance(value, Tensor) else _as_array(value, port.dtype)
         try:
             given = Port(wire.as_dtype(tensor.dtype), tensor.shape)
-        except DataDependentError:  # only the run can tell, and its operators will
+        except DataDependentError:  # Only a run knows the shape, and its operators check it.
             return tensor
         is_of_dtype = port.dtype is None or port.dtype == given.dtype
         if not (is_of_dtype and port.allows(tensor.shape)):
@@ -74,7 +74,7 @@ class Signature:
 
 
 def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
-    """Python's numbers and lists take the model's dtype if they fit it, as does an np.float64."""
+    """Convert an input. Numbers and lists take the model's dtype, if they fit it."""
     array = wire.as_array(value)
     is_plain = type(value) in (bool, int, float, np.float64, list, tuple)
     if is_plain and dtype is not None:

@@ -1,1 +1,1 @@
-"""What `Function.profile` measures and gives. See protos/outboard/v1/profile.proto."""
+"""What `Function.profile` measures and returns. See protos/outboard/v1/profile.proto."""

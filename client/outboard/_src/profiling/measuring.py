@@ -1,25 +1,24 @@
-"""Rehearses a step until it is warm, and then has the server time its kernels."""
+"""Runs a step, committing nothing, until it is warm, and then has its kernels timed."""
 
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from outboard._src.profiling.profile import Profile
 from outboard._src.profiling.records import Split
-from outboard._src.trace_cache.cache import TraceCache
+from outboard._src.trace_cache.cache import TraceCache, Traced
 from outboard._src.trace_cache.calls import Call
+from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.session import Held
-from outboard_protocol.errors import Error
 from outboard_protocol.v1.profile_pb2 import ProfileRequest, StepProfile
 
 # A GPU's second run captures a CUDA graph, so it takes a few for the median to be a warm one.
 _MIN_WARM_RUNS, _MAX_WARM_RUNS = 3, 9
 _ENOUGH_SECONDS = 0.5
-_SLOW_SECONDS = 2.0  # beside which a capture is nothing, and one run will do
+_SLOW_SECONDS = 2.0  # Beside a step this slow a capture is nothing, so one run will do.
 
 
 class _Sample(NamedTuple):
@@ -43,16 +42,15 @@ class _Sample(NamedTuple):
         return self.totals[StepProfile.PHASE_LOWERING] + self.totals[StepProfile.PHASE_COMPILING]
 
 
-def measure(name: str, traces: TraceCache, call: Call, fields: Mapping[str, Any]) -> Profile:
-    """`fields` are those of the function's ordinary steps."""
-    is_traced, start = traces.find(call) is not None, time.perf_counter()
-    traces.get(call)
+def measure(name: str, traces: TraceCache, call: Call, options: StepOptions) -> Profile:
+    is_traced, start = traces.find(call.key) is not None, time.perf_counter()
+    traces.get(call.key)
     trace_seconds = 0.0 if is_traced else time.perf_counter() - start
 
-    first = _sample(traces, call, fields)
-    warm = [_sample(traces, call, fields)]
+    first = _sample(traces, call, options)
+    warm = [_sample(traces, call, options)]
     while not _is_enough(warm):
-        warm.append(_sample(traces, call, fields))
+        warm.append(_sample(traces, call, options))
     median = sorted(warm, key=lambda sample: sample.round_trip)[len(warm) // 2]
     return Profile(
         name=name,
@@ -61,10 +59,10 @@ def measure(name: str, traces: TraceCache, call: Call, fields: Mapping[str, Any]
         trace_seconds=trace_seconds,
         compile_seconds=max(0.0, first.compile_seconds - median.compile_seconds),
         stretches=median.profile.stretches,
-        sent_bytes=sum(feed.nbytes for feed in call.feeds if isinstance(feed, np.ndarray)),
+        sent_bytes=sum(feed.nbytes for feed in call.inputs if isinstance(feed, np.ndarray)),
         received_bytes=median.received_bytes,
         peak_bytes=median.profile.peak_bytes,
-        _timed=_sample(traces, call, fields, by_operator=True).profile,
+        _timed=_sample(traces, call, options, by_operator=True).profile,
     )
 
 
@@ -76,19 +74,15 @@ def _is_enough(samples: list[_Sample]) -> bool:
 
 
 def _sample(
-    traces: TraceCache, call: Call, fields: Mapping[str, Any], by_operator: bool = False
+    traces: TraceCache, call: Call, options: StepOptions, by_operator: bool = False
 ) -> _Sample:
-    is_eager = any(isinstance(feed, Held) for feed in call.feeds)
-    request = ProfileRequest(by_operator=by_operator, drop_outputs=is_eager)
-    attempts = itertools.count(1)
-    while True:
-        traced = traces.get(call)
-        inputs, start = [*call.feeds, *traced.captured], time.perf_counter()
-        answer = traces.remote.run_holding(traced.handle, inputs, None, profile=request, **fields)
+    request = ProfileRequest(by_operator=by_operator, drop_outputs=Held in map(type, call.inputs))
+
+    def run(traced: Traced) -> _Sample:
+        inputs, start = call.inputs + traced.captured, time.perf_counter()
+        *outputs, record = traced.graph.run(inputs, options._replace(profile=request))
         round_trip = time.perf_counter() - start
-        if not isinstance(answer, Error):
-            *outputs, record = answer
-            received_bytes = sum(output.nbytes for output in outputs)
-            return _Sample(StepProfile.FromString(record.tobytes()), round_trip, received_bytes)
-        if not traces.recover(call, traced, answer, next(attempts)):
-            raise answer
+        received_bytes = sum(output.nbytes for output in outputs)
+        return _Sample(StepProfile.FromString(record.tobytes()), round_trip, received_bytes)
+
+    return traces.using(call.key, run)

@@ -3,36 +3,25 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from outboard._src.profiling import tables, trace_events
-from outboard._src.profiling.records import Row, Split, grouped
+from outboard._src.profiling.records import Grouping, Row, Summary, grouped
 from outboard_protocol.disk import PathLike, as_path, reported
 from outboard_protocol.errors import InvalidArgumentError
 from outboard_protocol.v1.profile_pb2 import StepProfile
-
-Grouping = Literal["operator", "line"] | None
 
 _SHOWN_ROWS = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Profile:
+class Profile(Summary):
     """Where a warm step's time and memory go. Print it, or `save` it for Perfetto."""
 
-    name: str
-    device: str
-    seconds: Split
-    trace_seconds: float
-    compile_seconds: float
-    stretches: int
-    sent_bytes: int
-    received_bytes: int
-    peak_bytes: int
     _timed: StepProfile = field(kw_only=True)
 
     def rows(self, by: Grouping = None) -> list[Row]:
-        """For each operator at each line, or `by` only one of the two. The slowest is first."""
+        """Return a row for each operator at each line, or `by` one of the two, slowest first."""
         keys = {
             None: lambda row: (row.operator, row.source),
             "operator": lambda row: (row.operator, ""),
@@ -47,13 +36,13 @@ class Profile:
         return grouped(rows, keys[by])
 
     def table(self, by: Grouping = None, limit: int | None = _SHOWN_ROWS) -> str:
-        """What `print` shows. The rows past `limit` are added up in a last one."""
+        """Return what `print` shows. The rows past `limit` are added up in a last one."""
         if limit is not None and not (isinstance(limit, int) and limit >= 0):
             raise InvalidArgumentError(f"limit must be a number of rows or None, not {limit!r}")
-        return tables.as_text(tables.sections(self, by, limit))
+        return tables.as_text(tables.sections(self, self.rows(by), by, limit))
 
     def as_dict(self) -> dict[str, Any]:
-        """Its attributes and rows, in the types that JSON has."""
+        """Return the attributes and rows, in the types that JSON has."""
         names = (entry.name for entry in dataclasses.fields(self))
         return {name: getattr(self, name) for name in names if not name.startswith("_")} | {
             "seconds": self.seconds._asdict(),
@@ -70,4 +59,4 @@ class Profile:
         return self.table()
 
     def _repr_html_(self) -> str:
-        return tables.as_html(tables.sections(self, None, _SHOWN_ROWS))
+        return tables.as_html(tables.sections(self, self.rows(), None, _SHOWN_ROWS))

@@ -1,7 +1,10 @@
 """The plain data of a profile."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Grouping = Literal["operator", "line"] | None
 
 
 class Split(NamedTuple):
@@ -17,6 +20,21 @@ class Split(NamedTuple):
         return sum(self)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Summary:
+    """A profile's figures for the step as a whole."""
+
+    name: str
+    device: str
+    seconds: Split
+    trace_seconds: float
+    compile_seconds: float
+    stretches: int
+    sent_bytes: int
+    received_bytes: int
+    peak_bytes: int
+
+
 class Row(NamedTuple):
     """The device's work for an operator at a source line, or for several together."""
 
@@ -24,13 +42,13 @@ class Row(NamedTuple):
     source: str
     seconds: float
     kernels: int
-    fused: bool  # with another operator, so that `seconds` is an estimated share
+    fused: bool  # If it shares a kernel with another operator, `seconds` is an estimate.
     written_bytes: int
     live_bytes: int  # the most that temporaries took while one of its kernels ran
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], tuple[str, str]]) -> list[Row]:
-    """One row for each operator and source that `key` gives, the slowest first."""
+    """Merge the rows for which `key` returns the same operator and source, the slowest first."""
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         groups.setdefault(key(row), []).append(row)

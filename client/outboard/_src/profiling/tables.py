@@ -1,15 +1,10 @@
 """A profile as tables, for a terminal and for a notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
-from outboard._src.profiling.records import Row, grouped
-
-if TYPE_CHECKING:
-    from outboard._src.profiling.profile import Grouping, Profile
+from outboard._src.profiling.records import Grouping, Row, Summary, grouped
 
 _MAX_NAME_LENGTH = 48
 
@@ -23,8 +18,8 @@ class Table(NamedTuple):
 Section = str | Table
 
 
-def sections(profile: Profile, by: Grouping, limit: int | None) -> list[Section]:
-    seconds, rows = profile.seconds, profile.rows(by)
+def sections(profile: Summary, rows: list[Row], by: Grouping, limit: int | None) -> list[Section]:
+    seconds = profile.seconds
     parts = [
         [part, _duration(spent), _share(spent, seconds.total)]
         for part, spent in seconds._asdict().items()
@@ -39,7 +34,7 @@ def sections(profile: Profile, by: Grouping, limit: int | None) -> list[Section]
 
 
 def as_text(sections: Sequence[Section]) -> str:
-    from rich.cells import cell_len  # slow to import, and most programs never get here
+    from rich.cells import cell_len  # It is slow to import, and seldom needed.
 
     lines: list[str] = []
     for section in sections:
@@ -97,7 +92,7 @@ def _operators(rows: list[Row], by: Grouping, limit: int | None) -> Table:
     return Table([*headings, "Time", "Share", "Kernels", "Written", "Live"], cells, len(headings))
 
 
-def _notes(profile: Profile, rows: list[Row]) -> Iterator[str]:
+def _notes(profile: Summary, rows: list[Row]) -> Iterator[str]:
     if any(row.fused for row in rows):
         yield "~ includes an estimated share of a fused kernel."
     yield (
@@ -105,7 +100,7 @@ def _notes(profile: Profile, rows: list[Row]) -> Iterator[str]:
         f"Needs {_size(profile.peak_bytes)} on the device, beside its arguments and blobs."
     )
     if profile.stretches > 1:
-        yield f"Runs as {profile.stretches:,} stretches, since computed values decide its path."
+        yield f"Runs as {profile.stretches:,} segments, since computed values decide its path."
     if profile.trace_seconds or profile.compile_seconds:
         yield (
             f"Once only: {_duration(profile.trace_seconds)} to trace "
@@ -131,6 +126,6 @@ def _share(part: float, whole: float) -> str:
 
 
 def _shown(name: str) -> str:
-    """A long name's end, which has the line's number. A terminal would obey control characters."""
+    """Escape control characters, and keep a long name's end, which has the line's number."""
     text = name if name.isprintable() else repr(name)
     return text if len(text) <= _MAX_NAME_LENGTH else f"...{text[3 - _MAX_NAME_LENGTH :]}"

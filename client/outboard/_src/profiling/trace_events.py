@@ -8,7 +8,7 @@ from outboard_protocol.v1.profile_pb2 import StepProfile
 
 Event = dict[str, Any]
 
-_MAX_NAMED_OPERATORS = 4  # in a fused kernel's title; its arguments have them all
+_MAX_NAMED_OPERATORS = 4  # A fused kernel's title names this many, and its arguments name all.
 
 
 class _Track(enum.IntEnum):
@@ -17,10 +17,10 @@ class _Track(enum.IntEnum):
 
 
 def trace(name: str, timed: StepProfile, wire_seconds: float) -> dict[str, Any]:
-    """The two machines share no clock, so the wire gets half of its time at each end."""
+    """Return the trace. The machines share no clock, so each end gets half of the wire's time."""
     arrival = wire_seconds / 2
     departure = arrival + sum(total.seconds for total in timed.totals)
-    end = max(departure, arrival + timed.spans[-1].end)  # whichever way the sum was rounded
+    end = max(departure, arrival + timed.spans[-1].end)  # The sum may have been rounded down.
     events = [
         _event("M", "process_name", _Track.STEP, name=f"{name} on {timed.device}"),
         *(_event("M", "thread_name", track, name=track.name.lower()) for track in _Track),
@@ -69,5 +69,5 @@ def _event(kind: str, title: str, track: _Track, ts: float = 0, /, **args: Any) 
 
 
 def _microseconds(seconds: float) -> float:
-    """In eighths, which floats hold exactly, so that no rounding makes neighbours overlap."""
+    """Round to eighths, which floats hold exactly, so that neighbouring slices never overlap."""
     return round(seconds * 8e6) / 8

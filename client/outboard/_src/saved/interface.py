@@ -48,7 +48,7 @@ def encode_tree(structure: trees.Structure, leaves: Iterator[pb.Tree]) -> pb.Tre
 
 
 def decode_tree(tree: pb.Tree) -> Any:
-    """Nested Python values, in which a Tree message stands for each tensor."""
+    """Return nested Python values, in which a Tree message stands for each tensor."""
     match kind := tree.WhichOneof("kind"):
         case "fixed":
             return json.loads(tree.fixed)

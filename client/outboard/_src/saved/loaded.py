@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from outboard._src.blobs import Blobs
 from outboard._src.saved.interface import decode_tree
 from outboard._src.tensor import Tensor, apply, apply_many
 from outboard._src.tracing import trees
@@ -18,7 +19,7 @@ class LoadedFunction:
     """Calls the graph with blobs as further inputs and outputs, so that it nests in any trace."""
 
     def __init__(
-        self, name: str, header: pb.SavedFunction, encoded: EncodedGraph, blobs: Any
+        self, name: str, header: pb.SavedFunction, encoded: EncodedGraph, blobs: Blobs
     ) -> None:
         interface = header.interface
         self.name = name

@@ -20,12 +20,12 @@ class Scope(enum.Enum):
     GLOBAL = enum.auto()
     CLOSURE = enum.auto()
     MODULE = enum.auto()  # the `m` of `from m import x`
-    PARAMETER = enum.auto()  # that is never rebound, so it has one value in a call
-    LOCAL = enum.auto()  # which may have had any number of values
+    PARAMETER = enum.auto()  # It is never rebound, so it has one value in a call.
+    LOCAL = enum.auto()  # It may have had any number of values.
 
 
-class Step(NamedTuple):
-    """`.key`, or `[key]` if it is an item."""
+class Lookup(NamedTuple):
+    """The lookup of an attribute, `.key`, or of an item, `[key]`."""
 
     key: Any
     is_item: bool = False
@@ -34,24 +34,24 @@ class Step(NamedTuple):
         return f"[{self.key!r}]" if self.is_item else f".{self.key}"
 
 
-ANY_ITEM = Step(None, is_item=True)  # what `log.append(x)` and `log[name] = x` write
-EACH_FIELD = Step("*")  # of a dataclass, and of those within it
+ANY_ITEM = Lookup(None, is_item=True)  # `log.append(x)` and `log[name] = x` write this.
+EACH_FIELD = Lookup("*")  # It reads each field of a dataclass, and of those within it.
 _READ_BY = {
-    "vars": Step("__dict__"),
-    "type": Step("__class__"),
+    "vars": Lookup("__dict__"),
+    "type": Lookup("__class__"),
     "asdict": EACH_FIELD,
     "astuple": EACH_FIELD,
 }
 
 
 class Use(NamedTuple):
-    """A variable and the steps that follow it. `f().lr` counts as of a local without a name."""
+    """A variable and the lookups that follow it. In `f().lr`, the variable is a nameless local."""
 
     scope: Scope = Scope.LOCAL
     variable: str = ""
-    steps: tuple[Step, ...] = ()
+    lookups: tuple[Lookup, ...] = ()
     is_write: bool = False
-    is_optional: bool = False  # as with `getattr` and `get`, which do not need it to exist
+    is_optional: bool = False  # The value need not exist, as with `getattr` and `get`.
 
 
 class _Op(NamedTuple):
@@ -70,16 +70,16 @@ class _Expression:
 
 @functools.lru_cache(1024)
 def uses_in(code: CodeType) -> tuple[Use, ...]:
-    """Writes are left out if they may depend on the old value: `if m.k is None: m.k = 2`."""
+    """Return the code's uses, except writes that follow a read: `if m.k is None: m.k = 2`."""
     expressions = _Reader(code).expressions()
-    first_read: dict[tuple[str, tuple[Step, ...]], int] = {}
+    first_read: dict[tuple[str, tuple[Lookup, ...]], int] = {}
     for each in expressions:
         if not each.use.is_write:
-            first_read.setdefault((each.use.variable, each.use.steps), each.line)
+            first_read.setdefault((each.use.variable, each.use.lookups), each.line)
 
     def follows_a_read(use: Use, line: int) -> bool:
-        container = use.steps[:-1] if use.steps and use.steps[-1].is_item else use.steps
-        return any(first_read.get((use.variable, s), line) < line for s in (use.steps, container))
+        container = use.lookups[:-1] if use.lookups and use.lookups[-1].is_item else use.lookups
+        return any(first_read.get((use.variable, s), line) < line for s in (use.lookups, container))
 
     kept = (e.use for e in expressions if not (e.use.is_write and follows_a_read(e.use, e.line)))
     return tuple(dict.fromkeys(kept))
@@ -95,13 +95,13 @@ class _Reader:
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         self._parameters = set(parameters) - rebound
         self._found: list[_Expression] = []
-        self._stack: dict[int, _Expression | Step | None] = {}  # a constant key is a Step
+        self._stack: dict[int, _Expression | Lookup | None] = {}  # A constant is a Lookup.
         self._depth = self._line = 0
         self._module = ""
 
     def expressions(self) -> list[_Expression]:
         for index, op in enumerate(self._ops):
-            if op.is_jump_target:  # the value may come from elsewhere, as in `(a if c else b).k`
+            if op.is_jump_target:  # The value may come from elsewhere, as in `(a if c else b).k`.
                 self._stack.clear()
             self._line = op.line
             result = self._result_of(op, index)
@@ -109,12 +109,12 @@ class _Reader:
             self._stack[self._depth] = result
         return self._found
 
-    def _result_of(self, op: _Op, index: int) -> _Expression | Step | None:
+    def _result_of(self, op: _Op, index: int) -> _Expression | Lookup | None:
         before = self._ops[index - 1].name
         # An update such as `a.n += 1` copies its operands, and swaps them back for the store.
         match op.name:
             case "LOAD_CONST" | "LOAD_SMALL_INT" if type(op.argument) in (str, int):
-                return Step(op.argument, is_item=True)
+                return Lookup(op.argument, is_item=True)
             case "LOAD_GLOBAL" | "LOAD_DEREF" | "LOAD_FAST":
                 return self._add(Use(self._scope_of(op), op.argument))
             case "STORE_GLOBAL" | "STORE_DEREF" if self._scope_of(op) is not Scope.LOCAL:
@@ -122,15 +122,15 @@ class _Reader:
             case "IMPORT_NAME":
                 self._module = "." * self._ops[index - 2].argument + op.argument
             case "IMPORT_FROM":
-                self._add(Use(Scope.MODULE, self._module, (Step(op.argument),)))
+                self._add(Use(Scope.MODULE, self._module, (Lookup(op.argument),)))
             case "LOAD_ATTR" if before == "COPY":
-                self._extend(1, Step(op.argument), is_write=True)
+                self._extend(1, Lookup(op.argument), is_write=True)
             case "LOAD_ATTR" | "LOAD_METHOD":
                 if op.argument in _CHANGING_METHODS and (owner := self._use_at(0)):
-                    self._add(owner._replace(steps=(*owner.steps, ANY_ITEM), is_write=True))
-                return self._extend(0, Step(op.argument))
+                    self._add(owner._replace(lookups=(*owner.lookups, ANY_ITEM), is_write=True))
+                return self._extend(0, Lookup(op.argument))
             case "STORE_ATTR" if before != "SWAP":
-                self._extend(0, Step(op.argument), is_write=True)
+                self._extend(0, Lookup(op.argument), is_write=True)
             case "BINARY_SUBSCR" if before == "COPY":
                 self._extend(3, self._key_at(2) or ANY_ITEM, is_write=True)
             case "BINARY_SUBSCR" if key := self._key_at(0):
@@ -144,21 +144,21 @@ class _Reader:
         return None
 
     def _call(self, count: int) -> _Expression | None:
-        """Some calls are steps in another spelling."""
+        """Treat a call such as `getattr(x, "k")` or `x.get("k")` as the lookup that it is."""
         callee = self._stack.get(self._depth - count)
         if not (count and isinstance(callee, _Expression)):
             return None
-        _, variable, steps, *_ = callee.use
-        name = steps[-1].key if steps else variable
-        if name == "get" and steps and (key := self._key_at(count - 1)):
-            callee.use = callee.use._replace(steps=steps[:-1])
+        _, variable, lookups, *_ = callee.use
+        name = lookups[-1].key if lookups else variable
+        if name == "get" and lookups and (key := self._key_at(count - 1)):
+            callee.use = callee.use._replace(lookups=lookups[:-1])
             self._extend(count, key, is_optional=True)
         elif name in ("getattr", "hasattr") and (key := self._key_at(count - 2)):
-            self._extend(count - 1, Step(str(key.key)), is_optional=True)
+            self._extend(count - 1, Lookup(str(key.key)), is_optional=True)
         elif name == "setattr" and (key := self._key_at(count - 2)):
-            self._extend(count - 1, Step(str(key.key)), is_write=True)
+            self._extend(count - 1, Lookup(str(key.key)), is_write=True)
         elif name in _READ_BY and count == 1 and (argument := self._use_at(0)):
-            return self._add(argument._replace(steps=(*argument.steps, _READ_BY[name])))
+            return self._add(argument._replace(lookups=(*argument.lookups, _READ_BY[name])))
         return None
 
     def _scope_of(self, op: _Op) -> Scope:
@@ -172,14 +172,14 @@ class _Reader:
         entry = self._stack.get(self._depth - below_top)
         return entry.use if isinstance(entry, _Expression) else None
 
-    def _key_at(self, below_top: int) -> Step | None:
+    def _key_at(self, below_top: int) -> Lookup | None:
         entry = self._stack.get(self._depth - below_top)
-        return entry if isinstance(entry, Step) else None
+        return entry if isinstance(entry, Lookup) else None
 
-    def _extend(self, below_top: int, step: Step, **flags: Any) -> _Expression:
+    def _extend(self, below_top: int, lookup: Lookup, **flags: Any) -> _Expression:
         entry = self._stack.get(self._depth - below_top)
         expression = entry if isinstance(entry, _Expression) else self._add(Use())
-        expression.use = expression.use._replace(steps=(*expression.use.steps, step), **flags)
+        expression.use = expression.use._replace(lookups=(*expression.use.lookups, lookup), **flags)
         return expression
 
     def _add(self, use: Use) -> _Expression:
@@ -188,7 +188,7 @@ class _Reader:
 
 
 def _ops_of(code: CodeType) -> Iterator[_Op]:
-    """Without the variants and the pairs of instructions that Pythons after 3.11 have added."""
+    """Yield the instructions, with the variants and pairs of later Pythons as in 3.11."""
     is_target = False
     for op in dis.get_instructions(code):
         is_target |= op.is_jump_target

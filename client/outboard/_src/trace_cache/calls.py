@@ -1,4 +1,4 @@
-"""The arguments of one call, split into what is fed and what a trace is specific to."""
+"""The arguments of one call, split into the graph's inputs and the key of its trace."""
 
 import enum
 import functools
@@ -24,7 +24,7 @@ _STRONG = wire.Weakness.NONE
 
 
 class Static(NamedTuple):
-    kind: type  # since True == 1
+    kind: type  # It tells True from 1, which are equal.
     value: Hashable
 
 
@@ -33,43 +33,16 @@ class Fed(NamedTuple):
     weak: wire.Weakness
 
 
-class Call(NamedTuple):
+class TraceKey(NamedTuple):
+    """All that a trace is specific to, apart from the function's enclosing scope."""
+
     keywords: tuple[str, ...]  # the names of the last arguments
     structures: tuple[trees.Structure, ...]  # one for each argument
     leaves: tuple[Static | Fed, ...]
-    feeds: list[np.ndarray | Held]
     modes: Modes
 
-    @classmethod
-    def of(cls, remote: RemoteWorkspace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
-        values: list[Any] = []
-        structures = tuple([trees.gather(tree, values) for tree in (*args, *kwargs.values())])
-        leaves: list[Static | Fed] = []
-        feeds: list[np.ndarray | Held] = []
-        for value in values:
-            if type(value) is not np.ndarray and isinstance(value, STATIC):
-                leaves.append(Static(type(value), value))
-            elif isinstance(value, EagerTensor):
-                value.require_workspace(remote)
-                feeds.append(value._held)
-                leaves.append(Fed(value._held.spec, _STRONG))
-            else:
-                is_float = isinstance(value, float)
-                feed, weak = wire.as_operand(value) if is_float else (_as_feed(value), _STRONG)
-                feeds.append(feed)
-                leaves.append(_fed(feed.dtype, feed.shape, weak))
-        modes = current_modes.get()
-        if modes.stream_owner or not modes.tracks_gradients:
-            # An eager caller's no_grad() is not meant for the gradients within a function.
-            modes = modes._replace(tracks_gradients=True, stream_owner="")
-        return cls(tuple(kwargs), structures, tuple(leaves), feeds, modes)
-
-    @property
-    def signature(self) -> Hashable:
-        return self.keywords, self.structures, self.leaves, self.modes
-
     def names(self, function: Callable[..., Any]) -> list[str]:
-        """Of the parameters that the arguments go to."""
+        """Return the names of the parameters that the arguments go to."""
         count = len(self.structures) - len(self.keywords)
         return [*_positional_names(function, count, self.keywords), *self.keywords]
 
@@ -89,6 +62,39 @@ class Call(NamedTuple):
         )
 
 
+class Call(NamedTuple):
+    key: TraceKey
+    inputs: list[np.ndarray | Held]
+
+    @classmethod
+    def of(cls, remote: RemoteWorkspace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
+        values: list[Any] = []
+        structures = tuple([trees.gather(tree, values) for tree in (*args, *kwargs.values())])
+        leaves: list[Static | Fed] = []
+        inputs: list[np.ndarray | Held] = []
+        for value in values:
+            is_array = type(value) is np.ndarray
+            if not is_array and isinstance(value, STATIC):
+                leaves.append(Static(type(value), value))
+            elif isinstance(value, EagerTensor):
+                value.require_workspace(remote)
+                inputs.append(value._held)
+                leaves.append(Fed(value._held.spec, _STRONG))
+            else:
+                try:
+                    feed, weak = (value, _STRONG) if is_array else wire.as_operand(value)
+                    leaves.append(_fed(feed.dtype, feed.shape, weak))
+                except Error as error:
+                    kind = type(value).__name__
+                    raise type(error)(f"an argument of type {kind}: {error}") from None
+                inputs.append(feed)
+        modes = current_modes.get()
+        if modes.random_owner or not modes.tracks_gradients:
+            # An eager caller's no_grad() is not meant for the gradients within a function.
+            modes = modes._replace(tracks_gradients=True, random_owner="")
+        return cls(TraceKey(tuple(kwargs), structures, tuple(leaves), modes), inputs)
+
+
 def _positional_names(
     function: Callable[..., Any], count: int, keywords: Sequence[str]
 ) -> list[str]:
@@ -98,13 +104,6 @@ def _positional_names(
         raise InvalidArgumentError(f"{getattr(function, '__name__', '')}(): {error}") from None
     named = {position: name for name, position in bound.arguments.items() if type(position) is int}
     return [named.get(position, f"args[{position}]") for position in range(count)]
-
-
-def _as_feed(value: Any) -> np.ndarray:
-    try:
-        return wire.as_array(value)
-    except Error as error:
-        raise type(error)(f"an argument of type {type(value).__name__}: {error}") from None
 
 
 @functools.lru_cache(1024)

@@ -2,8 +2,8 @@
 
 A recording tells which functions ran and on which objects; their bytecode tells what they read.
 That settles `config.lr` and `self.lr`, but not `block.lr` in a loop, nor `choose().lr`. So the
-search keeps two sets: the *loose steps*, whose owner is not known, and the *loose values*, which
-the code has passed, stored or iterated over. Any of those steps may have been taken from any of
+search keeps two sets: the *loose lookups*, whose owner is not known, and the *loose values*, which
+the code has passed, stored or iterated over. Any of those lookups may have been made on any of
 those values, and each such pair is guarded. A guard too many costs a trace at worst.
 """
 
@@ -21,15 +21,8 @@ import numpy as np
 
 from outboard._src.tensor import TracedTensor
 from outboard._src.trace_cache import bytecode, places
-from outboard._src.trace_cache.bytecode import (
-    ANY_ITEM,
-    EACH_FIELD,
-    WRITING_METHODS,
-    Scope,
-    Step,
-    Use,
-)
-from outboard._src.trace_cache.frames import Held, Ran, Recording, closure_of
+from outboard._src.trace_cache.bytecode import ANY_ITEM, EACH_FIELD, Lookup, Scope, Use
+from outboard._src.trace_cache.frames import Binding, Executed, Recording, closure_of
 from outboard._src.trace_cache.places import Place
 from outboard._src.trace_cache.user_code import UserCode
 from outboard._src.tracing import guards
@@ -39,12 +32,12 @@ _CONTAINERS = (list, dict, set, tuple, deque)
 _WITH_CONTENTS = (*_CONTAINERS, np.ndarray)
 _WITHOUT_STATE = (TracedTensor, int, float, str, bytes, NoneType, np.generic, np.dtype)
 _MAX_NESTED_ITEMS = 8 * MAX_ITEMS  # in a container and all those within it
-_MAX_NAME = 200  # or the names along a linked list would grow without end
+_MAX_NAME = 200  # Without this, the names along a linked list would grow without end.
 
 
 @contextlib.contextmanager
 def guarded(function: Callable[..., Any]) -> Iterator[list[Guard]]:
-    """Call the function within this block. The list that it gives is filled when it ends."""
+    """Call the function within this block. The yielded list is filled when the block ends."""
     found: list[Guard] = []
     user_code = UserCode(function)
     recording = Recording(user_code)
@@ -55,7 +48,7 @@ def guarded(function: Callable[..., Any]) -> Iterator[list[Guard]]:
         search.run()
         written |= search.written
     for place, guard in search.guards.items():
-        if guard.holds():  # if not, it reads something that is made anew each time
+        if guard.holds():  # One that fails already reads a value that is made anew each time.
             found.append(guard)
             if place in written:
                 guards.note_written(guard, place)
@@ -67,84 +60,85 @@ class _Search:
         self.written: set[Hashable] = set()
         self._user_code = user_code
         self._recording = recording
-        self._has_unseen_calls = any(ran.has_unseen_calls for ran in recording.functions.values())
+        self._has_unseen_calls = any(f.has_unseen_calls for f in recording.functions.values())
         self._taken_apart: set[int] = set()  # dataclasses, by id
-        self._owners: list[Any] = []  # kept alive, since their ids are in those identities
-        self._loose_steps: dict[Use, None] = {}  # a set in a repeatable order
+        self._owners: list[Any] = []  # These stay alive, since the identities contain their ids.
+        self._loose_lookups: dict[Use, None] = {}  # a set in a repeatable order
         self._loose_values: dict[int, Any] = {}
         self._unpaired: deque[tuple[Any, str]] = deque()
 
     def run(self) -> None:
-        for ran in self._recording.functions.values():
-            for use in bytecode.uses_in(ran.code):
-                self._from_code(ran, use)
-        for held in self._recording.held.values():
-            for use in held.uses:
-                self._from_call(held, use)
-        for use in self._recording.of_temporaries:  # each may be a copy or a wrapper of another
+        for executed in self._recording.functions.values():
+            for use in bytecode.uses_in(executed.code):
+                self._from_code(executed, use)
+        for binding in self._recording.bindings.values():
+            for use in binding.uses:
+                self._from_call(binding, use)
+        for use in self._recording.of_temporaries:  # A temporary may copy or wrap another value.
             if not use.is_write:
-                self._loosen_steps(use)
+                self._loosen_lookups(use)
         while self._unpaired:
             self._pair(*self._unpaired.popleft())
 
-    def _from_code(self, ran: Ran, use: Use) -> None:
+    def _from_code(self, executed: Executed, use: Use) -> None:
         if use.scope is Scope.GLOBAL:
-            self._follow_variable(places.of_item(ran.module_globals, use.variable), use)
+            self._follow_variable(places.of_item(executed.module_globals, use.variable), use)
         elif use.scope is Scope.MODULE:
-            with contextlib.suppress(ImportError):  # the statement may never have run
+            with contextlib.suppress(ImportError):  # The import may never have run.
                 name = importlib.util.resolve_name(
-                    use.variable, ran.module_globals.get("__package__")
+                    use.variable, executed.module_globals.get("__package__")
                 )
                 self._follow(sys.modules.get(name), name, use)
-        elif not use.is_write and (use.scope is Scope.LOCAL or ran.has_unseen_calls):
-            self._loosen_steps(use)
+        elif not use.is_write and (use.scope is Scope.LOCAL or executed.has_unseen_calls):
+            self._loosen_lookups(use)
 
-    def _from_call(self, held: Held, use: Use) -> None:
-        if type(held.value) is not CellType:
-            self._follow(held.value, use.variable, use)
-            is_named = use.steps and ANY_ITEM not in use.steps
+    def _from_call(self, binding: Binding, use: Use) -> None:
+        if type(binding.value) is not CellType:
+            self._follow(binding.value, use.variable, use)
+            is_named = use.lookups and ANY_ITEM not in use.lookups
             if use.is_write and use.scope is Scope.LOCAL and is_named:
-                self._loosen_steps(use)  # `for layer in layers: layer.training = True`
-        elif not held.is_new_cell:
-            self._follow_variable(places.of_cell(held.value), use)
+                self._loosen_lookups(use)  # `for layer in layers: layer.training = True`
+        elif not binding.is_new_cell:
+            self._follow_variable(places.of_cell(binding.value), use)
         elif not use.is_write:
-            self._loosen_steps(use)
+            self._loosen_lookups(use)
 
     def _follow_variable(self, place: Place, use: Use) -> None:
-        if use.is_write and not use.steps:
+        if use.is_write and not use.lookups:
             self._write(place)
         elif use.scope is Scope.GLOBAL and (
-            place.value() is MISSING or inspect.ismodule(place.value())  # built in, or imported
+            place.value() is MISSING or inspect.ismodule(place.value())  # a builtin or a module
         ):
             self._follow(place.value(), use.variable, use)
         else:
             self._follow(self._read(place, use.variable), use.variable, use)
 
     def _follow(self, value: Any, name: str, use: Use) -> None:
-        """Guard each step. The code has the value at their end in hand, so that is loose."""
+        """Guard each lookup. The code has the last one's value in hand, so that is loose."""
         if value is MISSING or isinstance(value, _WITHOUT_STATE):
             return
         if changes := places.of_change_count(value):
             self._read(changes, name)
-        if not use.steps:
+        if not use.lookups:
             self._loosen_value(value, name)
             return
-        step, rest = use.steps[0], use._replace(steps=use.steps[1:])
-        place = None if isinstance(value, np.ndarray) else places.after(value, step)
-        if use.is_write and not rest.steps:
-            if step.is_item or isinstance(value, Mapping):
+        lookup, rest = use.lookups[0], use._replace(lookups=use.lookups[1:])
+        place = None if isinstance(value, np.ndarray) else places.after(value, lookup)
+        if use.is_write and not rest.lookups:
+            if lookup.is_item or isinstance(value, Mapping):
                 self.written.add((id(value), ANY_ITEM))
             if place:
                 self._write(place)
-        elif step == EACH_FIELD:
+        elif lookup == EACH_FIELD:
             self._follow_fields(value, name)
         elif place:
-            name = f"{name}{step}"[-_MAX_NAME:]
+            name = f"{name}{lookup}"[-_MAX_NAME:]
             value = self._read(place, name) if self._may_change(value, place) else place.value()
             self._follow(value, name, rest)
-        elif not use.is_write:  # a method or a property, whose own call was recorded if it could be
-            self._loosen_steps(rest)
-            reads_items = isinstance(value, _WITH_CONTENTS) and step.key not in WRITING_METHODS
+        elif not use.is_write:  # This is a method or a property, whose own call may be recorded.
+            self._loosen_lookups(rest)
+            only_writes = lookup.key in bytecode.WRITING_METHODS
+            reads_items = isinstance(value, _WITH_CONTENTS) and not only_writes
             if reads_items or (self._has_unseen_calls and not isinstance(value, _CONTAINERS)):
                 self._loosen_value(value, name)
 
@@ -154,7 +148,7 @@ class _Search:
         elif id(value) not in self._taken_apart:
             self._taken_apart.add(id(value))
             for field in dataclasses.fields(value):
-                self._follow(value, name, Use(steps=(Step(field.name), EACH_FIELD)))
+                self._follow(value, name, Use(lookups=(Lookup(field.name), EACH_FIELD)))
 
     def _may_change(self, owner: Any, place: Place) -> bool:
         if inspect.ismodule(owner):
@@ -172,14 +166,14 @@ class _Search:
         # `log += [x]` changes the list that the place holds as well.
         self.written |= {place.identity, (id(place.value()), ANY_ITEM)}
 
-    def _loosen_steps(self, use: Use) -> None:
-        """The later steps are loose by themselves too, since the first owners may be gone."""
-        for start in range(len(use.steps)):
-            steps = use.steps[start:]
-            self._loose_steps[use._replace(scope=Scope.LOCAL, variable="", steps=steps)] = None
+    def _loosen_lookups(self, use: Use) -> None:
+        """Make the lookups loose, and each of their tails, since the first owners may be gone."""
+        for start in range(len(use.lookups)):
+            tail = use._replace(scope=Scope.LOCAL, variable="", lookups=use.lookups[start:])
+            self._loose_lookups[tail] = None
 
     def _loosen_value(self, value: Any, name: str) -> None:
-        """What is in a container is loose too, level by level for as long as there is room."""
+        """Make a value loose, and a container's items too, level by level while there is room."""
         queue, room = deque([(value, name)]), _MAX_NESTED_ITEMS
         while queue:
             value, name = queue.popleft()
@@ -199,7 +193,7 @@ class _Search:
             self._unpaired.append((value, name))
 
     def _guard_contents(self, value: Any, name: str, size: int) -> Iterable[tuple[Any, Any]]:
-        """Gives the items by their keys."""
+        """Guard what a container holds, and return its items with their keys."""
         is_array, items = isinstance(value, np.ndarray), []
         if size <= MAX_ITEMS and not is_array:
             items = list(value.items() if isinstance(value, dict) else enumerate(value))
@@ -209,14 +203,14 @@ class _Search:
         return items
 
     def _pair(self, value: Any, name: str) -> None:
-        """Take from a loose value all the loose steps that it can have had."""
+        """Follow, from a loose value, each loose lookup that can have been made on it."""
         names = set(type.__dir__(value) if inspect.isclass(value) else object.__dir__(value))
         if dataclasses.is_dataclass(value):
             names.add(EACH_FIELD.key)
-        # The items of a small container are guarded and loose already, so they need no steps.
+        # The items of a small container are guarded and loose already, so they need no lookups.
         is_open = isinstance(value, _CONTAINERS) and len(value) <= MAX_ITEMS
-        for use in list(self._loose_steps):
-            key, is_item = use.steps[0]
+        for use in list(self._loose_lookups):
+            key, is_item = use.lookups[0]
             if is_open and not use.is_write:
                 is_possible = key in names and not is_item
             elif is_item:
@@ -231,9 +225,9 @@ class _Search:
             self._follow_unseen_closure(value)
 
     def _follow_unseen_closure(self, function: FunctionType) -> None:
-        ran = self._recording.functions.get(id(function.__code__))
-        if ran and ran.has_unseen_calls:
+        executed = self._recording.functions.get(id(function.__code__))
+        if executed and executed.has_unseen_calls:
             closure = closure_of(function)
-            for use in bytecode.uses_in(ran.code):
+            for use in bytecode.uses_in(executed.code):
                 if use.scope is Scope.CLOSURE:
                     self._follow_variable(places.of_cell(closure[use.variable]), use)

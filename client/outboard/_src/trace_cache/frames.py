@@ -13,11 +13,11 @@ from outboard._src.trace_cache import bytecode
 from outboard._src.trace_cache.bytecode import Scope, Use
 from outboard._src.trace_cache.user_code import UserCode
 
-_MAX_CALLS = 1000  # that are looked at for each function; looking costs far more than a small call
+_MAX_CALLS = 1000  # Only so many of a function's calls are inspected, since that is slow.
 
 
 @dataclass
-class Ran:
+class Executed:
     """A function that ran."""
 
     code: CodeType
@@ -30,7 +30,7 @@ class Ran:
 
 
 @dataclass
-class Held:
+class Binding:
     """A value that a variable held, or the cell of a closure's variable."""
 
     value: Any
@@ -39,12 +39,12 @@ class Held:
 
 
 class Recording:
-    """Keeps no frame for long, and no value that the traced code has let go of."""
+    """The functions and values of one trace. It soon lets go of what the traced code drops."""
 
     def __init__(self, user_code: UserCode) -> None:
-        self.functions: dict[int, Ran] = {}  # by the id of their code, which is slow to hash
-        self.held: dict[int, Held] = {}
-        self.of_temporaries: dict[Use, None] = {}  # uses of values and cells that have gone
+        self.functions: dict[int, Executed] = {}  # The keys are ids, since hashing code is slow.
+        self.bindings: dict[int, Binding] = {}
+        self.of_temporaries: dict[Use, None] = {}  # the uses of values and cells that are gone
         self._user_code = user_code
         self._ignored: dict[int, CodeType] = {}
         self._frames: dict[FrameType, None] = {}
@@ -63,12 +63,12 @@ class Recording:
         try:
             yield
         finally:
-            if hasattr(profiler, "enable"):  # cProfile's, which sys.setprofile cannot put back
+            if hasattr(profiler, "enable"):  # sys.setprofile cannot put cProfile's back.
                 profiler.enable()
             else:
                 sys.setprofile(profiler if callable(profiler) else None)
         self._read_frames(list(self._frames))
-        while self._drop_temporaries():  # one may have held another
+        while self._drop_temporaries():  # Dropping one may free another.
             pass
 
     def _enter(self, frame: FrameType) -> None:
@@ -76,15 +76,15 @@ class Recording:
         if not self._user_code.runs_in(frame):
             self._ignored[id(code)] = code
             return
-        ran = self.functions.setdefault(id(code), Ran(code, frame.f_globals))
-        ran.calls += 1
-        if ran.has_unseen_calls:
+        executed = self.functions.setdefault(id(code), Executed(code, frame.f_globals))
+        executed.calls += 1
+        if executed.has_unseen_calls:
             self._ignored[id(code)] = code
         if len(self._frames) > self._room:
             self._read_frames([frame for frame in self._frames if _function_of(frame)])
             self._drop_temporaries()
             # Both take time for all that is kept, so the more that is, the less often they run.
-            self._room = 2 * len(self._frames) + len(self.held) // 32
+            self._room = 2 * len(self._frames) + len(self.bindings) // 32
         self._frames[frame] = None
 
     def _read_frames(self, frames: Iterable[FrameType]) -> None:
@@ -106,15 +106,15 @@ class Recording:
         if type(value) not in (TracedTensor, int, float, str, CellType):
             self._hold(value).uses[use] = None
 
-    def _hold(self, value: Any) -> Held:
-        return self.held.get(id(value)) or self.held.setdefault(id(value), Held(value))
+    def _hold(self, value: Any) -> Binding:
+        return self.bindings.get(id(value)) or self.bindings.setdefault(id(value), Binding(value))
 
     def _drop_temporaries(self) -> bool:
-        """Those that nothing else refers to. A weak reference cannot tell: a list has none."""
-        alone = _references(Held(object()))
-        gone = [key for key, held in self.held.items() if _references(held) == alone]
+        """Drop the values that nothing else refers to. Lists rule out weak references for this."""
+        alone = _references(Binding(object()))
+        gone = [key for key, binding in self.bindings.items() if _references(binding) == alone]
         for key in gone:
-            self.of_temporaries |= self.held.pop(key).uses
+            self.of_temporaries |= self.bindings.pop(key).uses
         return bool(gone)
 
 
@@ -123,12 +123,12 @@ def closure_of(function: FunctionType) -> dict[str, CellType]:
 
 
 def _function_of(frame: FrameType) -> FunctionType | None:
-    """A frame has no attribute for it, but shows it to the garbage collector once it has ended."""
+    """Return an ended frame's function, which only the garbage collector's interface shows."""
     for part in gc.get_referents(frame):
         if type(part) is FunctionType and part.__code__ is frame.f_code:
             return part
     return None
 
 
-def _references(held: Held) -> int:
-    return sys.getrefcount(held.value)
+def _references(binding: Binding) -> int:
+    return sys.getrefcount(binding.value)

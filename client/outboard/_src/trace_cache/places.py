@@ -8,58 +8,58 @@ from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
-from outboard._src.trace_cache.bytecode import Step
+from outboard._src.trace_cache.bytecode import Lookup
 from outboard._src.tracing.guards import MISSING
 
 
 class Place(NamedTuple):
     owner: Any
-    step: Step
+    lookup: Lookup
     read: Callable[[], Any]
 
     @property
     def identity(self) -> Hashable:
-        return id(self.owner), self.step
+        return id(self.owner), self.lookup
 
     def value(self) -> Any:
         try:
             return self.read()
-        except Exception:  # it is absent, and a class's own __getattr__ may say so in any way
+        except Exception:  # A class's own __getattr__ may report an absent value in any way.
             return MISSING
 
 
 def of_cell(cell: CellType) -> Place:
-    return Place(cell, Step("cell_contents"), partial(getattr, cell, "cell_contents"))
+    return Place(cell, Lookup("cell_contents"), partial(getattr, cell, "cell_contents"))
 
 
 def of_item(owner: Mapping[Any, Any], key: Any) -> Place:
-    """Read with `get`, since `[]` would add the key to a defaultdict."""
-    return Place(owner, Step(key, is_item=True), partial(owner.get, key, MISSING))
+    """Return an item's place. It reads with `get`, since `[]` would add to a defaultdict."""
+    return Place(owner, Lookup(key, is_item=True), partial(owner.get, key, MISSING))
 
 
 def of_change_count(value: Any) -> Place | None:
-    """A PyTorch tensor counts the changes that are made to it in place."""
+    """Return the place where a PyTorch tensor counts its changes, or None for other values."""
     if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return None
-    return Place(value, Step("_version"), partial(getattr, weakref.proxy(value), "_version"))
+    return Place(value, Lookup("_version"), partial(getattr, weakref.proxy(value), "_version"))
 
 
-def after(owner: Any, step: Step) -> Place | None:
-    """None for what only code can give, such as a method or a property: a guard must not run it."""
-    if step.is_item and isinstance(owner, Mapping):
-        return of_item(owner, step.key)
-    if step.is_item:
-        is_index = isinstance(owner, list | tuple) and isinstance(step.key, int)
-        return Place(owner, step, partial(owner.__getitem__, step.key)) if is_index else None
-    if inspect.ismodule(owner) and step.key != "__dict__":
-        return of_item(vars(owner), step.key)
-    declared = inspect.getattr_static(owner, step.key, MISSING)
+def after(owner: Any, lookup: Lookup) -> Place | None:
+    """Return the place that a lookup leads to, or None if a guard would have to run code."""
+    if lookup.is_item and isinstance(owner, Mapping):
+        return of_item(owner, lookup.key)
+    if lookup.is_item:
+        is_index = isinstance(owner, list | tuple) and isinstance(lookup.key, int)
+        return Place(owner, lookup, partial(owner.__getitem__, lookup.key)) if is_index else None
+    if inspect.ismodule(owner) and lookup.key != "__dict__":
+        return of_item(vars(owner), lookup.key)
+    declared = inspect.getattr_static(owner, lookup.key, MISSING)
     if declared is MISSING and isinstance(owner, Mapping):
-        return of_item(owner, step.key)
-    if _is_computed(owner, step.key, declared):
+        return of_item(owner, lookup.key)
+    if _is_computed(owner, lookup.key, declared):
         return None
     held = weakref.proxy(owner) if type(owner).__weakrefoffset__ else owner
-    return Place(owner, step, partial(getattr, held, step.key, MISSING))
+    return Place(owner, lookup, partial(getattr, held, lookup.key, MISSING))
 
 
 def _is_computed(owner: Any, key: str, declared: Any) -> bool:

@@ -14,11 +14,11 @@ _OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_counted_as_users: dict[int, CodeType] = {}  # by id, since hashing a code object is slow
+_counted_as_users: dict[int, CodeType] = {}  # The keys are ids, since hashing code is slow.
 
 
 class UserCode:
-    """All that is not Python's, ours or installed. The function's own package may be installed."""
+    """Recognises the user's code. The traced function's package counts even if it is installed."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._package = _package_of(str(getattr(function, "__module__", "")))
@@ -28,23 +28,23 @@ class UserCode:
         return _is_users(str(name), str(file or ""), self._package)
 
     def runs_in(self, frame: FrameType) -> bool:
-        if self.includes(frame.f_globals):  # the body of a class or a module has a frame too
+        if self.includes(frame.f_globals):  # The flag leaves out class and module bodies.
             return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
         return id(frame.f_code) in _counted_as_users
 
 
 def counts_as_user_code(function: _Function) -> _Function:
-    """Marks a function of ours that reads what users change, such as a list of layers."""
+    """Mark a function of ours that reads what users change, such as a list of layers."""
     _counted_as_users[id(function.__code__)] = function.__code__
     return function
 
 
 @functools.lru_cache(4096)
 def _is_users(module: str, file: str, own_package: str) -> bool:
-    if not file:  # a notebook, a module that is built into Python, or code that Python generates
+    if not file:  # This is a notebook, a module that is built into Python, or generated code.
         is_generated = module.startswith("namedtuple_")
         return not (is_generated or _package_of(module) in sys.stdlib_module_names)
-    if module == "configparser":  # it is Python's, but all that it reads are the user's settings
+    if module == "configparser":  # It is Python's, but it reads only the user's settings.
         return True
     if file.startswith(_OURS):
         return False

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 MISSING = object()  # the value of a variable, attribute or item that does not exist
-MAX_ITEMS = 1024  # comparing more at every call would cost more than a small step does
+MAX_ITEMS = 1024  # Comparing more at every call would cost more than a small step does.
 
 _PLAIN = (numbers.Number, np.generic, str, bytes, range, enum.Enum, types.NoneType)
 
 
 class Guard:
-    """Of one variable, attribute or item. `name` is the expression that the user wrote."""
+    """Watches one variable, attribute or item. `name` is the expression that the user wrote."""
 
     __slots__ = ("__weakref__", "_read", "_reference", "_seen", "name")
 
@@ -31,7 +31,7 @@ class Guard:
     def value(self) -> Any:
         try:
             return self._read()
-        except Exception:  # it is absent, and a class's own __getattr__ may say so in any way
+        except Exception:  # A class's own __getattr__ may report an absent value in any way.
             return MISSING
 
     def renew(self) -> None:
@@ -42,14 +42,14 @@ class Guard:
         self._seen: Any = None if is_weak else value
 
     def may_hold_again(self) -> bool:
-        """A flag or a number may be set back. An array or an object that was replaced seldom is."""
+        """Whether the old value may return. A flag's often does, and a replaced array seldom."""
         is_plain = not self._reference and isinstance(self._seen, _PLAIN)
         return is_plain or self._seen is MISSING or self.holds()
 
     def holds(self) -> bool:
         try:
             value = self._read()
-        except ReferenceError:  # its owner is gone, so the guard of what led there decides
+        except ReferenceError:  # The owner is gone, so the guard that led to the owner decides.
             return True
         except Exception:
             value = MISSING
@@ -59,7 +59,7 @@ class Guard:
 
 
 class ContentsGuard(Guard):
-    """Of what is in a list, a dict, a set or an array."""
+    """Watches the contents of a list, a dict, a set or an array."""
 
     __slots__ = ()
 
@@ -76,7 +76,7 @@ def _contents(container: Any) -> Any:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    """Stricter than `==`, since 1, 1.0 and True give different graphs, and so do 0.0 and -0.0."""
+    """Compare strictly, since 1, 1.0 and True make different graphs, as do 0.0 and -0.0."""
     if type(a) is not type(b):
         return False
     if isinstance(a, tuple):
@@ -91,14 +91,14 @@ _written_lock = threading.Lock()
 
 
 def note_written(guard: Guard, place: Hashable) -> None:
-    """The guard's own trace writes the place that it reads, such as a counter of its calls."""
+    """Record that the guard's own trace writes the guarded place, as it does a call counter."""
     with _written_lock:
         _written[guard] = place
 
 
 @contextlib.contextmanager
 def tracing() -> Iterator[set[Hashable]]:
-    """Add the places that this trace writes to the set that the block gives.
+    """Yield a set, to which the caller adds the places that its trace writes.
 
     Other traces that write them too accept the new values. Two that count in one variable would
     otherwise outdate each other for ever. Any other change breaks a guard as usual.

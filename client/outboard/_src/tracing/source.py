@@ -9,7 +9,7 @@ _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 def user_line() -> str:
-    """Such as "train.py:14". Only the file's name leaves this machine, not its path."""
+    """Return a place such as "train.py:14". The file's path never leaves this machine."""
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE) or is_numerical_library(frame)

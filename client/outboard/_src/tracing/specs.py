@@ -42,13 +42,13 @@ class Specs:
         return name in self._producers and self._nodes[self._producers[name]].is_view_in_numpy
 
     def names_used(self) -> set[str]:
-        """What any node reads, or any branch or loop body gives."""
+        """Return the names that any node reads, or that any branch or loop body returns."""
         read = (name for node in self._nodes for name in node.inputs)
         bodies = (graph for node in self._nodes for graph in node.subgraphs)
         return {*read, *(name for graph in bodies for name in graph.outputs)}
 
     def names_behind(self, results: Sequence[str]) -> set[str]:
-        """These names, and all that their values are computed from."""
+        """Return these names, and those of all the values that they are computed from."""
         names = set(results)
         for node in reversed(self._nodes):
             if not names.isdisjoint(node.outputs):
@@ -56,7 +56,7 @@ class Specs:
         return names
 
     def nodes_behind(self, result: str) -> list[Node]:
-        """The nodes that a value is computed by."""
+        """Return the nodes that a value is computed by."""
         names = self.names_behind([result])
         return [node for node in self._nodes if not names.isdisjoint(node.outputs)]
 
@@ -69,7 +69,7 @@ class Specs:
             name = pending.pop()
             if name in self._inputs:
                 inputs[name] = self._inputs[name]
-            elif self._is_summed_up(name):
+            elif self._spec_suffices(name):
                 inputs[name] = Input(name), self._known[name]
             elif name in self._producers and self._producers[name] not in positions:
                 positions.add(self._producers[name])
@@ -81,8 +81,11 @@ class Specs:
         for name, spec in zip(outputs, described, strict=True):
             self._known.setdefault(name, spec)
 
-    def _is_summed_up(self, name: str) -> bool:
-        """Whether a spec is all that rules may need: a scalar may be weak, and a shape be read."""
+    def _spec_suffices(self, name: str) -> bool:
+        """Whether the server can go on from a value's spec, without the nodes that compute it.
+
+        It cannot for a scalar, which may be weak, or for a few integers, which may be a shape.
+        """
         spec = self._known.get(name)
         if spec is None or not spec.shape:
             return False

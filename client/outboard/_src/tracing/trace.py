@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +21,8 @@ from outboard_protocol import limits, wire
 from outboard_protocol.errors import LimitError, TracingError
 from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
 
-if TYPE_CHECKING:
-    from outboard._src.eager.tensor import EagerTensor
-
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
-
-
-def current_trace() -> "Trace | None":
-    return _current.get()
+current_trace = _current.get  # This returns None unless a function is being traced.
 
 
 @dataclass
@@ -40,21 +34,21 @@ class Block:
 
     is_loop: bool = False
     graph: Graph = field(default_factory=Graph)
-    blobs_at_start: dict[str, str] = field(default_factory=dict)  # of those that it has read
+    blobs_at_start: dict[str, str] = field(default_factory=dict)  # only those that it has read
     blobs_assigned: dict[str, str] = field(default_factory=dict)
 
 
 class Trace:
-    """Knows values by name only. It has no shape rules: `specs` asks the server."""
+    """Collects the nodes, and knows values only by name. For shapes, `specs` asks the server."""
 
     def __init__(self, remote: RemoteWorkspace) -> None:
         self.remote = remote
         self.specs = Specs(remote)
-        self.captured: dict[EagerTensor, str] = {}  # which become the last inputs
+        self.captured: dict[Any, str] = {}  # These eager tensors become the last inputs.
         self.has_read_shapes = False
         self.find_nans = False
-        self.guards: list[Guard] = []  # of what the library's own code has read
-        self.assumed_models: dict[str, bytes] = {}  # the versions of those that it has copied
+        self.guards: list[Guard] = []  # These guard what Outboard's own code has read.
+        self.assumed_models: dict[str, bytes] = {}  # versions, by name
         self.assumed_functions: dict[str, bytes] = {}
         self.made_without_gradients: set[str] = set()
         self._blob_values: defaultdict[str, list[str]] = defaultdict(list)  # in order
@@ -95,7 +89,7 @@ class Trace:
             )
 
     def fresh_name(self, like: str | None = None) -> str:
-        """A name that no node assigns. It may have the spec of another."""
+        """Return a name that no node assigns. Its spec is that of the value named `like`."""
         name = next(self._names)
         if like:
             self.specs.note_node(Node("onnx", "Identity", [like], [name], {}))
@@ -108,9 +102,9 @@ class Trace:
         self.specs.note_input(self.graph.inputs[-1], spec)
         return name
 
-    def capture(self, tensor: "EagerTensor") -> str:
+    def capture(self, tensor: Hashable, spec: wire.TensorSpec) -> str:
         if tensor not in self.captured:
-            self.captured[tensor] = self.add_input("", tensor._held.spec, wire.Weakness.NONE)
+            self.captured[tensor] = self.add_input("", spec, wire.Weakness.NONE)
         return self.captured[tensor]
 
     def add_node(
@@ -122,7 +116,7 @@ class Trace:
         count: int = 1,
         depth: int = -1,
     ) -> list[str]:
-        """Append to the block at `depth`, and give the names of the `count` outputs."""
+        """Append to the block at `depth`, and return the names of the `count` outputs."""
         self._node_count += 1
         if max(self._node_count, count) > limits.MAX_GRAPH_NODES:
             raise LimitError(f"a graph may have only {limits.MAX_GRAPH_NODES:,} operators")
@@ -135,7 +129,7 @@ class Trace:
         return outputs
 
     def literal(self, value: Any) -> str:
-        """A Python number or an array, as it is now, as a part of the graph."""
+        """Copy a Python number or an array into the graph, and return its name."""
         array, weak = wire.as_operand(value)
         domain, operator = ("outboard", "Number") if weak else ("onnx", "Constant")
         data = array.tobytes()
@@ -147,17 +141,17 @@ class Trace:
         return self._literals[key]
 
     def read_blob(self, blob: str, depth: int = -1) -> str:
-        """The value that a blob holds at this point."""
+        """Return the name of the value that a blob holds at this point."""
         assigned = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
         return assigned or self.blob_at_start(blob, depth)
 
     def blobs_behind(self, results: Sequence[str]) -> frozenset[str]:
-        """The blobs whose values, at the start of a call, these results are computed from."""
+        """Return the blobs from whose values at the start of a call the results are computed."""
         names, reads = self.specs.names_behind(results), self._blocks[0].blobs_at_start
         return frozenset(blob for blob, name in reads.items() if name in names)
 
     def blob_at_start(self, blob: str, depth: int = -1) -> str:
-        """The value that a blob held when the block at `depth` began."""
+        """Return the name of the value that a blob held when the block at `depth` began."""
         block = self._blocks[depth]
         if blob not in block.blobs_at_start:
             is_outermost = block is self._blocks[0]
@@ -181,7 +175,7 @@ class Trace:
             self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
 
     def blob_changed_since(self, targets: Sequence[str], sources: Sequence[str]) -> str | None:
-        """A blob that the targets use, but not in the value of it that is among the sources."""
+        """Return a blob of which the targets use one value, while the sources have another."""
         suspects = [
             (blob, source)
             for blob, values in self._blob_values.items()
@@ -202,7 +196,7 @@ class Trace:
             self._updates.note_tensor(result)
 
     def _is_shared_in_numpy(self, name: str) -> bool:
-        """Whether it is an argument or a view, and not a scalar, which NumPy never changes."""
+        """Whether the value is an argument or a view. NumPy never changes a scalar in place."""
         is_view = self.specs.is_view_in_numpy(name) and name not in self.made_without_gradients
         return (is_view or Input(name) in self.graph.inputs) and self.specs.of(name).shape != ()
 

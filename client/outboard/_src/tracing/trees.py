@@ -12,7 +12,7 @@ class Branch(NamedTuple):
     children: tuple["Structure", ...]
 
 
-Structure = Branch | None  # None is a leaf
+Structure = Branch | None  # None stands for a leaf.
 
 
 def is_numbers(value: Any) -> bool:
@@ -30,7 +30,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def gather(node: Any, leaves: list[Any]) -> Structure:
-    """As `flatten`, but adds the leaves to a list."""
+    """Append a tree's leaves to a list, and return its structure."""
     if isinstance(node, dict):
         return Branch(dict, tuple(node), tuple([gather(child, leaves) for child in node.values()]))
     if isinstance(node, (tuple, list)) and not is_numbers(node):
@@ -40,18 +40,18 @@ def gather(node: Any, leaves: list[Any]) -> Structure:
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
-    """Every list and dict of the result is new, so its caller may change them."""
+    """Build a tree from leaves. All its lists and dicts are new, so the caller may change them."""
     if structure is None:
         leaf = next(leaves)
         return copy.deepcopy(leaf) if isinstance(leaf, list) else leaf
     children = [unflatten(child, leaves) for child in structure.children]
     if structure.keys is not None:
         return dict(zip(structure.keys, children, strict=True))
-    return getattr(structure.kind, "_make", structure.kind)(children)  # named tuples too
+    return getattr(structure.kind, "_make", structure.kind)(children)  # Named tuples have `_make`.
 
 
 def paths(structure: Structure, name: str) -> Iterator[str]:
-    """A name for each leaf, such as "batch['image']"."""
+    """Yield a name for each leaf, such as "batch['image']"."""
     if structure is None:
         yield name
         return

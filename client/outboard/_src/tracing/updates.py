@@ -12,12 +12,12 @@ from outboard_protocol.errors import TracingError, quoted
 
 
 class Updates:
-    """Those of one run of a body that have had no effect yet, each with the user's line."""
+    """The updates in one run of a body that have had no effect yet, with the user's lines."""
 
     def __init__(self) -> None:
         self._of_blobs: dict[str, str] = {}
-        self._of_tensors: dict[Hashable, str] = {}  # by the result
-        self.scalar_arguments: set[Hashable] = set()  # of which `+=` is only meant to rebind a name
+        self._of_tensors: dict[Hashable, str] = {}  # by the update's result
+        self.scalar_arguments: set[Hashable] = set()  # On these, `+=` only rebinds a name.
 
     def note_blob(self, blob: str) -> None:
         self._of_blobs[blob] = user_line()
@@ -44,5 +44,5 @@ class Updates:
             )
 
 
-# Of the function whose body is running eagerly, if one is.
+# The updates of the function whose body is running eagerly, if there is one.
 eager_updates: ContextVar[Updates | None] = ContextVar("updates", default=None)

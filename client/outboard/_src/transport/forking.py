@@ -10,33 +10,36 @@ import weakref
 from pathlib import Path
 from typing import Protocol
 
-from outboard_protocol.errors import UnavailableError
-
 
 class ForkAware(Protocol):
     def suspend(self) -> bool:
-        """Close what gRPC has open, to be reopened on demand. False if it is in use."""
+        """Close what gRPC has open, to be reopened on demand. Return False if it is in use."""
 
     def resume(self) -> None:
-        """In the parent: reopen what cannot wait to be needed."""
+        """In the parent, reopen what cannot wait to be needed."""
 
     def disown(self) -> None:
-        """In the child: let go of what only the parent may use or end."""
+        """In the child, let go of what only the parent may use or end."""
 
     def leave(self) -> None:
-        """At exit: have the server free what it keeps for this process."""
+        """At exit, have the server free what it keeps for this process."""
 
+
+BROKEN = (
+    "this process was forked during a call to Outboard, and gRPC cannot work in it; "
+    "fork between calls, or use multiprocessing's 'spawn' or 'forkserver' method"
+)
 
 _GRPC_THREADS = ("grpc", "event_engine", "lifeguard")
-_WIND_DOWN_SECONDS = 0.5  # waited in full only if the program has channels of its own
+_WIND_DOWN_SECONDS = 0.5  # A fork waits this long only if the program has channels of its own.
 
-# Held across a fork, and by whoever opens or closes a channel, so that the two never meet.
+# A fork holds this lock, and so does whoever opens or closes a channel, so the two never overlap.
 lock = threading.RLock()
+is_broken = False  # True in a process that was forked while gRPC was in use.
 
 _members: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _was_busy = False
 _last_close = -math.inf
-_is_broken = False
 
 
 def watch(member: ForkAware) -> None:
@@ -49,22 +52,10 @@ def note_closed_channel() -> None:
     _last_close = time.monotonic()
 
 
-def is_broken() -> bool:
-    return _is_broken
-
-
-def require_usable() -> None:
-    if _is_broken:
-        raise UnavailableError(
-            "this process was forked during a call to Outboard, and gRPC cannot work in it; "
-            "fork between calls, or use multiprocessing's 'spawn' or 'forkserver' method"
-        )
-
-
 def _before() -> None:
     global _was_busy
     lock.acquire()
-    _was_busy = _is_broken or False in [member.suspend() for member in list(_members)]
+    _was_busy = is_broken or False in [member.suspend() for member in list(_members)]
     # gRPC winds down on threads of its own, and a child that copies their locks hangs. Look
     # twice, since one thread may hand over to a new one while we are looking.
     while not _was_busy and time.monotonic() < _last_close + _WIND_DOWN_SECONDS:
@@ -75,7 +66,7 @@ def _before() -> None:
 
 def _grpc_has_threads() -> bool:
     for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # The thread has just ended.
             if name.read_text(errors="replace").startswith(_GRPC_THREADS):
                 return True
     return False
@@ -88,8 +79,8 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    global lock, _is_broken
-    lock, _is_broken = threading.RLock(), _was_busy
+    global lock, is_broken
+    lock, is_broken = threading.RLock(), _was_busy
     for member in list(_members):
         member.disown()
 
@@ -100,7 +91,7 @@ if hasattr(os, "register_at_fork"):
 
 @atexit.register
 def _before_exit() -> None:
-    """A call that is collected after gRPC's threads have been frozen can wait for them for ever."""
+    """Close all channels now. Once Python has frozen gRPC's threads, dropping a call can hang."""
     with lock:
         members = list(_members)
     for member in members:

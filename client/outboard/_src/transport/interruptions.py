@@ -8,18 +8,18 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-# Programs raise exceptions from the handlers of these: to stop, or to limit a call's time.
+# Programs raise exceptions from these signals' handlers, to stop or to limit a call's time.
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Signals wait for the end of this block, which starts a call and does not wait for it.
+    """Hold back signals during this block, which should start a call and not wait for it.
 
     gRPC would lose count of a call that is half started, and then never close its channel.
     """
-    is_main = threading.current_thread() is threading.main_thread()  # where handlers run
+    is_main = threading.current_thread() is threading.main_thread()  # Only it runs handlers.
     found = ((number, signal.getsignal(number)) for number in _SIGNALS if is_main)
     handlers = {number: handler for number, handler in found if callable(handler)}
     caught: list[tuple[Any, Any]] = []
@@ -35,7 +35,10 @@ def deferred() -> Iterator[None]:
 
 
 def release_leaked_lock(error: BaseException) -> None:
-    """Call this before any further use of gRPC, whose threads would wait for the lock for ever."""
+    """Release a lock of gRPC's that `error` has left held, by interrupting a `with` statement.
+
+    Call this before any further use of gRPC, whose threads would wait for the lock for ever.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for outer, inner in itertools.pairwise(frames):
         is_in_grpc = outer.f_globals.get("__name__", "").startswith("grpc.")
@@ -49,6 +52,6 @@ def release_leaked_lock(error: BaseException) -> None:
 
 
 def hidden_by(error: BaseException) -> BaseException | None:
-    """The interruption, if `error` only says that it left a Condition's wait without the lock."""
+    """Return the interruption behind `error`, if it only broke a Condition's wait."""
     is_about_lock = error.args == ("cannot release un-acquired lock",)
     return error.__context__ if type(error) is RuntimeError and is_about_lock else None

@@ -17,7 +17,7 @@ from outboard_protocol.errors import InvalidArgumentError, quoted
 
 
 def path() -> Path:
-    """Of the current login."""
+    """Return the file of the current login."""
     chosen = os.environ.get("OUTBOARD_LOGIN_FILE")
     return disk.as_path(chosen or f"{click.get_app_dir('outboard')}/login")
 
@@ -27,7 +27,7 @@ def current() -> Credentials | None:
 
 
 def by_name() -> dict[str, Credentials]:
-    """All of them: the current one, and then the others from the last used on."""
+    """Return all logins: the current one, and then the others, the last used first."""
     kept, active = _kept(), current()
     if active is None:
         return kept
@@ -54,7 +54,7 @@ def add(credentials: Credentials, user: str) -> None:
 
 
 def use(choice: str) -> str:
-    """Make a stored login the current one, and give its name."""
+    """Make a stored login the current one, and return its name."""
     _keep_current()
     name, credentials = _chosen(choice)
     _activate(name, credentials)
@@ -62,7 +62,7 @@ def use(choice: str) -> str:
 
 
 def forget(choice: str | None) -> str | None:
-    """Remove a login, by default the current one, and give its name. No other becomes current."""
+    """Remove a login, by default the current one, and return its name. None takes its place."""
     active = current()
     if choice is None and active is None:
         return None
@@ -74,7 +74,7 @@ def forget(choice: str | None) -> str | None:
 
 
 def _chosen(choice: str) -> tuple[str, Credentials]:
-    """By its name, or by an address, a host or a user that only one login has."""
+    """Find a login by its name, or by an address, a host or a user that only one login has."""
     known = by_name()
     if choice in known:
         return choice, known[choice]
@@ -92,12 +92,12 @@ def _chosen(choice: str) -> tuple[str, Credentials]:
 
 
 def _supersedes(new: Credentials, old: Credentials) -> bool:
-    """One address may lead to several servers in turn, as a tunnel's does."""
+    """Whether both are for one server. A tunnel's address may lead to several in turn."""
     return new.token == old.token or (new.is_pinned and new.trusted == old.trusted)
 
 
 def _keep_current() -> None:
-    """Its file is about to be replaced, and may be the only copy: one put there by hand, say."""
+    """Store the current login before its file is replaced. One made by hand has no other copy."""
     disk.make_folder(path().parent)
     disk.make_folder(_folder())
     try:

@@ -1,119 +1,121 @@
 """Tells the server that this client lives, so that it can clean up when the client is gone."""
 
 import contextlib
-import math
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import grpc
 
 from outboard._src.transport import forking, interruptions
+from outboard._src.transport.channel import Channel
 from outboard_protocol import wire
 from outboard_protocol.errors import Error
 from outboard_protocol.v1.clients_pb2 import Heartbeat, LeaveRequest
 from outboard_protocol.v1.clients_pb2_grpc import ClientsStub
 
-if TYPE_CHECKING:
-    from outboard._src.transport.connection import Connection
-
 _Signals = queue.SimpleQueue[Literal["leave", "stop"]]
 
 _LEAVE_SECONDS = 5.0
 _RETURN_SECONDS = 1.0  # between the attempts of an idle client to attend again
-_REFUSED_SECONDS = 30.0  # the same, if the server has refused it
+_REFUSED_SECONDS = 30.0  # between them, if the server has refused the last
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 @dataclass
-class _Reopening:
-    """When a stream is to be replaced. gRPC holds this, and must not keep the client alive."""
+class Attendance:
+    """The state of one Attend stream. gRPC holds this, so it must not refer to the client."""
 
-    at: float
+    is_open: bool = False
+    reopen_at: float = 0
 
 
 class Presence:
     """The Attend stream of clients.proto. It opens with the client's first changing call."""
 
-    def __init__(self, connection: "Connection") -> None:
-        self.private_workspaces: set[str] = set()
-        self._connection = weakref.proxy(connection)  # so that a dropped client leaves at once
-        self._client = connection.lanes.client
+    def __init__(self, channel: Channel, client_id: str) -> None:
+        self.attendance = Attendance()
+        self._channel = channel
+        self._client_id = client_id
         self._call: Any = None
-        self._reopening = _Reopening(at=0)
         self._leave_when_dropped: weakref.finalize | None = None
-        self._keeper: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
         self._has_ended = False
+        channel.attach(self)
 
     def attend(self) -> None:
         """Open the stream unless it is open. This never waits for the server."""
         if self._should_open():
-            # The lock keeps a fork from finding the channel in use by the keeper's thread.
+            # The lock keeps a fork from finding the channel in use by the background thread.
             with forking.lock, interruptions.deferred():
                 if self._should_open():
                     self._open()
 
-    def note_closed_channel(self) -> None:
-        """The stream has ended with it, which gRPC reports only later."""
-        self._reopening = _Reopening(at=0)
+    def pause(self) -> None:
+        self.attendance = Attendance()  # gRPC reports the stream's end only later.
+
+    def resume(self) -> None:
+        if self._channel.private_workspaces:
+            self.attend()
 
     def keep(self, workspace: str) -> None:
-        """The server deletes an absent client's private workspaces, so be back without a call."""
+        """Keep a private workspace from being deleted, by attending again even while idle."""
         with forking.lock:
-            self.private_workspaces.add(workspace)
-            if self._keeper is None:
-                self._keeper = threading.Thread(
-                    target=_keep, args=[weakref.ref(self)], name="outboard-presence", daemon=True
-                )
-                self._keeper.start()
+            self._channel.private_workspaces.add(workspace)
+            if self._thread is None:
+                name, args = "outboard-presence", [weakref.ref(self)]
+                self._thread = threading.Thread(None, _keep_attending, name, args, daemon=True)
+                self._thread.start()
 
     def leave(self) -> None:
-        """Returns once the server has cleaned up. One that misses this sees the stream break."""
+        """Have the server clean up, and wait for that. If this fails, it sees the stream break."""
         with forking.lock:
             self.abandon()
             call, self._call = self._call, None
         if call is not None:
-            with contextlib.suppress(Error), self._connection.stub(ClientsStub) as stub:
-                request = LeaveRequest(client=self._client)
-                stub.Leave(request, _LEAVE_SECONDS, self._connection.metadata())
+            with contextlib.suppress(Error), self._channel.stub(ClientsStub) as stub:
+                request = LeaveRequest(client=self._client_id)
+                stub.Leave(request, _LEAVE_SECONDS, self._channel.metadata())
             call.cancel()
 
     def abandon(self) -> None:
-        """Say no more for this client. A forked child must not speak for its parent."""
+        """Send nothing more under this id. A forked child must not speak for its parent."""
         self._has_ended = True
         if self._leave_when_dropped:
             self._leave_when_dropped.detach()
 
     def _should_open(self) -> bool:
-        return time.monotonic() >= self._reopening.at and not self._has_ended
+        last = self.attendance
+        return not (last.is_open or self._has_ended) and time.monotonic() >= last.reopen_at
 
     def _open(self) -> None:
         signals: _Signals = queue.SimpleQueue()
-        reopening = _Reopening(at=math.inf)
+        attendance = Attendance(is_open=True)
 
         def on_end(call: Any) -> None:
             signals.put("stop")
-            reopening.at = time.monotonic() + (0 if call.code() in _LOST else _REFUSED_SECONDS)
+            delay = 0 if call.code() in _LOST else _REFUSED_SECONDS
+            attendance.reopen_at, attendance.is_open = time.monotonic() + delay, False
 
-        first = Heartbeat(client=self._client, reconnect=self._connection.reconnect)
-        with self._connection.stub(ClientsStub) as stub:
-            metadata = self._connection.metadata()
+        first = Heartbeat(client=self._client_id, reconnect=self._channel.reconnect)
+        with self._channel.stub(ClientsStub) as stub:
+            metadata = self._channel.metadata()
             self._call = stub.Attend.future(_heartbeats(first, signals), metadata=metadata)
-            # With a callback, gRPC also keeps the call alive after this object, until it has left.
+            # With a callback, gRPC keeps the call alive after this object, until it has left.
             self._call.add_done_callback(on_end)
-        self._reopening = reopening
+        self.attendance = attendance
         if self._leave_when_dropped:
             self._leave_when_dropped.detach()
         self._leave_when_dropped = weakref.finalize(self, signals.put, "leave")
-        self._leave_when_dropped.atexit = False  # `leave` is called then, and waits for the answer
+        self._leave_when_dropped.atexit = False  # At exit, `leave` is called instead.
 
 
 def _heartbeats(first: Heartbeat, signals: _Signals) -> Iterator[Heartbeat]:
-    """Runs on a thread of gRPC's."""
+    """Yield the stream's messages, on a thread of gRPC's."""
     yield first
     while True:
         try:
@@ -126,11 +128,11 @@ def _heartbeats(first: Heartbeat, signals: _Signals) -> Iterator[Heartbeat]:
         return
 
 
-def _keep(reference: weakref.ref[Presence]) -> None:
+def _keep_attending(reference: weakref.ref[Presence]) -> None:
     while True:
         time.sleep(_RETURN_SECONDS)
         if (presence := reference()) is None or presence._has_ended:
             return
-        with contextlib.suppress(Error, ReferenceError):  # the client is closed or dropped
+        with contextlib.suppress(Error):  # The client is closed, or the server is away.
             presence.attend()
         del presence

@@ -19,11 +19,11 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each number of bytes done."""
+    """Yield a function that advances the bar by a number of bytes."""
     if nbytes < _LARGE_BYTES or not (sys.stderr and sys.stderr.isatty()):
         yield lambda done: None
         return
-    with _lock:  # transfers on all threads share one display
+    with _lock:  # The transfers of all threads share one display.
         display = _display()
         task = display.add_task(escaped(label), total=nbytes)
         display.start()
@@ -38,7 +38,7 @@ def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
 
 @functools.cache
 def _display() -> "Progress":
-    from rich import console, progress  # slow to import, and most programs never get here
+    from rich import console, progress  # It is slow to import, and seldom needed.
 
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -13,23 +13,24 @@ from typing import Any
 
 import grpc
 
-from outboard._src.transport.connection import Connection
+from outboard._src.transport.channel import Channel
 from outboard_protocol import wire
 from outboard_protocol.errors import Error
-from outboard_protocol.v1.service_pb2 import HeldTensor, HoldRequest
+from outboard_protocol.v1.service_pb2 import HeldTensor, HoldRequest, RunRequest
+from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 
 _RELEASES_PER_MESSAGE = 100_000
-_BATCH_SECONDS = 0.05  # in a busy loop, the next step carries the releases before this is up
+_BATCH_SECONDS = 0.05  # In a busy loop, the next step carries the releases before this time is up.
 
 
 class Held:
     """A tensor on the server. Dropping this object frees it."""
 
-    __slots__ = ("_releases", "message", "session", "spec")
+    __slots__ = ("_releases", "_session", "message", "spec")
     spec: wire.TensorSpec
 
     def __init__(self, session: "Session", releases: "_Releases", number: int) -> None:
-        self.session = session
+        self._session = session  # The session ends when nothing refers to it.
         self.message = HeldTensor(session=releases.session_name, number=number)
         self._releases = releases
 
@@ -38,7 +39,7 @@ class Held:
 
 
 class _Releases:
-    """The numbers of dropped tensors. Adding one takes no lock, as it may happen anywhere."""
+    """The numbers of dropped tensors. Adding one takes no lock, since `__del__` runs anywhere."""
 
     def __init__(self) -> None:
         self.session_name = secrets.token_hex(16)
@@ -52,7 +53,7 @@ class _Releases:
 
     def take(self) -> list[int]:
         taken: list[int] = []
-        with contextlib.suppress(IndexError):  # another thread took the last
+        with contextlib.suppress(IndexError):  # Another thread has taken the last.
             while self._numbers and len(taken) < _RELEASES_PER_MESSAGE:
                 taken.append(self._numbers.popleft())
         return taken
@@ -71,30 +72,30 @@ class _Releases:
 
 
 class Session:
-    """Its stream opens with the first tensor, and tells the server that this process lives."""
+    """The tensors that are held in one workspace. They last as long as its gRPC stream `Hold`."""
 
     _call: Any
     _ended_call: Any
     _next_number: int
 
-    def __init__(self, connection: Connection, workspace: str) -> None:
-        self._connection = connection
+    def __init__(self, channel: Channel, workspace: str) -> None:
+        self._channel = channel
         self._workspace = workspace
         self.start_afresh()
-        connection.attach(self)
+        channel.attach(self)
 
-    def new_tensors(self, count: int) -> tuple[list[Held], dict[str, Any]]:
-        """Handles for a step's outputs, and the step's fields that have the server hold them."""
+    def hold_outputs(self, step: RunRequest.Step, count: int) -> list[Held]:
+        """Make the step ask the server to hold its outputs, and return the handles for them."""
         if self._call is None or self._call is self._ended_call:
             self.reopen()
         with self._lock:
             first, self._next_number = self._next_number, self._next_number + count
-        held = [Held(self, self._releases, number) for number in range(first, first + count)]
-        start = HeldTensor(session=self._releases.session_name, number=first)
-        return held, {"hold_outputs": start, "released": self._releases.take()}
+        step.hold_outputs.session, step.hold_outputs.number = self._releases.session_name, first
+        step.released.extend(self._releases.take())
+        return [Held(self, self._releases, number) for number in range(first, first + count)]
 
     def reopen(self) -> None:
-        self._connection.retrying(self._open)
+        self._channel.retrying(self._open)
 
     def pause(self) -> None:
         """End the stream but not the session, since the channel is about to close."""
@@ -115,7 +116,7 @@ class Session:
                 call.exception(timeout=1)
 
     def start_afresh(self) -> None:
-        """Also in a forked child, which may read its parent's tensors but never frees them."""
+        """Take a new name. So a forked child can read its parent's tensors, but not free them."""
         self._lock = threading.Lock()
         self._releases = _Releases()
         self._next_number = 0
@@ -124,19 +125,19 @@ class Session:
         weakref.finalize(self, self._releases.signal, "end")
 
     def _open(self) -> None:
-        with self._connection.stub() as stub, self._lock:
-            self._releases.signal("pause")  # to the thread of the stream before
+        with self._channel.stub(OutboardStub) as stub, self._lock:
+            self._releases.signal("pause")  # This ends the previous stream's thread.
             self._releases.signals = queue.SimpleQueue()
             self._releases.signal("release")
             requests = self._releases.requests(self._releases.signals)
-            call = stub.Hold(requests, metadata=self._connection.metadata(self._workspace))
+            call = stub.Hold(requests, metadata=self._channel.metadata(self._workspace))
             next(call)
             self._call, self._is_paused = call, False
         call.add_done_callback(functools.partial(_on_end, weakref.ref(self)))
 
 
 def _on_end(reference: weakref.ref[Session], call: Any) -> None:
-    """The server keeps tensors only briefly, so an idle client must not wait for its next call."""
+    """Reopen a lost stream at once, since the server keeps its tensors only for a short time."""
 
     def reconnect() -> None:
         if session := reference():

@@ -1,4 +1,4 @@
-"""Which credentials a connection gets: its arguments', the environment's or a login's."""
+"""Chooses the credentials of a connection."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ def resolve(
     trust: str | os.PathLike[str] | None,
     insecure: bool | None,
 ) -> Credentials:
-    """From the arguments, then the environment, then the login for that address."""
+    """Take each setting from the arguments, else the environment, else the address's login."""
     address = address or os.environ.get("OUTBOARD_ADDRESS") or _current_address()
     token = token or os.environ.get("OUTBOARD_TOKEN")
     if trust is None and insecure is None:
@@ -52,7 +52,7 @@ def _current_address() -> str | None:
 
 
 def _tidy(token: str) -> str:
-    """Without the byte-order mark, line end or quotes that a file of settings leaves on it."""
+    """Strip the byte-order mark, line end or quotes that a settings file leaves on a token."""
     token = token.strip("\ufeff \t\r\n'\"")
     if token.startswith((invitations.PREFIX, "outboard login")):
         raise InvalidArgumentError("that token is an invitation; give it to `outboard login`")

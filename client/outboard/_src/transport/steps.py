@@ -1,89 +1,119 @@
-"""The client's end of a Run stream."""
+"""The client's end of the gRPC stream `Run`, and a pool of such streams."""
 
+import contextlib
+import math
 import queue
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from outboard._src.transport import outcomes, transfers
-from outboard._src.transport.retries import ConnectionLost, Marks
+from outboard._src.transport import forking, interruptions, outcomes, transfers
+from outboard._src.transport.channel import Channel
+from outboard._src.transport.presence import Presence
+from outboard._src.transport.retries import ConnectionLost
 from outboard_protocol import errors, limits, wire
 from outboard_protocol.framing import RUN_REQUESTS, Frame
-from outboard_protocol.v1.graph_pb2 import TensorSpec
 from outboard_protocol.v1.service_pb2 import Reason, RunRequest, RunResponse
 
-# A step's outputs (only their specs, if the server holds them), or why it failed.
-Answer = list[Any] | errors.Error
+_MAX_IDLE_STREAMS = 16
+_BUNDLE_BYTES = 2 << 20  # A server takes messages of twice this size.
+# Counting each feed as this large keeps a bundle within the limit on the number of feeds.
+_BYTES_PER_FEED = _BUNDLE_BYTES // limits.MAX_FEEDS
 
-_BUNDLE_BYTES = 2 << 20  # a server takes messages of twice that
-_BYTES_PER_FEED = _BUNDLE_BYTES // limits.MAX_FEEDS  # which keeps a bundle within that limit
+
+class StepFailure(Exception):
+    """The server has answered that a step failed. The gRPC stream is intact."""
+
+    def __init__(self, error: errors.Error) -> None:
+        self.error = error
 
 
 class Packed:
-    """Feeds as they are now, ready to be sent any number of times."""
+    """A copy of a step's feeds, ready to be sent any number of times."""
 
     def __init__(self, feeds: Sequence[np.ndarray]) -> None:
         chunks = wire.cut(feeds)
-        self.specs = list(map(wire.encode_spec, feeds))
         self.nbytes = sum([feed.nbytes for feed in feeds])
         self.first_chunk = b"".join(next(chunks))
         self.later_messages = [RUN_REQUESTS.message(None, pieces) for pieces in chunks]
 
 
-class _Whole(NamedTuple):
-    """A step whose feeds are one chunk, so that it can share a message."""
+class _SmallStep(NamedTuple):
+    """A step whose feeds are one chunk, so that it can share a message with others."""
 
     step: RunRequest.Step
     data: bytes
 
 
-_Outbox = queue.SimpleQueue[_Whole | Iterable[bytes] | None]
+_Outbox = queue.SimpleQueue[_SmallStep | Iterable[bytes] | None]
 
 
 class StepStream:
     """Steps go in and their answers come out, in order. Sending never blocks."""
 
-    def __init__(self, run: Any, workspace: str, metadata: Any, marks: Marks) -> None:
+    def __init__(self, run: Any, channel: Channel, workspace: str) -> None:
         self.workspace = workspace
-        self._marks = marks
-        self._sent = self._answered = 0  # two counts, as two threads may keep them
+        self.arrived: deque[Frame[RunResponse]] = deque()  # `receive` takes these without waiting.
+        self._revisions = channel.revisions
+        self._sent = self._answered = 0  # One thread may send while another receives.
         self._outbox: _Outbox = queue.SimpleQueue()
         self._end_requests = weakref.finalize(self, self._outbox.put, None)
-        self._call = run(_requests(self._outbox), metadata=metadata)
+        self._call = run(_requests(self._outbox), metadata=channel.metadata(workspace))
 
     @property
     def is_reusable(self) -> bool:
         return self._sent == self._answered and self._end_requests.alive and self._call.is_active()
 
-    def exchange(self, step: Mapping[str, Any], feeds: Sequence[np.ndarray]) -> Answer:
-        """One step by itself. `step` has RunRequest.Step's fields."""
-        header = RunRequest(step=self._begin(step, list(map(wire.encode_spec, feeds))))
-        self._outbox.put(transfers.upload("arguments", feeds, RUN_REQUESTS.write(header, feeds)))
-        return self.receive(is_held="hold_outputs" in step)[0]
+    def send(self, step: RunRequest.Step, feeds: Sequence[np.ndarray] | Packed) -> None:
+        """Queue a step. Arrays are read later, so they must not change before it is answered.
 
-    def send(self, step: Mapping[str, Any], feeds: Packed) -> None:
-        """A step of a pipeline. Those that queue up here go out together."""
-        header = RunRequest.Step(**self._begin(step, feeds.specs))
-        if feeds.later_messages:
-            first = RUN_REQUESTS.message(RunRequest(step=header), [feeds.first_chunk])
+        Steps with packed feeds that queue up here go out together.
+        """
+        self._sent += 1
+        step.seen = self._revisions.get(self.workspace, "")
+        if isinstance(feeds, Packed) and not feeds.later_messages:
+            self._outbox.put(_SmallStep(step, feeds.first_chunk))
+            return
+        header = RunRequest(step=step)
+        if isinstance(feeds, Packed):
+            first = RUN_REQUESTS.message(header, [feeds.first_chunk])
             self._outbox.put([first, *feeds.later_messages])
+        elif sum([feed.nbytes for feed in feeds]) <= wire.CHUNK_BYTES:
+            self._outbox.put([RUN_REQUESTS.message(header, *wire.cut(feeds))])
         else:
-            self._outbox.put(_Whole(header, feeds.first_chunk))
+            messages = RUN_REQUESTS.write(header, feeds)
+            self._outbox.put(transfers.upload("arguments", feeds, messages))
 
-    def receive(self, is_held: bool = False) -> list[Answer]:
-        """The next answers: at least one. Raises if the stream itself broke, or has ended."""
-        first: Frame[RunResponse] | None = next(self._call, None)
-        if first is None:
-            raise ConnectionLost("the server ended the stream without an answer")
-        answers = [self._answer(first.header, first, is_held)]
-        for later in first.header.more:
-            answers.append(self._answer(later, later, is_held))
-        self._answered += len(answers)
-        return answers
+    def receive(self, is_held: bool = False) -> list[Any]:
+        """Return the next step's outputs, or only their specs if the server holds them.
 
-    def wind_up(self) -> None:
+        A failed step raises StepFailure. After any other exception, the stream is of no more use.
+        """
+        if not self.arrived:
+            if (first := next(self._call, None)) is None:
+                raise ConnectionLost("the server ended the stream without an answer")
+            self.arrived += [first, *[Frame(later, later.data) for later in first.header.more]]
+        header, data = frame = self.arrived.popleft()
+        if header.HasField("failure"):
+            error = error_of(header.failure)
+            if isinstance(error, errors.RolledBackError):
+                self._revisions.pop(self.workspace, None)
+            self._answered += 1
+            raise StepFailure(error)
+        if header.committed:
+            outcomes.note_effect()
+        self._revisions.note(self.workspace, header.seen)
+        specs = [wire.decode_spec(spec) for spec in header.outputs]
+        outputs = specs if is_held else _arrays_in(data, specs)
+        if outputs is None:
+            outputs = transfers.download("outputs", header.outputs, frame, self._call)
+        self._answered += 1
+        return outputs
+
+    def cancel_steps(self) -> None:
         """Cancel the steps that were sent. The stream ends once each has been answered."""
         self._outbox.put([RunRequest(cancel=True).SerializeToString()])
         self._end_requests()
@@ -92,50 +122,100 @@ class StepStream:
         self._call.cancel()
         self._end_requests()
 
-    def _begin(self, step: Mapping[str, Any], feeds: Sequence[TensorSpec]) -> dict[str, Any]:
-        self._sent += 1
-        return {**step, "feeds": feeds, "seen": self._marks.of(self.workspace)}
 
-    def _answer(self, header: RunResponse, with_data: Any, is_held: bool) -> Answer:
-        if header.HasField("failure"):
-            error = _as_error(header.failure)
-            if isinstance(error, errors.RolledBackError):
-                self._marks.forget(self.workspace)
-            return error
-        if header.committed:
-            outcomes.note_effect()
-        self._marks.note(self.workspace, header.seen)
-        if is_held:
-            return [wire.decode_spec(spec) for spec in header.outputs]
-        return transfers.download("outputs", header.outputs, with_data, self._call)
+class StepStreams:
+    """Keeps step streams open between steps, since opening one costs more than a small step."""
+
+    def __init__(self, channel: Channel, presence: Presence) -> None:
+        self._channel = channel
+        self._presence = presence
+        self._idle: list[StepStream] = []
+        channel.attach(self)
+
+    @contextlib.contextmanager
+    def lease(self, workspace: str) -> Iterator[StepStream]:
+        """Yield a stream for the caller alone. It is kept if all its steps have been answered."""
+        with self._channel.stub(transfers.FramedStub) as stub:
+            if not self._presence.attendance.is_open:
+                self._presence.attend()
+            if (stream := self._take_idle(workspace)) is None:
+                with interruptions.deferred():
+                    stream = StepStream(stub.Run, self._channel, workspace)
+            try:
+                yield stream
+            except BaseException as error:
+                interruptions.release_leaked_lock(error)
+                raise
+            finally:
+                self._put_back(stream)
+
+    def pause(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def resume(self) -> None:
+        """Do nothing, since the next step opens a stream for itself."""
+
+    def _take_idle(self, workspace: str) -> StepStream | None:
+        with forking.lock:
+            for stream in reversed(self._idle):
+                if stream.workspace == workspace and stream.is_reusable:
+                    self._idle.remove(stream)
+                    return stream
+        return None
+
+    def _put_back(self, stream: StepStream) -> None:
+        with forking.lock:
+            if forking.is_broken:
+                return
+            if not stream.is_reusable:
+                stream.close()
+                return
+            self._idle.append(stream)
+            if len(self._idle) > _MAX_IDLE_STREAMS:
+                self._idle.pop(0).close()
+
+
+def error_of(failure: RunResponse.Failure, prefix: str = "") -> errors.Error:
+    reason = Reason.Name(failure.reason) if failure.reason in Reason.values() else ""
+    kind = errors.BY_REASON.get(reason.removeprefix("REASON_"), errors.Error)
+    return kind(prefix + failure.message)
+
+
+def _arrays_in(data: bytes | memoryview, specs: Sequence[wire.TensorSpec]) -> list[Any] | None:
+    """Copy the arrays out of one message's data, or return None unless it holds exactly them."""
+    arrays, start = [], 0
+    for dtype, shape in specs:
+        count = math.prod(shape)
+        if (end := start + count * dtype.itemsize) > len(data):
+            return None
+        arrays.append(np.frombuffer(data, dtype, count, start).reshape(shape).copy())
+        start = end
+    return arrays if start == len(data) else None
 
 
 def _requests(outbox: _Outbox) -> Iterator[bytes]:
-    """Runs on a thread of gRPC's. A bundle goes out when it is full, or nothing else waits."""
-    bundle: list[_Whole] = []
+    """Yield the messages, on gRPC's thread. A bundle goes when it is full, or nothing waits."""
+    bundle: list[_SmallStep] = []
     size = 0
     while (item := outbox.get()) is not None:
-        if isinstance(item, _Whole):
+        if isinstance(item, _SmallStep):
             nbytes = item.step.ByteSize() + len(item.data) + _BYTES_PER_FEED * len(item.step.feeds)
             if bundle and size + nbytes > _BUNDLE_BYTES:
-                yield _emptied(bundle)
+                yield _flush(bundle)
             size = size + nbytes if bundle else nbytes
             bundle.append(item)
             if outbox.empty():
-                yield _emptied(bundle)
+                yield _flush(bundle)
         else:
             if bundle:
-                yield _emptied(bundle)
+                yield _flush(bundle)
             yield from item
-        del item  # or an idle stream would keep its feeds
+        del item  # Without this, an idle stream would keep the last step's feeds in memory.
 
 
-def _emptied(bundle: list[_Whole]) -> bytes:
+def _flush(bundle: list[_SmallStep]) -> bytes:
+    """Empty the bundle into one message."""
     (first, *more), data = zip(*bundle, strict=True)
     bundle.clear()
     return RUN_REQUESTS.message(RunRequest(step=first, more=more), data)
-
-
-def _as_error(failure: RunResponse.Failure) -> errors.Error:
-    reason = Reason.Name(failure.reason) if failure.reason in Reason.values() else ""
-    return errors.BY_REASON.get(reason.removeprefix("REASON_"), errors.Error)(failure.message)

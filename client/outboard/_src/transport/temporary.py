@@ -10,16 +10,16 @@ from outboard_protocol.errors import Error
 
 
 class TemporaryWorkspaces:
-    """Dropping an owner only notes its workspace, for the next `sweep` to delete.
+    """Deletes the workspaces of dropped owners, but only at the next `sweep`.
 
-    The collector may run inside gRPC with its locks held, where a call would wait for ever.
+    The garbage collector may run inside gRPC with its locks held, where a call would wait for ever.
     """
 
     def __init__(self) -> None:
         self._dropped: deque[RemoteWorkspace] = deque()
 
     def tie(self, workspace: RemoteWorkspace, owner: object) -> Callable[[], None]:
-        """Gives a function that deletes the workspace at once."""
+        """Have the workspace end with `owner`, and return a function that deletes it at once."""
         drop = weakref.finalize(owner, self._dropped.append, workspace)
 
         def delete() -> None:
@@ -32,5 +32,5 @@ class TemporaryWorkspaces:
         with contextlib.suppress(IndexError):
             while True:
                 if (workspace := self._dropped.popleft()).is_private_to_this_client:
-                    with contextlib.suppress(Error):  # the server may have gone first
+                    with contextlib.suppress(Error):  # The server may have gone first.
                         workspace.delete()

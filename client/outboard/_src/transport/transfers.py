@@ -1,4 +1,4 @@
-"""Tensors in chunks, both ways."""
+"""Sends and receives tensors in chunks."""
 
 import mmap
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class FramedStub:
 
 
 def upload(label: str, arrays: Sequence[np.ndarray], chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Passes the arrays' chunks on. It shows progress, and keeps a memmap from filling memory."""
+    """Pass the arrays' chunks on, showing progress and keeping a memmap from filling memory."""
     nbytes = sum([array.nbytes for array in arrays])
     return chunks if nbytes <= wire.CHUNK_BYTES else _watched(label, arrays, nbytes, chunks)
 
@@ -50,10 +50,10 @@ def _watched(
 
 
 def _mapping_behind(array: Any) -> mmap.mmap | None:
-    """The file mapping of a memmap, if its pages can be dropped and read again."""
+    """Return the file mapping of a memmap, if its pages can be dropped and read again."""
     while isinstance(array, np.ndarray) and hasattr(mmap, "MADV_DONTNEED"):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return None if array.mode == "c" else array.base  # "c" has changes only in memory
+            return None if array.mode == "c" else array.base  # Mode "c" has changes in memory.
         array = array.base
     return None
 
@@ -67,6 +67,7 @@ def header_of(responses: Iterator[_Message]) -> _Message:
 def download(
     label: str, specs: Sequence[TensorSpec], header: Any, rest: Iterator[Any]
 ) -> list[np.ndarray]:
+    """Assemble arrays from the data of `header` and of as many further messages as it takes."""
     try:
         assembler = wire.Assembler([wire.decode_spec(spec) for spec in specs])
     except MemoryError as error:
@@ -84,8 +85,12 @@ def download(
     return assembler.arrays()
 
 
+def download_bytes(label: str, nbytes: int, header: Any, rest: Iterator[Any]) -> memoryview:
+    return download(label, [TensorSpec(dtype=DTYPE_UINT8, shape=[nbytes])], header, rest)[0].data
+
+
 def download_graph(label: str, responses: Iterator[Any]) -> tuple[Any, EncodedGraph]:
-    """The header, which has `graph_bytes` and `constants`, and the graph that follows it."""
+    """Return the header, which has `graph_bytes` and `constants`, and the graph that follows."""
     header = header_of(responses)
     as_bytes = TensorSpec(dtype=DTYPE_UINT8, shape=[header.graph_bytes])
     serialized, *constants = download(label, [as_bytes, *header.constants], header, responses)

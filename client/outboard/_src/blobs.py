@@ -1,0 +1,43 @@
+"""A workspace's blobs as tensors: traced ones inside a function, and eager ones outside."""
+
+from typing import Any
+
+from outboard._src.eager.tensor import EagerTensor, Executor
+from outboard._src.tensor import Tensor, TracedTensor, name_in
+from outboard._src.tracing.source import user_line
+from outboard._src.tracing.trace import Trace, current_trace
+from outboard_protocol import limits
+from outboard_protocol.errors import TracingError, quoted
+
+
+class Blobs:
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.remote = executor.remote
+
+    def __getitem__(self, name: str) -> Tensor:
+        if trace := self._trace():
+            return TracedTensor(trace, trace.read_blob(name))
+        held = self.executor.runner.read_blob(limits.check_name(name, "blob"))
+        return EagerTensor(self.executor, held, blob=name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if trace := self._trace():
+            trace.assign_blob(name, name_in(trace, value))
+        else:
+            self.executor.assign_blob(limits.check_name(name, "blob"), value)
+
+    def parameter(self, name: str) -> Tensor:
+        tensor = self[name]
+        if isinstance(tensor, EagerTensor):
+            tensor.requires_grad_(blob=name)
+        return tensor
+
+    def _trace(self) -> Trace | None:
+        trace = current_trace()
+        if trace and not trace.remote.is_same(self.remote):
+            raise TracingError(
+                f"at {user_line()}: a function of the workspace {quoted(trace.remote.name)} "
+                f"cannot use the blobs of {quoted(self.remote.name)}"
+            )
+        return trace
