@@ -10,7 +10,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-_OURS = f"{Path(__file__).parents[2]}{os.sep}"
+from outboard._src.tracing.source import OUR_FOLDERS
+
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -46,7 +47,7 @@ def _is_users(module: str, file: str, own_package: str) -> bool:
         return not (is_generated or _package_of(module) in sys.stdlib_module_names)
     if module == "configparser":  # It is Python's, but it reads only the user's settings.
         return True
-    if file.startswith(_OURS):
+    if file.startswith(OUR_FOLDERS):
         return False
     if {"site-packages", "dist-packages"}.intersection(Path(file).parts):
         return _package_of(module) == own_package
