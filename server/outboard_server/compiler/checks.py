@@ -1,4 +1,4 @@
-"""The checks that a run must pass although none of its results depends on them."""
+"""Assertions that a run must pass, although none of its results depends on them."""
 
 from outboard_kernels.dtypes import BOOL, FLOATS
 from outboard_protocol.errors import CheckError
@@ -12,12 +12,12 @@ class Checks:
 
     @property
     def roots(self) -> list[Value]:
-        """What to compute so that all checks so far are made."""
+        """The values that the run must compute for all of the checks so far to be made."""
         return [] if self._passed is None else [self._passed]
 
     def require(self, condition: Value, message: str) -> None:
         holds = condition.astype(BOOL).min()
-        # A GPU goes on after a failure, and only the first may report.
+        # A GPU carries on after a failed check, so later ones must pass, or one might be reported.
         if self._passed is not None:
             holds = p.where(self._passed, holds, True)
         checked = p.guard(holds, holds, message, CheckError, verbatim=True)

@@ -20,9 +20,9 @@ from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.operators import find_operator
 from outboard_server.compiler.primitives import RandomStream
 
-DECODING = "decoding the graph"  # what a refusal calls this work
+DECODING = "decoding the graph"  # A refusal for lack of memory names the work with this.
 
-# Of the Python objects that a function keeps, for each part of its message.
+# These estimate the Python objects that a `Module` keeps for each part of its message.
 _BYTES_PER_MESSAGE, _BYTES_PER_STRING, _BYTES_PER_NUMBER = 100, 100, 48
 _BYTES_PER_CHARACTER = 2  # One emoji makes Python keep each character of a string in four bytes.
 
@@ -30,7 +30,7 @@ _BYTES_PER_CHARACTER = 2  # One emoji makes Python keep each character of a stri
 def decode_module(
     serialized: bytes | memoryview, constants: Sequence[np.ndarray], meter: Meter | None = None
 ) -> Module:
-    """The meter counts what decoding takes beside the arguments, the function included."""
+    """Check a serialized graph and return its `Module`. The meter is charged for that too."""
     meter = meter or Meter()
     census = take_census(serialized, graph_pb2.Graph, meter)
     nbytes = (
@@ -67,7 +67,7 @@ def decode_module(
 
 
 def _read_only(constant: np.ndarray) -> np.ndarray:
-    """All runs of a function share its constants."""
+    """Return a read-only view, because all runs of a module share its constants."""
     view = constant.view()
     view.flags.writeable = False
     return view
@@ -81,7 +81,7 @@ class _Decoder:
         self._constants = constants
         self._yield_point = yield_point
         self._seeds: Counter[int] = Counter()
-        self._assigned: set[str] = set()  # on some path
+        self._assigned: set[str] = set()  # on at least one path, perhaps in a subgraph
         self._surely_assigned: set[str] = set()
 
     def graph(self, message: graph_pb2.Graph, depth: int) -> Graph:
@@ -111,7 +111,7 @@ class _Decoder:
             operator.check_inputs(inputs)
             for name in filter(None, inputs):
                 self._read(name)
-            given = {  # sorted, since a map has no order and a subgraph may assign names
+            given = {  # A protobuf map has no order, and a subgraph may assign names, so sort.
                 name: self._attribute(name, message.attributes[name], depth)
                 for name in sorted(message.attributes)
             }

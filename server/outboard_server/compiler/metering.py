@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-# `reserve` is asked for a little more than is needed, so that most calls of `take` only add.
+# A meter reserves a little more than it needs, so that most calls of `take` only add.
 _SPARE_BYTES, _SPARE_SHARE = 4096, 16
 
 
 class Meter:
-    """Tells `reserve` how much a piece of work holds in all, before the work takes more.
+    """Counts the bytes that a piece of work holds, and reserves them before the work takes them.
 
     `reserve` raises to refuse. The work calls `yield_point` often, which raises to stop it.
     """
@@ -21,7 +21,7 @@ class Meter:
         yield_point: Callable[[], None] = lambda: None,
     ) -> None:
         self.yield_point = yield_point
-        self.total = 0  # Whoever frees memory subtracts it, which is safe in a finalizer.
+        self.total = 0  # Whoever frees memory subtracts it here, which is safe in a finalizer.
         self._reserve = reserve
         self._reserved = 0
 
@@ -32,7 +32,7 @@ class Meter:
 
     @contextlib.contextmanager
     def taking(self, nbytes: int) -> Iterator[None]:
-        """For memory that is freed at the end of a block, as is any that was freed before."""
+        """Count `nbytes` during a block, then shrink the reservation to what is still held."""
         self.take(nbytes)
         yield
         self.total -= nbytes

@@ -1,4 +1,8 @@
-"""Lowering: follows a graph's nodes, and turns names that can be reassigned into values."""
+"""Lowering, which walks a graph's nodes and has each operator emit its primitives.
+
+A graph reads and overwrites names, whereas a value is assigned once. The scope tracks which value
+each name holds, and which blobs and random streams the run has changed.
+"""
 
 import contextlib
 import copy
@@ -27,7 +31,7 @@ from outboard_server.compiler.graph.origins import locate
 from outboard_server.compiler.primitives import Key, Place, RandomStream, Value
 from outboard_server.compiler.segments import Feed, Lowered, Segmenter
 
-# A gradient needs every trip of a loop, and each operator applied takes host memory.
+# A gradient keeps the values of every trip of a loop in host memory, so their number is limited.
 MAX_DIFFERENTIATED_OPERATORS = 1_000_000
 
 
@@ -41,20 +45,21 @@ def missing_blob(name: str, known: Mapping[str, object]) -> BlobNotFoundError:
 
 
 class Scope:
-    """The names of one run, and what each holds now."""
+    """The lowering of one run: the names in force, and the value that each holds now."""
 
     def __init__(self, module: Module, blobs: Mapping[str, HasSpec], segmenter: Segmenter) -> None:
         self.meter = segmenter.meter
         self.origin = ""
         self.autocast: np.dtype | None = None
-        self.training: bool | None = None  # overrides the flags of dropout and batch norm
+        # If set, this overrides dropout's and batch norm's flags.
+        self.training: bool | None = None
         self._stream: RandomStream | None = None
         self._module = module
         self._blobs = blobs
         self._segmenter = segmenter
         self._yield_point = segmenter.meter.yield_point
-        self._frames: list[dict[str, Value]] = []  # local names
-        self._state: dict[Key, Value] = {}  # blobs and streams
+        self._frames: list[dict[str, Value]] = []  # the local names of each call
+        self._state: dict[Key, Value] = {}  # the blobs and random streams used so far
         self._changed: dict[Key, None] = {}
         self._applied = 0
         self._replayed_draw: Value | None = None
@@ -62,7 +67,7 @@ class Scope:
 
     @property
     def is_describing(self) -> bool:
-        """Whether only specs are wanted, and nothing can be read."""
+        """Whether this lowering only works out specs, and so cannot read any value."""
         return self._segmenter.is_describing
 
     @property
@@ -71,7 +76,7 @@ class Scope:
         return self._module.differentiates
 
     def is_training(self, flag: bool) -> bool:
-        """The mode of a layer that has this flag of its own."""
+        """Return whether a layer trains: its own flag decides unless the call overrides it."""
         return flag if self.training is None else self.training
 
     def lower(self, feeds: Sequence[Feed]) -> Lowered:
@@ -88,7 +93,7 @@ class Scope:
         names: dict[str, Value] = {}
         self._frames.append(names)
         self._bind(graph, arguments)
-        # Forget what nothing will read, so that no segment keeps it. A gradient may need it all.
+        # Forget names that nothing will read, so that no segment keeps them. Gradients need all.
         last_readers = {} if self._module.differentiates else graph.last_readers
         for position, node in enumerate(graph.nodes):
             self._apply(node)
@@ -106,7 +111,7 @@ class Scope:
         return [self[name] for name in graph.outputs]
 
     def describe(self, graph: Graph, arguments: Sequence[Value]) -> list[Spec]:
-        """The specs of what `call` would give. It runs nothing and assigns nothing."""
+        """Return the specs of `call`'s results, without running or assigning anything."""
         twin = copy.copy(self)
         twin._segmenter, twin.checks = Segmenter(self._module, None, self.meter), Checks()
         twin._frames, twin._state, twin._changed = [dict(self._frames[-1])], dict(self._state), {}
@@ -123,7 +128,7 @@ class Scope:
         return self._segmenter.read(value, self._named())
 
     def settle(self, *values: Value) -> None:
-        """Run all that is pending. A loop does so each trip, so that its trips share one plan."""
+        """Compute all pending values. A loop does so on each trip, so its trips share a plan."""
         self.yield_point()
         self._segmenter.settle([*values, *self._named()])
 
@@ -141,7 +146,7 @@ class Scope:
 
     @contextlib.contextmanager
     def drawing_from(self, draw: Value) -> Iterator[None]:
-        """Derive all draws within from this one, so that giving it again repeats them."""
+        """Derive the block's draws from `draw`, so that the same draw repeats its numbers."""
         outer, self._replayed_draw = self._replayed_draw, draw
         yield
         self._replayed_draw = outer
@@ -223,7 +228,7 @@ class Scope:
             )
             if len(results) < len(node.outputs):
                 raise GraphError(f"gives {len(results)} output(s), not {len(node.outputs)}")
-            # Each assignment is a value of its own, so that a gradient request can name it.
+            # Each assignment gets a value of its own, so that a gradient request can name it.
             is_shared = len(results) > 1 or node.subgraphs
             for name, value in zip(node.outputs, results, strict=False):
                 is_distinct = node.operator.aliases or (value.serial > start and not is_shared)

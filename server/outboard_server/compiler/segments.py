@@ -1,4 +1,9 @@
-"""Cuts a run into segments: programs that end where lowering needs a computed value."""
+"""Cuts a run into segments, which are the programs that a device executes.
+
+Most runs are one segment. An operator that reads a value while it is lowered (a condition, a count)
+ends a segment there, and so does each trip of a loop. Registers, which are numbered slots of the
+run, carry tensors to later segments. Only the last segment writes to blobs and random streams.
+"""
 
 import itertools
 import weakref
@@ -14,7 +19,7 @@ from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import ALIASES, Key, Place, Value
 from outboard_server.compiler.simplify import build_program, needed_for
 
-_BYTES_PER_REGISTER = 1500  # of the Python objects that keep a tensor, beside its elements
+_BYTES_PER_REGISTER = 1500  # This is what Python's objects for a stored tensor take.
 
 
 class Feed(NamedTuple):
@@ -26,18 +31,18 @@ class Lowered(NamedTuple):
     """What is left to compute when lowering ends."""
 
     outputs: list[Value]
-    changes: dict[Key, Value]  # the last value of each blob and stream that the run changes
+    changes: dict[Key, Value]  # the final value of each blob and random stream that changes
     checks: list[Value]
 
 
 class Segment(NamedTuple):
-    """A program and its wiring."""
+    """A program, with the keys that its arguments come from and that its stores go to."""
 
     program: Program
     arguments: tuple[Key, ...]
     stores: tuple[Key, ...]
-    released: tuple[int, ...]  # registers that neither it nor any later segment needs
-    origins: tuple[str, ...] | None = None  # of the stores; only the last segment has them
+    released: tuple[int, ...]  # the registers that neither this segment nor a later one needs
+    origins: tuple[str, ...] | None = None  # each store's origin, in the last segment only
 
     @property
     def is_last(self) -> bool:
@@ -45,7 +50,10 @@ class Segment(NamedTuple):
 
 
 class Segmenter:
-    """Hands segments to `run`, which gives back their fetches. With none, it only describes."""
+    """Builds segments and passes them to `run`, which returns their fetches.
+
+    If `run` is None, the lowering only describes, and reading a value raises `DataDependentError`.
+    """
 
     def __init__(
         self,
@@ -61,17 +69,17 @@ class Segmenter:
         self._released: list[int] = []
 
     def feed_place(self, on_host: bool) -> Place:
-        """The place of the next feed: they fill the first registers."""
+        """Return the place of the next feed. The feeds fill a run's first registers."""
         return Place(next(self._registers), on_host)
 
     def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
-        """Compute only what `value` needs, and keep whatever of that has a name."""
+        """Compute and return `value`. Those of `named` that it needs are kept in registers."""
         on_the_way = set(needed_for([value], self.meter.yield_point))
         kept = [v for v in named if v in on_the_way and v.place is None and v.known is None]
         return self._cut(kept, [value])[0]
 
     def settle(self, values: Iterable[Value]) -> None:
-        """Put the values on the device. Folded ones too, or a counter would change every plan."""
+        """Put the values in registers, even folded ones: a counter would change every plan."""
         pending = [
             value
             for value in values
@@ -81,7 +89,7 @@ class Segmenter:
             self._cut(pending, [])
 
     def finish(self, lowered: Lowered, hold: bool) -> list[Any]:
-        """Run the last segment, which alone writes to blobs and streams.
+        """Run the last segment, which alone writes to blobs and random streams.
 
         With `hold`, the outputs are its last stores; otherwise they are its first fetches.
         """
@@ -104,7 +112,7 @@ class Segmenter:
             weakref.finalize(value.place, self._released.append, register).atexit = False
         for value in (*stored, *bases):
             value.place, value.known = bases.get(value, value).place, None
-            if not self._module.differentiates:  # or an endless loop would fill memory
+            if not self._module.differentiates:  # Without this, a long loop would fill memory.
                 value.operands = ()
         return fetches
 
@@ -123,14 +131,14 @@ def _refuse(segment: Segment) -> NoReturn:
 
 
 def _base(value: Value) -> Value:
-    """The value that this one is a copy of, and can share a register with."""
+    """Return the value that this one is an alias of, and can share a register with."""
     while value.place is None and value.primitive in ALIASES:
         value = value.operands[0]
     return value
 
 
 def _is_held_by(key: Key, value: Value) -> bool:
-    """Whether the value is the one that the blob had before the run, and so needs no storing."""
+    """Return whether `key` held this value before the run, so that it needs no storing."""
     place = _base(value).place
     return place is not None and place.key == key
 

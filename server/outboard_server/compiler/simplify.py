@@ -1,4 +1,4 @@
-"""From values to a program with no dead code, no copies and nothing computed twice."""
+"""Builds a program from values, with no dead code, no copies and nothing computed twice."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -6,11 +6,11 @@ from outboard_kernels.program import Instruction, Program
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import ALIASES, Place, Value
 
-_BYTES_PER_INSTRUCTION = 700  # of Python objects, with the tables that find its duplicates
+_BYTES_PER_INSTRUCTION = 700  # This covers Python's objects, and the tables that find duplicates.
 
 
 def needed_for(results: Iterable[Value], yield_point: Callable[[], None]) -> list[Value]:
-    """What computing the results involves, in order, back to values that are at hand."""
+    """Return all that the results need, in order, back to values that are stored or known."""
     needed = dict.fromkeys(results)
     pending = list(needed)
     while pending:
@@ -27,7 +27,7 @@ def needed_for(results: Iterable[Value], yield_point: Callable[[], None]) -> lis
 def build_program(
     stores: Sequence[Value], fetches: Sequence[Value], tf32: bool, meter: Meter
 ) -> tuple[Program, list[Place]]:
-    """The program, and where each of its arguments is. It is metered only until it is made."""
+    """Return the program and its arguments' places. It is metered only while it is built."""
     needed = needed_for([*stores, *fetches], meter.yield_point)
     constants = {id(value.known): value.known.nbytes for value in needed if value.known is not None}
     with meter.taking(_BYTES_PER_INSTRUCTION * len(needed) + sum(constants.values())):

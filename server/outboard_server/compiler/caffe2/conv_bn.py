@@ -16,16 +16,16 @@ from outboard_server.compiler.caffe2.rewriting import (
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.scope import missing_blob
 
-_BYTES_PER_BLOB = 1000  # of Python objects
+_BYTES_PER_BLOB = 1000  # for Python's objects
 _BYTES_PER_FOLDED_ELEMENT = 9  # its product in float64, and whether that is finite
 
 
 def fuse_conv_bn(net: NetDef, blobs: Blobs, meter: Meter) -> NewBlobs:
-    """The folded weights get new names, since other operators and nets may read the old ones."""
+    """Fold the batch norms. New weights get new names, since other nets may read the old ones."""
     rewriter = Rewriter(net, blobs)
     new_blobs: NewBlobs = {}
     for position in rewriter.positions(CONVOLUTIONS):
-        folded: list[np.ndarray] = []  # a Conv may have several SpatialBNs in a row
+        folded: list[np.ndarray] = []  # A Conv may be followed by several SpatialBNs.
         while (follower := rewriter.follower(position)) is not None:
             conv, norm = net.op[position], net.op[follower]
             names = [*norm.input[1:], *conv.input[1:]]
@@ -42,7 +42,7 @@ def fuse_conv_bn(net: NetDef, blobs: Blobs, meter: Meter) -> NewBlobs:
                 candidate = _fold(statistics, _epsilon(norm), *weights)
                 is_finite = all(np.isfinite(array).all() for array in candidate)
             if not is_finite:
-                break  # such as float16 weights that the scale takes out of range
+                break  # For example, the scale may take float16 weights out of range.
             folded, position = candidate, rewriter.merge(position, follower)
         if folded:
             conv = net.op[position]
@@ -94,7 +94,7 @@ def _check(names: Sequence[str], statistics: list[np.ndarray], weights: list[np.
 def _fold(
     statistics: list[np.ndarray], epsilon: float, weight: np.ndarray, bias: np.ndarray | float = 0
 ) -> list[np.ndarray]:
-    """The output channels are the weight's first axis in both orders."""
+    """Return the folded weight and bias. Output channels come first in NCHW and NHWC alike."""
     scale, shift, mean, variance = (array.astype(np.float64) for array in statistics)
     with np.errstate(all="ignore"):
         factor = scale / np.sqrt(variance + epsilon)

@@ -22,7 +22,7 @@ def fuse_nnpack_conv_relu(net: NetDef, blobs: Blobs, meter: Meter) -> NewBlobs:
         follower = rewriter.follower(position)
         if follower is None or net.op[follower].type != "Relu":
             continue
-        # NNPACK cannot run in place. Renaming the input is better: nobody can fetch that value.
+        # NNPACK cannot run in place. The input is renamed if possible, since nobody can fetch it.
         result = net.op[follower].output[0]
         if result in conv.input and not (
             rewriter.rename_input(position, result, "input")
@@ -35,7 +35,7 @@ def fuse_nnpack_conv_relu(net: NetDef, blobs: Blobs, meter: Meter) -> NewBlobs:
 
 
 def _suits_nnpack(op: OperatorDef) -> bool:
-    """A 2-D NCHW Conv with a bias, no stride, and a window that is not a line."""
+    """Return whether this is a 2-D NCHW Conv with a bias, no stride and no 1-by-n window."""
     if op.type != "Conv" or len(op.input) != 3 or argument(op, "order", b"NCHW") != b"NCHW":
         return False
     kernel = _per_axis(op, "kernel", None)
@@ -45,7 +45,7 @@ def _suits_nnpack(op: OperatorDef) -> bool:
 
 
 def _per_axis(op: OperatorDef, name: str, default: int | None) -> list[object]:
-    """Caffe2 spells these as `kernels`, as `kernel`, or as `kernel_h` and `kernel_w`."""
+    """Return a setting that is spelled like `kernels`, `kernel`, or `kernel_h` and `kernel_w`."""
     if isinstance(sizes := argument(op, f"{name}s"), list):
         return sizes
     both = argument(op, name, default)

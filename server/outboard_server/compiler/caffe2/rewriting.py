@@ -23,12 +23,12 @@ class Blob(Protocol):
     def read(self) -> np.ndarray: ...
 
 
-Blobs = Mapping[str, Blob]  # those of the workspace that the net will run in
-NewBlobs = dict[str, np.ndarray]  # what a rewrite needs added to them
+Blobs = Mapping[str, Blob]  # the blobs of the workspace that the net will run in
+NewBlobs = dict[str, np.ndarray]  # the blobs that a rewrite adds to that workspace
 
 
 def argument(op: OperatorDef, name: str, default: Any = None) -> Any:
-    """A number, some bytes or a list of ints."""
+    """Return an operator's argument as a number, as bytes or as a list of ints."""
     for given in op.arg:
         if given.name == name:
             field = next((field for field in "ifs" if given.HasField(field)), None)
@@ -38,11 +38,11 @@ def argument(op: OperatorDef, name: str, default: Any = None) -> Any:
 
 class Uses(NamedTuple):
     readers: list[int]
-    is_final: bool  # the value is still there when the net ends
+    is_final: bool  # whether the value is still there when the net ends
 
 
 class Rewriter:
-    """Operators are known by position, and keep theirs until `finish`."""
+    """Edits a net in place. Operators are known by position, and keep theirs until `finish`."""
 
     def __init__(self, net: NetDef, blobs: Container[str]) -> None:
         self.net = net
@@ -51,10 +51,10 @@ class Rewriter:
         self._external_outputs = set(net.external_output)
         self._external_inputs = set(net.external_input)
         self._serial = collections.defaultdict[str, Iterator[int]](itertools.count)
-        # For each name, in order, the operators that mention it or once did.
+        # This lists for each name, in order, the operators that mention it or once did.
         self._mentions = collections.defaultdict[str, list[int]](list)
         self._written: set[str] = set()
-        self._carried: set[str] = set()  # read before written: the next run sees this run's value
+        self._carried: set[str] = set()  # These are read first, so they carry over between runs.
         for position, op in enumerate(net.op):
             reads, writes = dataflow.reads(op), dataflow.writes(op)
             self._carried |= (reads | writes if _is_control(op) else reads) - self._written
@@ -63,16 +63,16 @@ class Rewriter:
                 self._mentions[name].append(position)
 
     def positions(self, types: Container[str]) -> list[int]:
-        """Where the operators of these types are, if the net may be rewritten at all."""
+        """Return where the operators of these types are, if the net may be rewritten at all."""
         if any(op.is_gradient_op for op in self.net.op):
-            return []  # its gradients are those of the operators as they stand
+            return []  # The net's gradients refer to the operators as they stand.
         return [position for position, op in enumerate(self.net.op) if op.type in types]
 
     def is_written(self, name: str) -> bool:
         return name in self._written
 
     def follower(self, position: int) -> int | None:
-        """The operator that alone uses this one's only output, as its first input.
+        """Return the operator that alone uses this one's only output, as its first input.
 
         It has one output and the same device, and the two can be run at one place in the net.
         """
@@ -92,7 +92,7 @@ class Rewriter:
         return None if self._place(position, readers[0]) is None else readers[0]
 
     def merge(self, first: int, second: int) -> int:
-        """Remove `second`, and give its output to `first`. Returns where that now is."""
+        """Remove `second`, move its output to `first`, and return where that now is."""
         ops, place = self.net.op, self._place(first, second)
         ops[first].output[0] = ops[second].output[0]
         if place == second:
@@ -119,7 +119,7 @@ class Rewriter:
         return True
 
     def rename_input(self, position: int, name: str, suffix: str) -> bool:
-        """As `rename_output`, for the operator whose output this one reads as `name`."""
+        """Apply `rename_output` to the operator whose output this one reads as `name`."""
         ops, mentions = self.net.op, self._mentions[name]
         for index in reversed(range(bisect.bisect_left(mentions, position))):
             earlier = mentions[index]
@@ -130,7 +130,7 @@ class Rewriter:
 
     def new_input(self, base: str, suffix: str) -> str:
         name = self._fresh_name(base, suffix)
-        if self.net.external_input:  # last, because a predictor takes its inputs by position
+        if self.net.external_input:  # It goes last, since predictors take inputs by position.
             self.net.external_input.append(name)
         return name
 
@@ -149,14 +149,14 @@ class Rewriter:
         readers = []
         for later in self._between(name, position, len(self.net.op)):
             op = self.net.op[later]
-            if name in dataflow.reads(op) or _is_control(op):  # a branch may leave it as it is
+            if name in dataflow.reads(op) or _is_control(op):  # A branch may leave it unchanged.
                 readers.append(later)
             if name in op.output and not _is_control(op):
                 return Uses(readers, is_final=False)
         return Uses(readers, is_final=True)
 
     def _place(self, first: int, second: int) -> int | None:
-        """At `first` if the output may be written early, or at `second` if the inputs last."""
+        """Return `first` if the output may be written early, or `second` if the inputs last."""
         ops = self.net.op
         if next(self._between(ops[second].output[0], first, second), None) is None:
             return first
@@ -166,7 +166,7 @@ class Rewriter:
         return second
 
     def _between(self, name: str, start: int, stop: int) -> Iterator[int]:
-        """The operators strictly between two positions that mention a name."""
+        """Yield the operators strictly between two positions that mention a name."""
         mentions = self._mentions[name]
         for index in range(bisect.bisect(mentions, start), bisect.bisect_left(mentions, stop)):
             position = mentions[index]

@@ -11,18 +11,18 @@ from outboard_server.compiler.primitives import Value
 
 _MARK = "absent_gradient"
 
-# What programs do to gradients between taking and applying them: scale, add up and clip.
+# Programs scale, add up and clip gradients before they apply them, with these primitives.
 _LIKE_FIRST_OPERAND = {"copy", "stop_gradient", "cast", "broadcast", "negative", "divide"}
 _FOLLOWED = {*_LIKE_FIRST_OPERAND, "multiply", "add", "subtract", "where"}
 
 
 def absent_gradient(source: Value) -> Value:
-    """Zeros that `find_absent` recognises."""
+    """Return zeros like `source` that `find_absent` recognises."""
     return p.emit(_MARK, (p.zeros_like(source),), source.spec)
 
 
 def find_absent(gradients: Iterable[Value]) -> set[Value]:
-    """Those that `absent_gradient` gave, or that are multiples, sums or clippings of such."""
+    """Return the gradients that are absent, or are multiples, sums or clippings of absent ones."""
     asked = set(gradients)
     behind, pending = set(asked), list(asked)
     while pending:

@@ -10,8 +10,8 @@ from outboard_server.compiler.gradients.rules import RULES, Partials
 from outboard_server.compiler.maths.arithmetic import accumulating
 from outboard_server.compiler.primitives import Value, current_trace
 
-# The rules of these primitives work in 16 bits where the primitive did. Products are much faster
-# so, and accumulate in 32 bits by themselves. The other two fill whole tensors in memory.
+# These primitives' rules work in 16 bits if the primitive did. That makes products much faster, and
+# they accumulate in 32 bits anyway. The other two rules fill whole tensors in memory.
 _NARROW_RULES = frozenset(
     {"matmul", "conv", "conv_input_gradient", "conv_weight_gradient", "slice", "windows"}
 )
@@ -20,7 +20,7 @@ _NARROW_RULES = frozenset(
 def gradients(
     targets: Sequence[Value], seeds: Sequence[Value | None], sources: Sequence[Value]
 ) -> list[Value]:
-    """For each source, the gradient of the sum of `target * seed`; zeros if no path leads there.
+    """Return each source's gradient of the sum of `target * seed`, or zeros if it has none.
 
     The results are made of primitives too, so they can be differentiated again. The gradient of
     a 16-bit value is summed and passed on in 32 bits, since it may be one term of a long sum, as
@@ -46,12 +46,12 @@ def gradients(
 
     trace = current_trace.get()
     request = trace.origin, trace.autocast
-    trace.autocast = None  # each product's gradient has the precision that the product had
+    trace.autocast = None  # Each product's gradient keeps the precision that the product had.
     for value in reversed(path):
         if value not in sums or not any(operand in path for operand in value.operands):
             continue
         trace.yield_point()
-        trace.origin = value.origin  # so that errors and profiles point at the forward line
+        trace.origin = value.origin  # Errors and profiles then point at the forward line.
         for operand, partial in zip(value.operands, _partials(value, sums[value]), strict=False):
             if partial is not None and operand in path:
                 trace.look_for_nan(partial, "its gradient")
@@ -61,7 +61,7 @@ def gradients(
 
 
 def _partials(value: Value, gradient: Value) -> Partials:
-    """What the gradient of a value contributes to that of each of its operands."""
+    """Return what the gradient of a value contributes to that of each of its operands."""
     rule = RULES[value.primitive]
     if value.primitive in _NARROW_RULES:
         return rule(gradient.astype(value.dtype), value, *value.operands, **value.params)
@@ -69,7 +69,7 @@ def _partials(value: Value, gradient: Value) -> Partials:
 
 
 def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, None]:
-    """The floats that depend on a source and that a target depends on, earliest first."""
+    """Return the floats that depend on a source and that a target depends on, earliest first."""
     earliest = min((source.serial for source in sources), default=0)
     upstream = set(targets)
     pending = list(targets)

@@ -1,7 +1,7 @@
 """The one table of gradient rules, written in primitives.
 
-A rule takes the result's gradient `g`, the result `y`, the operands and the parameters. It gives
-a gradient for each operand in turn, or None; those that nothing needs are never computed.
+A rule takes the result's gradient `g`, the result `y`, the operands and the parameters. It returns
+a gradient or None for each operand, and need not undo broadcasting. Unused ones are never computed.
 """
 
 import math
@@ -24,7 +24,7 @@ def _power(g: Value, y: Value, base: Value, exponent: Value) -> Partials:
 
 
 def _arctan2(g: Value, y: Value, a: Value, b: Value) -> Partials:
-    # Scaled, since the squares would underflow or overflow. The origin gets 0.
+    # The operands are scaled, or their squares could underflow or overflow. The origin gets 0.
     scale = p.stop_gradient(p.maximum(abs(a), abs(b)))
     scale = p.where(p.equal(scale, 0), 1, scale)
     a, b = a / scale, b / scale
@@ -38,7 +38,7 @@ def _extremum(g: Value, y: Value, a: Value, b: Value) -> Partials:
 
 
 def _attains(x: Value, extreme: Value) -> Value:
-    return p.equal(x, extreme) | p.not_equal(x, x)  # a NaN is what made the extreme NaN
+    return p.equal(x, extreme) | p.not_equal(x, x)  # If `x` is NaN, it has made the extreme NaN.
 
 
 def _reduce(g: Value, y: Value, x: Value, *, operation: str, axes: Shape, ties: str) -> Partials:
@@ -82,7 +82,7 @@ def _matmul(g: Value, y: Value, a: Value, b: Value) -> Partials:
 
 
 def _product_like(model: Value, a: Value, b: Value) -> Value:
-    """`a @ b`, lying by columns if the model does, as `w.T` does. Updating `w` then walks rows."""
+    """Return `a @ b`, transposed in memory if `model` is `w.T`, so an update of `w` walks rows."""
     while model.primitive in ("cast", "copy"):
         (model,) = model.operands
     if model.primitive == "transpose" and model.params["axes"][-2] == model.ndim - 1:

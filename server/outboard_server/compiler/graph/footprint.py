@@ -1,6 +1,6 @@
-"""What a serialized message will take in memory, told from its bytes before it is parsed.
+"""Estimates from a message's bytes, before it is parsed, how much memory it will take.
 
-Two bytes on the wire can become a message of two hundred, so a small file can be a large one.
+Two bytes on the wire can become a message of two hundred, so a file's size is no guide.
 """
 
 import functools
@@ -20,7 +20,7 @@ _FIXED_WIDTHS = {
 }
 MAX_DEPTH = 128  # Protobuf refuses a message that nests even 100 deep.
 
-# What upb takes. Its lists grow by doubling, and their old copies are freed with the whole message.
+# These estimate upb, protobuf's runtime. Its lists double, and keep their old copies until the end.
 _BYTES_PER_MESSAGE, _BYTES_PER_DECLARED_FIELD = 96, 12
 _BYTES_PER_STRING, _BYTES_PER_NUMBER = 64, 24
 _FIELDS_PER_YIELD_POINT = 1024
@@ -29,17 +29,17 @@ _CHUNK_BYTES = 1 << 20
 
 @dataclass
 class Census:
-    """What a message holds, at any depth. From it, a caller estimates its own copies."""
+    """The counts of a message's parts at any depth, from which callers estimate their copies."""
 
     messages: int = 0
     strings: int = 0
     numbers: int = 0
     string_bytes: int = 0
-    nbytes: int = 0  # that the parsed message takes
+    nbytes: int = 0  # what the parsed message takes
 
 
 def take_census(serialized: bytes | memoryview, kind: Any, meter: Meter) -> Census:
-    """Count what a message of a class holds, and take from the meter what parsing it will."""
+    """Count the parts of a message of the class `kind`, and charge the meter for parsing it."""
     census, unpaid, fields = Census(), 0, 0
     pending = [(_layout(kind.DESCRIPTOR), fields_in(serialized, 0, len(serialized)))]
     while pending:
@@ -53,7 +53,7 @@ def take_census(serialized: bytes | memoryview, kind: Any, meter: Meter) -> Cens
             if start < 0:
                 census.numbers += 1
                 unpaid += _BYTES_PER_NUMBER
-            elif field is None:  # a string, or an unknown field, which is kept as it is
+            elif field is None:  # This is a string, or an unknown field, which is kept as it is.
                 census.strings += 1
                 census.string_bytes += end - start
                 unpaid += _BYTES_PER_STRING + end - start
@@ -75,7 +75,7 @@ def take_census(serialized: bytes | memoryview, kind: Any, meter: Meter) -> Cens
 
 
 def fields_in(data: bytes | memoryview, position: int, end: int) -> Iterator[tuple[int, ...]]:
-    """Each field's number, where it begins, where its contents do (-1 for a number), and its end.
+    """Yield each field's number, start, start of contents (-1 for a number) and end.
 
     It stops at the first field that is malformed, as the parser will.
     """
@@ -91,7 +91,7 @@ def fields_in(data: bytes | memoryview, position: int, end: int) -> Iterator[tup
                     value, position = _varint(data, position - 1)
                 if wire_type == LENGTH_DELIMITED:
                     start, position = position, position + value
-            else:  # The marks of a group, which have no contents, are passed like numbers.
+            else:  # A group's start and end tags have no contents, and count as numbers.
                 position += 8 if wire_type == _FIXED64 else 4 if wire_type == _FIXED32 else 0
             if position <= end:
                 yield tag >> 3, begin, start, position
@@ -100,7 +100,7 @@ def fields_in(data: bytes | memoryview, position: int, end: int) -> Iterator[tup
 
 
 def _varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
-    """Its value and its end."""
+    """Return the value of the varint at `position`, and the position after it."""
     value = 0
     for index in range(10):
         value |= (data[position + index] & 0x7F) << 7 * index
@@ -111,15 +111,15 @@ def _varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
 
 def _varints_in(data: bytes | memoryview, start: int, end: int) -> int:
     if end - start < 256:
-        return end - start  # at most
+        return end - start  # For a short field, this upper bound is close enough.
     packed = np.frombuffer(data, np.uint8)[start:end]
     chunks = (packed[at : at + _CHUNK_BYTES] for at in range(0, len(packed), _CHUNK_BYTES))
     return sum(int(np.count_nonzero(chunk < 0x80)) for chunk in chunks)
 
 
 class _Layout(NamedTuple):
-    nbytes: int  # of one such message
-    # By number, a message's descriptor or the width of packed numbers (0 for varints). No strings.
+    nbytes: int  # what one such message takes
+    # Each non-string field's number maps to its descriptor, or to a packed width (0 for varints).
     fields: dict[int, Any]
 
 

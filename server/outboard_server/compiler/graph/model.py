@@ -1,4 +1,4 @@
-"""A checked graph. protos/outboard/v1/graph.proto says what its parts mean."""
+"""The types of a checked graph. protos/outboard/v1/graph.proto says what their parts mean."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Node(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
-    origin: str  # "MatMul at train.py:14"
-    stream: RandomStream | None = None  # that it draws on, if it is random
+    origin: str  # such as "MatMul at train.py:14"
+    stream: RandomStream | None = None  # the random stream that a random operator draws from
     autocast: np.dtype | None = None
 
     @property
@@ -43,7 +43,7 @@ class Node(NamedTuple):
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
     def names_read(self) -> Iterator[str]:
-        """Its inputs, and all that its subgraphs read."""
+        """Yield the node's inputs, and every name that its subgraphs read."""
         yield from self.inputs
         for graph in self.subgraphs:
             for node in graph.nodes:
@@ -59,7 +59,7 @@ class Graph:
 
     @functools.cached_property
     def last_readers(self) -> dict[int, list[str]]:
-        """By a node's position, the names that neither a later node nor an output needs."""
+        """For each node's position, the names that are dead once that node has run."""
         last = {
             name: position
             for position, node in enumerate(self.nodes)
@@ -73,17 +73,17 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Module:
-    """An outermost graph, with what holds for a whole run of it."""
+    """An outermost graph, with the settings and assumptions that hold for a whole run of it."""
 
     handle: str
     graph: Graph
     assumed_blobs: Mapping[str, Spec]
-    assumed_models: Mapping[str, bytes]  # their versions, by name
+    assumed_models: Mapping[str, bytes]  # the version of each, by name
     assumed_functions: Mapping[str, bytes]
     tf32: bool
     may_change_dtypes: bool
     find_nans: bool
-    device: str  # or "" for the workspace's own
-    blobs_read: tuple[str, ...]  # those whose stored value a run may need
+    device: str  # "" for the workspace's own
+    blobs_read: tuple[str, ...]  # the blobs whose stored value a run may need
     differentiates: bool
     nbytes: int  # roughly what it takes in memory

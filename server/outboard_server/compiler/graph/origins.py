@@ -1,4 +1,4 @@
-"""Says where in the user's program an error arose."""
+"""An origin, such as "MatMul at train.py:14", says where in the user's program an error arose."""
 
 from outboard_protocol.errors import Error, quoted
 
@@ -14,13 +14,13 @@ def describe_origin(operator: str, source: str) -> str:
 
 
 def split_origin(origin: str) -> tuple[str, str]:
-    """The operator and the source."""
+    """Return the operator and the source that `describe_origin` has joined."""
     operator, _, source = origin.partition(" at ")
     return operator, source
 
 
 def locate(error: Error, origin: str) -> Error:
-    """Start the message with `origin`, unless an operator nested in that one already has."""
+    """Prefix the error's message with `origin`, unless a nested operator has located it."""
     if _LOCATED not in getattr(error, "__notes__", ()):
         error.args = (f"{origin}: {error}",)
         error.add_note(_LOCATED)

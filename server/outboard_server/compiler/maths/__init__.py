@@ -1,4 +1,7 @@
-"""Mathematics that operators of several domains share, composed of primitives."""
+"""Mathematics that operators of several domains share, composed of primitives.
+
+Operators import a module and call through it, as in `activations.softmax(x, -1)`.
+"""
 
 from outboard_server.compiler.maths.activations import *  # noqa: F403
 from outboard_server.compiler.maths.distributions import *  # noqa: F403

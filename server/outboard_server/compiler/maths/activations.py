@@ -17,7 +17,7 @@ _Rest = ParamSpec("_Rest")
 def in_wide_floats(
     function: Callable[Concatenate[Value, _Rest], Value],
 ) -> Callable[Concatenate[Value, _Rest], Value]:
-    """Hand the function its first argument widened, and narrow its result again."""
+    """Decorate a function to work on its first argument in 32 bits or more, and round once."""
 
     @functools.wraps(function)
     def rounded_once(x: Value, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Value:
@@ -27,7 +27,7 @@ def in_wide_floats(
 
 
 def shifted_by_peak(x: Value, axes: Axes) -> tuple[Value, Value]:
-    """`x` less its maximum along the axes, so that `exp` cannot overflow; and that maximum.
+    """Return `x` less its maximum, so that `exp` cannot overflow, and that maximum.
 
     Softmax ignores a shift, so this one needs no gradient.
     """
@@ -36,21 +36,21 @@ def shifted_by_peak(x: Value, axes: Axes) -> tuple[Value, Value]:
 
 
 def total_weight(weights: Value, axes: Axes) -> Value:
-    """The sum of shifted exponentials, or 1 where all are masked: safe to divide by."""
+    """Return a divisor: the sum of shifted exponentials, or 1 where all are masked."""
     total = weights.sum(axes, keepdims=True)
     return p.where(p.not_equal(total, 0), total, 1)
 
 
 @in_wide_floats
 def softmax(x: Value, axes: Axes) -> Value:
-    """A row that is all -inf gives zeros, and so does its gradient."""
+    """Return the softmax. A row that is all -inf yields zeros, and a gradient of zeros."""
     weights = p.exp(shifted_by_peak(x, axes)[0])
     return weights / total_weight(weights, axes)
 
 
 @in_wide_floats
 def log_softmax(x: Value, axes: Axes) -> Value:
-    """A row that is all -inf stays so."""
+    """Return the logarithm of the softmax. A row that is all -inf stays so."""
     shifted, _ = shifted_by_peak(x, axes)
     weights = p.exp(shifted)
     # Each maximum weighs 1, which would swallow small weights and round a small loss to 0.
@@ -61,7 +61,7 @@ def log_softmax(x: Value, axes: Axes) -> Value:
 
 @in_wide_floats
 def softplus(x: Value) -> Value:
-    # `where`, unlike abs and relu, leaves every derivative at 0 right.
+    # Unlike abs and relu, `where` has the right derivatives of every order at 0.
     positive = x > 0
     return p.where(positive, x, 0) + p.log1p(p.exp(p.where(positive, -x, x)))
 
@@ -124,7 +124,7 @@ def leaky_relu(x: Value, slope: Operand) -> Value:
 
 
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
-    """An element that lies on a bound keeps all of its gradient. A NaN bound gives NaN."""
+    """Limit `x` to the bounds. An element on a bound keeps its gradient; a NaN bound yields NaN."""
     if low is not None:
         x = p.where((x >= low) | p.not_equal(x, x), x, low)
     if high is not None:

@@ -9,30 +9,30 @@ from outboard_server.compiler.primitives import Operand, Value
 
 
 def accumulating(x: Value) -> Value:
-    """16-bit floats as float32, and all else as it is."""
+    """Convert 16-bit floats to float32 for a sum, and leave other dtypes as they are."""
     return p.widened(x) if x.dtype in HALVES else x
 
 
 def averaging(x: Value) -> Value:
-    """As `accumulating`, and integers in 64 bits: a sum may overflow where its mean does not."""
+    """Widen as `accumulating` does, and integers to 64 bits, so that a mean's sum fits."""
     return x.astype(INT64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else accumulating(x)
 
 
 def logical(bitwise: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    """A bitwise primitive, applied to the truth of its operands."""
+    """Return a function that applies a bitwise primitive to its operands as bools."""
     return lambda a, b: bitwise(a.astype(BOOL), b.astype(BOOL))
 
 
 def truncating_divide(a: Operand, b: Operand) -> Value:
-    """C's division, which rounds a quotient of integers toward zero. An integer over 0 is 0."""
+    """Divide as C does, rounding a quotient of integers toward zero. An integer over 0 is 0."""
     x, y = p.promote(a, b)
     if x.dtype in HALVES:
-        return p.divide(a, b)  # `promote` has rounded a Python number to 16 bits
+        return p.divide(a, b)  # `promote` would round a Python number to 16 bits.
     return x / y if x.dtype in FLOATS else (x - p.fmod(x, y)) // y
 
 
 def power_as_base(base: Operand, exponent: Operand) -> Value:
-    """A power in the dtype of its base, whatever that of the exponent."""
+    """Return a power in the dtype of its base, whatever that of the exponent."""
     x, y = p.strong(base), p.as_value(exponent)
     if x.dtype in FLOATS:
         return (accumulating(x) ** y).astype(x.dtype)

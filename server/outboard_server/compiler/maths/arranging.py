@@ -12,7 +12,7 @@ from outboard_server.compiler.primitives import Value
 
 
 def flatten(x: Value, axis: int) -> Value:
-    """A matrix, with the axes before `axis` as its rows. Either side may have no axes."""
+    """Reshape to a matrix with the axes before `axis` as its rows. Either side may have none."""
     cut = axis if axis == x.ndim else p.axis_of(x, axis)
     return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
 
@@ -34,13 +34,13 @@ def tile(x: Value, repeats: Sequence[int]) -> Value:
 
 
 def repeat(x: Value, counts: Value, axis: int) -> Value:
-    """`np.repeat`. The total decides a shape, so counts that are computed end a stretch."""
+    """Repeat as `np.repeat` does. The total decides a shape, so computed counts end a segment."""
     axis = p.axis_of(x, axis)
     extent = x.shape[axis]
     p.require_dtype(counts, INTEGERS, "integer counts")
     if counts.shape not in ((), (1,), (extent,)):
         raise ShapeError(f"needs one count, or one for each slice on axis {axis} of {x}: {counts}")
-    most = limits.MAX_ELEMENTS // max(1, extent)  # so that their sum cannot overflow
+    most = limits.MAX_ELEMENTS // max(1, extent)  # With this limit, their sum cannot overflow.
     is_valid = (counts >= 0) & (counts <= most)
     counts = p.guard(counts, is_valid, "cannot repeat an element {} times").astype(INT64)
     total = int(counts.sum().read())
@@ -51,12 +51,12 @@ def repeat(x: Value, counts: Value, axis: int) -> Value:
 
 
 def _copies(x: Value, axis: int, count: int) -> Value:
-    """`count` copies of `x` along a new axis."""
+    """Return `count` copies of `x` along a new axis."""
     return p.broadcast_to(p.expand_dims(x, axis), (*x.shape[:axis], count, *x.shape[axis:]))
 
 
 def one_hot(indices: Value, depth: int, axis: int) -> Value:
-    """Bools that mark each index along a new axis. One outside [0, depth) marks nothing."""
+    """Return bools that mark each index along a new axis. One outside [0, depth) marks nothing."""
     if depth < 0:
         raise InvalidArgumentError(f"the number of classes cannot be negative: {depth}")
     axis = p.axis_of(indices, axis, indices.ndim + 1)
@@ -65,12 +65,12 @@ def one_hot(indices: Value, depth: int, axis: int) -> Value:
 
 
 def diagonal_offsets(rows: int, columns: int) -> Value:
-    """Which diagonal each element of a matrix is on: 0 is the main one, and 1 is above it."""
+    """Return which diagonal each element of a matrix is on: 0 is the main one, 1 is above it."""
     return p.iota(columns) - p.iota(rows).reshape(rows, 1)
 
 
 def diagonal(x: Value, offset: int) -> Value:
-    """The elements [..., i, i + offset]."""
+    """Return the elements [..., i, i + offset]."""
     corner = p.sliced(
         x,
         [*[slice(None)] * (x.ndim - 2), slice(max(0, -offset), None), slice(max(0, offset), None)],
@@ -81,7 +81,7 @@ def diagonal(x: Value, offset: int) -> Value:
 
 
 def diagonal_matrix(vector: Value, offset: int) -> Value:
-    """The square matrix with `vector` as the elements [i, i + offset], and zeros elsewhere."""
+    """Return the square matrix with `vector` as the elements [i, i + offset], and 0 elsewhere."""
     length = vector.size
     square = p.embed(vector, (0,), (length + 1,), (length * length,)).reshape(length, length)
     above, below = max(0, offset), max(0, -offset)

@@ -13,7 +13,7 @@ from outboard_server.compiler import primitives as p
 from outboard_server.compiler.primitives import Value
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(?:(\.\.\.)([a-zA-Z]*))?")
-_CANDIDATES = 32  # the terms among which a pair is chosen, which keeps the search linear
+_CANDIDATES = 32  # A pair is chosen among this many terms, which keeps the search linear.
 
 
 class _Term(NamedTuple):
@@ -27,14 +27,14 @@ class _Term(NamedTuple):
         return dict(zip(self.labels, self.value.shape, strict=True))
 
     def grouped(self, *groups: Sequence[str]) -> Value:
-        """With an axis for each group of labels."""
+        """Return the tensor with one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         shape = [math.prod(self.extents[label] for label in group) for group in groups]
         return p.reshape(p.transpose(self.value, order), shape)
 
 
 def einsum(equation: str, operands: Sequence[Value]) -> Value:
-    """As NumPy's. An ellipsis that the output lacks is summed over, as in PyTorch."""
+    """Compute `np.einsum`. An ellipsis that the output lacks is summed over, as in PyTorch."""
     terms, output = _parse(equation, operands)
     extents = _extents(terms)
     dtype = p.common_dtype(operands)
@@ -109,12 +109,12 @@ def _extents(terms: Sequence[_Term]) -> dict[str, int]:
 
 
 def _squeezed(term: _Term) -> _Term:
-    """An axis of extent 1 broadcasts, which is the same as not being there."""
+    """Drop a term's axes of extent 1, which broadcast just as absent axes do."""
     return _Term(p.squeeze(term.value), [name for name in term.labels if term.extents[name] != 1])
 
 
 def _diagonal(term: _Term) -> _Term:
-    """With each label only once."""
+    """Take the diagonal along each repeated label, so that every label occurs once."""
     x, labels = term
     for label, count in Counter(labels).items():
         if count > 1:
@@ -136,12 +136,12 @@ def _summed(term: _Term, labels: Collection[str]) -> _Term:
 
 
 def _inner(a: _Term, b: _Term, uses: Mapping[str, int]) -> list[str]:
-    """The labels that only these two terms have."""
+    """Return the labels that only these two terms have."""
     return [label for label in a.labels if label in b.labels and uses[label] == 2]
 
 
 def _cost(a: _Term, b: _Term, uses: Mapping[str, int]) -> int:
-    """How many more elements there are after the product than before it."""
+    """Return how many more elements there are after the product than before it."""
     inner = _inner(a, b, uses)
     kept = (extent for label, extent in (a.extents | b.extents).items() if label not in inner)
     return math.prod(kept) - a.value.size - b.value.size

@@ -10,7 +10,7 @@ from outboard_server.compiler.primitives import Value
 
 
 def window_sizes(x: Value, weight: Value, stated: Shape) -> Shape:
-    """The weight's spatial extents, which must be the stated ones if there are any."""
+    """Return the weight's spatial extents, which must be the stated ones if there are any."""
     if weight.ndim != x.ndim or stated not in ((), weight.shape[2:]):
         wanted = f" as a window of {list(stated)}" if stated else ""
         raise ShapeError(f"cannot convolve {x} with {weight}{wanted}")
@@ -22,14 +22,14 @@ def add_bias(y: Value, bias: Value | None) -> Value:
 
 
 def convolve(x: Value, weight: Value, window: Window, groups: int) -> Value:
-    """With a weight of (filters, channels / groups, *window). Negative padding crops `x`."""
+    """Convolve with a weight of (filters, channels / groups, *window). Negative padding crops."""
     x = p.pad(x, [(min(0, before), min(0, after)) for before, after in window.padding])
     padding = [(max(0, before), max(0, after)) for before, after in window.padding]
     return p.conv(x, weight, window.strides, padding, window.dilations, groups)
 
 
 def reach(x: Value, window: Window) -> Shape:
-    """The extents that windows cover if there is one for each position in `x`."""
+    """Return the extents that windows cover if there is one for each position in `x`."""
     return tuple(
         (extent - 1) * stride + span
         for extent, stride, span in zip(x.shape[2:], window.strides, window.spans, strict=True)
@@ -37,7 +37,7 @@ def reach(x: Value, window: Window) -> Shape:
 
 
 def extended(window: Window, extra: Shape, what: str) -> Window:
-    """The window of a transposed convolution whose output has `extra` more at each end."""
+    """Return the window of a transposed convolution whose output has `extra` more at each end."""
     extra = extra or (0,) * len(window.sizes)
     if len(extra) != len(window.sizes) or min(extra) < 0:
         raise InvalidArgumentError(
@@ -48,7 +48,7 @@ def extended(window: Window, extra: Shape, what: str) -> Window:
 
 
 def convolve_transposed(x: Value, weight: Value, window: Window, groups: int) -> Value:
-    """With a weight of (channels, filters / groups, *window). Padding crops the result."""
+    """Apply the transpose of a (channels, filters / groups, *window) weight. Padding crops."""
     if groups < 1 or x.shape[1] % groups or x.shape[1] != weight.shape[0]:
         raise ShapeError(f"cannot convolve {x} with the transpose of {weight} in {groups} group(s)")
     whole = reach(x, window)
@@ -61,7 +61,7 @@ def convolve_transposed(x: Value, weight: Value, window: Window, groups: int) ->
     if x.size == 0 or weight.size == 0:
         return p.full((*leading, *space), 0, dtype)
 
-    # The primitive crops both sides alike, so the excess on either is cropped afterwards.
+    # The primitive crops both sides alike, so any excess on one side is cropped afterwards.
     shared = tuple(max(0, min(widths)) for widths in window.padding)
     shape = (*leading, *(extent - 2 * width for extent, width in zip(whole, shared, strict=True)))
     steps = window.capped(whole)

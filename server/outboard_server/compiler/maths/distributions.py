@@ -1,4 +1,4 @@
-"""Random numbers as pure functions of a draw, so that every device gives the same stream."""
+"""Random numbers as pure functions of a draw, so that they are the same on every device."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def part_of(draw: Value, number: int) -> Value:
-    """Another draw for each number from 1 to 255. A part can have parts of its own."""
+    """Derive another draw for each number from 1 to 255. A part can have parts of its own."""
     return draw * p.constant([1, 1, 1, 256], UINT64) + p.constant([0, 0, 0, number], UINT64)
 
 
@@ -52,7 +52,7 @@ def probability_parameter(x: Operand, name: str) -> Value:
 
 
 def uniform(draw: Value, shape: Sequence[int], dtype: np.dtype = FLOAT32) -> Value:
-    """In (0, 1], on the finest even grid that the dtype holds exactly."""
+    """Return numbers in (0, 1], on the finest even grid that the dtype holds exactly."""
     digits = _DIGITS[dtype.name]
     steps = p.right_shift(random_words(draw, shape), 64 - digits) + 1
     return (steps.astype(computed_in(dtype)) * 2.0**-digits).astype(dtype)
@@ -70,11 +70,11 @@ def uniform_between(
 
 
 def normal(draw: Value, shape: Sequence[int], dtype: np.dtype = FLOAT32) -> Value:
-    """Standard normal numbers, by the Box-Muller transform of one word for each."""
+    """Return standard normal numbers, by the Box-Muller transform of one word for each."""
     words = random_words(draw, shape)
     if dtype == FLOAT64:
         height, turn = uniform(part_of(draw, 1), shape, FLOAT64), words.astype(FLOAT64) * 2.0**-64
-    else:  # 40 bits for the radius, so that the tails reach 7.4
+    else:  # The radius gets 40 bits, so that the tails reach 7.4.
         height = (p.right_shift(words, 24) + 1).astype(FLOAT32) * 2.0**-40
         turn = (words & (2**24 - 1)).astype(FLOAT32) * 2.0**-24
     return (p.sqrt(-2 * p.log(height)) * p.cos(2 * math.pi * turn)).astype(dtype)
@@ -89,7 +89,7 @@ def normal_around(
 
 
 def bernoulli(draw: Value, shape: Sequence[int], probability: Operand) -> Value:
-    """Bools that are true with this probability."""
+    """Return bools that are true with this probability."""
     return uniform(draw, shape, FLOAT64) <= probability_parameter(probability, "a probability")
 
 
@@ -101,7 +101,7 @@ def integers(
     dtype: np.dtype,
     endpoint: bool = False,
 ) -> Value:
-    """From `low` up to `high`, which is included with `endpoint`."""
+    """Return uniform integers from `low` up to `high`, which is included with `endpoint`."""
     low, high = p.strong(low), p.strong(high)
     for bound in (low, high):
         p.require_dtype(bound, dtypes.INTEGERS, "integer bounds")
@@ -112,14 +112,14 @@ def integers(
     lowest, highest = (p.constant(end(dtype), dtype) for end in (dtypes.lowest, dtypes.highest))
     low = p.guard(low, low >= lowest, f"{dtype} cannot hold {{}}").astype(UINT64)
     last = p.guard(last, last <= highest, f"{dtype} cannot hold {{}}").astype(UINT64)
-    span = last - low + 1  # 0 stands for 2**64
+    span = last - low + 1  # Here 0 stands for 2**64.
     words = random_words(draw, shape)
     # The remainder favours some results, by at most span / 2**64.
     return (low + p.where(p.equal(span, 0), words, words % span)).astype(dtype)
 
 
 def permutation(draw: Value, length: int, dtype: np.dtype) -> Value:
-    """The order that sorts random words. Two of them tie with probability length**2 / 2**65."""
+    """Return the order that sorts random words. Two tie with probability length**2 / 2**65."""
     largest = 2 ** _DIGITS[dtype.name] if dtype in dtypes.FLOATS else dtypes.highest(dtype)
     if length - 1 > largest:
         raise InvalidArgumentError(
@@ -129,7 +129,7 @@ def permutation(draw: Value, length: int, dtype: np.dtype) -> Value:
 
 
 def categorical(draw: Value, logits: Value, count: int) -> Value:
-    """For each row of log-probabilities, `count` int64 classes, by bisecting its running sum."""
+    """Sample `count` int64 classes from each row of logits, by bisecting its running sum."""
     rows, classes = logits.shape
     wide = logits.astype(FLOAT64)
     peak = finite_parameter(wide.max(1, keepdims=True), "a row's largest logit", FLOAT64)
@@ -143,7 +143,7 @@ def categorical(draw: Value, logits: Value, count: int) -> Value:
 
 
 def dropout(draw: Value, x: Value, ratio: Operand) -> tuple[Value, Value]:
-    """Zeroes elements with probability `ratio` and scales up the rest. Also gives which stayed."""
+    """Zero elements with probability `ratio` and scale up the rest. Also return which stayed."""
     ratio = p.stop_gradient(probability_parameter(ratio, "the dropout rate"))
     kept = uniform(draw, x.shape) > ratio
     scale = p.where(ratio < 1, 1 / (1 - ratio.astype(FLOAT64)), 0).astype(p.widened(x).dtype)

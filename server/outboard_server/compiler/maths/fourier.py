@@ -11,7 +11,7 @@ from outboard_kernels.dtypes import FLOAT64
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.primitives import Value
 
-_LARGEST_RADIX = 64  # up to this length, a transform is one matrix
+_LARGEST_RADIX = 64  # Up to this length, a transform is one matrix product.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Complex:
         return Complex(self.real, -self.imaginary)
 
     def resized(self, length: int) -> "Complex":
-        """Cut, or padded with zeros, along the last axis."""
+        """Cut the last axis to `length`, or pad it with zeros."""
         return self.map(lambda part: p.pad(part, [(0, length - part.shape[-1])]))
 
     def times(self, other: "Complex", product: Callable[..., Value] = p.multiply) -> "Complex":
@@ -37,7 +37,7 @@ class Complex:
 
 
 def transform(x: Complex) -> Complex:
-    """Along the last axis, which cannot be empty."""
+    """Return the discrete Fourier transform along the last axis, which cannot be empty."""
     length = x.real.shape[-1]
     if length <= _LARGEST_RADIX:
         return x.times(_twiddles(length, length, length), p.matmul)
@@ -50,7 +50,7 @@ def inverse_transform(x: Complex) -> Complex:
 
 
 def real_inverse_transform(half: Complex, length: int) -> Value:
-    """The real signal whose spectrum starts with `half`."""
+    """Return the real signal whose spectrum starts with `half`."""
     frequency = p.iota(length // 2 + 1)
     has_mirror_image = (frequency > 0) & (2 * frequency < length)
     folded = half.resized(frequency.size).map(lambda x: p.where(has_mirror_image, 2 * x, x))
@@ -58,7 +58,7 @@ def real_inverse_transform(half: Complex, length: int) -> Value:
 
 
 def _roots(exponents: Value, order: int) -> Complex:
-    """`exp(-2j * pi * exponents / order)`, for integers."""
+    """Return `exp(-2j * pi * exponents / order)`, for integers."""
     angles = (exponents % order).astype(FLOAT64) * (-2 * math.pi / order)
     return Complex(p.cos(angles), p.sin(angles))
 
@@ -68,7 +68,7 @@ def _twiddles(rows: int, columns: int, order: int) -> Complex:
 
 
 def _by_factors(x: Complex, radix: int) -> Complex:
-    """Cooley and Tukey's method: as a matrix, transform the columns, twist, and then the rows."""
+    """Apply Cooley and Tukey's method: transform a matrix's columns, twiddle, then its rows."""
     shape = x.real.shape
     signals, rest = math.prod(shape[:-1]), shape[-1] // radix
     columns = x.map(lambda part: part.reshape(signals, radix, rest).transpose(0, 2, 1))
@@ -78,7 +78,7 @@ def _by_factors(x: Complex, radix: int) -> Complex:
 
 
 def _by_convolution(x: Complex) -> Complex:
-    """Bluestein's method, for a length with no small factor: convolve with a chirp."""
+    """Apply Bluestein's method, for a length with no small factor: convolve with a chirp."""
     length = x.real.shape[-1]
     padded = 1 << (2 * length - 2).bit_length()
     position = p.iota(padded)

@@ -1,4 +1,4 @@
-"""NumPy's and ONNX's ways to name elements, on slices and one gather."""
+"""NumPy's and ONNX's ways to index a tensor, built on slices and one gather."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ KeyPart: TypeAlias = Value | int | slice | EllipsisType | None
 
 
 def true_positions(mask: Value) -> Value:
-    """Where the flattened mask is true. The count decides a shape, so this ends a stretch."""
+    """Return where the flattened mask is true. The count decides a shape, which ends a segment."""
     flags = mask.astype(BOOL).astype(INT64).reshape(mask.size)
     count = int(flags.sum().read())
     if count == 0:
         return p.full((0,), 0, INT64)
-    slots = p.maximum(p.cumsum(flags, 0) - 1, 0)  # a false element adds 0 to its neighbour's
+    slots = p.maximum(p.cumsum(flags, 0) - 1, 0)  # A false element adds 0 to its neighbour's slot.
     return p.scatter(p.full((count,), 0, INT64), slots, p.iota(mask.size) * flags, 0)
 
 
@@ -31,7 +31,7 @@ def unravel(flat: Value, shape: Sequence[int]) -> list[Value]:
 
 
 def ravel(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
-    """Row-major positions, from coordinates that are in range."""
+    """Return row-major positions for coordinates that are in range."""
     p.common_shape(*coordinates)
     flat = coordinates[0]
     for coordinate, extent in zip(coordinates[1:], shape[1:], strict=True):
@@ -40,12 +40,12 @@ def ravel(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
 
 
 def merge_axes(x: Value, start: int, stop: int) -> Value:
-    """The axes from `start` up to `stop` as one. If there are none, it is a new axis."""
+    """Merge the axes from `start` up to `stop` into one. If there are none, insert an axis."""
     return x.reshape(*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
 
 
 def take(x: Value, indices: Value, axis: int, wrap: bool = True) -> Value:
-    """`np.take`. One constant index makes a slice, which fuses and has a cheaper gradient."""
+    """Compute `np.take`. One constant index becomes a slice, which is cheaper and fuses."""
     axis = p.axis_of(x, axis)
     extent = x.shape[axis]
     if indices.size == 1 and indices.known is not None and indices.dtype in INTEGERS:
@@ -59,7 +59,7 @@ def take(x: Value, indices: Value, axis: int, wrap: bool = True) -> Value:
 def positions_of_tuples(
     x: Value, tuples: Value, batch_axes: int = 0, wrap: bool = True
 ) -> tuple[Value, Value]:
-    """`x` with the axes merged that the last axis of `tuples` indexes, and checked positions there.
+    """Return `x` with the axes that `tuples` indexes merged, and checked positions on that axis.
 
     The first `batch_axes` axes of both are not indexed, but paired.
     """
@@ -78,7 +78,7 @@ def positions_of_tuples(
 
 
 def positions_of_elements(x: Value, indices: Value, axis: int) -> Value:
-    """For each of the checked `indices` along `axis`, the element's position in flattened `x`."""
+    """Return the position in flattened `x` of each of the checked `indices` along `axis`."""
     axis = p.axis_of(x, axis)
     others = [other for other in range(x.ndim) if other != axis]
     if indices.ndim != x.ndim or any(indices.shape[other] > x.shape[other] for other in others):
@@ -88,17 +88,17 @@ def positions_of_elements(x: Value, indices: Value, axis: int) -> Value:
 
 
 def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
-    """For indices that are known to be in range."""
+    """Compute `np.take_along_axis`, for indices that are known to be in range."""
     return p.gather(x.reshape(x.size), positions_of_elements(x, indices, axis), 0)
 
 
 class Selection(NamedTuple):
-    """What a NumPy index names: a region, and positions along one axis of it or else all of it."""
+    """What a NumPy index selects: a region, and perhaps positions along one axis of it."""
 
     slices: list[slice]
-    shape: list[int]  # of the slices, with new axes, and without those that an int takes
+    shape: list[int]  # the shape after slicing, new axes and integer indices
     picked: list[int]  # the axes of that shape that tensors index
-    axis: int  # where the region has those, merged
+    axis: int  # the region's axis into which those are merged
     positions: Value | None
 
     def region(self, x: Value) -> Value:
@@ -109,7 +109,7 @@ class Selection(NamedTuple):
         return merge_axes(p.moveaxis(sliced, self.picked, range(self.axis, stop)), self.axis, stop)
 
     def with_region(self, x: Value, region: Value) -> Value:
-        """`x`, with this in the place of its own region."""
+        """Return `x` with the selected region replaced by `region`."""
         if self.picked:
             extents = [self.shape[axis] for axis in self.picked]
             apart = [*region.shape[: self.axis], *extents, *region.shape[self.axis + 1 :]]
@@ -119,7 +119,7 @@ class Selection(NamedTuple):
 
 
 def with_slices(x: Value, slices: Sequence[slice], contents: Value) -> Value:
-    """`x`, with the elements of `contents` in the place of `x[slices]`."""
+    """Return `x` with `x[slices]` replaced by the elements of `contents`."""
     if contents.size == 0:
         return x
     ranges = [range(extent)[part] for extent, part in zip(x.shape, slices, strict=True)]
@@ -133,7 +133,7 @@ def with_slices(x: Value, slices: Sequence[slice], contents: Value) -> Value:
 
 
 def index(x: Value, key: Sequence[KeyPart]) -> Value:
-    """`x[key]`, exactly as NumPy has it."""
+    """Return `x[key]`, exactly as NumPy defines it."""
     selection = select(x, key)
     region = selection.region(x)
     if selection.positions is None:
@@ -146,7 +146,7 @@ def select(x: Value, key: Sequence[KeyPart]) -> Selection:
     slices: list[slice] = []
     shape: list[int] = []  # after slicing, before gathering
     pickers: dict[int, Value] = {}  # by axis of that shape
-    places: list[int] = []  # in the key, of the parts that pick
+    places: list[int] = []  # where the key has the parts that pick
     spare_axes = _spare_axes(x, key)
     for place, part in enumerate(key if any(part is ... for part in key) else [*key, ...]):
         extents = x.shape[len(slices) :]
@@ -166,7 +166,7 @@ def select(x: Value, key: Sequence[KeyPart]) -> Selection:
                     f"index {part} is out of range for axis {len(slices)} of {x}"
                 )
             slices.append(slice(part, part + 1 or None))
-            places += [place] * has_tensors  # beside a tensor, an int counts as one
+            places += [place] * has_tensors  # Beside a tensor, an int counts as a tensor.
         else:
             taken = extents[: _axes_taken(part)]
             pickers[len(shape)] = _picker(part, taken, x)
@@ -197,7 +197,7 @@ def _spare_axes(x: Value, key: Sequence[KeyPart]) -> int:
 
 
 def _picker(part: Value, extents: tuple[int, ...], x: Value) -> Value:
-    """Checked positions in the axes that an index tensor or a mask takes, flattened."""
+    """Return checked, flat positions in the axes that an index tensor or a mask covers."""
     if part.dtype != BOOL:
         return p.checked_indices(part, extents[0])
     if part.shape != extents:
@@ -208,7 +208,7 @@ def _picker(part: Value, extents: tuple[int, ...], x: Value) -> Value:
 def pad_with_copies(
     x: Value, widths: Sequence[tuple[int, int]], mode: Literal["edge", "reflect", "wrap"]
 ) -> Value:
-    """`np.pad` in the modes that repeat elements. A negative width removes elements first."""
+    """Pad as `np.pad` does in the modes that repeat elements. A negative width crops first."""
     x = p.pad(x, [(min(0, before), min(0, after)) for before, after in widths])
     for axis, (before, after) in enumerate(widths, x.ndim - len(widths)):
         before, after, extent = max(0, before), max(0, after), x.shape[axis]

@@ -14,9 +14,9 @@ from outboard_server.compiler.primitives import Value
 
 
 class Filter(NamedTuple):
-    """An element's weight, by its distance from a position."""
+    """An interpolation filter, which weighs an element by its distance from a position."""
 
-    radius: int  # the weight is 0 from here on
+    radius: int  # the distance from which the weight is 0
     weight: Callable[[Value], Value]
 
 
@@ -24,7 +24,7 @@ LINEAR = Filter(1, lambda distance: p.where(distance <= 1, 1 - distance, 0))
 
 
 def cubic(a: float) -> Filter:
-    """Keys's cubic, whose slope at distance 1 is `a`."""
+    """Return Keys's cubic filter, whose slope at distance 1 is `a`."""
 
     def weight(d: Value) -> Value:
         near = ((a + 2) * d - (a + 3)) * d * d + 1
@@ -50,7 +50,7 @@ class Tap(NamedTuple):
 def taps_around(position: Value, kernel: Filter) -> list[Tap]:
     below = p.floor(position)
     fraction = position - below
-    # Not abs, whose slope at 0 would spoil the gradient at whole positions.
+    # The distance avoids abs, whose slope at 0 would spoil the gradient at whole positions.
     return [
         Tap((below + k).astype(INT64), kernel.weight(k - fraction if k > 0 else fraction - k))
         for k in range(1 - kernel.radius, 1 + kernel.radius)
@@ -62,7 +62,7 @@ def clamped(index: Value, extent: int) -> Value:
 
 
 def weighted_corners(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> list[Value]:
-    """The terms of an interpolation in (batch, channels, *space), each (*positions, channels).
+    """Return an interpolation's terms in (batch, channels, *space), each (*positions, channels).
 
     `image` holds checked indices into the batch. `taps` has a list for each spatial axis, and an
     index beyond an axis means its nearest end. All of them broadcast to the positions' shape.
@@ -81,17 +81,17 @@ def weighted_corners(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> l
 
 
 def interpolate(x: Value, image: Value, taps: Sequence[Sequence[Tap]]) -> Value:
-    """The sum of `weighted_corners`, in at least 32 bits."""
+    """Return the sum of `weighted_corners`, in at least 32 bits."""
     return functools.reduce(p.add, weighted_corners(x, image, taps))
 
 
 def rounded_like(y: Value, x: Value) -> Value:
-    """An interpolated `y` in the dtype of `x`."""
+    """Convert an interpolated `y` to the dtype of `x`, rounding it if that is an integer."""
     return y.astype(x.dtype) if x.dtype in FLOATS else p.rint(y).astype(x.dtype)
 
 
 def pick_along(x: Value, axis: int, position: Value) -> Value:
-    """The elements at a vector of whole positions. One beyond the axis means its nearest end."""
+    """Return the elements at whole positions. One beyond the axis means its nearest end."""
     return p.gather(x, clamped(position.astype(INT64), x.shape[axis]), axis)
 
 
@@ -104,7 +104,7 @@ def filter_along(
     stretch: float = 1.0,
     exclude_outside: bool = False,
 ) -> Value:
-    """Interpolates at a vector of positions, in at least 32 bits.
+    """Interpolate at a vector of positions, in at least 32 bits.
 
     `stretch` widens the filter, against aliasing. The axis goes on with copies of its ends,
     unless `exclude_outside` gives their weight to the others.

@@ -12,7 +12,7 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 def weighted(weights: Operand, losses: Value) -> Value:
-    """`weights * losses`, except that a weight of 0 cancels even an infinite loss."""
+    """Return `weights * losses`, except that a weight of 0 cancels even an infinite loss."""
     is_cancelled = p.equal(weights, 0) & p.equal(abs(losses), math.inf)
     return weights * p.where(is_cancelled, 0, losses)
 
@@ -22,10 +22,10 @@ def reduced(losses: Value, reduction: Reduction) -> Value:
 
 
 def binary_cross_entropy(logits: Value, targets: Value) -> Value:
-    """As two terms that are never negative, so that a small loss is not lost in cancellation."""
+    """Return the loss as a sum of two non-negative terms, so that a small one cannot cancel."""
     x = p.widened(logits)
     t = targets.astype(x.dtype)
-    # `where`, unlike abs, leaves every derivative at 0 right.
+    # Unlike abs, `where` has the right derivatives of every order at 0.
     positive = x > 0
     size, wrong_share = p.where(positive, x, -x), p.where(positive, 1 - t, t)
     return weighted(wrong_share, size) + p.log1p(p.exp(-size))
@@ -41,7 +41,7 @@ def label_loss(
     reduction: Reduction,
     smoothing: Value | None = None,
 ) -> Value:
-    """The negative log likelihood of integer labels, for classes that lie along `axis`.
+    """Return the negative log likelihood of integer labels, for classes that lie along `axis`.
 
     With `smoothing`, that share of each label is spread evenly over all classes. The mean divides
     by the total weight of the labels that are not ignored.
@@ -68,7 +68,7 @@ def label_loss(
 def distribution_loss(
     log_probabilities: Value, targets: Value, axis: int, class_weights: Value | None
 ) -> Value:
-    """The cross entropy of each row, for target probabilities along `axis`."""
+    """Return the cross entropy of each row, for target probabilities along `axis`."""
     if class_weights is not None:
         targets = targets * p.expand_dims(class_weights, range(1, log_probabilities.ndim - axis))
     return weighted(targets, -p.widened(log_probabilities)).sum(axis)

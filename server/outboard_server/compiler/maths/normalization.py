@@ -9,7 +9,7 @@ from outboard_server.compiler.primitives import Axes, Value
 
 
 def per_channel(parameter: Value, x: Value, axis: int = 1) -> Value:
-    """A vector with an element for each channel of `x`, shaped to broadcast against it."""
+    """Reshape a vector with an element for each channel of `x` to broadcast against it."""
     axis = p.axis_of(x, axis)
     if parameter.shape != (x.shape[axis],):
         raise ShapeError(f"{parameter} does not have one element for each channel of {x}")
@@ -21,12 +21,12 @@ def inverse_deviation(variance: Value, epsilon: float) -> Value:
 
 
 def standardize(x: Value, mean: Value, variance: Value, epsilon: float) -> Value:
-    """In at least 32 bits."""
+    """Return `(x - mean) / sqrt(variance + epsilon)`, in at least 32 bits."""
     return (p.widened(x) - mean) * inverse_deviation(variance, epsilon)
 
 
 def affine(x: Value, scale: Value | None, bias: Value | None) -> Value:
-    """`x * scale + bias`, where neither may make the result larger than `x`."""
+    """Return `x * scale + bias`, where neither may broadcast the result beyond `x`."""
     if scale is not None:
         x = x * _within(scale, x)
     return x if bias is None else x + _within(bias, x)
@@ -41,14 +41,14 @@ def _within(parameter: Value, x: Value) -> Value:
 def batch_norm_inference(
     x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float, axis: int = 1
 ) -> Value:
-    """The vectors are combined first, which leaves `x` one multiplication and one addition."""
+    """Normalise by given moments. Combining the vectors first leaves one multiply-add on `x`."""
     scale, bias, mean, variance = (per_channel(v, x, axis) for v in (scale, bias, mean, variance))
     factor = scale * inverse_deviation(variance, epsilon)
     return (p.widened(x) * factor + (bias - mean * factor)).astype(p.floating(x).dtype)
 
 
 def batch_moments(x: Value, axis: int = 1) -> tuple[Value, Value]:
-    """The mean and the biased variance of each channel, as vectors."""
+    """Return the mean and the biased variance of each channel, as vectors."""
     others = [other for other in range(x.ndim) if other != p.axis_of(x, axis)]
     mean, variance = moments(x, others)
     return p.squeeze(mean, others), p.squeeze(variance, others)
@@ -57,7 +57,7 @@ def batch_moments(x: Value, axis: int = 1) -> tuple[Value, Value]:
 def batch_norm_training(
     x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float, axis: int = 1
 ) -> Value:
-    """For the batch's own moments. Centring first keeps digits, in the gradient too."""
+    """Normalise by the batch's own moments. Centring first keeps digits, in the gradient too."""
     scale, bias, mean, variance = (per_channel(v, x, axis) for v in (scale, bias, mean, variance))
     factor = scale * inverse_deviation(variance, epsilon)
     return ((p.widened(x) - mean) * factor + bias).astype(p.floating(x).dtype)
@@ -78,7 +78,7 @@ def channel_count(x: Value) -> int:
 def group_norm(
     x: Value, scale: Value, bias: Value, groups: int, epsilon: float
 ) -> tuple[Value, Value, Value]:
-    """Also gives the mean and 1 / deviation, each of shape (batch, groups)."""
+    """Return the normalised `x`, and its mean and 1 / deviation in the shape (batch, groups)."""
     channels = channel_count(x)
     if groups < 1 or channels % groups:
         raise ShapeError(f"cannot divide the {channels} channels of {x} into {groups} groups")
@@ -93,7 +93,7 @@ def group_norm(
 def local_response_norm(
     x: Value, size: int, alpha: float, beta: float, bias: float
 ) -> tuple[Value, Value]:
-    """`x / divisor ** beta`, and that divisor, which grows with nearby channels' squares."""
+    """Return `x / divisor ** beta` and the divisor, which grows with nearby channels' squares."""
     channels, dtype = channel_count(x), p.floating(x).dtype
     if size < 1:
         raise InvalidArgumentError(f"size must be positive, not {size}")
@@ -108,7 +108,7 @@ def local_response_norm(
 
 
 def scaled_lp_norm(x: Value, order: float, axes: Axes) -> tuple[Value, Value]:
-    """The norm as a unit and a multiple of it, with the axes kept, so that no power overflows.
+    """Return the norm as a unit and a multiple of it, so that no power overflows. Axes are kept.
 
     Both are in at least 32 bits. Where the norm is 0, so is its gradient.
     """

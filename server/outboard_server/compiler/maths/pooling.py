@@ -30,7 +30,7 @@ class Window(NamedTuple):
     def of_rank(
         cls, rank: int, sizes: Shape, strides: Shape, dilations: Shape, pads: Shape
     ) -> "Window":
-        """From lists that may be empty. `pads` has all the widths before, then all those after."""
+        """Build a window. Empty lists mean defaults; `pads` has the widths before, then after."""
         strides, dilations, pads = (
             strides or (1,) * rank,
             dilations or (1,) * rank,
@@ -52,7 +52,7 @@ class Window(NamedTuple):
         return range(len(self.sizes))
 
     def padded_to_cover(self, x: Value, extra_first: bool = False) -> "Window":
-        """With the padding that gives ceil(extent / stride) positions."""
+        """Return this window with the padding that makes ceil(extent / stride) positions."""
         totals = [
             max(0, (-(-extent // stride) - 1) * stride + span - extent)
             for extent, stride, span in zip(x.shape[2:], self.strides, self.spans, strict=True)
@@ -63,14 +63,14 @@ class Window(NamedTuple):
         )
 
     def capped(self, space: Shape) -> "Window":
-        """A step past the end of `space` is never taken, and must not overflow an offset."""
+        """Cap the steps at `space`. A longer one is never taken, and could overflow an offset."""
         return self._replace(
             strides=tuple(map(min, self.strides, space)),
             dilations=tuple(map(min, self.dilations, space)),
         )
 
     def taps(self, x: Value, fill: float, overhang_fill: float | None = None) -> Value:
-        """What each window covers, in the shape (*sizes, batch, channels, *positions)."""
+        """Return what each window covers, shaped (*sizes, batch, channels, *positions)."""
         padded = p.pad(x, self.padding, fill)
         if self.ceil_mode:
             overhang = [(0, self._overhang(axis, x.shape[2 + axis])) for axis in self.tap_axes]
@@ -78,7 +78,7 @@ class Window(NamedTuple):
         return p.windows(padded, self.sizes, self.strides, self.dilations)
 
     def positions(self, x: Value) -> Shape:
-        """How many windows there are along each spatial axis."""
+        """Return how many windows there are along each spatial axis."""
         return self.taps(x, 0).shape[-len(self.sizes) :]
 
     def _overhang(self, axis: int, extent: int) -> int:
@@ -93,7 +93,7 @@ def max_pool(x: Value, window: Window) -> Value:
 
 
 def max_pool_positions(x: Value, window: Window) -> Value:
-    """Where each window's first maximum is, in its flattened channel."""
+    """Return where each window's first maximum is, in its flattened channel."""
     area = math.prod(x.shape[2:])
     taps = window.taps(x, dtypes.lowest(x.dtype))
     found = p.equal(taps, max_pool(x, window)) | p.not_equal(taps, taps)
@@ -115,6 +115,6 @@ def lp_pool(x: Value, window: Window, order: float) -> Value:
 
 
 def lp_pool_over(x: Value, axes: Axes, order: float) -> Value:
-    """The norm of whole axes, which are kept."""
+    """Return the norm of whole axes, which are kept."""
     unit, multiple = scaled_lp_norm(x, order, axes)
     return (unit * multiple).astype(p.floating(x).dtype)

@@ -5,5 +5,5 @@ from outboard_server.compiler.primitives import Value
 
 
 def transposed_if(wanted: bool, x: Value) -> Value:
-    """Swaps the last two axes. A vector stays as it is."""
+    """Swap the last two axes if `wanted`. A vector stays as it is."""
     return p.moveaxis(x, -1, -2) if wanted and x.ndim > 1 else x

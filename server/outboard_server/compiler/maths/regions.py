@@ -19,7 +19,7 @@ _SAMPLE_AXES = (3, 4)
 
 
 def split_images(rois: Value) -> tuple[Value, Value]:
-    """The boxes and their images' indices, from rows that have the index first."""
+    """Split rows of (image, left, top, right, bottom) into the boxes and their images' indices."""
     if rois.shape[1:] != (5,):
         raise ShapeError(f"each region must be (image, left, top, right, bottom), not {rois}")
     images, boxes = p.split(rois, [1, 4], 1)
@@ -37,7 +37,7 @@ def align(
     half_pixel: bool,
     largest: bool = False,
 ) -> Value:
-    """The mean of each bin's bilinear samples, or the `largest` of their weighted corners.
+    """Return the mean of each bin's bilinear samples, or the `largest` of their weighted corners.
 
     A bin has `samples` along each axis or, if that is not positive, one for each element.
     """
@@ -67,7 +67,7 @@ def align(
 
 
 def max_pool(x: Value, boxes: Value, images: Value, bins: tuple[int, int], scale: float) -> Value:
-    """The maximum of each bin, with boxes rounded to whole elements. An empty bin gives 0."""
+    """Return each bin's maximum, with boxes rounded to whole elements. An empty bin yields 0."""
     images = _checked_images(x, boxes, images, bins)
     scaled = p.widened(boxes) * scale
     indices, taken = [], []
@@ -98,7 +98,7 @@ def _checked_images(x: Value, boxes: Value, images: Value, bins: tuple[int, int]
 
 
 def _sides(boxes: Value) -> Iterator[tuple[int, Value, Value]]:
-    """Each spatial axis, with where the boxes start and end along it."""
+    """Yield each spatial axis, with where the boxes start and end along it."""
     left, top, right, bottom = p.split(p.expand_dims(boxes, (2, 3, 4)), [1] * 4, 1)
     yield 0, top, bottom
     yield 1, left, right
@@ -109,7 +109,7 @@ def _counting(length: int, axis: int) -> Value:
 
 
 def _most(counts: Value) -> int:
-    """Decides a shape, so this ends a stretch."""
+    """Return the largest count, or 1. It decides a shape, so reading it ends a segment."""
     return max(1, int(counts.astype(INT64).max().read()))
 
 

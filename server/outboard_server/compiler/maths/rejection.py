@@ -22,10 +22,10 @@ from outboard_server.compiler.maths.distributions import (
 )
 from outboard_server.compiler.primitives import Operand, Value
 
-_GAMMA_ROUNDS = 7  # each rejects at most 4.9%, at k = 1
-_POISSON_ROUNDS = 15  # each rejects at most 24.8%, at lam = 10
+_GAMMA_ROUNDS = 7  # A round rejects at most 4.9%, at k = 1.
+_POISSON_ROUNDS = 15  # A round rejects at most 24.8%, at lam = 10.
 _LARGE_RATE = 10
-_LARGEST_SMALL_COUNT = 36  # a rate below 10 exceeds it with a probability under 5e-11
+_LARGEST_SMALL_COUNT = 36  # A rate below 10 exceeds this with a probability under 5e-11.
 
 
 def gamma(draw: Value, shape: Sequence[int], k: Operand, scale: Operand, dtype: np.dtype) -> Value:
@@ -37,26 +37,27 @@ def gamma(draw: Value, shape: Sequence[int], k: Operand, scale: Operand, dtype: 
 
 
 def beta(draw: Value, shape: Sequence[int], a: Operand, b: Operand, dtype: np.dtype) -> Value:
-    """x / (x + y) for two gamma numbers, from log(x / y), since both may underflow."""
+    """Return x / (x + y) for two gamma numbers, from log(x / y), since both may underflow."""
     a = p.stop_gradient(positive_parameter(a, "a", computed_in(dtype)))
     b = p.stop_gradient(positive_parameter(b, "b", computed_in(dtype)))
     core_x, log_u = _gamma_factors(part_of(draw, 1), shape, a)
     core_y, log_v = _gamma_factors(part_of(draw, 2), shape, b)
-    least = p.minimum(a, b)  # log_u / a and log_v / b could both be infinite
+    least = p.minimum(a, b)  # Unscaled, log_u / a and log_v / b could both be infinite.
     log_powers = (log_u * (least / a) - log_v * (least / b)) / least
     return p.sigmoid(p.log(core_x / core_y) + log_powers).astype(dtype)
 
 
 def _gamma_factors(draw: Value, shape: Sequence[int], k: Value) -> tuple[Value, Value]:
-    """`core` and `log(u)`, where `core * u ** (1 / k)` is gamma (Marsaglia and Tsang, 2000)."""
+    """Return `core` and `log(u)`, where `core * u ** (1 / k)` is gamma (Marsaglia, Tsang 2000)."""
     d = p.where(k < 1, k + 1, k) - 1 / 3
     c = 1 / (3 * p.sqrt(d))
     accepted = p.full(shape, 0, k.dtype)
     for number in range(1, _GAMMA_ROUNDS + 1):
         x = normal(part_of(draw, 2 * number), shape, k.dtype)
         t = c * x
-        excess = t * (3 + t * (3 + t))  # (1 + t) ** 3 - 1, accurate for a large k
-        bound = 0.5 * x * x + d * (3 * p.log1p(t) - excess)  # NaN rejects t < -1
+        excess = t * (3 + t * (3 + t))  # This is (1 + t) ** 3 - 1, but accurate for a large k.
+        # For t < -1 this is NaN, which rejects.
+        bound = 0.5 * x * x + d * (3 * p.log1p(t) - excess)
         height = uniform(part_of(draw, 2 * number + 1), shape, k.dtype)
         accepted = p.where(p.log(height) <= bound, t, accepted)
     root = 1 + accepted
@@ -80,7 +81,7 @@ def _poisson_by_inversion(draw: Value, shape: Sequence[int], lam: Value) -> Valu
 
 
 def _poisson_by_rejection(draw: Value, shape: Sequence[int], lam: Value) -> Value:
-    """Hörmann's transformed rejection (1993), whose fitted constants hold from a rate of 10."""
+    """Apply Hörmann's transformed rejection (1993), whose constants hold from a rate of 10."""
     b = 0.931 + 2.53 * p.sqrt(lam)
     a = 0.02483 * b - 0.059
     area = 1.1239 + 1.1328 / (b - 3.4)
@@ -97,7 +98,7 @@ def _poisson_by_rejection(draw: Value, shape: Sequence[int], lam: Value) -> Valu
 
 
 def _poisson_mass(k: Value, lam: Value) -> Value:
-    """By Stirling's series for (k + 2)!, arranged so that no terms of the size of `lam` cancel."""
+    """Return P(k) by Stirling's series for (k + 2)!, so that no terms as large as `lam` cancel."""
     n = k + 3
     gap, r = n - lam, 1 / n
     series = r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))

@@ -20,12 +20,12 @@ Alignment: TypeAlias = Literal[
 ]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
-# Up to here, float32 resolves a position to a sixteenth of an element.
+# Up to this extent, float32 resolves a position to a sixteenth of an element.
 _LONGEST_FLOAT32_AXIS = 2**20
 
 
 class Resizing(NamedTuple):
-    """Of one axis. The scale need not be exactly `new / old`."""
+    """The resizing of one axis. The scale need not be exactly `new / old`."""
 
     axis: int
     old: int
@@ -66,13 +66,14 @@ class Resizing(NamedTuple):
                 return centres - 0.5
 
     def positions_between(self, start: Value, end: Value) -> Value:
-        """Evenly from one fraction of the axis to another."""
+        """Return positions that are spread evenly from one fraction of the axis to another."""
         share = p.iota(self.new, FLOAT64) if self.new != 1 else p.constant([0.5], FLOAT64)
         share = share / max(1, self.new - 1)
         return (start + share * (end - start)) * (self.old - 1)
 
     def nearest(self, position: Value, rounding: Rounding) -> Value:
-        if self.old <= _LONGEST_FLOAT32_AXIS:  # sheds the scale's error, which would break ties
+        # Rounding sheds the scale's error, which would break ties.
+        if self.old <= _LONGEST_FLOAT32_AXIS:
             position = position.astype(FLOAT32)
         match rounding:
             case "floor":

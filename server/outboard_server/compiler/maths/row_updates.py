@@ -41,11 +41,11 @@ class RowUpdates:
         return max(0, int(counts.max().read()))
 
     def initial(self, table: Value) -> Value:
-        """For each update, its row as the table has it."""
+        """Return for each update its row as the table has it."""
         return p.widened(p.gather(self._matrix(table), self._rows, 0))
 
     def running(self, table: Value, terms: Value, decay: float = 1.0) -> Value:
-        """For each update, its row just after `row = decay * row + term`."""
+        """Return for each update its row just after `row = decay * row + term`."""
         totals = terms + p.where(self._follows(1), 0, decay * self.initial(table))
         distance = 1
         while distance < self._count:
@@ -54,7 +54,7 @@ class RowUpdates:
         return totals
 
     def before(self, table: Value, after: Value) -> Value:
-        """For each update, its row just before it, given each row just after."""
+        """Return for each update its row just before it, given each row just after."""
         return p.where(self._follows(1), _delayed(after, 1), self.initial(table))
 
     def added(self, table: Value, terms: Value) -> Value:
@@ -62,7 +62,7 @@ class RowUpdates:
         return p.reshape(sums, table.shape).astype(table.dtype)
 
     def stored(self, table: Value, after: Value) -> Value:
-        """The table with each row as its last update left it."""
+        """Return the table with each row as its last update left it."""
         if self._count == 0:
             return table
         untouched = p.full((self._height,), -1, INT64)
@@ -75,7 +75,7 @@ class RowUpdates:
         return table.reshape(self._height, self._width)
 
     def _follows(self, distance: int) -> Value:
-        """Whether the update this far back has the same row."""
+        """Return for each update whether the one `distance` earlier has the same row."""
         rows = p.expand_dims(self._rows, 1)
         return p.equal(rows, _delayed(rows, distance, fill=-1))
 

@@ -41,24 +41,24 @@ def scatter(x: Value, positions: Value, updates: Value, axis: int, reduction: Re
 
 
 def occurrences(positions: Value, extent: int) -> Value:
-    """How often each of 0, 1, ..., extent - 1 is among the checked positions."""
+    """Return how often each of 0, 1, ..., extent - 1 is among the checked positions."""
     return p.scatter(p.full((extent,), 0, INT64), positions, p.as_value(1), 0)
 
 
 def along(vector: Value, x: Value, axis: int) -> Value:
-    """A vector, shaped to broadcast along an axis of `x`."""
+    """Reshape a vector to broadcast along an axis of `x`."""
     return p.expand_dims(vector, range(1, x.ndim - axis))
 
 
 def _replace(x: Value, positions: Value, updates: Value, axis: int) -> Value:
-    """With the updates numbered after the slices of `x`, each position takes its highest number."""
+    """Let the last update win: number them after the slices of `x`, and take the highest."""
     extent = x.shape[axis]
     sources = p.scatter(p.iota(extent), positions, p.iota(positions.size) + extent, 0, "maximum")
     return p.gather(p.concatenate([x, updates], axis), sources, axis)
 
 
 def _multiply(x: Value, positions: Value, updates: Value, axis: int) -> Value:
-    """Sorts the updates into runs, and takes running products by doubling: exact at zeros too."""
+    """Multiply by sorting the updates and scanning each run, so gradients are exact at zeros."""
     order = p.argsort(positions, 0)
     positions = p.gather(positions, order, 0)
     products = p.gather(updates, order, axis).astype(computed_in(x.dtype))
@@ -73,7 +73,7 @@ def _multiply(x: Value, positions: Value, updates: Value, axis: int) -> Value:
 
 
 def _average(x: Value, positions: Value, updates: Value, axis: int) -> Value:
-    """Divides before it adds, so that no sum overflows. Integers are rounded down."""
+    """Average by dividing before adding, so that no sum overflows. Integers are rounded down."""
     p.require_dtype(x, FLOATS | INTEGERS, "numbers for a mean")
     wide = computed_in(x.dtype) if x.dtype in FLOATS else UINT64 if x.dtype == UINT64 else INT64
     counts = along((occurrences(positions, x.shape[axis]) + 1).astype(wide), x, axis)
@@ -88,13 +88,13 @@ def _average(x: Value, positions: Value, updates: Value, axis: int) -> Value:
 
 
 def assign(x: Value, key: Sequence[KeyPart], values: Value, mode: Mode) -> Value:
-    """`x` as it would be after NumPy's `x[key] = values`, or `np.add.at` and its like."""
-    if mode == "add" and values.weak and x.dtype in HALVES:  # only the sums may be rounded
+    """Return `x` as it would be after NumPy's `x[key] = values`, or `np.add.at` and its like."""
+    if mode == "add" and values.weak and x.dtype in HALVES:  # Only the sums may be rounded.
         return assign(p.widened(x), key, values, mode).astype(x.dtype)
     values = p.full(values.shape, values, x.dtype)
     mask = key[0] if len(key) == 1 else None
     is_mask = isinstance(mask, Value) and mask.dtype == BOOL and mask.shape == x.shape[: mask.ndim]
-    if isinstance(mask, Value) and is_mask and values.ndim == 0:  # no need to read the mask's count
+    if isinstance(mask, Value) and is_mask and values.ndim == 0:  # This reads no count.
         chosen = p.expand_dims(mask, range(mask.ndim, x.ndim))
         return p.where(chosen, _ELEMENTWISE[mode](x, values), x)
 
@@ -109,7 +109,7 @@ def assign(x: Value, key: Sequence[KeyPart], values: Value, mode: Mode) -> Value
 
 
 def _fit(values: Value, shape: tuple[int, ...]) -> Value:
-    """Broadcasts as NumPy's assignment does, which also drops leading axes of extent 1."""
+    """Broadcast as NumPy's assignment does, which also drops leading axes of extent 1."""
     spare = max(0, values.ndim - len(shape))
     if p.broadcast_shapes(values.shape, shape) != (1,) * spare + shape:
         raise ShapeError(f"cannot write {values} to a selection of shape {list(shape)}")

@@ -12,11 +12,11 @@ from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths.arithmetic import averaging, truncating_divide
 from outboard_server.compiler.primitives import Value
 
-_MAX_LENGTH = 2**31 - 1  # so that no sum of lengths overflows
+_MAX_LENGTH = 2**31 - 1  # With this limit, no sum of lengths overflows.
 
 
 def checked_lengths(lengths: Value, longest: int = _MAX_LENGTH) -> Value:
-    """A vector of lengths as int64 in [0, longest], or a failed run."""
+    """Return a vector of lengths as int64, or fail the run if one is not in [0, longest]."""
     _require_integer_vector(lengths, "lengths")
     valid = (lengths >= 0) & (lengths <= longest)
     return p.guard(lengths, valid, f"the length {{}} is not in [0, {longest}]").astype(INT64)
@@ -28,12 +28,12 @@ def starts_of(lengths: Value) -> Value:
 
 @dataclass(frozen=True)
 class Segments:
-    ids: Value  # of each row's segment: int64, and in range
-    lengths: Value  # of each segment: int64
+    ids: Value  # each row's group, as int64 and in range
+    lengths: Value  # each group's number of rows, as int64
 
     @classmethod
     def of_lengths(cls, lengths: Value, rows: int | None = None) -> Self:
-        """Consecutive runs that cover `rows` rows, or else as many as they add up to."""
+        """Group consecutive rows. The lengths must add up to `rows`, if that is given."""
         lengths = checked_lengths(lengths)
         total = lengths.sum()
         if rows is None:
@@ -44,14 +44,14 @@ class Segments:
             message = f"the lengths add up to {{}}, but there are {rows} rows"
             # The minimum changes nothing, but makes every use of the lengths depend on the guard.
             lengths = p.minimum(lengths, p.guard(total, p.equal(total, rows), message))
-        # A row's id is the number of later segments that start at or before it.
+        # A row's id is the number of groups after the first that start at or before it.
         boundaries = p.minimum(p.slice_along(starts_of(lengths), 0, 1, None), rows)
         ids = p.cumsum(_counts(boundaries, rows + 1), 0)
         return cls(p.slice_along(ids, 0, 0, rows), lengths)
 
     @classmethod
     def of_ids(cls, ids: Value, count: int | None = None) -> Self:
-        """`count` segments, or else as many as reach the highest id."""
+        """Group rows by id, into `count` groups or else as many as reach the highest id."""
         _require_integer_vector(ids, "segment ids")
         if count is None:
             count = max(int(ids.max().read()), 0) + 1 if ids.size else 0
@@ -66,7 +66,7 @@ class Segments:
         return cls.of_ids(p.guard(ids, ids >= previous, message), count)
 
     def offsets(self) -> Value:
-        """Each row's position within its segment, if segments are consecutive runs."""
+        """Return each row's position within its group, if the groups are consecutive runs."""
         return p.iota(self.ids.size) - p.gather(starts_of(self.lengths), self.ids, 0)
 
     def sum(self, x: Value) -> Value:
@@ -81,7 +81,7 @@ class Segments:
         return self._reduce(x, "maximum")
 
     def _reduce(self, x: Value, operation: str) -> Value:
-        """An empty segment gives 0."""
+        """Reduce each group's rows. An empty group yields 0."""
         if x.shape[:1] != self.ids.shape:
             raise ShapeError(f"{x} does not have a row for each of {self.ids.size} segment ids")
         neutral = p.full((), identity(operation, x.dtype), x.dtype)

@@ -1,4 +1,4 @@
-"""Orders and distinct values. Every order is stable, and has NaN above every number."""
+"""Sorting, and distinct values. Every sort is stable, and puts NaN above every number."""
 
 import math
 from typing import NamedTuple
@@ -21,7 +21,7 @@ def argsort(x: Value, axis: int, descending: bool = False) -> Value:
 
 
 def top_k(x: Value, k: int, axis: int, largest: bool = True) -> tuple[Value, Value]:
-    """The `k` largest or smallest elements along an axis, best first, and their positions."""
+    """Return the `k` largest or smallest elements on an axis, best first, and their positions."""
     if not 0 <= k <= x.shape[p.axis_of(x, axis)]:
         raise ShapeError(f"cannot take {k} elements from axis {axis} of {x}")
     if k == 1 and largest:
@@ -39,9 +39,9 @@ class Distinct(NamedTuple):
 
 
 def unique(x: Value, axis: int, ascending: bool = True) -> Distinct:
-    """The distinct slices along an axis, sorted or else as they first occur. All NaNs are equal.
+    """Return the distinct slices along an axis, sorted or else in order of first occurrence.
 
-    Their number decides a shape, so this ends a stretch.
+    All NaNs are equal. The number of slices decides a shape, so this ends a segment.
     """
     moved = p.moveaxis(x, axis, 0)
     length = moved.shape[0]
@@ -55,7 +55,7 @@ def unique(x: Value, axis: int, ascending: bool = True) -> Distinct:
 
 
 def _ranks_of_rows(matrix: Value) -> Value:
-    """How many distinct rows sort before each. Every round merges the ranks of column pairs."""
+    """Return how many distinct rows sort before each. Each round merges pairs of columns."""
     rows = matrix.shape[0]
     if matrix.size == 0:
         return p.full((rows,), 0, INT64)
@@ -71,12 +71,12 @@ def _ranks_in_columns(matrix: Value) -> Value:
     order = p.argsort(matrix, 0)
     ordered = take_along_axis(matrix, order, 0)
     earlier, later = p.slice_along(ordered, 0, None, -1), p.slice_along(ordered, 0, 1, None)
-    is_new = p.not_equal(earlier, later) & p.equal(earlier, earlier)  # only NaN follows a NaN
+    is_new = p.not_equal(earlier, later) & p.equal(earlier, earlier)  # Only NaN follows a NaN.
     ranks = p.cumsum(p.pad(is_new.astype(INT64), [(1, 0), (0, 0)]), 0)
     places = positions_of_elements(matrix, order, 0)
     return p.reshape(p.scatter(p.full((matrix.size,), 0, INT64), places, ranks, 0), matrix.shape)
 
 
 def _undo(order: Value) -> Value:
-    """The inverse of a permutation."""
+    """Return the inverse of a permutation."""
     return p.scatter(p.zeros_like(order), order, p.iota(order.size), 0)

@@ -1,4 +1,4 @@
-"""Reductions that need no kernel of their own."""
+"""Reductions and scans that are composed of primitives, and need no kernel of their own."""
 
 import math
 from collections.abc import Callable
@@ -12,20 +12,20 @@ from outboard_server.compiler.primitives import Axes, Value
 
 
 def as_columns(x: Value, axes: Axes) -> Value:
-    """`axes` merged into a first axis, followed by the others."""
+    """Merge `axes` into a first axis, which the other axes follow."""
     merged = p.axes_of(x, axes)
     moved = p.moveaxis(x, merged, range(len(merged)))
     return moved.reshape(math.prod(moved.shape[: len(merged)]), *moved.shape[len(merged) :])
 
 
 def as_matrix(x: Value, axis: int) -> Value:
-    """The axes before `axis` merged into rows, and the rest into columns."""
+    """Merge the axes before `axis` into rows, and the rest into columns."""
     axis = p.axis_of(x, axis)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def average(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """The mean in the dtype of `x`: rounded toward zero for integers, and of nothing, 0."""
+    """Return the mean in the dtype of `x`, rounded toward zero for integers. It is 0 if empty."""
     count = math.prod(x.shape[axis] for axis in p.axes_of(x, axes))
     return truncating_divide(averaging(x).sum(axes, keepdims), max(count, 1)).astype(x.dtype)
 
@@ -35,24 +35,24 @@ def l1_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 
 def sum_of_squares(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """16-bit floats give float32."""
+    """Return the sum of squares, as float32 for 16-bit floats."""
     wide = accumulating(x)
     return (wide * wide).sum(axes, keepdims)
 
 
 def l2_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """In at least 32 bits."""
+    """Return the Euclidean norm, in at least 32 bits."""
     return root_of_squares(sum_of_squares(p.widened(x), axes, keepdims))
 
 
 def root_of_squares(squares: Value) -> Value:
-    """The root of a sum of squares. At the origin its gradient is 0, where a bare root's is NaN."""
+    """Return the root of a sum of squares, with a gradient of 0 at the origin instead of NaN."""
     vanishes = p.equal(squares, 0)
     return p.where(vanishes, 0, p.sqrt(p.where(vanishes, 1, squares)))
 
 
 def product(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """Multiplies halves, so that gradients of every order are exact at zeros too."""
+    """Return the product, by multiplying halves, so that all gradients are exact at zeros too."""
     factors = as_columns(x, axes).astype(computed_in(x.dtype))
     while factors.shape[0] != 1:
         half = max(1, -(-factors.shape[0] // 2))
@@ -64,7 +64,7 @@ def product(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 
 def running(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Value:
-    """Each prefix along an axis, reduced by an associative function in log2(extent) steps."""
+    """Reduce each prefix along an axis with an associative function, in log2(extent) steps."""
     extent, reach = x.shape[p.axis_of(x, axis)], 1
     while reach < extent:
         complete, rest = p.split(x, [reach, extent - reach], axis)
@@ -74,13 +74,13 @@ def running(combine: Callable[[Value, Value], Value], x: Value, axis: int) -> Va
 
 
 def positions_along(x: Value, axis: int) -> Value:
-    """0, 1, 2... along an axis, shaped to broadcast against `x`."""
+    """Return 0, 1, 2... along an axis, shaped to broadcast against `x`."""
     axis = p.axis_of(x, axis)
     return p.iota(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
 
 
 def arg_extreme(x: Value, axis: int, *, largest: bool, keepdims: bool, last: bool = False) -> Value:
-    """Where the first, or last, maximum or minimum is. A NaN counts as both."""
+    """Return where the first, or last, maximum or minimum is. A NaN counts as both."""
     extent = x.shape[p.axis_of(x, axis)]
     if extent == 0:
         raise ShapeError(f"axis {axis} of {x} is empty")
@@ -91,31 +91,31 @@ def arg_extreme(x: Value, axis: int, *, largest: bool, keepdims: bool, last: boo
 
 
 def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
-    """The mean and the biased variance, with the axes kept, in at least 32 bits."""
+    """Return the mean and the biased variance, with the axes kept, in at least 32 bits."""
     x = p.widened(x)
     mean = x.mean(axes, keepdims=True)
-    # Exact about any centre. About a fixed one, the gradient needs one pass less over `x`.
+    # The formula is exact about any centre. A fixed one spares the gradient a pass over `x`.
     centre = p.stop_gradient(mean)
     return mean, ((x - centre) ** 2).mean(axes, keepdims=True) - (mean - centre) ** 2
 
 
 def deviations(x: Value, axes: Axes) -> Value:
-    """`x` less its mean, in at least 32 bits. They are accurate however large the mean is."""
+    """Return `x` less its mean, in at least 32 bits, and accurately however large the mean is."""
     x = p.widened_exactly(x)
     rough = x - p.stop_gradient(x.mean(axes, keepdims=True))
-    return rough - rough.mean(axes, keepdims=True)  # which is the first mean's rounding error
+    return rough - rough.mean(axes, keepdims=True)  # This removes the first mean's rounding error.
 
 
 def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """Where all terms are -inf, as under a mask, so is the result, and the gradient is 0."""
+    """Return `log(sum(exp(x)))`. Where all terms are -inf, so is that, with a gradient of 0."""
     shifted, peak = shifted_by_peak(p.widened(x), axes)
     result = (peak + p.log(total_weight(p.exp(shifted), axes))).astype(p.floating(x).dtype)
     return result if keepdims else p.squeeze(result, p.axes_of(x, axes))
 
 
 def logaddexp(a: Value, b: Value) -> Value:
-    """`log(exp(a) + exp(b))`. Where both are -inf, as under a mask, the gradient is 0."""
-    # `where`, unlike maximum and minimum, leaves every derivative at a tie right.
+    """Return `log(exp(a) + exp(b))`. Where both are -inf, as under a mask, the gradient is 0."""
+    # Unlike maximum and minimum, `where` has the right derivatives of every order at a tie.
     ascends = a < b
     larger, smaller = p.where(ascends, b, a), p.where(ascends, a, b)
     result = larger + p.log1p(p.exp(p.subtract_peak(smaller, larger)))

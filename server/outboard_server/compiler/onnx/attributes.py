@@ -1,4 +1,4 @@
-"""A node's attributes, as its operator should see them."""
+"""Binds, checks and meters the attributes of an ONNX node."""
 
 from collections.abc import Mapping
 
@@ -12,12 +12,12 @@ from outboard_server.compiler.onnx.tensors import dtype_of
 
 _DTYPE_NAMES = {"to", "dtype", "output_dtype", "output_datatype"}
 _STRING_CONSTANTS = {"value_string", "value_strings"}
-# Of Python objects, and of the message and the bytes that a translated graph is encoded in.
+# These estimate Python's objects, and the message and bytes that a translated graph is encoded in.
 _BYTES_PER_ATTRIBUTE, _BYTES_PER_ITEM, BYTES_PER_CHARACTER = 700, 100, 5
 
 
 def bind(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
-    """In a function, an attribute may refer to one of the call's, and is absent if that is."""
+    """Return a node's attributes, with references to those of its function's call resolved."""
     bound = {}
     for attribute in node.attribute:
         if not attribute.ref_attr_name:
@@ -30,7 +30,7 @@ def bind(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto]) -> dict[st
 
 
 def count(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto], meter: Meter) -> None:
-    """Meter the copies that `bind` and translation make, as often as a function is expanded."""
+    """Meter the copies of a node's attributes that `bind` and translation will make."""
     for own in node.attribute:
         attribute = of_call.get(own.ref_attr_name, own) if own.ref_attr_name else own
         if attribute is not own:
@@ -41,7 +41,7 @@ def count(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto], meter: Me
 
 
 def check_dtypes(attributes: Mapping[str, AttributeProto], place: str) -> None:
-    """Refuses by name a dtype that we lack, which the graph would know only by its number."""
+    """Refuse an unsupported dtype by its name, since the graph would know only its number."""
     for name, attribute in attributes.items():
         if name in _DTYPE_NAMES and attribute.i:
             dtype_of(attribute.i, f"the result of {place}")
@@ -52,7 +52,7 @@ def check_dtypes(attributes: Mapping[str, AttributeProto], place: str) -> None:
 
 
 def _says_nothing(attribute: AttributeProto, operator: str) -> bool:
-    """A tool's own note, or an empty text that ONNX Runtime takes for the default."""
+    """Return whether this is a tool's note, or an empty text that ONNX Runtime takes as unset."""
     if attribute.name.startswith("__"):
         return True
     may_be_empty = attribute.name == "auto_pad" or operator.startswith("Scatter")

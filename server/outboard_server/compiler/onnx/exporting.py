@@ -1,4 +1,4 @@
-"""From a model and its blobs back to an ONNX file."""
+"""Writes a model and its blobs back to an ONNX file."""
 
 from collections.abc import Mapping
 
@@ -12,9 +12,9 @@ from outboard_server.compiler.onnx import tensors
 from outboard_server.compiler.onnx.model import Model
 from outboard_server.compiler.onnx.weights import new_key, with_weights
 
-_MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (1 << 20)  # less the tensors' framing
-_ALIGNMENT = 4096  # a page, so that a runtime can map the data
-_SMALL_BYTES = 1024  # onnx's shape inference reads no external data
+_MAX_FILE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (1 << 20)  # The rest is for the tensors' framing.
+_ALIGNMENT = 4096  # Data starts on a page, so that a runtime can map it.
+_SMALL_BYTES = 1024  # Smaller tensors stay embedded, where onnx's shape inference can read them.
 
 
 def export(
@@ -24,7 +24,7 @@ def export(
     external_data: bool,
     meter: Meter,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The pieces of the ONNX file, and of its file of external data. No blob is copied."""
+    """Return the pieces of the ONNX file and of its external data, without copying any blob."""
     take_census(model.skeleton, onnx.ModelProto, meter)
     proto = onnx.ModelProto.FromString(model.skeleton)
     nbytes = len(model.skeleton) + sum(array.nbytes for array in blobs.values())

@@ -18,12 +18,12 @@ _DETACH = "detach"
 
 @dataclass
 class GradientNotes:
-    """A node is known by the name of its first output."""
+    """Where a model stops or alters gradients. A node is known by its first output's name."""
 
     detached_inputs: dict[str, list[int]] = field(default_factory=dict)  # positions, by node
     detached_outputs: list[int] = field(default_factory=list)  # positions among the model's
     embeddings: dict[str, dict[str, Any]] = field(default_factory=dict)  # attributes, by node
-    unplaced: list[str] = field(default_factory=list)  # values with a detach() somewhere within
+    unplaced: list[str] = field(default_factory=list)  # values whose detach() cannot be located
 
 
 class _Operand(NamedTuple):
@@ -73,7 +73,7 @@ def _embedding_attributes(call: Call) -> dict[str, Any]:
 
 
 class _DetachFinder:
-    """A detach() is an Identity node. The optimizer removes that, but its readers still name it."""
+    """Locates detach() calls. The optimizer removes their nodes, but readers still name them."""
 
     def __init__(
         self, graph: onnx.GraphProto, calls: dict[str, Call], record: ExportRecord
@@ -87,7 +87,7 @@ class _DetachFinder:
         self._literals.update(*(node.output for node in graph.node if node.op_type == "Constant"))
 
     def detached_operands(self, call: Call) -> list[_Operand] | None:
-        """None if some are detached, and the file does not show which."""
+        """Return a call's detached operands, or None if the file does not show which they are."""
         removed = {t for t in call.tensors if is_result_of(_DETACH, t) and t not in self._calls}
         if call.operator.startswith(_DETACH):
             return self._operands(call)
@@ -97,10 +97,10 @@ class _DetachFinder:
         values = list(dict.fromkeys(operand.value for operand in operands))
         strangers = [v for v in values if not any(self._is(v, name) for name in call.tensors)]
         unseen = [t for t in dict.fromkeys(call.tensors) if not any(self._is(v, t) for v in values)]
-        if len(strangers) == len(unseen):  # so each stands for one, and they come in order
+        if len(strangers) == len(unseen):  # Then they pair up, in order.
             detached = {v for v, name in zip(strangers, unseen, strict=True) if name in removed}
             return [operand for operand in operands if operand.value in detached]
-        if len(operands) == len(call.tensors):  # one value has several names, as in x * x.detach()
+        if len(operands) == len(call.tensors):  # A value may have two names, as in x * x.detach().
             pairs = list(zip(operands, call.tensors, strict=True))
             if all(name in unseen or self._is(operand.value, name) for operand, name in pairs):
                 return [operand for operand, name in pairs if name in removed]
@@ -120,9 +120,9 @@ class _DetachFinder:
         ]
 
     def _is(self, value: str, name: str) -> bool:
-        """Whether a value of the file is the tensor that calls know by this name."""
+        """Return whether a value of the file is the tensor that calls know by this name."""
         if is_result_of(_DETACH, name) and name not in self._calls:
-            return False  # even if the value has inherited the name, as an output does
+            return False  # This holds even if the value has inherited the name, as an output does.
         maker = self._makers.get(value)
         is_state = self._record.state_called(name) in self._record.state_behind(value)
         return is_state or name in (value, maker and maker.name)

@@ -1,4 +1,4 @@
-"""From an ONNX file to a graph and its weights."""
+"""Imports an ONNX file as a graph and its weights."""
 
 import hashlib
 import math
@@ -31,18 +31,18 @@ from outboard_server.compiler.onnx.untying import untie
 from outboard_server.compiler.onnx.weights import Weights
 
 _IN_FILE = ""  # the path of data that was taken out of the ONNX file itself
-_CONVERSIONS = 3  # the copies that are made of data that is a list of numbers, and not bytes
+_CONVERSIONS = 3  # how many copies are made of data that is stored as numbers, and not as bytes
 
 
 class Import:
-    """Works in steps, so that a model is refused before its external data has been sent.
+    """An import in two stages, so that a model is refused before its external data is sent.
 
     The meter counts all that it takes beside the file and the external data. After a step has
     failed, the import is of no further use.
     """
 
     def __init__(self, name: str, file: np.ndarray, meter: Meter) -> None:
-        """Translates the model. `external` then says what other data it needs."""
+        """Translate the model. `external` then lists the other data that `finish` needs."""
         self._name = name
         self._file = file
         self._meter = meter
@@ -56,7 +56,7 @@ class Import:
         self._translate()
 
     def finish(self, external: Sequence[np.ndarray]) -> tuple[Model, dict[str, np.ndarray]]:
-        """The model, and its blobs by name."""
+        """Return the model, and its blobs by name."""
         self._data.update(zip(self.external, external, strict=True))
         self._meter.take(self._bytes_to_copy())
         if tie(self._proto.graph, self._record, self._array):
@@ -96,7 +96,7 @@ class Import:
         return model, {blob: arrays[name] for name, blob in blobs.items()}
 
     def _translate(self) -> None:
-        """Also describes the model, as far as that needs none of its data."""
+        """Translate the graph, and describe as much of the model as needs none of its data."""
         graph = self._proto.graph
         notes = read_gradient_notes(graph, self._record)
         self._translation = translate(self._proto, notes, self._meter)
@@ -121,7 +121,7 @@ class Import:
         )
 
     def _set_data_aside(self, weights: Weights) -> list[Location]:
-        """Leave only small tensors in the proto, which is then cheap to copy and to inspect."""
+        """Move large tensors out of the proto, to make it cheap to copy. Return external ones."""
         external = set()
         for number, tensor in enumerate(tensors.tensors_in(self._proto)):
             self._meter.yield_point()
@@ -130,11 +130,11 @@ class Import:
                 if location.path == _IN_FILE:
                     raise InvalidArgumentError(f"{quoted(tensor.name)} names no file for its data")
                 continue
-            del tensor.external_data[:]  # it means nothing here, and must not pass for our mark
+            del tensor.external_data[:]  # Stray entries must not pass for those of `mark_as_blob`.
             spec, raw_data = tensors.spec_of(tensor), weights.get(tensor.raw_data)
             if spec.nbytes > SMALL_BYTES or raw_data is not None:
                 if raw_data is None or spec.dtype == np.bool_:
-                    # A shape is only a claim, but the file has a byte for each true element.
+                    # A shape may lie, but the file has at least a byte for each real element.
                     count = min(math.prod(spec.shape), self._file.size)
                     self._meter.take(_CONVERSIONS * count * spec.dtype.itemsize)
                 array = tensors.embedded_data(tensor, raw_data)
@@ -148,7 +148,7 @@ class Import:
         return tensors.embedded_data(tensor)
 
     def _own_array(self, tensor: onnx.TensorProto, given: set[int]) -> np.ndarray:
-        """Several tensors may have the same data, but each array owns its memory."""
+        """Return a tensor's data in memory of its own, copying it if the file shares it."""
         self._meter.yield_point()
         array = self._array(tensor)
         if tensors.is_external(tensor) and (id(array) in given or self._is_in_file(array)):
@@ -157,7 +157,7 @@ class Import:
         return array
 
     def _bytes_to_copy(self) -> int:
-        """What `_own_array` will take for all tensors."""
+        """Return how many bytes `_own_array` will copy for all tensors together."""
         used = self._translation.tensors()
         locations = set(map(tensors.location_of, filter(tensors.is_external, used)))
         at_hand = (self._data[location] for location in locations)
@@ -168,7 +168,7 @@ class Import:
         return np.may_share_memory(array, self._file)
 
     def _name_blobs(self, values: Iterable[str]) -> dict[str, str]:
-        """Subgraphs may each have a tensor of the same name."""
+        """Return a distinct blob name for each value, though subgraphs may repeat a name."""
         blobs: dict[str, str] = {}
         taken: set[str] = set()
         for value in values:

@@ -23,7 +23,7 @@ class _Application(NamedTuple):
 
 
 class Types:
-    """Notes operators as they are translated, and infers nothing until it is asked."""
+    """Records operators as they are translated, and infers types only when one is asked for."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
@@ -50,7 +50,7 @@ class Types:
         self._pending.append(_Application(schema, opsets, attributes, node))
 
     def __getitem__(self, name: str) -> onnx.TypeProto:
-        """An empty type if it cannot be told."""
+        """Return a value's type, which is empty if it cannot be inferred."""
         while name and not self._is_settled(name) and self._pending:
             self._meter.yield_point()
             self._infer(*self._pending.popleft())
@@ -74,7 +74,7 @@ class Types:
         renamed = onnx.NodeProto(
             op_type=schema.name, input=node.inputs, output=node.outputs, attribute=attributes
         )
-        # What is wrong with a node is for its operator to say, when it runs.
+        # If the node is malformed, its operator will say so when it runs.
         with contextlib.suppress(*REFUSALS):
             inferred = onnx.shape_inference.infer_node_outputs(
                 schema,
@@ -88,7 +88,7 @@ class Types:
             self._types |= {n: kind for n, kind in inferred.items() if not self._is_settled(n)}
 
     def _pass_on_dtypes(self, body: Graph, node: Node) -> None:
-        """The outputs of If, Loop and Scan have the dtypes of their body's last outputs."""
+        """Declare that an If's, Loop's or Scan's outputs have the dtypes of its body's last."""
         for outer, inner in zip(reversed(node.outputs), reversed(body.outputs), strict=False):
             if inner in self._types:
                 dtype = self._types[inner].tensor_type.elem_type

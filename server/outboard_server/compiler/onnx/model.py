@@ -11,7 +11,7 @@ from outboard_server.compiler.graph.digests import digest_of
 @dataclass(frozen=True, eq=False)
 class Model:
     description: ModelDescription
-    graph: EncodedGraph  # takes the model's inputs, and then its blobs
+    graph: EncodedGraph  # Its inputs are the model's inputs, and then its blobs.
     skeleton: bytes  # the ModelProto, in which a weight has a blob's name in place of data
 
     @property
@@ -21,7 +21,7 @@ class Model:
 
     @functools.cached_property
     def version(self) -> bytes:
-        """Covers all that a caller copies into its own graph, and so not the blobs' values."""
+        """A digest of all that a caller copies into its own graph, so not of the blobs' values."""
         interface = ModelDescription()
         interface.CopyFrom(self.description)
         for field in ("file_digest", "external_digest", "external"):

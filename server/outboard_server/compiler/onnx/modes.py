@@ -1,4 +1,4 @@
-"""Which of a file's dropouts and batch norms were in training when it was exported."""
+"""Finds which of a file's dropouts and batch norms were in training when it was exported."""
 
 from collections.abc import Iterator
 
@@ -9,20 +9,20 @@ from outboard_server.compiler.onnx.pytorch import calls_in, graphs_in
 
 
 def was_exported_in_training(graph: onnx.GraphProto) -> bool:
-    """Whether any layer shows it. After .eval(), PyTorch exports no dropout that acts."""
+    """Return whether any layer was in training. After .eval(), no dropout that acts is exported."""
     calls = (call for inner in graphs_in(graph) for call in calls_in(inner).values())
     return any(call.operator == "bernoulli" for call in calls) or any(_modes(graph).values())
 
 
 def frozen_layers(graph: onnx.GraphProto) -> set[str]:
-    """Those that were kept in inference while others trained, each by its first output."""
+    """Return the first outputs of the layers that stayed in inference while others trained."""
     if not was_exported_in_training(graph):
         return set()
     return {name for name, is_training in _modes(graph).items() if not is_training}
 
 
 def _modes(graph: onnx.GraphProto) -> dict[str, bool]:
-    """Whether each layer trains, by its first output. Not those that leave it to the caller."""
+    """Map each layer's first output to whether it trains, unless an input of the model decides."""
     flags = dict(_stored_flags(graph))
     modes: dict[str, bool] = {}
     for inner in graphs_in(graph):

@@ -1,4 +1,4 @@
-"""Finds what an export has lost that a switch to training, or to inference, would need."""
+"""Finds why a model cannot switch to training, or to inference: its export has lost something."""
 
 import re
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def obstacle_to_training(graph: onnx.GraphProto, record: ExportRecord, notes: GradientNotes) -> str:
-    """Empty if the file shows none."""
+    """Return why the model cannot be switched to training, or "" if the file shows no reason."""
     for buffer in record.mutated_buffers:
         if not buffer.endswith(_BATCH_NORM_BUFFERS):
             return (
@@ -54,7 +54,7 @@ def obstacle_to_inference(graph: onnx.GraphProto, record: ExportRecord) -> str:
 def _instance_norm_obstacle(
     graph: onnx.GraphProto, record: ExportRecord, modes: tuple[str, ...]
 ) -> str:
-    """For one that tracks statistics, and was exported with one of `modes` as its training flag."""
+    """Describe any instance norm that tracks statistics and has a training flag in `modes`."""
     for call in _all_calls(graph):
         is_tracking = call.operator == "instance_norm" and record.state_called(call.argument(3))
         if is_tracking and call.argument(5) in modes:
@@ -96,7 +96,7 @@ def _losses(graph: onnx.GraphProto, record: ExportRecord, notes: GradientNotes) 
         yield "the exporter has removed a layer that does nothing in inference, such as dropout"
     has_switch = any(node.op_type in ("Dropout", "BatchNormalization") for node in nodes)
     if record.is_of_older_exporter and not has_switch:
-        # This exporter removes a dropout without a note, so only circumstances can tell.
+        # This exporter removes a dropout without a note, so there is only indirect evidence.
         if any(is_anonymous(tensor.name) for tensor in graph.initializer):
             yield "it was simplified for inference, which removes any dropout"
         for layer in _skipped_layers(nodes):
@@ -104,7 +104,7 @@ def _losses(graph: onnx.GraphProto, record: ExportRecord, notes: GradientNotes) 
 
 
 def _skipped_layers(nodes: list[onnx.NodeProto]) -> list[str]:
-    """The gaps in the numbers of each Sequential's layers, which name the nodes."""
+    """Return the layers that are missing from the numbering of a Sequential in the nodes' names."""
     layers = {
         (node.name[: found.start()], int(found[0]))
         for node in nodes

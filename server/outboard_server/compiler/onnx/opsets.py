@@ -10,7 +10,7 @@ from outboard_protocol.errors import GraphError
 from outboard_server.compiler.operators import all_operators
 
 OLDEST = 7
-# What onnx raises for a node that it makes no sense of.
+# onnx raises these for a node that it makes no sense of.
 REFUSALS = (
     onnx.checker.ValidationError, onnx.shape_inference.InferenceError, IndexError, RuntimeError,
     ValueError,
@@ -31,7 +31,7 @@ def versions_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain: version for domain, version in versions.items() if 0 < version < 2**31}
 
 
-# onnx copies a schema's kilobytes each time that it is asked, and every node keeps its schema.
+# onnx copies a schema of kilobytes on each look-up, and every node keeps its schema.
 _get_schema = functools.lru_cache(1024)(onnx.defs.get_schema)
 
 
@@ -43,8 +43,8 @@ def find_schema(domain: str, name: str, version: int) -> OpSchema | None:
 
 
 def find_ours(name: str, version: int) -> str | None:
-    """The operator with that opset's semantics. "Name@N" has those of the opsets up to N."""
-    if version < OLDEST:  # it will do if nothing has changed since
+    """Return the name of our operator for an opset. "Name@N" serves the opsets up to N."""
+    if version < OLDEST:  # An older opset is served only if the operator has not changed since.
         then, later = find_schema("", name, version), find_schema("", name, OLDEST)
         if not (then and later and then.since_version == later.since_version):
             return None
@@ -54,7 +54,7 @@ def find_ours(name: str, version: int) -> str | None:
 
 @functools.cache
 def _forms() -> dict[str, dict[float, str]]:
-    """Each ONNX operator's registered names, by the last opset that they are for."""
+    """Return each ONNX operator's registered names, by the last opset that they serve."""
     forms: dict[str, dict[float, str]] = {}
     for operator in all_operators():
         if operator.domain == "onnx":
@@ -72,7 +72,7 @@ def fixed_body(schema: OpSchema, version: int) -> onnx.FunctionProto:
 def body_for(
     schema: OpSchema, version: int, node: onnx.NodeProto, types: Sequence[onnx.TypeProto]
 ) -> onnx.FunctionProto | None:
-    """A body that depends on the node's attributes and input types, if onnx can build it."""
+    """Return the function body for these attributes and input types, if onnx can build it."""
     versions = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
     try:
         serialized = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]

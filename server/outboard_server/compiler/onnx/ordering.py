@@ -9,7 +9,7 @@ from outboard_protocol.errors import GraphError, quoted
 
 
 def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """As near to the given order as possible, since the exporter's is usually good."""
+    """Sort nodes topologically, staying near the exporter's order, which is usually good."""
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -40,7 +40,7 @@ def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
 
 
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and what its subgraphs take from outside."""
+    """Yield a node's inputs, and the names that its subgraphs take from outside."""
     yield from node.input
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = {name for inner in graph.node for name in inner.output}
@@ -51,7 +51,7 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _find_cycle(awaited: Sequence[set[int]]) -> list[int]:
-    """Each node that still waits does so for another such node, so following them must loop."""
+    """Return a cycle. Each node that still waits does so for another, so following them loops."""
     position = next(position for position, sources in enumerate(awaited) if sources)
     visited: dict[int, int] = {}
     while position not in visited:

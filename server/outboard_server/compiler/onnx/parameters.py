@@ -12,7 +12,7 @@ from outboard_server.compiler.onnx.translation import ManagedTensor
 
 _NORMALIZATIONS = [f"{k}Normalization" for k in ("Batch", "Group", "Instance", "Layer", "RMS")]
 
-# The inputs that hold a layer's weights.
+# These inputs hold a layer's weights.
 WEIGHT_INPUTS = {
     **dict.fromkeys(["MatMul", "Gemm", "Einsum"], (0, 1, 2)),
     **dict.fromkeys(["Conv", "ConvTranspose", *_NORMALIZATIONS], (1, 2)),
@@ -20,18 +20,18 @@ WEIGHT_INPUTS = {
     "DeformConv": (1, 3),
     "PRelu": (1,),
 }  # fmt: skip
-# The inputs through which a tensor may be learned, or may as well be a mask or a fixed factor.
+# A tensor in these inputs may be learned, but may also be a mask or a fixed factor.
 _ARITHMETIC = {"Add": (0, 1), "Sum": (0, 1, 2), "Mul": (0, 1), "Sub": (0,), "Div": (0,)}
-# Operators that pass their first input on in another form, so that its use is that of their result.
+# These operators pass their first input on in another form, so their result's uses are its uses.
 _CARRIERS = {
     "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
     "Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements", "Pad", "Resize",
     "Dropout", "Neg", "Exp", "Sigmoid", "Softplus", "Softmax", "Tanh", "LayerNormalization",
     "LpNormalization", "Piece", "QuantizeLinear", "DequantizeLinear",
 }  # fmt: skip
-# Operators whose result is still in the units of their first input, as on its way to a scale.
+# These operators' results are still in the quantised units of their first input.
 _KEEPING_QUANTIZED = {"Cast", "Sub", "Reshape", "Transpose", "Gather"}
-_MASKING_VALUE = -1e4  # or less: what attention adds to the scores that it hides
+_MASKING_VALUE = -1e4  # Attention adds this, or less, to the scores that it hides.
 
 
 class _Use(NamedTuple):
@@ -46,7 +46,7 @@ def find_parameters(
     nodes: Iterable[Node],
     record: ExportRecord,
 ) -> set[str]:
-    """The exporter's word counts, where it has left any."""
+    """Return which stored values are parameters. The exporter's record decides, if it can."""
     flow = _Flow(
         nodes, {name for name, array in arrays.items() if array.dtype in (np.int8, np.uint8)}
     )
@@ -61,7 +61,7 @@ def find_parameters(
         if recorded is not None:
             return recorded
         if array.size == 1 and record.is_unlabelled_state(name):
-            return flow.may_be_learned(value)  # a number in the source would be a Constant node
+            return flow.may_be_learned(value)  # A number in the source would be a Constant node.
         return flow.suggests_parameter(value, array)
 
     return set(filter(is_parameter, stored))
@@ -85,7 +85,7 @@ class _Flow:
         return name in self._uses
 
     def may_be_learned(self, name: str) -> bool:
-        """Whether it is anything but a running statistic or a scale of quantisation."""
+        """Return whether a value is neither a running statistic nor a scale of quantisation."""
         return not any(
             _is_statistic(use)
             or self._scales_quantized(use)
@@ -100,11 +100,11 @@ class _Flow:
         if any(use.position in WEIGHT_INPUTS.get(use.operator, ()) for use in uses):
             return True
         if array.ndim > 1 and any(use.operator == "Gather" and use.position == 0 for use in uses):
-            return not _is_mask(array)  # an embedding
+            return not _is_mask(array)  # A table that is no mask is an embedding.
         uses = [use for use in uses if use.position in _ARITHMETIC.get(use.operator, ())]
         if any(map(self._scales_quantized, uses)):
             return False
-        if array.size == 1:  # an epsilon or a scale, unless it is the bias of one output
+        if array.size == 1:  # One number is an epsilon or a scale, unless it is a bias.
             return any(map(self._adds_to_product, uses))
         return bool(uses) and not _is_mask(array)
 

@@ -24,14 +24,14 @@ _LOOKALIKES = {
     **{bytes([0x80, pickle_protocol]): _PYTORCH for pickle_protocol in range(2, 6)},
 }
 
-# Of the tables that an import keeps about each part of the file, and of the file's later encoding.
+# These estimate an import's tables about each part of the file, and the file's later encoding.
 _BYTES_PER_MESSAGE, _BYTES_PER_STRING, _COPIES = 500, 50, 3
 # An exporter's notes are split into words at these characters.
 _SEPARATORS, _BYTES_PER_WORD = "%,'\n", 64
 
 
 def parse(file: np.ndarray, meter: Meter) -> tuple[onnx.ModelProto, Weights]:
-    """The model, and the parts of the file that its large tensors' `raw_data` are keys to."""
+    """Return the model, whose large tensors hold keys for data, and the data of each key."""
     serialized, weights = without_weights(file, meter)
     census = take_census(serialized, onnx.ModelProto, meter)
     meter.take(
@@ -66,7 +66,7 @@ def _diagnose(file: np.ndarray) -> str:
 
 
 def _texts(message: Message, meter: Meter) -> Iterator[Any]:
-    """Protobuf hands out a string field as bytes if it cannot decode it."""
+    """Yield every string field. Protobuf returns one as bytes if it cannot decode it."""
     meter.yield_point()
     for field, value in message.ListFields():
         if field.type == field.TYPE_STRING:

@@ -16,19 +16,19 @@ _MUTATION_LINE = re.compile(r"^\w+: BUFFER_MUTATION target='([^'\n]+)'", re.M)
 _OUTPUT_LINE = re.compile(r"^(\w+): USER_OUTPUT", re.M)
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _CALL = re.compile(r"%(\w+) [^=]*=[^=]*=[^=]*=([^\]]*)\]\(args = \((.*)")
-# The older exporter's name for a weight that it has computed from the module's own.
+# The older exporter names a weight like this if it has computed it from the module's own.
 _ANONYMOUS = re.compile(r"onnx::\w+_\d+")
-# Its name for a parameter or buffer is a path of attributes, unlike those that optimizers make up.
+# It names a parameter or a buffer by a path of attributes, unlike the names that optimizers invent.
 _ATTRIBUTE_PATH = re.compile(r"(?!ortshared|_v_\d|\d+$)\w+(\.\w+)*")
 
 
 class Call(NamedTuple):
     """A call of a PyTorch operator, which became one or more nodes."""
 
-    name: str  # of its result
+    name: str  # the name of its result
     operator: str  # such as "embedding"
-    arguments: list[str]  # as they are printed: "%x", "None", "0.1". A list takes several
-    tensors: list[str]  # the names of those among all arguments
+    arguments: list[str]  # as printed: "%x", "None", "0.1"; a list spans several
+    tensors: list[str]  # the names of the arguments that are tensors
     module: str  # the path of the module that made it
     context: str  # that module's class, and the line of source
     nodes: list[onnx.NodeProto]
@@ -47,7 +47,7 @@ class ExportRecord:
         self.is_pytorch = model.producer_name == "pytorch" or bool(signature)
         is_newer = signature or any(node.name.startswith("node_") for node in model.graph.node)
         self.is_of_older_exporter = self.is_pytorch and not is_newer
-        self.outputs: list[str] = _OUTPUT_LINE.findall(signature)  # the calls that give them
+        self.outputs: list[str] = _OUTPUT_LINE.findall(signature)  # the names of their calls
         self.mutated_buffers: list[str] = _MUTATION_LINE.findall(signature)
         self.parameters = [name for _, kind, name in lines if kind == "PARAMETER"]
         self._state = {placeholder: name for placeholder, _, name in lines}
@@ -59,45 +59,45 @@ class ExportRecord:
         }
 
     def state_called(self, placeholder: str) -> str | None:
-        """The parameter or buffer that calls know by this name."""
+        """Return the parameter or buffer that calls know by this name."""
         return self._state.get(placeholder.removeprefix("%"))
 
     def state_given_to(self, call: Call) -> list[str]:
-        """The parameters and buffers among a call's arguments."""
+        """Return the parameters and buffers among a call's arguments."""
         return [self._state[name] for name in call.tensors if name in self._state]
 
     def state_behind(self, name: str) -> list[str]:
-        """The parameters and buffers that an initializer is, or was computed from."""
+        """Return the parameters and buffers that an initializer is, or was computed from."""
         if name in self._kinds:
             return [name]
         return [part for part in self.ingredients(name) if part in self._kinds]
 
     def ingredients(self, name: str) -> list[str]:
-        """The values that the exporter computed an initializer from."""
+        """Return the values that the exporter computed an initializer from."""
         return self._ingredients.get(name, [])
 
     def note_ingredients(self, graph: onnx.GraphProto, name: str, state: list[str]) -> None:
-        """Records in the graph too, as the exporter would, so that an export keeps the note."""
+        """Record an initializer's sources, in the graph too, so that an export keeps the note."""
         self._ingredients[name] = state
         graph.value_info.add(name=name).metadata_props.add(key=_FOLDED_FROM, value=repr(state))
 
     def is_unlabelled_state(self, name: str) -> bool:
-        """Whether an initializer is a parameter or a buffer, in a file that does not say which."""
+        """Return whether an initializer is a parameter or a buffer, if the file omits which."""
         return self.is_of_older_exporter and bool(_ATTRIBUTE_PATH.fullmatch(name))
 
     def is_parameter(self, name: str) -> bool | None:
-        """Whether an initializer is a parameter, or was computed from one. None if unrecorded."""
+        """Return whether an initializer is or stems from a parameter, or None if unrecorded."""
         if name in self._kinds or name in self._ingredients:
             return "PARAMETER" in map(self._kinds.get, self.state_behind(name))
         return None
 
     def is_literal(self, name: str) -> bool:
-        """Whether an initializer is known to owe nothing to the module's state."""
+        """Return whether an initializer is known not to depend on the module's state."""
         return name not in self._kinds and self.is_parameter(name) is False
 
 
 def calls_in(graph: onnx.GraphProto) -> dict[str, Call]:
-    """By name, in the order of their first nodes. Those of subgraphs are not among them."""
+    """Return the graph's calls by name, in order. Those of its subgraphs are left out."""
     calls: dict[str, Call] = {}
     for node in graph.node:
         if found := _CALL.match(_entry(node.metadata_props, "pkg.torch.onnx.fx_node")):
@@ -108,7 +108,7 @@ def calls_in(graph: onnx.GraphProto) -> dict[str, Call]:
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph and all of its subgraphs."""
+    """Yield the graph and all of its subgraphs."""
     yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("g"):
@@ -120,13 +120,13 @@ def is_anonymous(name: str) -> bool:
 
 
 def is_result_of(operator: str, name: str) -> bool:
-    """Calls are named after their operators, which is all that is left of one with no node."""
+    """Return whether a call is named after `operator`. A removed call leaves only its name."""
     return bool(re.fullmatch(rf"{operator}[_\d]*", name))
 
 
 def _call(node: onnx.NodeProto, name: str, target: str, rest: str) -> Call:
     def listed(key: str) -> list[str]:
-        """The last entry is of the call itself, and the one before of its module."""
+        """Return the entry for the call's module, which precedes that for the call itself."""
         return re.findall(r"'([^']*)'", _entry(node.metadata_props, key))[-2:-1]
 
     line = _entry(node.metadata_props, "pkg.torch.onnx.stack_trace").strip().rpartition("\n")[2]

@@ -15,13 +15,13 @@ from outboard_protocol.graph import Graph, Node
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
 INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger"}
 _QUANTIZED_PRODUCTS = {"QLinearMatMul", "QLinearConv"}
-# These pick or move elements, and so do the same to floats as to integers.
+# These operators pick or move elements, and so do the same to floats as to integers.
 _SELECTIONS = {
     "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile",
     "Slice", "Split", "Concat", "Gather", "GatherElements", "GatherND", "Pad", "DepthToSpace",
     "SpaceToDepth", "MaxPool", "GlobalMaxPool", "Relu", "Clip", "Max", "Min",
 }  # fmt: skip
-# These do the same only to integers that are too wide to wrap around.
+# These do the same to both only if the integers are too wide to wrap around.
 _ARITHMETIC = {"Add", "Sub", "Mul"}
 _SYMMETRIC = {"Concat", "Max", "Min", *_ARITHMETIC, *INTEGER_PRODUCTS}
 _FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
@@ -69,7 +69,7 @@ class _Twins:
             yield node
 
     def _twin_inputs(self, node: Node, operator: str) -> list[str]:
-        """Only data has twins here: zero points, indices and the like stay integers."""
+        """Return the inputs with twins for the data. Zero points and indices stay integers."""
         data = (0, 3) if operator in _QUANTIZED_PRODUCTS else (0,)
         return [
             self._names.get(name, name) if position in data or operator in _SYMMETRIC else name
@@ -77,7 +77,7 @@ class _Twins:
         ]
 
     def _twin(self, node: Node, count: int, is_wide: bool = False) -> Node:
-        """The node, giving twins of its first `count` outputs."""
+        """Return a copy of the node that computes twins of its first `count` outputs."""
         originals = node.outputs[:count]
         for name in filter(None, originals):
             self._names[name] = f"{wire.UNNAMED_PREFIX}twin{len(self._names)}"

@@ -6,8 +6,9 @@ from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx import opsets, tensors
 from outboard_server.compiler.onnx.pytorch import ExportRecord, calls_in, graphs_in
 
-_BIAS = 2  # among the inputs of a Gemm or a convolution, and the arguments of its call
-_MAX_WIDTH = 1 << 22  # a weight's shape is only a claim until its data has arrived
+_BIAS = 2  # the bias's position in a Gemm or a convolution, and in its call
+# This is a limit because a weight's shape is unchecked until its data arrives.
+_MAX_WIDTH = 1 << 22
 
 
 def repair(model: onnx.ModelProto, record: ExportRecord, meter: Meter) -> None:
@@ -17,7 +18,7 @@ def repair(model: onnx.ModelProto, record: ExportRecord, meter: Meter) -> None:
 
 
 def _restore_biases(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
-    """The optimizer drops a bias that is all zeros, as that of a new layer often is."""
+    """Restore the biases that the optimizer dropped for being all zeros, as new ones often are."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for call in calls_in(graph).values():
         if not (call.operator == "linear" or call.operator.startswith("conv")):
@@ -39,7 +40,7 @@ def _restore_biases(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) 
 
 
 def _output_width(node: onnx.NodeProto, weight: onnx.TensorProto) -> int:
-    """0 if the node takes no bias, or is malformed."""
+    """Return how long the node's bias must be, or 0 if it takes none or is malformed."""
     if len(weight.dims) < 2:
         return 0
     attributes = {attribute.name: attribute.i for attribute in node.attribute}
@@ -54,7 +55,7 @@ def _output_width(node: onnx.NodeProto, weight: onnx.TensorProto) -> int:
 
 
 def _update_batch_norms(graph: onnx.GraphProto) -> None:
-    """For an instance norm in training, the older exporter writes opset 13's form in any opset."""
+    """Upgrade opset 13's batch norms, which the older exporter writes for instance norms."""
     for node in (node for inner in graphs_in(graph) for node in inner.node):
         is_flagged = any(attribute.name == "training_mode" for attribute in node.attribute)
         if node.op_type == "BatchNormalization" and len(node.output) == 5 and not is_flagged:

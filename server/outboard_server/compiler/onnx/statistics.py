@@ -1,20 +1,20 @@
-"""Makes a model's graph give the new running statistics of its batch norms."""
+"""Makes a model's graph return the new running statistics of its batch norms."""
 
 from collections.abc import Collection, Iterator
 
 from outboard_protocol import wire
 from outboard_protocol.graph import Graph, Node
 
-# Their first output is their first input, as far as a statistic is concerned.
+# A statistic that passes through one of these operators is still the same statistic.
 _COPIES = {"Identity", "Cast", "CastLike"}
 # PyTorch exports an instance norm as a batch norm whose statistics are repeated for each sample.
 _REPEATS = {"Expand", "Tile"}
 
 
 def track_statistics(graph: Graph, stored: Collection[str], is_pytorch: bool) -> dict[str, bool]:
-    """Appends an output for each stored statistic.
+    """Append an output to the graph for each stored statistic.
 
-    Gives their names in that order, each with whether the file has its batch norm in training.
+    Return their names in that order, each with whether the file has its batch norm in training.
     """
     tracker = _Tracker(stored, is_pytorch)
     tracker.add_to(graph)
@@ -25,7 +25,7 @@ def track_statistics(graph: Graph, stored: Collection[str], is_pytorch: bool) ->
 
 
 class _Tracker:
-    """Each statistic has a second name, which every batch norm that uses it assigns in turn.
+    """Gives each statistic a second name, which every batch norm that uses it assigns in order.
 
     That holds in branches and loops too, since they share the names around them.
     """
@@ -49,10 +49,10 @@ class _Tracker:
         if operator != "BatchNormalization" or not _flag(node, "spatial", True):
             return
         statistics = sources[3:]
-        if len(set(filter(None, statistics))) != 2:  # the caller or the graph computes them
+        if len(set(filter(None, statistics))) != 2:  # The statistics are computed, not stored.
             return
         self._sources.update(zip(node.outputs[1:], statistics, strict=False))
-        has_flag = node.operator == operator  # older opsets train if they give the statistics
+        has_flag = node.operator == operator  # In older opsets, extra outputs mean training.
         is_on = _flag(node, "training_mode", False) if has_flag else len(node.outputs) > 1
         if is_on:
             self.flagged.update(statistics)
@@ -69,6 +69,6 @@ class _Tracker:
 
 
 def _flag(node: Node, name: str, default: bool) -> bool:
-    """If it is no integer, the node is refused later."""
+    """Return a flag, or the default if it is no integer. Decoding refuses such a node later."""
     value = node.attributes.get(name)
     return bool(value) if isinstance(value, int) else default

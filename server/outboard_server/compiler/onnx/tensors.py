@@ -12,7 +12,8 @@ from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted
 
 # A constant up to this size stays in the graph, where the compiler can fold it.
 SMALL_BYTES = 4096
-# Of embedded data in a serialized message: the message's, protobuf's encoding, and the result.
+# Serializing embedded data copies it into the message, into protobuf's encoding and into the
+# result.
 EMBEDDING_COPIES = 3
 
 _DATA_FIELDS = (
@@ -22,7 +23,7 @@ _DATA_FIELDS = (
 
 
 class Location(NamedTuple):
-    """Of data that is not in its tensor."""
+    """Where a tensor's data is, if it is not in the tensor itself."""
 
     path: str
     offset: int
@@ -80,7 +81,7 @@ def location_of(tensor: TensorProto) -> Location:
 
 
 def embedded_data(tensor: TensorProto, raw_data: np.ndarray | None = None) -> np.ndarray:
-    """Given the bytes that were cut out of the tensor, the result may be a view of them."""
+    """Return a tensor's data. If its bytes were cut out as `raw_data`, this may view them."""
     assert not is_external(tensor), "onnx would open a file of the server's"
     spec = spec_of(tensor)
     try:
@@ -92,7 +93,7 @@ def embedded_data(tensor: TensorProto, raw_data: np.ndarray | None = None) -> np
         raise InvalidArgumentError(
             f"the data of {quoted(tensor.name)} does not fill {spec.dtype}{list(spec.shape)}"
         ) from None
-    # NumPy takes any byte but 0 for true; kernels need 1.
+    # NumPy takes any byte but 0 for true, whereas kernels need 1.
     return np.asarray(array.view(np.uint8) != 0) if spec.dtype == np.bool_ else array
 
 

@@ -22,24 +22,25 @@ from outboard_server.compiler.onnx.inference import Types
 from outboard_server.compiler.onnx.modes import frozen_layers
 from outboard_server.compiler.onnx.ordering import in_running_order
 
-_MAX_DEPTH = 64  # of functions and subgraphs within each other
+_MAX_DEPTH = 64  # how deep functions and subgraphs may nest
 _MAX_LABEL_LENGTH = 200
-# Of Python objects, and of the message and the bytes that the translated graph is encoded in.
+# These estimate Python's objects, and the message and bytes that the translated graph is encoded
+# in.
 _BYTES_PER_NODE, _BYTES_PER_NAME, _BYTES_PER_TENSOR = 400, 120, 2000
 
 
 class ManagedTensor(NamedTuple):
     """An initializer, or the value of a Constant node."""
 
-    name: str  # in the file
+    name: str  # its name in the file
     tensor: onnx.TensorProto
     is_initializer: bool
 
 
 class Translation(NamedTuple):
-    graph: Graph  # it reads the stored values and does not yet assign them
+    graph: Graph  # This reads the stored values, and does not yet assign them.
     stored: dict[str, ManagedTensor]
-    nodes: list[Node]  # those of subgraphs too. A tensor attribute is still a TensorProto
+    nodes: list[Node]  # These include subgraphs' nodes. Tensor attributes are still TensorProtos.
 
     def tensor_attributes(self) -> list[tuple[Node, str, onnx.TensorProto]]:
         return [
@@ -50,20 +51,20 @@ class Translation(NamedTuple):
         ]
 
     def tensors(self) -> list[onnx.TensorProto]:
-        """All that the graph needs the data of."""
+        """Return every tensor whose data the graph needs."""
         attributes = [value for _, _, value in self.tensor_attributes()]
         return attributes + [item.tensor for item in self.stored.values()]
 
 
 @dataclass(frozen=True)
 class _Frame:
-    """What is in force at one place in the model."""
+    """The opsets, names and attributes that are in force at one place in the model."""
 
     opsets: Mapping[str, int]
-    names: ChainMap[str, str] = field(default_factory=ChainMap)  # the file's, and ours for them
+    names: ChainMap[str, str] = field(default_factory=ChainMap)  # from the file's to ours
     nodes: list[Node] = field(default_factory=list)
-    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function's call
-    caller: str = ""  # the node whose function this is
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # the function call's
+    caller: str = ""  # the node that calls this function
     depth: int = 0
 
 
@@ -88,7 +89,7 @@ class _Translator:
         self._meter = meter
         self._frozen = frozen_layers(model.graph)
         self._types = Types(meter)
-        # We have no sequences, but can take a part from what one would be split from.
+        # Our graphs have no sequences, so SequenceAt takes its part from the tensor that was split.
         self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self._taken: set[str] = set()
         self._visits = itertools.count()
@@ -107,7 +108,7 @@ class _Translator:
         return Graph([Input(name) for name in inputs], frame.nodes, outputs)
 
     def detached(self, name: str, source: str, nodes: list[Node]) -> str:
-        """Appends a node that copies a value without its gradient, and gives the copy's name."""
+        """Append a node that copies a value without its gradient, and return the copy's name."""
         self._meter.take(_BYTES_PER_NODE + BYTES_PER_CHARACTER * len(source))
         node = Node("outboard", "StopGradient", [name], [self._fresh_name()], {}, source)
         nodes.append(node)
@@ -142,7 +143,7 @@ class _Translator:
         self._meter.yield_point()
         count(node, frame.attributes, self._meter)
         inputs = self._read(node.input, f"{node.op_type} at {source}", frame)
-        noted = "" if frame.caller else next(iter(node.output), "")  # functions have no notes
+        noted = "" if frame.caller else next(iter(node.output), "")  # Functions have no notes.
         cut = self._notes.detached_inputs.get(noted, ())
         inputs = [
             self.detached(name, source, frame.nodes) if position in cut else name
@@ -191,12 +192,12 @@ class _Translator:
         else:
             self.unsupported.add(_describe_unsupported(domain, node.op_type, version, schema))
             for attribute in attributes.values():
-                if attribute.HasField("g"):  # it may have more of them
+                if attribute.HasField("g"):  # A subgraph may have more unsupported operators.
                     self.graph(attribute.g, frame)
             self._assign(node.output, frame)
 
     def _add(self, node: Node, frame: _Frame) -> Node:
-        """Its outputs still have the file's names."""
+        """Append a node whose outputs still have the file's names, and return it with ours."""
         self._meter.take(_BYTES_PER_NODE + BYTES_PER_CHARACTER * len(node.source))
         outputs = self._assign(node.outputs, frame)
         node = node._replace(inputs=_trimmed(node.inputs), outputs=_trimmed(outputs))
@@ -205,7 +206,7 @@ class _Translator:
         return node
 
     def _always_in_inference(self, node: Node) -> Node:
-        """A call of the node with a mode of its own, which overrides that of the model's call."""
+        """Wrap a node in a Call that stays in inference, whatever mode the model is called in."""
         inputs = [name and self._fresh_name() for name in node.inputs]
         outputs = [self._fresh_name() for _ in node.outputs]
         inner = node._replace(inputs=inputs, outputs=outputs)
@@ -217,8 +218,8 @@ class _Translator:
     def _empty_stacks(
         self, node: onnx.NodeProto, attributes: Mapping[str, AttributeProto]
     ) -> Graph | None:
-        """What a Loop or a Scan collects in no trip, if its body declares the types."""
-        if node.op_type == "Loop":  # whose body first gives a condition
+        """Return a graph of what a Loop or Scan collects in no trip, if the types are declared."""
+        if node.op_type == "Loop":  # A Loop's body returns a condition first.
             carried = max(2, len(node.input)) - 1
         else:
             carried = len(node.input) - attributes.get("num_scan_inputs", AttributeProto()).i
@@ -289,7 +290,7 @@ class _Translator:
 
     def _attribute(self, attribute: AttributeProto, source: str, frame: _Frame) -> Any:
         match attribute.type:
-            case AttributeProto.FLOAT if attribute.name == "seed":  # ours are integers
+            case AttributeProto.FLOAT if attribute.name == "seed":  # Our seeds are integers.
                 seed = attribute.f
                 return int(seed) if seed.is_integer() else int(np.float32(seed).view(np.int32))
             case AttributeProto.INT:
@@ -320,7 +321,7 @@ class _Translator:
             self._types.declare_constant(name, stored.tensor)
 
     def _assign(self, names: Iterable[str], frame: _Frame) -> list[str]:
-        """Our subgraphs share the names around them, so none may be used twice.
+        """Return a unique name for each of the file's, since our subgraphs share outer names.
 
         The file's own name is kept where it can be, since error messages show it.
         """
@@ -338,7 +339,7 @@ class _Translator:
         return ours
 
     def _fresh_name(self) -> str:
-        """For a value that the file does not have."""
+        """Return a name for a value that the file does not have."""
         self._taken.add(name := f"{wire.UNNAMED_PREFIX}{len(self._taken)}")
         return name
 
@@ -370,7 +371,7 @@ def _is_plain_constant(node: onnx.NodeProto) -> bool:
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:
-    """Without the optional ones at the end that are left out."""
+    """Drop the omitted optional names from the end of a list."""
     return list(itertools.dropwhile(lambda name: not name, reversed(names)))[::-1]
 
 

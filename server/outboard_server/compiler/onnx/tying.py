@@ -1,4 +1,4 @@
-"""Exporters store a tied weight twice if they transpose it in advance for one of its uses.
+"""Restores weight tying, which exporters lose if they transpose a weight for one of its uses.
 
 Fine-tuning must move both together, so the copy becomes a node that computes it again.
 """
@@ -17,7 +17,7 @@ _ArrayOf = Callable[[onnx.TensorProto], np.ndarray]
 
 
 def tie(graph: onnx.GraphProto, record: ExportRecord, array_of: _ArrayOf) -> bool:
-    """Says whether it has changed the graph."""
+    """Replace each copy of a tied weight with a node, and return whether there was any."""
     read = {name for node in graph.node for name in names_read(node)}
     weights = {
         tensor.name: array_of(tensor)
@@ -25,7 +25,7 @@ def tie(graph: onnx.GraphProto, record: ExportRecord, array_of: _ArrayOf) -> boo
         if tensor.name in read and tensor.dims and "float" in spec_of(tensor).dtype.name
     }
     tables = {name for node in graph.node if node.op_type == "Gather" for name in node.input[:1]}
-    # Of two that are tied, the first stays: the module's own rather than a copy, or else a table.
+    # Of two tied weights the first stays: the module's own, or else an embedding table.
     names = sorted(weights, key=lambda name: (_is_copy(name, record), name not in tables))
     nodes = [*_recorded_ties(names, weights, record), *_evident_ties(names, weights, record)]
     copies = {node.output[0] for node in nodes}
@@ -37,7 +37,7 @@ def tie(graph: onnx.GraphProto, record: ExportRecord, array_of: _ArrayOf) -> boo
 
 
 def _remove(names: set[str], entries: Any) -> None:
-    """From a repeated field, in place, so that what refers to the other entries stays valid."""
+    """Remove entries from a repeated field in place, so that references to others stay valid."""
     for position in reversed([k for k, entry in enumerate(entries) if entry.name in names]):
         del entries[position]
 
@@ -49,7 +49,7 @@ def _is_copy(name: str, record: ExportRecord) -> bool:
 def _recorded_ties(
     names: Sequence[str], weights: dict[str, np.ndarray], record: ExportRecord
 ) -> Iterator[onnx.NodeProto]:
-    """Between initializers that the exporter has computed from the same parameter."""
+    """Yield a node for each initializer that stems from the same parameter as an earlier one."""
     firsts: dict[str, str] = {}
     for name in names:
         state = record.state_behind(name)
@@ -67,7 +67,7 @@ def _recorded_ties(
 def _evident_ties(
     names: Sequence[str], weights: dict[str, np.ndarray], record: ExportRecord
 ) -> Iterator[onnx.NodeProto]:
-    """Between a matrix and its exact transpose, unless it is as plain as zeros or a mask."""
+    """Yield a node for each exact transpose of a matrix that is not as plain as a mask."""
     by_first_column: dict[bytes, str] = {}
     for name in names:
         matrix = weights[name]

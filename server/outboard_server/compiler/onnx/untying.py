@@ -1,4 +1,4 @@
-"""Exporters merge weights that happen to be equal, such as the ones and zeros of new layers.
+"""Separates weights that an exporter merged because they were equal, as new layers' zeros are.
 
 Fine-tuning must be able to move them apart, so each gets its own initializer again.
 """
@@ -17,10 +17,10 @@ from outboard_server.compiler.onnx.parameters import WEIGHT_INPUTS
 from outboard_server.compiler.onnx.pytorch import Call, ExportRecord, calls_in, is_anonymous
 from outboard_server.compiler.onnx.tensors import EMBEDDING_COPIES, spec_of
 
-_MAX_MERGED_ELEMENTS = 1024  # PyTorch compares no larger ones, so those are tied on purpose
+_MAX_MERGED_ELEMENTS = 1024  # PyTorch merges no larger ones, so those are tied on purpose.
 _ALIAS_NAME = re.compile(r"Identity_\d+")
-_REPEATED_CALL = re.compile(r"_\d+(?=/)")  # the second call of "/fc/" is "/fc_1/"
-_STATISTICS = (3, 4)  # among the inputs of BatchNormalization
+_REPEATED_CALL = re.compile(r"_\d+(?=/)")  # The second call of "/fc/" is named "/fc_1/".
+_STATISTICS = (3, 4)  # their positions among the inputs of BatchNormalization
 
 
 def untie(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
@@ -45,7 +45,7 @@ def _names(graph: onnx.GraphProto) -> set[str]:
 
 
 def _replace_aliases(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
-    """PyTorch's older exporter leaves an Identity in place of each weight that it drops.
+    """Restore the weights that PyTorch's older exporter has replaced with Identity nodes.
 
     In training it drops only those that are tied, and otherwise all that are equal.
     """
@@ -77,7 +77,7 @@ def _replace_aliases(graph: onnx.GraphProto, record: ExportRecord, meter: Meter)
 
 
 def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord, meter: Meter) -> None:
-    """Its newer one leaves no trace in the graph, but notes what each node was given."""
+    """Restore the weights that the newer exporter has merged, from its notes on each node."""
     shared, taken = _shared(graph), _names(graph)
     initializers = {tensor.name for tensor in graph.initializer}
     restored = set()
@@ -116,28 +116,28 @@ def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord, meter: Me
 def _originals_of_batch_norm(
     call: Call, record: ExportRecord, statistics: dict[tuple[str, int], str]
 ) -> Iterator[tuple[int, str]]:
-    """A layer's second call is given the results of its first, so `statistics` remembers those."""
+    """Yield each input's name in PyTorch. `statistics` keeps names for a layer's second call."""
     for position in range(1, 5):
         state = record.state_called(call.argument(position))
         if position in _STATISTICS and state:
             statistics[call.module, position] = state
         if original := state or statistics.get((call.module, position)):
             yield position, original
-        elif call.argument(position) == "None":  # the layer has no scale or bias
+        elif call.argument(position) == "None":  # The layer has no scale or bias.
             yield position, f"{call.name}:{position}"
 
 
 def _original_of_transpose(
     node: onnx.NodeProto, weights: list[str], record: ExportRecord
 ) -> Iterator[tuple[int, str]]:
-    """A linear layer's MatMul takes the transpose of its weight, which needs a name of its own."""
+    """Yield a name of its own for the transposed weight that a linear layer's MatMul takes."""
     yield from ((1, f"{w}:1") for w in weights if w not in record.ingredients(node.input[1]))
 
 
 def _originals(
     node: onnx.NodeProto, initializers: set[str], given: list[str], record: ExportRecord
 ) -> Iterator[tuple[int, str]]:
-    """The name in PyTorch of each stored input that stands in for another tensor."""
+    """Yield the name in PyTorch of each stored input that stands in for another tensor."""
     unclaimed, strangers = list(given), []
     for position, name in enumerate(node.input):
         if own := [state for state in record.state_behind(name) if state in unclaimed]:
@@ -146,16 +146,16 @@ def _originals(
             strangers.append(position)
     if len(strangers) == len(unclaimed):
         yield from zip(strangers, unclaimed, strict=True)
-    elif given and node.op_type in ("Mul", "Add"):  # a layer that became several nodes
+    elif given and node.op_type in ("Mul", "Add"):  # One layer became several nodes.
         scale_or_bias = given[0 if node.op_type == "Mul" else -1]
         yield from ((position, scale_or_bias) for position in strangers)
-    elif given:  # layers that were fused
+    elif given:  # Several layers were fused.
         weights = WEIGHT_INPUTS.get(node.op_type, ())
         yield from ((i, f"{given[0]}:{i}") for i in strangers if i in weights)
 
 
 def _separate_statistics(graph: onnx.GraphProto, meter: Meter) -> None:
-    """Whoever has merged them, training must not move a statistic that serves as something else."""
+    """Copy each running statistic that also serves as something else, since training moves it."""
     shared, readers, taken = _shared(graph), _readers(graph), _names(graph)
     layers: dict[tuple[str, ...], list[onnx.NodeProto]] = {}
     for node in graph.node:
@@ -183,7 +183,7 @@ def _may_be_merged(tensor: onnx.TensorProto, record: ExportRecord) -> bool:
 
 
 def _count_copy(tensor: onnx.TensorProto, meter: Meter) -> None:
-    """A file can ask for any number of copies of a tensor, and of all that is noted in it."""
+    """Meter a copy of a tensor and its notes, since a file can ask for any number of copies."""
     serialized = tensor.SerializeToString()
     take_census(serialized, onnx.TensorProto, meter)
     meter.take(EMBEDDING_COPIES * len(serialized))

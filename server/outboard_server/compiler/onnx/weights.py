@@ -16,7 +16,7 @@ from outboard_server.compiler.onnx.tensors import SMALL_BYTES
 
 Weights = Mapping[bytes, np.ndarray]  # the bytes that each key stands for
 
-# The ways to a tensor's data that `tensors.tensors_in` follows.
+# These fields lead to a tensor's data. `tensors.tensors_in` follows the same ones.
 _ROUTES = {
     "ModelProto": ("graph", "functions"),
     "FunctionProto": ("node", "attribute_proto"),
@@ -26,7 +26,7 @@ _ROUTES = {
     "TensorProto": ("raw_data",),
 }
 _KEY_BYTES = 16
-_BYTES_PER_SPLICE = 1000  # of Python objects
+_BYTES_PER_SPLICE = 1000  # for Python's objects
 _FIELDS_PER_YIELD_POINT = 4096
 
 
@@ -35,7 +35,7 @@ def new_key() -> bytes:
 
 
 def without_weights(file: np.ndarray, meter: Meter) -> tuple[bytes, Weights]:
-    """The file with a key for each large `raw_data`, and the parts of it that they stand for."""
+    """Return the file with a key in place of each large `raw_data`, and the data of each key."""
     weights = {}
 
     def set_aside(data: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ def without_weights(file: np.ndarray, meter: Meter) -> tuple[bytes, Weights]:
 
 
 def with_weights(serialized: bytes, weights: Weights, meter: Meter) -> list[np.ndarray]:
-    """The parts of a file that has the data in place of each key. None of them is a copy."""
+    """Return the parts of a file that has the data in place of each key. None is a copy."""
 
     def look_up(data: np.ndarray) -> np.ndarray | None:
         return weights.get(data.tobytes()) if len(data) == _KEY_BYTES else None
@@ -57,7 +57,7 @@ def with_weights(serialized: bytes, weights: Weights, meter: Meter) -> list[np.n
 
 
 class _Splicer(NamedTuple):
-    """Puts what `replace` gives in place of each `raw_data` that is long enough."""
+    """Puts what `replace` returns in place of each `raw_data` that is long enough."""
 
     file: np.ndarray
     shortest: int
@@ -68,7 +68,7 @@ class _Splicer(NamedTuple):
         return self._splice(onnx.ModelProto.DESCRIPTOR, 0, len(self.file), 0) or [self.file]
 
     def _splice(self, descriptor: Any, start: int, end: int, depth: int) -> list[np.ndarray]:
-        """The parts of one message, or none if it stays as it is."""
+        """Return the parts of one message, or an empty list if it stays as it is."""
         file, shortest, replace, meter = self
         if descriptor is None:
             return [] if (new := replace(file[start:end])) is None else [new]

@@ -8,7 +8,7 @@ from outboard_server.compiler.primitives import Value
 
 
 def read_ints(x: Value, what: str, at_most: int = 2 * limits.MAX_RANK) -> tuple[int, ...]:
-    """A shape, axes or the like that came as a tensor."""
+    """Return the contents of a tensor that holds a shape, axes or the like. See `Value.read`."""
     p.require_dtype(x, INTEGERS, f"integers for {what}")
     if x.ndim > 1 or x.size > at_most:
         raise ShapeError(f"{what} must be a list of at most {at_most:,} integers, not {x}")
@@ -16,7 +16,7 @@ def read_ints(x: Value, what: str, at_most: int = 2 * limits.MAX_RANK) -> tuple[
 
 
 def read_axes(axes: Value | None, none_if_empty: bool) -> tuple[int, ...] | None:
-    """The axes of a reduction, as ONNX has them: an empty list means all, or else none."""
+    """Return an ONNX reduction's axes. An empty list means all (None), unless `none_if_empty`."""
     named = () if axes is None else read_ints(axes, "the axes")
     return named if named or none_if_empty else None
 

@@ -49,13 +49,13 @@ class Operator:
         random: bool = False,
         aliases: bool = False,
     ) -> None:
-        """`doc` stands in for a docstring. A `random` operator may call `next_draw`."""
+        """Wrap `lower`. `doc` replaces its docstring, and `random` lets it call `next_draw`."""
         self.domain = domain
         self.name = name
         self.documentation = doc or inspect.getdoc(lower) or ""
         self.differentiates = differentiates
         self.is_random = random
-        self.aliases = aliases  # its results are its inputs themselves, not distinct copies
+        self.aliases = aliases  # If true, its results are its inputs themselves, not copies.
         self._lower = lower
         parameters = inspect.signature(lower).parameters
         self._inputs = [p for p in parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -182,7 +182,7 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 
 def _convert(value: Any, annotation: Any) -> Any:
-    """An attribute from the wire as the annotated type, or None if it is not one."""
+    """Return an attribute from the wire as the annotated type, or None if it is not one."""
     for kind in _alternatives(annotation):
         if typing.get_origin(kind) is Literal:
             if isinstance(value, str | int) and value in typing.get_args(kind):

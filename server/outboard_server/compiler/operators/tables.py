@@ -36,7 +36,7 @@ COMMON_UNARY: dict[str, tuple[Unary, str]] = {
 
 
 def unary_operators(domain: str, **table: tuple[Unary, str]) -> None:
-    """Each entry is an operator's name, its function and its documentation."""
+    """Register an operator for each entry, which maps its name to its function and its summary."""
     for name, (function, doc) in table.items():
         operator(domain, name, doc=doc)(_unary(function))
 

@@ -1,6 +1,8 @@
-"""The primitives' shape and dtype rules: one function each, which checks operands and emits it.
+"""The primitives: the few operations that have gradient rules and kernels.
 
-Their gradient rules are in `gradients`, and their kernels in `outboard_kernels`.
+Each function here checks its operands, works out the result's dtype and shape, and emits a `Value`.
+Import the package as `p`: it has the public names of all its modules. The gradient rules are in
+`gradients`, and the kernels in `outboard_kernels`.
 """
 
 from outboard_server.compiler.primitives.elementwise import *  # noqa: F403
@@ -12,5 +14,5 @@ from outboard_server.compiler.primitives.reductions import *  # noqa: F403
 from outboard_server.compiler.primitives.shapes import *  # noqa: F403
 from outboard_server.compiler.primitives.value import *  # noqa: F403
 
-# These make a distinct value with its operand's contents. No kernel ever sees them.
+# These primitives make a distinct value with their operand's contents. No kernel sees them.
 ALIASES = frozenset({"copy", "stop_gradient", "absent_gradient"})

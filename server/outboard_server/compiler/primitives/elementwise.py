@@ -33,7 +33,7 @@ from outboard_server.compiler.primitives.promotion import (
 from outboard_server.compiler.primitives.shapes import broadcast_to
 from outboard_server.compiler.primitives.value import Operand, Value, checked_spec, emit
 
-# From the operands' common dtype to the one that a primitive works in, or None if it has none.
+# A rule maps the operands' common dtype to the one that a primitive works in, or to None to refuse.
 DtypeRule = Callable[[np.dtype], np.dtype | None]
 
 
@@ -95,7 +95,7 @@ def _comparison(primitive: str) -> Callable[[Operand, Operand], Value]:
         if not (fits(x, dtype) and fits(y, dtype)):
             dtype = promote_types(x.dtype, y.dtype)
         if dtype == FLOAT64 and x.dtype in INTEGERS and y.dtype in INTEGERS:
-            # No dtype holds both uint64 and int64. Where signs differ, any float compares right.
+            # No dtype holds both uint64 and int64, but floats compare rightly if one is negative.
             unsigned = compare(cast(x, UINT64), cast(y, UINT64))
             signed = x if x.dtype.kind == "i" else y
             return where(signed < 0, compare(cast(x, dtype), cast(y, dtype)), unsigned)
@@ -107,7 +107,7 @@ def _comparison(primitive: str) -> Callable[[Operand, Operand], Value]:
 
 
 def _as_compared(number: Value, half: np.dtype) -> Value:
-    """A Python number rounded to 16 bits, unless that would make it 0 or infinite.
+    """Round a Python number to 16 bits, unless that would make it 0 or infinite.
 
     So a tensor that was filled with 0.3 equals 0.3, and yet 0 is less than 1e-8.
     """
@@ -153,13 +153,13 @@ add = _elementwise("add", _any)
 subtract = _elementwise("subtract", _signed)
 multiply = _elementwise("multiply", _any)
 divide = _elementwise("divide", _quotient)
-floor_divide = _elementwise("floor_divide", _number)  # an integer over 0 is 0, as in NumPy
-remainder = _elementwise("remainder", _number)  # with the divisor's sign
-fmod = _elementwise("fmod", _number)  # with the dividend's sign
+floor_divide = _elementwise("floor_divide", _number)  # An integer over 0 is 0, as in NumPy.
+remainder = _elementwise("remainder", _number)  # The result has the divisor's sign.
+fmod = _elementwise("fmod", _number)  # The result has the dividend's sign.
 maximum = _elementwise("maximum", _any)
 minimum = _elementwise("minimum", _any)
 _power = _elementwise("power", _number)
-# `x - peak` for `x <= peak`, without the NaN of equal infinities: inf gives 0, and -inf stays.
+# This is `x - peak` for `x <= peak`, but equal infinities make no NaN: inf gives 0, and -inf stays.
 subtract_peak = _elementwise("subtract_peak", _real)
 
 invert = _elementwise("invert", _bits)
@@ -179,7 +179,7 @@ def power(base: Operand, exponent: Operand) -> Value:
     x, y = as_value(base), as_value(exponent)
     dtype = _number(common_dtype([x, y]))
     if y.weak and y.known is not None and y.known == 2 and y.dtype == INT64 and dtype == x.dtype:
-        return x * x  # exact, and far cheaper than pow
+        return x * x  # This is exact, and far cheaper than pow.
     if dtype in INTEGERS:
         y = guard(y, y >= 0, "an integer cannot be raised to the negative power {}")
     return _power(x, y)
@@ -198,7 +198,7 @@ def guard(
     error: type[errors.Error] = errors.InvalidArgumentError,
     verbatim: bool = False,
 ) -> Value:
-    """`x`, in a run that fails unless `valid` is true throughout.
+    """Return `x`, and make the run fail unless every element of `valid` is true.
 
     Unless `verbatim`, "{}" in the message stands for an offending element. Only a guard that a
     result depends on is checked.
@@ -211,7 +211,7 @@ def guard(
 
 
 def copy(x: Value) -> Value:
-    """The same contents as a distinct value, which a gradient request can tell from `x`."""
+    """Return a distinct value with the same contents, which has a gradient of its own."""
     return _alias("copy", x)
 
 

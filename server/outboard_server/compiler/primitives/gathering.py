@@ -7,13 +7,13 @@ from outboard_server.compiler.primitives.promotion import require_dtype
 from outboard_server.compiler.primitives.shapes import axis_of, broadcast_to, full
 from outboard_server.compiler.primitives.value import Value, checked_spec, emit
 
-# A scatter adds its updates one by one, so its rounding error grows with their number. From this
-# many for each position, on average, it adds in float64.
+# A scatter adds its updates one by one, so its rounding error grows with their number. With this
+# many for each position on average, or more, it adds in float64.
 _MANY_UPDATES = 256
 
 
 def checked_indices(indices: Value, extent: int, wrap: bool = True, noun: str = "index") -> Value:
-    """Indices as int64 in [0, extent), or a failed run. With `wrap`, -1 means the last."""
+    """Return the indices as int64 in [0, extent), or fail the run. With `wrap`, -1 is the last."""
     require_dtype(indices, INTEGERS, f"an integer {noun}")
     if extent == 0 and indices.size:
         raise IndexOutOfRangeError(f"every {noun} is out of range for an axis of size 0")
@@ -24,7 +24,7 @@ def checked_indices(indices: Value, extent: int, wrap: bool = True, noun: str = 
 
 
 def gather(x: Value, indices: Value, axis: int) -> Value:
-    """`np.take`, for int64 indices that are known to be in range, as `checked_indices` are."""
+    """Return `np.take` of int64 indices that must be in range, as `checked_indices` makes them."""
     axis = axis_of(x, axis)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     spec = checked_spec(x.dtype, (*before, indices.size, *after))
@@ -42,7 +42,7 @@ def scatter(x: Value, indices: Value, updates: Value, axis: int, operation: str 
     if updates.size == 0:
         return x
     wide = computed_in(x.dtype)
-    if wide.itemsize < 4:  # a GPU's atomic operations take no less
+    if wide.itemsize < 4:  # A GPU's atomic operations need at least 32 bits.
         wide = INT32
     elif wide in FLOATS and operation == "add" and indices.size >= _MANY_UPDATES * x.shape[axis]:
         wide = FLOAT64

@@ -16,7 +16,7 @@ Padding = Sequence[tuple[int, int]]
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """As NumPy's: leading axes broadcast, and a vector stands for a row or a column."""
+    """Multiply as NumPy does: leading axes broadcast, and a vector is a row or a column."""
     if not a.ndim or not b.ndim:
         raise ShapeError(f"cannot multiply {a} by {b}: a scalar is not a matrix")
     inner, other = a.shape[-1], b.shape[-min(2, b.ndim)]
@@ -29,19 +29,20 @@ def matmul(a: Value, b: Value) -> Value:
         return squeeze(matmul(a, expand_dims(b, 1)), -1)
     if a.ndim == 1:
         return squeeze(matmul(expand_dims(a, 0), b), -2)
-    if b.ndim == 2 and a.ndim > 2:  # one tall product, so the gradient of b needs no batch either
+    # As one tall product, this needs no batch for b's gradient either.
+    if b.ndim == 2 and a.ndim > 2:
         rows = a.reshape(math.prod(a.shape[:-1]), inner)
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[-1])
     dtype, operands = multiplicands(a, b)
     a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in operands)
     spec = checked_spec(a.dtype, (*batch, a.shape[-2], b.shape[-1]))
-    if not inner or not spec.size:  # a kernel would still walk through a huge, empty batch
+    if not inner or not spec.size:  # A kernel would still walk through a huge, empty batch.
         return full(spec.shape, 0, dtype)
     return emit("matmul", (a, b), spec).astype(dtype)
 
 
 def multiplicands(a: Value, b: Value) -> tuple[np.dtype, list[Value]]:
-    """A product's dtype, and its operands in the dtype that it is computed from."""
+    """Return a product's dtype, and its operands as they are multiplied (autocast rounds them)."""
     operands = promote(a, b)
     dtype, rounded = operands[0].dtype, current_trace.get().autocast
     if dtype == FLOAT32 and rounded is not None:
@@ -74,7 +75,7 @@ def _positions(x: Value, space: Shape, sizes: Shape, strides: Shape, dilations: 
 
 
 def windows(x: Value, sizes: Shape, strides: Shape, dilations: Shape) -> Value:
-    """Windows over the last 1 to 3 axes, in the shape (*sizes, *leading axes, *positions)."""
+    """Return windows over the last 1 to 3 axes, shaped (*sizes, *leading axes, *positions)."""
     lead = x.ndim - len(sizes)
     positions = _positions(x, x.shape[lead:], sizes, strides, dilations)
     spec = checked_spec(x.dtype, (*sizes, *x.shape[:lead], *positions))
@@ -83,12 +84,12 @@ def windows(x: Value, sizes: Shape, strides: Shape, dilations: Shape) -> Value:
 
 
 def _capped(steps: Shape, space: Shape) -> Shape:
-    """A step past the end is never taken, however long, and must not overflow an offset."""
+    """Cap steps at the extents. A longer one is never taken, and could overflow an offset."""
     return tuple(map(min, steps, space))
 
 
 def overlap_add(x: Value, shape: Shape, strides: Shape, dilations: Shape) -> Value:
-    """The adjoint of `windows` of a tensor of `shape`."""
+    """Add windows up into a tensor of `shape`. This is the adjoint of `windows`."""
     spec = Spec(x.dtype, shape)
     return emit("overlap_add", (x,), spec, shape=shape, strides=strides, dilations=dilations)
 
@@ -115,7 +116,7 @@ def conv(
     spec = checked_spec(x.dtype, (x.shape[0], weight.shape[0], *positions))
     if x.size == 0 or weight.size == 0:
         return full(spec.shape, 0, dtype)
-    # cuDNN pads both sides alike, so the excess on either is added here.
+    # cuDNN pads both sides alike, so any excess on one side is padded here.
     shared = tuple(map(min, padding))
     x = pad(x, [(max(0, before - after), max(0, after - before)) for before, after in padding])
     strides, dilations = _capped(strides, space), _capped(dilations, space)
@@ -124,7 +125,7 @@ def conv(
 
 
 def convolve(primitive: str, a: Value, b: Value, geometry: Convolution) -> Value:
-    """Any of a convolution's input, weight and output, from the other two."""
+    """Emit one of a convolution's input, weight and output, computed from the other two."""
     shape = {
         "conv": geometry.output,
         "conv_input_gradient": geometry.input,

@@ -1,7 +1,7 @@
-"""Which dtype and shape operands combine to.
+"""The rules for which dtype and shape operands combine to.
 
-The rules are NumPy's, except that a result is float64 only if an operand is a float64 tensor,
-or an np.float64 that meets no float tensor.
+They are NumPy's, except that a result is float64 only if an operand is a float64 tensor, or an
+np.float64 that meets no float tensor. A *weak* value is a number that adopts its partner's dtype.
 """
 
 import functools
@@ -19,7 +19,7 @@ from outboard_server.compiler.primitives.value import Operand, Value, constant, 
 
 
 def as_value(operand: Operand) -> Value:
-    """A value as it is, and a Python number as a weak constant."""
+    """Return a value as it is, and a Python number as a weak constant."""
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, bool | np.bool_):
@@ -33,14 +33,14 @@ def as_value(operand: Operand) -> Value:
 
 
 def strong(operand: Operand) -> Value:
-    """A value with a dtype of its own: a Python float with no partner is float32."""
+    """Return a value that is not weak. A Python float becomes float32."""
     value = as_value(operand)
     is_python_float = value.weak is Weakness.PYTHON and value.dtype == FLOAT64
     return cast(value, FLOAT32 if is_python_float else value.dtype)
 
 
 def joint_weakness(values: Sequence[Value]) -> Weakness:
-    """Of a result. It is weak only if all operands are, and an np.float64 among them prevails."""
+    """Return a result's weakness: none unless all operands are weak, and np.float64 prevails."""
     weaknesses = [value.weak for value in values]
     return max(weaknesses) if all(weaknesses) else Weakness.NONE
 
@@ -54,7 +54,7 @@ def cast(x: Value, dtype: np.dtype) -> Value:
 
 @functools.cache
 def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
-    """NumPy's rule, in which bfloat16 meets other dtypes as float16 does."""
+    """Apply NumPy's rule, extended so that bfloat16 meets other dtypes as float16 does."""
     if dtypes.BFLOAT16 not in (a, b) or a == b:
         return np.promote_types(a, b)
     other = b if a == dtypes.BFLOAT16 else a
@@ -64,7 +64,7 @@ def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
 def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
     typed = [value.dtype for value in values if not value.weak]
     has_weak_float = any(value.weak and value.dtype == FLOAT64 for value in values)
-    if not typed:  # arithmetic on Python numbers alone is Python's
+    if not typed:  # Arithmetic on Python numbers alone follows Python.
         return FLOAT64 if has_weak_float else INT64
     dtype = functools.reduce(promote_types, typed)
     if has_weak_float and dtype not in FLOATS:
@@ -77,7 +77,7 @@ def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
 
 
 def working_dtype(values: Sequence[Value], dtype: np.dtype) -> np.dtype:
-    """The dtype in which to combine values whose common dtype is `dtype`.
+    """Return the dtype in which to combine values whose common dtype is `dtype`.
 
     It differs only where a Python number would have to be rounded to 16 bits, which turns 65536
     into infinity and 1e-8 into 0. The work is then done in float32, and only its result rounded.
@@ -106,7 +106,7 @@ def convert(value: Value, dtype: np.dtype) -> Value:
 
 
 def fits(value: Value, dtype: np.dtype) -> bool:
-    """False if the value is a Python integer that `dtype` cannot be shown to hold."""
+    """Return False for a Python integer that `dtype` is not known to hold, and else True."""
     if not value.weak or value.dtype == dtype or not {value.dtype, dtype} <= INTEGERS:
         return True
     known = value.known
@@ -114,7 +114,7 @@ def fits(value: Value, dtype: np.dtype) -> bool:
 
 
 def promote(*operands: Operand) -> list[Value]:
-    """The operands in their common dtype, none of them weak."""
+    """Return the operands in their common dtype, none of them weak."""
     values = [as_value(operand) for operand in operands]
     if joint_weakness(values) is Weakness.PYTHON:
         values = [strong(value) for value in values]
@@ -123,17 +123,17 @@ def promote(*operands: Operand) -> list[Value]:
 
 
 def floating(x: Value) -> Value:
-    """Integers and bools as float32, and floats as they are."""
+    """Convert integers and bools to float32, and leave floats as they are."""
     return x if x.dtype in FLOATS else cast(x, FLOAT32)
 
 
 def widened(x: Value) -> Value:
-    """As a float of at least 32 bits, for a computation of several steps."""
+    """Convert to a float of at least 32 bits, for a computation of several steps."""
     return cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
 
 
 def widened_exactly(x: Value) -> Value:
-    """As `widened`, but in float64 for integers that have more digits than float32."""
+    """Convert as `widened` does, but to float64 for integers that float32 cannot hold."""
     return cast(x, FLOAT64) if x.dtype in INTEGERS and x.dtype.itemsize >= 4 else widened(x)
 
 

@@ -1,4 +1,4 @@
-"""Primitives that look along axes."""
+"""Primitives that reduce, accumulate or sort along axes."""
 
 import math
 
@@ -10,7 +10,7 @@ from outboard_server.compiler.primitives.value import Value, emit
 
 
 def reduce_sum(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """In the dtype of `x`, so a sum of bools is their "or"."""
+    """Sum in the dtype of `x`, so that a sum of bools is their "or"."""
     return _reduce("add", x, axes, keepdims)
 
 
@@ -20,7 +20,10 @@ def reduce_mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 
 def reduce_max(x: Value, axes: Axes = None, keepdims: bool = False, ties: str = "share") -> Value:
-    """Equal maxima "share" the gradient, or the "first" takes it. Of nothing, the lowest value."""
+    """Return the maximum, which for no elements is the dtype's lowest value.
+
+    `ties` says whether equal maxima "share" the gradient, or the "first" of them takes it.
+    """
     return _reduce("maximum", x, axes, keepdims, ties)
 
 
@@ -41,5 +44,5 @@ def cumsum(x: Value, axis: int) -> Value:
 
 
 def argsort(x: Value, axis: int) -> Value:
-    """The int64 positions that sort `x`: ascending, stable, and with NaN last."""
+    """Return the int64 positions that sort `x` stably, in ascending order and with NaN last."""
     return emit("argsort", (x,), Spec(INT64, x.shape), axis=axis_of(x, axis))

@@ -22,7 +22,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 def axis_of(x: Value, axis: int, rank: int | None = None) -> int:
-    """An axis of `x`, or of a result of the given rank, counted from the front."""
+    """Return an axis of `x`, or of a result of the given rank, counted from the front."""
     rank = x.ndim if rank is None else rank
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for {x}")
@@ -30,7 +30,7 @@ def axis_of(x: Value, axis: int, rank: int | None = None) -> int:
 
 
 def axes_of(x: Value, axes: Axes, rank: int | None = None) -> Shape:
-    """Distinct axes counted from the front, in the order given. None means all."""
+    """Return distinct axes counted from the front, in the order given. None means all."""
     if axes is None:
         return tuple(range(x.ndim))
     listed = [axes] if isinstance(axes, int) else list(axes)
@@ -49,14 +49,14 @@ def zeros_like(x: Value) -> Value:
 
 
 def iota(length: int, dtype: np.dtype = INT64) -> Value:
-    """0, 1, ..., length - 1."""
+    """Return the vector 0, 1, ..., length - 1."""
     counted = dtype if dtype.kind in "iu" else INT64
     spec = checked_spec(counted, (length,))
     return cast(emit("iota", (), spec, length=spec.size, dtype=counted), dtype)
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    """As NumPy's: one extent may be -1."""
+    """Reshape as NumPy does, where one extent may be -1."""
     extents = [int(extent) for extent in shape]
     if extents.count(-1) == 1 and (others := -math.prod(extents)) > 0:
         extents[extents.index(-1)] = x.size // others
@@ -108,7 +108,7 @@ def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
 
 
 def sliced(x: Value, slices: Sequence[slice]) -> Value:
-    """`x[slices]`, with Python's clamping. Missing slices take whole axes."""
+    """Return `x[slices]`, clamped as in Python. Axes without a slice are taken whole."""
     if any(part.step == 0 for part in slices):
         raise InvalidArgumentError("a slice's step cannot be 0")
     padded = [*slices, *[slice(None)] * (x.ndim - len(slices))]
@@ -123,14 +123,14 @@ def slice_along(x: Value, axis: int, start: int | None, stop: int | None, step: 
 
 
 def extract(x: Value, starts: Shape, steps: Shape, shape: Shape) -> Value:
-    """The elements on a grid that lies within `x`."""
+    """Return the elements of `x` on a grid of `shape` points, which must lie within it."""
     if shape == x.shape and set(steps) <= {1}:
         return x
     return emit("slice", (x,), Spec(x.dtype, shape), starts=starts, steps=steps, shape=shape)
 
 
 def embed(x: Value, starts: Shape, steps: Shape, shape: Shape, fill: Operand = 0) -> Value:
-    """The opposite of `extract`: `x` on a grid within `shape`, and `fill` elsewhere."""
+    """Place `x` on a grid within `shape`, with `fill` elsewhere. `extract` undoes this."""
     if shape == x.shape and set(steps) <= {1}:
         return x
     if as_value(fill).size != 1:

@@ -1,4 +1,8 @@
-"""Values: the typed results of primitives, each assigned once."""
+"""Values, which are the nodes of the compiler's graph of primitives.
+
+A value is assigned once. It records its primitive and its operands, and has no contents unless it
+was folded from constants or a segment has computed it. `emit` makes one in the current `Trace`.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,10 @@ from outboard_protocol import wire
 from outboard_protocol.errors import LimitError
 from outboard_server.compiler.metering import Meter
 
-# Up to this size, what depends only on constants is computed at once, on the host.
+# A value of up to this size that depends only on constants is computed at once, on the host.
 _FOLDED_ELEMENTS = 1024
 
-# Of Python objects: a value, its parts, and its entries in a scope's and a gradient's tables.
+# These estimate the Python objects of a value, with its entries in scopes and gradients' tables.
 _BYTES_PER_VALUE, _BYTES_PER_ITEM = 600, 16  # An item is an operand or an axis.
 _BYTES_PER_ARRAY = 160
 
@@ -29,14 +33,14 @@ _serials = itertools.count()
 
 
 class Trace(Protocol):
-    """The lowering in progress, as far as values need it."""
+    """What values need of the lowering in progress. `Scope` implements it."""
 
-    origin: str  # of the operator that is being lowered
-    autocast: np.dtype | None  # what its float32 products round their operands to
-    meter: Meter  # counts each value for as long as it lives
+    origin: str  # where the operator that is being lowered comes from
+    autocast: np.dtype | None  # the dtype that float32 products round their operands to
+    meter: Meter  # This counts each value for as long as it lives.
 
     def yield_point(self) -> None:
-        """Where long work may be stopped, or give others a turn."""
+        """Raise if the work is cancelled, and let other users' work run if that is due."""
 
     def read(self, value: Value) -> np.ndarray: ...
 
@@ -52,10 +56,10 @@ class RandomStream(NamedTuple):
     """Names a random stream: the workspace's own, or that of a seeded operator."""
 
     seed: int | None = None
-    occurrence: int = 0  # among a graph's operators with this seed
+    occurrence: int = 0  # which of the graph's operators with this seed it is
 
 
-# A register's number, a blob's name, or a stream.
+# A key is a register's number, a blob's name, or a random stream.
 Key: TypeAlias = int | str | RandomStream
 
 
@@ -74,7 +78,7 @@ class Value:
         *("primitive", "operands", "params", "spec", "dtype", "shape", "origin", "serial"),
         *("weak", "known", "place", "label", "_meter", "_nbytes"),
     )
-    __array_ufunc__ = None  # so that `np.float32(2) * value` comes to us
+    __array_ufunc__ = None  # This makes NumPy leave `np.float32(2) * value` to `__rmul__`.
 
     def __init__(
         self, primitive: str, operands: tuple[Value, ...], params: dict[str, Any], spec: Spec
@@ -91,17 +95,17 @@ class Value:
         self.dtype: np.dtype = spec.dtype
         self.shape: Shape = spec.shape
         self.origin = trace.origin
-        self.serial = next_serial()  # later than its operands', so it sorts a graph
-        self.weak = wire.Weakness.NONE  # or it is a number that adopts the other operand's dtype
-        self.known: np.ndarray | None = None  # its contents, if they depend on no input
-        self.place: Place | None = None  # once it has been computed, or if it is an input
-        self.label = ""  # the user's name for it
+        self.serial = next_serial()  # Sorting by this puts operands before their users.
+        self.weak = wire.Weakness.NONE  # A weak number adopts the other operand's dtype.
+        self.known: np.ndarray | None = None  # the contents, if they were folded from constants
+        self.place: Place | None = None  # set for an input, and once a segment has stored it
+        self.label = ""  # the user's name for it, for error messages
 
     def __del__(self) -> None:
         self._meter.total -= self._nbytes
 
     def count(self, nbytes: int) -> None:
-        """Meter host memory that will last as long as this value."""
+        """Charge the meter for host memory that will last as long as this value."""
         self._meter.take(nbytes)
         self._nbytes += nbytes
 
@@ -114,7 +118,7 @@ class Value:
         return math.prod(self.shape)
 
     def read(self) -> np.ndarray:
-        """The contents, for an operator whose shapes or path depend on them. May end a segment."""
+        """Return the contents, for a shape or a branch that needs them. This may end a segment."""
         return self.known if self.known is not None else current_trace.get().read(self)
 
     def __str__(self) -> str:
@@ -144,7 +148,7 @@ class Value:
     def min(self, axis: p.Axes = None, keepdims: bool = False) -> Value:
         return p.reduce_min(self, axis, keepdims)
 
-    # Not ==, which stays identity so that values can be keys: use p.equal.
+    # `==` remains identity, so that values can be keys. `p.equal` compares elements.
     # fmt: off
     def __neg__(self) -> Value: return p.negative(self)
     def __abs__(self) -> Value: return p.absolute(self)
@@ -181,7 +185,7 @@ def next_serial() -> int:
 
 def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params: Any) -> Value:
     """Apply a primitive whose operands the caller has checked, and fold it if it is constant."""
-    current_trace.get().yield_point()  # one operator may unroll into very many primitives
+    current_trace.get().yield_point()  # One operator may unroll into very many primitives.
     value = Value(primitive, operands, params, result)
     for operand in operands:
         if operand.known is None:
@@ -195,7 +199,8 @@ def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
     if value.primitive in p.ALIASES:
         return contents[0]
     is_large = any(operand.size > _FOLDED_ELEMENTS for operand in value.operands)
-    if is_large or "conv" in value.params:  # whose padding may be huge, and is not charged here
+    # A convolution's padding may be huge, and is not metered.
+    if is_large or "conv" in value.params:
         return None
     value.count(_BYTES_PER_ARRAY + value.spec.nbytes)
     kernel = kernel_for(Instruction(value.primitive, (), tuple(value.params.items()), value.spec))
@@ -203,24 +208,24 @@ def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
         with np.errstate(all="ignore"):
             return np.asarray(kernel(*contents))
     except GuardFailed:
-        return None  # the run reports it, if the value is needed
+        return None  # The run reports the failure, if it needs the value.
 
 
 def constant(contents: Any, dtype: np.dtype | None = None) -> Value:
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(contents, dtype)
-    except OverflowError as error:  # an extent or an attribute, too large for the operator's dtype
+    except OverflowError as error:  # An extent or an attribute is too large for the dtype.
         raise LimitError(str(error)) from None
     value = Value("constant", (), {}, Spec(array.dtype, array.shape))
-    if array.flags.writeable:  # A graph's own constants are read-only, and counted with the graph.
+    if array.flags.writeable:  # A graph's own constants are read-only, and metered with it.
         value.count(_BYTES_PER_ARRAY + array.nbytes)
     value.known = array
     return value
 
 
 def checked_spec(dtype: np.dtype, shape: Any) -> Spec:
-    """A spec whose shape comes from the user, or could outgrow the limits."""
+    """Return a spec, or raise if its shape is malformed or exceeds the limits."""
     extents = tuple(map(int, shape))
     wire.check_shape(extents)
     return Spec(dtype, extents)

@@ -20,7 +20,7 @@ _BROADCASTING = "Broadcasts as NumPy does or, with `broadcast`, lines `b` up wit
 
 
 def _lined_up(b: Value, a: Value, broadcast: bool, axis: int, axis_str: str, order: str) -> Value:
-    """`b`, reshaped so that NumPy's broadcasting against `a` does what Caffe2's arguments ask."""
+    """Reshape `b` so that NumPy's broadcasting against `a` does what Caffe2's arguments ask."""
     if not broadcast:
         if axis != _TRAILING or axis_str:
             raise GraphError("axis and axis_str need broadcast=1")

@@ -13,12 +13,12 @@ _LEAST_SQUARED_NORM = 1e-12
 
 
 def as_rows(x: Value) -> Value:
-    """The first axis, and all others merged. A scalar is one row."""
+    """Reshape to a matrix that keeps the first axis. A scalar is one row."""
     return x.reshape(math.prod(x.shape[:1]), math.prod(x.shape[1:]))
 
 
 def _row_by_row(measure: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
-    """Applies a measure to the two as matrices, in at least 32 bits."""
+    """Apply a measure to the two tensors as matrices, in at least 32 bits."""
     require_same_shape(x, y)
     x, y = map(p.floating, p.promote(x, y))
     return measure(as_rows(p.widened(x)), as_rows(p.widened(y))).astype(x.dtype)

@@ -96,7 +96,7 @@ def _bounds(
     minimum: float | None,
     maximum: float | None,
 ) -> tuple[Shape, Operand, Operand]:
-    """The shape and range of a uniform fill. Inputs with `high < low` make the first axis empty."""
+    """Return a uniform fill's shape and range. Inputs with `high < low` empty the first axis."""
     if low is None and high is None:
         return shape, 0 if minimum is None else minimum, 1 if maximum is None else maximum
     if low is None or high is None or (minimum, maximum) != (None, None):
@@ -159,7 +159,7 @@ def gaussian_fill(
 
 
 def _fan(shape: Shape, axis: int) -> int:
-    """How many weights there are for each index along an axis."""
+    """Return how many weights there are for each index along an axis."""
     if len(shape) <= axis:
         raise ShapeError(f"needs a shape of rank {axis + 1} or more, and got {list(shape)}")
     return max(1, math.prod(shape[:axis]) * math.prod(shape[axis + 1 :]))

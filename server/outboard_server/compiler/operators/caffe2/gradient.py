@@ -12,7 +12,7 @@ from outboard_server.compiler.primitives import Value
 def differentiate(*inputs: Value | None, targets: int = 1) -> list[Value]:
     """What AddGradientOperators adds. The inputs are the targets, a seed for each, then sources.
 
-    Gives each source's gradient, and then ones in the shape of each target, which is what a seed
+    Returns each source's gradient, and then ones in the shape of each target, which is what a seed
     that is left out stands for. Sources are chosen by name, so one of integers just gets zeros.
     """
     ends = [value for value in inputs[:targets] if value is not None]
@@ -29,7 +29,7 @@ def differentiate(*inputs: Value | None, targets: int = 1) -> list[Value]:
 
 
 def _fitted(seed: Value | None, target: Value) -> Value | None:
-    """Caffe2 does not tell a scalar from a vector of one element."""
+    """Reshape a seed of one element to its target, since Caffe2 treats [] and [1] alike."""
     if seed is not None and seed.size == target.size == 1:
         return p.reshape(seed, target.shape)
     return seed

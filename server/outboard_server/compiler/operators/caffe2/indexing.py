@@ -35,7 +35,7 @@ def gather(
     """
     wrap = axis == 0 if wrap_indices is None else wrap_indices
     axis = p.axis_of(x, axis)
-    if x.shape[axis] == 0:  # Caffe2 lets an empty batch through, whatever the indices
+    if x.shape[axis] == 0:  # Caffe2 lets an empty batch through, whatever the indices.
         return x
     if match_outer:
         return p.gather(*f.positions_of_tuples(x, p.expand_dims(indices, -1), axis, wrap), 0)
@@ -70,7 +70,7 @@ def _row_positions(x: Value, indices: Value) -> Value:
 
 
 def _as_rows_of(x: Value, slices: Value, count: int) -> Value:
-    """Caffe2 goes by the size of updates, not by their shape."""
+    """Reshape updates to `count` rows of `x`. Caffe2 checks only their size, not their shape."""
     if slices.size * x.shape[0] != count * x.size:
         raise ShapeError(f"{slices} is not {count} rows of {x}")
     return slices.reshape(count, *x.shape[1:])

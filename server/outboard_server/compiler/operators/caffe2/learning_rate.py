@@ -134,7 +134,7 @@ def _cosine(
     periods = i / _positive("period", period)
     if t_mult == 1:
         cycle, phase = p.floor(periods), periods % 1
-    elif t_mult > 0:  # each period is `t_mult` times as long as the last
+    elif t_mult > 0:  # Each period is `t_mult` times as long as the last.
         growth = 1 + periods * (t_mult - 1)
         # The margin keeps a restart on its iteration, however a device rounds the logarithm.
         cycle = p.floor(p.log(growth) / math.log(t_mult) + 1e-12)
@@ -248,12 +248,12 @@ _KINDS = {"policy": str, "lr_scale": float} | {
 
 
 def _by_stage(settings: Mapping[str, Any]) -> defaultdict[int | None, dict[str, Any]]:
-    """Checked settings: each sub-policy's under its number, and the others under None."""
+    """Check the settings, and group them by sub-policy number, with the others under None."""
     stages: defaultdict[int | None, dict[str, Any]] = defaultdict(dict)
     for key, value in settings.items():
         match = _OF_SUB_POLICY.fullmatch(key)
         stage, name = (int(match[1]), match[2]) if match else (None, key)
-        if name not in _KINDS or key == "lr_scale":  # which only a sub-policy has
+        if name not in _KINDS or key == "lr_scale":  # Only a sub-policy has an `lr_scale`.
             raise unknown_attribute(key, _KINDS.keys() - {key})
         stages[stage][name] = checked_attribute(key, value, _KINDS[name])
     return stages
@@ -271,7 +271,7 @@ def _multiplier(i: Value, name: str, base_lr: float, settings: Mapping[str, Any]
 def _composite(
     i: Value, lengths: Ints, base_lr: float, stages: Mapping[int | None, Mapping[str, Any]]
 ) -> Value:
-    """Each sub-policy in turn, counting from iteration 1. The last one goes on for ever."""
+    """Apply each sub-policy in order, counting from iteration 1. The last goes on for ever."""
     if not lengths or min(lengths) <= 0:
         raise GraphError("sub_policy_num_iters must be counts above 0")
     result = _fixed(i)

@@ -12,7 +12,7 @@ from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
 
 _LEAST_PROBABILITY = 1e-20
-_DISTRIBUTION_SLACK = 1e-2  # how far from 1 probabilities may sum: enough for 16-bit floats
+_DISTRIBUTION_SLACK = 1e-2  # Probabilities may sum to 1 within this, as 16-bit floats need.
 
 
 def _as_examples(x: Value, axis: int) -> Value:
@@ -53,12 +53,12 @@ def accuracy(scores: Value, labels: Value, *, top_k: int = 1) -> Value:
     own = f.take_along_axis(scores, labels, 1)
     ahead = (scores > own) | (p.equal(scores, own) & (f.positions_along(scores, 1) < labels))
     is_among_best = ahead.astype(INT64).sum(1, keepdims=True) < top_k
-    return (is_among_best & p.equal(own, own)).astype(FLOAT32).mean()  # NaN predicts nothing
+    return (is_among_best & p.equal(own, own)).astype(FLOAT32).mean()  # NaN predicts nothing.
 
 
 @operator("caffe2", "AveragedLoss")
 def averaged_loss(x: Value) -> Value:
-    """The mean of all elements, as a scalar. Of nothing, 0."""
+    """The mean of all elements as a scalar, or 0 if there are none."""
     return x.mean() if x.size else p.floating(x).sum()
 
 

@@ -34,11 +34,11 @@ def spatial_bn(
 ) -> list[Value]:
     """Standardises each channel, by the running moments in a test and else by the batch's.
 
-    Training also gives the new running mean and unbiased variance, then the batch's mean and
+    Training also returns the new running mean and unbiased variance, then the batch's mean and
     1 / deviation. With `num_batches` above 1, the moments come from sums over all those batches.
     """
     axis, dtype = p.axis_of(x, channel_axis(order)), p.floating(x).dtype
-    if is_test or x.size == 0:  # an empty batch has no moments to learn from
+    if is_test or x.size == 0:  # An empty batch has no moments to learn from.
         y = f.batch_norm_inference(x, scale, bias, running_mean, running_variance, epsilon, axis)
         zeros = p.full(scale.shape, 0, dtype)
         return [y] if is_test else [y, running_mean, running_variance, zeros, zeros]
@@ -71,7 +71,7 @@ def group_norm(
     epsilon: float = 1e-5,
     order: Order = "NCHW",
 ) -> list[Value]:
-    """Standardises each sample's groups of channels; also gives their mean and 1 / deviation."""
+    """Standardises each sample's groups of channels; also returns their mean and 1 / deviation."""
     y, *statistics = f.group_norm(channels_first(x, order), scale, bias, group, epsilon)
     return [in_order(y, order), *(statistic.astype(y.dtype) for statistic in statistics)]
 
@@ -80,7 +80,7 @@ def group_norm(
 def instance_norm(
     x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, order: Order = "NCHW"
 ) -> list[Value]:
-    """Standardises each channel of each sample; also gives their mean and 1 / deviation."""
+    """Standardises each channel of each sample; also returns their mean and 1 / deviation."""
     channels = f.channel_count(channels_first(x, order))
     return group_norm(x, scale, bias, group=max(1, channels), epsilon=epsilon, order=order)
 
@@ -95,7 +95,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     elementwise_affine: bool = False,
 ) -> list[Value]:
-    """Standardises over the axes from `axis` on; also gives the mean and the deviation."""
+    """Standardises over the axes from `axis` on; also returns the mean and the deviation."""
     axis = p.axis_of(x, axis)
     width = math.prod(x.shape[axis:])
     rows = x.reshape(*x.shape[:axis], width)

@@ -64,7 +64,7 @@ def _rate(lr: Value) -> Value:
 def momentum_sgd(
     grad: Value, moment: Value, lr: Value, *, momentum: float = 0.0, nesterov: bool = False
 ) -> list[Value]:
-    """Gives the step to subtract, and the moment `momentum * moment + lr * grad`."""
+    """Returns the step to subtract, and the moment `momentum * moment + lr * grad`."""
     g, m = _widened(grad, moment)
     m = momentum * m + _rate(lr) * g
     return _rounded([grad, moment], momentum * m + _rate(lr) * g if nesterov else m, m)
@@ -80,7 +80,7 @@ def momentum_sgd_update(
     momentum: float = 0.0,
     nesterov: bool = False,
 ) -> list[Value]:
-    """As MomentumSGD, followed by the parameter less the step."""
+    """MomentumSGD, which also returns the parameter less the step."""
     g, m, w = _widened(grad, moment, param)
     step, m = momentum_sgd(g, m, lr, momentum=momentum, nesterov=nesterov)
     return _rounded([grad, moment, param], step, m, w - step)
@@ -136,7 +136,7 @@ def adam(
     beta2: float = 0.999,
     epsilon: float = 1e-5,
 ) -> list[Value]:
-    """Adam's step number `iteration + 1`. Gives the parameter, both moments and the step."""
+    """Adam's step number `iteration + 1`. Returns the parameter, both moments and the step."""
     w, m, v, g = _widened(param, moment_1, moment_2, grad)
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g * g
@@ -181,7 +181,7 @@ def adagrad(
     decay: float = 1.0,
     weight_decay: float = 0.0,
 ) -> list[Value]:
-    """Gives the parameter, the sum of squared gradients, each element's rate and the update."""
+    """Returns the parameter, the sum of squared gradients, each element's rate and the update."""
     w, v, g = _widened(param, moment, grad)
     if weight_decay:
         g += weight_decay * w
@@ -221,7 +221,7 @@ def sparse_adagrad(
 
 
 def _passes(repeats: int) -> int:
-    """A power of two, so that batches share a few programs."""
+    """Round the number of repeats up to a power of two, so that batches share a few programs."""
     if repeats > _MAX_REPEATS_WITH_WEIGHT_DECAY:
         raise LimitError(
             f"with weight_decay an index may occur {_MAX_REPEATS_WITH_WEIGHT_DECAY} times, and one "
@@ -241,7 +241,7 @@ def adadelta(
     epsilon: float = 1e-5,
     decay: float = 0.95,
 ) -> list[Value]:
-    """Gives the parameter, and the running mean squares of the gradient and of the step."""
+    """Returns the parameter, and the running mean squares of the gradient and of the step."""
     w, v, d, g = _widened(param, moment, moment_delta, grad)
     v = decay * v + (1 - decay) * g * g
     step = p.sqrt(d + epsilon) / p.sqrt(v + epsilon) * g
@@ -260,7 +260,7 @@ def rms_prop(
     momentum: float = 0.0,
     epsilon: float = 1e-5,
 ) -> list[Value]:
-    """Gives the step, the gradient's running mean square, and the moment, which is the step."""
+    """Returns the step, the gradient's running mean square, and the moment, which is the step."""
     g, v, m = _widened(grad, mean_squares, moment)
     v += (1 - decay) * (g * g - v)
     m = momentum * m + _rate(lr) * g / p.sqrt(v + epsilon)

@@ -1,4 +1,4 @@
-"""Operators that look along axes. In Caffe2, the mean of nothing is 0."""
+"""Operators that reduce along axes. In Caffe2, the mean of no elements is 0."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _LEAST_NORM = 1e-12
 
 
 def _finite_for_nothing(extreme: _Reduce) -> _Reduce:
-    """Caffe2 starts a search from the furthest finite float, not from an infinity."""
+    """Wrap a maximum or minimum to yield a finite float for no elements, as Caffe2's do."""
 
     def reduce(x: Value, axes: Axes, keepdims: bool) -> Value:
         result = extreme(x, axes, keepdims)

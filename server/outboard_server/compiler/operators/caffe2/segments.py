@@ -31,7 +31,7 @@ def _runs(x: Value, lengths: Value) -> Segments:
 
 
 def _looked_up(table: Value, indices: Value) -> Value:
-    """Rows of an embedding table. Caffe2 gives float32 for a table of 16-bit floats."""
+    """Return rows of an embedding table, as float32 for 16-bit floats, as Caffe2 does."""
     require_rank(indices, 1)
     rows = p.checked_indices(indices, _row_count(table), wrap=False)
     return accumulating(p.gather(table, rows, 0))

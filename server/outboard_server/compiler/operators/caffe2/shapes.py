@@ -157,7 +157,7 @@ def tile(
 
 
 def _joined_axis(axis: int | None, add_axis: bool, order: Order) -> tuple[int, bool]:
-    """Without an axis, Concat and Split take an image's channels and disregard `add_axis`."""
+    """Return the axis and `add_axis`. With no axis, Caffe2 takes the channels and adds none."""
     return (order.index("C"), False) if axis is None else (axis, add_axis)
 
 
@@ -165,7 +165,7 @@ def _joined_axis(axis: int | None, add_axis: bool, order: Order) -> tuple[int, b
 def concat(
     *parts: Value, axis: int | None = None, add_axis: bool = False, order: Order = "NCHW"
 ) -> tuple[Value, Value]:
-    """Joins tensors along an axis, a new axis or the channels. Also gives each one's extent."""
+    """Joins tensors along an axis, a new axis or the channels. Also returns each one's extent."""
     axis, add_axis = _joined_axis(axis, add_axis, order)
     if add_axis:
         parts = tuple(p.expand_dims(part, axis) for part in parts)

@@ -15,7 +15,7 @@ from outboard_server.compiler.primitives import Value
 
 Order: TypeAlias = Literal["NCHW", "NHWC"]
 
-# The values of `legacy_pad`.
+# These are the values of `legacy_pad`.
 EXPLICIT, VALID, SAME, CAFFE_LEGACY_POOLING = range(4)
 
 
@@ -49,7 +49,7 @@ def channels_first(x: Value, order: Order) -> Value:
 
 
 def in_order(x: Value, order: Order) -> Value:
-    """The opposite of `channels_first`."""
+    """Move the channels back to where `order` has them. This undoes `channels_first`."""
     return x if order == "NCHW" else p.moveaxis(x, 1, -1)
 
 
@@ -58,7 +58,7 @@ def channel_axis(order: Order) -> int:
 
 
 def setting(given: Mapping[str, Any], name: str, count: int, sides: str = "hw") -> Ints:
-    """A setting in whichever form it was given, or an empty list."""
+    """Return a setting as a tuple, whichever form it was given in. It is empty if unset."""
     if given.get(f"{name}s"):
         return tuple(given[f"{name}s"])
     if name in given:
@@ -78,7 +78,7 @@ def kernel_sizes(x: Value, given: WindowArguments) -> Ints:
 
 
 def stated_window(x: Value, sizes: Ints, given: WindowArguments) -> f.Window:
-    """With only the padding that is given as numbers."""
+    """Return the window with only the padding that is given as numbers."""
     rank = p.spatial_rank(x)
     strides, dilations = setting(given, "stride", rank), setting(given, "dilation", rank)
     pads = setting(given, "pad", 2 * rank, sides="tlbr")
@@ -88,7 +88,7 @@ def stated_window(x: Value, sizes: Ints, given: WindowArguments) -> f.Window:
 
 
 def sliding_window(x: Value, sizes: Ints, given: WindowArguments) -> f.Window:
-    """With the padding that `legacy_pad` calls for."""
+    """Return the window with the padding that `legacy_pad` calls for."""
     window, legacy_pad = stated_window(x, sizes, given), given.get("legacy_pad", EXPLICIT)
     if legacy_pad in (EXPLICIT, VALID):
         return window
@@ -97,8 +97,8 @@ def sliding_window(x: Value, sizes: Ints, given: WindowArguments) -> f.Window:
         stride, span, (before, _) = window.strides[axis], window.spans[axis], window.padding[axis]
         if legacy_pad == SAME:
             last_start = (extent - 1) // stride * stride
-            before = int((last_start + span - extent) / 2)  # negative, if strides skip elements
-        else:  # Caffe rounds the count up, but starts no window in the padding at the end
+            before = int((last_start + span - extent) / 2)  # It is negative if strides skip.
+        else:  # Caffe rounds the count up, but starts no window in the padding at the end.
             last_start = -((span - extent - 2 * before) // stride) * stride
             if before and last_start >= before + extent:
                 last_start -= stride

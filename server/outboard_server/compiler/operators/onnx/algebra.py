@@ -8,7 +8,7 @@ from outboard_server.compiler.maths import contraction
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
 
-_MAX_DETERMINANT_ROWS = 4096  # each unrolls into primitives, which take host memory
+_MAX_DETERMINANT_ROWS = 4096  # Each row unrolls into primitives, which take host memory.
 
 
 @operator("onnx", "Einsum")
@@ -42,7 +42,7 @@ def determinant(x: Value) -> Value:
 
 
 def _brought_first(x: Value, chosen: Value, axis: int) -> Value:
-    """With the chosen row or column of each matrix first, and the others in order."""
+    """Move the chosen row or column of each matrix first, and keep the others in order."""
     place = f.positions_along(x, axis)
     source = p.where(p.equal(place, 0), chosen, place - (place <= chosen).astype(INT64))
     return f.take_along_axis(x, p.broadcast_to(source, x.shape), axis)

@@ -37,7 +37,7 @@ def attention(
 ) -> tuple[Value, Value, Value, Value]:
     """`softmax(scale * q @ k.mT + mask) @ v`. A query that may see no key gives zeros.
 
-    Also gives the keys and values after the past ones, and the scores: raw (mode 0), capped (1),
+    Also returns the keys and values after the past ones, and the scores: raw (mode 0), capped (1),
     masked (2) or normalised (3). The softmax has at least 32 bits, whatever precision is asked.
     """
     if min(left_window_size, right_window_size) < -1:
@@ -71,7 +71,7 @@ def attention(
 
 
 def _by_head(x: Value, heads: int | None) -> Value:
-    """As (batch, heads, length, width)."""
+    """Return `x` in the shape (batch, heads, length, width)."""
     if x.ndim == 4 and heads in (None, x.shape[1]):
         return x
     if heads is None:
@@ -91,7 +91,7 @@ def _check_shapes(q: Value, k: Value, v: Value) -> None:
 
 
 def _grouped_product(a: Value, b: Value) -> Value:
-    """`a @ b`, where neighbouring heads of `a` share a head of `b`, which is not repeated."""
+    """Return `a @ b`, where neighbouring heads of `a` share a head of `b` without copies of it."""
     batch, heads, length, width = a.shape
     groups = b.shape[1]
     product = a.reshape(batch, groups, heads // groups * length, width) @ b
@@ -101,7 +101,7 @@ def _grouped_product(a: Value, b: Value) -> Value:
 def _masked(scores: Value, mask: Value) -> Value:
     p.require_dtype(mask, FLOATS | {BOOL}, "a mask of bools, or of floats to add")
     covering = mask
-    if mask.ndim and 1 != mask.shape[-1] < scores.shape[3]:  # the keys beyond it are hidden
+    if mask.ndim and 1 != mask.shape[-1] < scores.shape[3]:  # Keys beyond the mask are hidden.
         missing = scores.shape[3] - mask.shape[-1]
         covering = p.pad(mask, [(0, missing)], False if mask.dtype == BOOL else -math.inf)
     if p.broadcast_shapes(covering.shape, scores.shape) != scores.shape:
@@ -114,7 +114,7 @@ def _masked(scores: Value, mask: Value) -> Value:
 def _bounds(
     scores: Value, earlier: Operand, lengths: Value | None, left: int, right: int
 ) -> list[Value]:
-    """What a key's position must satisfy, for queries that follow `earlier` keys."""
+    """Return the conditions on a key's position, for queries that follow `earlier` keys."""
     key, bounds = f.positions_along(scores, 3), []
     if lengths is not None:
         p.require_dtype(lengths, INTEGERS, "integers for nonpad_kv_seqlen")

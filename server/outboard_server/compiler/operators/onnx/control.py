@@ -22,7 +22,7 @@ def _unknown(values: Sequence[Value]) -> list[Value]:
 
 
 def _either(these: Sequence[Value], those: Sequence[Value]) -> list[Value]:
-    """Stand-ins for results that may come from two paths, for a run that only describes."""
+    """Return stand-ins for results that may come from two paths, in a run that only describes."""
     first, second = ([p.strong(value) for value in path] for path in (these, those))
     if [value.spec for value in first] != [value.spec for value in second]:
         raise DataDependentError("its results' shapes or dtypes depend on the path that it takes")
@@ -51,7 +51,7 @@ def loop(
 ) -> list[Value]:
     """Repeats a body from (trip, condition, *carried) to (condition, *carried, *collected).
 
-    Gives the last carried values, and then each collected one, stacked over the trips. After no
+    Returns the last carried values, and then each collected one, stacked over the trips. After no
     trip those are empty; if only a trip could tell their shapes, the graph `if_no_trip` gives them.
     """
     if len(body.outputs) <= len(initial):

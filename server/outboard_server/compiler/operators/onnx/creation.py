@@ -53,7 +53,7 @@ def eye_like(x: Value, *, k: int = 0, dtype: np.dtype | None = None) -> Value:
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     """`values[1]` at each index along a new axis, else `values[0]`. -1 means the last class."""
     classes, count = indices.astype(INT64), scalar(depth, "the depth").astype(INT64)
-    if indices.dtype != UINT64:  # whose highest values the cast has made negative
+    if indices.dtype != UINT64:  # The cast has made uint64's highest values negative.
         classes = p.where(classes < 0, classes + count, classes)
     return one_hot_10(classes, depth, values, axis=axis)
 

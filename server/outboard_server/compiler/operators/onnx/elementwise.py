@@ -143,4 +143,4 @@ def bit_cast(x: Value, *, to: np.dtype) -> Value:
         raise DtypeError(f"{to} is not as wide as the elements of {x}")
     if to != x.dtype and {to, x.dtype} & FLOATS:
         raise DtypeError(f"cannot view {x} as {to}: only integers and bools are supported")
-    return x.astype(to)  # integers wrap around, which keeps their bits
+    return x.astype(to)  # Integers wrap around, which keeps their bits.

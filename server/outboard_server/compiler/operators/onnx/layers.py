@@ -104,7 +104,7 @@ def conv_transpose(
 
 
 def _cropping_to(space: Ints, x: Value, window: f.Window, extra_first: bool) -> f.Window:
-    """An excess is cropped from both ends, and a shortfall is made up at the far one."""
+    """Pad the window to yield `space`: crop an excess at both ends, or extend the far end."""
     p.check_window(len(window.sizes), output_shape=space)
     padding = []
     whole = convolutions.reach(x, window)

@@ -61,7 +61,7 @@ def tf_idf_vectorizer(
 
 
 def _grams_by_length(pool: Ints, starts: Ints) -> list[np.ndarray]:
-    """A matrix of 1-grams, one of 2-grams, and so on."""
+    """Split the pool into a matrix of 1-grams, one of 2-grams, and so on."""
     tables = []
     for length, (start, end) in enumerate(itertools.pairwise([*starts, len(pool)]), 1):
         if not 0 <= start <= end <= len(pool) or (end - start) % length:
@@ -71,7 +71,7 @@ def _grams_by_length(pool: Ints, starts: Ints) -> list[np.ndarray]:
 
 
 def _tally(rows: Value, grams: np.ndarray, max_skip: int) -> Value:
-    """How often each row has each gram, with up to `max_skip` items between neighbours."""
+    """Count each gram in each row, with up to `max_skip` items between neighbours."""
     (batch, extent), length = rows.shape, grams.shape[1]
     if extent < length:
         return p.full((batch, len(grams)), 0, INT64)
@@ -87,7 +87,7 @@ def _tally(rows: Value, grams: np.ndarray, max_skip: int) -> Value:
 
 
 def _search(table: np.ndarray, items: Sequence[Value]) -> tuple[Value, Value]:
-    """By bisection, the last sorted row that is not after the items, and whether it equals them."""
+    """Bisect for the last sorted row that is not after the items. Also return if it equals them."""
     columns = [p.constant(column.copy()) for column in table.T]
 
     def compare(row: Value) -> tuple[Value, Value]:

@@ -23,7 +23,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: np.dtype = FLOAT32,
 ) -> tuple[Value, Value, Value]:
-    """Standardises over the axes from `axis` on; also gives the mean and 1 / deviation."""
+    """Standardises over the axes from `axis` on; also returns the mean and 1 / deviation."""
     mean, variance = f.moments(x, range(p.axis_of(x, axis), x.ndim))
     y = f.affine(f.standardize(x, mean, variance, epsilon), scale, bias)
     spread = f.inverse_deviation(variance, epsilon)
@@ -123,7 +123,7 @@ def group_normalization(
 def group_normalization_20(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
-    """With a scale and a bias for each group, not for each channel."""
+    """GroupNormalization, with a scale and a bias for each group instead of each channel."""
     require_shape(scale, (num_groups,), "the scale")
     require_shape(bias, (num_groups,), "the bias")
     members = f.channel_count(x) // max(1, num_groups)

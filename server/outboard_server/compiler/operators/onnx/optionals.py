@@ -1,4 +1,4 @@
-"""There is no optional type here: an input is a tensor, or it is left out."""
+"""Operators on optionals. Our graphs have no such type: an input is a tensor, or is left out."""
 
 from outboard_kernels.dtypes import BOOL
 from outboard_server.compiler import primitives as p

@@ -1,9 +1,9 @@
-"""Integers that stand for `(integer - zero_point) * scale`.
+"""Operators on quantised tensors, whose integers stand for `(integer - zero_point) * scale`.
 
 Their products are taken in float64, which is exact for them and has the vendors' kernels.
 
 Integers carry no gradient. So in a run that differentiates, an operator with `straight_through`
-takes and gives floats that hold the same integers, and its gradient passes through the rounding.
+takes and returns floats that hold the same integers, and its gradient passes through the rounding.
 """
 
 from typing import Literal, TypeAlias
@@ -25,7 +25,7 @@ _QUANTIZED = frozenset(dtype for dtype in INTEGERS if dtype.itemsize <= 4)
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """One value for all of `x`, for each index along `axis` or for each block, to broadcast."""
+    """Broadcast a parameter that is for all of `x`, for each index on `axis` or for each block."""
     if parameter.size == 1 and (parameter.ndim <= 1 or not block_size):
         return parameter.reshape()
     if not block_size:
@@ -40,7 +40,7 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
 
 
 def _per_line(parameter: Value, x: Value, axis: int) -> Value:
-    """One value for all of some matrices, or for each row (axis -2) or column (-1)."""
+    """Broadcast a parameter that is for whole matrices, each row (axis -2) or each column (-1)."""
     if parameter.ndim <= 1:
         return _spread(parameter, x, axis)
     is_constant_along_lines = parameter.shape[-3 - axis] == 1
@@ -51,13 +51,13 @@ def _per_line(parameter: Value, x: Value, axis: int) -> Value:
 
 
 def _with_gradient_of(smooth: Value, integers: Value) -> Value:
-    """The integers as floats, which take their gradient to `smooth`."""
+    """Return the integers as floats whose gradient flows to `smooth`."""
     exact = integers.astype(FLOAT64 if integers.dtype.itemsize > 2 else smooth.dtype)
     return exact + (smooth - p.stop_gradient(smooth))
 
 
 def _quantized(steps: Value, zero_point: Value, as_floats: bool) -> Value:
-    """Rounds halves to even. The cast saturates, and what saturates gets no gradient."""
+    """Quantise, rounding halves to even. The cast saturates, and what saturates has no gradient."""
     p.require_dtype(zero_point, _QUANTIZED, "integers of 8 to 32 bits to quantize to")
     rounded = p.widened(p.rint(steps)) + zero_point
     integers = rounded.astype(zero_point.dtype)
@@ -74,7 +74,7 @@ def _centred(x: Value, zero_point: Value | None, may_be_floats: bool) -> Value:
 
 
 def _accumulated(total: Value, as_floats: bool) -> Value:
-    """As a 32-bit accumulator has it. A convolution by FFT may be off by a rounding error."""
+    """Round a total as an int32 accumulator holds it. A convolution by FFT may be a little off."""
     integers = p.rint(total).astype(INT64).astype(INT32)
     return _with_gradient_of(total, integers) if as_floats else integers
 
@@ -97,7 +97,7 @@ def quantize_linear(
     block_size: int = 0,
     output_dtype: _DtypeOrUnset = 0,
     precision: _DtypeOrUnset = 0,
-    saturate: bool = True,  # concerns only float8
+    saturate: bool = True,  # This concerns only float8.
     straight_through: bool = False,
     scope: Scope,
 ) -> Value:
@@ -125,7 +125,7 @@ def dynamic_quantize_linear(
     scale = p.where(p.equal(low, high), 1, (high - low) / 255)
     zero_point = p.rint(-low / scale).astype(UINT8)
     y = _quantized(x / scale, zero_point, as_floats=False)
-    if straight_through and scope.differentiates:  # for all of x, since none is out of range
+    if straight_through and scope.differentiates:  # No element saturates, so all get gradients.
         y = _with_gradient_of(p.widened(x / scale), y)
     return y, scale, zero_point
 
@@ -149,7 +149,7 @@ def dequantize_linear(
     steps = x
     if zero_point is not None:
         steps = (x if is_floats else x.astype(INT64)) - _spread(zero_point, x, axis, block_size)
-    if is_floats:  # as integers would be, so that the result is the same
+    if is_floats:  # Integers would become float32 too, so the result is the same.
         steps = steps.astype(FLOAT32)
     y = p.widened(steps) * _spread(scale, x, axis, block_size)
     return y.astype(scale.dtype if output_dtype == 0 else output_dtype)

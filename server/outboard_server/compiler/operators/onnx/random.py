@@ -68,7 +68,7 @@ def multinomial(logits: Value, *, sample_size: int = 1, dtype: np.dtype = INT32)
 def dropout(
     x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, scope: Scope
 ) -> tuple[Value, Value]:
-    """In training, zeroes a `ratio` (0.5) of the elements and scales up the rest. Then the mask."""
+    """In training, zeroes a `ratio` (default 0.5) and scales up the rest. Also returns the mask."""
     if training_mode is None or scope.training is not None:
         training_mode = p.constant(scope.is_training(False), BOOL)
     is_training = scalar(training_mode, "training_mode")

@@ -24,10 +24,10 @@ from outboard_server.compiler.scope import Scope
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Activation: TypeAlias = Callable[[Value], Value]
 
-# A longer sequence runs in parts, which share a plan and let other runs have their turn.
+# A longer sequence runs in segments, which share a plan and have yield points between them.
 _UNROLLED_STEPS = 256
 
-# Each function, and the defaults of the alpha and the beta that it takes.
+# Each name maps to its function, and to the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
     "Relu": (p.relu, ()),
     "Tanh": (p.tanh, ()),
@@ -49,7 +49,7 @@ class _Cell:
 
     direction: int
     weight: Value  # (hidden, gates * hidden)
-    bias: Value  # of the recurrence, apart from that of the input
+    bias: Value  # the recurrence's own, without the input's
     activations: Sequence[Activation]
     clip: float | None
 
@@ -67,7 +67,7 @@ class _Cell:
         return self.activations[activation](clipped)
 
 
-# From a cell, one step's projected input and the state to the next state, hidden values first.
+# A `_Step` maps a cell, a projected input and the state to the next state, hidden values first.
 _Step: TypeAlias = Callable[..., Sequence[Value]]
 
 
@@ -92,7 +92,7 @@ class _Layer:
     def activations(
         self, defaults: Texts, names: Texts, alphas: Floats, betas: Floats
     ) -> list[list[Activation]]:
-        """For each direction. A function that takes an alpha or a beta takes the next one."""
+        """Return each direction's functions. Each takes the next alpha or beta that it needs."""
         names, count = names or defaults * 2, len(defaults)
         if len(names) not in (count * self.directions, count * 2):
             raise InvalidArgumentError(
@@ -119,12 +119,12 @@ class _Layer:
         initial: Sequence[Value | None],
         scope: Scope,
     ) -> list[Value]:
-        """The hidden values of every step, and then each part of the last state."""
+        """Return the hidden values of every step, and then each part of the last state."""
         self._check(gates)
         x = self._swapped(p.widened(self.x))
         active = self._active(*x.shape[:2])
         if active:
-            x = p.where(active[0], x, 0)  # padding may hold NaN, which would reach the gradients
+            x = p.where(active[0], x, 0)  # Padding may hold NaN, which would reach the gradients.
         states = [self._initial(state, x) for state in initial]
         bias = (
             p.full((self.directions, 2 * self.r.shape[1]), 0, x.dtype) if self.b is None else self.b
@@ -159,7 +159,7 @@ class _Layer:
             raise InvalidArgumentError(f"clip must be positive, not {self.clip}")
 
     def _swapped(self, x: Value) -> Value:
-        """Between the layer's layout and the one with the batch second."""
+        """Convert between the layer's layout and the one with the batch second."""
         return x.transpose(1, 0, 2) if self.batch_first else x
 
     def _initial(self, state: Value | None, x: Value) -> Value:
@@ -171,7 +171,7 @@ class _Layer:
         return self._swapped(p.widened(state))
 
     def _active(self, longest: int, batch: int) -> list[Value]:
-        """Whether each step lies within each sequence; nothing if they all do."""
+        """Return a mask of the steps that lie within each sequence, or [] if all of them do."""
         if (lengths := self.sequence_lens) is None:
             return []
         p.require_dtype(lengths, INTEGERS, "integers for sequence_lens")
@@ -184,7 +184,7 @@ class _Layer:
 def _recur(
     step: _Step, cell: _Cell, inputs: Sequence[Value], state: list[Value], scope: Scope
 ) -> tuple[Value, list[Value]]:
-    """Beyond its length, a sequence keeps its state and gives zeros."""
+    """Unroll one direction. Beyond its length, a sequence keeps its state and outputs zeros."""
     parts = []
     for part in pieces(inputs, _UNROLLED_STEPS, scope):
         outputs = []
@@ -223,7 +223,7 @@ def rnn(
     layout: bool = False,
     scope: Scope,
 ) -> list[Value]:
-    """A simple recurrent layer. Gives the hidden values of every step, and those of the last."""
+    """A simple recurrent layer. Returns the hidden values of every step, and those of the last."""
 
     def step(cell: _Cell, projected: Value, hidden: Value) -> list[Value]:
         return [cell.gate(0, projected + cell.recurrence(hidden))]
@@ -297,7 +297,7 @@ def lstm(
 ) -> list[Value]:
     """Long short-term memory, with weights in the order input, output, forget, cell.
 
-    Gives the hidden values of every step, those of the last, and the last cell state.
+    Returns the hidden values of every step, those of the last, and the last cell state.
     """
     layer = _Layer(x, w, r, b, sequence_lens, direction, hidden_size, layout, clip)
     views = []

@@ -1,4 +1,4 @@
-"""Operators that look along axes."""
+"""Operators that reduce or accumulate along axes."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from outboard_server.compiler.primitives import Axes, Value
 def _reduction(
     name: str, reduce: Callable[[Value, Axes, bool], Value], doc: str, until: int = 17
 ) -> None:
-    """Registers a reduction, and its form `until` an opset, whose axes were an attribute."""
+    """Register a reduction, and its form up to the opset `until`, whose axes are an attribute."""
 
     @operator("onnx", name, doc=f"{doc} With no axes, over all, unless `noop_with_empty_axes`.")
     def lower(

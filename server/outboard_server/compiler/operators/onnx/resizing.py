@@ -63,7 +63,7 @@ def resize(
 def _resizings(
     x: Value, axes: Ints, scales: Value | None, sizes: Value | None, policy: AspectPolicy
 ) -> list[Resizing]:
-    # Opset 11 has no way to leave out the scales but to give an empty tensor.
+    # Opset 11 can leave out the scales only by passing an empty tensor.
     scales, sizes = (
         None if given is None or not given.size else given for given in (scales, sizes)
     )
@@ -84,7 +84,7 @@ def _resizings(
 
 
 def _crop(roi: Value | None, number: int, count: int) -> list[Value]:
-    """Where the region starts and ends along one of the resized axes."""
+    """Return where the region starts and ends along one of the resized axes."""
     if roi is None:
         raise GraphError("tf_crop_and_resize needs the input roi")
     require_shape(roi, (2 * count,), "the roi")
@@ -110,5 +110,5 @@ def resize_10(x: Value, scales: Value, *, mode: OldMode = "nearest") -> Value:
 
 @operator("onnx", "Upsample@8")
 def upsample_8(x: Value, *, scales: Floats, mode: OldMode = "nearest") -> Value:
-    """With the scales as an attribute."""
+    """Upsample, with the scales as an attribute."""
     return resize_10(x, p.constant(scales, FLOAT64), mode=mode)

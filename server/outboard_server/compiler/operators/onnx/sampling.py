@@ -116,7 +116,7 @@ def roi_align_15(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    """Without the shift by half a pixel."""
+    """RoiAlign, without the shift by half a pixel."""
     return roi_align(
         x,
         rois,

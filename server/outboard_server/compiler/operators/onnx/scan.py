@@ -33,7 +33,7 @@ def scan(
 ) -> list[Value]:
     """Repeats a body from (*carried, *rows) to (*carried, *collected), for the last inputs' rows.
 
-    Gives the last carried values, and then each collected one, stacked over the trips.
+    Returns the last carried values, and then each collected one, stacked over the trips.
     `if_no_trip` is as in Loop.
     """
     kept = _carried_count(inputs, num_scan_inputs, body)
@@ -113,7 +113,7 @@ def _carried_count(inputs: Sequence[Value], scanned: int, body: Graph) -> int:
 
 
 def _layouts(count: int, axes: Ints, directions: Ints, kind: str) -> list[tuple[int, bool]]:
-    """For each tensor, the axis that is scanned and whether from its end."""
+    """Return for each tensor the axis that is scanned, and whether it is scanned backwards."""
     if not {len(axes), len(directions)} <= {0, count} or not set(directions) <= {0, 1}:
         raise GraphError(f"needs an axis and a direction, 0 or 1, for each of {count} {kind}(s)")
     zeros = (0,) * count

@@ -13,7 +13,7 @@ from outboard_server.compiler.operators.arguments import read_ints, require_rank
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Operand, Value
 
-# Ends of a Slice that ONNX Runtime takes for the end of the axis, in either direction.
+# ONNX Runtime takes these ends of a Slice for the end of the axis, in either direction.
 _AS_FAR_AS_POSSIBLE = (2**31 - 1, 2**63 - 1)
 
 
@@ -45,7 +45,7 @@ def size_of(x: Value) -> Value:
 
 @operator("onnx", "Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
-    """One extent may be -1. Unless `allowzero`, an extent of 0 keeps that of `x`."""
+    """`x` in a new shape, where one extent may be -1. Unless `allowzero`, 0 keeps an extent."""
     extents = read_ints(shape, "the shape")
     if not allowzero:
         if 0 in extents[x.ndim :]:
@@ -182,7 +182,7 @@ def pad(
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Value:
-    """`pads` has the widths before each of the axes, then those after. A negative one crops."""
+    """Pads the axes. `pads` has all the widths before, then all after. A negative one crops."""
     padded = p.axes_of(x, None if axes is None else read_ints(axes, "the axes"))
     amounts = read_ints(pads, "the widths")
     if len(amounts) != 2 * len(padded):

@@ -25,7 +25,7 @@ def _read_positive(x: Value, what: str) -> int:
 
 
 def _complex(x: Value, axis: int) -> fourier.Complex:
-    """With `axis` last."""
+    """Return the real and imaginary parts of a signal in float64, with `axis` moved last."""
     if x.shape[-1:] not in ((1,), (2,)) or p.axis_of(x, axis) == x.ndim - 1:
         raise ShapeError(f"needs a last axis of extent 1 or 2 after axis {axis}, and got {x}")
     both = p.pad(p.moveaxis(x.astype(FLOAT64), axis, -2), [(0, 2 - x.shape[-1])])

@@ -13,13 +13,13 @@ from outboard_server.compiler.graph.model import Graph
 from outboard_server.compiler.primitives import Value
 from outboard_server.compiler.scope import Scope
 
-# Each step takes host memory that no quota counts, and far more of it if nothing is being run.
+# Each iteration takes host memory that no quota counts, and far more if nothing is being run.
 _MAX_STEPS = 1_000_000
 _MAX_DESCRIBED_STEPS = 10_000
 
 
 def settle(scope: Scope, *values: Value) -> None:
-    """Run what is pending, unless only shapes are wanted: these walks need no data for those."""
+    """Compute what is pending, unless the run only describes, which needs no data here."""
     if not scope.is_describing:
         scope.settle(*values)
 
@@ -27,7 +27,7 @@ def settle(scope: Scope, *values: Value) -> None:
 def pieces(
     tensors: Sequence[Value], length: int, scope: Scope | None = None
 ) -> Iterator[list[Value]]:
-    """Consecutive parts of each tensor, at most `length` long. A scope computes them as they come.
+    """Yield consecutive parts of the tensors, at most `length` long. A scope computes each.
 
     They are found by halving. The gradient of a slice is as large as what it was cut from, so
     cutting each from the whole would take quadratic time, and a plan for each position.
@@ -53,7 +53,7 @@ def pieces(
 
 
 def steps(tensors: Sequence[Value], scope: Scope | None = None) -> Iterator[list[Value]]:
-    """Each tensor's first row, then each one's second, and so on."""
+    """Yield each tensor's first row, then each one's second, and so on."""
     for rows in pieces(tensors, 1, scope):
         yield [p.squeeze(row, 0) for row in rows]
 
@@ -65,10 +65,10 @@ def stacked(rows: Sequence[Value]) -> Value:
 def nothing_collected(
     count: int, body: Graph, arguments: Sequence[Value], declared: Graph | None, scope: Scope
 ) -> list[Value]:
-    """Stacks of no rows, for the last `count` outputs of a body that never runs."""
+    """Return stacks of no rows, for the last `count` outputs of a body that never runs."""
     try:
         specs = scope.describe(body, arguments)[-count:]
-    except InvalidArgumentError as error:  # which is no fault in a body that does not run
+    except InvalidArgumentError as error:  # That is no fault in a body that does not run.
         if declared is None:
             raise ShapeError(
                 f"makes no trip, and only one could tell the shapes of what it collects: {error}"

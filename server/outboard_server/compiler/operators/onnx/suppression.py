@@ -14,7 +14,7 @@ from outboard_server.compiler.scope import Scope
 
 
 class _Boxes(NamedTuple):
-    """Opposite corners, with their two coordinates on the last axis."""
+    """Boxes as two opposite corners, each with its two coordinates on the last axis."""
 
     low: Value
     high: Value
@@ -24,7 +24,7 @@ class _Boxes(NamedTuple):
         return f.product(p.relu(self.high - self.low), -1)
 
     def overlap(self, other: "_Boxes") -> Value:
-        """Intersection over union. It is NaN for two empty boxes, which exceeds no threshold."""
+        """Return intersection over union. Two empty boxes yield NaN, which passes no threshold."""
         shared = _Boxes(p.maximum(self.low, other.low), p.minimum(self.high, other.high)).area
         return shared / (self.area + other.area - shared)
 
@@ -82,13 +82,13 @@ def _corners(boxes: Value, centred: bool) -> _Boxes:
 
 
 def _best(scores: Value, remaining: Value) -> Value:
-    """The first of the highest remaining scores, even if that is -inf."""
+    """Return the position of the first highest remaining score, even if that is -inf."""
     highest = p.where(remaining, scores, -math.inf).max(2, keepdims=True)
     return f.arg_extreme(remaining & p.equal(scores, highest), 2, largest=True, keepdims=True)
 
 
 def _suppressed(boxes: _Boxes, best: Value, tolerated: Operand) -> Value:
-    """For each example, class and box, whether it is the best one or overlaps that too much."""
+    """Return for each example, class and box whether it is the best, or overlaps it too much."""
     rows = p.broadcast_to(best, (*best.shape[:2], 2))
     chosen = _Boxes(*(p.expand_dims(f.take_along_axis(corner, rows, 1), 2) for corner in boxes))
     overlaps = chosen.overlap(_Boxes(*(p.expand_dims(corner, 1) for corner in boxes)))

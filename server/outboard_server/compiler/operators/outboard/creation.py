@@ -22,5 +22,5 @@ def linspace(
     intervals = max(1, num - 1 if endpoint else num)
     step = (last - first) / intervals
     counts = p.iota(num).reshape(num, *[1] * step.ndim)
-    points = p.where(p.equal(counts, intervals), last, first + counts * step)  # exact at the end
+    points = p.where(p.equal(counts, intervals), last, first + counts * step)  # The end is exact.
     return (p.floor(points) if dtype in INTEGERS else points).astype(dtype)

@@ -20,7 +20,7 @@ def hypot(a: Operand, b: Operand) -> Value:
     unit = p.where(is_regular, larger, 1)
     across, along = p.where(is_regular, x, 1) / unit, p.where(is_regular, y, 1) / unit
     length = p.where(is_regular, unit * p.sqrt(across * across + along * along), larger)
-    is_infinite = p.equal(abs(x), math.inf) | p.equal(abs(y), math.inf)  # even beside a NaN
+    is_infinite = p.equal(abs(x), math.inf) | p.equal(abs(y), math.inf)  # Infinity beats NaN.
     return p.where(is_infinite, math.inf, length).astype(dtype)
 
 
@@ -52,7 +52,7 @@ def round_decimals(x: Value, *, decimals: int) -> Value:
 
 
 def _as_wide_floats(a: Operand, b: Operand) -> tuple[Value, Value, np.dtype]:
-    """Both operands as floats of at least 32 bits, and the dtype of their result."""
+    """Return both operands as floats of at least 32 bits, and the dtype of their result."""
     common = p.floating(p.promote(a, b)[0])
     wide = p.widened(common).dtype
     return p.as_value(a).astype(wide), p.as_value(b).astype(wide), common.dtype

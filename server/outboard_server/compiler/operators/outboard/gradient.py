@@ -17,7 +17,7 @@ def gradient(
     scalar_targets: bool = False,
     tells_presence: bool = False,
 ) -> list[Value]:
-    """Gives each source's gradient. The inputs are the targets, a seed for each, then the sources.
+    """Each source's gradient. The inputs are the targets, a seed for each, then the sources.
 
     A seed that is left out is ones; with `scalar_targets`, its target must have one element.
     Names stand for the values that they hold at this point of the graph. With `tells_presence`, a

@@ -61,7 +61,7 @@ def binary_cross_entropy(
     logits: Value, targets: Value, *, reduction: losses.Reduction = "mean"
 ) -> Value:
     """The loss of scores before their sigmoid, for bools or probabilities of the same shape."""
-    if logits.shape != targets.shape:  # (n, 1) against (n,) would broadcast to nonsense
+    if logits.shape != targets.shape:  # Broadcasting (n, 1) against (n,) would make nonsense.
         raise ShapeError(f"the logits are {logits}, and the targets {targets}")
     loss = losses.reduced(losses.binary_cross_entropy(logits, targets), reduction)
     return loss.astype(p.floating(logits).dtype)

@@ -49,7 +49,7 @@ def _vector_norm(x: Value, axes: Shape, order: float) -> Value:
     if math.isinf(order):
         return dominant
 
-    # In units of the dominant element no power overflows. If that is 0 or inf, it is the norm.
+    # In units of the dominant element, no power overflows. If it is 0 or inf, it is the norm.
     dominant = p.stop_gradient(dominant)
     is_regular = (dominant > 0) & (dominant < math.inf)
     unit = p.where(is_regular, dominant, 1)
@@ -57,7 +57,7 @@ def _vector_norm(x: Value, axes: Shape, order: float) -> Value:
     if order == 2:
         root = p.sqrt((ratios * ratios).sum(axes, keepdims=True))
     else:
-        is_zero = p.equal(ratios, 0)  # where a power below 1 has no finite slope
+        is_zero = p.equal(ratios, 0)  # At 0, a power below 1 has no finite slope.
         powers = p.where(is_zero, 0, p.where(is_zero, 1, abs(ratios)) ** order)
         root = powers.sum(axes, keepdims=True) ** (1 / order)
     return p.where(is_regular, unit * root, dominant)

@@ -53,5 +53,5 @@ def promote(x: Value, *, to: Literal["float", "sum", "wide"]) -> Value:
 
 @operator("outboard", "Read", "Assign")
 def copy(x: Value) -> Value:
-    """A copy out of a blob or into one, under a name that makes errors there read well."""
+    """A copy out of a blob or into one. Its name makes an error there easy to place."""
     return x

@@ -31,7 +31,7 @@ def quantile(
 
     length = math.prod(x.shape[axis] for axis in reduced)
     columns = x.transpose(*reduced, *kept).reshape(length, x.size // length)
-    counts = p.equal(columns, columns).astype(INT64).sum(0, keepdims=True)  # NaNs sort after these
+    counts = p.equal(columns, columns).astype(INT64).sum(0, keepdims=True)  # NaNs sort after these.
     q = p.guard(q, (q >= 0) & (q <= 1), "a quantile must be in [0, 1], not {}")
     positions = q.reshape(q.size, 1) * p.maximum(counts - 1, 0)
     order = p.argsort(columns, 0)
@@ -46,7 +46,7 @@ def quantile(
 
 
 def _between(low: Value, high: Value, fraction: Value) -> Value:
-    """Exactly `low` if the two are equal, and infinite rather than NaN if one of them is."""
+    """Interpolate so that equal ends are returned exactly, and an infinite end makes no NaN."""
     gap = high - low
     weighted = p.where(p.equal(fraction, 0), low, low * (1 - fraction) + high * fraction)
     return p.where(gap < math.inf, low + gap * fraction, weighted)

@@ -1,7 +1,7 @@
 """The SDK's random numbers.
 
-Only Draw touches a stream. The samplers are pure functions of a draw, so a backward pass can
-repeat one. Without a shape, a sampler gives one number for each of its broadcast parameters.
+Only Draw touches a random stream. The samplers are pure functions of a draw, so a backward pass can
+repeat one. Without a shape, a sampler makes one number for each of its broadcast parameters.
 """
 
 import numpy as np
@@ -19,13 +19,13 @@ from outboard_server.compiler.scope import Scope
 
 @operator("outboard", "Draw", random=True)
 def next_draw() -> Value:
-    """The next draw of the workspace's stream or, with a `seed`, of this operator's own."""
+    """The next draw of the workspace's random stream or, with a `seed`, of this operator's own."""
     return p.next_draw()
 
 
 @operator("outboard", "Seed")
 def seed(*, value: int, scope: Scope) -> list[Value]:
-    """Restarts the workspace's stream, under a key that no seeded operator has."""
+    """Restarts the workspace's random stream, under a key that no seeded operator has."""
     scope.set_stream(RandomStream(), p.constant([value % 2**64, 1, 0, 0], UINT64))
     return []
 
@@ -42,12 +42,12 @@ def _shape(shape: Value | None, *parameters: Operand) -> Shape:
         return p.common_shape(*values)
     extents = read_ints(shape, "the shape")
     for value in values:
-        p.broadcast_to(value, extents)  # refuses a parameter that does not fit
+        p.broadcast_to(value, extents)  # This refuses a parameter that does not fit.
     return extents
 
 
 def _float_dtype(dtype: np.dtype | None, *parameters: Operand) -> np.dtype:
-    """Only tensors have a say, so that a scale of `np.sqrt(2 / n)` does not make float64."""
+    """Choose a dtype from tensors only, so that a scale of `np.sqrt(2 / n)` makes no float64."""
     if dtype is not None:
         return distributions.float_dtype(dtype)
     tensors = [parameter for parameter in parameters if not p.as_value(parameter).weak]
@@ -152,5 +152,5 @@ def shuffle(draw: Value, x: Value) -> tuple[Value, Value]:
 def dropout(draw: Value, x: Operand, rate: Operand) -> Value:
     """Zeroes elements with probability `rate`, and divides the others by `1 - rate`."""
     x = p.strong(x)
-    p.broadcast_to(p.as_value(rate), x.shape)  # refuses a rate that does not fit
+    p.broadcast_to(p.as_value(rate), x.shape)  # This refuses a rate that does not fit.
     return distributions.dropout(_checked(draw), x, rate)[0]

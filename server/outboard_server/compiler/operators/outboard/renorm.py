@@ -22,7 +22,7 @@ def renorm(x: Operand, order: Operand, max_norm: Operand, *, axis: int) -> Value
     limit = scalar(p.as_value(max_norm), "max_norm").astype(wide.dtype)
     limit = p.guard(limit, limit >= 0, "max_norm must be 0 or more, not {}")
 
-    # In units of its largest element, a slice cannot overflow. The result does not depend on them.
+    # In units of its largest element, a slice cannot overflow. The unit cancels in the result.
     peak = p.stop_gradient(abs(wide).max(others, keepdims=True))
     unit = wide / p.where(peak > 0, peak, 1)
     total, root = _unit_norm(abs(unit), order, others)
@@ -32,10 +32,10 @@ def renorm(x: Operand, order: Operand, max_norm: Operand, *, axis: int) -> Value
 
 
 def _unit_norm(sizes: Value, order: Value, axes: list[int]) -> tuple[Value, Value]:
-    """The norm of elements in [0, 1] as `total ** root`, or 1 where all are 0."""
+    """Return the norm of elements in [0, 1] as `total ** root`, or 1 where all are 0."""
     is_finite = order < math.inf
     order = p.where(is_finite, order, 1)
-    counts = sizes >= float(np.finfo(sizes.dtype).tiny)  # below it, a power's slope can overflow
+    counts = sizes >= float(np.finfo(sizes.dtype).tiny)  # Smaller ones overflow the slope.
     powers = p.where(counts, p.where(counts, sizes, 1) ** order, 0)
     total = p.where(is_finite, powers.sum(axes, keepdims=True), sizes.max(axes, keepdims=True))
     return p.where(total > 0, total, 1), 1 / order

@@ -10,7 +10,7 @@ from outboard_server.compiler.operators.arguments import read_axes
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
 
-_SAFE_TO_SQUARE = 1e12  # in float32, with room for a long sum of such squares
+_SAFE_TO_SQUARE = 1e12  # Float32 holds a long sum of squares of numbers up to this.
 
 
 @operator("outboard", "ReduceMean")
@@ -26,7 +26,7 @@ def reduce_mean(
 
 
 def _spread(name: str, measure: Callable[[Value, Shape, float], Value], doc: str) -> None:
-    """Registers a function of the deviations from the mean, their axes and degrees of freedom."""
+    """Register a measure that takes the deviations from the mean, their axes and the freedom."""
 
     @operator("outboard", name, doc=doc)
     def lower(
@@ -48,7 +48,7 @@ def _variance(deviations: Value, axes: Shape, freedom: float) -> Value:
 
 
 def _standard_deviation(deviations: Value, axes: Shape, freedom: float) -> Value:
-    """Extreme deviations are taken in units of the largest, or their squares would not fit."""
+    """Return the root of the variance. Extreme deviations are scaled, so their squares fit."""
     peak = p.stop_gradient(abs(deviations).max(axes, keepdims=True))
     is_extreme = (peak > _SAFE_TO_SQUARE) | ((peak > 0) & (peak < 1 / _SAFE_TO_SQUARE))
     unit = p.where(is_extreme, peak, 1)
