@@ -51,7 +51,7 @@ GROW = block(
 def test_gradients_cross_a_mask_and_a_data_dependent_loop(ws):
     grow = registered(ws, GROW)
     cases = [([1, -2, 3], 2.0), ([1, 2, 3], 1.5), ([30, -1, -1], 2.0), ([1, -2, 3], 1.02)]
-    for x, w in cases * 2:  # the second time round, by the routes of the first
+    for x, w in cases * 2:  # The second round uses the first's cached plans.
         x = np.array(x, np.float64)
         total, trips = until_large(x, w)
         expected = [
@@ -110,7 +110,7 @@ def test_a_run_that_fails_after_assigning_leaves_the_blob_as_it_was(ws, late):
         ws["created"] = ws["w"]
         return (ws["w"][ws["w"] > 0] if late else ws["w"])[index]
 
-    for done in range(1, 4):  # on a GPU, in a replayed graph too
+    for done in range(1, 4):  # On a GPU, the later runs replay a CUDA graph.
         with pytest.raises(ob.IndexOutOfRangeError, match="index 3 is out of range"):
             step([3])
         assert ("created" in ws) == (done > 1)

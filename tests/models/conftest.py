@@ -12,7 +12,7 @@ def cpu_client():
 
 @pytest.fixture
 def cpu_ws(cpu_client):
-    """For tests of how a file is read, which is the same for every device."""
+    """One device is enough for tests of how a file is read, which is the same on all."""
     yield cpu_client.workspace("files")
     cpu_client.delete_workspace("files")
 

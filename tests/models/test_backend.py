@@ -35,7 +35,7 @@ def test_a_single_node(backend):
 
 def test_workspaces_go_with_their_models(backend, client):
     gc.collect()
-    backend.prepare(dense()).close()  # which clears what earlier tests dropped
+    backend.prepare(dense()).close()  # This clears what earlier tests dropped.
     before = client.workspaces()
     prepared = backend.prepare(dense())
     assert len(client.workspaces()) == len(before) + 1

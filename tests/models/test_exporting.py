@@ -1,4 +1,4 @@
-"""The way back: models as ONNX, and blobs as files of tensors."""
+"""Exporting models as ONNX, and blobs as files of tensors."""
 
 import numpy as np
 import onnx

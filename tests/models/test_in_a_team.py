@@ -52,7 +52,7 @@ def test_copies_of_a_weight_count_against_the_quota(team, tmp_path):
     copies = [f"w{number}" for number in range(30)]
     aliases = " ".join(f"{name} = Identity(w)" for name in copies)
     model = parse(f"m () => (y) {{ {aliases} y = Sum({', '.join(copies)}) }}", w=normal(250_000))
-    model.producer_name = "pytorch"  # whose aliases stand for weights of their own
+    model.producer_name = "pytorch"  # PyTorch's aliases stand for weights of their own.
     ws = team.connect("ada").workspace("full")
     with pytest.raises(ob.QuotaError):
         ws.load_onnx(save(model, tmp_path / "m.onnx"))

@@ -25,7 +25,7 @@ def assert_refused(ws, path, message):
 
 
 def pointing_at(folder, **entries):
-    """A model whose weight `w` says that its data is there."""
+    """Return a model whose weight `w` has its data in an external file."""
     model = dense()
     weight = model.graph.initializer[0]
     weight.ClearField("raw_data")

@@ -76,7 +76,7 @@ def test_in_other_files_an_identity_is_the_same_weight(load):
     "options", [{}, {"optimize": False}, {"dynamo": False}], ids=["default", "plain", "older"]
 )
 def test_a_new_pytorch_module_trains_as_in_pytorch(ws, tmp_path, options):
-    """Its layers start equal, so exporters merge them."""
+    """The module's layers start equal, so exporters merge them."""
     torch = servers.need_module("torch")
     servers.need_module("onnxscript")
 

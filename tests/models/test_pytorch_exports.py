@@ -115,7 +115,7 @@ def test_a_batch_norm_that_was_frozen_stays_frozen(ws, export, exporter):
         live=nn.BatchNorm1d(3),
     )
     model = export(copy.deepcopy(module), X, exporter)
-    ws.feed("m/live.running_mean", module.live.running_mean.numpy())  # tracing may have moved them
+    ws.feed("m/live.running_mean", module.live.running_mean.numpy())  # Tracing may have moved it.
     ws.feed("m/live.running_var", module.live.running_var.numpy())
     assert_trains_alike(ws, model, module, X, training=True)
     assert_infers_alike(model, module, X)

@@ -44,7 +44,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(server):
-    """Runs a model that gives its inputs back; gives the first's values, or the complaint."""
+    """Run a model that returns its inputs, and return the first one's values or the error."""
 
     def run(*inputs, ports="float[2] x", status=0):
         save(parse(f"m ({ports}) => (y) {{ y = Identity(x) }}"), Path.home() / "m.onnx")

@@ -16,7 +16,7 @@ from outboard_protocol import graph as graphs
 from outboard_protocol.graph import Graph, Input, Node
 from outboard_protocol.v1 import graph_pb2
 from outboard_server.compiler.decoding import decode_module
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx.exporting import export
 from outboard_server.compiler.onnx.importing import Import
@@ -237,11 +237,11 @@ def test_an_export_copies_no_weights():
     assert meter.total < 50_000
 
 
-def test_the_census_looks_past_what_the_parser_skips():
+def test_the_footprint_looks_past_what_the_parser_skips():
     """In an unknown group, a field that would be a malformed node is only bytes."""
     group, nodes = bytes([0x7B, 0x12, 0x01, 0xFF, 0x7C]), 1000 * bytes([0x12, 0x00])
     assert len(graph_pb2.Graph.FromString(group + nodes).nodes) == 1000
-    assert take_census(group + nodes, graph_pb2.Graph, Meter()).messages >= 1000
+    assert measure_footprint(group + nodes, graph_pb2.Graph, Meter()).messages >= 1000
 
 
 def test_setting_weights_aside_changes_no_file_however_it_is_damaged():
@@ -259,7 +259,7 @@ def test_setting_weights_aside_changes_no_file_however_it_is_damaged():
         file = whole.copy()
         file[random.choice(structure)] = random.integers(256)
         rest, set_aside = without_weights(file, Meter())
-        take_census(rest, onnx.ModelProto, Meter())
+        measure_footprint(rest, onnx.ModelProto, Meter())
         expected = parsed(file.tobytes())
         assert (parsed(rest) is None) == (expected is None)
         assert parsed(b"".join(with_weights(rest, set_aside, Meter()))) == expected

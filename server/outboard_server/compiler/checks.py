@@ -1,12 +1,14 @@
 """Assertions that a run must pass, although none of its results depends on them."""
 
-from outboard_kernels.dtypes import BOOL, FLOATS
+from outboard_kernels.dtypes import BOOL
 from outboard_protocol.errors import CheckError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.primitives import Value
 
 
 class Checks:
+    """Chains a run's assertions into one value, which its last segment fetches."""
+
     def __init__(self) -> None:
         self._passed: Value | None = None
 
@@ -22,7 +24,3 @@ class Checks:
             holds = p.where(self._passed, holds, True)
         checked = p.guard(holds, holds, message, CheckError, verbatim=True)
         self._passed = checked if self._passed is None else self._passed & checked
-
-    def refuse_nan(self, value: Value, what: str) -> None:
-        if value.dtype in FLOATS:
-            self.require(p.equal(value, value), f"the first NaN is in {what}")

@@ -13,7 +13,7 @@ from outboard_protocol import limits, wire
 from outboard_protocol.errors import Error, GraphError, LimitError, quoted, suggestion
 from outboard_protocol.v1 import graph_pb2
 from outboard_server.compiler.graph.digests import digest_of
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.graph.model import Graph, Input, Module, Node
 from outboard_server.compiler.graph.origins import describe_origin, locate
 from outboard_server.compiler.metering import Meter
@@ -32,12 +32,12 @@ def decode_module(
 ) -> Module:
     """Check a serialized graph and return its `Module`. The meter is charged for that too."""
     meter = meter or Meter()
-    census = take_census(serialized, graph_pb2.Graph, meter)
+    footprint = measure_footprint(serialized, graph_pb2.Graph, meter)
     nbytes = (
-        _BYTES_PER_MESSAGE * (census.messages + len(constants))
-        + _BYTES_PER_STRING * census.strings
-        + _BYTES_PER_NUMBER * census.numbers
-        + _BYTES_PER_CHARACTER * census.string_bytes
+        _BYTES_PER_MESSAGE * (footprint.messages + len(constants))
+        + _BYTES_PER_STRING * footprint.strings
+        + _BYTES_PER_NUMBER * footprint.numbers
+        + _BYTES_PER_CHARACTER * footprint.string_bytes
     )
     meter.take(nbytes)
     try:

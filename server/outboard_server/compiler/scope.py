@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from outboard_kernels.dtypes import FLOAT64, INT64, UINT64
+from outboard_kernels.dtypes import FLOAT64, FLOATS, INT64, UINT64
 from outboard_kernels.program import Spec
 from outboard_protocol import wire
 from outboard_protocol.errors import (
@@ -57,7 +57,6 @@ class Scope:
         self._module = module
         self._blobs = blobs
         self._segmenter = segmenter
-        self._yield_point = segmenter.meter.yield_point
         self._frames: list[dict[str, Value]] = []  # the local names of each call
         self._state: dict[Key, Value] = {}  # the blobs and random streams used so far
         self._changed: dict[Key, None] = {}
@@ -80,6 +79,7 @@ class Scope:
         return flag if self.training is None else self.training
 
     def lower(self, feeds: Sequence[Feed]) -> Lowered:
+        """Lower the whole module, running every segment but the last, and return what is left."""
         token = p.current_trace.set(self)
         try:
             outputs = self.call_privately(self._module.graph, self._feeds(feeds))
@@ -112,17 +112,18 @@ class Scope:
 
     def describe(self, graph: Graph, arguments: Sequence[Value]) -> list[Spec]:
         """Return the specs of `call`'s results, without running or assigning anything."""
-        twin = copy.copy(self)
-        twin._segmenter, twin.checks = Segmenter(self._module, None, self.meter), Checks()
-        twin._frames, twin._state, twin._changed = [dict(self._frames[-1])], dict(self._state), {}
-        token = p.current_trace.set(twin)
+        probe = copy.copy(self)
+        probe._segmenter, probe.checks = Segmenter(self._module, None, self.meter), Checks()
+        probe._frames = [dict(self._frames[-1])]
+        probe._state, probe._changed = dict(self._state), {}
+        token = p.current_trace.set(probe)
         try:
-            return [p.strong(output).spec for output in twin.call(graph, arguments)]
+            return [p.strong(output).spec for output in probe.call(graph, arguments)]
         finally:
             p.current_trace.reset(token)
 
     def yield_point(self) -> None:
-        self._yield_point()
+        self.meter.yield_point()
 
     def read(self, value: Value) -> np.ndarray:
         return self._segmenter.read(value, self._named())
@@ -133,6 +134,7 @@ class Scope:
         self._segmenter.settle([*values, *self._named()])
 
     def next_draw(self) -> Value:
+        """Return a fresh draw, and advance the counter that it came from."""
         if (draw := self._replayed_draw) is not None:
             self._replayed_draw = draw + p.constant([0, 0, 0, 2**32], UINT64)
             return draw
@@ -152,8 +154,8 @@ class Scope:
         self._replayed_draw = outer
 
     def look_for_nan(self, value: Value, what: str) -> None:
-        if self._module.find_nans:
-            self.checks.refuse_nan(value, what)
+        if self._module.find_nans and value.dtype in FLOATS:
+            self.checks.require(p.equal(value, value), f"the first NaN is in {what}")
 
     def set_stream(self, stream: RandomStream, next_draw: Value) -> None:
         self._state[stream], self._changed[stream] = next_draw, None
@@ -179,6 +181,7 @@ class Scope:
             value.label = _label(name)
 
     def _named(self) -> list[Value]:
+        """Return the values that later nodes can still reach, and so a segment must keep."""
         local = (value for names in self._frames for value in names.values())
         return [*self._state.values(), *local, *self.checks.roots]
 
@@ -210,6 +213,7 @@ class Scope:
             self[name] = p.copy(argument)
 
     def _apply(self, node: Node) -> None:
+        """Lower one node, and assign its results to the names of its outputs."""
         self.yield_point()
         self._applied += 1
         outer = self.origin, self.autocast, self._stream

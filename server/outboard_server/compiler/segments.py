@@ -23,6 +23,8 @@ _BYTES_PER_REGISTER = 1500  # This is what Python's objects for a stored tensor 
 
 
 class Feed(NamedTuple):
+    """What lowering knows of one of a run's arguments."""
+
     spec: Spec
     on_host: bool = True
 
@@ -101,6 +103,7 @@ class Segmenter:
         return self._run(segment._replace(origins=tuple(v.origin for v in stored.values())))
 
     def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
+        """Run a segment that stores `kept` in registers, and return the contents of `fetched`."""
         bases = {value: _base(value) for value in kept}
         stored = [b for b in dict.fromkeys(bases.values()) if b.place is None or b.place.on_host]
         for value in stored:

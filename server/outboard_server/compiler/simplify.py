@@ -64,5 +64,6 @@ def _program(
         positions[value] = computed.setdefault(work, len(instructions))
         if positions[value] == len(instructions):
             instructions.append(Instruction(*work, value.spec, origin))
-    results = (tuple(positions[value] for value in values) for values in (stores, fetches))
-    return Program(tuple(instructions), next(results), next(results), tf32), list(arguments)
+    stored = tuple(positions[value] for value in stores)
+    fetched = tuple(positions[value] for value in fetches)
+    return Program(tuple(instructions), stored, fetched, tf32), list(arguments)

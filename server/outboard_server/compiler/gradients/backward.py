@@ -7,7 +7,6 @@ from outboard_protocol.errors import DtypeError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.gradients.absence import absent_gradient
 from outboard_server.compiler.gradients.rules import RULES, Partials
-from outboard_server.compiler.maths.arithmetic import accumulating
 from outboard_server.compiler.primitives import Value, current_trace
 
 # These primitives' rules work in 16 bits if the primitive did. That makes products much faster, and
@@ -36,7 +35,7 @@ def gradients(
         gradient = _unbroadcast(gradient, value)
         if gradient.dtype != value.dtype:
             gradient = gradient.astype(computed_in(value.dtype))
-        sums[value] = accumulating(sums[value]) + gradient if value in sums else gradient
+        sums[value] = p.accumulating(sums[value]) + gradient if value in sums else gradient
 
     for target, seed in zip(targets, seeds, strict=True):
         if seed is not None and seed.shape != target.shape:
@@ -65,7 +64,7 @@ def _partials(value: Value, gradient: Value) -> Partials:
     rule = RULES[value.primitive]
     if value.primitive in _NARROW_RULES:
         return rule(gradient.astype(value.dtype), value, *value.operands, **value.params)
-    return rule(*map(accumulating, (gradient, value, *value.operands)), **value.params)
+    return rule(*map(p.accumulating, (gradient, value, *value.operands)), **value.params)
 
 
 def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, None]:
@@ -95,4 +94,4 @@ def _unbroadcast(gradient: Value, operand: Value) -> Value:
         return gradient
     extents = (1,) * (gradient.ndim - operand.ndim) + operand.shape
     repeated = [axis for axis, extent in enumerate(extents) if extent == 1]
-    return p.reshape(accumulating(gradient).sum(repeated, keepdims=True), operand.shape)
+    return p.reshape(p.accumulating(gradient).sum(repeated, keepdims=True), operand.shape)

@@ -28,7 +28,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 @dataclass
-class Census:
+class Footprint:
     """The counts of a message's parts at any depth, from which callers estimate their copies."""
 
     messages: int = 0
@@ -38,9 +38,9 @@ class Census:
     nbytes: int = 0  # what the parsed message takes
 
 
-def take_census(serialized: bytes | memoryview, kind: Any, meter: Meter) -> Census:
+def measure_footprint(serialized: bytes | memoryview, kind: Any, meter: Meter) -> Footprint:
     """Count the parts of a message of the class `kind`, and charge the meter for parsing it."""
-    census, unpaid, fields = Census(), 0, 0
+    footprint, unpaid, fields = Footprint(), 0, 0
     pending = [(_layout(kind.DESCRIPTOR), fields_in(serialized, 0, len(serialized)))]
     while pending:
         layout, remaining = pending[-1]
@@ -48,30 +48,30 @@ def take_census(serialized: bytes | memoryview, kind: Any, meter: Meter) -> Cens
             if (fields := fields + 1) % _FIELDS_PER_YIELD_POINT == 0:
                 meter.yield_point()
                 meter.take(unpaid)
-                census.nbytes, unpaid = census.nbytes + unpaid, 0
+                footprint.nbytes, unpaid = footprint.nbytes + unpaid, 0
             field = layout.fields.get(number)
             if start < 0:
-                census.numbers += 1
+                footprint.numbers += 1
                 unpaid += _BYTES_PER_NUMBER
             elif field is None:  # This is a string, or an unknown field, which is kept as it is.
-                census.strings += 1
-                census.string_bytes += end - start
+                footprint.strings += 1
+                footprint.string_bytes += end - start
                 unpaid += _BYTES_PER_STRING + end - start
             elif isinstance(field, int):
                 count = (end - start) // field if field else _varints_in(serialized, start, end)
-                census.numbers += count
+                footprint.numbers += count
                 unpaid += _BYTES_PER_STRING + (end - start if field else count * _BYTES_PER_NUMBER)
             elif len(pending) < MAX_DEPTH:
                 inner = _layout(field)
-                census.messages += 1
+                footprint.messages += 1
                 unpaid += inner.nbytes
                 pending.append((inner, fields_in(serialized, start, end)))
                 break
         else:
             pending.pop()
     meter.take(unpaid)
-    census.nbytes += unpaid
-    return census
+    footprint.nbytes += unpaid
+    return footprint
 
 
 def fields_in(data: bytes | memoryview, position: int, end: int) -> Iterator[tuple[int, ...]]:

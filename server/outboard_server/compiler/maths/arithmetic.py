@@ -3,19 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64
+from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.primitives import Operand, Value
-
-
-def accumulating(x: Value) -> Value:
-    """Convert 16-bit floats to float32 for a sum, and leave other dtypes as they are."""
-    return p.widened(x) if x.dtype in HALVES else x
-
-
-def averaging(x: Value) -> Value:
-    """Widen as `accumulating` does, and integers to 64 bits, so that a mean's sum fits."""
-    return x.astype(INT64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else accumulating(x)
 
 
 def logical(bitwise: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -35,14 +25,14 @@ def power_as_base(base: Operand, exponent: Operand) -> Value:
     """Return a power in the dtype of its base, whatever that of the exponent."""
     x, y = p.strong(base), p.as_value(exponent)
     if x.dtype in FLOATS:
-        return (accumulating(x) ** y).astype(x.dtype)
+        return (p.accumulating(x) ** y).astype(x.dtype)
     return (x.astype(FLOAT64) ** y if y.dtype in FLOATS else x**y).astype(x.dtype)
 
 
 def sum_of(terms: Sequence[Value]) -> Value:
-    return functools.reduce(p.add, map(accumulating, terms)).astype(p.common_dtype(terms))
+    return functools.reduce(p.add, map(p.accumulating, terms)).astype(p.common_dtype(terms))
 
 
 def mean_of(terms: Sequence[Value]) -> Value:
-    total = functools.reduce(p.add, map(averaging, terms))
+    total = functools.reduce(p.add, map(p.averaging, terms))
     return truncating_divide(total, len(terms)).astype(p.common_dtype(terms))

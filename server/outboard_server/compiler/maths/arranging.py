@@ -11,10 +11,20 @@ from outboard_server.compiler.maths.indexing import merge_axes
 from outboard_server.compiler.primitives import Value
 
 
+def as_matrix(x: Value, axis: int) -> Value:
+    """Merge the axes before `axis` into rows, and the rest into columns."""
+    axis = p.axis_of(x, axis)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
 def flatten(x: Value, axis: int) -> Value:
-    """Reshape to a matrix with the axes before `axis` as its rows. Either side may have none."""
-    cut = axis if axis == x.ndim else p.axis_of(x, axis)
-    return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
+    """Apply `as_matrix`, but also accept the axis past the last, which leaves one column."""
+    return x.reshape(x.size, 1) if axis == x.ndim else as_matrix(x, axis)
+
+
+def transposed_if(wanted: bool, x: Value) -> Value:
+    """Swap the last two axes if `wanted`. A vector stays as it is."""
+    return p.moveaxis(x, -1, -2) if wanted and x.ndim > 1 else x
 
 
 def split_evenly(x: Value, parts: int, axis: int) -> list[Value]:
@@ -71,10 +81,8 @@ def diagonal_offsets(rows: int, columns: int) -> Value:
 
 def diagonal(x: Value, offset: int) -> Value:
     """Return the elements [..., i, i + offset]."""
-    corner = p.sliced(
-        x,
-        [*[slice(None)] * (x.ndim - 2), slice(max(0, -offset), None), slice(max(0, offset), None)],
-    )
+    rows, columns = slice(max(0, -offset), None), slice(max(0, offset), None)
+    corner = p.sliced(x, [slice(None)] * (x.ndim - 2) + [rows, columns])
     length = min(corner.shape[-2:])
     square = p.slice_along(p.slice_along(corner, -2, 0, length), -1, 0, length)
     return p.slice_along(merge_axes(square, x.ndim - 2, x.ndim), -1, None, None, length + 1)

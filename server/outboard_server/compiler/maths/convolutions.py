@@ -4,7 +4,7 @@ from outboard_kernels.dtypes import FLOATS
 from outboard_kernels.program import Convolution, Shape
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.normalization import per_channel
+from outboard_server.compiler.maths.norms import per_channel
 from outboard_server.compiler.maths.pooling import Window
 from outboard_server.compiler.primitives import Value
 

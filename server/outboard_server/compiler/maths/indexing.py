@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from outboard_kernels.dtypes import BOOL, INT64, INTEGERS
 from outboard_protocol.errors import IndexOutOfRangeError, InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.statistics import positions_along
+from outboard_server.compiler.maths.reductions import positions_along
 from outboard_server.compiler.primitives import Value
 
 KeyPart: TypeAlias = Value | int | slice | EllipsisType | None

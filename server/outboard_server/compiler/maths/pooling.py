@@ -7,7 +7,7 @@ from outboard_kernels import dtypes
 from outboard_kernels.program import Shape
 from outboard_protocol.errors import InvalidArgumentError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.normalization import scaled_lp_norm
+from outboard_server.compiler.maths.norms import scaled_lp_norm
 from outboard_server.compiler.primitives import Axes, Value
 
 
@@ -31,11 +31,9 @@ class Window(NamedTuple):
         cls, rank: int, sizes: Shape, strides: Shape, dilations: Shape, pads: Shape
     ) -> "Window":
         """Build a window. Empty lists mean defaults; `pads` has the widths before, then after."""
-        strides, dilations, pads = (
-            strides or (1,) * rank,
-            dilations or (1,) * rank,
-            pads or (0,) * 2 * rank,
-        )
+        strides = strides or (1,) * rank
+        dilations = dilations or (1,) * rank
+        pads = pads or (0,) * 2 * rank
         p.check_window(rank, window=sizes, strides=strides, dilations=dilations)
         if len(pads) != 2 * rank or min(pads) < 0:
             raise InvalidArgumentError(

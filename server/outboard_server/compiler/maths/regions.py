@@ -7,6 +7,7 @@ A box is (left, top, right, bottom). The bins' samples are laid out on the axes
 import functools
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
@@ -31,13 +32,13 @@ def align(
     boxes: Value,
     images: Value,
     bins: tuple[int, int],
-    *,
     scale: float,
     samples: int,
-    half_pixel: bool,
-    largest: bool = False,
+    mode: Literal["avg", "max"] = "avg",
+    *,
+    half_pixel: bool = False,
 ) -> Value:
-    """Return the mean of each bin's bilinear samples, or the `largest` of their weighted corners.
+    """Return the mean of each bin's bilinear samples, or the maximum of their weighted corners.
 
     A bin has `samples` along each axis or, if that is not positive, one for each element.
     """
@@ -57,7 +58,7 @@ def align(
         around = interpolation.taps_around(inside, interpolation.LINEAR)
         taps.append([tap.only_where(kept) for tap in around])
 
-    if largest:
+    if mode == "max":
         peaks = functools.reduce(p.maximum, interpolation.weighted_corners(x, images, taps))
         y = _largest(peaks, taken[0] & taken[1])
     else:

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS
+from outboard_kernels.dtypes import FLOAT32, FLOAT64
 from outboard_protocol import limits
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
@@ -84,10 +84,3 @@ class Resizing(NamedTuple):
                 return p.ceil(position - 0.5)
             case "round_prefer_ceil":
                 return p.floor(position + 0.5)
-
-
-def read_scales(scales: Value, count: int) -> list[float]:
-    p.require_dtype(scales, FLOATS, "floats for the scales")
-    if scales.shape != (count,):
-        raise ShapeError(f"needs {count} scales, and got {scales}")
-    return [float(scale) for scale in scales.read()]

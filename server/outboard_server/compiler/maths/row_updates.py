@@ -5,6 +5,7 @@ import math
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths.scattering import occurrences
 from outboard_server.compiler.primitives import Value
 
 
@@ -37,8 +38,7 @@ class RowUpdates:
         return p.reshape(restored, like.shape).astype(like.dtype)
 
     def read_most_repeats(self) -> int:
-        counts = p.scatter(p.full((self._height,), 0, INT64), self._rows, p.constant(1, INT64), 0)
-        return max(0, int(counts.max().read()))
+        return max(0, int(occurrences(self._rows, self._height).max().read()))
 
     def initial(self, table: Value) -> Value:
         """Return for each update its row as the table has it."""

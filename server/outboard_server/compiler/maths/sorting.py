@@ -7,8 +7,8 @@ from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths.indexing import positions_of_elements, take_along_axis
+from outboard_server.compiler.maths.reductions import arg_extreme
 from outboard_server.compiler.maths.scattering import occurrences
-from outboard_server.compiler.maths.statistics import arg_extreme
 from outboard_server.compiler.primitives import Value
 
 

@@ -6,7 +6,7 @@ import onnx
 from onnx import AttributeProto
 
 from outboard_protocol.errors import DtypeError, quoted
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx.tensors import dtype_of
 
@@ -34,7 +34,7 @@ def count(node: onnx.NodeProto, of_call: Mapping[str, AttributeProto], meter: Me
     for own in node.attribute:
         attribute = of_call.get(own.ref_attr_name, own) if own.ref_attr_name else own
         if attribute is not own:
-            take_census(attribute.SerializeToString(), AttributeProto, meter)
+            measure_footprint(attribute.SerializeToString(), AttributeProto, meter)
         items = len(attribute.ints) + len(attribute.floats) + len(attribute.strings)
         text = len(attribute.name) + len(attribute.s) + sum(map(len, attribute.strings))
         meter.take(_BYTES_PER_ATTRIBUTE + _BYTES_PER_ITEM * items + BYTES_PER_CHARACTER * text)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from outboard_protocol.errors import ShapeError, quoted
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx import tensors
 from outboard_server.compiler.onnx.model import Model
@@ -25,7 +25,7 @@ def export(
     meter: Meter,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Return the pieces of the ONNX file and of its external data, without copying any blob."""
-    take_census(model.skeleton, onnx.ModelProto, meter)
+    measure_footprint(model.skeleton, onnx.ModelProto, meter)
     proto = onnx.ModelProto.FromString(model.skeleton)
     nbytes = len(model.skeleton) + sum(array.nbytes for array in blobs.values())
     external_data = external_data or nbytes > _MAX_FILE_BYTES

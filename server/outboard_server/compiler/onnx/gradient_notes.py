@@ -95,17 +95,17 @@ class _DetachFinder:
             return []
         operands = self._operands(call)
         values = list(dict.fromkeys(operand.value for operand in operands))
-        strangers = [v for v in values if not any(self._is(v, name) for name in call.tensors)]
+        unmatched = [v for v in values if not any(self._is(v, name) for name in call.tensors)]
         unseen = [t for t in dict.fromkeys(call.tensors) if not any(self._is(v, t) for v in values)]
-        if len(strangers) == len(unseen):  # Then they pair up, in order.
-            detached = {v for v, name in zip(strangers, unseen, strict=True) if name in removed}
+        if len(unmatched) == len(unseen):  # Then they pair up, in order.
+            detached = {v for v, name in zip(unmatched, unseen, strict=True) if name in removed}
             return [operand for operand in operands if operand.value in detached]
         if len(operands) == len(call.tensors):  # A value may have two names, as in x * x.detach().
             pairs = list(zip(operands, call.tensors, strict=True))
             if all(name in unseen or self._is(operand.value, name) for operand, name in pairs):
                 return [operand for operand, name in pairs if name in removed]
         # A detached constant is a literal, and has no gradient to stop.
-        is_all_explained = not strangers and len(operands) == len(call.tensors) - len(removed)
+        is_all_explained = not unmatched and len(operands) == len(call.tensors) - len(removed)
         return [] if is_all_explained else None
 
     def _operands(self, call: Call) -> list[_Operand]:

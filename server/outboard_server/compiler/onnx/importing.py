@@ -15,6 +15,7 @@ from outboard_protocol.v1.models_pb2 import ExternalRange, ModelDescription
 from outboard_server.compiler.decoding import decode_module
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx import tensors
+from outboard_server.compiler.onnx.exporter_fixes import fix_export
 from outboard_server.compiler.onnx.gradient_notes import read_gradient_notes
 from outboard_server.compiler.onnx.model import Model
 from outboard_server.compiler.onnx.obstacles import obstacle_to_inference, obstacle_to_training
@@ -22,8 +23,7 @@ from outboard_server.compiler.onnx.parameters import find_parameters
 from outboard_server.compiler.onnx.parsing import describe_port, parse
 from outboard_server.compiler.onnx.pytorch import ExportRecord
 from outboard_server.compiler.onnx.quantized import pass_gradients_through
-from outboard_server.compiler.onnx.repairs import repair
-from outboard_server.compiler.onnx.statistics import track_statistics
+from outboard_server.compiler.onnx.running_statistics import track_statistics
 from outboard_server.compiler.onnx.tensors import SMALL_BYTES, Location
 from outboard_server.compiler.onnx.translation import translate
 from outboard_server.compiler.onnx.tying import tie
@@ -51,7 +51,7 @@ class Import:
         self._proto, weights = parse(file, meter)
         self.external = self._set_data_aside(weights)
         self._record = ExportRecord(self._proto)
-        repair(self._proto, self._record, meter)
+        fix_export(self._proto, self._record, meter)
         untie(self._proto.graph, self._record, meter)
         self._translate()
 

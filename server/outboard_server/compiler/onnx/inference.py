@@ -9,13 +9,15 @@ import onnx
 from onnx.defs import OpSchema
 
 from outboard_protocol.graph import Graph, Node
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx.opsets import REFUSALS
 from outboard_server.compiler.onnx.tensors import is_external
 
 
-class _Application(NamedTuple):
+class Application(NamedTuple):
+    """A translated node, with what onnx needs to infer the types of its outputs."""
+
     schema: OpSchema
     opsets: Mapping[str, int]
     attributes: Sequence[onnx.AttributeProto]
@@ -29,7 +31,7 @@ class Types:
         self._meter = meter
         self._types: dict[str, onnx.TypeProto] = {}
         self._constants: dict[str, onnx.TensorProto] = {}
-        self._pending: deque[_Application] = deque()
+        self._pending: deque[Application] = deque()
 
     def declare(self, name: str, kind: onnx.TypeProto) -> None:
         if kind.tensor_type.elem_type:
@@ -40,32 +42,21 @@ class Types:
         if not is_external(tensor):
             self._constants[name] = tensor
 
-    def note(
-        self,
-        schema: OpSchema,
-        opsets: Mapping[str, int],
-        attributes: Sequence[onnx.AttributeProto],
-        node: Node,
-    ) -> None:
-        self._pending.append(_Application(schema, opsets, attributes, node))
+    def note(self, application: Application) -> None:
+        self._pending.append(application)
 
     def __getitem__(self, name: str) -> onnx.TypeProto:
         """Return a value's type, which is empty if it cannot be inferred."""
         while name and not self._is_settled(name) and self._pending:
             self._meter.yield_point()
-            self._infer(*self._pending.popleft())
+            self._infer(self._pending.popleft())
         return self._types.get(name, onnx.TypeProto())
 
     def _is_settled(self, name: str) -> bool:
         return name in self._types and self._types[name].tensor_type.HasField("shape")
 
-    def _infer(
-        self,
-        schema: OpSchema,
-        opsets: Mapping[str, int],
-        attributes: Sequence[onnx.AttributeProto],
-        node: Node,
-    ) -> None:
+    def _infer(self, application: Application) -> None:
+        schema, opsets, attributes, node = application
         if bodies := [value for value in node.attributes.values() if isinstance(value, Graph)]:
             self._pass_on_dtypes(bodies[0], node)
         inputs = set(filter(None, node.inputs))
@@ -84,7 +75,7 @@ class Types:
                 opset_imports=[onnx.helper.make_opsetid(*opset) for opset in opsets.items()],
             )
             for kind in inferred.values():
-                take_census(kind.SerializeToString(), onnx.TypeProto, self._meter)
+                measure_footprint(kind.SerializeToString(), onnx.TypeProto, self._meter)
             self._types |= {n: kind for n, kind in inferred.items() if not self._is_settled(n)}
 
     def _pass_on_dtypes(self, body: Graph, node: Node) -> None:

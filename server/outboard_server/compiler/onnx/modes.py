@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import onnx
 
 from outboard_server.compiler.onnx import tensors
-from outboard_server.compiler.onnx.pytorch import calls_in, graphs_in
+from outboard_server.compiler.onnx.pytorch import all_calls, calls_in, graphs_in
 
 
 def was_exported_in_training(graph: onnx.GraphProto) -> bool:
     """Return whether any layer was in training. After .eval(), no dropout that acts is exported."""
-    calls = (call for inner in graphs_in(graph) for call in calls_in(inner).values())
+    calls = all_calls(graph)
     return any(call.operator == "bernoulli" for call in calls) or any(_modes(graph).values())
 
 

@@ -12,7 +12,7 @@ from outboard_server.compiler.onnx.modes import was_exported_in_training
 from outboard_server.compiler.onnx.pytorch import (
     Call,
     ExportRecord,
-    calls_in,
+    all_calls,
     graphs_in,
     is_anonymous,
     is_result_of,
@@ -42,7 +42,7 @@ def obstacle_to_training(graph: onnx.GraphProto, record: ExportRecord, notes: Gr
 
 
 def obstacle_to_inference(graph: onnx.GraphProto, record: ExportRecord) -> str:
-    for call in _all_calls(graph):
+    for call in all_calls(graph):
         if call.has("RandomUniformLike", "Bernoulli") and _DROPOUT.search(call.context):
             return (
                 f"the dropout in {_place(call)} was exported as plain arithmetic on random "
@@ -55,7 +55,7 @@ def _instance_norm_obstacle(
     graph: onnx.GraphProto, record: ExportRecord, modes: tuple[str, ...]
 ) -> str:
     """Describe any instance norm that tracks statistics and has a training flag in `modes`."""
-    for call in _all_calls(graph):
+    for call in all_calls(graph):
         is_tracking = call.operator == "instance_norm" and record.state_called(call.argument(3))
         if is_tracking and call.argument(5) in modes:
             return (
@@ -67,7 +67,7 @@ def _instance_norm_obstacle(
 
 
 def _losses(graph: onnx.GraphProto, record: ExportRecord, notes: GradientNotes) -> Iterator[str]:
-    calls = _all_calls(graph)
+    calls = all_calls(graph)
     nodes = [node for inner in graphs_in(graph) for node in inner.node]
     for call in calls:
         if "batch_norm" in call.operator and not call.has("BatchNormalization"):
@@ -117,10 +117,6 @@ def _skipped_layers(nodes: list[onnx.NodeProto]) -> list[str]:
 def _has_attention_dropout(call: Call) -> bool:
     is_attention = call.operator == "scaled_dot_product_attention"
     return is_attention and call.argument(4) not in ("", "0", "0.0")
-
-
-def _all_calls(graph: onnx.GraphProto) -> list[Call]:
-    return [call for inner in graphs_in(graph) for call in calls_in(inner).values()]
 
 
 def _place(call: Call) -> str:

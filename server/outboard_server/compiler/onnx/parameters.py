@@ -8,7 +8,7 @@ import numpy as np
 from outboard_protocol.graph import Node
 from outboard_server.compiler.onnx.pytorch import ExportRecord
 from outboard_server.compiler.onnx.quantized import INTEGER_PRODUCTS
-from outboard_server.compiler.onnx.translation import ManagedTensor
+from outboard_server.compiler.onnx.translation import StoredTensor
 
 _NORMALIZATIONS = [f"{k}Normalization" for k in ("Batch", "Group", "Instance", "Layer", "RMS")]
 
@@ -41,7 +41,7 @@ class _Use(NamedTuple):
 
 
 def find_parameters(
-    stored: Mapping[str, ManagedTensor],
+    stored: Mapping[str, StoredTensor],
     arrays: Mapping[str, np.ndarray],
     nodes: Iterable[Node],
     record: ExportRecord,

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 
 from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted
 from outboard_protocol.v1.models_pb2 import ModelDescription
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx.tensors import dtype_of
 from outboard_server.compiler.onnx.weights import Weights, without_weights
@@ -33,11 +33,11 @@ _SEPARATORS, _BYTES_PER_WORD = "%,'\n", 64
 def parse(file: np.ndarray, meter: Meter) -> tuple[onnx.ModelProto, Weights]:
     """Return the model, whose large tensors hold keys for data, and the data of each key."""
     serialized, weights = without_weights(file, meter)
-    census = take_census(serialized, onnx.ModelProto, meter)
+    footprint = measure_footprint(serialized, onnx.ModelProto, meter)
     meter.take(
-        _BYTES_PER_MESSAGE * census.messages
-        + _BYTES_PER_STRING * census.strings
-        + _COPIES * census.string_bytes
+        _BYTES_PER_MESSAGE * footprint.messages
+        + _BYTES_PER_STRING * footprint.strings
+        + _COPIES * footprint.string_bytes
     )
     model = onnx.ModelProto()
     try:

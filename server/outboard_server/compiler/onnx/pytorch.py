@@ -107,6 +107,11 @@ def calls_in(graph: onnx.GraphProto) -> dict[str, Call]:
     return calls
 
 
+def all_calls(graph: onnx.GraphProto) -> list[Call]:
+    """Return the calls of the graph and of all its subgraphs."""
+    return [call for inner in graphs_in(graph) for call in calls_in(inner).values()]
+
+
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """Yield the graph and all of its subgraphs."""
     yield graph

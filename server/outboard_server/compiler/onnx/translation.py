@@ -18,7 +18,7 @@ from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx import opsets
 from outboard_server.compiler.onnx.attributes import BYTES_PER_CHARACTER, bind, check_dtypes, count
 from outboard_server.compiler.onnx.gradient_notes import GradientNotes
-from outboard_server.compiler.onnx.inference import Types
+from outboard_server.compiler.onnx.inference import Application, Types
 from outboard_server.compiler.onnx.modes import frozen_layers
 from outboard_server.compiler.onnx.ordering import in_running_order
 
@@ -29,7 +29,7 @@ _MAX_LABEL_LENGTH = 200
 _BYTES_PER_NODE, _BYTES_PER_NAME, _BYTES_PER_TENSOR = 400, 120, 2000
 
 
-class ManagedTensor(NamedTuple):
+class StoredTensor(NamedTuple):
     """An initializer, or the value of a Constant node."""
 
     name: str  # its name in the file
@@ -39,7 +39,7 @@ class ManagedTensor(NamedTuple):
 
 class Translation(NamedTuple):
     graph: Graph  # This reads the stored values, and does not yet assign them.
-    stored: dict[str, ManagedTensor]
+    stored: dict[str, StoredTensor]
     nodes: list[Node]  # These include subgraphs' nodes. Tensor attributes are still TensorProtos.
 
     def tensor_attributes(self) -> list[tuple[Node, str, onnx.TensorProto]]:
@@ -81,7 +81,7 @@ def translate(model: onnx.ModelProto, notes: GradientNotes, meter: Meter) -> Tra
 
 class _Translator:
     def __init__(self, model: onnx.ModelProto, notes: GradientNotes, meter: Meter) -> None:
-        self.stored: dict[str, ManagedTensor] = {}
+        self.stored: dict[str, StoredTensor] = {}
         self.nodes: list[Node] = []
         self.unsupported: set[str] = set()
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -100,7 +100,7 @@ class _Translator:
         frame = replace(outer, names=outer.names.new_child(), nodes=[], depth=outer.depth + 1)
         self._assign([sparse.values.name for sparse in graph.sparse_initializer], frame)
         for tensor in graph.initializer:
-            self._store(ManagedTensor(tensor.name, tensor, is_initializer=True), frame)
+            self._store(StoredTensor(tensor.name, tensor, is_initializer=True), frame)
         fed = [value.name for value in graph.input if value.name not in frame.names.maps[0]]
         inputs = self._assign(fed, frame)
         self._translate_all(graph.node, [*graph.input, *graph.value_info, *graph.output], frame)
@@ -114,7 +114,7 @@ class _Translator:
         nodes.append(node)
         self.nodes.append(node)
         identity = onnx.defs.get_schema("Identity")
-        self._types.note(identity, {"": identity.since_version}, [], node)
+        self._types.note(Application(identity, {"": identity.since_version}, [], node))
         return node.outputs[0]
 
     def _translate_all(
@@ -161,7 +161,7 @@ class _Translator:
             self._expand(function, node, inputs, defaults | attributes, source, frame)
         elif ours == "Constant" and _is_plain_constant(node) and not frame.caller:
             self._store(
-                ManagedTensor(node.output[0], node.attribute[0].t, is_initializer=False), frame
+                StoredTensor(node.output[0], node.attribute[0].t, is_initializer=False), frame
             )
         elif ours:
             if not self._splits.keys().isdisjoint(inputs):
@@ -179,7 +179,7 @@ class _Translator:
             if noted and noted in self._frozen:
                 frame.nodes[-1] = self._always_in_inference(added)
             if schema:
-                self._types.note(schema, frame.opsets, list(attributes.values()), added)
+                self._types.note(Application(schema, frame.opsets, [*attributes.values()], added))
         elif form == ("", "SplitToSequence", 1) and inputs:
             (sequence,) = self._assign(node.output, frame)
             self._splits[sequence] = inputs, self._attributes(attributes, source, frame)
@@ -312,7 +312,7 @@ class _Translator:
         kind = AttributeProto.AttributeType.Name(attribute.type).lower()
         raise GraphError(f"{source}: {quoted(attribute.name)} is of the unsupported kind {kind}")
 
-    def _store(self, stored: ManagedTensor, frame: _Frame) -> None:
+    def _store(self, stored: StoredTensor, frame: _Frame) -> None:
         self._meter.yield_point()
         self._meter.take(_BYTES_PER_TENSOR + _BYTES_PER_NAME * len(stored.tensor.dims))
         (name,) = self._assign([stored.name], frame)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx.modes import was_exported_in_training
 from outboard_server.compiler.onnx.ordering import names_read
@@ -138,20 +138,20 @@ def _originals(
     node: onnx.NodeProto, initializers: set[str], given: list[str], record: ExportRecord
 ) -> Iterator[tuple[int, str]]:
     """Yield the name in PyTorch of each stored input that stands in for another tensor."""
-    unclaimed, strangers = list(given), []
+    unclaimed, unmatched = list(given), []
     for position, name in enumerate(node.input):
         if own := [state for state in record.state_behind(name) if state in unclaimed]:
             unclaimed = [state for state in unclaimed if state not in own]
         elif name in initializers:
-            strangers.append(position)
-    if len(strangers) == len(unclaimed):
-        yield from zip(strangers, unclaimed, strict=True)
+            unmatched.append(position)
+    if len(unmatched) == len(unclaimed):
+        yield from zip(unmatched, unclaimed, strict=True)
     elif given and node.op_type in ("Mul", "Add"):  # One layer became several nodes.
         scale_or_bias = given[0 if node.op_type == "Mul" else -1]
-        yield from ((position, scale_or_bias) for position in strangers)
+        yield from ((position, scale_or_bias) for position in unmatched)
     elif given:  # Several layers were fused.
         weights = WEIGHT_INPUTS.get(node.op_type, ())
-        yield from ((i, f"{given[0]}:{i}") for i in strangers if i in weights)
+        yield from ((i, f"{given[0]}:{i}") for i in unmatched if i in weights)
 
 
 def _separate_statistics(graph: onnx.GraphProto, meter: Meter) -> None:
@@ -185,7 +185,7 @@ def _may_be_merged(tensor: onnx.TensorProto, record: ExportRecord) -> bool:
 def _count_copy(tensor: onnx.TensorProto, meter: Meter) -> None:
     """Meter a copy of a tensor and its notes, since a file can ask for any number of copies."""
     serialized = tensor.SerializeToString()
-    take_census(serialized, onnx.TensorProto, meter)
+    measure_footprint(serialized, onnx.TensorProto, meter)
     meter.take(EMBEDDING_COPIES * len(serialized))
 
 

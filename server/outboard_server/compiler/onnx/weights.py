@@ -17,7 +17,7 @@ from outboard_server.compiler.onnx.tensors import SMALL_BYTES
 Weights = Mapping[bytes, np.ndarray]  # the bytes that each key stands for
 
 # These fields lead to a tensor's data. `tensors.tensors_in` follows the same ones.
-_ROUTES = {
+_DATA_PATHS = {
     "ModelProto": ("graph", "functions"),
     "FunctionProto": ("node", "attribute_proto"),
     "GraphProto": ("node", "initializer"),
@@ -72,15 +72,15 @@ class _Splicer(NamedTuple):
         file, shortest, replace, meter = self
         if descriptor is None:
             return [] if (new := replace(file[start:end])) is None else [new]
-        fields = (descriptor.fields_by_name[name] for name in _ROUTES[descriptor.name])
-        routes = {field.number: field.message_type for field in fields}
+        fields = (descriptor.fields_by_name[name] for name in _DATA_PATHS[descriptor.name])
+        children = {field.number: field.message_type for field in fields}
         parts, kept_from = [], start
         for count, (number, begin, first, last) in enumerate(fields_in(file.data, start, end)):
             if count % _FIELDS_PER_YIELD_POINT == 0:
                 meter.yield_point()
-            if first < 0 or last - first < shortest or number not in routes or depth > MAX_DEPTH:
+            if first < 0 or last - first < shortest or number not in children or depth > MAX_DEPTH:
                 continue
-            if contents := self._splice(routes[number], first, last, depth + 1):
+            if contents := self._splice(children[number], first, last, depth + 1):
                 meter.take(_BYTES_PER_SPLICE)
                 tag, length = number << 3 | LENGTH_DELIMITED, sum(map(len, contents))
                 heading = np.array([*_varint(tag), *_varint(length)], np.uint8)

@@ -1,6 +1,6 @@
 """Checks that operators of every domain make of their inputs."""
 
-from outboard_kernels.dtypes import INTEGERS
+from outboard_kernels.dtypes import FLOATS, INTEGERS
 from outboard_protocol import limits
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
@@ -23,6 +23,13 @@ def read_axes(axes: Value | None, none_if_empty: bool) -> tuple[int, ...] | None
 
 def read_int(x: Value, what: str) -> int:
     return read_ints(scalar(x, what), what)[0]
+
+
+def read_scales(scales: Value, count: int) -> list[float]:
+    p.require_dtype(scales, FLOATS, "floats for the scales")
+    if scales.shape != (count,):
+        raise ShapeError(f"needs {count} scales, and got {scales}")
+    return [float(scale) for scale in scales.read()]
 
 
 def scalar(x: Value, what: str) -> Value:

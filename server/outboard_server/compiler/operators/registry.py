@@ -38,6 +38,8 @@ _tolerated: set[tuple[str, str]] = set()
 
 
 class Operator:
+    """A registered operator: the function that lowers it, and the interface that it checks."""
+
     def __init__(
         self,
         domain: str,

@@ -66,6 +66,8 @@ def _quotient(dtype: np.dtype) -> np.dtype:
 
 
 def _elementwise(primitive: str, rule: DtypeRule) -> Callable[..., Value]:
+    """Return the function that emits a primitive, in the dtype that `rule` chooses."""
+
     def apply(*operands: Operand) -> Value:
         values = [as_value(operand) for operand in operands]
         dtype = rule(common_dtype(values))

@@ -62,6 +62,7 @@ def promote_types(a: np.dtype, b: np.dtype) -> np.dtype:
 
 
 def common_dtype(values: Sequence[Value], *, demote: bool = True) -> np.dtype:
+    """Return the dtype that values promote to. `demote` allows float64 only if one has it."""
     typed = [value.dtype for value in values if not value.weak]
     has_weak_float = any(value.weak and value.dtype == FLOAT64 for value in values)
     if not typed:  # Arithmetic on Python numbers alone follows Python.
@@ -135,6 +136,16 @@ def widened(x: Value) -> Value:
 def widened_exactly(x: Value) -> Value:
     """Convert as `widened` does, but to float64 for integers that float32 cannot hold."""
     return cast(x, FLOAT64) if x.dtype in INTEGERS and x.dtype.itemsize >= 4 else widened(x)
+
+
+def accumulating(x: Value) -> Value:
+    """Convert 16-bit floats to float32 for a sum, and leave other dtypes as they are."""
+    return widened(x) if x.dtype in HALVES else x
+
+
+def averaging(x: Value) -> Value:
+    """Widen as `accumulating` does, and integers to 64 bits, so that a mean's sum fits."""
+    return x.astype(INT64) if x.dtype.kind in "biu" and x.dtype.itemsize < 8 else accumulating(x)
 
 
 def common_shape(*values: Value) -> Shape:

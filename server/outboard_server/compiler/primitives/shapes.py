@@ -163,6 +163,10 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     return operands[0] if len(parts) == 1 else emit("concatenate", operands, spec, axis=axis)
 
 
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
+
+
 def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     if min(sizes, default=0) < 0 or sum(sizes) != x.shape[axis_of(x, axis)]:
         raise ShapeError(f"cannot split axis {axis} of {x} into parts of {list(sizes)}")

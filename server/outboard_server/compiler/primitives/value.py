@@ -75,9 +75,21 @@ class Value:
     """A tensor whose dtype and shape are known, and how it is computed from other values."""
 
     __slots__ = (
-        *("primitive", "operands", "params", "spec", "dtype", "shape", "origin", "serial"),
-        *("weak", "known", "place", "label", "_meter", "_nbytes"),
-    )
+        "_meter",
+        "_nbytes",
+        "dtype",
+        "known",
+        "label",
+        "operands",
+        "origin",
+        "params",
+        "place",
+        "primitive",
+        "serial",
+        "shape",
+        "spec",
+        "weak",
+    )  # fmt: skip
     __array_ufunc__ = None  # This makes NumPy leave `np.float32(2) * value` to `__rmul__`.
 
     def __init__(
@@ -212,6 +224,7 @@ def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
 
 
 def constant(contents: Any, dtype: np.dtype | None = None) -> Value:
+    """Return a value whose contents are known while lowering."""
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(contents, dtype)

@@ -13,7 +13,7 @@ from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 from outboard_server.compiler.caffe2.conv_bn import fuse_conv_bn
 from outboard_server.compiler.caffe2.nnpack import add_nnpack, fuse_nnpack_conv_relu
 from outboard_server.compiler.caffe2.rewriting import Blobs, NewBlobs
-from outboard_server.compiler.graph.footprint import take_census
+from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.call import Call
@@ -63,8 +63,8 @@ class Transformations(Servicer):
 def _apply(rewrite: _Rewrite, serialized: np.ndarray, workspace: Workspace) -> np.ndarray:
     caller = current_caller.get()
     with caller.metering("transforming the net") as meter:
-        census = take_census(serialized.data, NetDef, meter)
-        meter.take(_BYTES_PER_STRING * census.strings + _COPIES * serialized.size)
+        footprint = measure_footprint(serialized.data, NetDef, meter)
+        meter.take(_BYTES_PER_STRING * footprint.strings + _COPIES * serialized.size)
         try:
             net = NetDef.FromString(serialized.tobytes())
         except DecodeError as error:

@@ -8,7 +8,7 @@ VECTORS = (T(3), T(3), T(3), T(3, low=0.5))
 
 
 def trained(x, scale, bias, mean, variance):
-    """With the channels last, and a momentum of 0.75."""
+    """The reference has the channels last, and a momentum of 0.75."""
     rows = x.reshape(-1, x.shape[-1])
     return (
         references.standardize(rows, 0).reshape(x.shape) * scale + bias,

@@ -159,7 +159,7 @@ operator(
 
 
 def schedule(policy, multipliers, **settings):
-    """With the multiplier that the policy gives at each of some iterations."""
+    """Sample a policy, given the multiplier that it must yield at each of some iterations."""
     rate = node("caffe2.LearningRate", base_lr=-2.0, policy=policy, **settings)
     return Sample(
         lambda iterations: ob.stack([rate(iteration) for iteration in iterations]),

@@ -7,7 +7,7 @@ from support.table import F32, F64, Given, Refusal, Sample, T, node, operator
 
 
 def like_onnx(name, *inputs, **attributes):
-    """In float32 only, as the reference keeps some coordinates and weights in it."""
+    """These samples are float32 only, as are some of the reference's coordinates and weights."""
     reference = onnx_reference(name, **attributes)
     return Sample(node(name, **attributes), reference, *inputs, dtypes=[F32])
 

@@ -15,7 +15,7 @@ POSITIVE = T(2, 3, low=0.5)
 
 
 def with_one_draw(name, outputs=1):
-    """The same numbers on every call, which finite differences need."""
+    """Make a sampler draw the same numbers on every call, as finite differences need."""
     return lambda *inputs: node(f"outboard.{name}", outputs)(FIRST_DRAW, *inputs)
 
 

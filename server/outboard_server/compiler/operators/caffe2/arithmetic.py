@@ -5,14 +5,12 @@ from collections.abc import Callable
 
 from outboard_kernels.dtypes import BOOL
 from outboard_protocol.errors import GraphError, ShapeError, quoted
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import arithmetic
-from outboard_server.compiler.maths.arithmetic import accumulating
+from outboard_server.compiler.maths import arithmetic, arranging
 from outboard_server.compiler.operators.arguments import require_same_shape, require_shape, scalar
 from outboard_server.compiler.operators.caffe2.windows import Order
+from outboard_server.compiler.operators.common import Binary
 from outboard_server.compiler.operators.registry import operator
-from outboard_server.compiler.operators.tables import Binary
 from outboard_server.compiler.primitives import Value
 
 _TRAILING = -1
@@ -111,14 +109,15 @@ def weighted_sum(x: Value, weight: Value, *more: Value, grad_on_w: bool = False)
         raise GraphError(f"needs a weight for each tensor, and got {len(more) + 2} inputs")
     tensors, weights = (x, *more[::2]), (weight, *more[1::2])
     require_same_shape(*tensors)
-    terms = [accumulating(t) * scalar(w, "a weight") for t, w in zip(tensors, weights, strict=True)]
+    pairs = zip(tensors, weights, strict=True)
+    terms = [p.accumulating(tensor) * scalar(factor, "a weight") for tensor, factor in pairs]
     return arithmetic.sum_of(terms).astype(x.dtype)
 
 
 @operator("caffe2", "ElementwiseLinear")
 def elementwise_linear(x: Value, w: Value, b: Value, *, axis: int = 1) -> Value:
     """`x * w + b`, with a weight and a bias for each element of the axes from `axis` on."""
-    rows = f.as_matrix(accumulating(x), axis)
+    rows = arranging.as_matrix(p.accumulating(x), axis)
     require_shape(w, rows.shape[1:], "the weights")
     require_shape(b, rows.shape[1:], "the biases")
     return p.reshape(rows * w + b, x.shape).astype(x.dtype)

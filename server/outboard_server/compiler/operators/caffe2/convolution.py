@@ -3,9 +3,9 @@
 from typing import Literal, Unpack
 
 from outboard_protocol.errors import InvalidArgumentError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import convolutions
+from outboard_server.compiler.maths import convolutions, pooling
+from outboard_server.compiler.maths.pooling import Window
 from outboard_server.compiler.operators.caffe2.windows import (
     CAFFE_LEGACY_POOLING,
     Order,
@@ -71,11 +71,11 @@ def conv_transpose(
     return in_order(convolutions.add_bias(y, bias), order)
 
 
-def _pooling_window(x: Value, given: WindowArguments, whole: bool) -> f.Window:
+def _pooling_window(x: Value, given: WindowArguments, whole: bool) -> Window:
     if not whole:
         return sliding_window(x, kernel_sizes(x, given), given)
     window = stated_window(x, x.shape[2:], given)
-    if window != f.Window.over(x, window.sizes, (), (), ()):
+    if window != Window.over(x, window.sizes, (), (), ()):
         raise InvalidArgumentError("global_pooling cannot go with a pad, a stride or a dilation")
     return window
 
@@ -90,7 +90,7 @@ def max_pool(
 ) -> Value:
     """The maximum of each window. Of equal maxima, the first takes the gradient."""
     x = channels_first(x, order)
-    return in_order(f.max_pool(x, _pooling_window(x, given, global_pooling)), order)
+    return in_order(pooling.max_pool(x, _pooling_window(x, given, global_pooling)), order)
 
 
 @operator("caffe2", *_with_ranks("AveragePool"))
@@ -105,7 +105,7 @@ def average_pool(
     """The mean of each window."""
     x = channels_first(x, order)
     window = _pooling_window(x, given, global_pooling)
-    return in_order(f.average_pool(x, window, count_include_pad), order)
+    return in_order(pooling.average_pool(x, window, count_include_pad), order)
 
 
 @operator("caffe2", "LpPool")
@@ -119,4 +119,4 @@ def lp_pool(
 ) -> Value:
     """The p-norm of each window."""
     x = channels_first(x, order)
-    return in_order(f.lp_pool(x, _pooling_window(x, given, global_pooling), p), order)
+    return in_order(pooling.lp_pool(x, _pooling_window(x, given, global_pooling), p), order)

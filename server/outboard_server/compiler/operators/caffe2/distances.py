@@ -1,10 +1,9 @@
 """Distances and similarities between matching rows."""
 
-import math
 from collections.abc import Callable
 
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import activations, arranging, reductions
 from outboard_server.compiler.operators.arguments import require_same_shape
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
@@ -12,28 +11,24 @@ from outboard_server.compiler.primitives import Value
 _LEAST_SQUARED_NORM = 1e-12
 
 
-def as_rows(x: Value) -> Value:
-    """Reshape to a matrix that keeps the first axis. A scalar is one row."""
-    return x.reshape(math.prod(x.shape[:1]), math.prod(x.shape[1:]))
-
-
 def _row_by_row(measure: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
-    """Apply a measure to the two tensors as matrices, in at least 32 bits."""
+    """Apply a measure to two tensors as matrices, in at least 32 bits. A scalar is one row."""
     require_same_shape(x, y)
     x, y = map(p.floating, p.promote(x, y))
-    return measure(as_rows(p.widened(x)), as_rows(p.widened(y))).astype(x.dtype)
+    a, b = (arranging.flatten(p.widened(operand), min(1, x.ndim)) for operand in (x, y))
+    return measure(a, b).astype(x.dtype)
 
 
 @operator("caffe2", "SquaredL2Distance")
 def squared_l2_distance(x: Value, y: Value) -> Value:
     """Half the squared distance between matching rows."""
-    return _row_by_row(lambda a, b: 0.5 * f.sum_of_squares(a - b, 1), x, y)
+    return _row_by_row(lambda a, b: 0.5 * reductions.sum_of_squares(a - b, 1), x, y)
 
 
 @operator("caffe2", "L1Distance")
 def l1_distance(x: Value, y: Value) -> Value:
     """The sum of absolute differences between matching rows."""
-    return _row_by_row(lambda a, b: f.l1_norm(a - b, 1), x, y)
+    return _row_by_row(lambda a, b: reductions.l1_norm(a - b, 1), x, y)
 
 
 @operator("caffe2", "DotProduct")
@@ -49,4 +44,4 @@ def cosine_similarity(x: Value, y: Value) -> Value:
 
 
 def _norms(rows: Value) -> Value:
-    return p.sqrt(f.clip(f.sum_of_squares(rows, 1), _LEAST_SQUARED_NORM, None))
+    return p.sqrt(activations.clip(reductions.sum_of_squares(rows, 1), _LEAST_SQUARED_NORM, None))

@@ -2,21 +2,19 @@
 
 from outboard_kernels.dtypes import INTEGERS, UINT8
 from outboard_protocol.errors import InvalidArgumentError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.arithmetic import accumulating
+from outboard_server.compiler.maths import activations
 from outboard_server.compiler.operators.caffe2.data_types import dtype_of
+from outboard_server.compiler.operators.common import unary_operators
 from outboard_server.compiler.operators.registry import operator
-from outboard_server.compiler.operators.tables import COMMON_UNARY, unary_operators
 from outboard_server.compiler.primitives import Value
 
 unary_operators(
     "caffe2",
-    **COMMON_UNARY,
     Negative=(p.negative, "`-x`."),
     Sqr=(lambda x: x * x, "`x ** 2`."),
-    Cube=(lambda x: (accumulating(x) ** 2 * x).astype(x.dtype), "`x ** 3`."),
-    Rsqrt=(f.in_wide_floats(lambda x: 1 / p.sqrt(x)), "`1 / sqrt(x)`."),
+    Cube=(lambda x: (p.accumulating(x) ** 2 * x).astype(x.dtype), "`x ** 3`."),
+    Rsqrt=(activations.in_wide_floats(lambda x: 1 / p.sqrt(x)), "`1 / sqrt(x)`."),
     Cbrt=(p.cbrt, "The cube root."),
     IsNaN=(lambda x: p.not_equal(x, x).astype(UINT8), "1 for NaN and 0 for all else, as uint8."),
     StopGradient=(p.stop_gradient, "A copy through which no gradient flows."),
@@ -46,7 +44,7 @@ def scaled(x: Value, *, scale: float = 1.0) -> Value:
 @operator("caffe2", "Clip")
 def clip(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
     """Limits elements to [min, max]."""
-    return f.clip(x, min, max).astype(x.dtype)
+    return activations.clip(x, min, max).astype(x.dtype)
 
 
 @operator("caffe2", "Logit")
@@ -54,7 +52,7 @@ def logit(x: Value, *, eps: float = 1e-6) -> Value:
     """`log(x / (1 - x))`, after `x` is limited to [eps, 1 - eps]."""
     if not 0 <= eps < 0.5:
         raise InvalidArgumentError(f"eps must be in [0, 0.5), not {eps}")
-    probability = f.clip(p.widened(x), eps, 1 - eps)
+    probability = activations.clip(p.widened(x), eps, 1 - eps)
     return p.log(probability / (1 - probability)).astype(p.floating(x).dtype)
 
 

@@ -3,7 +3,7 @@
 from outboard_kernels.dtypes import FLOATS
 from outboard_protocol.errors import GraphError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.gradients import gradients
+from outboard_server.compiler.gradients.backward import gradients
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
 

@@ -3,8 +3,8 @@
 from outboard_kernels.dtypes import INT64
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import interpolation, regions
-from outboard_server.compiler.maths.resizing import Resizing, read_scales
-from outboard_server.compiler.operators.arguments import require_rank
+from outboard_server.compiler.maths.resizing import Resizing
+from outboard_server.compiler.operators.arguments import read_scales, require_rank
 from outboard_server.compiler.operators.caffe2.windows import Order, channels_first, in_order
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
@@ -74,13 +74,6 @@ def roi_align(
         boxes, images = rois, p.full(rois.shape[:1], 0, INT64)
     else:
         boxes, images = regions.split_images(rois)
-    y = regions.align(
-        channels_first(x, order),
-        boxes,
-        images,
-        (pooled_h, pooled_w),
-        scale=spatial_scale,
-        samples=sampling_ratio,
-        half_pixel=aligned,
-    )
+    x, bins = channels_first(x, order), (pooled_h, pooled_w)
+    y = regions.align(x, boxes, images, bins, spatial_scale, sampling_ratio, half_pixel=aligned)
     return in_order(y, order)

@@ -2,9 +2,8 @@
 
 from outboard_kernels.dtypes import BOOL, FLOAT32, FLOATS, INT32, INTEGERS
 from outboard_protocol.errors import GraphError, InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import arranging, scattering, sorting
+from outboard_server.compiler.maths import arranging, indexing, scattering, sorting
 from outboard_server.compiler.operators.arguments import (
     read_int,
     require_rank,
@@ -38,8 +37,8 @@ def gather(
     if x.shape[axis] == 0:  # Caffe2 lets an empty batch through, whatever the indices.
         return x
     if match_outer:
-        return p.gather(*f.positions_of_tuples(x, p.expand_dims(indices, -1), axis, wrap), 0)
-    return f.take(x, indices, axis, wrap)
+        return p.gather(*indexing.positions_of_tuples(x, p.expand_dims(indices, -1), axis, wrap), 0)
+    return indexing.take(x, indices, axis, wrap)
 
 
 @operator("caffe2", "BatchGather")
@@ -53,7 +52,7 @@ def boolean_mask(x: Value, mask: Value) -> tuple[Value, Value]:
     """The rows for which the mask is true, and their positions."""
     p.require_dtype(mask, {BOOL}, "a mask of bools")
     require_shape(mask, (_row_count(x),), f"a mask for {x}")
-    positions = f.true_positions(mask)
+    positions = indexing.true_positions(mask)
     return p.gather(x, positions, 0), positions
 
 
@@ -136,7 +135,7 @@ def top_k(
     found = min(k, x.shape[axis])
     values, positions = sorting.top_k(x, found, axis)
     widths = [(0, k - found if other == axis else 0) for other in range(x.ndim)]
-    flat = p.pad(f.positions_of_elements(x, positions, axis), widths, -1)
+    flat = p.pad(indexing.positions_of_elements(x, positions, axis), widths, -1)
     return p.pad(values, widths), p.pad(positions, widths, -1), flat.reshape(flat.size)
 
 

@@ -151,22 +151,16 @@ def _constant_then_linear_warmup(
     constant_warmup_num_iter: int = 10_000_000,
     linear_warmup_num_iter: int = 10_000_000,
 ) -> Value:
-    start, level = constant_warmup_num_iter, start_warmup_multiplier
-    ramp = _linear_warmup(i - start, num_iter=linear_warmup_num_iter, start_multiplier=level)
-    return _switch(i, start, level, ramp)
+    return _warmup(i, start_warmup_multiplier, constant_warmup_num_iter, linear_warmup_num_iter)
 
 
-def _after_warmup(
-    i: Value, level: float, constant: int, linear: int, policy: Callable[[Value], Value]
-) -> Value:
-    warmup = _constant_then_linear_warmup(
-        i,
-        start_warmup_multiplier=level,
-        constant_warmup_num_iter=constant,
-        linear_warmup_num_iter=linear,
-    )
-    since = i - constant - linear
-    return _switch(since, 0, warmup, policy(since))
+def _warmup(i: Value, level: float, constant: int, linear: int) -> Value:
+    ramp = _linear_warmup(i - constant, num_iter=linear, start_multiplier=level)
+    return _switch(i, constant, level, ramp)
+
+
+def _after_warmup(i: Value, level: float, constant: int, linear: int, later: Value) -> Value:
+    return _switch(i - constant - linear, 0, _warmup(i, level, constant, linear), later)
 
 
 def _composite_cyclical(
@@ -180,16 +174,15 @@ def _composite_cyclical(
     cyclical_step_size: int = 1_000_000,
     cyclical_decay: float = 1.0,
 ) -> Value:
-    return _after_warmup(
-        *(i, start_warmup_multiplier, constant_warmup_num_iter, linear_warmup_num_iter),
-        lambda since: _cyclical(
-            since,
-            base_lr=base_lr,
-            max_lr=cyclical_max_lr,
-            stepsize=cyclical_step_size,
-            decay=cyclical_decay,
-        ),
+    constant, linear = constant_warmup_num_iter, linear_warmup_num_iter
+    later = _cyclical(
+        i - constant - linear,
+        base_lr=base_lr,
+        max_lr=cyclical_max_lr,
+        stepsize=cyclical_step_size,
+        decay=cyclical_decay,
     )
+    return _after_warmup(i, start_warmup_multiplier, constant, linear, later)
 
 
 def _composite_cosine(
@@ -204,17 +197,16 @@ def _composite_cosine(
     cosine_t_mult: float = 1.0,
     cosine_lr_shrink: float = 0.99,
 ) -> Value:
-    return _after_warmup(
-        *(i, start_warmup_multiplier, constant_warmup_num_iter, linear_warmup_num_iter),
-        lambda since: _cosine(
-            since,
-            min_lr=cosine_min_lr,
-            max_lr=cosine_max_lr,
-            period=cosine_period,
-            t_mult=cosine_t_mult,
-            lr_shrink=cosine_lr_shrink,
-        ),
+    constant, linear = constant_warmup_num_iter, linear_warmup_num_iter
+    later = _cosine(
+        i - constant - linear,
+        min_lr=cosine_min_lr,
+        max_lr=cosine_max_lr,
+        period=cosine_period,
+        t_mult=cosine_t_mult,
+        lr_shrink=cosine_lr_shrink,
     )
+    return _after_warmup(i, start_warmup_multiplier, constant, linear, later)
 
 
 _POLICIES: dict[str, Callable[..., Value]] = {

@@ -4,20 +4,14 @@ import math
 
 from outboard_kernels.dtypes import FLOAT32, INT64
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.losses import binary_cross_entropy, weighted
+from outboard_server.compiler.maths import activations, arranging, indexing, losses, reductions
 from outboard_server.compiler.operators.arguments import require_rank, require_same_shape
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
 
 _LEAST_PROBABILITY = 1e-20
 _DISTRIBUTION_SLACK = 1e-2  # Probabilities may sum to 1 within this, as 16-bit floats need.
-
-
-def _as_examples(x: Value, axis: int) -> Value:
-    """A matrix with the axes before `axis` as its rows."""
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def _one_per_row(x: Value, rows: Value, what: str) -> Value:
@@ -32,15 +26,15 @@ def _label_column(labels: Value, rows: Value) -> Value:
 
 
 def _at_labels(rows: Value, labels: Value) -> Value:
-    return p.squeeze(f.take_along_axis(rows, _label_column(labels, rows), 1), 1)
+    return p.squeeze(indexing.take_along_axis(rows, _label_column(labels, rows), 1), 1)
 
 
 def _floored_log(probabilities: Value) -> Value:
-    return p.log(f.clip(p.widened(probabilities), _LEAST_PROBABILITY, None))
+    return p.log(activations.clip(p.widened(probabilities), _LEAST_PROBABILITY, None))
 
 
-def _mean_of_last_axis(losses: Value, logits: Value) -> Value:
-    return (losses.mean(-1) if losses.ndim else losses).astype(p.floating(logits).dtype)
+def _mean_of_last_axis(terms: Value, logits: Value) -> Value:
+    return (terms.mean(-1) if terms.ndim else terms).astype(p.floating(logits).dtype)
 
 
 @operator("caffe2", "Accuracy")
@@ -50,8 +44,9 @@ def accuracy(scores: Value, labels: Value, *, top_k: int = 1) -> Value:
     if top_k < 1:
         raise InvalidArgumentError(f"top_k must be positive, not {top_k}")
     labels = _label_column(labels, scores)
-    own = f.take_along_axis(scores, labels, 1)
-    ahead = (scores > own) | (p.equal(scores, own) & (f.positions_along(scores, 1) < labels))
+    own = indexing.take_along_axis(scores, labels, 1)
+    is_earlier = reductions.positions_along(scores, 1) < labels
+    ahead = (scores > own) | (p.equal(scores, own) & is_earlier)
     is_among_best = ahead.astype(INT64).sum(1, keepdims=True) < top_k
     return (is_among_best & p.equal(own, own)).astype(FLOAT32).mean()  # NaN predicts nothing.
 
@@ -65,8 +60,8 @@ def averaged_loss(x: Value) -> Value:
 @operator("caffe2", "CrossEntropy")
 def cross_entropy(x: Value, labels: Value) -> Value:
     """`-sum(labels * log(x))` for each row, with `x` at least 1e-20. A vector is one row."""
-    rows = _as_examples(x, int(x.ndim > 1))
-    targets = _as_examples(labels, int(labels.ndim > 1))
+    rows = arranging.flatten(x, int(x.ndim > 1))
+    targets = arranging.flatten(labels, int(labels.ndim > 1))
     if targets.shape != rows.shape:
         raise ShapeError(f"needs a label for each probability in {x}, and got {labels}")
     return -(targets * _floored_log(rows)).sum(1).astype(p.floating(x).dtype)
@@ -75,15 +70,14 @@ def cross_entropy(x: Value, labels: Value) -> Value:
 @operator("caffe2", "LabelCrossEntropy")
 def label_cross_entropy(x: Value, labels: Value) -> Value:
     """`-log(x[label])` for each row, with `x` at least 1e-20. A vector is one row."""
-    rows = _as_examples(x, int(x.ndim > 1))
+    rows = arranging.flatten(x, int(x.ndim > 1))
     return -_floored_log(_at_labels(rows, labels)).astype(p.floating(x).dtype)
 
 
 @operator("caffe2", "MakeTwoClass")
 def make_two_class(x: Value) -> Value:
     """`1 - x` and `x`, along a new last axis."""
-    column = p.expand_dims(x, -1)
-    return p.concatenate([1 - column, column], -1)
+    return p.stack([1 - x, x], -1)
 
 
 @operator("caffe2", "MarginRankingCriterion")
@@ -93,7 +87,7 @@ def margin_ranking_criterion(x1: Value, x2: Value, y: Value, *, margin: float = 
         raise ShapeError(f"needs equal sizes, and got {x1}, {x2} and {y}")
     lead = p.widened(x1) - p.reshape(x2, x1.shape)
     shortfall = margin - p.reshape(y, x1.shape).astype(lead.dtype) * lead
-    return f.clip(shortfall, 0, None).astype(p.floating(x1).dtype)
+    return activations.clip(shortfall, 0, None).astype(p.floating(x1).dtype)
 
 
 @operator("caffe2", "SigmoidCrossEntropyWithLogits")
@@ -110,10 +104,11 @@ def sigmoid_cross_entropy_with_logits(
         raise InvalidArgumentError("log_D_trick and unjoined_lr_loss cannot both be set")
     x, t = p.widened(logits), p.widened(targets)
     if log_D_trick:
-        return _mean_of_last_axis(weighted(2 * t - 1, f.softplus(-x)), logits)
+        return _mean_of_last_axis(losses.weighted(2 * t - 1, activations.softplus(-x)), logits)
     if unjoined_lr_loss:
-        return _mean_of_last_axis(weighted(1 - t, f.softplus(x)) - weighted(t, x), logits)
-    return _mean_of_last_axis(binary_cross_entropy(x, t), logits)
+        terms = losses.weighted(1 - t, activations.softplus(x)) - losses.weighted(t, x)
+        return _mean_of_last_axis(terms, logits)
+    return _mean_of_last_axis(losses.binary_cross_entropy(x, t), logits)
 
 
 @operator("caffe2", "WeightedSigmoidCrossEntropyWithLogits")
@@ -122,7 +117,8 @@ def weighted_sigmoid_cross_entropy_with_logits(
 ) -> Value:
     """The cross entropy of `sigmoid(logits)` times `weights`, averaged over the last axis."""
     require_same_shape(logits, targets, weights)
-    return _mean_of_last_axis(weighted(weights, binary_cross_entropy(logits, targets)), logits)
+    terms = losses.weighted(weights, losses.binary_cross_entropy(logits, targets))
+    return _mean_of_last_axis(terms, logits)
 
 
 @operator("caffe2", "SoftmaxWithLoss")
@@ -142,21 +138,21 @@ def softmax_with_loss(
     """
     if not scale >= 0:
         raise InvalidArgumentError(f"scale cannot be negative, and is {scale}")
-    rows = p.widened(_as_examples(logits, p.axis_of(logits, axis)))
-    logs = f.log_softmax(rows, 1)
+    rows = p.widened(arranging.as_matrix(logits, axis))
+    logs = activations.log_softmax(rows, 1)
     if label_prob:
-        floored = f.clip(logs, math.log(_LEAST_PROBABILITY), None)
-        losses = -(_distributions(labels, logits, rows) * floored).sum(1)
+        floored = activations.clip(logs, math.log(_LEAST_PROBABILITY), None)
+        terms = -(_distributions(labels, logits, rows) * floored).sum(1)
     else:
-        losses = -_at_labels(logs, labels)
+        terms = -_at_labels(logs, labels)
 
     if weights is None:
-        loss = losses.sum() / max(1, losses.size)
+        loss = terms.sum() / max(1, terms.size)
     else:
         weights = _one_per_row(weights, rows, "weight").astype(rows.dtype)
         has_weight = p.not_equal(weights.sum(), 0)
         divisor = weights.size if average_by_batch_size else weights.sum()
-        total = weighted(weights, losses).sum()
+        total = losses.weighted(weights, terms).sum()
         loss = p.where(has_weight, total / p.where(has_weight, divisor, 1), 0)
     dtype = p.floating(logits).dtype
     return p.reshape(p.exp(logs), logits.shape).astype(dtype), (scale * loss).astype(dtype)

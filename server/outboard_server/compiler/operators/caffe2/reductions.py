@@ -8,10 +8,8 @@ import ml_dtypes
 
 from outboard_kernels.dtypes import FLOATS, lowest
 from outboard_protocol.errors import ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import segments
-from outboard_server.compiler.maths.arithmetic import accumulating, averaging, truncating_divide
+from outboard_server.compiler.maths import activations, arithmetic, reductions, row_groups
 from outboard_server.compiler.operators.arguments import require_rank
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Axes, Value
@@ -39,24 +37,24 @@ def _over_axes(name: str, reduce: _Reduce, doc: str) -> None:
 
 
 _over_axes("ReduceSum", p.reduce_sum, "sum")
-_over_axes("ReduceMean", f.average, "mean")
+_over_axes("ReduceMean", reductions.average, "mean")
 _over_axes("ReduceMax", _finite_for_nothing(p.reduce_max), "maximum")
 _over_axes("ReduceMin", _finite_for_nothing(p.reduce_min), "minimum")
-_over_axes("ReduceL1", f.l1_norm, "sum of absolute values")
-_over_axes("ReduceL2", f.l2_norm, "Euclidean norm")
+_over_axes("ReduceL1", reductions.l1_norm, "sum of absolute values")
+_over_axes("ReduceL2", reductions.l2_norm, "Euclidean norm")
 
 
 def _sum_of_first(x: Value, axis: int, lengths: Value) -> Value:
-    return p.where(f.positions_along(x, axis) < lengths, x, 0).sum(axis, keepdims=True)
+    return p.where(reductions.positions_along(x, axis) < lengths, x, 0).sum(axis, keepdims=True)
 
 
 def _mean_of_first(x: Value, axis: int, lengths: Value) -> Value:
-    total = _sum_of_first(averaging(x), axis, lengths)
-    return truncating_divide(total, p.maximum(lengths, 1).astype(total.dtype))
+    total = _sum_of_first(p.averaging(x), axis, lengths)
+    return arithmetic.truncating_divide(total, p.maximum(lengths, 1).astype(total.dtype))
 
 
 def _maximum_of_first(x: Value, axis: int, lengths: Value) -> Value:
-    candidates = p.where(f.positions_along(x, axis) < lengths, x, lowest(x.dtype))
+    candidates = p.where(reductions.positions_along(x, axis) < lengths, x, lowest(x.dtype))
     return p.where(lengths > 0, candidates.max(axis, keepdims=True), 0)
 
 
@@ -80,7 +78,7 @@ def _over_ends(
                 return p.reshape(reduce(matrix, axis, False) if x.size else matrix.sum(axis), kept)
             if lengths.size != math.prod(kept):
                 raise ShapeError(f"{lengths} does not have one length for each of {list(kept)}")
-            counts = segments.checked_lengths(lengths.reshape(lengths.size), matrix.shape[axis])
+            counts = row_groups.checked_lengths(lengths.reshape(lengths.size), matrix.shape[axis])
             result = reduce_first(matrix, axis, p.expand_dims(counts, axis))
             return p.reshape(result, kept).astype(x.dtype)
 
@@ -89,7 +87,7 @@ def _over_ends(
 
 
 _over_ends("Sum", p.reduce_sum, _sum_of_first, "sum")
-_over_ends("Mean", f.average, _mean_of_first, "mean")
+_over_ends("Mean", reductions.average, _mean_of_first, "mean")
 _over_ends("Max", p.reduce_max, _maximum_of_first, "maximum")
 
 
@@ -110,25 +108,25 @@ def colwise_max(x: Value) -> Value:
 @operator("caffe2", "ArgMax")
 def arg_max(x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
     """The position of the first maximum."""
-    return f.arg_extreme(x, axis, largest=True, keepdims=keepdims)
+    return reductions.arg_extreme(x, axis, largest=True, keepdims=keepdims)
 
 
 @operator("caffe2", "ArgMin")
 def arg_min(x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
     """The position of the first minimum."""
-    return f.arg_extreme(x, axis, largest=False, keepdims=keepdims)
+    return reductions.arg_extreme(x, axis, largest=False, keepdims=keepdims)
 
 
 @operator("caffe2", "SumElements")
 def sum_elements(x: Value, *, average: bool = False) -> Value:
     """The sum or the mean of all elements, as a scalar."""
-    return f.average(x) if average else x.sum()
+    return reductions.average(x) if average else x.sum()
 
 
 @operator("caffe2", "SumSqrElements")
 def sum_sqr_elements(x: Value, *, average: bool = False, wide: bool = False) -> Value:
     """The sum or the mean of all squares, as a scalar. With `wide`, it has at least 32 bits."""
-    total = sum_elements(accumulating(x) ** 2, average=average)
+    total = sum_elements(p.accumulating(x) ** 2, average=average)
     return p.widened(total) if wide else total.astype(x.dtype)
 
 
@@ -144,14 +142,14 @@ def lp_norm(x: Value, *, p: Literal[1, 2] = 2, average: bool = False) -> Value:
 def moments(x: Value, *, axes: Ints = (), keepdims: bool = True) -> list[Value]:
     """The mean and the biased variance over `axes`, or over all."""
     reduced = p.axes_of(x, axes or None)
-    terms = p.widened_exactly(x), f.deviations(x, reduced) ** 2
-    return [f.average(term, reduced, keepdims).astype(x.dtype) for term in terms]
+    terms = p.widened_exactly(x), reductions.deviations(x, reduced) ** 2
+    return [reductions.average(term, reduced, keepdims).astype(x.dtype) for term in terms]
 
 
 @operator("caffe2", "Normalize")
 def normalize(x: Value, *, axis: int = -1) -> Value:
     """Scales to a Euclidean norm of 1 along an axis. Zeros stay zeros."""
-    norm = f.clip(f.l2_norm(x, axis, keepdims=True), _LEAST_NORM, None)
+    norm = activations.clip(reductions.l2_norm(x, axis, keepdims=True), _LEAST_NORM, None)
     return (p.widened(x) / norm).astype(p.floating(x).dtype)
 
 
@@ -159,5 +157,5 @@ def normalize(x: Value, *, axis: int = -1) -> Value:
 def normalize_l1(x: Value, *, axis: int = -1) -> Value:
     """Scales absolute values to sum to 1 along an axis. Zeros stay zeros."""
     wide = p.widened(x)
-    norm = f.l1_norm(wide, axis, keepdims=True)
+    norm = reductions.l1_norm(wide, axis, keepdims=True)
     return (wide / p.where(p.equal(norm, 0), 1, norm)).astype(p.floating(x).dtype)

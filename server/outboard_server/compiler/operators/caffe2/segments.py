@@ -5,8 +5,8 @@ import math
 from outboard_kernels.dtypes import FLOATS, INT32
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.arithmetic import accumulating
-from outboard_server.compiler.maths.segments import Segments, checked_lengths, starts_of
+from outboard_server.compiler.maths import row_groups
+from outboard_server.compiler.maths.row_groups import RowGroups
 from outboard_server.compiler.operators.arguments import require_rank, require_shape
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
@@ -26,15 +26,15 @@ def _given(count: int, name: str) -> int | None:
     return None if count == _INFERRED else count
 
 
-def _runs(x: Value, lengths: Value) -> Segments:
-    return Segments.of_lengths(lengths, _row_count(x))
+def _runs(x: Value, lengths: Value) -> RowGroups:
+    return RowGroups.of_lengths(lengths, _row_count(x))
 
 
 def _looked_up(table: Value, indices: Value) -> Value:
     """Return rows of an embedding table, as float32 for 16-bit floats, as Caffe2 does."""
     require_rank(indices, 1)
     rows = p.checked_indices(indices, _row_count(table), wrap=False)
-    return accumulating(p.gather(table, rows, 0))
+    return p.accumulating(p.gather(table, rows, 0))
 
 
 @operator("caffe2", "LengthsSum")
@@ -61,7 +61,7 @@ def lengths_weighted_sum(
 ) -> Value:
     """The weighted sum of each run of rows. Weights have gradients whatever `grad_on_weights`."""
     require_shape(weights, (_row_count(x),), "the weights")
-    weighted = accumulating(x) * p.expand_dims(weights, range(1, x.ndim))
+    weighted = p.accumulating(x) * p.expand_dims(weights, range(1, x.ndim))
     return lengths_sum(weighted, lengths).astype(x.dtype)
 
 
@@ -88,25 +88,25 @@ def sparse_lengths_weighted_sum(
 @operator("caffe2", "SortedSegmentSum")
 def sorted_segment_sum(x: Value, ids: Value) -> Value:
     """The sum of the rows that share an id. The ids ascend."""
-    return Segments.of_sorted_ids(ids).sum(x)
+    return RowGroups.of_sorted_ids(ids).sum(x)
 
 
 @operator("caffe2", "SortedSegmentMean")
 def sorted_segment_mean(x: Value, ids: Value) -> Value:
     """The mean of the rows that share an id. The ids ascend."""
-    return Segments.of_sorted_ids(ids).mean(x)
+    return RowGroups.of_sorted_ids(ids).mean(x)
 
 
 @operator("caffe2", "UnsortedSegmentSum")
 def unsorted_segment_sum(x: Value, ids: Value, *, num_segments: int = _INFERRED) -> Value:
     """The sum of the rows that share an id."""
-    return Segments.of_ids(ids, _given(num_segments, "num_segments")).sum(x)
+    return RowGroups.of_ids(ids, _given(num_segments, "num_segments")).sum(x)
 
 
 @operator("caffe2", "UnsortedSegmentMean")
 def unsorted_segment_mean(x: Value, ids: Value, *, num_segments: int = _INFERRED) -> Value:
     """The mean of the rows that share an id."""
-    return Segments.of_ids(ids, _given(num_segments, "num_segments")).mean(x)
+    return RowGroups.of_ids(ids, _given(num_segments, "num_segments")).mean(x)
 
 
 @operator("caffe2", "SegmentIdsToLengths")
@@ -115,32 +115,32 @@ def segment_ids_to_lengths(ids: Value, data: Value | None = None) -> Value:
     if ids.ndim == 2 and 1 in ids.shape:
         ids = ids.reshape(ids.size)
     count = None if data is None else _row_count(data)
-    return Segments.of_sorted_ids(ids, count).lengths.astype(INT32)
+    return RowGroups.of_sorted_ids(ids, count).lengths.astype(INT32)
 
 
 @operator("caffe2", "LengthsToSegmentIds")
 def lengths_to_segment_ids(lengths: Value) -> Value:
     """Each run's number, repeated for its length."""
-    return Segments.of_lengths(lengths).ids.astype(INT32)
+    return RowGroups.of_lengths(lengths).ids.astype(INT32)
 
 
 @operator("caffe2", "LengthsRangeFill")
 def lengths_range_fill(lengths: Value) -> Value:
     """0, 1, ..., length - 1 for each length in turn."""
-    return Segments.of_lengths(lengths).offsets().astype(INT32)
+    return RowGroups.of_lengths(lengths).offsets().astype(INT32)
 
 
 @operator("caffe2", "LengthsToRanges")
 def lengths_to_ranges(lengths: Value) -> Value:
     """A row (start, length) for each run."""
-    column = p.expand_dims(checked_lengths(lengths), 1)
-    return p.concatenate([starts_of(column), column], 1).astype(INT32)
+    column = p.expand_dims(row_groups.checked_lengths(lengths), 1)
+    return p.concatenate([row_groups.starts_of(column), column], 1).astype(INT32)
 
 
 @operator("caffe2", "LengthsToShape")
 def lengths_to_shape(lengths: Value) -> Value:
     """(count, length), for runs that are all equally long."""
-    lengths = checked_lengths(lengths)
+    lengths = row_groups.checked_lengths(lengths)
     if lengths.size == 0:
         raise ShapeError("needs at least one length")
     is_like_first = p.equal(lengths, p.slice_along(lengths, 0, 0, 1))
@@ -152,7 +152,7 @@ def lengths_to_shape(lengths: Value) -> Value:
 def lengths_tile(x: Value, lengths: Value) -> Value:
     """Each row, repeated as often as its length says."""
     require_shape(lengths, (_row_count(x),), "the lengths")
-    return p.gather(x, Segments.of_lengths(lengths).ids, 0)
+    return p.gather(x, RowGroups.of_lengths(lengths).ids, 0)
 
 
 @operator("caffe2", "PackSegments")
@@ -176,7 +176,7 @@ def pack_segments(
     padding = -math.inf if pad_minf and x.dtype in FLOATS else 0
     with_padding = p.pad(x, [(0, 1), *[(0, 0)] * (x.ndim - 1)], padding)
     last = x.shape[0]
-    rows = p.where(present, p.minimum(starts_of(lengths) + p.iota(width), last), last)
+    rows = p.where(present, p.minimum(row_groups.starts_of(lengths) + p.iota(width), last), last)
     packed = p.gather(with_padding, rows, 0)
     return [packed, present] if return_presence_mask else [packed]
 
@@ -191,6 +191,6 @@ def unpack_segments(lengths: Value, packed: Value, *, max_length: int = _INFERRE
     if max_length != _INFERRED:
         if max_length != width:
             raise ShapeError(f"{packed} is not packed to the max_length {max_length}")
-        lengths = p.minimum(checked_lengths(lengths), width)
-    runs = Segments.of_lengths(checked_lengths(lengths, width))
+        lengths = p.minimum(row_groups.checked_lengths(lengths), width)
+    runs = RowGroups.of_lengths(row_groups.checked_lengths(lengths, width))
     return p.gather(packed.reshape(count * width, *row_shape), runs.ids * width + runs.offsets(), 0)

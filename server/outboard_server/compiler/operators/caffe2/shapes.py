@@ -5,9 +5,8 @@ from typing import Literal, Unpack
 from outboard_kernels.dtypes import INT32, INT64
 from outboard_protocol import limits
 from outboard_protocol.errors import GraphError, InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import arranging
+from outboard_server.compiler.maths import arranging, indexing
 from outboard_server.compiler.operators.arguments import read_int, read_ints, require_rank
 from outboard_server.compiler.operators.caffe2.windows import Order, PadArguments, setting
 from outboard_server.compiler.operators.registry import Ints, operator
@@ -33,12 +32,6 @@ def shape_of(x: Value, *, axes: Ints = ()) -> Value:
     return p.constant([x.shape[p.axis_of(x, axis)] for axis in axes] or x.shape, INT64)
 
 
-@operator("caffe2", "Size")
-def size_of(x: Value) -> Value:
-    """The number of elements."""
-    return p.constant(x.size, INT64)
-
-
 @operator("caffe2", "Reshape")
 def reshape(
     x: Value, new_shape: Value | None = None, *, shape: Ints | None = None
@@ -59,12 +52,6 @@ def resize_like(x: Value, like: Value) -> Value:
     return p.reshape(x, like.shape)
 
 
-@operator("caffe2", "Flatten")
-def flatten(x: Value, *, axis: int = 1) -> Value:
-    """A matrix, with the axes before `axis` as its rows."""
-    return arranging.flatten(x, axis)
-
-
 @operator("caffe2", "FlattenToVec")
 def flatten_to_vector(x: Value) -> Value:
     """All elements along one axis."""
@@ -75,7 +62,7 @@ def flatten_to_vector(x: Value) -> Value:
 def merge_dim(x: Value) -> Value:
     """Merges the first two axes."""
     _require_axes(x, 2)
-    return f.merge_axes(x, 0, 2)
+    return indexing.merge_axes(x, 0, 2)
 
 
 @operator("caffe2", "PrependDim")
@@ -242,5 +229,5 @@ def pad_image(
     if mode == "constant":
         return p.pad(x, widths, value)
     # Unlike ONNX, Caffe2 copies from the whole image, also from what the other side crops.
-    grown = f.pad_with_copies(x, [(max(0, a), max(0, b)) for a, b in widths], mode)
+    grown = indexing.pad_with_copies(x, [(max(0, a), max(0, b)) for a, b in widths], mode)
     return p.pad(grown, [(min(0, a), min(0, b)) for a, b in widths])

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from outboard_protocol.errors import InvalidArgumentError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths.pooling import Window
 from outboard_server.compiler.operators.registry import Ints
 from outboard_server.compiler.primitives import Value
 
@@ -77,17 +77,17 @@ def kernel_sizes(x: Value, given: WindowArguments) -> Ints:
     return setting(given, "kernel", p.spatial_rank(x))
 
 
-def stated_window(x: Value, sizes: Ints, given: WindowArguments) -> f.Window:
+def stated_window(x: Value, sizes: Ints, given: WindowArguments) -> Window:
     """Return the window with only the padding that is given as numbers."""
     rank = p.spatial_rank(x)
     strides, dilations = setting(given, "stride", rank), setting(given, "dilation", rank)
     pads = setting(given, "pad", 2 * rank, sides="tlbr")
     if any(pads) and given.get("legacy_pad") in (VALID, SAME):
         raise InvalidArgumentError(f"legacy_pad VALID or SAME cannot go with pads of {list(pads)}")
-    return f.Window.over(x, sizes, strides, dilations, pads)
+    return Window.over(x, sizes, strides, dilations, pads)
 
 
-def sliding_window(x: Value, sizes: Ints, given: WindowArguments) -> f.Window:
+def sliding_window(x: Value, sizes: Ints, given: WindowArguments) -> Window:
     """Return the window with the padding that `legacy_pad` calls for."""
     window, legacy_pad = stated_window(x, sizes, given), given.get("legacy_pad", EXPLICIT)
     if legacy_pad in (EXPLICIT, VALID):

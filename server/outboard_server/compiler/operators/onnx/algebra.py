@@ -2,9 +2,8 @@
 
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import LimitError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import contraction
+from outboard_server.compiler.maths import contraction, indexing, reductions
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
 
@@ -30,7 +29,7 @@ def determinant(x: Value) -> Value:
         # With the largest element as the pivot, only the last one is 0 in a matrix that lacks one
         # rank. Nothing is divided by that one, so the gradient is exact there too.
         magnitudes = abs(rest).reshape(*x.shape[:-2], 1, size * size)
-        largest = f.arg_extreme(magnitudes, -1, largest=True, keepdims=True)
+        largest = reductions.arg_extreme(magnitudes, -1, largest=True, keepdims=True)
         row, column = largest // size, largest % size
         rest = _brought_first(_brought_first(rest, row, -2), column, -1)
         top, bottom = p.split(rest, [1, size - 1], -2)
@@ -43,6 +42,6 @@ def determinant(x: Value) -> Value:
 
 def _brought_first(x: Value, chosen: Value, axis: int) -> Value:
     """Move the chosen row or column of each matrix first, and keep the others in order."""
-    place = f.positions_along(x, axis)
+    place = reductions.positions_along(x, axis)
     source = p.where(p.equal(place, 0), chosen, place - (place <= chosen).astype(INT64))
-    return f.take_along_axis(x, p.broadcast_to(source, x.shape), axis)
+    return indexing.take_along_axis(x, p.broadcast_to(source, x.shape), axis)

@@ -8,8 +8,8 @@ import numpy as np
 
 from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, INTEGERS
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import activations, reductions
 from outboard_server.compiler.operators.arguments import require_shape
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
@@ -61,7 +61,8 @@ def attention(
     if bounds := _bounds(raw, earlier, nonpad_kv_seqlen, left_window_size, right):
         masked = p.where(functools.reduce(p.bitwise_and, bounds), masked, -math.inf)
     is_double = softmax_precision is not None and softmax_precision == FLOAT64
-    weights = f.softmax(masked.astype(FLOAT64) if is_double else masked, -1).astype(raw.dtype)
+    logits = masked.astype(FLOAT64) if is_double else masked
+    weights = activations.softmax(logits, -1).astype(raw.dtype)
 
     y = _grouped_product(weights, p.widened(v)).astype(dtype)
     if is_packed:
@@ -115,14 +116,14 @@ def _bounds(
     scores: Value, earlier: Operand, lengths: Value | None, left: int, right: int
 ) -> list[Value]:
     """Return the conditions on a key's position, for queries that follow `earlier` keys."""
-    key, bounds = f.positions_along(scores, 3), []
+    key, bounds = reductions.positions_along(scores, 3), []
     if lengths is not None:
         p.require_dtype(lengths, INTEGERS, "integers for nonpad_kv_seqlen")
         require_shape(lengths, scores.shape[:1], "nonpad_kv_seqlen")
         lengths = p.expand_dims(lengths.astype(INT64), (1, 2, 3))
         earlier = lengths - scores.shape[2]
         bounds.append(key < lengths)
-    lead = key - (f.positions_along(scores, 2) + earlier)
+    lead = key - (reductions.positions_along(scores, 2) + earlier)
     if left >= 0:
         bounds.append(lead >= -left)
     if right >= 0:

@@ -8,20 +8,14 @@ import numpy as np
 
 from outboard_kernels.dtypes import BOOL, FLOATS
 from outboard_protocol.errors import DtypeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import arithmetic
+from outboard_server.compiler.maths import activations, arithmetic
+from outboard_server.compiler.operators.common import binary_operators, unary_operators
 from outboard_server.compiler.operators.registry import operator
-from outboard_server.compiler.operators.tables import (
-    COMMON_UNARY,
-    binary_operators,
-    unary_operators,
-)
 from outboard_server.compiler.primitives import Operand, Value
 
 unary_operators(
     "onnx",
-    **COMMON_UNARY,
     Neg=(p.negative, "`-x`."),
     Round=(p.rint, "Rounds to the nearest integer, and halves to the even one."),
     Expm1=(p.expm1, "`exp(x) - 1`, accurate near 0."),
@@ -94,13 +88,13 @@ def minimum(first: Operand, *others: Operand) -> Value:
 @operator("onnx", "Clip")
 def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Value:
     """Limits elements to [low, high]."""
-    return f.clip(p.strong(x), low, high)
+    return activations.clip(p.strong(x), low, high)
 
 
 @operator("onnx", "Clip@10")
 def clip_to_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
     """Limits elements to [min, max]."""
-    return f.clip(x, min, max)
+    return activations.clip(x, min, max)
 
 
 @operator("onnx", "Where")

@@ -4,9 +4,8 @@ from typing import Literal
 
 from outboard_kernels.dtypes import INT64, INTEGERS
 from outboard_protocol.errors import ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import arranging, scattering
+from outboard_server.compiler.maths import arranging, indexing, reductions, scattering
 from outboard_server.compiler.maths.scattering import Reduction
 from outboard_server.compiler.operators.arguments import require_rank, require_shape, scalar
 from outboard_server.compiler.operators.registry import operator
@@ -16,19 +15,20 @@ from outboard_server.compiler.primitives import Value
 @operator("onnx", "Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     """`np.take`: the slices at these positions along an axis."""
-    return f.take(x, indices, axis)
+    return indexing.take(x, indices, axis)
 
 
 @operator("onnx", "GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     """`np.take_along_axis`, without broadcasting: one element for each index."""
-    return f.take_along_axis(x, p.checked_indices(indices, x.shape[p.axis_of(x, axis)]), axis)
+    checked = p.checked_indices(indices, x.shape[p.axis_of(x, axis)])
+    return indexing.take_along_axis(x, checked, axis)
 
 
 @operator("onnx", "GatherND")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     """The slice that each tuple along the last axis of `indices` names, within its own batch."""
-    return p.gather(*f.positions_of_tuples(x, indices, batch_dims), 0)
+    return p.gather(*indexing.positions_of_tuples(x, indices, batch_dims), 0)
 
 
 @operator("onnx", "ScatterElements", "Scatter")
@@ -38,7 +38,7 @@ def scatter_elements(
     """Writes updates where GatherElements would read. With no reduction, the last one wins."""
     require_shape(updates, indices.shape, "the updates")
     checked = p.checked_indices(indices, x.shape[p.axis_of(x, axis)])
-    positions = f.positions_of_elements(x, checked, axis)
+    positions = indexing.positions_of_elements(x, checked, axis)
     written = scattering.scatter(x.reshape(x.size), positions, updates, 0, reduction)
     return p.reshape(written, x.shape)
 
@@ -46,7 +46,7 @@ def scatter_elements(
 @operator("onnx", "ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
     """Writes updates where GatherND would read. With no reduction, the last one wins."""
-    rows, positions = f.positions_of_tuples(x, indices)
+    rows, positions = indexing.positions_of_tuples(x, indices)
     require_shape(updates, positions.shape + rows.shape[1:], "the updates")
     return p.reshape(scattering.scatter(rows, positions, updates, 0, reduction), x.shape)
 
@@ -77,9 +77,9 @@ def tensor_scatter(
         times = times % capacity
     else:
         times = p.checked_indices(times, capacity, wrap=False, noun="position")
-    positions = f.ravel([f.positions_along(times, 0), times], (batch, capacity))
+    positions = indexing.ravel([reductions.positions_along(times, 0), times], (batch, capacity))
     sequences = p.moveaxis(cache, axis, 1)
-    rows = f.merge_axes(sequences, 0, 2)
+    rows = indexing.merge_axes(sequences, 0, 2)
     written = scattering.scatter(rows, positions, p.moveaxis(update, axis, 1), 0, "none")
     return p.moveaxis(p.reshape(written, sequences.shape), 1, axis)
 
@@ -95,8 +95,8 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     ends = p.guard(lengths, (lengths >= 0) & (lengths <= steps), message).astype(INT64)
     ends, times = ends.reshape(batch, 1), p.iota(steps)
     sources = p.where(times < ends, ends - 1 - times, times)
-    positions = f.ravel([f.positions_along(sources, 0), sources], (batch, steps))
-    reordered = p.gather(f.merge_axes(sequences, 0, 2), positions, 0)
+    positions = indexing.ravel([reductions.positions_along(sources, 0), sources], (batch, steps))
+    reordered = p.gather(indexing.merge_axes(sequences, 0, 2), positions, 0)
     return p.moveaxis(reordered, (0, 1), (batch_axis, time_axis))
 
 
@@ -114,14 +114,15 @@ def triangle(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
 @operator("onnx", "NonZero")
 def nonzero(x: Value) -> Value:
     """The coordinates of the elements that are not 0: a row for each axis, in row-major order."""
-    positions = p.expand_dims(f.true_positions(x), 0)
+    positions = p.expand_dims(indexing.true_positions(x), 0)
     if x.ndim == 0:
         return p.slice_along(positions, 0, 0, 0)
-    return p.concatenate(f.unravel(positions, x.shape), 0)
+    return p.concatenate(indexing.unravel(positions, x.shape), 0)
 
 
 @operator("onnx", "Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     """The slices along an axis, or else the elements, for which a condition is there and true."""
     require_rank(condition, 1)
-    return f.take(x.reshape(x.size) if axis is None else x, f.true_positions(condition), axis or 0)
+    source = x.reshape(x.size) if axis is None else x
+    return indexing.take(source, indexing.true_positions(condition), axis or 0)

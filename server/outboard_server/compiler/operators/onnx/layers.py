@@ -5,10 +5,9 @@ from typing import Literal, TypeAlias
 
 from outboard_kernels.dtypes import FLOAT64, FLOATS
 from outboard_protocol.errors import ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import convolutions, interpolation
-from outboard_server.compiler.maths.products import transposed_if
+from outboard_server.compiler.maths import arranging, convolutions, interpolation, norms, reductions
+from outboard_server.compiler.maths.pooling import Window
 from outboard_server.compiler.operators.arguments import read_ints, require_rank, require_shape
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Value
@@ -18,8 +17,8 @@ AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 def sliding_window(
     x: Value, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
-) -> f.Window:
-    window = f.Window.over(x, sizes, strides, dilations, pads if auto_pad == "NOTSET" else ())
+) -> Window:
+    window = Window.over(x, sizes, strides, dilations, pads if auto_pad == "NOTSET" else ())
     if auto_pad.startswith("SAME"):
         return window.padded_to_cover(x, extra_first=auto_pad == "SAME_LOWER")
     return window
@@ -44,9 +43,9 @@ def gemm(
 ) -> Value:
     """`alpha * a @ b + beta * c` for a matrix `b`, with `a` and `b` perhaps transposed first."""
     require_rank(b, 2)
-    product = transposed_if(transA, a) @ transposed_if(transB, b)
+    product = arranging.transposed_if(transA, a) @ arranging.transposed_if(transB, b)
     addend = None if c is None or beta == 0 else _times(beta, c)
-    return f.affine(_times(alpha, product), None, addend).astype(product.dtype)
+    return norms.affine(_times(alpha, product), None, addend).astype(product.dtype)
 
 
 def _times(factor: float, x: Value) -> Value:
@@ -92,7 +91,7 @@ def conv_transpose(
     """The adjoint of Conv, with a weight of (channels, filters / group, *window)."""
     sizes = convolutions.window_sizes(x, weight, kernel_shape)
     is_explicit = auto_pad == "NOTSET" and not output_shape
-    window = f.Window.over(x, sizes, strides, dilations, pads if is_explicit else ())
+    window = Window.over(x, sizes, strides, dilations, pads if is_explicit else ())
     window = convolutions.extended(window, output_padding, "output_padding")
     if len(output_shape) == x.ndim:
         output_shape = output_shape[2:]
@@ -103,7 +102,7 @@ def conv_transpose(
     return convolutions.add_bias(convolutions.convolve_transposed(x, weight, window, group), bias)
 
 
-def _cropping_to(space: Ints, x: Value, window: f.Window, extra_first: bool) -> f.Window:
+def _cropping_to(space: Ints, x: Value, window: Window, extra_first: bool) -> Window:
     """Pad the window to yield `space`: crop an excess at both ends, or extend the far end."""
     p.check_window(len(window.sizes), output_shape=space)
     padding = []
@@ -131,7 +130,7 @@ def deform_conv(
 ) -> Value:
     """A convolution whose every tap is moved by `offset`, interpolated, and scaled by `mask`."""
     sizes = convolutions.window_sizes(x, weight, kernel_shape)
-    window = f.Window.over(x, sizes, strides, dilations, pads)
+    window = Window.over(x, sizes, strides, dilations, pads)
     (batch, channels, *space), filters, rank = x.shape, weight.shape[0], len(sizes)
     if group < 1 or filters % group or channels != weight.shape[1] * group:
         raise ShapeError(f"cannot convolve {x} with {weight} in {group} group(s)")
@@ -147,12 +146,12 @@ def deform_conv(
     taps = []
     for axis, shift in enumerate(p.split(shifts, [1] * rank, 2)):
         shift = p.reshape(shift, grid)
-        start = f.positions_along(shift, 1 + rank + axis) * window.strides[axis]
-        within = f.positions_along(shift, 1 + axis) * window.dilations[axis]
+        start = reductions.positions_along(shift, 1 + rank + axis) * window.strides[axis]
+        within = reductions.positions_along(shift, 1 + axis) * window.dilations[axis]
         position = (start + within - window.padding[axis][0]).astype(shift.dtype) + shift
         around = interpolation.taps_around(position, interpolation.LINEAR)
         taps.append([tap.only_within(space[axis]) for tap in around])
-    samples = interpolation.interpolate(images, f.positions_along(shift, 0), taps)
+    samples = interpolation.interpolate(images, reductions.positions_along(shift, 0), taps)
     if mask is not None:
         require_shape(mask, (batch, offset_group * count, *positions), "the mask")
         samples = samples * mask.reshape(*grid, 1)
@@ -178,7 +177,7 @@ def col_2_im(
     require_rank(columns, 3)
     space, sizes = read_ints(image_shape, "image_shape"), read_ints(block_shape, "block_shape")
     plane = p.full((1, 1, *space), 0, columns.dtype)
-    window = f.Window.over(plane, sizes, strides, dilations, pads)
+    window = Window.over(plane, sizes, strides, dilations, pads)
     (batch, depth, blocks), positions = columns.shape, window.positions(plane)
     channels, leftover = divmod(depth, math.prod(sizes))
     if leftover or blocks != math.prod(positions):
@@ -186,9 +185,7 @@ def col_2_im(
     taps = columns.reshape(batch, channels, *sizes, *positions)
     taps = p.moveaxis(taps, (0, 1), (len(sizes), len(sizes) + 1))
     padded = p.pad(plane, window.padding).shape[2:]
-    shape, steps = (
-        p.checked_spec(taps.dtype, (batch, channels, *padded)).shape,
-        window.capped(padded),
-    )
+    shape = p.checked_spec(taps.dtype, (batch, channels, *padded)).shape
+    steps = window.capped(padded)
     images = p.overlap_add(taps, shape, steps.strides, steps.dilations)
     return p.pad(images, [(-before, -after) for before, after in window.padding])

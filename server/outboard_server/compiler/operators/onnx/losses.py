@@ -1,8 +1,7 @@
 """Losses of class labels."""
 
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import losses
+from outboard_server.compiler.maths import activations, losses
 from outboard_server.compiler.operators.arguments import require_shape
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
@@ -43,7 +42,7 @@ def softmax_cross_entropy_loss(
 ) -> tuple[Value, Value]:
     """The loss of scores (batch, classes, ...) for labels (batch, ...); and the log softmax."""
     losses.require_label_for_each_row(scores, labels, 1)
-    log_probabilities = f.log_softmax(p.widened(scores), 1)
+    log_probabilities = activations.log_softmax(p.widened(scores), 1)
     loss = negative_log_likelihood_loss(
         log_probabilities, labels, weights, ignore_index=ignore_index, reduction=reduction
     )

@@ -8,8 +8,8 @@ import numpy as np
 
 from outboard_kernels.dtypes import FLOAT32, INT64, INTEGERS
 from outboard_protocol.errors import InvalidArgumentError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import reductions
 from outboard_server.compiler.operators.arguments import require_rank
 from outboard_server.compiler.operators.registry import Floats, Ints, operator
 from outboard_server.compiler.primitives import Value
@@ -55,9 +55,8 @@ def tf_idf_vectorizer(
         values = values * p.constant(weights, FLOAT32)
     width = max(ngram_indexes) + 1
     zeros = p.full((rows.shape[0], width), 0, FLOAT32)
-    return p.scatter(zeros, p.constant(ngram_indexes, INT64), values, 1).reshape(
-        *x.shape[:-1], width
-    )
+    totals = p.scatter(zeros, p.constant(ngram_indexes, INT64), values, 1)
+    return totals.reshape(*x.shape[:-1], width)
 
 
 def _grams_by_length(pool: Ints, starts: Ints) -> list[np.ndarray]:
@@ -81,7 +80,7 @@ def _tally(rows: Value, grams: np.ndarray, max_skip: int) -> Value:
     distinct, places = np.unique(grams, axis=0, return_inverse=True)
     nearest, is_equal = _search(distinct, items)
     hits = is_equal & (start + (length - 1) * gap < extent)
-    slots = f.positions_along(nearest, 0) * len(distinct) + nearest
+    slots = reductions.positions_along(nearest, 0) * len(distinct) + nearest
     counts = p.scatter(p.full((batch * len(distinct),), 0, INT64), slots, hits, 0)
     return p.gather(counts.reshape(batch, len(distinct)), p.constant(places.ravel(), INT64), 1)
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from outboard_kernels.dtypes import FLOAT32
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import norms, reductions
 from outboard_server.compiler.operators.arguments import require_shape
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Value
@@ -24,9 +24,9 @@ def layer_normalization(
     stash_type: np.dtype = FLOAT32,
 ) -> tuple[Value, Value, Value]:
     """Standardises over the axes from `axis` on; also returns the mean and 1 / deviation."""
-    mean, variance = f.moments(x, range(p.axis_of(x, axis), x.ndim))
-    y = f.affine(f.standardize(x, mean, variance, epsilon), scale, bias)
-    spread = f.inverse_deviation(variance, epsilon)
+    mean, variance = reductions.moments(x, range(p.axis_of(x, axis), x.ndim))
+    y = norms.affine(norms.standardize(x, mean, variance, epsilon), scale, bias)
+    spread = norms.inverse_deviation(variance, epsilon)
     return y.astype(p.floating(x).dtype), mean.astype(stash_type), spread.astype(stash_type)
 
 
@@ -42,7 +42,8 @@ def rms_normalization(
     """Divides by the root mean square over the axes from `axis` on."""
     wide = p.widened(x)
     mean_square = (wide * wide).mean(range(p.axis_of(x, axis), x.ndim), keepdims=True)
-    return f.affine(wide / p.sqrt(mean_square + epsilon), scale, None).astype(p.floating(x).dtype)
+    y = norms.affine(wide / p.sqrt(mean_square + epsilon), scale, None)
+    return y.astype(p.floating(x).dtype)
 
 
 @operator("onnx", "BatchNormalization")
@@ -60,13 +61,13 @@ def batch_normalization(
 ) -> list[Value]:
     """Standardises each channel. Training uses the batch's moments, and updates running ones."""
     if not scope.is_training(training_mode):
-        y = f.batch_norm_inference(x, scale, bias, running_mean, running_variance, epsilon)
+        y = norms.batch_norm_inference(x, scale, bias, running_mean, running_variance, epsilon)
         return [y, running_mean, running_variance]
-    mean, variance = f.batch_moments(x)
+    mean, variance = norms.batch_moments(x)
     return [
-        f.batch_norm_training(x, scale, bias, mean, variance, epsilon),
-        f.running_average(running_mean, mean, momentum),
-        f.running_average(running_variance, variance, momentum),
+        norms.batch_norm_training(x, scale, bias, mean, variance, epsilon),
+        norms.running_average(running_mean, mean, momentum),
+        norms.running_average(running_variance, variance, momentum),
     ]
 
 
@@ -95,14 +96,14 @@ def batch_normalization_13(
     y, *running = batch_normalization(
         x, *vectors, epsilon=epsilon, momentum=momentum, training_mode=output_count > 1, scope=scope
     )
-    statistics = [*running, *(moment.astype(y.dtype) for moment in f.batch_moments(x))]
+    statistics = [*running, *(moment.astype(y.dtype) for moment in norms.batch_moments(x))]
     return [p.reshape(y, shape), *(p.reshape(s, running_mean.shape) for s in statistics)]
 
 
 @operator("onnx", "InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     """Standardises each channel of each sample."""
-    return f.group_norm(x, scale, bias, max(1, f.channel_count(x)), epsilon)[0]
+    return norms.group_norm(x, scale, bias, max(1, norms.channel_count(x)), epsilon)[0]
 
 
 @operator("onnx", "GroupNormalization")
@@ -116,7 +117,7 @@ def group_normalization(
     stash_type: np.dtype = FLOAT32,
 ) -> Value:
     """Standardises each sample's groups of channels, then scales and shifts each channel."""
-    return f.group_norm(x, scale, bias, num_groups, epsilon)[0]
+    return norms.group_norm(x, scale, bias, num_groups, epsilon)[0]
 
 
 @operator("onnx", "GroupNormalization@20")
@@ -126,7 +127,7 @@ def group_normalization_20(
     """GroupNormalization, with a scale and a bias for each group instead of each channel."""
     require_shape(scale, (num_groups,), "the scale")
     require_shape(bias, (num_groups,), "the bias")
-    members = f.channel_count(x) // max(1, num_groups)
+    members = norms.channel_count(x) // max(1, num_groups)
     scale, bias = (
         p.broadcast_to(p.expand_dims(vector, 1), (num_groups, members)).reshape(-1)
         for vector in (scale, bias)
@@ -139,14 +140,14 @@ def mean_variance_normalization(
     x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
     """`(x - mean) / (deviation + epsilon)` over the axes."""
-    mean, variance = f.moments(x, axes or None)
+    mean, variance = reductions.moments(x, axes or None)
     return ((p.widened(x) - mean) / (p.sqrt(variance) + epsilon)).astype(p.floating(x).dtype)
 
 
 @operator("onnx", "LpNormalization")
 def lp_normalization(x: Value, *, axis: int = -1, p: float = 2) -> Value:
     """Divides by the p-norm along an axis. A vector of zeros stays as it is."""
-    return _divided_by_norm(x, *f.scaled_lp_norm(x, p, axis))
+    return _divided_by_norm(x, *norms.scaled_lp_norm(x, p, axis))
 
 
 def _divided_by_norm(x: Value, unit: Value, multiple: Value) -> Value:
@@ -159,4 +160,4 @@ def lrn(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     """`x / (bias + alpha * m) ** beta`, where m is the mean square of `size` nearby channels."""
-    return f.local_response_norm(x, size, alpha, beta, bias)[0]
+    return norms.local_response_norm(x, size, alpha, beta, bias)[0]

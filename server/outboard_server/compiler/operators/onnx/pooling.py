@@ -4,9 +4,9 @@ import math
 
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import convolutions
+from outboard_server.compiler.maths import convolutions, indexing, pooling, reductions
+from outboard_server.compiler.maths.pooling import Window
 from outboard_server.compiler.operators.arguments import read_ints, require_same_shape
 from outboard_server.compiler.operators.onnx.layers import AutoPad, sliding_window
 from outboard_server.compiler.operators.registry import Ints, operator
@@ -38,13 +38,13 @@ def max_pool(
     """
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = window._replace(ceil_mode=ceil_mode)
-    y = f.max_pool(x, window)
+    y = pooling.max_pool(x, window)
     if output_count == 1:
         return [y]
-    within, space = f.max_pool_positions(x, window), x.shape[2:]
+    within, space = pooling.max_pool_positions(x, window), x.shape[2:]
     if storage_order:
-        within = f.ravel(f.unravel(within, space)[::-1], space[::-1])
-    plane = f.positions_along(y, 0) * y.shape[1] + f.positions_along(y, 1)
+        within = indexing.ravel(indexing.unravel(within, space)[::-1], space[::-1])
+    plane = reductions.positions_along(y, 0) * y.shape[1] + reductions.positions_along(y, 1)
     return [y, plane * math.prod(space) + within]
 
 
@@ -60,7 +60,7 @@ def max_unpool(
 ) -> Value:
     """Puts each element at its index in flattened zeros. Of two with one index, the last stays."""
     require_same_shape(x, indices)
-    window = f.Window.of_rank(len(_spatial_axes(x)), kernel_shape, strides, (), pads)
+    window = Window.of_rank(len(_spatial_axes(x)), kernel_shape, strides, (), pads)
     if output_shape is None:
         pairs = zip(convolutions.reach(x, window), window.padding, strict=True)
         shape = (*x.shape[:2], *(extent - sum(widths) for extent, widths in pairs))
@@ -89,7 +89,7 @@ def average_pool(
 ) -> Value:
     """The mean of each window."""
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return f.average_pool(x, window._replace(ceil_mode=ceil_mode), count_include_pad)
+    return pooling.average_pool(x, window._replace(ceil_mode=ceil_mode), count_include_pad)
 
 
 @operator("onnx", "LpPool")
@@ -106,7 +106,7 @@ def lp_pool(
 ) -> Value:
     """The p-norm of each window."""
     window = sliding_window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return f.lp_pool(x, window._replace(ceil_mode=ceil_mode), p)
+    return pooling.lp_pool(x, window._replace(ceil_mode=ceil_mode), p)
 
 
 @operator("onnx", "GlobalAveragePool")
@@ -124,4 +124,4 @@ def global_max_pool(x: Value) -> Value:
 @operator("onnx", "GlobalLpPool")
 def global_lp_pool(x: Value, *, p: float = 2) -> Value:
     """The p-norm over the spatial axes, which are kept."""
-    return f.lp_pool_over(x, _spatial_axes(x), p)
+    return pooling.lp_pool_over(x, _spatial_axes(x), p)

@@ -12,8 +12,8 @@ import numpy as np
 
 from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, INTEGERS, UINT8
 from outboard_protocol.errors import DtypeError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import norms
 from outboard_server.compiler.operators.arguments import scalar
 from outboard_server.compiler.operators.onnx.layers import AutoPad, conv
 from outboard_server.compiler.operators.registry import Ints, operator
@@ -29,7 +29,7 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
     if parameter.size == 1 and (parameter.ndim <= 1 or not block_size):
         return parameter.reshape()
     if not block_size:
-        return f.per_channel(parameter, x, axis)
+        return norms.per_channel(parameter, x, axis)
     axis = p.axis_of(x, axis)
     blocks = -(-x.shape[axis] // block_size)
     if block_size < 0 or parameter.shape != (*x.shape[:axis], blocks, *x.shape[axis + 1 :]):
@@ -252,7 +252,10 @@ def q_linear_conv(
 ) -> Value:
     """The quantized Conv of quantized tensors. The bias has the scale `x_scale * w_scale`."""
     total = conv_integer(
-        *(x, w, x_zero_point, w_zero_point),
+        x,
+        w,
+        x_zero_point,
+        w_zero_point,
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -263,6 +266,6 @@ def q_linear_conv(
         scope=scope,
     )
     if bias is not None:
-        total = total + f.per_channel(bias, total)
+        total = total + norms.per_channel(bias, total)
     scales = scalar(x_scale, "x_scale"), _spread(w_scale, total, 1)
     return _requantized(total, *scales, y_scale, y_zero_point, as_floats=total.dtype in FLOATS)

@@ -7,14 +7,13 @@ from typing import Literal, TypeAlias
 
 from outboard_kernels.dtypes import FLOATS, INTEGERS
 from outboard_protocol.errors import InvalidArgumentError, quoted
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import activations, arranging
 from outboard_server.compiler.operators.arguments import require_rank, require_shape
 from outboard_server.compiler.operators.onnx.stepping import (
     directed,
     pieces,
     settle,
-    stacked,
     steps,
 )
 from outboard_server.compiler.operators.registry import Floats, Texts, operator
@@ -32,14 +31,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
     "Relu": (p.relu, ()),
     "Tanh": (p.tanh, ()),
     "Sigmoid": (p.sigmoid, ()),
-    "Softplus": (f.softplus, ()),
+    "Softplus": (activations.softplus, ()),
     "Softsign": (lambda x: x / (1 + abs(x)), ()),
-    "Elu": (f.elu, (1.0,)),
-    "LeakyRelu": (f.leaky_relu, (0.01,)),
+    "Elu": (activations.elu, (1.0,)),
+    "LeakyRelu": (activations.leaky_relu, (0.01,)),
     "ThresholdedRelu": (lambda x, alpha: p.where(x < alpha, 0, x), (1.0,)),
     "Affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
     "ScaledTanh": (lambda x, alpha, beta: alpha * p.tanh(beta * x), (1.0, 1.0)),
-    "HardSigmoid": (lambda x, alpha, beta: f.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
+    "HardSigmoid": (lambda x, alpha, beta: activations.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
 }
 
 
@@ -57,13 +56,14 @@ class _Cell:
     def by_gate(self) -> tuple[list[Value], list[Value]]:
         """The weight and the bias of each gate."""
         gates = self.weight.shape[1] // self.weight.shape[0]
-        return _equal_parts(self.weight, gates), _equal_parts(self.bias, gates)
+        weights = arranging.split_evenly(self.weight, gates, -1)
+        return weights, arranging.split_evenly(self.bias, gates, -1)
 
     def recurrence(self, hidden: Value) -> Value:
         return hidden @ self.weight + self.bias
 
     def gate(self, activation: int, x: Value) -> Value:
-        clipped = x if self.clip is None else f.clip(x, -self.clip, self.clip)
+        clipped = x if self.clip is None else activations.clip(x, -self.clip, self.clip)
         return self.activations[activation](clipped)
 
 
@@ -132,7 +132,7 @@ class _Layer:
 
         results = []
         for index, (w, r, b, *state) in enumerate(steps([self.w, self.r, bias, *states])):
-            input_bias, recurrence_bias = _equal_parts(p.widened(b), 2)
+            input_bias, recurrence_bias = arranging.split_evenly(p.widened(b), 2, -1)
             weight = p.widened(r).transpose(1, 0)
             cell = _Cell(index, weight, recurrence_bias, activations[index], self.clip)
             backwards = index == 1 or self.direction == "reverse"
@@ -140,7 +140,7 @@ class _Layer:
             y, state = _recur(step, cell, inputs, state, scope)
             results.append([directed(y, backwards), *state])
 
-        y, *last = (stacked(part).astype(self.x.dtype) for part in zip(*results, strict=True))
+        y, *last = (p.stack(part).astype(self.x.dtype) for part in zip(*results, strict=True))
         order = (2, 1, 0, 3) if self.batch_first else (1, 0, 2, 3)
         return [p.transpose(y, order), *map(self._swapped, last)]
 
@@ -194,15 +194,11 @@ def _recur(
                 updated = [p.where(active[0], *pair) for pair in zip(updated, state, strict=True)]
             state = updated
             outputs.append(state[0])
-        parts.append(stacked(outputs))
+        parts.append(p.stack(outputs))
         if inputs[0].shape[0] > _UNROLLED_STEPS:
             settle(scope, parts[-1], *state)
     y = p.concatenate(parts, 0) if parts else p.full((0, *state[0].shape), 0, state[0].dtype)
     return (p.where(inputs[1], y, 0) if inputs[1:] else y), state
-
-
-def _equal_parts(x: Value, count: int) -> list[Value]:
-    return p.split(x, [x.shape[-1] // count] * count, -1)
 
 
 @operator("onnx", "RNN")
@@ -255,9 +251,9 @@ def gru(
     """A gated recurrent layer, with weights in the order update, reset, hidden."""
 
     def step(cell: _Cell, projected: Value, hidden: Value) -> list[Value]:
-        inputs = _equal_parts(projected, 3)
+        inputs = arranging.split_evenly(projected, 3, -1)
         if linear_before_reset:
-            recurrent = _equal_parts(cell.recurrence(hidden), 3)
+            recurrent = arranging.split_evenly(cell.recurrence(hidden), 3, -1)
             update, reset = (cell.gate(0, inputs[k] + recurrent[k]) for k in (0, 1))
             memory = reset * recurrent[2]
         else:
@@ -304,10 +300,10 @@ def lstm(
     if peepholes is not None:
         require_rank(r, 3)
         require_shape(peepholes, (layer.directions, 3 * r.shape[2]), "P")
-        views = [_equal_parts(row, 3) for (row,) in steps([peepholes])]
+        views = [arranging.split_evenly(row, 3, -1) for (row,) in steps([peepholes])]
 
     def step(cell: _Cell, projected: Value, hidden: Value, memory: Value) -> list[Value]:
-        totals = _equal_parts(projected + cell.recurrence(hidden), 4)
+        totals = arranging.split_evenly(projected + cell.recurrence(hidden), 4, -1)
 
         def gate(k: int, seen: Value) -> Value:
             return cell.gate(0, totals[k] + views[cell.direction][k] * seen if views else totals[k])

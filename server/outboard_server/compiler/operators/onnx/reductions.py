@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable
 
 from outboard_kernels.dtypes import FLOATS
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.arithmetic import accumulating
+from outboard_server.compiler.maths import reductions
 from outboard_server.compiler.operators.arguments import read_axes, read_int
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Axes, Value
@@ -33,7 +32,7 @@ def _reduction(
 
 
 def _mean(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return x.mean(axes, keepdims) if x.dtype in FLOATS else f.average(x, axes, keepdims)
+    return x.mean(axes, keepdims) if x.dtype in FLOATS else reductions.average(x, axes, keepdims)
 
 
 def _log_sum(x: Value, axes: Axes, keepdims: bool) -> Value:
@@ -42,14 +41,14 @@ def _log_sum(x: Value, axes: Axes, keepdims: bool) -> Value:
 
 _reduction("ReduceSum", p.reduce_sum, "The sum.", until=12)
 _reduction("ReduceMean", _mean, "The mean.")
-_reduction("ReduceProd", f.product, "The product.")
+_reduction("ReduceProd", reductions.product, "The product.")
 _reduction("ReduceMax", p.reduce_max, "The maximum, which of nothing is the lowest value.")
 _reduction("ReduceMin", p.reduce_min, "The minimum, which of nothing is the highest value.")
-_reduction("ReduceL1", f.l1_norm, "The sum of absolute values.")
-_reduction("ReduceL2", f.l2_norm, "The Euclidean norm.")
-_reduction("ReduceSumSquare", f.sum_of_squares, "The sum of squares.")
+_reduction("ReduceL1", reductions.l1_norm, "The sum of absolute values.")
+_reduction("ReduceL2", reductions.l2_norm, "The Euclidean norm.")
+_reduction("ReduceSumSquare", reductions.sum_of_squares, "The sum of squares.")
 _reduction("ReduceLogSum", _log_sum, "`log(sum(x))`.")
-_reduction("ReduceLogSumExp", f.logsumexp, "`log(sum(exp(x)))`, without overflow.")
+_reduction("ReduceLogSumExp", reductions.logsumexp, "`log(sum(exp(x)))`, without overflow.")
 
 
 @operator("onnx", "ArgMax")
@@ -57,7 +56,7 @@ def arg_max(
     x: Value, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
 ) -> Value:
     """The position of the maximum."""
-    return f.arg_extreme(x, axis, largest=True, keepdims=keepdims, last=select_last_index)
+    return reductions.arg_extreme(x, axis, largest=True, keepdims=keepdims, last=select_last_index)
 
 
 @operator("onnx", "ArgMin")
@@ -65,7 +64,7 @@ def arg_min(
     x: Value, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
 ) -> Value:
     """The position of the minimum."""
-    return f.arg_extreme(x, axis, largest=False, keepdims=keepdims, last=select_last_index)
+    return reductions.arg_extreme(x, axis, largest=False, keepdims=keepdims, last=select_last_index)
 
 
 @operator("onnx", "CumSum")
@@ -77,14 +76,14 @@ def cum_sum(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = F
 @operator("onnx", "CumProd")
 def cum_prod(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
     """Running products, which may leave out each element's own factor, or run from the end."""
-    products = functools.partial(f.running, p.multiply)
-    return _scan(products, 1, accumulating(x), axis, exclusive, reverse).astype(x.dtype)
+    products = functools.partial(reductions.running, p.multiply)
+    return _scan(products, 1, p.accumulating(x), axis, exclusive, reverse).astype(x.dtype)
 
 
 @operator("onnx", "LogCumSumExp")
 def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
     """`log(cumsum(exp(x)))`, without overflow or underflow."""
-    return f.running(f.logaddexp, p.widened(x), axis).astype(p.floating(x).dtype)
+    return reductions.running(reductions.logaddexp, p.widened(x), axis).astype(p.floating(x).dtype)
 
 
 def _scan(

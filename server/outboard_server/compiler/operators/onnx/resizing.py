@@ -6,8 +6,8 @@ from outboard_kernels.dtypes import FLOAT64
 from outboard_protocol.errors import GraphError, InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import interpolation
-from outboard_server.compiler.maths.resizing import Alignment, Resizing, Rounding, read_scales
-from outboard_server.compiler.operators.arguments import read_ints, require_shape
+from outboard_server.compiler.maths.resizing import Alignment, Resizing, Rounding
+from outboard_server.compiler.operators.arguments import read_ints, read_scales, require_shape
 from outboard_server.compiler.operators.registry import Floats, Ints, operator
 from outboard_server.compiler.primitives import Value
 

@@ -4,9 +4,8 @@ from typing import Literal, TypeAlias
 
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import interpolation, regions
+from outboard_server.compiler.maths import interpolation, reductions, regions
 from outboard_server.compiler.maths.interpolation import Tap
 from outboard_server.compiler.operators.arguments import read_ints, require_shape
 from outboard_server.compiler.operators.registry import Ints, operator
@@ -43,7 +42,7 @@ def grid_sample(
         else:
             around = interpolation.taps_around(position, _FILTERS[mode])
         taps.append([_padded(tap, extent, padding_mode, align_corners) for tap in around])
-    y = interpolation.interpolate(x, f.positions_along(position, 0), taps)
+    y = interpolation.interpolate(x, reductions.positions_along(position, 0), taps)
     return interpolation.rounded_like(p.moveaxis(y, -1, 1), x)
 
 
@@ -92,15 +91,9 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Value:
     """Pools bilinear samples in each bin of each (left, top, right, bottom)."""
+    bins, shifts = (output_height, output_width), coordinate_transformation_mode == "half_pixel"
     return regions.align(
-        x,
-        rois,
-        batch_indices,
-        (output_height, output_width),
-        scale=spatial_scale,
-        samples=sampling_ratio,
-        half_pixel=coordinate_transformation_mode == "half_pixel",
-        largest=mode == "max",
+        x, rois, batch_indices, bins, spatial_scale, sampling_ratio, mode, half_pixel=shifts
     )
 
 
@@ -117,17 +110,8 @@ def roi_align_15(
     spatial_scale: float = 1.0,
 ) -> Value:
     """RoiAlign, without the shift by half a pixel."""
-    return roi_align(
-        x,
-        rois,
-        batch_indices,
-        coordinate_transformation_mode="output_half_pixel",
-        mode=mode,
-        output_height=output_height,
-        output_width=output_width,
-        sampling_ratio=sampling_ratio,
-        spatial_scale=spatial_scale,
-    )
+    bins = output_height, output_width
+    return regions.align(x, rois, batch_indices, bins, spatial_scale, sampling_ratio, mode)
 
 
 @operator("onnx", "MaxRoiPool")

@@ -11,7 +11,6 @@ from outboard_server.compiler.operators.onnx.stepping import (
     directed,
     nothing_collected,
     settle,
-    stacked,
     steps,
 )
 from outboard_server.compiler.operators.registry import Ints, operator
@@ -54,7 +53,7 @@ def scan(
         for column, collected in zip(columns, results[kept:], strict=True):
             column.append(collected)
     if all(columns):
-        stacks = list(map(stacked, columns))
+        stacks = list(map(p.stack, columns))
     else:
         rows = [p.full(x.shape[1:], 0, x.dtype) for x in scanned]
         stacks = nothing_collected(len(columns), body, [*carried, *rows], if_no_trip, scope)
@@ -101,7 +100,7 @@ def scan_batches(
             p.pad(y, [(0, longest - trips), *[(0, 0)] * (y.ndim - 1)]) for y in results[kept:]
         ]
         examples.append(results[:kept] + padded)
-    return [stacked(column) for column in zip(*examples, strict=True)]
+    return [p.stack(column) for column in zip(*examples, strict=True)]
 
 
 def _carried_count(inputs: Sequence[Value], scanned: int, body: Graph) -> int:

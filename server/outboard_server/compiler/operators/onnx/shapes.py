@@ -6,9 +6,8 @@ from typing import Literal
 from outboard_kernels.dtypes import FLOAT64, FLOATS, INT64
 from outboard_protocol import limits
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import arranging
+from outboard_server.compiler.maths import arranging, indexing
 from outboard_server.compiler.operators.arguments import read_ints, require_rank, scalar
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Operand, Value
@@ -37,12 +36,6 @@ def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return p.constant(x.shape[start:end], INT64)
 
 
-@operator("onnx", "Size")
-def size_of(x: Value) -> Value:
-    """The number of elements."""
-    return p.constant(x.size, INT64)
-
-
 @operator("onnx", "Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
     """`x` in a new shape, where one extent may be -1. Unless `allowzero`, 0 keeps an extent."""
@@ -52,12 +45,6 @@ def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
             raise ShapeError(f"a 0 in {list(extents)} has no axis of {x} to copy")
         extents = tuple(extent or x.shape[axis] for axis, extent in enumerate(extents))
     return p.reshape(x, extents)
-
-
-@operator("onnx", "Flatten")
-def flatten(x: Value, *, axis: int = 1) -> Value:
-    """A matrix, with the axes before `axis` as its rows."""
-    return arranging.flatten(x, axis)
 
 
 @operator("onnx", "Transpose")
@@ -193,7 +180,7 @@ def pad(
     widths = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
     if mode == "constant":
         return p.pad(x, widths, 0 if constant_value is None else constant_value)
-    return f.pad_with_copies(x, widths, mode)
+    return indexing.pad_with_copies(x, widths, mode)
 
 
 @operator("onnx", "Pad@10")
@@ -247,4 +234,4 @@ def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "D
     rows, columns = height // blocksize, width // blocksize
     blocks = x.reshape(batch, depth, rows, blocksize, columns, blocksize)
     stacked = p.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
-    return f.merge_axes(stacked, 1, 4)
+    return indexing.merge_axes(stacked, 1, 4)

@@ -32,15 +32,11 @@ def _complex(x: Value, axis: int) -> fourier.Complex:
     return fourier.Complex(*(p.squeeze(part, -1) for part in p.split(both, [1, 1], -1)))
 
 
-def _joined(*parts: Value) -> Value:
-    return p.concatenate([p.expand_dims(part, -1) for part in parts], -1)
-
-
 def _spectrum(signal: fourier.Complex, onesided: bool) -> Value:
     spectrum = fourier.transform(signal)
     if onesided:
         spectrum = spectrum.resized(signal.real.shape[-1] // 2 + 1)
-    return _joined(spectrum.real, spectrum.imaginary)
+    return p.stack([spectrum.real, spectrum.imaginary], -1)
 
 
 @operator("onnx", "DFT")
@@ -79,10 +75,10 @@ def dft_along(
     if not inverse:
         y = _spectrum(signal.resized(length), onesided)
     elif onesided:
-        y = _joined(fourier.real_inverse_transform(signal, length))
+        y = p.stack([fourier.real_inverse_transform(signal, length)], -1)
     else:
         restored = fourier.inverse_transform(signal.resized(length))
-        y = _joined(restored.real, restored.imaginary)
+        y = p.stack([restored.real, restored.imaginary], -1)
     return p.moveaxis(y, -2, axis).astype(p.floating(x).dtype)
 
 

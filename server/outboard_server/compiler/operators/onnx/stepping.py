@@ -58,10 +58,6 @@ def steps(tensors: Sequence[Value], scope: Scope | None = None) -> Iterator[list
         yield [p.squeeze(row, 0) for row in rows]
 
 
-def stacked(rows: Sequence[Value]) -> Value:
-    return p.concatenate([p.expand_dims(row, 0) for row in rows], 0)
-
-
 def nothing_collected(
     count: int, body: Graph, arguments: Sequence[Value], declared: Graph | None, scope: Scope
 ) -> list[Value]:

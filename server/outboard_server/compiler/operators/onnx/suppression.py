@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import indexing, reductions
 from outboard_server.compiler.operators.arguments import read_int, require_rank, scalar
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
@@ -21,7 +21,7 @@ class _Boxes(NamedTuple):
 
     @property
     def area(self) -> Value:
-        return f.product(p.relu(self.high - self.low), -1)
+        return reductions.product(p.relu(self.high - self.low), -1)
 
     def overlap(self, other: "_Boxes") -> Value:
         """Return intersection over union. Two empty boxes yield NaN, which passes no threshold."""
@@ -68,10 +68,9 @@ def non_max_suppression(
         return p.full((0, 3), 0, INT64)
 
     table = p.concatenate(choices, 2)
-    found = f.true_positions(table >= 0)
-    example, category, _ = f.unravel(found, table.shape)
-    columns = example, category, p.gather(table.reshape(table.size), found, 0)
-    return p.concatenate([p.expand_dims(column, 1) for column in columns], 1)
+    found = indexing.true_positions(table >= 0)
+    example, category, _ = indexing.unravel(found, table.shape)
+    return p.stack([example, category, p.gather(table.reshape(table.size), found, 0)], 1)
 
 
 def _corners(boxes: Value, centred: bool) -> _Boxes:
@@ -84,12 +83,14 @@ def _corners(boxes: Value, centred: bool) -> _Boxes:
 def _best(scores: Value, remaining: Value) -> Value:
     """Return the position of the first highest remaining score, even if that is -inf."""
     highest = p.where(remaining, scores, -math.inf).max(2, keepdims=True)
-    return f.arg_extreme(remaining & p.equal(scores, highest), 2, largest=True, keepdims=True)
+    is_best = remaining & p.equal(scores, highest)
+    return reductions.arg_extreme(is_best, 2, largest=True, keepdims=True)
 
 
 def _suppressed(boxes: _Boxes, best: Value, tolerated: Operand) -> Value:
     """Return for each example, class and box whether it is the best, or overlaps it too much."""
     rows = p.broadcast_to(best, (*best.shape[:2], 2))
-    chosen = _Boxes(*(p.expand_dims(f.take_along_axis(corner, rows, 1), 2) for corner in boxes))
+    corners = (indexing.take_along_axis(corner, rows, 1) for corner in boxes)
+    chosen = _Boxes(*(p.expand_dims(corner, 2) for corner in corners))
     overlaps = chosen.overlap(_Boxes(*(p.expand_dims(corner, 1) for corner in boxes)))
-    return (overlaps > tolerated) | p.equal(f.positions_along(overlaps, 2), best)
+    return (overlaps > tolerated) | p.equal(reductions.positions_along(overlaps, 2), best)

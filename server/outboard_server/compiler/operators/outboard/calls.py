@@ -35,7 +35,8 @@ def call(
 
 @contextlib.contextmanager
 def _in_mode(scope: Scope, training: bool | None) -> Iterator[None]:
-    outer, scope.training = scope.training, scope.training if training is None else training
+    outer = scope.training
+    scope.training = outer if training is None else training
     yield
     scope.training = outer
 

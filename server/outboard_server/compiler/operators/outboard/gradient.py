@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from outboard_kernels.dtypes import BOOL
 from outboard_protocol.errors import GraphError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.gradients import find_absent, gradients
+from outboard_server.compiler.gradients.absence import find_absent
+from outboard_server.compiler.gradients.backward import gradients
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from outboard_protocol import limits
 from outboard_protocol.errors import GraphError, LimitError, ShapeError, quoted
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import scattering
+from outboard_server.compiler.maths import indexing, reductions, scattering
+from outboard_server.compiler.maths.indexing import KeyPart
 from outboard_server.compiler.operators.registry import Texts, operator
 from outboard_server.compiler.primitives import Operand, Value
 
@@ -18,7 +18,7 @@ _SLICE = re.compile(f"{_BOUND}?:{_BOUND}?:{_BOUND}?")
 @operator("outboard", "Index")
 def index(x: Value, *tensors: Value, key: Texts) -> Value:
     """`x[key]`, as in NumPy. A part is "3", "1::2", "...", "None" or "tensor", the next input."""
-    return f.index(x, _parse_key(key, tensors))
+    return indexing.index(x, _parse_key(key, tensors))
 
 
 @operator("outboard", "Scatter")
@@ -29,7 +29,7 @@ def scatter(
     return scattering.assign(p.strong(x), _parse_key(key, tensors), p.as_value(values), mode)
 
 
-def _parse_key(key: Texts, tensors: Sequence[Value]) -> list[f.KeyPart]:
+def _parse_key(key: Texts, tensors: Sequence[Value]) -> list[KeyPart]:
     if len(key) > 2 * limits.MAX_RANK:
         raise LimitError(f"an index of {len(key)} parts is more than any tensor can take")
     if key.count("tensor") != len(tensors):
@@ -38,7 +38,7 @@ def _parse_key(key: Texts, tensors: Sequence[Value]) -> list[f.KeyPart]:
     return [next(remaining) if part == "tensor" else _parse_part(part) for part in key]
 
 
-def _parse_part(part: str) -> f.KeyPart:
+def _parse_part(part: str) -> KeyPart:
     if part in ("None", "..."):
         return None if part == "None" else ...
     if re.fullmatch(_BOUND, part):
@@ -56,5 +56,6 @@ def take_along_axis(x: Value, indices: Value, *, axis: int = -1) -> Value:
     if indices.ndim != x.ndim or shape is None:
         raise ShapeError(f"cannot index {x} along axis {axis} with {indices}")
     checked = p.checked_indices(indices, x.shape[axis])
-    coordinates = [checked if k == axis else f.positions_along(x, k) for k in range(x.ndim)]
-    return p.gather(x.reshape(x.size), f.ravel(coordinates, x.shape), 0)
+    coordinates = [reductions.positions_along(x, k) for k in range(x.ndim)]
+    coordinates[axis] = checked
+    return p.gather(x.reshape(x.size), indexing.ravel(coordinates, x.shape), 0)

@@ -2,9 +2,8 @@
 
 from outboard_kernels.dtypes import FLOATS
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import losses
+from outboard_server.compiler.maths import activations, distributions, losses
 from outboard_server.compiler.operators.arguments import require_shape, scalar
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
@@ -27,13 +26,13 @@ def cross_entropy(
     """
     axis = p.axis_of(logits, axis)
     class_count = logits.shape[axis]
-    logs = f.log_softmax(p.widened(logits), axis)
+    logs = activations.log_softmax(p.widened(logits), axis)
     if weights is not None:
         require_shape(weights, (class_count,), "the class weights")
         weights = weights.astype(logs.dtype)
     if smoothing is not None:
-        smoothing = f.probability_parameter(smoothing, "label_smoothing").astype(logs.dtype)
-        smoothing = scalar(smoothing, "label_smoothing")
+        smoothing = distributions.probability_parameter(smoothing, "label_smoothing")
+        smoothing = scalar(smoothing.astype(logs.dtype), "label_smoothing")
 
     if labels.shape == logits.shape:
         p.require_dtype(labels, FLOATS, "floats for labels that are probabilities of each class")

@@ -8,14 +8,11 @@ from outboard_kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64
 from outboard_protocol.errors import GraphError
 from outboard_protocol.wire import Weakness
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.operators.common import binary_operators, unary_operators
 from outboard_server.compiler.operators.registry import operator
-from outboard_server.compiler.operators.tables import binary_operators, unary_operators
 from outboard_server.compiler.primitives import Value
 
-unary_operators(
-    "outboard",
-    Cbrt=(p.cbrt, "The cube root."),
-)
+unary_operators("outboard", Cbrt=(p.cbrt, "The cube root."))
 binary_operators(
     "outboard",
     TrueDivide=(p.divide, "`a / b`, a float even for integers."),

@@ -17,7 +17,8 @@ def piece(
     extent, index = x.shape[axis], read_int(position, "the position")
     sizes = (1,) if split is None else read_ints(split, "the sizes", limits.MAX_GRAPH_NODES)
     is_even = split is None or split.ndim == 0  # The last part may still be shorter.
-    if sizes[0] < 1 if is_even else min(sizes, default=0) < 0 or sum(sizes) != extent:
+    is_valid = sizes[0] > 0 if is_even else (min(sizes, default=0) >= 0 and sum(sizes) == extent)
+    if not is_valid:
         raise ShapeError(f"cannot cut axis {axis} of {x} into parts of {list(sizes)}")
     count = -(-extent // sizes[0]) if is_even else len(sizes)
     if not -count <= index < count:

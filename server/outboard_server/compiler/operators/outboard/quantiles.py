@@ -3,8 +3,8 @@
 import math
 
 from outboard_kernels.dtypes import FLOAT64, INT64
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import indexing
 from outboard_server.compiler.operators.arguments import read_ints
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
@@ -36,7 +36,7 @@ def quantile(
     positions = q.reshape(q.size, 1) * p.maximum(counts - 1, 0)
     order = p.argsort(columns, 0)
     below, above = (
-        f.take_along_axis(columns, f.take_along_axis(order, rank.astype(INT64), 0), 0)
+        indexing.take_along_axis(columns, indexing.take_along_axis(order, rank.astype(INT64), 0), 0)
         for rank in (p.floor(positions), p.ceil(positions))
     )
     result = _between(below.astype(FLOAT64), above.astype(FLOAT64), positions - p.floor(positions))

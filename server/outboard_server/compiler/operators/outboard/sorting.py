@@ -1,7 +1,6 @@
 """Sorts of whole axes, for which ONNX's TopK would need to know an extent."""
 
-from outboard_server.compiler import maths as f
-from outboard_server.compiler.maths import sorting
+from outboard_server.compiler.maths import indexing, sorting
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
 
@@ -15,4 +14,4 @@ def argsort(x: Value, *, axis: int = -1, descending: bool = False) -> Value:
 @operator("outboard", "Sort")
 def sort(x: Value, *, axis: int = -1, descending: bool = False) -> Value:
     """The elements in the order of ArgSort."""
-    return f.take_along_axis(x, sorting.argsort(x, axis, descending), axis)
+    return indexing.take_along_axis(x, sorting.argsort(x, axis, descending), axis)

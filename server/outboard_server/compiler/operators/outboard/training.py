@@ -1,9 +1,8 @@
 """What a loaded model needs in order to train, and ONNX has no operator for."""
 
-from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import indexing, norms, scattering
 from outboard_server.compiler.operators.arguments import require_rank
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
@@ -28,10 +27,10 @@ def running_statistics(
     """
     if not scope.is_training(training_mode):
         return mean, variance
-    count = x.size // max(1, f.channel_count(x))
+    count = x.size // max(1, norms.channel_count(x))
     if count < 1 + unbiased:
         raise ShapeError(f"training needs {1 + unbiased} value(s) for each channel, and got {x}")
-    batch_mean, batch_variance = f.batch_moments(x)
+    batch_mean, batch_variance = norms.batch_moments(x)
     if 0 < mean.size < batch_mean.size:
         by_sample = batch_mean.size // mean.size, *mean.shape
         batch_mean = batch_mean.reshape(*by_sample).mean(0)
@@ -39,8 +38,8 @@ def running_statistics(
     if unbiased:
         batch_variance = batch_variance * (count / (count - 1))
     return (
-        p.stop_gradient(f.running_average(mean, batch_mean, momentum)),
-        p.stop_gradient(f.running_average(variance, batch_variance, momentum)),
+        p.stop_gradient(norms.running_average(mean, batch_mean, momentum)),
+        p.stop_gradient(norms.running_average(variance, batch_variance, momentum)),
     )
 
 
@@ -58,14 +57,13 @@ def embedding(
     With `scale_by_frequency`, a row's gradient is divided by how often `ids` names it.
     """
     require_rank(table, 2)
-    rows = f.take(table, ids, 0)
+    rows = indexing.take(table, ids, 0)
     if not scope.differentiates:
         return rows
     fixed = p.stop_gradient(rows)
     if scale_by_frequency:
         named = p.checked_indices(ids, table.shape[0]).reshape(ids.size)
-        ones = p.full(named.shape, 1, INT64)
-        counts = p.scatter(p.full(table.shape[:1], 0, INT64), named, ones, 0)
+        counts = scattering.occurrences(named, table.shape[0])
         frequency = p.gather(counts, named, 0).reshape(*ids.shape, 1)
         rows = fixed + (rows - fixed) / frequency.astype(rows.dtype)
     if padding_index is None:

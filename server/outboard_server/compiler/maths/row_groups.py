@@ -9,7 +9,8 @@ from typing import Self
 from outboard_kernels.dtypes import INT64, INTEGERS, identity
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.arithmetic import averaging, truncating_divide
+from outboard_server.compiler.maths.arithmetic import truncating_divide
+from outboard_server.compiler.maths.scattering import along, occurrences
 from outboard_server.compiler.primitives import Value
 
 _MAX_LENGTH = 2**31 - 1  # With this limit, no sum of lengths overflows.
@@ -27,7 +28,7 @@ def starts_of(lengths: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Segments:
+class RowGroups:
     ids: Value  # each row's group, as int64 and in range
     lengths: Value  # each group's number of rows, as int64
 
@@ -46,7 +47,7 @@ class Segments:
             lengths = p.minimum(lengths, p.guard(total, p.equal(total, rows), message))
         # A row's id is the number of groups after the first that start at or before it.
         boundaries = p.minimum(p.slice_along(starts_of(lengths), 0, 1, None), rows)
-        ids = p.cumsum(_counts(boundaries, rows + 1), 0)
+        ids = p.cumsum(occurrences(boundaries, rows + 1), 0)
         return cls(p.slice_along(ids, 0, 0, rows), lengths)
 
     @classmethod
@@ -56,7 +57,7 @@ class Segments:
         if count is None:
             count = max(int(ids.max().read()), 0) + 1 if ids.size else 0
         ids = p.checked_indices(ids, count, wrap=False, noun="segment id")
-        return cls(ids, _counts(ids, count))
+        return cls(ids, occurrences(ids, count))
 
     @classmethod
     def of_sorted_ids(cls, ids: Value, count: int | None = None) -> Self:
@@ -73,8 +74,8 @@ class Segments:
         return self._reduce(x, "add")
 
     def mean(self, x: Value) -> Value:
-        totals = self.sum(averaging(x))
-        counts = p.maximum(self._lengths_against(x), 1).astype(totals.dtype)
+        totals = self.sum(p.averaging(x))
+        counts = p.maximum(along(self.lengths, x, 0), 1).astype(totals.dtype)
         return truncating_divide(totals, counts).astype(x.dtype)
 
     def max(self, x: Value) -> Value:
@@ -85,17 +86,9 @@ class Segments:
         if x.shape[:1] != self.ids.shape:
             raise ShapeError(f"{x} does not have a row for each of {self.ids.size} segment ids")
         neutral = p.full((), identity(operation, x.dtype), x.dtype)
-        start = p.where(self._lengths_against(x) > 0, neutral, p.zeros_like(neutral))
+        start = p.where(along(self.lengths, x, 0) > 0, neutral, p.zeros_like(neutral))
         start = p.broadcast_to(start, (self.lengths.size, *x.shape[1:]))
         return p.scatter(start, self.ids, x, 0, operation)
-
-    def _lengths_against(self, x: Value) -> Value:
-        return self.lengths.reshape(self.lengths.size, *[1] * (x.ndim - 1))
-
-
-def _counts(positions: Value, extent: int) -> Value:
-    """How often each of 0, 1, ..., extent - 1 occurs."""
-    return p.scatter(p.full((extent,), 0, INT64), positions, p.constant(1, INT64), 0)
 
 
 def _require_integer_vector(x: Value, what: str) -> None:

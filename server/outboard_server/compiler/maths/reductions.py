@@ -7,7 +7,7 @@ from outboard_kernels.dtypes import INT64, computed_in
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths.activations import shifted_by_peak, total_weight
-from outboard_server.compiler.maths.arithmetic import accumulating, averaging, truncating_divide
+from outboard_server.compiler.maths.arithmetic import truncating_divide
 from outboard_server.compiler.primitives import Axes, Value
 
 
@@ -18,16 +18,10 @@ def as_columns(x: Value, axes: Axes) -> Value:
     return moved.reshape(math.prod(moved.shape[: len(merged)]), *moved.shape[len(merged) :])
 
 
-def as_matrix(x: Value, axis: int) -> Value:
-    """Merge the axes before `axis` into rows, and the rest into columns."""
-    axis = p.axis_of(x, axis)
-    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
-
-
 def average(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     """Return the mean in the dtype of `x`, rounded toward zero for integers. It is 0 if empty."""
     count = math.prod(x.shape[axis] for axis in p.axes_of(x, axes))
-    return truncating_divide(averaging(x).sum(axes, keepdims), max(count, 1)).astype(x.dtype)
+    return truncating_divide(p.averaging(x).sum(axes, keepdims), max(count, 1)).astype(x.dtype)
 
 
 def l1_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
@@ -36,7 +30,7 @@ def l1_norm(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 def sum_of_squares(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     """Return the sum of squares, as float32 for 16-bit floats."""
-    wide = accumulating(x)
+    wide = p.accumulating(x)
     return (wide * wide).sum(axes, keepdims)
 
 

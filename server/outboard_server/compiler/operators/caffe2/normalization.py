@@ -3,8 +3,8 @@
 import math
 
 from outboard_protocol.errors import GraphError, InvalidArgumentError, ShapeError
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import norms, reductions
 from outboard_server.compiler.operators.arguments import require_shape
 from outboard_server.compiler.operators.caffe2.windows import (
     Order,
@@ -39,13 +39,14 @@ def spatial_bn(
     """
     axis, dtype = p.axis_of(x, channel_axis(order)), p.floating(x).dtype
     if is_test or x.size == 0:  # An empty batch has no moments to learn from.
-        y = f.batch_norm_inference(x, scale, bias, running_mean, running_variance, epsilon, axis)
+        running = running_mean, running_variance
+        y = norms.batch_norm_inference(x, scale, bias, *running, epsilon, axis)
         zeros = p.full(scale.shape, 0, dtype)
-        return [y] if is_test else [y, running_mean, running_variance, zeros, zeros]
+        return [y] if is_test else [y, *running, zeros, zeros]
 
     count = max(1, num_batches) * x.size // x.shape[axis]
     if num_batches <= 1:
-        mean, variance = f.batch_moments(x, axis)
+        mean, variance = norms.batch_moments(x, axis)
     elif sums is None or sums_of_squares is None:
         raise GraphError(f"num_batches={num_batches} needs the inputs sums and sums_of_squares")
     else:
@@ -53,11 +54,11 @@ def spatial_bn(
         mean = p.widened(sums) / count
         variance = p.widened(sums_of_squares) / count - mean * mean
     return [
-        f.batch_norm_training(x, scale, bias, mean, variance, epsilon, axis),
-        f.running_average(running_mean, mean, momentum),
-        f.running_average(running_variance, variance * (count / max(1, count - 1)), momentum),
+        norms.batch_norm_training(x, scale, bias, mean, variance, epsilon, axis),
+        norms.running_average(running_mean, mean, momentum),
+        norms.running_average(running_variance, variance * (count / max(1, count - 1)), momentum),
         mean.astype(dtype),
-        f.inverse_deviation(variance, epsilon).astype(dtype),
+        norms.inverse_deviation(variance, epsilon).astype(dtype),
     ]
 
 
@@ -72,7 +73,7 @@ def group_norm(
     order: Order = "NCHW",
 ) -> list[Value]:
     """Standardises each sample's groups of channels; also returns their mean and 1 / deviation."""
-    y, *statistics = f.group_norm(channels_first(x, order), scale, bias, group, epsilon)
+    y, *statistics = norms.group_norm(channels_first(x, order), scale, bias, group, epsilon)
     return [in_order(y, order), *(statistic.astype(y.dtype) for statistic in statistics)]
 
 
@@ -81,7 +82,7 @@ def instance_norm(
     x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, order: Order = "NCHW"
 ) -> list[Value]:
     """Standardises each channel of each sample; also returns their mean and 1 / deviation."""
-    channels = f.channel_count(channels_first(x, order))
+    channels = norms.channel_count(channels_first(x, order))
     return group_norm(x, scale, bias, group=max(1, channels), epsilon=epsilon, order=order)
 
 
@@ -99,8 +100,8 @@ def layer_norm(
     axis = p.axis_of(x, axis)
     width = math.prod(x.shape[axis:])
     rows = x.reshape(*x.shape[:axis], width)
-    mean, variance = f.moments(rows, -1)
-    y = f.standardize(rows, mean, variance, epsilon)
+    mean, variance = reductions.moments(rows, -1)
+    y = norms.standardize(rows, mean, variance, epsilon)
     if elementwise_affine:
         if scale is None or bias is None:
             raise GraphError("elementwise_affine needs the inputs scale and bias")
@@ -124,7 +125,7 @@ def lrn(
     """`x / scale ** beta`, and `scale`: `bias` + `alpha` times `size` channels' mean square."""
     if size % 2 == 0:
         raise InvalidArgumentError(f"size must be odd, not {size}")
-    results = f.local_response_norm(channels_first(x, order), size, alpha, beta, bias)
+    results = norms.local_response_norm(channels_first(x, order), size, alpha, beta, bias)
     return [in_order(result, order) for result in results]
 
 
@@ -133,7 +134,7 @@ def affine_channel(
     x: Value, scale: Value, bias: Value, *, order: Order = "NCHW", is_learnable: bool = False
 ) -> Value:
     """`x * scale + bias` for each channel. Those two have gradients only if `is_learnable`."""
-    scale, bias = (f.per_channel(v, x, channel_axis(order)) for v in (scale, bias))
+    scale, bias = (norms.per_channel(v, x, channel_axis(order)) for v in (scale, bias))
     if not is_learnable:
         scale, bias = p.stop_gradient(scale), p.stop_gradient(bias)
     return (p.widened(x) * scale + bias).astype(p.floating(x).dtype)

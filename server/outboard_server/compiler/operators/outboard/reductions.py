@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from outboard_kernels.program import Shape
-from outboard_server.compiler import maths as f
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths import reductions
 from outboard_server.compiler.operators.arguments import read_axes
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
@@ -39,12 +39,12 @@ def _spread(name: str, measure: Callable[[Value, Shape, float], Value], doc: str
     ) -> Value:
         reduced = p.axes_of(x, read_axes(axes, noop_with_empty_axes))
         count = math.prod(x.shape[axis] for axis in reduced)
-        spread = measure(f.deviations(x, reduced), reduced, max(0.0, count - ddof))
+        spread = measure(reductions.deviations(x, reduced), reduced, max(0.0, count - ddof))
         return (spread if keepdims else p.squeeze(spread, reduced)).astype(p.floating(x).dtype)
 
 
 def _variance(deviations: Value, axes: Shape, freedom: float) -> Value:
-    return f.sum_of_squares(deviations, axes, keepdims=True) / freedom
+    return reductions.sum_of_squares(deviations, axes, keepdims=True) / freedom
 
 
 def _standard_deviation(deviations: Value, axes: Shape, freedom: float) -> Value:
@@ -52,7 +52,7 @@ def _standard_deviation(deviations: Value, axes: Shape, freedom: float) -> Value
     peak = p.stop_gradient(abs(deviations).max(axes, keepdims=True))
     is_extreme = (peak > _SAFE_TO_SQUARE) | ((peak > 0) & (peak < 1 / _SAFE_TO_SQUARE))
     unit = p.where(is_extreme, peak, 1)
-    return unit * f.root_of_squares(_variance(deviations / unit, axes, freedom))
+    return unit * reductions.root_of_squares(_variance(deviations / unit, axes, freedom))
 
 
 _spread(

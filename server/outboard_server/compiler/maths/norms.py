@@ -4,7 +4,7 @@ import math
 
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.statistics import moments
+from outboard_server.compiler.maths.reductions import moments
 from outboard_server.compiler.primitives import Axes, Value
 
 

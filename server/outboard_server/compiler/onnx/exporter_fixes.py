@@ -1,4 +1,4 @@
-"""Puts right what PyTorch's exporters drop or get wrong, where the file shows what was meant."""
+"""Fixes what PyTorch's exporters drop or get wrong, where the file shows what was meant."""
 
 import onnx
 
@@ -11,7 +11,7 @@ _BIAS = 2  # the bias's position in a Gemm or a convolution, and in its call
 _MAX_WIDTH = 1 << 22
 
 
-def repair(model: onnx.ModelProto, record: ExportRecord, meter: Meter) -> None:
+def fix_export(model: onnx.ModelProto, record: ExportRecord, meter: Meter) -> None:
     _restore_biases(model.graph, record, meter)
     if record.is_of_older_exporter and opsets.versions_of(model.opset_import).get("", 0) >= 14:
         _update_batch_norms(model.graph)
