@@ -34,7 +34,7 @@ from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
 
-MAX_RUNNING_PER_USER = 16  # half of their threads, so that their own calls still get through
+MAX_RUNNING_PER_USER = 16  # This leaves half of a user's threads for their other calls.
 
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1.0

@@ -52,7 +52,7 @@ class Stepper:
         workspace, job, request = self._workspace, self._job, self._request
         if not workspace.may_write(job.user):
             raise PermissionDeniedError(f"{job.user} may no longer write to the workspace")
-        if self._is_kept():  # The room for a result is checked first, as a commit cannot fail.
+        if self._is_kept():  # After the commit, it would be too late to refuse the result.
             workspace.admit(self._last_result_bytes, "the job's result")
         whole_job = current_caller.get()
         interrupt = _StepInterrupt(whole_job.interrupt, request.timeout or math.inf)

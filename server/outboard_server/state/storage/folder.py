@@ -277,7 +277,8 @@ class Folder:
             self._integrity.keep_only(needed)
             unused = [p for p in self.path.iterdir() if p.name not in needed and _is_ours(p)]
             if any(path.suffix == tensor_files.SUFFIX for path in unused):
-                disk.sync(self.path)  # Otherwise a power cut could revive a manifest of theirs.
+                # Without this, a power cut could bring back a manifest that needs these files.
+                disk.sync(self.path)
             for path in unused:
                 path.unlink()
 

@@ -202,7 +202,7 @@ class _Decoder:
         array, place = self._found[tuple(reference)]
         if (tensor := self._tensors.get(place)) is None:
             tensor = self._tensors[place] = ManagedTensor(array)
-            tensor.is_shared = True  # No run may overwrite it, as the ledger takes it for saved.
+            tensor.is_shared = True  # The ledger assumes it unchanged, so no run may overwrite it.
             self._ledger.note(tensor, "", place)
         return tensor
 
