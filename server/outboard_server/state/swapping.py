@@ -20,7 +20,7 @@ Purpose = Literal["read", "change", "job"]
 
 _IDLE_SECONDS = 0.25  # A shorter pause is taken for the one between two steps of a loop.
 # A busy workspace stays for this long, and then for several times as long as loading it takes.
-# Those that do not fit together then take turns in memory, and spend most of the time working.
+# Those that do not fit together then alternate in memory, and spend most of the time working.
 _MIN_STAY_SECONDS, _BYTES_PER_SECOND_OF_STAY = 1.0, 50 << 20
 _DRAINING_SECONDS = 1.0  # New calls are held back this long, so that those in progress can end.
 _POLL_SECONDS = 0.005
