@@ -14,7 +14,7 @@ from outboard_protocol.errors import Error, GraphError, LimitError, quoted, sugg
 from outboard_protocol.v1 import graph_pb2
 from outboard_server.compiler.graph.digests import digest_of
 from outboard_server.compiler.graph.footprint import measure_footprint
-from outboard_server.compiler.graph.model import Graph, Input, Module, Node
+from outboard_server.compiler.graph.module import Graph, Input, Module, Node
 from outboard_server.compiler.graph.origins import describe_origin, locate
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.operators import find_operator

@@ -26,7 +26,7 @@ from outboard_protocol.errors import (
 )
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.checks import Checks
-from outboard_server.compiler.graph.model import Graph, Module, Node
+from outboard_server.compiler.graph.module import Graph, Module, Node
 from outboard_server.compiler.graph.origins import locate
 from outboard_server.compiler.primitives import Key, Place, RandomStream, Value
 from outboard_server.compiler.segments import Feed, Lowered, Segmenter

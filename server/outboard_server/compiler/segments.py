@@ -14,7 +14,7 @@ import numpy as np
 
 from outboard_kernels.program import Program, Spec
 from outboard_protocol.errors import DataDependentError
-from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import ALIASES, Key, Place, Value
 from outboard_server.compiler.simplify import build_program, needed_for

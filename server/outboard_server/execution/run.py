@@ -18,7 +18,7 @@ from outboard_kernels.backend import Buffer, GuardFailed
 from outboard_kernels.program import Spec
 from outboard_protocol.errors import BY_REASON
 from outboard_server.compiler.decoding import DECODING, decode_module
-from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import Key, RandomStream
 from outboard_server.compiler.scope import Scope
 from outboard_server.compiler.segments import Feed, Segment, Segmenter

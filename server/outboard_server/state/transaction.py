@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from outboard_protocol.errors import DtypeError, PermissionDeniedError, quoted
-from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import RandomStream
 from outboard_server.execution.device import CompiledSegment, Devices
 from outboard_server.execution.outputs import Outputs

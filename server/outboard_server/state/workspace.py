@@ -12,7 +12,7 @@ from outboard_protocol.errors import (
     WorkspaceNotFoundError,
     quoted,
 )
-from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.scope import missing_blob
 from outboard_server.execution.device import Device
 from outboard_server.execution.quotas.accounts import Account

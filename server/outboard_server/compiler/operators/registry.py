@@ -23,7 +23,7 @@ import numpy as np
 
 from outboard_protocol import wire
 from outboard_protocol.errors import GraphError, quoted, suggestion
-from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.primitives import Value, strong
 
 Ints: TypeAlias = tuple[int, ...]

@@ -9,7 +9,7 @@ from outboard_kernels.program import Spec
 from outboard_protocol import limits, wire
 from outboard_protocol.framing import FETCH_RESPONSES, Frame
 from outboard_protocol.v1 import service_pb2 as pb
-from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.operators import all_operators
 from outboard_server.execution.run import decoded
 from outboard_server.execution.scheduling.callers import current_caller

@@ -6,7 +6,7 @@ from outboard_protocol import limits, wire
 from outboard_protocol.errors import FunctionNotFoundError, quoted, suggestion
 from outboard_protocol.v1 import functions_pb2 as pb
 from outboard_server.compiler.decoding import DECODING, decode_module
-from outboard_server.compiler.graph.model import Module
+from outboard_server.compiler.graph.module import Module
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.call import Call
 from outboard_server.service.servicer import Servicer

@@ -3,7 +3,7 @@
 from outboard_kernels.dtypes import BOOL
 from outboard_protocol.errors import GraphError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators.arguments import scalar
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value

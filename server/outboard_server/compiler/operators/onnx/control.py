@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outboard_kernels.dtypes import BOOL, INT64
 from outboard_protocol.errors import DataDependentError, GraphError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators.arguments import read_int, scalar
 from outboard_server.compiler.operators.onnx.stepping import nothing_collected
 from outboard_server.compiler.operators.registry import operator

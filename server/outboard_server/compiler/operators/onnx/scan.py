@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import GraphError, InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators.arguments import read_int, require_shape
 from outboard_server.compiler.operators.onnx.stepping import (
     directed,

@@ -9,7 +9,7 @@ from outboard_protocol.errors import (
     ShapeError,
 )
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.primitives import Value
 from outboard_server.compiler.scope import Scope
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from outboard_kernels.dtypes import UINT64
 from outboard_protocol.errors import GraphError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.graph.model import Graph
+from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
 from outboard_server.compiler.scope import Scope
