@@ -14,7 +14,7 @@ import numpy as np
 from outboard._src import jobs, ops, saved
 from outboard._src.drawing import Drawing
 from outboard._src.eager.tensor import EagerTensor, Executor, note_untracked_blobs
-from outboard._src.modes import changed, current_modes
+from outboard._src.modes import assigned, changed, current_modes
 from outboard._src.pipeline import Steps
 from outboard._src.profiling.measuring import measure
 from outboard._src.profiling.profile import Profile
@@ -135,12 +135,9 @@ class Function:
             for leaf in trees.flatten((args, kwargs))[0]
             if isinstance(leaf, EagerTensor) and not leaf.ndim
         )
-        token = eager_updates.set(updates)
-        try:
-            with entered(self._executor), changed(random_owner=self._options.owner):
-                results = _with_tensors_copied(self._body(*args, **kwargs))
-        finally:
-            eager_updates.reset(token)
+        owning = changed(random_owner=self._options.owner)
+        with entered(self._executor), assigned(eager_updates, updates), owning:
+            results = _with_tensors_copied(self._body(*args, **kwargs))
         if not caller:
             updates.refuse_lost()
         return results

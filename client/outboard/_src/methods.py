@@ -7,6 +7,7 @@ import numpy as np
 
 from outboard._src import numpy_api, ops
 from outboard._src.ops.arguments import invalid
+from outboard._src.temporaries import is_temporary
 from outboard._src.tensor import Tensor
 
 # fmt: off
@@ -53,6 +54,14 @@ def _reflected(operation: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any
     return lambda self, other: operation(other, self)
 
 
+def _in_place(operation: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    def update(self: Tensor, other: Any) -> Tensor:
+        is_stored_back = is_temporary(self)  # The `x[0]` of `x[0] += 1` is such a temporary.
+        return self._update(operation(self, other), is_stored_back)
+
+    return update
+
+
 def attach() -> None:
     """`import outboard` calls this, so it has run before any tensor exists."""
     for method in (reshape, transpose, __array_ufunc__, __array_function__):
@@ -63,3 +72,5 @@ def attach() -> None:
         setattr(Tensor, f"__{name}__", operation)
     for name, operation in _REFLECTABLE_OPERATORS.items():
         setattr(Tensor, f"__r{name}__", _reflected(operation))
+        if name != "matmul":  # `x @= y` may change the shape, so Python makes it `x = x @ y`.
+            setattr(Tensor, f"__i{name}__", _in_place(operation))

@@ -10,8 +10,6 @@ import numpy as np
 from outboard_protocol import wire
 from outboard_protocol.errors import DtypeError
 
-__all__ = ["autocast", "find_nans", "no_grad"]
-
 
 class Modes(NamedTuple):
     autocast: np.dtype | None = None
@@ -24,12 +22,19 @@ current_modes: ContextVar[Modes] = ContextVar("modes", default=Modes())  # noqa:
 
 
 @contextlib.contextmanager
-def changed(**settings: Any) -> Iterator[None]:
-    token = current_modes.set(current_modes.get()._replace(**settings))
+def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value for the length of a block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        current_modes.reset(token)
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def changed(**settings: Any) -> Iterator[None]:
+    with assigned(current_modes, current_modes.get()._replace(**settings)):
+        yield
 
 
 def autocast(dtype: Any = "bfloat16") -> contextlib._GeneratorContextManager[None]:

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, Type
 
 import numpy as np
 
-from outboard._src.modes import current_modes
-from outboard._src.temporaries import is_temporary
+from outboard._src.modes import assigned, current_modes
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
 from outboard_protocol import wire
@@ -21,14 +20,6 @@ from outboard_protocol.errors import InvalidArgumentError, ShapeError, TracingEr
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-
-
-def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
-    def update(self: Tensor, other: Any) -> Tensor:
-        is_stored_back = is_temporary(self)  # The `x[0]` of `x[0] += 1` is such a temporary.
-        return self._update(combine(self, other), is_stored_back)
-
-    return update
 
 
 class Tensor:
@@ -144,19 +135,6 @@ class Tensor:
         trace.note_update(self._name_in(trace), result._name_in(trace))
         return result
 
-    __iadd__ = _in_place(operator.add)
-    __isub__ = _in_place(operator.sub)
-    __imul__ = _in_place(operator.mul)
-    __itruediv__ = _in_place(operator.truediv)
-    __ifloordiv__ = _in_place(operator.floordiv)
-    __imod__ = _in_place(operator.mod)
-    __ipow__ = _in_place(operator.pow)
-    __iand__ = _in_place(operator.and_)
-    __ior__ = _in_place(operator.or_)
-    __ixor__ = _in_place(operator.xor)
-    __ilshift__ = _in_place(operator.lshift)
-    __irshift__ = _in_place(operator.rshift)
-
     def copy(self) -> Tensor:
         """Return a tensor that changes independently of this one. Gradients flow through it."""
         return apply("Identity", self)
@@ -201,6 +179,8 @@ class Tensor:
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
         __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
         __rpow__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _binary
+        __ipow__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _binary
 
 
 class TracedTensor(Tensor):
@@ -263,13 +243,8 @@ class Executor(Protocol):
 entered_executors: ContextVar[tuple[Executor, ...]] = ContextVar("executors", default=())
 
 
-@contextlib.contextmanager
-def entered(executor: Executor) -> Iterator[None]:
-    token = entered_executors.set((*entered_executors.get(), executor))
-    try:
-        yield
-    finally:
-        entered_executors.reset(token)
+def entered(executor: Executor) -> contextlib.AbstractContextManager[None]:
+    return assigned(entered_executors, (*entered_executors.get(), executor))
 
 
 def operation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

@@ -9,8 +9,8 @@ import numpy as np
 from outboard._src.blobs import Blobs
 from outboard._src.function import Function
 from outboard._src.models.definition import Definition
-from outboard._src.models.ports import Port
 from outboard._src.models.remote import RemoteModels
+from outboard._src.models.signature import Port
 from outboard._src.profiling.profile import Profile
 from outboard._src.tensor import Tensor
 from outboard._src.tracing.trace import current_trace

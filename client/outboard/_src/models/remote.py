@@ -14,7 +14,7 @@ from outboard._src.models.definition import Definition
 from outboard._src.models.onnx_file import OnnxFile
 from outboard._src.transport import transfers
 from outboard._src.transport.channel import Metadata
-from outboard._src.transport.progress import progress_bar
+from outboard._src.transport.progress import with_progress
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
@@ -50,12 +50,12 @@ class RemoteModels:
                 failures.append(error)
 
         def messages(label: str, nbytes: int, chunks: Iterable[bytes]) -> Iterator[Any]:
-            for chunk in _with_progress(f"sending {label}", nbytes, chunks):
+            for chunk in with_progress(f"sending {label}", nbytes, chunks):
                 yield pb.LoadModelRequest(data=chunk)
 
         try:
-            with self._workspace.responses(ModelsStub, "LoadModel", requests, metadata) as answers:
-                ranges = transfers.header_of(answers).external
+            with self._workspace.attempting(ModelsStub, "LoadModel", requests, metadata) as call:
+                ranges = transfers.header_of(call).external
                 wanted.put((sum(part.length for part in ranges), file.external_chunks(ranges)))
         except Error as error:
             raise failures[0] if failures else error from None
@@ -113,15 +113,8 @@ def _write_export(path: Path, data_path: Path, responses: Iterator[Any]) -> None
             data = files.enter_context(renames.enter_context(replacing(data_path)).open("wb"))
         chunks = (message.data for message in itertools.chain([header], responses))
         nbytes, written = header.file_bytes + header.external_bytes, 0
-        for chunk in _with_progress(f"receiving {path.name}", nbytes, chunks):
+        for chunk in with_progress(f"receiving {path.name}", nbytes, chunks):
             boundary = max(0, header.file_bytes - written)
             written += file.write(chunk[:boundary]) + data.write(chunk[boundary:])
         if written != nbytes:
             raise ProtocolError(f"the server sent {written:,} bytes of {nbytes:,}")
-
-
-def _with_progress(label: str, nbytes: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    with progress_bar(label, nbytes) as advance:
-        for chunk in chunks:
-            yield chunk
-            advance(len(chunk))

@@ -40,11 +40,9 @@ def encode_tree(structure: trees.Structure, leaves: Iterator[pb.Tree]) -> pb.Tre
             for parts, shape in map(trees.flatten, structure.keys)
         )
         return pb.Tree(dict={"items": itertools.chain(*zip(keys, items, strict=True))})
-    return (
-        pb.Tree(list={"items": items})
-        if structure.kind is list
-        else pb.Tree(tuple={"items": items})
-    )
+    if structure.kind is list:
+        return pb.Tree(list={"items": items})
+    return pb.Tree(tuple={"items": items})
 
 
 def decode_tree(tree: pb.Tree) -> Any:

@@ -1,22 +1,28 @@
-"""One version of a saved graph, as a Python function again."""
+"""A saved graph as a Python function again."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from outboard._src.blobs import Blobs
 from outboard._src.saved.interface import decode_tree
 from outboard._src.tensor import Tensor, apply, apply_many
 from outboard._src.tracing import trees
+from outboard._src.tracing.trace import current_trace
+from outboard._src.transport import transfers
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import InvalidArgumentError, quoted
+from outboard_protocol.errors import InvalidArgumentError, StaleGraphError, quoted
 from outboard_protocol.graph import EncodedGraph, Input
 from outboard_protocol.v1 import functions_pb2 as pb
 from outboard_protocol.v1 import graph_pb2
+from outboard_protocol.v1.functions_pb2_grpc import FunctionsStub
+from outboard_protocol.v1.models_pb2 import GetModelRequest
+from outboard_protocol.v1.models_pb2_grpc import ModelsStub
 
 
 class LoadedFunction:
-    """Calls the graph with blobs as further inputs and outputs, so that it nests in any trace."""
+    """One saved version. Its blobs become inputs and outputs, so that it nests in any trace."""
 
     def __init__(
         self, name: str, header: pb.SavedFunction, encoded: EncodedGraph, blobs: Blobs
@@ -44,10 +50,8 @@ class LoadedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._arguments, args, strict=False)) | kwargs
-        if (
-            len(args) + len(kwargs) != len(self._arguments)
-            or given.keys() != self._arguments.keys()
-        ):
+        is_each_given_once = len(args) + len(kwargs) == len(self._arguments)
+        if not is_each_given_once or given.keys() != self._arguments.keys():
             raise self._misuse(f"takes ({', '.join(self._arguments)})")
         inputs = [
             operand
@@ -71,18 +75,10 @@ class LoadedFunction:
             if is_float and type(given) is int:
                 given = float(given)
             yield self._checked(name, None if is_float else expected.tensor, given)
-        elif (
-            isinstance(expected, dict)
-            and isinstance(given, dict)
-            and given.keys() == expected.keys()
-        ):
+        elif _are_both(dict, expected, given) and given.keys() == expected.keys():
             for key in expected:
                 yield from self._operands(f"{name}[{key!r}]", expected[key], given[key])
-        elif (
-            isinstance(expected, tuple | list)
-            and isinstance(given, tuple | list)
-            and len(given) == len(expected)
-        ):
+        elif _are_both(tuple | list, expected, given) and len(given) == len(expected):
             for position, pair in enumerate(zip(expected, given, strict=True)):
                 yield from self._operands(f"{name}[{position}]", *pair)
         elif type(given) is not type(expected) or isinstance(given, dict | tuple | list):
@@ -101,6 +97,53 @@ class LoadedFunction:
 
     def _misuse(self, cause: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"the function {quoted(self.name)} {cause}")
+
+
+class Handle:
+    """The body of a loaded `Function`. Each time it is traced, it asks for the latest version."""
+
+    def __init__(self, blobs: Blobs, name: str) -> None:
+        self.__name__ = name
+        self._remote = blobs.remote
+        self._blobs = blobs
+        self._last_seen = self._fetch(None)
+
+    @property
+    def saved_tf32(self) -> bool:
+        return self._last_seen.tf32
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        name = self.__name__
+        self._last_seen = function = self._fetch(self._last_seen)
+        for model, version in function.assumed_models.items():
+            if not self._has_model(model, version):
+                raise StaleGraphError(
+                    f"the function {quoted(name)} was saved with the graph of the model "
+                    f"{quoted(model)}, which has been replaced by another; save the function again"
+                )
+        if (trace := current_trace()) and trace.remote.is_same(self._remote):
+            trace.assumed_functions.setdefault(name, function.version)
+            trace.assumed_models = function.assumed_models | trace.assumed_models
+        return function(*args, **kwargs)
+
+    def _fetch(self, known: LoadedFunction | None) -> LoadedFunction:
+        """Download the function, or return `known` if the function still has that version."""
+        name = limits.check_name(self.__name__, "function")
+        request = pb.FunctionName(name=name, known_version=known.version if known else b"")
+        read = partial(transfers.download_graph, quoted(name))
+        header, graph = self._remote.download(FunctionsStub, "LoadFunction", request, read)
+        if known and known.version == header.version:
+            return known
+        return LoadedFunction(name, header, graph, self._blobs)
+
+    def _has_model(self, name: str, version: bytes) -> bool:
+        request = GetModelRequest(name=name, known_version=version)
+        read = partial(transfers.download_graph, quoted(name))
+        return self._remote.download(ModelsStub, "GetModel", request, read)[0].version == version
+
+
+def _are_both(kind: Any, a: Any, b: Any) -> bool:
+    return isinstance(a, kind) and isinstance(b, kind)
 
 
 def _local(blob: str) -> str:

@@ -1,19 +1,13 @@
-"""Sends saved functions to the server, and fetches them."""
+"""Saves, lists and deletes a workspace's functions."""
 
-from collections.abc import Iterator
-
-from outboard._src.blobs import Blobs
 from outboard._src.eager.tensor import Executor
 from outboard._src.saved.interface import encode_argument, encode_result, encode_tree
-from outboard._src.saved.loaded import LoadedFunction
 from outboard._src.trace_cache.cache import Traced
 from outboard._src.trace_cache.calls import TraceKey
 from outboard._src.tracing import trees
-from outboard._src.transport import transfers
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import quoted
 from outboard_protocol.graph import Node
 from outboard_protocol.v1 import functions_pb2 as pb
 from outboard_protocol.v1 import graph_pb2
@@ -42,20 +36,6 @@ def save(executor: Executor, name: str, key: TraceKey, labels: list[str], traced
     )
     header = pb.SavedFunction(name=limits.check_name(name, "function"), interface=interface)
     executor.remote.upload_graph(FunctionsStub, "SaveFunction", header, encoded)
-
-
-def fetch(blobs: Blobs, name: str, known: LoadedFunction | None = None) -> LoadedFunction:
-    """Download a function, or return `known` if the function still has that version."""
-
-    def read(responses: Iterator[pb.SavedFunction]) -> LoadedFunction:
-        header, graph = transfers.download_graph(quoted(name), responses)
-        if known and known.version == header.version:
-            return known
-        return LoadedFunction(name, header, graph, blobs)
-
-    version = known.version if known else b""
-    request = pb.FunctionName(name=limits.check_name(name, "function"), known_version=version)
-    return blobs.remote.download(FunctionsStub, "LoadFunction", request, read)
 
 
 def names(remote: RemoteWorkspace) -> list[str]:

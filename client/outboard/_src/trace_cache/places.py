@@ -9,7 +9,7 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from outboard._src.trace_cache.bytecode import Lookup
-from outboard._src.tracing.guards import MISSING
+from outboard._src.tracing.guards import MISSING, value_of
 
 
 class Place(NamedTuple):
@@ -22,10 +22,7 @@ class Place(NamedTuple):
         return id(self.owner), self.lookup
 
     def value(self) -> Any:
-        try:
-            return self.read()
-        except Exception:  # A class's own __getattr__ may report an absent value in any way.
-            return MISSING
+        return value_of(self.read)
 
 
 def of_cell(cell: CellType) -> Place:

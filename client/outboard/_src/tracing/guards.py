@@ -18,6 +18,13 @@ MAX_ITEMS = 1024  # Comparing more at every call would cost more than a small st
 _PLAIN = (numbers.Number, np.generic, str, bytes, range, enum.Enum, types.NoneType)
 
 
+def value_of(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except Exception:  # A class's own __getattr__ may report an absent value in any way.
+        return MISSING
+
+
 class Guard:
     """Watches one variable, attribute or item. `name` is the expression that the user wrote."""
 
@@ -28,15 +35,9 @@ class Guard:
         self._read = read
         self.renew()
 
-    def value(self) -> Any:
-        try:
-            return self._read()
-        except Exception:  # A class's own __getattr__ may report an absent value in any way.
-            return MISSING
-
     def renew(self) -> None:
         """Accept the present value. An object is not kept alive: it may own this very trace."""
-        value = self.value()
+        value = value_of(self._read)
         is_weak = type(value).__weakrefoffset__ and not isinstance(value, _PLAIN)
         self._reference: weakref.ref[Any] | None = weakref.ref(value) if is_weak else None
         self._seen: Any = None if is_weak else value

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src.modes import current_modes
+from outboard._src.modes import assigned, current_modes
 from outboard._src.tracing.guards import Guard
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.specs import Specs
@@ -63,13 +63,8 @@ class Trace:
     def graph(self) -> Graph:
         return self._blocks[0].graph
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return assigned(_current, self)
 
     @contextlib.contextmanager
     def nested(self, is_loop: bool = False) -> Iterator[Block]:
@@ -142,8 +137,8 @@ class Trace:
 
     def read_blob(self, blob: str, depth: int = -1) -> str:
         """Return the name of the value that a blob holds at this point."""
-        assigned = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
-        return assigned or self.blob_at_start(blob, depth)
+        latest = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
+        return latest or self.blob_at_start(blob, depth)
 
     def blobs_behind(self, results: Sequence[str]) -> frozenset[str]:
         """Return the blobs from whose values at the start of a call the results are computed."""

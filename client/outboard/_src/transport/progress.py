@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from outboard_protocol.errors import escaped
@@ -34,6 +34,13 @@ def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
             display.remove_task(task)
             if not display.tasks:
                 display.stop()
+
+
+def with_progress(label: str, nbytes: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    with progress_bar(label, nbytes) as advance:
+        for chunk in chunks:
+            yield chunk
+            advance(len(chunk))
 
 
 @functools.cache

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf import message_factory
@@ -141,17 +142,15 @@ class RemoteWorkspace:
         """
         output_type = descriptor_of(service, method).output_type
         empty_response = message_factory.GetMessageClass(output_type)
-        timeout, attempts = self.timeout if waits else PROMPT_SECONDS, 0
+        attempts = itertools.count()
 
         def attempt(metadata: Metadata) -> Any:
-            nonlocal attempts
-            attempts += 1
-            done_before = [gone] if gone and attempts > 1 else []
-            with contextlib.suppress(*done_before), self._channel.stub(service) as stub:
-                with _calling(getattr(stub, method).future, request, timeout, metadata) as call:
-                    response = call.result()
-                self._note_revision(call)
-                return response
+            done_before = [gone] if next(attempts) and gone else []
+            with (
+                contextlib.suppress(*done_before),
+                self.attempting(service, method, request, metadata, waits) as call,
+            ):
+                return call.result()
             return empty_response()
 
         return self.send(service, method, attempt, None if output_type.fields else empty_response)
@@ -191,23 +190,32 @@ class RemoteWorkspace:
         """Make a call that has a stream of responses, and return what `read` makes of them."""
 
         def attempt(metadata: Metadata) -> _Result:
-            with self.responses(service, method, request, metadata) as responses:
+            with self.attempting(service, method, request, metadata) as responses:
                 return read(responses)
 
         return self.send(service, method, attempt)
 
     @contextlib.contextmanager
-    def responses(
-        self, service: type, method: str, request: Request, metadata: Metadata
-    ) -> Iterator[Iterator[Any]]:
-        """Make one attempt at a call, and yield its stream of responses."""
-        with (
-            self._channel.stub(service) as stub,
-            _calling(getattr(stub, method), request, self.timeout, metadata) as call,
-        ):
-            yield call
-            if next(call, None) is None:  # This raises if the call has failed after all.
-                self._note_revision(call)
+    def attempting(
+        self, service: type, method: str, request: Request, metadata: Metadata, waits: bool = True
+    ) -> Iterator[Any]:
+        """Start one gRPC call, and yield the future of its response, or its stream of responses."""
+        is_stream = descriptor_of(service, method).server_streaming
+        timeout = self.timeout if waits else PROMPT_SECONDS
+        with self._channel.stub(service) as stub:
+            start = getattr(stub, method) if is_stream else getattr(stub, method).future
+            with interruptions.deferred():
+                call = start(request() if callable(request) else request, timeout, metadata)
+            try:
+                yield call
+                if not is_stream or next(call, None) is None:  # This raises a late failure.
+                    trailers = dict(call.trailing_metadata() or ())
+                    self._channel.revisions.note(self.name, trailers.get(wire.SEEN_KEY, ""))
+            except BaseException as error:
+                interruptions.release_leaked_lock(error)
+                raise
+            finally:
+                call.cancel()  # Ctrl-C must stop a transfer. A finished call ignores this.
 
     @outcomes.reporting
     def send(
@@ -239,32 +247,11 @@ class RemoteWorkspace:
             except (CancelledError, DeadlineError):
                 if not change.took_effect():
                     raise
-                result = lost_result() if lost_result else _raise_result_lost()
+                if lost_result is None:
+                    raise ResultLostError(
+                        "the call took effect, but it ran out of time or was cancelled before its "
+                        "result arrived"
+                    ) from None
+                result = lost_result()
             outcomes.note_effect()
             return result
-
-    def _note_revision(self, finished_call: Any) -> None:
-        trailers = dict(finished_call.trailing_metadata() or ())
-        self._channel.revisions.note(self.name, trailers.get(wire.SEEN_KEY, ""))
-
-
-@contextlib.contextmanager
-def _calling(
-    start: Callable[..., Any], request: Request, timeout: float | None, metadata: Metadata
-) -> Iterator[Any]:
-    """Start a gRPC call, and cancel it after the block, so that Ctrl-C stops a transfer."""
-    with interruptions.deferred():
-        call = start(request() if callable(request) else request, timeout, metadata)
-    try:
-        yield call
-    except BaseException as error:
-        interruptions.release_leaked_lock(error)
-        raise
-    finally:
-        call.cancel()  # A finished call ignores this.
-
-
-def _raise_result_lost() -> NoReturn:
-    raise ResultLostError(
-        "the call took effect, but it ran out of time or was cancelled before its result arrived"
-    ) from None

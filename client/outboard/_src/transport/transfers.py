@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from outboard._src.transport.progress import progress_bar
+from outboard._src.transport.progress import progress_bar, with_progress
 from outboard_protocol import framing, wire
 from outboard_protocol.errors import OutOfMemoryError, ProtocolError
 from outboard_protocol.graph import EncodedGraph
@@ -34,18 +34,11 @@ class FramedStub:
 def upload(label: str, arrays: Sequence[np.ndarray], chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Pass the arrays' chunks on, showing progress and keeping a memmap from filling memory."""
     nbytes = sum([array.nbytes for array in arrays])
-    return chunks if nbytes <= wire.CHUNK_BYTES else _watched(label, arrays, nbytes, chunks)
-
-
-def _watched(
-    label: str, arrays: Sequence[np.ndarray], nbytes: int, chunks: Iterator[bytes]
-) -> Iterator[bytes]:
-    with progress_bar(f"sending {label}", nbytes) as advance:
-        mappings = list(filter(None, map(_mapping_behind, arrays)))
-        for number, chunk in enumerate(chunks, 1):
-            yield chunk
-            advance(len(chunk))
-            for mapping in mappings if number % _CHUNKS_RESIDENT == 0 else ():
+    mappings = list(filter(None, map(_mapping_behind, arrays)))
+    for number, chunk in enumerate(with_progress(f"sending {label}", nbytes, chunks), 1):
+        yield chunk
+        if number % _CHUNKS_RESIDENT == 0:
+            for mapping in mappings:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
 
