@@ -43,7 +43,7 @@ class Tracer:
 
     def _note(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call":
-            module, code = frame.f_globals.get("__name__", ""), frame.f_code
+            module, code = frame.f_globals.get("__name__") or "", frame.f_code
             self._threads[threading.get_ident(), code] += 1
             if module.startswith("outboard") and code.co_name not in _NOT_FUNCTIONS:
                 self._functions[f"{module}:{code.co_qualname}"] += 1
@@ -74,6 +74,7 @@ def trace_steps(server: subprocess.Popen[str], token: str) -> tuple[_Path, _Path
             here = tracer.take()
             os.kill(server.pid, signal.SIGUSR1)
             there = json.loads(output.readline())
+    sys.setprofile(None)
     return here, there
 
 

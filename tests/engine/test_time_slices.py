@@ -1,7 +1,9 @@
 """The queue in front of a device. tests/soak/fairness.py measures it under real load."""
 
+import contextlib
 import threading
 import time
+import types
 
 import pytest
 
@@ -96,9 +98,34 @@ def test_a_user_who_is_ahead_of_a_busy_one_goes_through_the_queue(monkeypatch):
         assert not scheduler.waiting()
 
 
-def test_an_inline_step_that_overruns_bars_the_next():
+@pytest.fixture
+def clock(monkeypatch):
+    clock = types.SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(time_slices, "time", clock)
+    return clock
+
+
+@pytest.mark.parametrize("is_inline", [False, True])
+def test_an_inline_step_that_overruns_bars_others_for_a_hundred_times_as_long(clock, is_inline):
     scheduler = Scheduler()
-    scheduler.acquire("ada", lambda: None, inline=True)
-    scheduler.release("ada", 1, inline=True)
-    with pytest.raises(WouldDelay):
+    with TimeSlice(scheduler, "ada", lambda: None, is_inline):
+        clock.now += 0.05
+    clock.now += 4.9
+    with pytest.raises(WouldDelay) if is_inline else contextlib.nullcontext():
         inline(scheduler, "ada")
+    clock.now += 0.2
+    inline(scheduler, "ada")
+
+
+def test_an_inline_step_never_waits_for_a_user_who_is_slightly_behind(clock):
+    scheduler = Scheduler()
+    for user, seconds in [("behind", 0), ("behind", 0), ("ahead", 0.001)]:
+        scheduler.acquire(user, lambda: None, inline=True)
+        scheduler.release(user, seconds)
+
+    def check():
+        assert not scheduler.waiting()
+
+    with TimeSlice(scheduler, "ahead", check, inline=True):
+        clock.now += 0.001
+    assert scheduler.seconds["ahead"] == pytest.approx(0.002)

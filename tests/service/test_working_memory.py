@@ -185,8 +185,10 @@ def test_folding_one_weight_into_many_convolutions_is_refused(team):
 
 
 def lower(function, meter):
-    cutter = Segmenter(function, lambda stretch: [], meter)
-    cutter.finish(Scope(function, {}, cutter).lower([Feed(Spec(X.dtype, X.shape))]), hold=False)
+    segmenter = Segmenter(function, lambda segment: [], meter)
+    segmenter.finish(
+        Scope(function, {}, segmenter).lower([Feed(Spec(X.dtype, X.shape))]), hold=False
+    )
 
 
 def softmaxes(count):

@@ -13,6 +13,7 @@ from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.quotas.accounts import Account
 from outboard_server.execution.quotas.budget import Budget
 from outboard_server.execution.scheduling.callers import Caller
+from outboard_server.state import graphs
 from outboard_server.state.changes import feeding
 from outboard_server.state.contents import Image
 from outboard_server.state.runtime import UNLIMITED
@@ -69,8 +70,9 @@ class Engine:
     def describe(self, encoded, inputs):
         """What a trace asks of its server."""
         specs = [Spec(x.dtype, x.shape) for x in inputs]
-        with Caller(self.account), self.workspace.time_slice() as time_slice:
-            return self.workspace.describe(decode_module(*encoded), specs, time_slice)
+        arrays = [np.frombuffer(encoded.serialized, np.uint8), *encoded.constants]
+        with Caller(self.account):
+            return graphs.describe(self.workspace, arrays, specs)
 
     @property
     def primitives(self):

@@ -47,7 +47,7 @@ class Statement:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class LibraryCall:
     """A command that fuses with nothing: a library call, or one of our fixed kernels."""
 
     command: Command
@@ -59,7 +59,7 @@ class Call:
         return [pointer.region for pointer in self.command.pointers]
 
 
-Work = Statement | Call
+Work = Statement | LibraryCall
 
 
 @dataclass(eq=False, slots=True)

@@ -5,11 +5,10 @@ plan cache's key: the module's signature, followed by the values that lowering h
 finds each of its segments under such a key, and lowers nothing.
 """
 
-import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +16,6 @@ import numpy as np
 from outboard_kernels.backend import Buffer, GuardFailed
 from outboard_kernels.program import Spec
 from outboard_protocol.errors import BY_REASON
-from outboard_server.compiler.decoding import DECODING, decode_module
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import Key, RandomStream
 from outboard_server.compiler.scope import Scope
@@ -264,17 +262,7 @@ def _go_on() -> None:
     """The yield point of a launch that may neither stop nor wait."""
 
 
-@contextlib.contextmanager
-def decoded(arrays: Sequence[np.ndarray], time_slice: TimeSlice) -> Iterator[Module]:
-    """Decode a serialized graph and its constants. The caller pays for it during the block.
-
-    Decoding needs no device. It takes a time slice since a busy Python thread slows all others.
-    """
-    with current_caller.get().metering(DECODING, time_slice.yield_point) as meter:
-        yield decode_module(arrays[0].data, arrays[1:], meter)
-
-
-def describe(
+def output_specs(
     blobs: Mapping[str, ManagedTensor], module: Module, feeds: Sequence[Spec], time_slice: TimeSlice
 ) -> list[Spec]:
     """Return the specs of a module's outputs, if lowering alone can tell them."""

@@ -39,7 +39,7 @@ _DISK_THREADS_PER_USER = 8
 _SURVEY_SECONDS = 3.0  # between looks at a manifest that cannot be read
 
 
-class Workspaces:
+class Catalogue:
     """Finds, creates, loads and deletes workspaces, on the event loop. It checks no permissions."""
 
     def __init__(

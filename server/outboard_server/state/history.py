@@ -21,9 +21,7 @@ class History:
     own, which begins with its first change of the workspace.
     """
 
-    identity: str = field(
-        default_factory=_random_name
-    )  # A new workspace of an old name has another.
+    identity: str = field(default_factory=_random_name)  # It is new if a name is used again.
     epoch: str = field(default_factory=_random_name)
     revision: int = 0
     ended_epochs: dict[str, int] = field(default_factory=dict)  # each one's last saved revision

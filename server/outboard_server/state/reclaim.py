@@ -20,7 +20,7 @@ from outboard_server.execution.scheduling.callers import (
     current_caller,
     forget_frames,
 )
-from outboard_server.state.catalogue import Workspaces
+from outboard_server.state.catalogue import Catalogue
 from outboard_server.state.swapping import Purpose, Swapper, stay_for
 from outboard_server.state.workspace import Workspace
 
@@ -54,7 +54,7 @@ class _Search:
 class MemoryManager:
     """Makes attempts again after freeing memory for them. Only the event loop uses it."""
 
-    def __init__(self, workspaces: Workspaces, devices: Devices, accounts: Accounts) -> None:
+    def __init__(self, workspaces: Catalogue, devices: Devices, accounts: Accounts) -> None:
         self._workspaces = workspaces
         self._devices = devices
         self._accounts = accounts

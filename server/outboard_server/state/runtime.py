@@ -11,7 +11,7 @@ from outboard_server.execution.quotas.budget import Budget
 from outboard_server.execution.quotas.host import HostMemory
 from outboard_server.execution.scheduling.callers import Activities
 from outboard_server.execution.scheduling.workers import Workers
-from outboard_server.state.catalogue import Workspaces
+from outboard_server.state.catalogue import Catalogue
 from outboard_server.state.reclaim import MemoryManager
 
 UNLIMITED = 2**62
@@ -41,5 +41,5 @@ class Runtime:
         )
         self.activities = Activities()
         self.workers = Workers()
-        self.workspaces = Workspaces(devices, self.accounts, self.workers, settings.data)
+        self.workspaces = Catalogue(devices, self.accounts, self.workers, settings.data)
         self.memory = MemoryManager(self.workspaces, devices, self.accounts)

@@ -12,7 +12,7 @@ from typing import Literal
 from outboard_protocol.errors import quoted
 from outboard_server.execution.quotas.budget import Budget
 from outboard_server.execution.scheduling.callers import current_caller, forget_frames
-from outboard_server.state.catalogue import Workspaces
+from outboard_server.state.catalogue import Catalogue
 from outboard_server.state.workspace import Workspace
 
 # A workspace that is being changed counts in its owner's quota. A job changes it for a long time.
@@ -56,7 +56,7 @@ class _Use:
 class Swapper:
     """Knows who needs each workspace in memory. Only the event loop uses it."""
 
-    def __init__(self, workspaces: Workspaces) -> None:
+    def __init__(self, workspaces: Catalogue) -> None:
         self._workspaces = workspaces
         self._uses: weakref.WeakKeyDictionary[Workspace, _Use] = weakref.WeakKeyDictionary()
 
@@ -168,9 +168,7 @@ class Swapper:
             forget_frames(error)
             return workspace.is_deleted
         if self._use_of(workspace).counts["read"]:
-            workspace.charge_owner(
-                False
-            )  # Readers may keep it in memory, but not at its owner's expense.
+            workspace.charge_owner(False)  # Readers keep it in memory, at the server's expense.
         else:
             workspace.unload()
         return True

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from outboard_protocol.errors import DtypeError, PermissionDeniedError, quoted
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import RandomStream
-from outboard_server.execution.device import CompiledSegment, Devices
+from outboard_server.execution.device import CompiledSegment, Device, Devices
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.residency import ManagedTensor, Tensor
 from outboard_server.execution.run import Assignments, Run, State
 from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.execution.scheduling.time_slices import TimeSlice
 from outboard_server.state import streams
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import stored_bytes
@@ -34,6 +35,17 @@ class Options(NamedTuple):
     call: CallId | None = None
 
 
+def time_slice_in(workspace: Workspace, device: Device, inline: bool = False) -> TimeSlice:
+    """Return a time slice for the caller, whose work stops if the workspace is deleted."""
+    caller = current_caller.get()
+
+    def check() -> None:
+        workspace.require_existence()
+        caller.interrupt.check()
+
+    return TimeSlice(device.scheduler, caller.account.user, check, inline)
+
+
 class _Transaction(State):
     blobs: Mapping[str, ManagedTensor] = {}
     _workspace: Workspace
@@ -44,7 +56,7 @@ class _Transaction(State):
         """Run the module and commit its changes, or raise and change nothing. This blocks."""
         workspace, module = self._workspace, self._module
         device = devices.named(module.device) if module.device else workspace.home
-        with workspace.time_slice(device, inline) as time_slice:
+        with time_slice_in(workspace, device, inline) as time_slice:
             return Run(device, time_slice, self, module, self._options.hold).execute(inputs)
 
 

@@ -19,9 +19,7 @@ from outboard_server.execution.quotas.accounts import Account
 from outboard_server.execution.quotas.budget import Budget, Charge, Kind
 from outboard_server.execution.quotas.caches import ChargedCache
 from outboard_server.execution.residency import ManagedTensor
-from outboard_server.execution.run import describe
 from outboard_server.execution.scheduling.callers import Stopping, current_caller
-from outboard_server.execution.scheduling.time_slices import TimeSlice
 from outboard_server.state.changes import Change, NewReceipt, feeding
 from outboard_server.state.contents import Access, Contents, Image, JobRecord, Part
 from outboard_server.state.history import History
@@ -148,30 +146,6 @@ class Workspace:
             if saved is None or saved.version != version:
                 raise StaleGraphError(f"the function {quoted(name)} has been replaced or deleted")
 
-    # Running graphs
-
-    def register(self, module: Module) -> None:
-        """Keep a module under its handle, at the caller's expense, until memory gets short."""
-        self.require_existence()
-        memory = current_caller.get().account.memory
-        with memory.charge(module.nbytes, "the graph", Kind.CACHED) as charge:
-            self.graphs.put(module.handle, module, charge)
-
-    def time_slice(self, device: Device | None = None, inline: bool = False) -> TimeSlice:
-        """Return a time slice for the caller on a device, by default the workspace's home."""
-        caller = current_caller.get()
-
-        def check() -> None:
-            self.require_existence()
-            caller.interrupt.check()
-
-        return TimeSlice((device or self.home).scheduler, caller.account.user, check, inline)
-
-    def describe(self, module: Module, feeds: Sequence[Spec], time_slice: TimeSlice) -> list[Spec]:
-        """Return the specs of a module's outputs, without running it."""
-        self.require_current(module)
-        return describe(self.contents.blobs, module, feeds, time_slice)
-
     # Reading
 
     def lease(self, parts: Iterable[Part]) -> Lease:
@@ -285,9 +259,8 @@ class Workspace:
     def load(self, image: Image, home: Device) -> None:
         """Take over an image that was read or made. The server pays until `charge_owner`."""
         with self.lock:
-            if (
-                self.has_home and image.history.revision_id == self.history.revision_id
-            ):  # It is as we unloaded it.
+            is_as_unloaded = self.has_home and image.history.revision_id == self.history.revision_id
+            if is_as_unloaded:
                 image.history = self.history
             else:
                 self.receipts.replace(image.sequences, self.owner.host)

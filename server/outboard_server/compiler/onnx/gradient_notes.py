@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import onnx
 
 from outboard_server.compiler.onnx.pytorch import (
-    Call,
     ExportRecord,
+    TorchCall,
     calls_in,
     graphs_in,
     is_result_of,
@@ -62,7 +62,7 @@ def read_gradient_notes(model: onnx.GraphProto, record: ExportRecord) -> Gradien
     return notes
 
 
-def _embedding_attributes(call: Call) -> dict[str, Any]:
+def _embedding_attributes(call: TorchCall) -> dict[str, Any]:
     padding, scales = call.argument(2), call.argument(3)
     attributes: dict[str, Any] = {}
     if padding.isdecimal() and len(padding) < 19:
@@ -76,7 +76,7 @@ class _DetachFinder:
     """Locates detach() calls. The optimizer removes their nodes, but readers still name them."""
 
     def __init__(
-        self, graph: onnx.GraphProto, calls: dict[str, Call], record: ExportRecord
+        self, graph: onnx.GraphProto, calls: dict[str, TorchCall], record: ExportRecord
     ) -> None:
         self._calls = calls
         self._record = record
@@ -86,7 +86,7 @@ class _DetachFinder:
         self._literals = {t.name for t in graph.initializer if not record.state_behind(t.name)}
         self._literals.update(*(node.output for node in graph.node if node.op_type == "Constant"))
 
-    def detached_operands(self, call: Call) -> list[_Operand] | None:
+    def detached_operands(self, call: TorchCall) -> list[_Operand] | None:
         """Return a call's detached operands, or None if the file does not show which they are."""
         removed = {t for t in call.tensors if is_result_of(_DETACH, t) and t not in self._calls}
         if call.operator.startswith(_DETACH):
@@ -108,7 +108,7 @@ class _DetachFinder:
         is_all_explained = not unmatched and len(operands) == len(call.tensors) - len(removed)
         return [] if is_all_explained else None
 
-    def _operands(self, call: Call) -> list[_Operand]:
+    def _operands(self, call: TorchCall) -> list[_Operand]:
         return [
             _Operand(node, position)
             for node in call.nodes

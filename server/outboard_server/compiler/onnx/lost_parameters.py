@@ -7,7 +7,7 @@ import onnx
 
 from outboard_protocol.errors import quoted
 from outboard_server.compiler.onnx.ordering import names_read
-from outboard_server.compiler.onnx.pytorch import Call, ExportRecord, is_result_of
+from outboard_server.compiler.onnx.pytorch import ExportRecord, TorchCall, is_result_of
 
 # These operators use each element of a parameter at most once, so their results train as it would.
 # "val" is a step within a call, and "zeros" is an RNN's first state, which takes only its width.
@@ -20,7 +20,7 @@ _ARITHMETIC = "(add|sub|mul|div|pow)"  # These are removed if an operand is a sc
 
 
 def lost_parameters(
-    graph: onnx.GraphProto, calls: Sequence[Call], record: ExportRecord
+    graph: onnx.GraphProto, calls: Sequence[TorchCall], record: ExportRecord
 ) -> Iterator[str]:
     """Yield a sentence for each lost parameter, which says what has become of it."""
     read = {name for node in graph.node for name in names_read(node)}
@@ -56,7 +56,7 @@ def _trains_like_its_source(
 
 def _shows_a_removed_use(
     graph: onnx.GraphProto,
-    calls: Sequence[Call],
+    calls: Sequence[TorchCall],
     weights: dict[str, list[str]],
     record: ExportRecord,
 ) -> bool:

@@ -10,8 +10,8 @@ from outboard_server.compiler.onnx.gradient_notes import GradientNotes
 from outboard_server.compiler.onnx.lost_parameters import lost_parameters
 from outboard_server.compiler.onnx.modes import was_exported_in_training
 from outboard_server.compiler.onnx.pytorch import (
-    Call,
     ExportRecord,
+    TorchCall,
     all_calls,
     graphs_in,
     is_anonymous,
@@ -114,10 +114,10 @@ def _skipped_layers(nodes: list[onnx.NodeProto]) -> list[str]:
     return [f"{path.rpartition('/')[2]}{number}" for path, number in sorted(before - layers)]
 
 
-def _has_attention_dropout(call: Call) -> bool:
+def _has_attention_dropout(call: TorchCall) -> bool:
     is_attention = call.operator == "scaled_dot_product_attention"
     return is_attention and call.argument(4) not in ("", "0", "0.0")
 
 
-def _place(call: Call) -> str:
+def _place(call: TorchCall) -> str:
     return quoted(call.module or call.name)

@@ -22,7 +22,7 @@ _ANONYMOUS = re.compile(r"onnx::\w+_\d+")
 _ATTRIBUTE_PATH = re.compile(r"(?!ortshared|_v_\d|\d+$)\w+(\.\w+)*")
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     """A call of a PyTorch operator, which became one or more nodes."""
 
     name: str  # the name of its result
@@ -62,7 +62,7 @@ class ExportRecord:
         """Return the parameter or buffer that calls know by this name."""
         return self._state.get(placeholder.removeprefix("%"))
 
-    def state_given_to(self, call: Call) -> list[str]:
+    def state_given_to(self, call: TorchCall) -> list[str]:
         """Return the parameters and buffers among a call's arguments."""
         return [self._state[name] for name in call.tensors if name in self._state]
 
@@ -96,9 +96,9 @@ class ExportRecord:
         return name not in self._kinds and self.is_parameter(name) is False
 
 
-def calls_in(graph: onnx.GraphProto) -> dict[str, Call]:
+def calls_in(graph: onnx.GraphProto) -> dict[str, TorchCall]:
     """Return the graph's calls by name, in order. Those of its subgraphs are left out."""
-    calls: dict[str, Call] = {}
+    calls: dict[str, TorchCall] = {}
     for node in graph.node:
         if found := _CALL.match(_entry(node.metadata_props, "pkg.torch.onnx.fx_node")):
             if found[1] not in calls:
@@ -107,7 +107,7 @@ def calls_in(graph: onnx.GraphProto) -> dict[str, Call]:
     return calls
 
 
-def all_calls(graph: onnx.GraphProto) -> list[Call]:
+def all_calls(graph: onnx.GraphProto) -> list[TorchCall]:
     """Return the calls of the graph and of all its subgraphs."""
     return [call for inner in graphs_in(graph) for call in calls_in(inner).values()]
 
@@ -129,13 +129,13 @@ def is_result_of(operator: str, name: str) -> bool:
     return bool(re.fullmatch(rf"{operator}[_\d]*", name))
 
 
-def _call(node: onnx.NodeProto, name: str, target: str, rest: str) -> Call:
+def _call(node: onnx.NodeProto, name: str, target: str, rest: str) -> TorchCall:
     def listed(key: str) -> list[str]:
         """Return the entry for the call's module, which precedes that for the call itself."""
         return re.findall(r"'([^']*)'", _entry(node.metadata_props, key))[-2:-1]
 
     line = _entry(node.metadata_props, "pkg.torch.onnx.stack_trace").strip().rpartition("\n")[2]
-    return Call(
+    return TorchCall(
         name=name,
         operator=target.removeprefix("torch.ops.aten.").partition(".")[0],
         arguments=rest.partition("), kwargs")[0].rstrip(",").split(", "),

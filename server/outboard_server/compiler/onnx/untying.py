@@ -14,7 +14,7 @@ from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.onnx.modes import was_exported_in_training
 from outboard_server.compiler.onnx.ordering import names_read
 from outboard_server.compiler.onnx.parameters import WEIGHT_INPUTS
-from outboard_server.compiler.onnx.pytorch import Call, ExportRecord, calls_in, is_anonymous
+from outboard_server.compiler.onnx.pytorch import ExportRecord, TorchCall, calls_in, is_anonymous
 from outboard_server.compiler.onnx.tensors import EMBEDDING_COPIES, spec_of
 
 _MAX_MERGED_ELEMENTS = 1024  # PyTorch merges no larger ones, so those are tied on purpose.
@@ -114,7 +114,7 @@ def _restore_from_record(graph: onnx.GraphProto, record: ExportRecord, meter: Me
 
 
 def _originals_of_batch_norm(
-    call: Call, record: ExportRecord, statistics: dict[tuple[str, int], str]
+    call: TorchCall, record: ExportRecord, statistics: dict[tuple[str, int], str]
 ) -> Iterator[tuple[int, str]]:
     """Yield each input's name in PyTorch. `statistics` keeps names for a layer's second call."""
     for position in range(1, 5):

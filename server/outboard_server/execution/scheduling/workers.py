@@ -43,9 +43,7 @@ class Workers:
         self._running = 0
         self._busy_subjects: dict[Hashable, str] = {}  # with the user who has each
         self._busy_threads: Counter[str] = Counter()  # by user
-        self._endings: dict[
-            Hashable, asyncio.Future[None]
-        ] = {}  # of the work that readers wait for
+        self._endings: dict[Hashable, asyncio.Future[None]] = {}  # for `after_own_work`
         self._waiting: list[_Waiter] = []
         self._ticks = itertools.count(1)
         self._served_at: Counter[str] = Counter()  # by user, in ticks

@@ -9,11 +9,11 @@ from outboard_kernels.program import Spec
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import DataDependentError, InvalidArgumentError, LimitError, quoted
 from outboard_protocol.v1 import jobs_pb2 as pb
-from outboard_server.execution.run import decoded
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.jobs import records
 from outboard_server.service.jobs.records import Parts, frozen
 from outboard_server.service.jobs.results import entry_bytes
+from outboard_server.state import graphs
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import JobRecord
 from outboard_server.state.workspace import Workspace
@@ -76,8 +76,7 @@ def _describe(
     workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
 ) -> list[wire.TensorSpec]:
     """Return the outputs' specs, or none if only a run can tell. Raise if the graph is wrong."""
-    with workspace.time_slice() as time_slice, decoded(graph, time_slice) as module:
-        try:
-            return [wire.TensorSpec(*x) for x in workspace.describe(module, inputs, time_slice)]
-        except DataDependentError:
-            return []
+    try:
+        return [wire.TensorSpec(*spec) for spec in graphs.describe(workspace, graph, inputs)]
+    except DataDependentError:
+        return []

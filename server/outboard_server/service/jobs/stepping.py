@@ -9,10 +9,10 @@ import numpy as np
 from outboard_protocol.errors import OutOfMemoryError, PermissionDeniedError
 from outboard_server.execution.device import Devices
 from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.run import decoded
 from outboard_server.execution.scheduling.callers import Caller, Interrupt, current_caller
 from outboard_server.service.jobs import records
 from outboard_server.service.jobs.results import ResultLog
+from outboard_server.state import graphs
 from outboard_server.state.changes import Change
 from outboard_server.state.transaction import Options, Transaction
 from outboard_server.state.workspace import Workspace
@@ -38,9 +38,9 @@ class Stepper:
         # Scalars stay on the host, where lowering can read them. The rest moves to the device once.
         self._inputs = [x if x.spec.shape else x.read() for x in parts.inputs]
         graph = [tensor.read() for tensor in parts.graph]
-        with workspace.time_slice() as time_slice, decoded(graph, time_slice) as module:
-            # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
-            self._module = dataclasses.replace(module, assumed_functions={})
+        module = graphs.decode(workspace, graph)
+        # A copy of a saved function is whole, unlike a model's, so the job goes on with it.
+        self._module = dataclasses.replace(module, assumed_functions={})
         nodes = module.nbytes - sum(constant.nbytes for constant in graph[1:])
         current_caller.get().charge(nodes, "the graph")
 

@@ -9,14 +9,13 @@ from outboard_kernels.program import Spec
 from outboard_protocol import limits, wire
 from outboard_protocol.framing import FETCH_RESPONSES, Frame
 from outboard_protocol.v1 import service_pb2 as pb
-from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.operators import all_operators
-from outboard_server.execution.run import decoded
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.call import Call
 from outboard_server.service.run_stream import RunStream
 from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
+from outboard_server.state import graphs
 from outboard_server.state.changes import Change
 from outboard_server.state.workspace import Workspace
 
@@ -86,16 +85,11 @@ class Core(Servicer):
         self, requests: AsyncIterator[pb.GraphUpload], call: Call
     ) -> pb.RegisterGraphResponse:
         arrays = await call.uploads("read").graph(await header_of(requests), requests)
-
-        def decode(workspace: Workspace) -> Module:
-            with workspace.time_slice() as time_slice, decoded(arrays, time_slice) as module:
-                return module
-
-        module = await call.read(decode)
+        module = await call.read(lambda workspace: graphs.decode(workspace, arrays))
         if module.device:
             self.runtime.devices.named(module.device)  # This raises if there is no such device.
         current_caller.get().release_all()  # The upload's charge gives way to the graph's.
-        await call.peek(lambda workspace: workspace.register(module))
+        await call.peek(lambda workspace: graphs.register(workspace, module))
         return pb.RegisterGraphResponse(handle=module.handle)
 
     async def DescribeGraph(
@@ -105,12 +99,7 @@ class Core(Servicer):
         header = await header_of(requests)
         feeds = [Spec(*wire.decode_spec(spec)) for spec in header.inputs]
         arrays = await uploads.graph(header, requests)
-
-        def describe(workspace: Workspace) -> list[Spec]:
-            with workspace.time_slice() as time_slice, decoded(arrays, time_slice) as module:
-                return workspace.describe(module, feeds, time_slice)
-
-        specs = await call.read(describe)
+        specs = await call.read(lambda workspace: graphs.describe(workspace, arrays, feeds))
         return pb.DescribeGraphResponse(outputs=map(wire.encode_spec, specs))
 
     async def Run(self, requests: AsyncIterator[Frame[pb.RunRequest]], call: Call) -> None:

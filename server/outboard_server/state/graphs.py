@@ -1,0 +1,47 @@
+"""What the server does with an uploaded graph before any run: decode, register or describe it.
+
+A graph arrives as arrays: its serialized message, and then its constants. Decoding and describing
+need no device. They take a time slice all the same, since a busy Python thread slows all others.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from outboard_kernels.program import Spec
+from outboard_server.compiler.decoding import DECODING, decode_module
+from outboard_server.compiler.graph.module import Module
+from outboard_server.execution.quotas.budget import Kind
+from outboard_server.execution.run import output_specs
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.state.transaction import time_slice_in
+from outboard_server.state.workspace import Workspace
+
+
+def decode(workspace: Workspace, arrays: Sequence[np.ndarray]) -> Module:
+    """Return the graph as a module, for which whoever keeps it must pay."""
+    with (
+        time_slice_in(workspace, workspace.home) as time_slice,
+        current_caller.get().metering(DECODING, time_slice.yield_point) as meter,
+    ):
+        return decode_module(arrays[0].data, arrays[1:], meter)
+
+
+def register(workspace: Workspace, module: Module) -> None:
+    """Keep a module under its handle, at the caller's expense, until memory gets short."""
+    workspace.require_existence()
+    memory = current_caller.get().account.memory
+    with memory.charge(module.nbytes, "the graph", Kind.CACHED) as charge:
+        workspace.graphs.put(module.handle, module, charge)
+
+
+def describe(
+    workspace: Workspace, arrays: Sequence[np.ndarray], feeds: Sequence[Spec]
+) -> list[Spec]:
+    """Return the specs of the graph's outputs, without running it."""
+    with (
+        time_slice_in(workspace, workspace.home) as time_slice,
+        current_caller.get().metering(DECODING, time_slice.yield_point) as meter,
+    ):
+        workspace.require_current(module := decode_module(arrays[0].data, arrays[1:], meter))
+        return output_specs(workspace.contents.blobs, module, feeds, time_slice)
