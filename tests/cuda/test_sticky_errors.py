@@ -7,7 +7,7 @@ import outboard as ob
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.backend import CudaBackend
 from support import servers
-from support.engine import Engine
+from support.engine import Engine, blob
 
 # The GPU breaks at the first use of the named call after a file has appeared.
 BREAKING_GPU = """
@@ -99,3 +99,48 @@ def test_an_error_that_passes_fails_only_its_own_call(emulated):
     with pytest.raises(DeviceFailed, match="NOT_SUPPORTED"):
         engine.run(ob.matmul, ONES, ONES)
     assert engine.run(ob.sum, ONES) == [4]
+
+
+def training(emulated, warm_runs):
+    """Return an engine, a step that doubles two of its blobs, and a list for fatal errors."""
+    backend, heard = CudaBackend(emulated), []
+    backend.on_fatal_error = heard.append
+    engine = Engine(backend)
+    engine.feed_together({"a": ONES.copy(), "b": np.ones(3, np.float32)})
+
+    def step():
+        return blob("a", blob("a") @ ONES).sum(), blob("b", 2 * blob("b"))
+
+    for _ in range(warm_runs):
+        engine.run(step)
+    return engine, step, heard
+
+
+def fail_once(monkeypatch, driver, name, error):
+    def fail(*_):
+        monkeypatch.undo()
+        raise error("it passes")
+
+    monkeypatch.setattr(driver, name, fail)
+
+
+@pytest.mark.parametrize("warm_runs", [0, 1, 3])
+@pytest.mark.parametrize("error", [DeviceFailed, MemoryError])
+def test_any_error_after_blobs_were_overwritten_is_fatal(emulated, monkeypatch, error, warm_runs):
+    engine, step, heard = training(emulated, warm_runs)
+    fail_once(monkeypatch, emulated, "read", error)
+    with pytest.raises(DeviceFailed, match="half done: it passes"):
+        engine.run(step)
+    assert len(heard) == 1
+    with pytest.raises(DeviceFailed):  # So no snapshot can take the overwritten blob.
+        engine.fetch("a")
+
+
+def test_an_error_before_blobs_are_overwritten_leaves_them_as_they_were(emulated, monkeypatch):
+    engine, step, heard = training(emulated, warm_runs=0)
+    fail_once(monkeypatch, emulated, "gemm", DeviceFailed)
+    with pytest.raises(DeviceFailed, match="it passes"):
+        engine.run(step)
+    assert not heard
+    np.testing.assert_array_equal(engine.fetch("a"), ONES)
+    np.testing.assert_array_equal(engine.fetch("b"), [1, 1, 1])

@@ -30,7 +30,7 @@ from outboard_kernels.cuda.plan import (
     Region,
     aligned,
 )
-from outboard_kernels.cuda.statements import LibraryCall, Reduction, Statement, Work
+from outboard_kernels.cuda.statements import OpaqueCall, Reduction, Statement, Work
 from outboard_kernels.cuda.thread_groups import splits_for
 from outboard_kernels.cuda.views import Order, View, channels_last, collapse, pick
 from outboard_kernels.dtypes import FLOATS, INT64, computed_in, identity
@@ -225,7 +225,7 @@ class Builder:
         self.work.append(Statement(x, target, positions, reduction, replaced))
 
     def _call(self, command: Command, out: View) -> View:
-        self.work.append(LibraryCall(command, out.region, frozenset([self.position])))
+        self.work.append(OpaqueCall(command, out.region, frozenset([self.position])))
         return out
 
     def _natural_order(self, x: Expr) -> Order:

@@ -67,10 +67,16 @@ class Context:
         self._arena = None
         self.driver.trim()
 
+    def give_up(self, reason: str) -> DeviceFailed:
+        """Refuse all further use of the GPU and tell the server. Return the error to raise."""
+        if not self._fatal_error:
+            self._fatal_error = DeviceFailed(reason)
+            self._on_fatal_error(self._fatal_error)
+        return DeviceFailed(reason)
+
     def _notice_sticky_error(self) -> None:
         try:
             with contextlib.suppress(MemoryError), self.driver.current():
                 self.driver.synchronize()
         except DeviceFailed as error:
-            self._fatal_error = error
-            self._on_fatal_error(error)
+            self.give_up(str(error))

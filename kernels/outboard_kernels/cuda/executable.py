@@ -7,6 +7,7 @@ them as a CUDA graph, and from then on a run is one launch.
 import functools
 import itertools
 import logging
+import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -71,6 +72,7 @@ class CudaExecutable:
         self._graphs: LRUCache[_Addresses, Callable[[], None] | None] = LRUCache(_CAPTURES_PER_PLAN)
         self._results = [*plan.fetches, *filter(None, [plan.status])]
         self._readback = self._readback_arrays()
+        self._has_stored = False  # whether the run in progress may have written to a store
         workspaces = (engine.workspace_bytes for engine in self._engines.values())
         self._arena_bytes = plan.layout.nbytes + max(workspaces, default=0)
         self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in plan.stores)
@@ -89,7 +91,7 @@ class CudaExecutable:
         context, plan = self._context, self._plan
         yield_point()
         with context.exclusive():
-            # Whatever can fail comes before the launch, which commits.
+            # Memory is found before the launch, which overwrites the blobs.
             results = self._host_arrays()
             stores = list(map(context.buffer, plan.stores, replaced))
             at = _Addresses(
@@ -100,8 +102,14 @@ class CudaExecutable:
             )
             if timings is None:
                 self._copy_in(at, arguments)
-                self._launch(at)
-                self._copy_out(at, results)
+                try:
+                    self._launch(at)
+                    self._copy_out(at, results)
+                except (DeviceFailed, MemoryError) as error:
+                    if self._has_stored and any(map(operator.is_, stores, replaced)):
+                        # The step can be neither undone nor repeated. Only the snapshot is whole.
+                        raise context.give_up(f"a step was left half done: {error}") from error
+                    raise
             else:
                 with self._timed("copy in", [f.spec.nbytes for f in plan.feeds.values()], timings):
                     self._copy_in(at, arguments)
@@ -119,6 +127,7 @@ class CudaExecutable:
 
     def _launch(self, at: _Addresses) -> None:
         """Launch the plan. Capture waits for the second run, when the libraries are set up."""
+        self._has_stored = False
         if at not in self._graphs or not self._plan.commands:
             self._context.modules.load(self._binaries.values())
             self._enqueue_all(at)
@@ -129,7 +138,9 @@ class CudaExecutable:
                 graph = self._graphs[at] = self._capture(at)
             except MemoryError:  # Nothing has run yet, and the next run tries again.
                 graph = functools.partial(self._enqueue_all, at)
+            self._has_stored = False  # Capturing enqueues the commands, but runs none.
         graph()
+        self._has_stored = True
 
     def _capture(self, at: _Addresses) -> Callable[[], None]:
         enqueue = functools.partial(self._enqueue_all, at)
@@ -156,6 +167,7 @@ class CudaExecutable:
     def _enqueue_all(self, at: _Addresses) -> None:
         for command in self._plan.commands:
             self._enqueue(at, command)
+            self._has_stored |= any(p.region.space == "store" for p in command.pointers)
 
     def _enqueue(self, at: _Addresses, command: Command) -> None:
         locate = functools.partial(self._locate, at)

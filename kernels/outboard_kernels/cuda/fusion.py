@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from outboard_kernels.cuda.expressions import inputs_of
 from outboard_kernels.cuda.plan import Region
-from outboard_kernels.cuda.statements import Fused, LibraryCall, Statement, Work
+from outboard_kernels.cuda.statements import Fused, OpaqueCall, Statement, Work
 from outboard_kernels.cuda.views import View
 
 _MAX_DISTANCE = 48  # how far a kernel may move in the schedule, since moving keeps memory alive
@@ -27,10 +27,10 @@ _MAX_PARTNERS = 24  # This bounds the search, since a commit depends on every re
 
 def fuse(
     work: Sequence[Work], results: Collection[Region], merge: bool
-) -> list[Fused | LibraryCall]:
+) -> list[Fused | OpaqueCall]:
     """Return the work in an order in which it can run, with the commits after all that can fail."""
     schedule = _Schedule()
-    can_fail = [n for n, item in enumerate(work) if isinstance(item, LibraryCall) or item.is_guard]
+    can_fail = [n for n, item in enumerate(work) if isinstance(item, OpaqueCall) or item.is_guard]
     fence = max(can_fail, default=-1) + 1
     for number, item in enumerate(work):
         schedule.append(item)
@@ -41,7 +41,7 @@ def fuse(
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    content: Fused | LibraryCall
+    content: Fused | OpaqueCall
     place: int
     members: list[Work]
     views: set[View] = field(default_factory=set)
@@ -87,7 +87,7 @@ class _Schedule:
             if early is not late and early.place >= floor and is_near:
                 self._merge(early, late)
 
-    def finish(self, results: Collection[Region]) -> list[Fused | LibraryCall]:
+    def finish(self, results: Collection[Region]) -> list[Fused | OpaqueCall]:
         for item, node in self._nodes.items():
             is_read = any(self._reads_from_memory(later, item) for later in self._after[item])
             is_needed = is_read or item.writes in results
@@ -125,7 +125,7 @@ class _Schedule:
 def _joined(early: _Node, late: _Node) -> Fused | None:
     """Return one kernel for two nodes, if their shapes allow it and it is not too large."""
     a, b = early.content, late.content
-    if isinstance(a, LibraryCall) or isinstance(b, LibraryCall):
+    if isinstance(a, OpaqueCall) or isinstance(b, OpaqueCall):
         return None
     main, other = (a, b) if a.reduction else (b, a)
     if other.reduction:

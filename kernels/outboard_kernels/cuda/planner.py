@@ -31,7 +31,7 @@ from outboard_kernels.cuda.plan import (
     Region,
     Transfer,
 )
-from outboard_kernels.cuda.statements import Fused, LibraryCall, Statement
+from outboard_kernels.cuda.statements import Fused, OpaqueCall, Statement
 from outboard_kernels.cuda.uses import VIEWS, Uses
 from outboard_kernels.cuda.views import View
 from outboard_kernels.dtypes import UINT64
@@ -196,13 +196,13 @@ class _Planner:
         self._guards.append(guard)
         return self._status.pointer, len(self._guards)
 
-    def _command(self, kernel: Fused | LibraryCall, status: Transfer | None) -> Command:
-        if isinstance(kernel, LibraryCall):
+    def _command(self, kernel: Fused | OpaqueCall, status: Transfer | None) -> Command:
+        if isinstance(kernel, OpaqueCall):
             return kernel.command
         return codegen.generate(kernel, status.pointer if status else None, self._optimize)
 
-    def _label(self, kernel: Fused | LibraryCall) -> Label:
-        if isinstance(kernel, LibraryCall):
+    def _label(self, kernel: Fused | OpaqueCall) -> Label:
+        if isinstance(kernel, OpaqueCall):
             (position,) = kernel.positions
             instruction = self._program.instructions[position]
             library = {Gemm: "cuBLAS", Convolve: "cuDNN"}.get(type(kernel.command))

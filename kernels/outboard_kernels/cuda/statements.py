@@ -47,7 +47,7 @@ class Statement:
 
 
 @dataclass(eq=False, slots=True)
-class LibraryCall:
+class OpaqueCall:
     """A command that fuses with nothing: a library call, or one of our fixed kernels."""
 
     command: Command
@@ -59,7 +59,7 @@ class LibraryCall:
         return [pointer.region for pointer in self.command.pointers]
 
 
-Work = Statement | LibraryCall
+Work = Statement | OpaqueCall
 
 
 @dataclass(eq=False, slots=True)
