@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import pkgutil
 import queue
+import secrets
 import urllib.parse
 
 import grpc
@@ -77,12 +78,14 @@ def refusal(channel, private):
 
 @pytest.fixture(scope="module")
 def revoked(team):
-    tokens = [team.token("removed"), team.token("rotated")]
+    # A worker may come back to this module, so each setup needs users of its own.
+    removed, rotated = (f"{name}-{secrets.token_hex(4)}" for name in ("removed", "rotated"))
+    tokens = [team.token(removed), team.token(rotated)]
     for token in tokens:
         ob.connect(team.address, token).close()
     with team.users() as users:
-        users.remove("removed")
-        users.rotate("rotated")
+        users.remove(removed)
+        users.rotate(rotated)
     return tokens
 
 

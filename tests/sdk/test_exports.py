@@ -10,6 +10,7 @@ import pytest
 
 import outboard as ob
 
+# Programs rely on these. A new name need not be added until it is released.
 NAMES = """
 AuthenticationError AutogradError BlobNotFoundError CancelledError CheckError
 CheckpointNotFoundError Client DataDependentError DeadlineError DeviceError Drawing DtypeError Error
@@ -34,10 +35,11 @@ took_effect top_k trace transpose tril triu trunc unique var where while_loop ze
 """.split()  # noqa: SIM905
 
 
-def test_the_exported_names_are_these():
-    assert sorted(ob.__all__) == sorted([*NAMES, "durability", "nn", "optim", "random"])
+def test_all_lists_every_visible_name_and_has_lost_none():
     visible = [name for name in dir(ob) if not name.startswith("_")]
-    assert [name for name in visible if type(getattr(ob, name)) is not types.ModuleType] == NAMES
+    values = [name for name in visible if type(getattr(ob, name)) is not types.ModuleType]
+    assert sorted(ob.__all__) == sorted([*values, "durability", "nn", "optim", "random"])
+    assert set(NAMES) <= set(values)
 
 
 def test_only_public_modules_are_on_top():

@@ -146,8 +146,8 @@ class OutboardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request_iterator, context):
-        """Runs steps and answers each, in order. A step is all or nothing, and one that fails leaves the
-        gRPC stream open. If the call ends early, by cancellation or deadline, its steps stop.
+        """Runs steps and answers each, in order. Each run is all or nothing, and a step that fails
+        leaves the gRPC stream open. If the call is cancelled or its deadline passes, its steps stop.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -120,7 +120,7 @@ class Call:
 
         async def in_order(workspace: Workspace) -> None:
             await self.runtime.workers.in_order(workspace, lambda: unless_done(workspace))
-            self.acknowledge(workspace)
+            self.report_revision(workspace)
 
         await self.using("change", in_order)
 
@@ -136,13 +136,13 @@ class Call:
         await self.runtime.workspaces.commit_durably(workspace, unless_done, what)
 
     def is_applied(self) -> bool:
-        """Whether an earlier copy of this call has made its change. If so, it is acknowledged."""
+        """Whether an earlier copy of this call has made its change. If so, report the revision."""
         workspace = self.workspace()
         if is_applied := workspace.receipts.has(self.id):
-            self.acknowledge(workspace)
+            self.report_revision(workspace)
         return is_applied
 
-    def acknowledge(self, workspace: Workspace) -> None:
+    def report_revision(self, workspace: Workspace) -> None:
         """Tell the client which revision its change has brought the workspace to."""
         self._context.set_trailing_metadata(((wire.SEEN_KEY, workspace.history.revision_id),))
 

@@ -103,7 +103,7 @@ class Transaction(_Transaction):
         with workspace.lock:
             if self._assigns:
                 workspace.admit(self._growth, "the run", self._paid)
-            assignments = write()  # From here on, the step cannot be refused.
+            assignments = write()  # On a GPU a guard may still fail here, and write nothing.
             if self._assigns:
                 blobs = {name: new for name, new in assignments.items() if isinstance(name, str)}
                 drawn = {key: assignments.get(key[1], old) for key, old in self._drawn.items()}

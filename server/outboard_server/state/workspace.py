@@ -1,4 +1,4 @@
-"""A workspace's state. Only `commit` changes what it holds."""
+"""A workspace's state. What it holds changes only under its lock, and in a `commit`."""
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,8 +38,8 @@ class Workspace:
     While it is unloaded it still knows its size, history and grants, and how far its jobs have got.
 
     Two things keep its users apart. Calls that change blobs go one at a time, which we call its
-    order (see `Workers.in_order`), and they may take long. Its `lock` is held only for the moment
-    of a commit, so a reader or a snapshot gets a whole state at once, whatever is running.
+    order (see `Workers.in_order`), and they may take long. Its `lock` is held only for a commit,
+    which on a GPU includes one launch. So a reader gets a whole state without joining the order.
     """
 
     home: Device  # where its blobs live, which is decided when it is first loaded

@@ -58,7 +58,7 @@ class Snapshots(Servicer):
             await self.runtime.memory.reclaiming(
                 lambda: self.runtime.workspaces.recover(workspace, request.name)
             )
-        call.acknowledge(workspace)
+        call.report_revision(workspace)
         return pb.RestoreCheckpointResponse()
 
     async def DeleteCheckpoint(

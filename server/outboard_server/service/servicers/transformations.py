@@ -51,7 +51,7 @@ class Transformations(Servicer):
             net = await self.runtime.workers.in_order(
                 workspace, lambda: _apply(rewrite, given, workspace)
             )
-            call.acknowledge(workspace)
+            call.report_revision(workspace)
             return net
 
         changed = await call.using("change", transform)
