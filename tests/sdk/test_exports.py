@@ -1,7 +1,9 @@
 """The top level of `outboard` is its interface, and nothing else."""
 
 import ast
+import copy
 import inspect
+import pickle
 import pkgutil
 import traceback
 import types
@@ -60,3 +62,24 @@ def test_a_tensor_has_each_method_that_type_checkers_are_told_of():
     for node in declarations.body:
         declared.update(target.id for target in getattr(node, "targets", ()))
     assert declared - set(vars(ob.Tensor)) == {"_method", "_unary", "_binary", "__hash__"}
+
+
+def test_each_function_has_one_of_its_public_names():
+    functions = [value for value in vars(ob).values() if inspect.isfunction(value)]
+    assert [f for f in functions if getattr(ob, f.__qualname__, None) is not f] == []
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_what_refers_to_a_server_says_how_to_copy_it(ws, duplicate):
+    layer = ob.nn.Linear(ws, "layer", 2, 2)
+    for thing in (ws, layer, ob.optim.SGD(ws, layer.parameters, lr=0.1)):
+        with pytest.raises(TypeError, match=r"use ws\.fork"):
+            duplicate(thing)
+
+
+def test_a_tensor_that_is_out_of_reach_can_still_be_shown(server):
+    with ob.connect(server.address, server.token) as client:
+        x = client.workspace("shown").tensor([1.0, 2.0])
+        client.delete_workspace("shown")
+        assert repr(x).startswith("<Tensor float32[2]: ")
+    assert repr(x).startswith("<Tensor float32[2]: ")

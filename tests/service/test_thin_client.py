@@ -28,8 +28,21 @@ def test_help_lists_the_commands_of_both_sides():
     )
 
 
+def test_a_subcommands_help_needs_no_server():
+    assert outboard("user", "add", "--help").stdout.startswith("Usage: ")
+
+
 @pytest.mark.parametrize(
-    "command", ["serve", "user list", "backup -", "restore -", "health", "doctor --plan-for sm_90"]
+    "command",
+    [
+        "serve",
+        "user list",
+        "user add ada",
+        "backup -",
+        "restore -",
+        "health",
+        "doctor --plan-for sm_90",
+    ],
 )
 def test_an_operators_command_names_the_missing_extra(command):
     done = outboard(*command.split())

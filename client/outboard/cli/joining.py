@@ -28,7 +28,7 @@ _PROMPT = "Paste the invitation (it is not shown; an empty line gives up): "
 @click.option("--trust", type=common.FILE, help="The certificate of a private authority.")
 @click.option("--insecure", is_flag=True, help="Accept a server that uses plain text.")
 def login(invitation: tuple[str, ...], trust: Path | None, insecure: bool) -> None:
-    """Join a server with the line that `outboard user add --invite` printed.
+    """Join a server with an invitation from its operator.
 
     It becomes the current login, and earlier ones are kept. Without INVITATION it asks for one,
     which keeps the token out of the shell's history.

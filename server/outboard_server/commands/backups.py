@@ -19,10 +19,10 @@ _DONE_WITH_PROBLEMS = 3
 @options.data_option
 @click.option("--replace", is_flag=True, help="Overwrite FILE if it exists.")
 def backup(file: str, data: Path, replace: bool) -> None:
-    """Copy a data folder to the tar archive FILE, or with - to standard output.
+    """Copy a data folder to the tar archive FILE.
 
-    A server may be running: it saves first, and goes on serving. The exit status is 3 if the
-    archive was written but something in it is damaged or out of date.
+    For standard output, FILE is -. A server may be running: it saves first, and goes on serving.
+    The exit status is 3 if the archive was written but has something damaged or out of date.
     """
     _prepare()
     from outboard_server.state.backup import taking
@@ -49,10 +49,10 @@ def backup(file: str, data: Path, replace: bool) -> None:
     "--replace", is_flag=True, help="If the folder has data, move that to its subfolder `replaced`."
 )
 def restore(file: str, data: Path, replace: bool) -> None:
-    """Fill an empty data folder from the archive FILE, or with - from standard input.
+    """Fill an empty data folder from the archive FILE.
 
-    No server may be using the folder. Nothing changes unless the whole archive is intact. The exit
-    status is 3 if it was restored but holds something that was damaged already.
+    For standard input, FILE is -. No server may be using the folder. Nothing changes unless the
+    whole archive is intact. The exit status is 3 if what it restored was damaged already.
     """
     _prepare()
     from outboard_server.state.backup import restoring

@@ -25,7 +25,7 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 def health(
     listen: str, data: Path, cert: Path | None, tls: bool, insecure: bool, timeout: float
 ) -> None:
-    """Exit with 0 if the server on this machine is serving, and with 1 if not.
+    """Exit with 1 unless the server on this machine is serving.
 
     Give it the options, or the environment, of `outboard serve`. It needs no token.
     """

@@ -41,7 +41,6 @@ def _invitation_options(command: Any) -> Any:
 @click.group()
 def user() -> None:
     """Manage a server's users, on its machine. Changes apply at once."""
-    server_extra.require()
 
 
 @user.command()
@@ -61,6 +60,7 @@ def add(
     **invitation: Any,
 ) -> None:
     """Add a user, and print their token. It cannot be shown again."""
+    server_extra.require()
     from outboard_server.state.access.users import User
 
     make_folder(data)
@@ -121,6 +121,7 @@ def list_(data: Path, as_json: bool) -> None:
 
 
 def _users(data: Path) -> "Users":
+    server_extra.require()
     from outboard_server.state.access.users import Users
 
     if not data.is_dir():

@@ -27,8 +27,10 @@ from outboard_protocol.errors import (
     AutogradError,
     DtypeError,
     InvalidArgumentError,
+    NotFoundError,
     ShapeError,
     TracingError,
+    UnavailableError,
     quoted,
 )
 from outboard_protocol.graph import Node
@@ -157,12 +159,15 @@ class EagerTensor(Tensor):
         options = np.get_printoptions()
         is_large, edge = self.size > options["threshold"], options["edgeitems"]
         shown: Any = self.detach()
-        for axis, extent in enumerate(self.shape):
-            if is_large and extent > 2 * edge + 1:
-                shown = ops.take(shown, np.r_[: edge + 1, -edge:0], axis)
-        text = np.array2string(
-            shown.numpy(), separator=", ", prefix="Tensor(", threshold=0 if is_large else None
-        )
+        try:
+            for axis, extent in enumerate(self.shape):
+                if is_large and extent > 2 * edge + 1:
+                    shown = ops.take(shown, np.r_[: edge + 1, -edge:0], axis)
+            array = shown.numpy()
+        except (NotFoundError, UnavailableError) as error:  # Debuggers call this at any time.
+            return f"<Tensor {self.dtype}{list(self.shape)}: {error}>"
+        threshold = 0 if is_large else None
+        text = np.array2string(array, separator=", ", prefix="Tensor(", threshold=threshold)
         shape = f", shape={self.shape}" if is_large or not self.size else ""
         tracked = ", requires_grad=True" if self.requires_grad else ""
         return f"Tensor({text}{shape}, dtype={self.dtype}{tracked})"

@@ -217,3 +217,9 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     """Return `x` times the standard normal distribution function, or its tanh approximation."""
     return apply("Gelu", x, approximate="tanh" if approximate not in (False, "none") else "none")
+
+
+# The functions that a factory made get their public names, for `help` and for error messages.
+for _name in __all__:
+    if (_function := globals()[_name]).__name__ == "function":
+        _function.__name__ = _function.__qualname__ = _name

@@ -92,7 +92,9 @@ class LoadedFunction:
         fits = tensor.shape == shape if self._is_exact else tensor.ndim == len(shape)
         if not fits or tensor.dtype != dtype:
             got = f"{tensor.dtype}{list(tensor.shape)}"
-            raise self._misuse(f"was saved for {name} as {dtype}{list(shape)}, not {got}")
+            is_fixed = self._is_exact and (tensor.dtype, tensor.ndim) == (dtype, len(shape))
+            why = ". Its lengths are fixed, as it or a layer in it read a shape" if is_fixed else ""
+            raise self._misuse(f"was saved for {name} as {dtype}{list(shape)}, not {got}{why}")
         return given
 
     def _misuse(self, cause: str) -> InvalidArgumentError:

@@ -80,6 +80,12 @@ class Channel:
         self._calls = 0
         self._is_closed = False
 
+    def __reduce__(self) -> Any:
+        raise errors.UnsupportedError(
+            "this object refers to a server, so it cannot be pickled or deep-copied. To copy what "
+            "it holds, use ws.fork, ws.checkpoint or ws.export_blobs"
+        )
+
     def metadata(self, workspace: str | None = None) -> Metadata:
         if workspace is None:
             return self._metadata

@@ -133,6 +133,7 @@ class RemoteGraph:
                     tensor.spec = spec
                 return held
         try:
-            raise error  # Within the block, it would be settled at the cost of a round trip.
+            # Raised within the block above, the error would be settled by another round trip.
+            raise error
         finally:
             del error  # Its traceback has this frame, and that cycle would keep the inputs alive.
