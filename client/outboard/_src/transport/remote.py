@@ -232,8 +232,7 @@ class RemoteWorkspace:
         answers for it.
         """
         level = descriptor_of(service, method).GetOptions().idempotency_level
-        # RegisterGraph only fills a cache, which is no effect that a user should be told of.
-        if level == MethodOptions.NO_SIDE_EFFECTS or method == "RegisterGraph":
+        if level == MethodOptions.NO_SIDE_EFFECTS:
             return self._channel.retrying(lambda: attempt(self.metadata))
 
         def numbered_attempt() -> _Result:
