@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -78,3 +80,10 @@ def test_a_loaded_function_keeps_its_tf32_setting(ws, tf32):
     loaded(x)
     ((traced,),) = loaded._traces._traces.values()
     assert Graph.FromString(traced.encoded.serialized).tf32 is tf32
+
+
+def test_no_attribute_of_a_callable_overrides_its_tf32_setting(ws):
+    step = ws.function(mock.Mock(side_effect=lambda x: x + 1), tf32=True)
+    assert step(np.ones(1, np.float32)) == 2
+    ((traced,),) = step._traces._traces.values()
+    assert Graph.FromString(traced.encoded.serialized).tf32

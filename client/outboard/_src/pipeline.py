@@ -22,7 +22,7 @@ from outboard_protocol.wire import TensorSpec
 
 _MAX_STEPS_IN_FLIGHT = 32
 _STEPS_PER_REFILL = 8  # These are sent in a burst, so that they can share a message.
-_MAX_BYTES_IN_FLIGHT = 64 << 20  # Two steps are let through, whatever the size of their feeds.
+_MAX_BYTES_IN_FLIGHT = 64 << 20  # But two steps may always be in flight, however large their feeds.
 
 
 class Steps:

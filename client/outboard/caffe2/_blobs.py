@@ -26,7 +26,8 @@ class BlobReference:
         self._from_net = net
         self.meta: dict[str, Any] = {}
 
-    def Net(self) -> NetLike | None:
+    def Net(self) -> Any:
+        """Return the `core.Net` that made this blob, or None."""
         return self._from_net
 
     def GetNameScope(self) -> str:

@@ -39,7 +39,7 @@ def estimate_gradient(
         workspace.CreateNet(probe)
         for moved in (above, below):
             workspace.FeedBlob(f"{_SCOPE}/moved", moved)
-            workspace.FeedBlob(f"{_SCOPE}/turn", np.zeros((), np.int64))
+            workspace.FeedBlob(f"{_SCOPE}/index", np.zeros((), np.int64))
             workspace.RunNet(probe, x.size)
             losses.append(workspace.FetchBlob(f"{_SCOPE}/losses").reshape(x.shape))
     # Rounding has changed the step size, so divide by the distance that was really moved.
@@ -57,16 +57,16 @@ def _probe(
     with core.NameScope(_SCOPE, reset=True):
         for other in overwritten:
             probe.Copy(blob(_original(other)), blob(other))
-        is_turn = probe.EQ(["positions", "turn"], "is_turn")
-        probe.Where([is_turn, "moved", blob(name)], blob(name))
+        is_moved = probe.EQ(["positions", "index"], "is_moved")
+        probe.Where([is_moved, "moved", blob(name)], blob(name))
         probe.Proto().op.extend(net.op)
         # The sum is in float64, or its rounding would drown one element's share.
         terms = [probe.Cast(blob(output), to=core.DataType.DOUBLE) for output in outputs]
         loss = probe.Sum([probe.SumElements(probe.Sqr(t) if squared else t) for t in terms])
-        slot = [probe.FlattenToVec(scalar) for scalar in ("turn", loss)]
+        slot = [probe.FlattenToVec(scalar) for scalar in ("index", loss)]
         probe.ScatterAssign(["losses", *slot], "losses")
         one = probe.ConstantFill([], "one", shape=[], value=1, dtype=core.DataType.INT64)
-        probe.Add(["turn", one], "turn")
+        probe.Add(["index", one], "index")
     return probe
 
 

@@ -1,7 +1,7 @@
 """The `outboard` command.
 
-The commands that need the server's package are entry points in pyproject.toml. They are loaded
-only when they are asked for, so this package does not import that one.
+The server's commands, and its half of `doctor`, are plugins: pyproject.toml lists them as entry
+points. They are loaded only for --help, or for a command that is not one of the client's own.
 """
 
 import importlib.metadata

@@ -110,10 +110,6 @@ class Handle:
         self._blobs = blobs
         self._last_seen = self._fetch(None)
 
-    @property
-    def saved_tf32(self) -> bool:
-        return self._last_seen.tf32
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         name = self.__name__
         self._last_seen = function = self._fetch(self._last_seen)
@@ -126,6 +122,8 @@ class Handle:
         if (trace := current_trace()) and trace.remote.is_same(self._remote):
             trace.assumed_functions.setdefault(name, function.version)
             trace.assumed_models = function.assumed_models | trace.assumed_models
+            if trace.body is self:  # Within another function, that one's setting applies.
+                trace.tf32 = function.tf32
         return function(*args, **kwargs)
 
     def _fetch(self, known: LoadedFunction | None) -> LoadedFunction:

@@ -22,7 +22,7 @@ def save(executor: Executor, name: str, key: TraceKey, labels: list[str], traced
         needs_exact_shapes=traced.needs_exact_shapes,
     )
     graph = graphs.decode(traced.encoded)
-    for held in reversed(traced.captured):  # Eager tensors end with this client.
+    for held in reversed(traced.captured):  # They would end with this client, so become constants.
         value = {"value": executor.runner.fetch(held)}
         graph.nodes.insert(0, Node("onnx", "Constant", [], [graph.inputs.pop().name], value))
     options = graph_pb2.Graph.FromString(traced.encoded.serialized)

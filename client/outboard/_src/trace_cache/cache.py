@@ -144,7 +144,7 @@ class TraceCache:
                 )
 
     def _trace(self, key: TraceKey) -> Traced:
-        trace = Trace(self.remote)
+        trace = Trace(self.remote, self.body, self._tf32)
         with trace.active(), modes.changed(tracks_gradients=True):
             with enclosing.guarded(self.body) as guards:
                 result = key.record(self.body, trace)
@@ -153,8 +153,7 @@ class TraceCache:
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
         guards += trace.guards
         blobs = trace.blobs_behind(outputs)
-        # A loaded function has the setting of the saved version that has just been traced.
-        encoded = trace.finish(outputs, getattr(self.body, "saved_tf32", self._tf32))
+        encoded = trace.finish(outputs)
         leaves = [Tensor if is_output[k] else copy.deepcopy(x) for k, x in enumerate(leaves)]
         graph = RemoteGraph(self.remote, lambda: encoded)
         graph.register()  # A graph that the server refuses must not enter the cache.

@@ -114,7 +114,7 @@ class _Search:
             self._follow(self._read(place, use.variable), use.variable, use)
 
     def _follow(self, value: Any, name: str, use: Use) -> None:
-        """Guard each lookup. The code has the last one's value in hand, so that is loose."""
+        """Guard a chain of lookups. The code may do anything with the value at its end."""
         if value is MISSING or isinstance(value, _WITHOUT_STATE):
             return
         if changes := places.of_change_count(value):

@@ -83,7 +83,7 @@ class Recording:
         if len(self._frames) > self._room:
             self._read_frames([frame for frame in self._frames if _function_of(frame)])
             self._drop_temporaries()
-            # Both take time for all that is kept, so the more that is, the less often they run.
+            # Those two calls go through all that is kept, so they must get rarer as it grows.
             self._room = 2 * len(self._frames) + len(self.bindings) // 32
         self._frames[frame] = None
 

@@ -41,8 +41,10 @@ class Block:
 class Trace:
     """Collects the nodes, and knows values only by name. For shapes, `specs` asks the server."""
 
-    def __init__(self, remote: RemoteWorkspace) -> None:
+    def __init__(self, remote: RemoteWorkspace, body: object = None, tf32: bool = False) -> None:
         self.remote = remote
+        self.body = body  # the callable that is being traced
+        self.tf32 = tf32
         self.specs = Specs(remote)
         self.captured: dict[Any, str] = {}  # These eager tensors become the last inputs.
         self.has_read_shapes = False
@@ -195,7 +197,7 @@ class Trace:
         is_view = self.specs.is_view_in_numpy(name) and name not in self.made_without_gradients
         return (is_view or Input(name) in self.graph.inputs) and self.specs.of(name).shape != ()
 
-    def finish(self, outputs: Sequence[str], tf32: bool) -> EncodedGraph:
+    def finish(self, outputs: Sequence[str]) -> EncodedGraph:
         for name in self.specs.names_used().union(outputs):
             self._updates.note_use(name)
         self._updates.refuse_lost()
@@ -207,6 +209,6 @@ class Trace:
             assumed,
             assumed_models=self.assumed_models,
             assumed_functions=self.assumed_functions,
-            tf32=tf32,
+            tf32=self.tf32,
             find_nans=self.find_nans,
         )

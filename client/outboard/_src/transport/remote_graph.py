@@ -16,7 +16,7 @@ from outboard_protocol.graph import EncodedGraph
 from outboard_protocol.v1.profile_pb2 import ProfileRequest
 from outboard_protocol.v1.service_pb2 import RunRequest
 
-# A step is sent again if the server has forgotten its graph, or another client has outdated it.
+# This bounds how often one step registers its graph again, and how often a call is traced again.
 MAX_ATTEMPTS = 8
 _MAX_HANDLES = 1024
 
