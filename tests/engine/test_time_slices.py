@@ -129,3 +129,25 @@ def test_an_inline_step_never_waits_for_a_user_who_is_slightly_behind(clock):
     with TimeSlice(scheduler, "ahead", check, inline=True):
         clock.now += 0.001
     assert scheduler.seconds["ahead"] == pytest.approx(0.002)
+
+
+def test_the_device_is_no_longer_kept_free_once_the_awaited_user_is_back(monkeypatch):
+    monkeypatch.setattr(time_slices, "_RETURN_SECONDS", 60)
+    scheduler, served = Scheduler(), []
+    for user, seconds in [("behind", 0), ("behind", 0), ("ahead", 0.001)]:
+        scheduler.acquire(user, lambda: None, inline=True)
+        scheduler.release(user, seconds)
+
+    def take(user):
+        with TimeSlice(scheduler, user, lambda: None):
+            served.append(user)
+
+    threading.Thread(target=take, args=["ahead"], daemon=True).start()
+    while not scheduler.waiting():
+        time.sleep(0.001)
+    time.sleep(0.2)  # The awaited user pays for this time, and so is no longer owed any.
+    monkeypatch.setattr(time_slices, "_RETURN_SECONDS", 0.01)
+    returning = threading.Thread(target=take, args=["behind"], daemon=True)
+    returning.start()
+    returning.join(30)
+    assert served == ["ahead", "behind"]

@@ -99,6 +99,8 @@ class Scheduler:
 
     def _wait(self, me: _Waiter, check: Callable[[], None]) -> None:
         self._waiting.append(me)
+        if not self._is_taken:  # The next in line may have been waiting for this user to return.
+            self._next().wake.notify()
         try:
             while True:
                 is_next = not self._is_taken and self._next() is me
