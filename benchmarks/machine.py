@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 
 _PACKAGES = (
-    *("outboard", "numpy", "grpcio", "protobuf", "torch", "transformers", "onnx", "onnxruntime"),
-    *("cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
-)
+    "outboard", "numpy", "grpcio", "protobuf", "torch", "transformers", "onnx", "onnxruntime",
+    "cupy-cuda12x", "cupy-cuda13x", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13",
+)  # fmt: skip
 
 
 def cores() -> list[int]:

@@ -11,9 +11,8 @@ from benchmarks.figures import Row
 
 _LINE = "{:<46} {:<9} {:>11}  {:<16} {:>11} {:>6}  {:<13} {:<6}  {}"
 _HEADINGS = (
-    *("What", "Precision", "Outboard", "Peer", "", "Ratio", "Target", ""),
-    "First call (peer's)",
-)
+    "What", "Precision", "Outboard", "Peer", "", "Ratio", "Target", "", "First call (peer's)",
+)  # fmt: skip
 _SCALES: dict[str, list[tuple[float, str]]] = {
     "s": [(1, "s"), (1e-3, "ms"), (1e-6, "us")],
     "B": [(1e9, "GB"), (1e6, "MB")],

@@ -60,7 +60,7 @@ def refuse_write_to_copy(caller: FrameType) -> None:
         )
 
 
-def _is_mapping_a_fetch(caller: FrameType, call: instructions.Call, as_number: bool) -> bool:
+def _is_mapping_a_fetch(caller: FrameType, call: instructions.CallSite, as_number: bool) -> bool:
     """Recognise `list(map(float, losses))`, where the caller only consumes an iterator."""
     if not (_is_among(call.function, _CONSUMERS) or instructions.is_iterating(caller)):
         return False

@@ -27,7 +27,7 @@ class Instruction(NamedTuple):
     first_jump: int  # the offset of the first instruction that jumps ahead to it, or else its own
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     """The parts of a call that are plain names, such as `np.asarray` or `self.rows[i]`."""
 
     name: str = ""  # the function's
@@ -62,11 +62,11 @@ def containers_of(value: object, frame: FrameType) -> Iterator[Any]:
                 yield stack[1]
 
 
-def call_in(frame: FrameType) -> Call:
+def call_in(frame: FrameType) -> CallSite:
     """Return the call that the frame is making, or an empty one if it is doing something else."""
     instructions, index = _running(frame.f_code, frame.f_lasti)
     if not instructions[index].name.startswith("CALL"):
-        return Call()
+        return CallSite()
     # Functions take two slots, the second for `self`. The result replaces them.
     base = instructions[index + 1].depth - 1
     function, argument, end = (_start(instructions, index, base + slots) for slots in (0, 2, 3))
@@ -76,7 +76,7 @@ def call_in(frame: FrameType) -> Call:
         name = ".".join(str(part.argument) for part in callee)
     else:  # A variable may have any name, so the function's own says more.
         name = getattr(value, "__name__", "")
-    return Call(name, value, _value_of(instructions[argument:end], frame))
+    return CallSite(name, value, _value_of(instructions[argument:end], frame))
 
 
 @functools.lru_cache(1024)

@@ -63,6 +63,8 @@ class TraceKey(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A function's arguments, split into what decides its trace and what is sent with a step."""
+
     key: TraceKey
     inputs: list[np.ndarray | Held]
 

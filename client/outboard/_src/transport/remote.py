@@ -65,7 +65,7 @@ class RemoteWorkspace:
 
     @property
     def is_private_to_this_client(self) -> bool:
-        """False in a forked child, and after the goodbye at exit: each has a new client id."""
+        """Whether this client's id owns it. A forked child, or an exiting client, has a new id."""
         return self._private_to == self.connection.changes.client_id
 
     def is_same(self, other: "RemoteWorkspace") -> bool:
