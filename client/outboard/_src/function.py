@@ -74,7 +74,7 @@ class Function:
         if Held not in map(type, call.inputs):
             return self._traces.using(call.key, lambda traced: traced.run(call, self._options))
         arguments = trees.flatten((args, kwargs))[0]
-        if _needs_history(arguments) or _needs_history(self._traced(call).enclosed):
+        if _needs_history(arguments) or _needs_history(self._traces.get(call.key).enclosed):
             return self._run_eagerly(args, kwargs)
         return self._traces.using(call.key, lambda traced: self._run_held(traced, call, arguments))
 
@@ -103,16 +103,14 @@ class Function:
 
     def draw(self, *args: Any, **kwargs: Any) -> Drawing:
         """Return a picture of the function's graph for these arguments. It does not run."""
-        return Drawing(graph.decode(self._traced(Call.of(self._remote, args, kwargs)).encoded))
+        key = Call.of(self._remote, args, kwargs).key
+        return Drawing(graph.decode(self._traces.get(key).encoded))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure where such a call's time and memory go. Its several runs change nothing."""
         _require_untraced("profile")
         call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "step")
         return measure(name, self._traces, call, self._options)
-
-    def _traced(self, call: Call) -> Traced:
-        return self._traces.find(call.key) or self._traces.get(call.key)
 
     @outcomes.reporting
     def _run_held(self, traced: Traced, call: Call, arguments: list[Any]) -> Any:

@@ -24,8 +24,7 @@ class Answers:
     ) -> None:
         """Send an answer. A bundled one waits for others to join it, until the next await."""
         if not may_bundle or sum([array.nbytes for array in arrays]) > _SMALL_BYTES:
-            if self._writer:
-                await self.flush()
+            await self.flush()
             for message in RUN_RESPONSES.write(answer, arrays):
                 await self._write(message)
             return

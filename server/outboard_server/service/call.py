@@ -14,7 +14,7 @@ from outboard_server.service.effects import effects_of
 from outboard_server.service.transfers import Uploads
 from outboard_server.state.changes import Change, NewReceipt
 from outboard_server.state.contents import Access
-from outboard_server.state.receipts import CallId
+from outboard_server.state.receipts import CallId, sequence_name
 from outboard_server.state.runtime import Runtime
 from outboard_server.state.swapping import Purpose
 from outboard_server.state.workspace import Workspace
@@ -152,4 +152,4 @@ def _call_id(user: str, text: str) -> CallId | None:
     sequence, _, number = text[:200].rpartition(".")
     if not (sequence and number.isascii() and number.isdigit() and int(number) < 2**64):
         return None
-    return CallId(f"{user}/{sequence}", int(number), int(number))
+    return CallId(sequence_name(user, sequence), int(number), int(number))

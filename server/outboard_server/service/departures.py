@@ -11,6 +11,7 @@ from outboard_protocol.errors import Error, InvalidArgumentError, WorkspaceNotFo
 from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS
 from outboard_server.execution.scheduling.callers import Caller
 from outboard_server.service.effects import effects_of
+from outboard_server.state.receipts import sequence_name
 from outboard_server.state.runtime import Runtime
 
 logger = logging.getLogger("outboard")
@@ -88,9 +89,10 @@ class Departures:
     async def _free(self, user: str, client: str, has_left: bool) -> None:
         """Free a client's state. One that has not left may yet retry, so its receipts stay."""
         account, workspaces = self._runtime.accounts.of(user), self._runtime.workspaces
+        prefix = sequence_name(user, f"{client}-")
         with Caller(account):
             if has_left:
-                await effects_of(account).end_sequences(f"{user}/{client}-")
+                await effects_of(account).end_sequences(prefix)
             for workspace in workspaces.all():
                 is_private = workspace.client == client and workspace.owner is account
                 if is_private and (user, client) not in self._streams:
@@ -100,7 +102,7 @@ class Departures:
                     except Error as error:  # The next survey finds it again.
                         logger.error("a private workspace could not be deleted: %s", error)
             if (user, client) not in self._streams:
-                await workspaces.forget_sequences(f"{user}/{client}-", for_good=has_left)
+                await workspaces.forget_sequences(prefix, for_good=has_left)
 
     async def _survey(self) -> None:
         """Find the private workspaces of clients that have not attended, as after a restart."""

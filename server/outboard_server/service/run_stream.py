@@ -31,7 +31,7 @@ from outboard_server.service.call import Call
 from outboard_server.service.effects import effects_of
 from outboard_server.service.failures import as_error, bounded_message, unless_applied
 from outboard_server.service.profiling import profiled
-from outboard_server.state.receipts import CallId
+from outboard_server.state.receipts import CallId, sequence_name
 from outboard_server.state.steps import Step
 from outboard_server.state.transaction import Options
 
@@ -142,7 +142,7 @@ class RunStream:
     def _id_of(self, header: RunRequest.Step) -> CallId | None:
         if not (call := header.call).lane:
             return None
-        return CallId(f"{self._call.user}/{call.lane}", call.number, call.acknowledged)
+        return CallId(sequence_name(self._call.user, call.lane), call.number, call.acknowledged)
 
     def _unless_applied(self, exception: Exception, header: RunRequest.Step) -> Exception:
         if (workspace := self._call.principal.workspace_if_any()) is None:
@@ -163,8 +163,7 @@ class RunStream:
                 else:
                     raise InvalidArgumentError("more bytes arrived than the declared shapes hold")
                 await asyncio.sleep(0)  # The step may start before the next read is set up.
-                if len(self._unanswered) > 1:
-                    await self._until(self._may_read_on)
+                await self._until(self._may_read_on)
         except asyncio.CancelledError as cancellation:
             forget_frames(cancellation)
         except Exception as error:

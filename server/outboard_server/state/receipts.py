@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outboard_protocol.errors import CancelledError, LimitError, ResultLostError
+from outboard_protocol.errors import CancelledError, LimitError
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.quotas.budget import Budget, Kind
 from outboard_server.execution.residency import ManagedTensor
@@ -22,9 +22,14 @@ _CLOSED = 2**64  # As a sequence's `acknowledged`, it refuses every call.
 class CallId(NamedTuple):
     """Identifies a call across retries. A client numbers its calls within each call sequence."""
 
-    sequence: str  # as "USER/NAME", since several users may write to one workspace
+    sequence: str  # from `sequence_name`
     number: int
     acknowledged: int  # The client has had the answers to all calls below this number.
+
+
+def sequence_name(user: str, name: str) -> str:
+    """Qualify a client's name for a call sequence, since several users may share a workspace."""
+    return f"{user}/{name}"
 
 
 class Receipt(NamedTuple):
@@ -69,7 +74,7 @@ class Receipts:
         self._lock = threading.Lock()
         self._sequences: dict[str, _OpenSequence] = {}  # the least recently used first
 
-    def find(self, call: CallId | None, is_step: bool = True) -> tuple[int, Outputs | None] | None:
+    def find(self, call: CallId | None) -> tuple[int, Outputs | None] | None:
         """Return how often an earlier copy of the call has run, and a share of its outputs."""
         with self._lock:
             if call is None or (sequence := self._sequences.get(call.sequence)) is None:
@@ -80,16 +85,11 @@ class Receipts:
             runs, outputs = sequence.runs.get(call.number), sequence.outputs.get(call.number)
             if runs is None and len(sequence.runs) >= _MAX_UNACKNOWLEDGED:
                 raise LimitError(f"a lane may have {_MAX_UNACKNOWLEDGED} unacknowledged calls")
-            later = (count for number, count in sequence.runs.items() if number > call.number)
-            if is_step and not (runs or outputs) and any(later):  # It is too late to run it now.
-                raise ResultLostError(
-                    "its result is gone, and later steps have changed what it read"
-                )
             return None if runs is None else (runs, outputs and outputs.share())
 
     def has(self, call: CallId | None) -> bool:
         """Whether an earlier copy of a call without outputs has been applied."""
-        if (found := self.find(call, is_step=False)) and found[1]:
+        if (found := self.find(call)) and found[1]:
             found[1].release()
         return found is not None
 
@@ -98,6 +98,13 @@ class Receipts:
         with self._lock:
             sequence = call and self._sequences.get(call.sequence)
             return sequence.runs.get(call.number, 0) if call and sequence else 0
+
+    def is_overtaken(self, call: CallId | None) -> bool:
+        """Whether a later call of the same sequence has made a change."""
+        with self._lock:
+            if call is None or (sequence := self._sequences.get(call.sequence)) is None:
+                return False
+            return any(runs for later, runs in sequence.runs.items() if later > call.number)
 
     def record(self, call: CallId, runs: int, outputs: Outputs | None) -> None:
         with self._lock:

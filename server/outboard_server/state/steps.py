@@ -62,8 +62,7 @@ class Step:
     def _advance(self, inputs: list[Tensor], inline: bool = False) -> Result | None:
         """Do the runs that are left, or return None after doing as many as it has time for."""
         workspace, options = self._workspace, self._options
-        earlier = workspace.receipts.find(options.call)
-        if earlier and (outputs := self._resume(*earlier)):
+        if outputs := self._resume():
             return outputs, workspace.history.revision_id
         if self._module is None:
             raise self._not_registered()
@@ -78,9 +77,10 @@ class Step:
             if time.monotonic() > pause_at:
                 return None
 
-    def _resume(self, runs: int, outputs: Outputs | None) -> Outputs | None:
-        """Carry on from the receipt of an earlier copy. Return its outputs if it had finished."""
-        options = self._options
+    def _resume(self) -> Outputs | None:
+        """Carry on from any earlier copy of the call. Return its outputs if it had finished."""
+        receipts, options = self._workspace.receipts, self._options
+        runs, outputs = receipts.find(options.call) or (0, None)
         if outputs and (runs > options.repeats or not runs):
             if not options.hold:  # After a restart they come from a snapshot, as managed tensors.
                 outputs.tensors = [tensor.read() for tensor in outputs.as_managed()]
@@ -89,6 +89,8 @@ class Step:
             outputs.release()
         if runs > options.repeats:
             raise ResultLostError("the call took effect, but its result is no longer kept")
+        if not runs and receipts.is_overtaken(options.call):
+            raise ResultLostError("its result is gone, and later steps have changed what it read")
         self._runs = max(self._runs, runs)
         return None
 

@@ -63,7 +63,7 @@ class Swapper:
     async def pin(self, workspace: Workspace, purpose: Purpose) -> None:
         """Keep a workspace loaded until `unpin`, or raise a `Shortage` if it does not fit."""
         use = self._use_of(workspace)
-        while (use.is_leaving or use.is_kept_out) and use.is_closed(purpose):
+        while use.is_closed(purpose):
             await _pause()
         use.counts[purpose] += 1
         try:

@@ -50,8 +50,6 @@ class Workspace:
         self.name = name
         self.path = f"{owner.user}/{name}"
         self.lock = threading.RLock()
-        self.is_loaded = False
-        self.is_in_quota = False  # whether its owner pays for its memory, or else the server
         self.is_deleted = False
         self.is_frozen = False  # A stopping server freezes it, and then nothing commits.
         self.receipts = Receipts()
@@ -74,6 +72,15 @@ class Workspace:
     def is_manifest_unreadable(self) -> bool:
         """Whether damage hides even its outline. Every other workspace counts for some bytes."""
         return not self.nbytes
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._memory is not None
+
+    @property
+    def is_in_quota(self) -> bool:
+        """Whether its owner pays for its memory. While only others read it, the server does."""
+        return (memory := self._memory) is not None and memory.counts_in(self.owner.memory)
 
     @property
     def has_home(self) -> bool:
@@ -267,13 +274,12 @@ class Workspace:
             image.sequences = {}
             self._image, self.home = image, home
             self._disk.resize(image.nbytes)
-            self._memory, self.is_loaded = self.owner.host.charge(self.nbytes), True
+            self._memory = self.owner.host.charge(self.nbytes)
 
     def charge_owner(self, is_in_quota: bool) -> None:
         """Have the owner pay for the workspace's memory, or else the server."""
         if memory := self._memory:
             memory.move_to(self.owner.memory if is_in_quota else self.owner.host)
-            self.is_in_quota = is_in_quota
 
     def unload(self) -> None:
         """Give up the contents, which are on disk or no longer wanted."""
@@ -283,7 +289,7 @@ class Workspace:
                 jobs = {name: JobRecord(job.state, ()) for name, job in self.jobs.items()}
                 self._image.contents, self._image.jobs = Contents(), jobs
                 self._memory.release()
-                self._memory, self.is_loaded, self.is_in_quota = None, False, False
+                self._memory = None
 
     def outline(self, outline: Image, nbytes: int) -> None:
         """Replace the outline of an unloaded workspace whose manifest has been repaired."""

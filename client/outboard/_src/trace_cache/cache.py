@@ -56,8 +56,7 @@ class Traced:
     @outcomes.reporting
     def run(self, call: Call, options: StepOptions) -> Any:
         """Run the graph, and return the function's result with arrays in it."""
-        inputs = call.inputs + self.captured if self.enclosed else call.inputs
-        return self.result(self.graph.run(inputs, options))
+        return self.result(self.graph.run(call.inputs + self.captured, options))
 
     def result(self, outputs: Iterable[Any]) -> Any:
         arrays = iter(outputs)
@@ -85,7 +84,7 @@ class TraceCache:
         """Call `use` with the key's trace, and with a new one if the server finds that stale."""
         attempts = itertools.count(1)
         while True:
-            traced = self.find(key) or self.get(key)
+            traced = self.get(key)
             try:
                 return use(traced)
             except Error as error:
@@ -111,7 +110,9 @@ class TraceCache:
         return None
 
     def get(self, key: TraceKey) -> Traced:
-        """Find or make the key's trace. Unlike `find`, this waits while another thread traces."""
+        """Find or make the key's trace."""
+        if traced := self.find(key):  # A warm call must not wait for another thread's tracing.
+            return traced
         with self._tracing:
             if not (traced := self.find(key)):
                 self._note_retrace(key)

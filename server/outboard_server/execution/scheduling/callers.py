@@ -85,9 +85,7 @@ class Caller:
 
     def charge(self, nbytes: int, what: str = "") -> Charge:
         """Take memory until the scope ends. Resizing the charge to 0 gives it back sooner."""
-        charge = self.account.memory.charge(nbytes, what, Kind.IN_TRANSIT, self.holder)
-        self._held.append(charge)
-        return charge
+        return self.hold(self.account.memory.charge(nbytes, what, Kind.IN_TRANSIT, self.holder))
 
     def meter(self, what: str) -> Meter:
         """Charge for the working memory of `what`, as it grows, until the scope ends."""

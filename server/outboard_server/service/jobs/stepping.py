@@ -57,8 +57,9 @@ class Stepper:
         whole_job = current_caller.get()
         interrupt = _StepInterrupt(whole_job.interrupt, request.timeout or math.inf)
         with Caller(whole_job.account, interrupt, whole_job.holder):
-            run = Transaction(workspace, self._module, Options(request.owner), self._complete).run
-            run(self._devices, self._inputs)
+            options = Options(request.owner)
+            transaction = Transaction(workspace, self._module, options, self._complete)
+            transaction.run(self._devices, self._inputs)
         if self._has_lost_a_result:
             raise OutOfMemoryError("the step committed, but the host had no room for its result")
 

@@ -14,6 +14,7 @@ from outboard_server.service.departures import check_client_id
 from outboard_server.service.effects import effects_of
 from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
+from outboard_server.state.receipts import sequence_name
 from outboard_server.state.runtime import Runtime
 
 _MARGIN_SECONDS = 10.0  # A lost client is awaited this much longer than it tries to reconnect.
@@ -53,11 +54,10 @@ class Clients(Servicer):
         return pb.AttendResponse()
 
     async def Settle(self, request: pb.SettleRequest, call: Call) -> pb.Settlement:
-        sequence = f"{call.user}/{limits.check_name(request.lane, 'lane')}"
+        sequence = sequence_name(call.user, limits.check_name(request.lane, "lane"))
         effects = effects_of(call.principal.account)
         return await effects.settle(sequence, request.number, request.age)
 
     async def Leave(self, request: pb.LeaveRequest, call: Call) -> pb.LeaveResponse:
-        user = call.user
-        await self._departures.leave(user, check_client_id(request.client))
+        await self._departures.leave(call.user, check_client_id(request.client))
         return pb.LeaveResponse()
