@@ -29,6 +29,11 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+# A primitive with several results has this spec, and their specs as its parameter `results`. Its
+# only users are "result" instructions, each of which picks the one at its parameter `index`.
+SEVERAL = Spec(np.dtype(np.float32), ())
+
+
 class Convolution(NamedTuple):
     """The geometry that a convolution shares with its two gradients. No extent in it is 0."""
 
@@ -63,6 +68,11 @@ class Instruction(NamedTuple):
 
     def param(self, name: str) -> Any:
         return dict(self.params)[name]
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        """The specs of its results if it has several, and otherwise ()."""
+        return dict(self.params).get("results", ())
 
 
 class Program(NamedTuple):

@@ -186,9 +186,7 @@ def test_folding_one_weight_into_many_convolutions_is_refused(team):
 
 def lower(function, meter):
     segmenter = Segmenter(function, lambda segment: [], meter)
-    segmenter.finish(
-        Scope(function, {}, segmenter).lower([Feed(Spec(X.dtype, X.shape))]), hold=False
-    )
+    Scope(function, {}, segmenter).run([Feed(Spec(X.dtype, X.shape))], hold=False)
 
 
 def softmaxes(count):

@@ -23,6 +23,7 @@ Kernel = Callable[..., np.ndarray]
 # These kernels only pick or move elements, or handle 16-bit floats themselves.
 _EXACT: dict[str, Kernel] = {
     "constant": movement.constant,
+    "result": lambda results, *, index: results[index],
     "iota": movement.iota,
     "random_bits": movement.random_bits,
     "cast": elementwise.cast,

@@ -7,10 +7,12 @@ from outboard_kernels.program import Instruction, Program, Shape
 # The results of these primitives may share memory with their first operand.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows", "guard"})
 _ARGUMENTS = frozenset({"feed", "load", "constant"})
+# One of several results may be an operand that its kernel has passed through, as a loop may.
+_READ_ONLY = _ARGUMENTS | {"result"}
 # The results of these are row-major, whatever the layout of their operands.
 _ROW_MAJOR = frozenset({"matmul", "gather", "scatter", "argsort"})
 # The results of these may have another layout, even if their operands are row-major.
-_REARRANGING = frozenset({"transpose", "slice", "windows", "conv", "conv_input_gradient"})
+_REARRANGING = frozenset({"transpose", "slice", "windows", "conv", "conv_input_gradient", "result"})
 
 
 class Lifetimes:
@@ -25,7 +27,7 @@ class Lifetimes:
 
         self._bases = list(range(len(last_uses)))  # for each result, the one whose memory it uses
         self._memory_last_uses = last_uses.copy()
-        self._is_writable = [i.primitive not in _ARGUMENTS for i in self._instructions]
+        self._is_writable = [i.primitive not in _READ_ONLY for i in self._instructions]
         for position, instruction in enumerate(self._instructions):
             if instruction.primitive in _VIEWS:
                 operand = instruction.operands[0]
@@ -68,6 +70,7 @@ class Lifetimes:
             ):
                 specs = [instructions[operand].spec for operand in operands]
                 scratch = scratch_bytes(instruction, specs, all(row_major[i] for i in operands))
+                scratch += sum(spec.nbytes for spec in instruction.results)
             if held + scratch > peak:
                 peak = held + scratch
             held -= freed[position]

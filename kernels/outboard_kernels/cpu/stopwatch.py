@@ -31,17 +31,20 @@ class Stopwatch:
     def kernel(self, position: int, kernel: Kernel) -> Kernel:
         """Wrap an instruction's kernel so that each call is recorded."""
         instruction = self._instructions[position]
-        if instruction.primitive == "constant":
+        if instruction.primitive in ("constant", "result"):
             return kernel
 
         def timed(*operands: np.ndarray) -> np.ndarray:
             start = self._now()
             result = kernel(*operands)
             seconds = self._now() - start
-            is_new = not any(np.may_share_memory(result, operand) for operand in operands)
-            if is_new:
-                self._track(result)
-            nbytes = result.nbytes if is_new or takes_out(instruction) else 0  # A view writes none.
+            nbytes = 0
+            for array in result if instruction.results else [result]:
+                is_new = not any(np.may_share_memory(array, operand) for operand in operands)
+                if is_new:
+                    self._track(array)
+                if is_new or takes_out(instruction):  # A view writes nothing.
+                    nbytes += array.nbytes
             self._record((position,), instruction.primitive, seconds, nbytes)
             return result
 

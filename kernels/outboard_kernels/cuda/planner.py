@@ -6,7 +6,8 @@ its users would pay more to recompute it than to read it. Statements are merged 
 (`fusion`), which get their CUDA source (`codegen`) and their temporaries' offsets (`arena`).
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import cast
 
 from outboard_kernels.cuda import arena, codegen
 from outboard_kernels.cuda.builder import Builder
@@ -73,6 +74,9 @@ class _Planner:
         for position, instruction in enumerate(program.instructions):
             builder.position = position
             expr = self._build(instruction)
+            if instruction.results:  # The builder has returned a list, for "result" to pick from.
+                self._exprs.append(expr)
+                continue
             is_lazy = isinstance(expr, Apply) or expr.source == "random"
             if is_lazy and not self._may_stay_lazy(position, expr):
                 expr = builder.computed(expr)
@@ -107,6 +111,8 @@ class _Planner:
         params = dict(instruction.params)
         if spec.size == 0:
             return builder.scratch(spec)
+        if primitive == "result":
+            return cast(Sequence[Expr], self._exprs[operands[0]])[params["index"]]
         if primitive in C_TEMPLATES:
             inputs = tuple(self._broadcast(operand, spec.shape) for operand in operands)
             report = self._report(instruction) if primitive == "guard" else None

@@ -78,15 +78,14 @@ class Scope:
         """Return whether a layer trains: its own flag decides unless the call overrides it."""
         return flag if self.training is None else self.training
 
-    def lower(self, feeds: Sequence[Feed]) -> Lowered:
-        """Lower the whole module, running every segment but the last, and return what is left."""
-        token = p.current_trace.set(self)
-        try:
-            outputs = self.call_privately(self._module.graph, self._feeds(feeds))
-            changes = {key: self._state[key] for key in self._changed}
-            return Lowered([p.strong(output) for output in outputs], changes, self.checks.roots)
-        finally:
-            p.current_trace.reset(token)
+    def run(self, feeds: Sequence[Feed], hold: bool) -> None:
+        """Lower the module and run all of its segments. With `hold`, the outputs are stored."""
+        with self._as_current_trace():
+            self._segmenter.finish(self._lower(feeds), hold)
+
+    def output_specs(self, feeds: Sequence[Feed]) -> list[Spec]:
+        with self._as_current_trace():
+            return [output.spec for output in self._lower(feeds).outputs]
 
     def call_privately(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         """Lower a graph that has local names of its own, and shares only the blobs."""
@@ -116,11 +115,8 @@ class Scope:
         probe._segmenter, probe.checks = Segmenter(self._module, None, self.meter), Checks()
         probe._frames = [dict(self._frames[-1])]
         probe._state, probe._changed = dict(self._state), {}
-        token = p.current_trace.set(probe)
-        try:
+        with probe._as_current_trace():
             return [p.strong(output).spec for output in probe.call(graph, arguments)]
-        finally:
-            p.current_trace.reset(token)
 
     def yield_point(self) -> None:
         self.meter.yield_point()
@@ -179,6 +175,20 @@ class Scope:
             self._frames[-1][name] = value
         if not name.startswith(wire.UNNAMED_PREFIX):
             value.label = _label(name)
+
+    @contextlib.contextmanager
+    def _as_current_trace(self) -> Iterator[None]:
+        token = p.current_trace.set(self)
+        try:
+            yield
+        finally:
+            p.current_trace.reset(token)
+
+    def _lower(self, feeds: Sequence[Feed]) -> Lowered:
+        """Lower the whole module, running every segment but the last, and return what is left."""
+        outputs = self.call_privately(self._module.graph, self._feeds(feeds))
+        changes = {key: self._state[key] for key in self._changed}
+        return Lowered([p.strong(output) for output in outputs], changes, self.checks.roots)
 
     def _named(self) -> list[Value]:
         """Return the values that later nodes can still reach, and so a segment must keep."""

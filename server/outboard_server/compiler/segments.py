@@ -76,8 +76,8 @@ class Segmenter:
 
     def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
         """Compute and return `value`. Those of `named` that it needs are kept in registers."""
-        on_the_way = set(needed_for([value], self.meter.yield_point))
-        kept = [v for v in named if v in on_the_way and v.place is None and v.known is None]
+        on_the_way = needed_for([value], self.meter.yield_point)
+        kept = [v for v in named if v in on_the_way and v.is_pending]
         return self._cut(kept, [value])[0]
 
     def settle(self, values: Iterable[Value]) -> None:

@@ -1,41 +1,75 @@
-"""Builds a program from values, with no dead code, no copies and nothing computed twice."""
+"""Builds a program from values: rewritten, without dead code or copies, and with no repeats."""
 
-from collections.abc import Callable, Iterable, Sequence
+import bisect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from outboard_kernels.program import Instruction, Program
 from outboard_server.compiler.metering import Meter
-from outboard_server.compiler.primitives import ALIASES, Place, Value
+from outboard_server.compiler.primitives import ALIASES, Place, Value, next_serial
+from outboard_server.compiler.rewrites import rewritten
 
 _BYTES_PER_INSTRUCTION = 700  # This covers Python's objects, and the tables that find duplicates.
 
 
-def needed_for(results: Iterable[Value], yield_point: Callable[[], None]) -> list[Value]:
-    """Return all that the results need, in order, back to values that are stored or known."""
-    needed = dict.fromkeys(results)
+def needed_for(results: Iterable[Value], yield_point: Callable[[], None]) -> set[Value]:
+    """Return all that the results need, back to values that are stored or known."""
+    needed = set(results)
     pending = list(needed)
     while pending:
         yield_point()
-        value = pending.pop()
-        if value.place is None and value.known is None:
-            for operand in value.operands:
-                if operand not in needed:
-                    needed[operand] = None
-                    pending.append(operand)
-    return sorted(needed, key=lambda value: value.serial)
+        if (value := pending.pop()).is_pending:
+            pending += set(value.operands) - needed
+            needed.update(value.operands)
+    return needed
 
 
 def build_program(
     stores: Sequence[Value], fetches: Sequence[Value], tf32: bool, meter: Meter
 ) -> tuple[Program, list[Place]]:
     """Return the program and its arguments' places. It is metered only while it is built."""
-    needed = needed_for([*stores, *fetches], meter.yield_point)
+    needed, replacements = _rewrite([*stores, *fetches], meter.yield_point)
     constants = {id(value.known): value.known.nbytes for value in needed if value.known is not None}
     with meter.taking(_BYTES_PER_INSTRUCTION * len(needed) + sum(constants.values())):
-        return _program(needed, stores, fetches, tf32, meter.yield_point)
+        return _program(needed, replacements, stores, fetches, tf32, meter.yield_point)
+
+
+def _rewrite(
+    results: Sequence[Value], yield_point: Callable[[], None]
+) -> tuple[list[Value], dict[Value, Value]]:
+    """Return all that the results need after rewriting, in order, and what replaces what.
+
+    Values keep the order in which they were made, which decides how long each takes memory. Those
+    that a rule makes go just before the value that they replace.
+    """
+    replacements: dict[Value, Value] = {}
+    starts: list[int] = []  # For each replacement, its rule made the values from this serial on.
+    anchors: list[tuple[int, ...]] = [()]  # the rank of each replaced value, after a blank
+
+    def rank(value: Value) -> tuple[int, ...]:
+        return (*anchors[bisect.bisect(starts, value.serial)], value.serial)
+
+    needed = set(results)
+    pending = list(dict.fromkeys(results))
+    while pending:
+        yield_point()
+        if not (value := pending.pop()).is_pending:
+            continue
+        start, operands = next_serial(), value.operands
+        if (replacement := rewritten(value)) is not None:
+            replacements[value], operands = replacement, (replacement,)
+            anchors.append(rank(value))
+            starts.append(start)
+        for operand in operands:
+            if operand not in needed:
+                needed.add(operand)
+                pending.append(operand)
+    return sorted(needed, key=lambda value: (*rank(value), math.inf)), replacements
 
 
 def _program(
     needed: Sequence[Value],
+    replacements: Mapping[Value, Value],
     stores: Sequence[Value],
     fetches: Sequence[Value],
     tf32: bool,
@@ -54,6 +88,9 @@ def _program(
             params: dict[str, object] = {"index": arguments.setdefault(value.place, len(arguments))}
         elif value.known is not None:
             primitive, params = "constant", {"data": value.known.tobytes(), "spec": value.spec}
+        elif value in replacements:
+            positions[value] = positions[replacements[value]]
+            continue
         elif value.primitive in ALIASES:
             positions[value] = positions[value.operands[0]]
             continue

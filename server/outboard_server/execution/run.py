@@ -114,8 +114,7 @@ class Run:
         time_slice.expect_delay()
         with caller.metering(_LOWERING, time_slice.yield_point) as meter, phase(LOWERING):
             segmenter = Segmenter(self._module, run, meter)
-            scope = Scope(self._module, self._state.blobs, segmenter)
-            segmenter.finish(scope.lower(feeds), self._hold)
+            Scope(self._module, self._state.blobs, segmenter).run(feeds, self._hold)
 
     def _advance(self, compiled: CompiledSegment) -> list[np.ndarray]:
         """Run one segment, and return the values that lowering asked for."""
@@ -268,7 +267,7 @@ def output_specs(
     """Return the specs of a module's outputs, if lowering alone can tell them."""
     with current_caller.get().metering(_LOWERING, time_slice.yield_point) as meter:
         scope = Scope(module, blobs, Segmenter(module, None, meter))
-        return [output.spec for output in scope.lower(list(map(Feed, feeds))).outputs]
+        return scope.output_specs(list(map(Feed, feeds)))
 
 
 def _extended(key: PlanKey | None, fetches: list[np.ndarray]) -> PlanKey | None:

@@ -6,7 +6,7 @@ from outboard_kernels.dtypes import FLOATS, computed_in
 from outboard_protocol.errors import DtypeError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.gradients.absence import absent_gradient
-from outboard_server.compiler.gradients.rules import RULES, Partials
+from outboard_server.compiler.gradients.rules import RULES, SEVERAL_RULES, Partials
 from outboard_server.compiler.primitives import Value, current_trace
 
 # These primitives' rules work in 16 bits if the primitive did. That makes products much faster, and
@@ -30,6 +30,8 @@ def gradients(
             raise DtypeError(f"only floats have gradients, not {value}")
     path = _between(sources, targets)
     sums: dict[Value, Value] = {}
+    # A primitive with several results is differentiated once, when all of their sums are complete.
+    several: dict[Value, list[Value]] = {}
 
     def accumulate(value: Value, gradient: Value) -> None:
         gradient = _unbroadcast(gradient, value)
@@ -47,11 +49,19 @@ def gradients(
     request = trace.origin, trace.autocast
     trace.autocast = None  # Each product's gradient keeps the precision that the product had.
     for value in reversed(path):
-        if value not in sums or not any(operand in path for operand in value.operands):
+        is_wanted = [operand in path for operand in value.operands]
+        if not (value in sums or value in several) or not any(is_wanted):
+            continue
+        if value.primitive == "result":
+            several.setdefault(value.operands[0], []).append(value)
             continue
         trace.yield_point()
         trace.origin = value.origin  # Errors and profiles then point at the forward line.
-        for operand, partial in zip(value.operands, _partials(value, sums[value]), strict=False):
+        if value in several:
+            partials = _joint_partials(value, {y: sums[y] for y in several[value]}, is_wanted)
+        else:
+            partials = _partials(value, sums[value])
+        for operand, partial in zip(value.operands, partials, strict=False):
             if partial is not None and operand in path:
                 trace.look_for_nan(partial, "its gradient")
                 accumulate(operand, partial)
@@ -65,6 +75,18 @@ def _partials(value: Value, gradient: Value) -> Partials:
     if value.primitive in _NARROW_RULES:
         return rule(gradient.astype(value.dtype), value, *value.operands, **value.params)
     return rule(*map(p.accumulating, (gradient, value, *value.operands)), **value.params)
+
+
+def _joint_partials(several: Value, sums: dict[Value, Value], is_wanted: list[bool]) -> Partials:
+    """Return what the gradients of a primitive's results contribute to those of its operands."""
+    results = p.results_of(several)
+    totals: list[Value | None] = [None] * len(results)
+    for result, gradient in sums.items():  # An earlier gradient may have picked a result again.
+        total = totals[index := result.params["index"]]
+        totals[index] = gradient if total is None else p.accumulating(total) + gradient
+        results[index] = result
+    rule = SEVERAL_RULES[several.primitive]
+    return rule(totals, results, is_wanted, *several.operands, **several.params)
 
 
 def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, None]:

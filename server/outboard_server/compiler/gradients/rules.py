@@ -106,6 +106,11 @@ def _weight(x: Value, output: Value, conv: Convolution) -> Value:
     return p.convolve("conv_weight_gradient", x, output, conv)
 
 
+# The rule of a primitive with several results takes a list of their gradients, with None for each
+# that has none, the list of results, and whether each operand's gradient is wanted. The operands
+# and the parameters follow. It gets them as they are, without widening 16-bit floats.
+SEVERAL_RULES: dict[str, Callable[..., Partials]] = {}
+
 RULES: dict[str, Callable[..., Partials]] = {
     "copy": lambda g, y, x: [g],
     "absent_gradient": lambda g, y, zeros: [],

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -17,7 +18,7 @@ import numpy as np
 import outboard_server.compiler.primitives as p
 from outboard_kernels.backend import GuardFailed
 from outboard_kernels.cpu.kernels import kernel_for
-from outboard_kernels.program import Instruction, Shape, Spec
+from outboard_kernels.program import SEVERAL, Instruction, Shape, Spec
 from outboard_protocol import wire
 from outboard_protocol.errors import LimitError
 from outboard_server.compiler.metering import Meter
@@ -129,6 +130,11 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether a program that needs this value has to compute it from its operands."""
+        return self.place is None and self.known is None
+
     def read(self) -> np.ndarray:
         """Return the contents, for a shape or a branch that needs them. This may end a segment."""
         return self.known if self.known is not None else current_trace.get().read(self)
@@ -205,6 +211,19 @@ def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params:
     if value.size <= _FOLDED_ELEMENTS:
         value.known = _fold(value, [operand.known for operand in operands])
     return value
+
+
+def emit_several(
+    primitive: str, operands: tuple[Value, ...], results: Sequence[Spec], /, **params: Any
+) -> list[Value]:
+    """Apply a primitive that has several results. Its kernels get their specs as `results`."""
+    current_trace.get().yield_point()
+    return results_of(Value(primitive, operands, {**params, "results": tuple(results)}, SEVERAL))
+
+
+def results_of(several: Value) -> list[Value]:
+    specs = several.params["results"]
+    return [Value("result", (several,), {"index": k}, spec) for k, spec in enumerate(specs)]
 
 
 def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
