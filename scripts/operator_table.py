@@ -32,6 +32,11 @@ DOMAINS = {
         "to N. Outboard picks the right one when it "
         "[loads a model](../guides/use-an-onnx-model.md).",
     ),
+    "microsoft": (
+        "ONNX Runtime",
+        "A file has these in the domain `com.microsoft`. "
+        "[ONNX Runtime's tools](onnx-support.md) write them.",
+    ),
     "caffe2": ("Caffe2", "The names and arguments are those of Caffe2 1.10."),
     "outboard": ("Outboard", "The Python client uses these where ONNX has no such operator."),
 }

@@ -6,11 +6,13 @@ from onnx import helper
 from support.servers import need_module
 from support.table import F32, F64, Sample, node
 
-OPSET = helper.make_opsetid("", 21)
+OPSETS = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
 
 
 def reference(name, outputs=1, /, **attributes):
     """A function like `node`'s, on the host. It computes float64 as float32."""
+    prefix, _, name = name.rpartition(".")
+    domain = {"": "", "microsoft": "com.microsoft"}[prefix]
 
     def run(*inputs):
         names = ["" if x is None else f"x{k}" for k, x in enumerate(inputs)]
@@ -18,7 +20,7 @@ def reference(name, outputs=1, /, **attributes):
         feeds = {name: x.astype(F32) if x.dtype == F64 else x for name, x in arrays.items()}
         results = [f"y{k}" for k in range(outputs)]
         graph = helper.make_graph(
-            [helper.make_node(name, names, results, **attributes)],
+            [helper.make_node(name, names, results, domain=domain, **attributes)],
             name,
             [
                 helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -26,7 +28,7 @@ def reference(name, outputs=1, /, **attributes):
             ],
             [helper.make_empty_tensor_value_info(result) for result in results],
         )
-        model = helper.make_model_gen_version(graph, opset_imports=[OPSET])
+        model = helper.make_model(graph, opset_imports=OPSETS, ir_version=10)
         session = need_module("onnxruntime").InferenceSession(model.SerializeToString())
         return session.run(None, feeds)
 

@@ -10,6 +10,7 @@ from outboard_protocol.errors import GraphError
 from outboard_server.compiler.operators import all_operators
 
 OLDEST = 7
+OUR_DOMAINS = {"": "onnx", "com.microsoft": "microsoft"}  # by their names in a file
 # onnx raises these for a node that it makes no sense of.
 REFUSALS = (
     onnx.checker.ValidationError, onnx.shape_inference.InferenceError, IndexError, RuntimeError,
@@ -42,22 +43,23 @@ def find_schema(domain: str, name: str, version: int) -> OpSchema | None:
         return None
 
 
-def find_ours(name: str, version: int) -> str | None:
+def find_ours(domain: str, name: str, version: int) -> str | None:
     """Return the name of our operator for an opset. "Name@N" serves the opsets up to N."""
-    if version < OLDEST:  # An older opset is served only if the operator has not changed since.
+    # An older opset is served only if the operator has not changed since.
+    if not domain and version < OLDEST:
         then, later = find_schema("", name, version), find_schema("", name, OLDEST)
         if not (then and later and then.since_version == later.since_version):
             return None
-    forms = _forms().get(name, {})
+    forms = _forms(OUR_DOMAINS[domain]).get(name, {}) if domain in OUR_DOMAINS else {}
     return forms.get(min((last for last in forms if last >= version), default=0))
 
 
 @functools.cache
-def _forms() -> dict[str, dict[float, str]]:
-    """Return each ONNX operator's registered names, by the last opset that they serve."""
+def _forms(domain: str) -> dict[str, dict[float, str]]:
+    """Return the registered names of each operator of a domain, by the last opset that they serve."""
     forms: dict[str, dict[float, str]] = {}
     for operator in all_operators():
-        if operator.domain == "onnx":
+        if operator.domain == domain:
             name, _, last = operator.name.partition("@")
             forms.setdefault(name, {})[float(last or "inf")] = operator.name
     return forms

@@ -153,7 +153,7 @@ class _Translator:
         domain = opsets.domain_of(node.domain)
         version = frame.opsets.get(domain, 0)
         schema = opsets.find_schema(domain, node.op_type, version)
-        ours = None if domain else opsets.find_ours(node.op_type, version)
+        ours = opsets.find_ours(domain, node.op_type, version)
         form = domain, node.op_type, len(node.output)
 
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
@@ -168,7 +168,7 @@ class _Translator:
                 self.unsupported.add(f"{node.op_type} of a sequence")
             check_dtypes(attributes, f"{node.op_type} at {source}")
             values = self._attributes(attributes, source, frame)
-            translated = Node("onnx", ours, inputs, node.output, values, source)
+            translated = Node(opsets.OUR_DOMAINS[domain], ours, inputs, node.output, values, source)
             if embedding := self._notes.embeddings.get(noted):
                 translated = Node("outboard", "Embedding", inputs, node.output, embedding, source)
             elif ours in ("Loop", "Scan") and "body" in attributes:
