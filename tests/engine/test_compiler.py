@@ -38,8 +38,8 @@ def test_constants_and_shape_arithmetic_fold(engine):
 
 def test_a_signature_is_lowered_once(engine, monkeypatch):
     lowerings = []
-    lower = Scope.lower
-    monkeypatch.setattr(Scope, "lower", lambda *a: lowerings.append(1) or lower(*a))
+    lower = Scope.run
+    monkeypatch.setattr(Scope, "run", lambda *a: lowerings.append(1) or lower(*a))
 
     def positive(x):
         return x[x > 1].sum()
