@@ -36,9 +36,12 @@ def count_launches(driver):
     def counted(name, function):
         return lambda *arguments: counts.update([name]) or function(*arguments)
 
-    load, capture = driver.load, driver.capture
+    load, engines, capture = driver.load, driver.engines, driver.capture
     driver.load = lambda binary: counted("kernel", load(binary))
-    driver.gemm = counted("gemm", driver.gemm)
+    driver.engines = lambda problem: (
+        engine._replace(launch=counted(problem.library, engine.launch))
+        for engine in engines(problem)
+    )
     driver.capture = counted("capture", lambda enqueue: counted("graph", capture(enqueue)))
     return counts
 

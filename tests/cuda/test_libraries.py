@@ -131,10 +131,10 @@ cublas.cublas.create = lambda: 0
 for name in ("set_stream", "set_workspace", "set_math_mode"):
     setattr(cublas.cublas, name, past_the_refusal(getattr(cublas.cublas, name)))
 library = cublas.Cublas(0, lambda nbytes: Block(256))
-gemms = [c for s in samples() for c in planner.plan(s.program).commands if type(c) is Gemm]
+gemms = [p for s in samples() for p in planner.plan(s.program).problems if type(p) is Gemm]
 for gemm in gemms:
     with pytest.raises(DeviceFailed, match="NOT_INITIALIZED"):
-        library.gemm(gemm, [256, 512, 768])
+        next(library.engines(gemm)).launch([256, 512, 768], 0)
 print(len(gemms))
 """
 

@@ -71,12 +71,11 @@ def test_a_network_is_rearranged_for_tensor_cores_only_once():
 
 def test_the_gradient_of_a_transposed_weight_needs_no_copy():
     plan = plan_of(lambda x, w: ob.grad((x @ w.T * x).sum(), w), (4, 6), (6, 6))
-    assert isinstance(plan.commands[-1], Gemm)
+    assert isinstance(plan.commands[-1].problem, Gemm)
 
 
 def test_a_transpose_is_folded_into_the_matrix_product():
-    (gemm,) = plan_of(lambda a, b: a.mT @ b.mT, (3, 4, 5), (3, 6, 4)).commands
-    assert isinstance(gemm, Gemm)
+    ((_, gemm),) = plan_of(lambda a, b: a.mT @ b.mT, (3, 4, 5), (3, 6, 4)).commands
     assert (gemm.a.transposed, gemm.b.transposed, gemm.tf32) == (True, True, False)
 
 

@@ -12,6 +12,7 @@ from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.c_syntax import C_TEMPLATES, c_type
 from outboard_kernels.cuda.cards import require_supported
 from outboard_kernels.cuda.compiling.compiler import Compiler
+from outboard_kernels.cuda.plan import ConvolutionProblem
 from outboard_protocol.errors import DeviceError
 from outboard_server.commands.doctor.planning import every_kind_of_kernel
 from outboard_server.execution.opening import usable_backends
@@ -71,10 +72,12 @@ def rounding_products(dtype):
 
 def without_half_convolutions(driver):
     engines = driver.engines
-    driver.engines = lambda problem: (
-        engine._replace(launch=lambda *_: None) if problem.channels_last else engine
-        for engine in engines(problem)
-    )
+
+    def spoiled(problem):
+        is_lazy = isinstance(problem, ConvolutionProblem) and problem.channels_last
+        return (e._replace(launch=lambda *_: None) if is_lazy else e for e in engines(problem))
+
+    driver.engines = spoiled
 
 
 def replaying_nothing(driver):

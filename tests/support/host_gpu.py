@@ -19,7 +19,7 @@ from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.driver import Engine
-from outboard_kernels.cuda.plan import ALIGNMENT
+from outboard_kernels.cuda.plan import ALIGNMENT, Gemm
 from outboard_kernels.cuda.views import channels_last
 from outboard_kernels.dtypes import computed_in
 from outboard_kernels.program import Instruction, Spec
@@ -101,9 +101,12 @@ class HostDriver:
         self._enqueue(_gemm, gemm, addresses)
 
     def engines(self, problem):
-        if problem.geometry.groups > 1:  # so that the path without cuDNN is run too
+        if isinstance(problem, Gemm):
+            yield Engine(0, lambda addresses, _: self.gemm(problem, addresses))
+        elif problem.geometry.groups > 1:  # so that the path without cuDNN is run too
             raise DeviceFailed("the stand-in takes no groups")
-        yield Engine(1024, functools.partial(self._enqueue, convolve, problem))
+        else:
+            yield Engine(1024, functools.partial(self._enqueue, convolve, problem))
 
     def capture(self, enqueue):
         self.counts["captures"] += 1

@@ -7,12 +7,11 @@ import numpy as np
 from outboard_kernels.backend import Buffer, Requester
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.context import Context
-from outboard_kernels.cuda.convolutions import unsupported_problems
-from outboard_kernels.cuda.driver import Driver, Engine
+from outboard_kernels.cuda.driver import Driver
 from outboard_kernels.cuda.executable import CudaExecutable, kernel_sources
-from outboard_kernels.cuda.plan import ConvolutionProblem, Plan
+from outboard_kernels.cuda.plan import Plan
 from outboard_kernels.cuda.staging import Staging
-from outboard_kernels.cuda.tuning import Tuner
+from outboard_kernels.cuda.tuning import Tuner, plan_with_engines
 from outboard_kernels.program import Program, Shape, Spec
 
 _STAGING_BYTES = 256 << 20
@@ -51,16 +50,11 @@ class CudaBackend:
         return array
 
     def compile(self, program: Program, requester: Requester) -> CudaExecutable:
-        engines: dict[ConvolutionProblem, Engine] = {}
-
-        def find_engine(problem: ConvolutionProblem) -> bool:
-            if engine := self._tuner.engine_for(problem, requester):
-                engines[problem] = engine
-            return problem in engines
-
         compiler = self._driver.compiler
-        unsupported = unsupported_problems(program, find_engine, self._optimize)
-        plan = compiler.plan(program, unsupported, self._optimize, requester)
+        plan, engines = plan_with_engines(
+            lambda unsupported: compiler.plan(program, unsupported, self._optimize, requester),
+            lambda problem: self._tuner.engine_for(problem, requester),
+        )
         binaries = compiler.compile(kernel_sources(plan), requester)
         # A run would load the kernels too, but all at once, with no yield point in between.
         for binary in binaries.values():

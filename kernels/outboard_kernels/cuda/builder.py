@@ -23,10 +23,10 @@ from outboard_kernels.cuda.expressions import (
 )
 from outboard_kernels.cuda.plan import (
     Command,
-    ConvolutionProblem,
-    Convolve,
     Gemm,
+    LibraryCall,
     Matrices,
+    Problem,
     Region,
     aligned,
 )
@@ -44,7 +44,7 @@ _CONSTANT_ALIGNMENT = 32  # the size of the widest vector
 class Builder:
     """Has a method named after each primitive, which takes its spec, operands and parameters."""
 
-    def __init__(self, tf32: bool, unsupported: Set[ConvolutionProblem], optimize: bool) -> None:
+    def __init__(self, tf32: bool, unsupported: Set[Problem], optimize: bool) -> None:
         self.work: list[Work] = []
         self.scratch_sizes: list[int] = []
         self.constants: dict[int, int] = {}
@@ -188,8 +188,8 @@ class Builder:
         (a, a_layout), (b, b_layout) = self._as_matrices(a), self._as_matrices(b)
         out = self.scratch(result)
         # Row-major matrices are their own transposes to cuBLAS, and (a b)' = b' a'.
-        pointers, sizes = (b.pointer, a.pointer, out.pointer), (n, m, k, math.prod(batch))
-        return self._call(Gemm(pointers, b_layout, a_layout, *sizes, result.dtype, self._tf32), out)
+        gemm = Gemm(b_layout, a_layout, n, m, k, math.prod(batch), result.dtype, self._tf32)
+        return self._call(LibraryCall((b.pointer, a.pointer, out.pointer), gemm), out)
 
     def _convolve(
         self, primitive: str, result: Spec, a: Expr, b: Expr, *, conv: Convolution
@@ -203,7 +203,7 @@ class Builder:
         order = channels_last(len(result.shape)) if problem.channels_last else None
         a, b = (self.dense(self._cast(x, problem.dtype), order) for x in (a, b))
         out = self.scratch(Spec(problem.dtype, result.shape), order)
-        self._call(Convolve((a.pointer, b.pointer, out.pointer), problem), out)
+        self._call(LibraryCall((a.pointer, b.pointer, out.pointer), problem), out)
         return self._cast(out, result.dtype)
 
     conv = functools.partialmethod(_convolve, "conv")
@@ -224,8 +224,9 @@ class Builder:
                 reduction = reduction._replace(axes=tuple(map(axes.index, reduction.axes)))
         self.work.append(Statement(x, target, positions, reduction, replaced))
 
-    def _call(self, command: Command, out: View) -> View:
-        self.work.append(OpaqueCall(command, out.region, frozenset([self.position])))
+    def _call(self, command: Command, out: View, *more: View) -> View:
+        outputs = tuple(view.region for view in (out, *more))
+        self.work.append(OpaqueCall(command, outputs, frozenset([self.position])))
         return out
 
     def _natural_order(self, x: Expr) -> Order:

@@ -1,12 +1,10 @@
 """From a program's convolutions to the problems that cuDNN is asked to solve for them."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from outboard_kernels.cuda.plan import CONVOLUTION_ROLES, ConvolutionProblem
+from outboard_kernels.cuda.plan import ConvolutionProblem
 from outboard_kernels.dtypes import FLOAT32, FLOAT64, HALVES
-from outboard_kernels.program import Convolution, Program
+from outboard_kernels.program import Convolution
 
 
 def candidate_problems(
@@ -23,24 +21,6 @@ def candidate_problems(
         return [problem]
     # Cards before Ampere have no bfloat16 convolution. TF32 holds any 16-bit float exactly.
     return [problem, problem._replace(dtype=FLOAT32, tf32=True)]
-
-
-def unsupported_problems(
-    program: Program, has_engine: Callable[[ConvolutionProblem], bool], optimize: bool = True
-) -> list[ConvolutionProblem]:
-    """Try each convolution's candidates until one has an engine, and return those with none."""
-    convolutions = {
-        (instruction.primitive, instruction.param("conv"), instruction.spec.dtype): None
-        for instruction in program.instructions
-        if instruction.primitive in CONVOLUTION_ROLES
-    }
-    unsupported = []
-    for primitive, conv, dtype in convolutions:
-        for problem in candidate_problems(primitive, conv, dtype, program.tf32, optimize):
-            if has_engine(problem):
-                break
-            unsupported.append(problem)
-    return unsupported
 
 
 def _at_least_2d(conv: Convolution) -> Convolution:

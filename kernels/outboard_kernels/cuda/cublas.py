@@ -1,4 +1,4 @@
-"""Runs `Gemm` commands on cuBLAS, through nvmath: CuPy's binding refuses CUDA stream capture."""
+"""Solves `Gemm` problems with cuBLAS, through nvmath: CuPy refuses to during stream capture."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
 from outboard_kernels.backend import DeviceFailed
-from outboard_kernels.cuda.driver import Memory
+from outboard_kernels.cuda.driver import Engine, Memory
 from outboard_kernels.cuda.plan import Gemm
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, computed_in
 
@@ -40,8 +40,12 @@ class Cublas:
         cublas.set_workspace(self._handle, self._workspace.ptr, _WORKSPACE_BYTES)
         cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
+    def engines(self, gemm: Gemm) -> Iterator[Engine]:
+        """Yield the only engine. cuBLAS picks a kernel at the launch, and has its own workspace."""
+        yield Engine(0, lambda addresses, _: self._launch(gemm, addresses))
+
     @_translated_errors()
-    def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None:
+    def _launch(self, gemm: Gemm, addresses: Sequence[int]) -> None:
         a, b, c = addresses
         element = _TYPES[gemm.dtype]
         scalars = self._one_and_zero[computed_in(gemm.dtype)]

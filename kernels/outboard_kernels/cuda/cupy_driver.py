@@ -15,9 +15,9 @@ from outboard_kernels.cuda.cards import require_supported
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.cublas import Cublas
 from outboard_kernels.cuda.cudnn import Cudnn
-from outboard_kernels.cuda.driver import Kernel, Memory
+from outboard_kernels.cuda.driver import Engine, Kernel, Memory
 from outboard_kernels.cuda.modules import MODULE_BYTES
-from outboard_kernels.cuda.plan import THREADS
+from outboard_kernels.cuda.plan import THREADS, Gemm, Problem
 
 # The allocator does not see our kernels, the CUDA context or the libraries' kernels.
 _UNSEEN_BYTES = MODULE_BYTES + (1 << 30)
@@ -41,8 +41,8 @@ class CupyDriver:
         with _translated_errors():
             runtime.setDevice(index)
             self._stream = cupy.cuda.Stream(non_blocking=True)  # Capture requires non-blocking.
-            self.gemm = Cublas(self._stream.ptr, self.allocate).gemm
-            self.engines = Cudnn.on_stream(self._stream.ptr, capability).engines
+            self._cublas = Cublas(self._stream.ptr, self.allocate)
+            self._cudnn = Cudnn.on_stream(self._stream.ptr, capability)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -85,6 +85,11 @@ class CupyDriver:
         return lambda blocks, arguments: kernel(
             (blocks,), (THREADS,), tuple(map(np.int64, arguments))
         )
+
+    def engines(self, problem: Problem) -> Iterator[Engine]:
+        if isinstance(problem, Gemm):
+            return self._cublas.engines(problem)
+        return self._cudnn.engines(problem)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         self._stream.begin_capture()

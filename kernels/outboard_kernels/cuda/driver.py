@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from outboard_kernels.cuda.compiling.compiler import Compiler
-from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm
+from outboard_kernels.cuda.plan import Problem
 
 Kernel = Callable[[int, Sequence[int]], None]  # launches this many blocks, with these arguments
 
@@ -20,7 +20,7 @@ class Memory(Protocol):
 
 
 class Engine(NamedTuple):
-    """A convolution that cuDNN has planned."""
+    """A library's way of solving one problem."""
 
     workspace_bytes: int
     # takes the tensors' addresses, and the workspace's
@@ -59,10 +59,8 @@ class Driver(Protocol):
     def load(self, binary: bytes) -> Kernel:
         """Load a kernel until the result is dropped, which must not happen during a capture."""
 
-    def gemm(self, gemm: Gemm, addresses: Sequence[int]) -> None: ...
-
-    def engines(self, problem: ConvolutionProblem) -> Iterator[Engine]:
-        """Yield cuDNN's engines, its best guess first. If it has none, DeviceFailed says why."""
+    def engines(self, problem: Problem) -> Iterator[Engine]:
+        """Yield a library's engines, its best guess first, or raise DeviceFailed if it has none."""
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` launches as a CUDA graph, and return a function that runs it."""

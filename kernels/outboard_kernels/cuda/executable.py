@@ -22,15 +22,7 @@ from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.context import READBACK_BYTES, Context
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.fixed import read_source
-from outboard_kernels.cuda.plan import (
-    Command,
-    ConvolutionProblem,
-    Gemm,
-    Launch,
-    Plan,
-    Pointer,
-    aligned,
-)
+from outboard_kernels.cuda.plan import Command, Launch, Plan, Pointer, Problem, aligned
 
 logger = logging.getLogger("outboard")
 
@@ -59,7 +51,7 @@ class CudaExecutable:
         context: Context,
         plan: Plan,
         binaries: Mapping[str, bytes],
-        engines: Mapping[ConvolutionProblem, Engine],
+        engines: Mapping[Problem, Engine],
         constants: np.ndarray | None,
     ) -> None:
         self.graph_launches = 0
@@ -174,8 +166,6 @@ class CudaExecutable:
         if isinstance(command, Launch):
             arguments = [locate(a) if isinstance(a, Pointer) else a for a in command.arguments]
             self._context.modules[self._binaries[command.source]](command.blocks, arguments)
-        elif isinstance(command, Gemm):
-            self._driver.gemm(command, list(map(locate, command.pointers)))
         else:
             workspace = at.arena + self._plan.layout.nbytes
             self._engines[command.problem].launch(list(map(locate, command.pointers)), workspace)

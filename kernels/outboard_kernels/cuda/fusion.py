@@ -58,7 +58,7 @@ class _Schedule:
 
     def append(self, item: Work) -> None:
         reads = dict.fromkeys(item.reads)
-        before = [self._writer[r] for r in reads | {item.writes: None} if r in self._writer]
+        before = [self._writer[r] for r in reads | dict.fromkeys(item.outputs) if r in self._writer]
         number = self._numbers[item] = len(self._numbers)
         if isinstance(item, Statement):
             before += self._readers[item.overwrites] if item.overwrites else ()
@@ -72,7 +72,7 @@ class _Schedule:
             self._after[earlier].append(item)
         for region in reads:
             self._readers[region].append(item)
-        self._writer[item.writes] = item
+        self._writer.update(dict.fromkeys(item.outputs, item))
 
     def merge_last(self, stmt: Statement, floor: int) -> None:
         """Try merging the newest statement with its producers, and other readers of its inputs."""
@@ -89,16 +89,17 @@ class _Schedule:
 
     def finish(self, results: Collection[Region]) -> list[Fused | OpaqueCall]:
         for item, node in self._nodes.items():
+            if not isinstance(item, Statement):
+                continue
             is_read = any(self._reads_from_memory(later, item) for later in self._after[item])
-            is_needed = is_read or item.writes in results
-            if isinstance(item, Statement) and (is_needed or item.is_commit):
+            if is_read or item.writes in results or item.is_commit:
                 assert isinstance(node.content, Fused)
                 node.content.stored.add(item)
         return [node.content for node in sorted({*self._nodes.values()}, key=lambda n: n.place)]
 
-    def _reads_from_memory(self, reader: Work, writer: Work) -> bool:
+    def _reads_from_memory(self, reader: Work, writer: Statement) -> bool:
         is_apart = self._nodes[reader] is not self._nodes[writer]
-        return is_apart and writer.writes in (*reader.reads, reader.writes)
+        return is_apart and writer.writes in (*reader.reads, *reader.outputs)
 
     def _merge(self, early: _Node, late: _Node) -> None:
         kernel = _joined(early, late)

@@ -51,9 +51,8 @@ class Matrices(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """A cuBLAS call: c = a b, for a batch of (m, k) and (k, n) matrices. c is dense."""
+    """A problem for cuBLAS: c = a b, for a batch of (m, k) and (k, n) matrices. c is dense."""
 
-    pointers: tuple[Pointer, Pointer, Pointer]  # a, b and c
     a: Matrices
     b: Matrices
     m: int
@@ -62,6 +61,10 @@ class Gemm(NamedTuple):
     batch: int
     dtype: np.dtype
     tf32: bool
+
+    @property
+    def library(self) -> str:
+        return "cuBLAS"
 
 
 class ConvolutionProblem(NamedTuple):
@@ -74,6 +77,10 @@ class ConvolutionProblem(NamedTuple):
     channels_last: bool  # in all three tensors
 
     @property
+    def library(self) -> str:
+        return "cuDNN"
+
+    @property
     def roles(self) -> tuple[int, int, int]:
         return CONVOLUTION_ROLES[self.primitive]
 
@@ -83,14 +90,19 @@ class ConvolutionProblem(NamedTuple):
         return [self.geometry[:3][role] for role in self.roles]
 
 
-class Convolve(NamedTuple):
-    """A cuDNN call."""
-
-    pointers: tuple[Pointer, Pointer, Pointer]  # the primitive's operands and its result
-    problem: ConvolutionProblem
+# A problem says what a library should compute, and names that library. It holds no address, so the
+# engine that a driver finds for it serves every plan.
+Problem = Gemm | ConvolutionProblem
 
 
-Command = Launch | Gemm | Convolve  # one unit of work on the CUDA stream
+class LibraryCall(NamedTuple):
+    """A launch of a library's engine for a problem."""
+
+    pointers: tuple[Pointer, ...]  # the operands, and then the results
+    problem: Problem
+
+
+Command = Launch | LibraryCall  # one unit of work on the CUDA stream
 
 
 class Label(NamedTuple):
@@ -127,6 +139,12 @@ class Plan(NamedTuple):
     guards: tuple[Instruction, ...]
     status: Transfer | None  # the failed guard's number, from 1, and its element
     layout: Layout
+
+    @property
+    def problems(self) -> list[Problem]:
+        """What the plan asks of libraries, each thing once."""
+        calls = (command for command in self.commands if isinstance(command, LibraryCall))
+        return list(dict.fromkeys(call.problem for call in calls))
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:

@@ -23,12 +23,11 @@ from outboard_kernels.cuda.expressions import (
 from outboard_kernels.cuda.fusion import fuse, holds_too_many
 from outboard_kernels.cuda.plan import (
     Command,
-    ConvolutionProblem,
-    Convolve,
-    Gemm,
     Label,
+    LibraryCall,
     Plan,
     Pointer,
+    Problem,
     Region,
     Transfer,
 )
@@ -47,10 +46,8 @@ _MAX_NODES, _MAX_INPUTS, _MAX_STRIDES = 32, 12, 120
 _MAX_WAITING = 3  # temporaries that it keeps alive, as a sum of many gradients would
 
 
-def plan(
-    program: Program, unsupported: Collection[ConvolutionProblem] = (), optimize: bool = True
-) -> Plan:
-    """Plan for a cuDNN that has an engine for every problem but the `unsupported` ones.
+def plan(program: Program, unsupported: Collection[Problem] = (), optimize: bool = True) -> Plan:
+    """Plan for libraries that have an engine for every problem but the `unsupported` ones.
 
     Without `optimize`, each primitive is a plain kernel of its own: the reference for tests.
     """
@@ -211,8 +208,9 @@ class _Planner:
         if isinstance(kernel, OpaqueCall):
             (position,) = kernel.positions
             instruction = self._program.instructions[position]
-            library = {Gemm: "cuBLAS", Convolve: "cuDNN"}.get(type(kernel.command))
-            return Label((position,), library or instruction.primitive, instruction.spec.nbytes)
+            call = kernel.command
+            kind = call.problem.library if isinstance(call, LibraryCall) else instruction.primitive
+            return Label((position,), kind, instruction.spec.nbytes)
         positions = sorted(frozenset().union(*(stmt.positions for stmt in kernel.stmts)))
         is_copy = all(isinstance(t.expr, View) and not t.reduction for t in kernel.stmts)
         kind = "copy" if is_copy else "fused"

@@ -38,6 +38,10 @@ class Statement:
         return self.target.region
 
     @property
+    def outputs(self) -> tuple[Region, ...]:
+        return (self.writes,)
+
+    @property
     def is_guard(self) -> bool:
         return isinstance(self.expr, Apply) and self.expr.reports_to is not None
 
@@ -51,7 +55,7 @@ class OpaqueCall:
     """A command that fuses with nothing: a library call, or one of our fixed kernels."""
 
     command: Command
-    writes: Region
+    outputs: tuple[Region, ...]
     positions: frozenset[int]
 
     @property

@@ -3,14 +3,14 @@
 import logging
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from cachetools import LRUCache
 
 from outboard_kernels.backend import DeviceFailed, Requester
 from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.driver import Engine
-from outboard_kernels.cuda.plan import ConvolutionProblem
+from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm, Plan, Problem
 from outboard_kernels.cuda.trial import Trial
 
 logger = logging.getLogger("outboard")
@@ -23,14 +23,29 @@ _WORTH_TIMING = range(10**7, 10**11)
 _MARGIN = 0.9
 
 
+def plan_with_engines(
+    plan: Callable[[list[Problem]], Plan], engine_for: Callable[[Problem], Engine | None]
+) -> tuple[Plan, dict[Problem, Engine]]:
+    """Return a plan and its engines. `plan` is called again without the problems that have none."""
+    unsupported: list[Problem] = []
+    while True:
+        attempt = plan(unsupported)
+        engines = {p: engine for p in attempt.problems if (engine := engine_for(p))}
+        if not (lacking := [problem for problem in attempt.problems if problem not in engines]):
+            return attempt, engines
+        unsupported += lacking
+
+
 class Tuner:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._lock = threading.Lock()
-        self._chosen: LRUCache[ConvolutionProblem, Engine | None] = LRUCache(_REMEMBERED)
+        self._chosen: LRUCache[Problem, Engine | None] = LRUCache(_REMEMBERED)
 
-    def engine_for(self, problem: ConvolutionProblem, requester: Requester) -> Engine | None:
-        """Return the chosen engine, or None if cuDNN has none whose result is right."""
+    def engine_for(self, problem: Problem, requester: Requester) -> Engine | None:
+        """Return the chosen engine, or None if the library has none whose result is right."""
+        if isinstance(problem, Gemm):  # cuBLAS offers no choice, and the self-test has checked it.
+            return next(self._context.driver.engines(problem))
         with self._lock:
             if problem in self._chosen:
                 return self._chosen[problem]

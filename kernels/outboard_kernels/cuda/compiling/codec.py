@@ -15,7 +15,7 @@ from outboard_kernels.cuda import plan
 
 _TYPES = (
     program.Convolution, program.Instruction, program.Program, program.Spec,
-    plan.ConvolutionProblem, plan.Convolve, plan.Gemm, plan.Launch, plan.Layout, plan.Matrices,
+    plan.ConvolutionProblem, plan.Gemm, plan.Launch, plan.Layout, plan.LibraryCall, plan.Matrices,
     plan.Label, plan.Plan, plan.Pointer, plan.Region, plan.Transfer, np.dtype,
 )  # fmt: skip
 _RECORDS: dict[str, Callable[..., object]] = {record.__name__: record for record in _TYPES}

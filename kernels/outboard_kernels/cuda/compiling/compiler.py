@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from outboard_kernels.backend import DeviceFailed, Requester
 from outboard_kernels.cuda.compiling import codec
 from outboard_kernels.cuda.compiling.pool import CORES, Limit, Pool
-from outboard_kernels.cuda.plan import ConvolutionProblem, Plan
+from outboard_kernels.cuda.plan import Plan, Problem
 from outboard_kernels.program import Instruction, Program
 
 PLAN_LIMIT = Limit("planning the graph for the GPU", seconds=600, nbytes=4 << 30)
@@ -46,7 +46,7 @@ class Compiler:
     def plan(
         self,
         program: Program,
-        unsupported: Sequence[ConvolutionProblem],
+        unsupported: Sequence[Problem],
         optimize: bool,
         requester: Requester,
     ) -> Plan:

@@ -1,5 +1,6 @@
 """Runs the parts of the self-test that need no GPU: the real compiler and cuDNN's real planner."""
 
+import functools
 import importlib
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,10 +10,11 @@ from outboard_kernels.backend import CompileLimitExceeded, DeviceFailed, Request
 from outboard_kernels.cuda import planner
 from outboard_kernels.cuda.cards import MIN_CAPABILITY, require_supported
 from outboard_kernels.cuda.compiling.compiler import Compiler
-from outboard_kernels.cuda.convolutions import unsupported_problems
+from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.executable import kernel_sources
-from outboard_kernels.cuda.plan import ConvolutionProblem, Convolve
+from outboard_kernels.cuda.plan import Gemm, Problem
 from outboard_kernels.cuda.trial import Trial
+from outboard_kernels.cuda.tuning import plan_with_engines
 from outboard_protocol.findings import Finding
 from outboard_server.commands.doctor import installation
 from outboard_server.commands.doctor.gpus import REINSTALL
@@ -48,7 +50,7 @@ def every_kind_of_kernel() -> set[str]:
     """Return the sources of the self-test's kernels, and of the kinds that it cannot run."""
     programs = [*(sample.program for sample in samples()), guarded_update(), huge_sum()]
     plans = list(map(planner.plan, programs))
-    trials = (Trial(s.problem) for plan in plans for s in plan.commands if isinstance(s, Convolve))
+    trials = (Trial(p) for plan in plans for p in plan.problems if not isinstance(p, Gemm))
     return {s for plan in plans for s in kernel_sources(plan)}.union(*(t.sources for t in trials))
 
 
@@ -89,19 +91,19 @@ def _plan_convolutions(capability: int) -> str:
     cudnn = Cudnn.without_gpu(capability)
     refusals: list[str] = []
 
-    def has_engine(problem: ConvolutionProblem) -> bool:
+    def engine_for(problem: Problem) -> Engine | None:
         try:
-            return next(cudnn.engines(problem), None) is not None
+            return None if isinstance(problem, Gemm) else next(cudnn.engines(problem), None)
         except DeviceFailed as refusal:
             refusals.append(str(refusal))
-            return False
+            return None
 
     count = 0
     for sample in samples():
         if sample.library == "cuDNN":
-            plan = planner.plan(sample.program, unsupported_problems(sample.program, has_engine))
-            calls = sum(isinstance(command, Convolve) for command in plan.commands)
-            if calls < len(sample.program.fetches):
+            plan = functools.partial(planner.plan, sample.program)
+            _, engines = plan_with_engines(plan, engine_for)
+            if len(engines) < len(sample.program.fetches):
                 raise DeviceFailed(": ".join([f"{sample.part} has no engine", *refusals[-1:]]))
-            count += calls
+            count += len(engines)
     return f"version {version()} plans all {count} kinds of convolution for sm_{capability}"
