@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from outboard_kernels.program import Instruction, Program, Shape, Spec
+from outboard_kernels.templates import Sizes, Template
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -89,6 +90,13 @@ class Executable(Protocol):
         """
 
 
+class TemplateCompiler(Protocol):
+    """Compiles the programs that one template gives, and may reuse its work on earlier ones."""
+
+    def __call__(self, program: Program, sizes: Sizes, requester: Requester) -> Executable:
+        """Compile `program`, which is the template filled with `sizes`."""
+
+
 class Backend(Protocol):
     """A device. Its methods are thread-safe, and raise MemoryError for whatever does not fit."""
 
@@ -108,6 +116,8 @@ class Backend(Protocol):
         """Return the buffer's value, which later runs do not change. The caller must not either."""
 
     def compile(self, program: Program, requester: Requester) -> Executable: ...
+
+    def compiler_for(self, template: Template) -> TemplateCompiler: ...
 
     def limit_memory(self, nbytes: int | None) -> int:
         """Cap the use of device memory, and return how many bytes that leaves for tensors."""

@@ -1,5 +1,9 @@
 """Liveness analysis: when a program's arrays can be freed or reused, and its peak memory."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from outboard_kernels.cpu.scratch import WITHOUT_SCRATCH, scratch_bytes
 from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import Instruction, Program, Shape
@@ -7,6 +11,8 @@ from outboard_kernels.program import Instruction, Program, Shape
 # The results of these primitives may share memory with their first operand.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows", "guard"})
 _ARGUMENTS = frozenset({"feed", "load", "constant"})
+_FREE = _VIEWS | _ARGUMENTS
+_REPEATING = frozenset({"broadcast", "windows"})
 # One of several results may be an operand that its kernel has passed through, as a loop may.
 _READ_ONLY = _ARGUMENTS | {"result"}
 # The results of these are row-major, whatever the layout of their operands.
@@ -17,24 +23,20 @@ _REARRANGING = frozenset({"transpose", "slice", "windows", "conv", "conv_input_g
 
 class Lifetimes:
     def __init__(self, program: Program) -> None:
-        self._program = program
         self._instructions = program.instructions
         last_uses = program.last_uses()
         self.released: list[list[int]] = [[] for _ in range(len(last_uses) + 1)]  # by position
         for result, position in enumerate(last_uses):
             self.released[position].append(result)
-        self.nbytes = [instruction.spec.nbytes for instruction in self._instructions]
 
-        self._bases = list(range(len(last_uses)))  # for each result, the one whose memory it uses
-        self._memory_last_uses = last_uses.copy()
+        self.bases = list(range(len(last_uses)))  # for each result, the one whose memory it uses
+        self.memory_last_uses = last_uses.copy()
         self._is_writable = [i.primitive not in _READ_ONLY for i in self._instructions]
         for position, instruction in enumerate(self._instructions):
             if instruction.primitive in _VIEWS:
                 operand = instruction.operands[0]
-                self._bases[position] = base = self._bases[operand]
-                self._memory_last_uses[base] = max(
-                    self._memory_last_uses[base], last_uses[position]
-                )
+                self.bases[position] = base = self.bases[operand]
+                self.memory_last_uses[base] = max(self.memory_last_uses[base], last_uses[position])
                 is_permutation = instruction.primitive in ("reshape", "transpose")
                 self._is_writable[position] = is_permutation and self._is_writable[operand]
 
@@ -42,63 +44,78 @@ class Lifetimes:
         """Return a temporary of the result's spec that is last used here, if there is one."""
         instruction = self._instructions[position]
         for operand in instruction.operands:
-            dies = self._memory_last_uses[self._bases[operand]] == position
+            dies = self.memory_last_uses[self.bases[operand]] == position
             fits = self._instructions[operand].spec == instruction.spec
             if dies and fits and self._is_writable[operand]:
                 return operand
         return None
 
-    def peak_bytes(self) -> int:
-        """Return the most memory that the program's arrays and kernels take at one time."""
-        instructions, nbytes = self._instructions, self.nbytes
-        results = {*self._program.stores, *self._program.fetches}
-        row_major = self._row_major()
-        freed = [0] * (len(instructions) + 1)  # after each instruction
-        peak = held = 0
-        for position, instruction in enumerate(instructions):
-            primitive, operands, scratch = instruction.primitive, instruction.operands, 0
-            is_free = primitive in _VIEWS or primitive in _ARGUMENTS
-            if not is_free or position in results or self._is_copy(instruction, row_major):
-                held += nbytes[position]
-                freed[self._memory_last_uses[self._bases[position]]] += nbytes[position]
-            if primitive in ("broadcast", "windows"):
-                # A view is counted here so that one larger than memory, and slow to read, is
-                # refused.
-                peak = max(peak, nbytes[position])
-            elif not is_free and (
-                primitive not in WITHOUT_SCRATCH or instruction.spec.dtype in HALVES
-            ):
-                specs = [instructions[operand].spec for operand in operands]
-                scratch = scratch_bytes(instruction, specs, all(row_major[i] for i in operands))
-                scratch += sum(spec.nbytes for spec in instruction.results)
-            if held + scratch > peak:
-                peak = held + scratch
-            held -= freed[position]
+
+class Footprint:
+    """Works out the most memory that a program's arrays and kernels take at one time.
+
+    What is alive when does not depend on sizes, so one footprint serves all lengths of a template.
+    """
+
+    def __init__(self, program: Program, lifetimes: Lifetimes) -> None:
+        instructions, results = program.instructions, {*program.stores, *program.fetches}
+        self.row_major = row_major = _row_major(instructions)
+        self._is_held = np.array([
+            i.primitive not in _FREE or k in results or _is_copy(i, instructions, row_major)
+            for k, i in enumerate(instructions)
+        ])  # fmt: skip
+        self._freed_after = np.array([lifetimes.memory_last_uses[k] for k in lifetimes.bases], int)
+        # Such a view is counted, so that one larger than memory, and slow to read, is refused.
+        self._repeats = [k for k, i in enumerate(instructions) if i.primitive in _REPEATING]
         # At the end, each result that is not row-major is replaced by a copy that is.
-        rearranged = (nbytes[i] for i in results if not row_major[i] and self._bases[i] == i)
-        return max(peak, held + max(rearranged, default=0))
+        self._rearranged = [k for k in results if not row_major[k] and lifetimes.bases[k] == k]
 
-    def _row_major(self) -> list[bool]:
-        """Return which results are sure to be row-major. Most inherit their operands' layout."""
-        row_major: list[bool] = []
-        in_order: list[bool] = []  # row-major, or a broadcast of such, which sets no layout
-        for primitive, operands, _, _, _ in self._instructions:
-            is_in_order = primitive not in _REARRANGING
-            if primitive not in _ROW_MAJOR:
-                for operand in operands:
-                    is_in_order &= in_order[operand]
-            in_order.append(is_in_order)
-            if primitive in _VIEWS:
-                is_in_order &= primitive != "broadcast" and row_major[operands[0]]
-            row_major.append(is_in_order)
-        return row_major
+    def needs(self, program: Program, position: int) -> tuple[int, int]:
+        """Return the bytes of an instruction's result, and those that its kernel takes besides."""
+        instruction = program.instructions[position]
+        primitive, operands, _, spec, _ = instruction
+        if primitive in _FREE or (primitive in WITHOUT_SCRATCH and spec.dtype not in HALVES):
+            return spec.nbytes, 0
+        specs = [program.instructions[operand].spec for operand in operands]
+        scratch = scratch_bytes(instruction, specs, all(self.row_major[k] for k in operands))
+        return spec.nbytes, scratch + sum(result.nbytes for result in instruction.results)
 
-    def _is_copy(self, view: Instruction, row_major: list[bool]) -> bool:
-        """Return whether the instruction is a reshape that may have to copy its operand."""
-        if view.primitive != "reshape" or row_major[view.operands[0]]:
-            return False
-        before = self._instructions[view.operands[0]].spec.shape
-        return _without_ones(before) != _without_ones(view.spec.shape)
+    def all_needs(self, program: Program) -> np.ndarray:
+        """Return the needs of each instruction as a row, in floats, whose sums cannot overflow."""
+        needs = [self.needs(program, position) for position in range(len(program.instructions))]
+        return np.array(needs, float).reshape(-1, 2)
+
+    def peak_bytes(self, needs: np.ndarray) -> int:
+        nbytes, scratch = needs.T
+        taken = nbytes * self._is_held
+        freed = np.bincount(self._freed_after, taken, len(taken) + 1)
+        during = np.cumsum(taken - freed[:-1]) + freed[:-1] + scratch
+        at_end = freed[-1] + nbytes[self._rearranged].max(initial=0)
+        return int(max(during.max(initial=0), nbytes[self._repeats].max(initial=0), at_end))
+
+
+def _row_major(instructions: Sequence[Instruction]) -> list[bool]:
+    """Return which results are sure to be row-major. Most inherit their operands' layout."""
+    row_major: list[bool] = []
+    in_order: list[bool] = []  # row-major, or a broadcast of such, which sets no layout
+    for primitive, operands, _, _, _ in instructions:
+        is_in_order = primitive not in _REARRANGING
+        if primitive not in _ROW_MAJOR:
+            for operand in operands:
+                is_in_order &= in_order[operand]
+        in_order.append(is_in_order)
+        if primitive in _VIEWS:
+            is_in_order &= primitive != "broadcast" and row_major[operands[0]]
+        row_major.append(is_in_order)
+    return row_major
+
+
+def _is_copy(view: Instruction, instructions: Sequence[Instruction], row_major: list[bool]) -> bool:
+    """Return whether the instruction is a reshape that may have to copy its operand."""
+    if view.primitive != "reshape" or row_major[view.operands[0]]:
+        return False
+    before = instructions[view.operands[0]].spec.shape
+    return _without_ones(before) != _without_ones(view.spec.shape)
 
 
 def _without_ones(shape: Shape) -> list[int]:

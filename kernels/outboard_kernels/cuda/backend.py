@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from outboard_kernels.backend import Buffer, Requester
+from outboard_kernels.backend import Buffer, Requester, TemplateCompiler
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.driver import Driver
@@ -13,6 +13,7 @@ from outboard_kernels.cuda.plan import Plan
 from outboard_kernels.cuda.staging import Staging
 from outboard_kernels.cuda.tuning import Tuner, plan_with_engines
 from outboard_kernels.program import Program, Shape, Spec
+from outboard_kernels.templates import Template
 
 _STAGING_BYTES = 256 << 20
 
@@ -63,6 +64,9 @@ class CudaBackend:
                 self._context.modules.load([binary])
         constants = _gather_constants(program, plan)
         return CudaExecutable(self._context, plan, binaries, engines, constants)
+
+    def compiler_for(self, template: Template) -> TemplateCompiler:
+        return lambda program, sizes, requester: self.compile(program, requester)
 
     def limit_memory(self, nbytes: int | None) -> int:
         with self._context.exclusive():

@@ -77,7 +77,7 @@ class Segmenter:
     def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
         """Compute and return `value`. Those of `named` that it needs are kept in registers."""
         on_the_way = needed_for([value], self.meter.yield_point)
-        kept = [v for v in named if v in on_the_way and v.is_pending]
+        kept = [v for v in named if v in on_the_way and v.is_pending and not v.follows_extents]
         return self._cut(kept, [value])[0]
 
     def settle(self, values: Iterable[Value]) -> None:
@@ -114,7 +114,8 @@ class Segmenter:
             value.place = Place(register)
             weakref.finalize(value.place, self._released.append, register).atexit = False
         for value in (*stored, *bases):
-            value.place, value.known = bases.get(value, value).place, None
+            value.place = bases.get(value, value).place
+            value.known, value.follows_extents, value.numbers = None, False, None
             if not self._module.differentiates:  # Without this, a long loop would fill memory.
                 value.operands = ()
         return fetches
@@ -147,4 +148,4 @@ def _is_held_by(key: Key, value: Value) -> bool:
 
 
 def _is_literal(value: Value) -> bool:
-    return value.known is not None and _base(value).primitive == "constant"
+    return value.place is None and _base(value).primitive == "constant"

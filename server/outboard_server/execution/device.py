@@ -1,32 +1,53 @@
 """A device: a back end with its memory, its scheduler and the plans that were made for it."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from outboard_kernels.backend import Backend, CompileLimitExceeded, Executable, Requester
+from outboard_kernels.backend import (
+    Backend,
+    CompileLimitExceeded,
+    Executable,
+    Requester,
+    TemplateCompiler,
+)
 from outboard_kernels.cpu.backend import CpuBackend
+from outboard_kernels.extents import Recording, Tape
 from outboard_kernels.program import Program
+from outboard_kernels.templates import Template
 from outboard_protocol.errors import DeviceError, LimitError, quoted
 from outboard_server.compiler.segments import Segment
+from outboard_server.execution.lengths import Lengths, Pattern, Patterns
 from outboard_server.execution.profiling.recorder import COMPILING, phase
 from outboard_server.execution.quotas.accounts import Account
-from outboard_server.execution.quotas.budget import Budget, Kind
+from outboard_server.execution.quotas.budget import Budget, Charge, Kind
 from outboard_server.execution.quotas.caches import ChargedCache
 from outboard_server.execution.residency import DeviceMemory, ManagedTensor
 from outboard_server.execution.scheduling.time_slices import Scheduler, TimeSlice
 
 _CACHE_BYTES = 512 << 20
 _BYTES_PER_INSTRUCTION = 1000  # Python's objects take this, in the program and in its executable.
+_BYTES_PER_STEP = 250  # of a recording
+# A graph needs several templates if it takes another path past some length, say.
+_TEMPLATES_PER_KEY = 8
+# Filling a template again is cheap, so a large graph keeps only its last few lengths.
+_FILLED_BYTES = 32 << 20
 
 
 class CompiledSegment:
     """A segment with its executable, and what each run of it needs to know."""
 
     def __init__(
-        self, segment: Segment, executable: Executable, constants: ManagedTensor | None
+        self,
+        segment: Segment,
+        pattern: Pattern | None,
+        executable: Executable,
+        constants: ManagedTensor | None,
     ) -> None:
         self.segment = segment
+        self.pattern = pattern  # which extents were left open when it was lowered, if any
         self.executable = executable
         self.constants = constants  # the executable's last argument
         self.is_last = segment.is_last
@@ -34,6 +55,15 @@ class CompiledSegment:
         program = segment.program
         self.store_specs = [program.instructions[store].spec for store in program.stores]
         self.fetch_bytes = sum(program.instructions[i].spec.nbytes for i in program.fetches)
+
+
+class SegmentTemplate(NamedTuple):
+    """A segment for all the lengths at which a recording holds."""
+
+    recording: Recording
+    segment: Segment  # Its program is the template's.
+    template: Template
+    compiler: TemplateCompiler
 
 
 class Device:
@@ -45,30 +75,73 @@ class Device:
         self.scheduler = Scheduler()
         self.plans: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)  # by plan cache key
         self._by_program: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)
+        self.patterns = Patterns()
+        self._templates: ChargedCache[tuple[SegmentTemplate, ...]] = ChargedCache(_CACHE_BYTES)
+        self._filled: ChargedCache[CompiledSegment] = ChargedCache(_FILLED_BYTES)
 
     def compile(
-        self, segment: Segment, plan_key: Hashable | None, account: Account, time_slice: TimeSlice
+        self,
+        segment: Segment,
+        pattern: Pattern | None,
+        plan_key: Hashable | None,
+        account: Account,
+        time_slice: TimeSlice,
     ) -> CompiledSegment:
         """Compile and cache a segment. Equal programs share an executable, from whatever graph."""
-        earlier, charge = self._by_program.share_charge(segment.program) or (
+        program = segment.program
+        earlier, charge = self._by_program.share_charge(program) or (
             None,
-            account.memory.charge(_nbytes(segment.program), "the plan", Kind.CACHED),
+            _charge(program, account),
         )
         with charge:
             if earlier:
                 segment = segment._replace(program=earlier.segment.program)
-                compiled = CompiledSegment(segment, earlier.executable, earlier.constants)
+                compiled = CompiledSegment(segment, pattern, earlier.executable, earlier.constants)
             else:
-                compiled = self._compile_anew(segment, time_slice)
-                self._by_program.put(segment.program, compiled, charge)
+                compile = functools.partial(self.backend.compile, program)
+                compiled = CompiledSegment(segment, pattern, *self._compiled(compile, time_slice))
+                self._by_program.put(program, compiled, charge)
             if plan_key:
                 self.plans.put(plan_key, compiled, charge)
         return compiled
 
+    def keep_template(
+        self, key: Hashable, segment: Segment, template: Template, tape: Tape, account: Account
+    ) -> None:
+        """Cache a segment that was lowered with extents, beside the key's latest few."""
+        if recording := tape.recording():
+            segment = segment._replace(program=template.program)
+            new = SegmentTemplate(recording, segment, template, self.backend.compiler_for(template))
+            kept = (new, *(self._templates.get(key) or ())[: _TEMPLATES_PER_KEY - 1])
+            nbytes = sum(
+                _nbytes(each.template.program) + _BYTES_PER_STEP * len(each.recording.steps)
+                for each in kept
+            )
+            with account.memory.charge(nbytes, "the plan", Kind.CACHED) as charge:
+                self._templates.put(key, kept, charge)
+
+    def from_template(
+        self, key: Hashable, lengths: Lengths, account: Account, time_slice: TimeSlice
+    ) -> CompiledSegment | None:
+        """Return the segment for these lengths, if one of the key's templates holds for them."""
+        if compiled := self._filled.get((key, lengths.values)):
+            return compiled
+        time_slice.expect_delay()
+        for recording, segment, template, compiler in self._templates.get(key) or ():
+            if (sizes := recording.replay(lengths.values)) is not None:
+                with _charge(template.program, account) as charge:
+                    segment = segment._replace(program=template.filled(sizes))
+                    compile = functools.partial(compiler, segment.program, sizes)
+                    executable, constants = self._compiled(compile, time_slice)
+                    compiled = CompiledSegment(segment, lengths.pattern, executable, constants)
+                    self._filled.put((key, lengths.values), compiled, charge)
+                return compiled
+        return None
+
     def forget_plans(self, budget: Budget | None = None) -> None:
         """Drop the plans that count in a budget, or all."""
-        self._by_program.forget(budget)
-        self.plans.forget(budget)
+        for cache in (self._by_program, self.plans, self._templates, self._filled, self.patterns):
+            cache.forget(budget)
 
     def free_all(self) -> None:
         """Free all that can be freed, for when another program has taken memory of our budget."""
@@ -76,23 +149,27 @@ class Device:
         self.memory.evict_idle()
         self.backend.trim()
 
-    def _compile_anew(self, segment: Segment, time_slice: TimeSlice) -> CompiledSegment:
-        requester = _SlicedRequester(time_slice, self.memory)
+    def _compiled(
+        self, compile: Callable[[Requester], Executable], time_slice: TimeSlice
+    ) -> tuple[Executable, ManagedTensor | None]:
+        """Return an executable, and its constants."""
         try:
             with phase(COMPILING):
-                executable = self._executable(segment.program, requester)
+                executable = self._making_room(compile, _SlicedRequester(time_slice, self.memory))
         except CompileLimitExceeded as error:
             raise LimitError(f"{error}, and was stopped") from None
         block = executable.take_constants()
-        return CompiledSegment(segment, executable, None if block is None else ManagedTensor(block))
+        return executable, None if block is None else ManagedTensor(block)
 
-    def _executable(self, program: Program, requester: Requester) -> Executable:
+    def _making_room(
+        self, compile: Callable[[Requester], Executable], requester: Requester
+    ) -> Executable:
         try:
-            return self.backend.compile(program, requester)
+            return compile(requester)
         except MemoryError:
             with requester.waiting():
                 self.free_all()
-        return self.backend.compile(program, requester)
+        return compile(requester)
 
 
 class _SlicedRequester(Requester):
@@ -138,6 +215,10 @@ class Devices:
         if name not in self._by_name:
             raise DeviceError(f"the server has no {quoted(name)}, only {', '.join(self._by_name)}")
         return self._by_name[name]
+
+
+def _charge(program: Program, account: Account) -> Charge:
+    return account.memory.charge(_nbytes(program), "the plan", Kind.CACHED)
 
 
 def _nbytes(program: Program) -> int:

@@ -2,7 +2,8 @@
 
 Lowering is deterministic, so what it has seen so far decides which segment comes next. That is the
 plan cache's key: the module's signature, followed by the values that lowering has read. A warm run
-finds each of its segments under such a key, and lowers nothing.
+finds each of its segments under such a key, and lowers nothing. Nor does a run at new lengths, once
+there are templates under the same keys, with the signature's pattern in place of the signature.
 """
 
 import functools
@@ -14,13 +15,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from outboard_kernels.backend import Buffer, GuardFailed
+from outboard_kernels.extents import Tape
 from outboard_kernels.program import Spec
+from outboard_kernels.templates import Template
 from outboard_protocol.errors import BY_REASON
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import Key, RandomStream
-from outboard_server.compiler.scope import Scope
+from outboard_server.compiler.scope import HasSpec, Scope
 from outboard_server.compiler.segments import Feed, Segment, Segmenter
 from outboard_server.execution.device import CompiledSegment, Device
+from outboard_server.execution.lengths import Lengths
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.profiling.recorder import HOST, LOWERING, current_recorder, phase
 from outboard_server.execution.quotas.budget import Charge, Kind, Shortage
@@ -82,19 +86,22 @@ class Run:
             for x in inputs
         ])  # fmt: skip
         blobs = map(self._state.blobs.get, self._module.blobs_read)
-        specs = tuple([blob and blob.spec for blob in blobs])
+        specs = tuple([blob.spec if blob else None for blob in blobs])
+        self._signature = self._module.handle, self._hold, feeds, specs
         # There may be hundreds of specs. A frozenset hashes them once, and a tuple at each use.
-        signature = frozenset([(self._module.handle, self._hold, feeds, specs)])
+        start = (frozenset([self._signature]),)
         try:
-            self._registers, self._plan_key = dict(enumerate(inputs)), (signature,)
-            while self._plan_key and (compiled := self._device.plans.get(self._plan_key)):
+            self._registers, self._plan_key = dict(enumerate(inputs)), start
+            while (key := self._plan_key) and (
+                compiled := self._device.plans.get(key) or self._from_template(key)
+            ):
                 self._advance(compiled)
                 if compiled.is_last:
                     return self._outputs
             # The cache has no more. Only a last segment changes anything, so we can start again.
             self._clear_registers()
-            self._registers, self._plan_key = dict(enumerate(inputs)), (signature,)
-            self._lower(feeds)
+            self._registers, self._plan_key = dict(enumerate(inputs)), start
+            self._lower()
             return self._outputs
         except BaseException:
             self._caller.release(self._outputs)
@@ -102,19 +109,40 @@ class Run:
         finally:
             self._clear_registers()
 
-    def _lower(self, feeds: Sequence[Feed]) -> None:
+    @functools.cached_property
+    def _lengths(self) -> Lengths:
+        return self._device.patterns.lengths_of(self._signature, self._caller.account)
+
+    def _from_template(self, plan_key: PlanKey) -> CompiledSegment | None:
+        if (lengths := self._lengths).pattern is None:
+            return None
+        key = (lengths.pattern, *plan_key[1:])
+        return self._device.from_template(key, lengths, self._caller.account, self._time_slice)
+
+    def _lower(self) -> None:
         """Lower the module, and compile and run each segment as soon as it is complete."""
-        caller, time_slice = self._caller, self._time_slice
+        caller, device, time_slice = self._caller, self._device, self._time_slice
+        time_slice.expect_delay()
+        pattern, tape = self._lengths.pattern, Tape(self._lengths.values)
+        feeds, specs = self._lengths.with_extents(tape)
+        read = zip(self._module.blobs_read, specs, strict=True)
+        blobs: dict[str, HasSpec] = {**self._state.blobs}
+        blobs |= {name: Feed(spec) for name, spec in read if spec}
 
         def run(segment: Segment) -> list[np.ndarray]:
-            compiled = self._device.compile(segment, self._plan_key, caller.account, time_slice)
+            if pattern:
+                template = Template.of(segment.program)
+                segment = segment._replace(program=template.filled(tape.sizes))
+                if self._plan_key:
+                    key = (pattern, *self._plan_key[1:])
+                    device.keep_template(key, segment, template, tape, caller.account)
+            compiled = device.compile(segment, pattern, self._plan_key, caller.account, time_slice)
             with phase(HOST):
                 return self._advance(compiled)
 
-        time_slice.expect_delay()
         with caller.metering(_LOWERING, time_slice.yield_point) as meter, phase(LOWERING):
             segmenter = Segmenter(self._module, run, meter)
-            Scope(self._module, self._state.blobs, segmenter).run(feeds, self._hold)
+            Scope(self._module, blobs, segmenter).run(feeds, self._hold)
 
     def _advance(self, compiled: CompiledSegment) -> list[np.ndarray]:
         """Run one segment, and return the values that lowering asked for."""
@@ -198,7 +226,7 @@ class Run:
                 )
                 return []
             self._keep_in_registers(compiled.segment, memory.adopt(stores, old))
-            self._plan_key = _extended(self._plan_key, fetches)
+            self._plan_key = _extended(self._plan_key, compiled, fetches)
             return fetches
         finally:
             reservation.release()
@@ -270,10 +298,13 @@ def output_specs(
         return scope.output_specs(list(map(Feed, feeds)))
 
 
-def _extended(key: PlanKey | None, fetches: list[np.ndarray]) -> PlanKey | None:
+def _extended(
+    key: PlanKey | None, done: CompiledSegment, fetches: list[np.ndarray]
+) -> PlanKey | None:
     """Return the key of the segment that follows these values, or None if it would be too long."""
     if key is None or len(key) >= _MAX_KEY_SEGMENTS:
         return None
     if sum(fetch.nbytes for fetch in fetches) > _MAX_KEY_VALUE_BYTES:
         return None
-    return (*key, b"".join(fetch.tobytes() for fetch in fetches))
+    # With other extents left open, lowering may leave other values in the registers.
+    return (*key, (done.pattern, b"".join(fetch.tobytes() for fetch in fetches)))

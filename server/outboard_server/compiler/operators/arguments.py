@@ -12,7 +12,7 @@ def read_ints(x: Value, what: str, at_most: int = 2 * limits.MAX_RANK) -> tuple[
     p.require_dtype(x, INTEGERS, f"integers for {what}")
     if x.ndim > 1 or x.size > at_most:
         raise ShapeError(f"{what} must be a list of at most {at_most:,} integers, not {x}")
-    return tuple(x.read().reshape(-1).tolist())
+    return tuple(x.read_numbers())
 
 
 def read_axes(axes: Value | None, none_if_empty: bool) -> tuple[int, ...] | None:

@@ -6,6 +6,7 @@ Import the package as `p`: it has the public names of all its modules. The gradi
 """
 
 from outboard_server.compiler.primitives.elementwise import *  # noqa: F403
+from outboard_server.compiler.primitives.folding import *  # noqa: F403
 from outboard_server.compiler.primitives.gathering import *  # noqa: F403
 from outboard_server.compiler.primitives.linear import *  # noqa: F403
 from outboard_server.compiler.primitives.promotion import *  # noqa: F403
@@ -13,6 +14,3 @@ from outboard_server.compiler.primitives.random import *  # noqa: F403
 from outboard_server.compiler.primitives.reductions import *  # noqa: F403
 from outboard_server.compiler.primitives.shapes import *  # noqa: F403
 from outboard_server.compiler.primitives.value import *  # noqa: F403
-
-# These primitives make a distinct value with their operand's contents. No kernel sees them.
-ALIASES = frozenset({"copy", "stop_gradient", "absent_gradient"})

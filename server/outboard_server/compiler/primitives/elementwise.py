@@ -15,6 +15,7 @@ from outboard_kernels.dtypes import (
     INTEGERS,
     UINT64,
 )
+from outboard_kernels.extents import derived
 from outboard_kernels.program import Spec
 from outboard_protocol import errors
 from outboard_protocol.errors import DtypeError
@@ -206,10 +207,14 @@ def guard(
     result depends on is checked.
     """
     operands = (x, broadcast_to(valid, x.shape))
-    parts = (message,) if verbatim else tuple(message.split("{}"))
+    parts = (message,) if verbatim else derived(_around_blanks, message)
     result = emit("guard", operands, x.spec, message=parts, reason=error.reason)
     result.weak = x.weak
     return result
+
+
+def _around_blanks(message: str) -> tuple[str, ...]:
+    return tuple(message.split("{}"))
 
 
 def copy(x: Value) -> Value:

@@ -1,6 +1,7 @@
 """Primitives that read or write at computed positions."""
 
 from outboard_kernels.dtypes import FLOAT64, FLOATS, INT32, INT64, INTEGERS, computed_in
+from outboard_kernels.extents import derived
 from outboard_protocol.errors import IndexOutOfRangeError
 from outboard_server.compiler.primitives.elementwise import guard, where
 from outboard_server.compiler.primitives.promotion import require_dtype
@@ -18,7 +19,7 @@ def checked_indices(indices: Value, extent: int, wrap: bool = True, noun: str = 
     if extent == 0 and indices.size:
         raise IndexOutOfRangeError(f"every {noun} is out of range for an axis of size 0")
     valid = (indices >= (-extent if wrap else 0)) & (indices < extent)
-    message = f"{noun} {{}} is out of range for an axis of size {extent}"
+    message = derived(str.format, "{} {{}} is out of range for an axis of size {}", noun, extent)
     inside = guard(indices, valid, message, IndexOutOfRangeError).astype(INT64)
     return where(inside < 0, inside + extent, inside) if wrap else inside
 

@@ -12,6 +12,7 @@ import numpy as np
 import outboard_server.compiler.primitives as p
 from outboard_kernels import dtypes
 from outboard_kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, INTEGERS, UINT64
+from outboard_kernels.extents import Extent
 from outboard_kernels.program import Shape, Spec
 from outboard_protocol.errors import DtypeError, ShapeError
 from outboard_protocol.wire import Weakness
@@ -24,7 +25,9 @@ def as_value(operand: Operand) -> Value:
         return operand
     if isinstance(operand, bool | np.bool_):
         return constant(operand, BOOL)
-    if isinstance(operand, int | np.integer):
+    if isinstance(operand, Extent):
+        value = constant(operand)
+    elif isinstance(operand, int | np.integer):
         value = constant(operand, INT64 if operand < 2**63 else UINT64)
     else:
         value = constant(operand, FLOAT64)

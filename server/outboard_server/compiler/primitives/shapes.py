@@ -1,5 +1,6 @@
 """Primitives that make or rearrange elements without computing with them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -7,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from outboard_kernels.dtypes import INT64
+from outboard_kernels.extents import as_extent
 from outboard_kernels.program import Shape, Spec
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler.primitives.promotion import (
@@ -57,13 +59,25 @@ def iota(length: int, dtype: np.dtype = INT64) -> Value:
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     """Reshape as NumPy does, where one extent may be -1."""
-    extents = [int(extent) for extent in shape]
-    if extents.count(-1) == 1 and (others := -math.prod(extents)) > 0:
-        extents[extents.index(-1)] = x.size // others
+    extents = list(map(as_extent, shape))
+    if extents.count(-1) == 1 and math.prod(extents) < 0:
+        extents[extents.index(-1)] = _quotient(x.shape, [n for n in extents if n != -1])
     if min(extents, default=0) < 0 or math.prod(extents) != x.size:
         raise ShapeError(f"cannot reshape {x} to {[int(extent) for extent in shape]}")
     spec = checked_spec(x.dtype, extents)
     return x if spec.shape == x.shape else emit("reshape", (x,), spec, shape=spec.shape)
+
+
+def _quotient(factors: Sequence[int], divisors: Sequence[int]) -> int:
+    """Divide two products. Common extents cancel, so that a fixed quotient is a plain number."""
+    left, others = list(factors), []
+    for divisor in divisors:
+        same = [k for k, n in enumerate(left) if type(n) is type(divisor) and n == divisor]
+        if same:
+            del left[same[0]]
+        else:
+            others.append(divisor)
+    return math.prod(left) // math.prod(others)
 
 
 def expand_dims(x: Value, axes: int | Sequence[int]) -> Value:
@@ -112,10 +126,31 @@ def sliced(x: Value, slices: Sequence[slice]) -> Value:
     if any(part.step == 0 for part in slices):
         raise InvalidArgumentError("a slice's step cannot be 0")
     padded = [*slices, *[slice(None)] * (x.ndim - len(slices))]
-    ranges = [range(extent)[part] for extent, part in zip(x.shape, padded, strict=True)]
-    starts = tuple(positions.start if positions else 0 for positions in ranges)
-    steps = tuple(positions.step if len(positions) > 1 else 1 for positions in ranges)
-    return extract(x, starts, steps, tuple(map(len, ranges)))
+    return extract(x, *grid_of(x.shape, padded))
+
+
+def grid_of(shape: Shape, slices: Sequence[slice]) -> tuple[Shape, Shape, Shape]:
+    """Return the starts, the steps and the counts of what these slices select from a shape."""
+    spans = [_span(extent, part) for extent, part in zip(shape, slices, strict=True)]
+    starts, steps, counts = zip(*spans, strict=True) if spans else ((), (), ())
+    return starts, steps, counts
+
+
+def _span(extent: int, part: slice) -> tuple[int, int, int]:
+    """Return the start, step and length of `range(extent)[part]`, which would pin an extent."""
+    step = 1 if part.step is None else as_extent(part.step)
+    lowest, highest = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        bound = as_extent(bound)
+        return max(lowest, bound + extent) if bound < 0 else min(highest, bound)
+
+    first, last = (lowest, highest) if step > 0 else (highest, lowest)
+    start, stop = clamped(part.start, first), clamped(part.stop, last)
+    count = max(0, -((start - stop) // step))
+    return start if count else 0, step if count > 1 else 1, count
 
 
 def slice_along(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
@@ -170,5 +205,5 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
 def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     if min(sizes, default=0) < 0 or sum(sizes) != x.shape[axis_of(x, axis)]:
         raise ShapeError(f"cannot split axis {axis} of {x} into parts of {list(sizes)}")
-    ends = np.cumsum(sizes).tolist()
+    ends = itertools.accumulate(sizes)
     return [slice_along(x, axis, end - size, end) for size, end in zip(sizes, ends, strict=True)]

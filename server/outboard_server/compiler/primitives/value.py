@@ -16,19 +16,18 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 import outboard_server.compiler.primitives as p
-from outboard_kernels.backend import GuardFailed
-from outboard_kernels.cpu.kernels import kernel_for
-from outboard_kernels.program import SEVERAL, Instruction, Shape, Spec
+from outboard_kernels.extents import Extent, as_extent, holds
+from outboard_kernels.program import SEVERAL, Shape, Spec
 from outboard_protocol import wire
 from outboard_protocol.errors import LimitError
 from outboard_server.compiler.metering import Meter
 
-# A value of up to this size that depends only on constants is computed at once, on the host.
-_FOLDED_ELEMENTS = 1024
+# These primitives make a distinct value with their operand's contents. No kernel sees them.
+ALIASES = frozenset({"copy", "stop_gradient", "absent_gradient"})
 
 # These estimate the Python objects of a value, with its entries in scopes and gradients' tables.
 _BYTES_PER_VALUE, _BYTES_PER_ITEM = 600, 16  # An item is an operand or an axis.
-_BYTES_PER_ARRAY = 160
+BYTES_PER_ARRAY = 160
 
 _serials = itertools.count()
 
@@ -79,8 +78,10 @@ class Value:
         "_meter",
         "_nbytes",
         "dtype",
+        "follows_extents",
         "known",
         "label",
+        "numbers",
         "operands",
         "origin",
         "params",
@@ -111,6 +112,8 @@ class Value:
         self.serial = next_serial()  # Sorting by this puts operands before their users.
         self.weak = wire.Weakness.NONE  # A weak number adopts the other operand's dtype.
         self.known: np.ndarray | None = None  # the contents, if they were folded from constants
+        self.follows_extents = False  # whether it depends on extents, and else on constants alone
+        self.numbers: np.ndarray | None = None  # such a value's contents, once they are folded
         self.place: Place | None = None  # set for an input, and once a segment has stored it
         self.label = ""  # the user's name for it, for error messages
 
@@ -137,7 +140,15 @@ class Value:
 
     def read(self) -> np.ndarray:
         """Return the contents, for a shape or a branch that needs them. This may end a segment."""
-        return self.known if self.known is not None else current_trace.get().read(self)
+        if self.known is not None:
+            return self.known
+        numbers = p.folded_numbers(self)
+        return current_trace.get().read(self) if numbers is None else numbers.astype(self.dtype)
+
+    def read_numbers(self) -> list[Any]:
+        """Return the flat contents as `read` does, but as extents wherever they follow those."""
+        numbers = p.folded_numbers(self)
+        return (self.read() if numbers is None else numbers).reshape(-1).tolist()
 
     def __str__(self) -> str:
         return f"{self.spec} ({self.label})" if self.label else str(self.spec)
@@ -206,10 +217,9 @@ def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params:
     current_trace.get().yield_point()  # One operator may unroll into very many primitives.
     value = Value(primitive, operands, params, result)
     for operand in operands:
-        if operand.known is None:
+        if operand.known is None and not operand.follows_extents:
             return value
-    if value.size <= _FOLDED_ELEMENTS:
-        value.known = _fold(value, [operand.known for operand in operands])
+    p.fold(value)
     return value
 
 
@@ -226,24 +236,11 @@ def results_of(several: Value) -> list[Value]:
     return [Value("result", (several,), {"index": k}, spec) for k, spec in enumerate(specs)]
 
 
-def _fold(value: Value, contents: list[Any]) -> np.ndarray | None:
-    if value.primitive in p.ALIASES:
-        return contents[0]
-    is_large = any(operand.size > _FOLDED_ELEMENTS for operand in value.operands)
-    # A convolution's padding may be huge, and is not metered.
-    if is_large or "conv" in value.params:
-        return None
-    value.count(_BYTES_PER_ARRAY + value.spec.nbytes)
-    kernel = kernel_for(Instruction(value.primitive, (), tuple(value.params.items()), value.spec))
-    try:
-        with np.errstate(all="ignore"):
-            return np.asarray(kernel(*contents))
-    except GuardFailed:
-        return None  # The run reports the failure, if it needs the value.
-
-
 def constant(contents: Any, dtype: np.dtype | None = None) -> Value:
     """Return a value whose contents are known while lowering."""
+    if holds(numbers := tuple(contents) if type(contents) is list else contents, Extent):
+        value = p.constant_of_extents(numbers)
+        return value if dtype is None else p.cast(value, dtype)
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(contents, dtype)
@@ -251,13 +248,13 @@ def constant(contents: Any, dtype: np.dtype | None = None) -> Value:
         raise LimitError(str(error)) from None
     value = Value("constant", (), {}, Spec(array.dtype, array.shape))
     if array.flags.writeable:  # A graph's own constants are read-only, and metered with it.
-        value.count(_BYTES_PER_ARRAY + array.nbytes)
+        value.count(BYTES_PER_ARRAY + array.nbytes)
     value.known = array
     return value
 
 
 def checked_spec(dtype: np.dtype, shape: Any) -> Spec:
     """Return a spec, or raise if its shape is malformed or exceeds the limits."""
-    extents = tuple(map(int, shape))
+    extents = tuple(map(as_extent, shape))
     wire.check_shape(extents)
     return Spec(dtype, extents)

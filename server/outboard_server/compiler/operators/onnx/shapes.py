@@ -21,8 +21,8 @@ def arange(start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 
     """start, start + delta, and so on, short of the limit. Each is computed in 64 bits."""
     bounds = [scalar(p.as_value(bound), "a bound") for bound in (start, limit, delta)]
     dtype = p.promote(*bounds)[0].dtype
-    first, last, step = (bound.read().item() for bound in bounds)
-    if step == 0 or not math.isfinite((last - first) / step):
+    first, last, step = (bound.read_numbers()[0] for bound in bounds)
+    if step == 0 or not abs((last - first) / step) < math.inf:
         raise InvalidArgumentError(f"cannot count from {first} to {last} in steps of {step}")
     count = math.ceil((last - first) / step) if dtype in FLOATS else -((first - last) // step)
     exact = FLOAT64 if dtype in FLOATS else INT64
