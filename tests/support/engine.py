@@ -51,17 +51,21 @@ class Engine:
     def fetch(self, name):
         return self.workspace.blob(name).read()
 
+    def traced(self, body, *feeds):
+        """Return the graph of a function of tensors."""
+        trace = Trace(self)
+        specs = [wire.TensorSpec(feed.dtype, feed.shape) for feed in feeds]
+        with trace.active():
+            names = [trace.add_input(f"x{k}", spec, False) for k, spec in enumerate(specs)]
+            results = body(*(TracedTensor(trace, name) for name in names))
+            trace.graph.outputs = [name_in(trace, x) for x in trees.flatten(results)[0]]
+        return trace.graph
+
     def run(self, body, *feeds, tf32=False):
         """Run a hand-written graph, or a function of tensors."""
         feeds = [np.array(feed) for feed in feeds]
         if callable(body):
-            trace = Trace(self)
-            specs = [wire.TensorSpec(feed.dtype, feed.shape) for feed in feeds]
-            with trace.active():
-                names = [trace.add_input(f"x{k}", spec, False) for k, spec in enumerate(specs)]
-                results = body(*(TracedTensor(trace, name) for name in names))
-                trace.graph.outputs = [name_in(trace, x) for x in trees.flatten(results)[0]]
-            body = trace.graph
+            body = self.traced(body, *feeds)
         function = decode_module(*graph.encode(body, tf32=tf32))
         with Caller(self.account):
             run = Transaction(self.workspace, function, Options(), lambda change, _: change).run
