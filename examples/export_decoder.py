@@ -1,7 +1,7 @@
 """Export a Hugging Face decoder to ONNX, with its cache of keys and values as inputs and outputs.
 
-    pip install torch transformers onnxscript
-    python examples/export_decoder.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.onnx
+pip install torch transformers onnxscript
+python examples/export_decoder.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.onnx
 """
 
 import sys

@@ -153,6 +153,15 @@ class Function:
             self._by_instance.setdefault(key, self._make_another())
         return self._by_instance[key]
 
+    def _map_carrying(self, state: list[Tensor], batches: Iterable[tuple[Any, ...]]) -> Steps:
+        """Map a function from `(state, *batch)` to `(state, result)`, updating the state in place.
+
+        Nothing else may refer to the state's tensors. After a lost connection the latest steps may
+        run again, so the function must then leave the same state as before.
+        """
+        options = self._options._replace(carried=len(state))
+        return Steps(self._traces, ((state, *batch) for batch in batches), options)
+
     def _dry_run(self, body: Callable[..., Any]) -> "Function":
         """Return a function whose calls change nothing, and all draw the same random numbers."""
         function = Function(self._executor, body)

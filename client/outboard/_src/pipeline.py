@@ -152,7 +152,7 @@ class _Pipeline:
             self._bytes_in_flight -= batch.feeds.nbytes
             self._failures = 0
             self._change.note_answered(batch.call.number, batch.made_at)
-            yield traced.result(outputs)
+            yield traced.result([None] * self._options.carried + outputs)
 
     def _send_ahead(self, stream: StepStream) -> bool:
         """Fill the window, and return whether anything is in flight."""

@@ -96,6 +96,8 @@ class Segmenter:
         With `hold`, the outputs are its last stores; otherwise they are its first fetches.
         """
         outputs, changes, checks = lowered
+        carried = self._module.carried  # These outputs go to the registers of the first feeds.
+        outputs, changes = outputs[carried:], {**changes, **dict(enumerate(outputs[:carried]))}
         changes = {key: value for key, value in changes.items() if not _is_held_by(key, value)}
         stored = changes | {next(self._registers): output for output in outputs if hold}
         fetched = checks if hold else outputs + checks

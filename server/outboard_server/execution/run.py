@@ -38,7 +38,8 @@ _MAX_KEY_VALUE_BYTES = 4096
 _LOWERING = "lowering the graph"
 
 PlanKey = tuple[Hashable, ...]
-# The new tensors of blobs and random streams. One that has taken its new value in place is absent.
+# The new tensors of blobs, random streams and carried inputs. One that has taken its new value in
+# place is absent.
 Assignments = Mapping[Key, ManagedTensor]
 
 
@@ -260,13 +261,13 @@ class Run:
         outputs, memory = self._outputs, self._caller.account.memory
         assignments: dict[Key, ManagedTensor] = {}
         for position, tensor in fresh.items():
-            if isinstance(key := last.stores[position], int):
+            if isinstance(key := last.stores[position], int) and key >= self._module.carried:
                 outputs.tensors.append(tensor)
                 outputs.charges.append(memory.charge(tensor.nbytes))
             else:
                 assignments[key] = tensor
         if not self._hold:
-            outputs.tensors += fetches[: len(self._module.graph.outputs)]
+            outputs.tensors += fetches[: len(self._module.graph.outputs) - self._module.carried]
             if nbytes := sum([tensor.nbytes for tensor in outputs.tensors]):
                 charge = memory.charge(nbytes, "", Kind.IN_TRANSIT, self._caller.holder)
                 outputs.charges.append(charge)

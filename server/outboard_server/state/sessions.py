@@ -1,6 +1,7 @@
 """Tensors that clients hold on the device between steps, as eager mode does."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from outboard_protocol.errors import TensorNotFoundError
 from outboard_server.execution.outputs import Outputs
@@ -8,30 +9,38 @@ from outboard_server.execution.quotas.budget import Charge
 from outboard_server.execution.residency import ManagedTensor
 
 
+@dataclass
+class Held:
+    """A session's tensor. A step that carries it may put another of the same spec in its place."""
+
+    tensor: ManagedTensor
+    charge: Charge
+
+
 class Session:
     """One client's held tensors, by number. Only the event loop changes it."""
 
     def __init__(self) -> None:
         self.attachments = 0  # how many Hold streams have attached to it so far
-        self._tensors: dict[int, tuple[ManagedTensor, Charge]] = {}
+        self._tensors: dict[int, Held] = {}
         self._has_ended = False
 
-    def get(self, number: int) -> ManagedTensor:
+    def get(self, number: int) -> Held:
         if (held := self._tensors.get(number)) is None:
             raise _lost()
-        return held[0]
+        return held
 
     def hold(self, first_number: int, outputs: Outputs) -> None:
         if not self._has_ended:  # It may have ended while the step ran.
             numbers = range(first_number, first_number + len(outputs.tensors))
             self.release(numbers)
-            held = zip(outputs.as_managed(), outputs.share().charges, strict=True)
+            held = map(Held, outputs.as_managed(), outputs.share().charges)
             self._tensors.update(zip(numbers, held, strict=True))
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             if held := self._tensors.pop(number, None):
-                held[1].release()
+                held.charge.release()
 
     def end(self) -> None:
         self._has_ended = True

@@ -3,10 +3,16 @@
 import contextlib
 import functools
 import time
+from collections import Counter
 
 import numpy as np
 
-from outboard_protocol.errors import GraphNotFoundError, ResultLostError, quoted
+from outboard_protocol.errors import (
+    GraphNotFoundError,
+    InvalidArgumentError,
+    ResultLostError,
+    quoted,
+)
 from outboard_protocol.v1.service_pb2 import RunRequest
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.residency import Tensor
@@ -15,6 +21,7 @@ from outboard_server.execution.scheduling.time_slices import WouldDelay
 from outboard_server.state.changes import Change, NewReceipt
 from outboard_server.state.receipts import SMALL_OUTPUT_BYTES
 from outboard_server.state.runtime import Runtime
+from outboard_server.state.sessions import Held
 from outboard_server.state.transaction import Options, ReadOnlyTransaction, Transaction
 from outboard_server.state.workspace import Workspace
 
@@ -41,6 +48,9 @@ class Step:
         self._runs = 0  # how many of its runs have committed
         # The module is looked up now, since finding memory for the step may empty the cache.
         self._module = workspace.graphs.get(header.handle)
+        if header.carried and self._module:
+            self._module = self._module.carrying(header.carried)
+            self._options = options._replace(carried=self._carried())
 
     async def take(self) -> Result:
         workspace, memory = self._workspace, self._runtime.memory
@@ -131,11 +141,30 @@ class Step:
         self._workspace.history.require_includes(header.seen)
         inputs: list[Tensor] = list(self._feeds)
         for position in sorted(header.held_inputs):
-            held = header.held_inputs[position]
-            inputs.insert(position, sessions.find(user, held.session).get(held.number))
+            inputs.insert(position, self._held(position).tensor)
         if header.HasField("hold_outputs"):
             sessions.find(user, header.hold_outputs.session).release(header.released)
         return inputs
+
+    def _held(self, position: int) -> Held:
+        name = self._header.held_inputs[position]
+        session = self._workspace.sessions.find(self._caller.account.user, name.session)
+        return session.get(name.number)
+
+    def _carried(self) -> list[Held]:
+        count, options = self._header.carried, self._options
+        if options.hold or options.dry or options.repeats:
+            raise InvalidArgumentError(
+                "a step that carries can have no repeats, dry_run, hold_outputs or profile"
+            )
+        held = {position: self._held(position) for position in self._header.held_inputs}
+        uses = Counter(each.tensor for each in held.values())
+        for position in range(count):
+            if position not in held or uses[held[position].tensor] > 1:
+                raise InvalidArgumentError(
+                    f"the carried input {position} must be a held tensor that is no other input"
+                )
+        return [held[position] for position in range(count)]
 
     def _not_registered(self) -> GraphNotFoundError:
         return GraphNotFoundError(f"no graph is registered as {quoted(self._header.handle)}")

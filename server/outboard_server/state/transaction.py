@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from outboard_protocol.errors import DtypeError, PermissionDeniedError, quoted
+from outboard_protocol.errors import DtypeError, PermissionDeniedError, ShapeError, quoted
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import RandomStream
 from outboard_server.execution.device import CompiledSegment, Device, Devices
@@ -16,6 +16,7 @@ from outboard_server.state import streams
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import stored_bytes
 from outboard_server.state.receipts import CallId
+from outboard_server.state.sessions import Held
 from outboard_server.state.workspace import Workspace
 
 # It is given the change that a run makes, and the run's outputs. It returns the change with
@@ -33,6 +34,7 @@ class Options(NamedTuple):
     dry: bool = False  # whether to commit nothing
     repeats: int = 0
     call: CallId | None = None
+    carried: Sequence[Held] = ()  # the first inputs, which the first outputs replace
 
 
 def time_slice_in(workspace: Workspace, device: Device, inline: bool = False) -> TimeSlice:
@@ -58,6 +60,22 @@ class _Transaction(State):
         device = devices.named(module.device) if module.device else workspace.home
         with time_slice_in(workspace, device, inline) as time_slice:
             return Run(device, time_slice, self, module, self._options.hold).execute(inputs)
+
+    def _carried_by(self, last: CompiledSegment) -> list[ManagedTensor | None]:
+        """Return, for each store, the carried input that it replaces, or None."""
+        old: list[ManagedTensor | None] = [None] * len(last.store_specs)
+        for position, key in enumerate(last.segment.stores if self._options.carried else ()):
+            if isinstance(key, int):
+                old[position] = tensor = self._options.carried[key].tensor
+                if (new := last.store_specs[position]) != tensor.spec:
+                    raise ShapeError(f"the carried input {key} is {tensor.spec}, not {new}")
+        return old
+
+    def _carry(self, assignments: Assignments) -> Assignments:
+        for key, tensor in assignments.items():
+            if isinstance(key, int):
+                self._options.carried[key].tensor = tensor
+        return assignments
 
 
 class Transaction(_Transaction):
@@ -85,10 +103,10 @@ class Transaction(_Transaction):
         return state
 
     def prepare(self, last: CompiledSegment, paid: int) -> list[ManagedTensor | None]:
-        # A store's key is a blob's name, a random stream, or the number of a held output.
+        # A store's key is a blob's name, a random stream, or the register of a held tensor.
         keys = last.segment.stores
         self._assigns = not self._options.dry and any(type(key) is not int for key in keys)
-        old: list[ManagedTensor | None] = [None] * len(keys)
+        old = self._carried_by(last)
         for position, key in enumerate(keys if self._assigns else ()):
             if not isinstance(key, int):
                 old[position] = self.blobs.get(key) if isinstance(key, str) else self.stream(key)
@@ -103,7 +121,7 @@ class Transaction(_Transaction):
         with workspace.lock:
             if self._assigns:
                 workspace.admit(self._growth, "the run", self._paid)
-            assignments = write()  # On a GPU a guard may still fail here, and write nothing.
+            assignments = self._carry(write())  # On a GPU a guard may still fail here.
             if self._assigns:
                 blobs = {name: new for name, new in assignments.items() if isinstance(name, str)}
                 drawn = {key: assignments.get(key[1], old) for key, old in self._drawn.items()}
@@ -160,10 +178,13 @@ class ReadOnlyTransaction(_Transaction):
                     f"{origin}: cannot assign {quoted(name)} in a workspace that is shared with "
                     "you only for reading; fork it to train"
                 )
-        return [self.stream(key) if isinstance(key, RandomStream) else None for key in keys]
+        return [
+            self.stream(key) if isinstance(key, RandomStream) else carried
+            for key, carried in zip(keys, self._carried_by(last), strict=True)
+        ]
 
     def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
-        for stream, state in write().items():
+        for stream, state in self._carry(write()).items():
             key = isinstance(stream, RandomStream) and streams.key_of(stream, self._options.owner)
             if key and not self._options.dry:
                 streams.keep(self._streams, key, state)

@@ -29,6 +29,7 @@ class StepOptions(NamedTuple):
     repeats: int = 0
     dry_run: bool = False
     profile: ProfileRequest | None = None
+    carried: int = 0
 
 
 DEFAULT_OPTIONS = StepOptions()
@@ -98,6 +99,7 @@ class RemoteGraph:
             repeats=options.repeats,
             dry_run=options.dry_run,
             profile=options.profile,
+            carried=options.carried,
         )
         for position, value in enumerate(inputs):
             if isinstance(value, Held):

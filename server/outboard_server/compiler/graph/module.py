@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from outboard_kernels.program import Spec
+from outboard_protocol.errors import GraphError
 from outboard_protocol.wire import Weakness
 from outboard_server.compiler.primitives import RandomStream, Value
 
@@ -87,3 +88,9 @@ class Module:
     blobs_read: tuple[str, ...]  # the blobs whose stored value a run may need
     differentiates: bool
     nbytes: int  # roughly what it takes in memory
+    carried: int = 0  # how many of the first outputs replace the first inputs
+
+    def carrying(self, count: int) -> Module:
+        if count > len(self.graph.outputs):
+            raise GraphError(f"a graph with {len(self.graph.outputs)} outputs cannot carry {count}")
+        return replace(self, handle=f"{self.handle}/{count}", carried=count)

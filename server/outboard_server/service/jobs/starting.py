@@ -50,7 +50,7 @@ def new_record(
     graph, feeds = data[: 1 + len(request.constants)], data[1 + len(request.constants) :]
     inputs = list(map(frozen, feeds))
     for position, held in sorted(request.held_inputs.items()):
-        tensor = workspace.sessions.find(user, held.session).get(held.number)
+        tensor = workspace.sessions.find(user, held.session).get(held.number).tensor
         workspace.owner.memory.require(tensor.spec.nbytes, "the job's copy of an eager tensor")
         inputs.insert(position, frozen(tensor.read()))
     request.ClearField("data")
