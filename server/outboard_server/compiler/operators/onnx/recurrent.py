@@ -1,30 +1,28 @@
-"""Recurrent layers. All steps' inputs are projected in one product, and the steps are unrolled."""
+"""Recurrent layers. All steps' inputs are projected in one product, and the steps are one loop.
 
-import functools
+The directions are the first axis of every tensor in a step, so each trip serves both of them.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from outboard_kernels.dtypes import FLOATS, INTEGERS
 from outboard_protocol.errors import InvalidArgumentError, quoted
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import activations, arranging
 from outboard_server.compiler.operators.arguments import require_rank, require_shape
-from outboard_server.compiler.operators.onnx.stepping import (
-    directed,
-    pieces,
-    settle,
-    steps,
-)
+from outboard_server.compiler.operators.onnx.stepping import directed, steps
 from outboard_server.compiler.operators.registry import Floats, Texts, operator
 from outboard_server.compiler.primitives import Value
-from outboard_server.compiler.scope import Scope
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Activation: TypeAlias = Callable[[Value], Value]
-
-# A longer sequence runs in segments, which share a plan and have yield points between them.
-_UNROLLED_STEPS = 256
+# A product takes (directions, rows, n) and weights of (directions, outputs, n). It returns floats
+# of (directions, rows, outputs).
+Product: TypeAlias = Callable[[Value, Value], Value]
+# A step maps a projected input and the state to the next state, whose hidden values come first.
+_Step: TypeAlias = Callable[..., Sequence[Value]]
 
 # Each name maps to its function, and to the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
@@ -42,38 +40,23 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Cell:
-    """What the steps of one direction share."""
+class _Function(NamedTuple):
+    """An activation with its settings."""
 
-    direction: int
-    weight: Value  # (hidden, gates * hidden)
-    bias: Value  # the recurrence's own, without the input's
-    activations: Sequence[Activation]
-    clip: float | None
+    name: str
+    settings: Floats
 
-    @functools.cached_property
-    def by_gate(self) -> tuple[list[Value], list[Value]]:
-        """The weight and the bias of each gate."""
-        gates = self.weight.shape[1] // self.weight.shape[0]
-        weights = arranging.split_evenly(self.weight, gates, -1)
-        return weights, arranging.split_evenly(self.bias, gates, -1)
-
-    def recurrence(self, hidden: Value) -> Value:
-        return hidden @ self.weight + self.bias
-
-    def gate(self, activation: int, x: Value) -> Value:
-        clipped = x if self.clip is None else activations.clip(x, -self.clip, self.clip)
-        return self.activations[activation](clipped)
+    def __call__(self, x: Value) -> Value:
+        return _ACTIVATIONS[self.name][0](x, *self.settings)
 
 
-# A `_Step` maps a cell, a projected input and the state to the next state, hidden values first.
-_Step: TypeAlias = Callable[..., Sequence[Value]]
+def _product(x: Value, weights: Value) -> Value:
+    return x @ p.widened(weights).transpose(0, 2, 1)
 
 
 @dataclass(frozen=True)
-class _Layer:
-    """The inputs and attributes that all three kinds of layer have."""
+class Layer:
+    """The inputs and attributes that all kinds of layer have, and how it multiplies by W and R."""
 
     x: Value
     w: Value
@@ -84,65 +67,150 @@ class _Layer:
     hidden_size: int | None
     batch_first: bool
     clip: float | None
+    activation_names: Texts
+    alphas: Floats
+    betas: Floats
+    input_product: Product = _product
+    hidden_product: Product = _product
 
     @property
     def directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 
-    def activations(
-        self, defaults: Texts, names: Texts, alphas: Floats, betas: Floats
-    ) -> list[list[Activation]]:
-        """Return each direction's functions. Each takes the next alpha or beta that it needs."""
-        names, count = names or defaults * 2, len(defaults)
+    def rnn(self, initial_h: Value | None) -> list[Value]:
+        self._check(gates=1)
+        (activation,) = self._activations("Tanh")
+
+        def step(projected: Value, hidden: Value) -> list[Value]:
+            return [activation(self._clipped(projected + self.hidden_product(hidden, self.r)))]
+
+        return self._run(step, self._biases(), [initial_h])
+
+    def gru(self, initial_h: Value | None, linear_before_reset: bool) -> list[Value]:
+        self._check(gates=3)
+        gate, activation = self._activations("Sigmoid", "Tanh")
+        biases, sizes = self._biases(), [2 * self.r.shape[2], self.r.shape[2]]
+
+        def step(projected: Value, hidden: Value) -> list[Value]:
+            to_gates, to_candidate = p.split(projected, sizes, -1)
+            if linear_before_reset:
+                recurrence = sum(biases[1:], self.hidden_product(hidden, self.r))
+                from_hidden, memory = p.split(recurrence, sizes, -1)
+            else:
+                gate_weights, candidate_weights = p.split(self.r, sizes, 1)
+                from_hidden = self.hidden_product(hidden, gate_weights)
+            gates = gate(self._clipped(to_gates + from_hidden))
+            update, reset = arranging.split_evenly(gates, 2, -1)
+            if linear_before_reset:
+                memory = reset * memory
+            else:
+                memory = self.hidden_product(reset * hidden, candidate_weights)
+            candidate = activation(self._clipped(to_candidate + memory))
+            return [(1 - update) * candidate + update * hidden]
+
+        return self._run(step, biases[:1] if linear_before_reset else biases, [initial_h])
+
+    def lstm(
+        self,
+        initial_h: Value | None,
+        initial_c: Value | None,
+        peepholes: Value | None,
+        input_forget: bool,
+    ) -> list[Value]:
+        self._check(gates=4)
+        gate, activation, output = self._activations("Sigmoid", "Tanh", "Tanh")
+        size = self.r.shape[2]
+        views = []
+        if peepholes is not None:
+            require_shape(peepholes, (self.directions, 3 * size), "P")
+            views = arranging.split_evenly(p.expand_dims(peepholes, 1), 3, -1)
+
+        def step(projected: Value, hidden: Value, memory: Value) -> list[Value]:
+            totals = projected + self.hidden_product(hidden, self.r)
+            to_gates, to_cell = p.split(totals, [3 * size, size], -1)
+            # Without peepholes, no gate waits for the memory, and one call opens all three.
+            parts = to_gates if views else gate(self._clipped(to_gates))
+            gates = arranging.split_evenly(parts, 3, -1)
+
+            def opened(k: int, seen: Value) -> Value:
+                return gate(self._clipped(gates[k] + views[k] * seen)) if views else gates[k]
+
+            admitted = opened(0, memory)
+            retained = 1 - admitted if input_forget else opened(2, memory)
+            memory = retained * memory + admitted * activation(self._clipped(to_cell))
+            return [opened(1, memory) * output(memory), memory]
+
+        return self._run(step, self._biases(), [initial_h, initial_c])
+
+    def _run(
+        self, step: _Step, biases: Sequence[Value], initial: Sequence[Value | None]
+    ) -> list[Value]:
+        """Return the hidden values of every step, and then each part of the last state.
+
+        Beyond its length, a sequence keeps its state and outputs zeros.
+        """
+        x = self._swapped(p.widened(self.x))
+        length, batch, width = x.shape
+        active = self._active(length, batch)
+        if active:
+            x = p.where(active[0], x, 0)  # Padding may hold NaN, which would reach the gradients.
+        rows = p.stack(self._in_each_direction(x)).reshape(self.directions, length * batch, width)
+        projected = self.input_product(rows, self.w)
+        if biases:
+            projected = projected + sum(biases[1:], biases[0])
+        projected = projected.reshape(self.directions, length, batch, self.r.shape[1])
+        masks = [p.stack(self._in_each_direction(mask), 1) for mask in active]
+
+        def trip(state: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
+            updated = step(rows[0], *state)
+            for mask in rows[1:]:
+                updated = [p.where(mask, *pair) for pair in zip(updated, state, strict=True)]
+            return [*updated, updated[0]]
+
+        states = [self._initial(state, x) for state in initial]
+        *last, y = _unrolled(trip, states, [projected.transpose(1, 0, 2, 3), *masks])
+        parts = zip(arranging.split_evenly(y, self.directions, 1), self._backwards, strict=True)
+        y = p.concatenate([directed(part, backwards) for part, backwards in parts], 1)
+        if active:
+            y = p.where(p.expand_dims(active[0], 1), y, 0)
+        results = [y.transpose(2, 0, 1, 3) if self.batch_first else y, *map(self._swapped, last)]
+        return [result.astype(self.x.dtype) for result in results]
+
+    @property
+    def _backwards(self) -> list[bool]:
+        return [False, True] if self.directions == 2 else [self.direction == "reverse"]
+
+    def _in_each_direction(self, sequence: Value) -> list[Value]:
+        return [directed(sequence, backwards) for backwards in self._backwards]
+
+    def _activations(self, *defaults: str) -> list[Activation]:
+        """Return a function for each default. Each takes the next alpha or beta that it needs."""
+        names, count = self.activation_names or defaults * 2, len(defaults)
         if len(names) not in (count * self.directions, count * 2):
             raise InvalidArgumentError(
                 f"needs {count} activation(s) for each direction, and got {len(names)}"
             )
-        supplies = iter(alphas), iter(betas)
+        supplies = iter(self.alphas), iter(self.betas)
 
-        def bound(name: str) -> Activation:
+        def bound(name: str) -> _Function:
             name = next((known for known in _ACTIVATIONS if known.lower() == name.lower()), name)
             if name not in _ACTIVATIONS:
                 known = ", ".join(_ACTIVATIONS)
                 raise InvalidArgumentError(f"there is no activation {quoted(name)}; use {known}")
-            function, usual = _ACTIVATIONS[name]
-            settings = [next(given, value) for given, value in zip(supplies, usual, strict=False)]
-            return lambda x: function(x, *settings)
+            pairs = zip(supplies, _ACTIVATIONS[name][1], strict=False)
+            return _Function(name, tuple(next(given, usual) for given, usual in pairs))
 
-        return [list(map(bound, names[k * count :][:count])) for k in range(self.directions)]
+        functions = list(map(bound, names[: count * self.directions]))
+        return [_by_direction(functions[k::count]) for k in range(count)]
 
-    def run(
-        self,
-        step: _Step,
-        gates: int,
-        activations: Sequence[Sequence[Activation]],
-        initial: Sequence[Value | None],
-        scope: Scope,
-    ) -> list[Value]:
-        """Return the hidden values of every step, and then each part of the last state."""
-        self._check(gates)
-        x = self._swapped(p.widened(self.x))
-        active = self._active(*x.shape[:2])
-        if active:
-            x = p.where(active[0], x, 0)  # Padding may hold NaN, which would reach the gradients.
-        states = [self._initial(state, x) for state in initial]
-        bias = (
-            p.full((self.directions, 2 * self.r.shape[1]), 0, x.dtype) if self.b is None else self.b
-        )
+    def _clipped(self, x: Value) -> Value:
+        return x if self.clip is None else activations.clip(x, -self.clip, self.clip)
 
-        results = []
-        for index, (w, r, b, *state) in enumerate(steps([self.w, self.r, bias, *states])):
-            input_bias, recurrence_bias = arranging.split_evenly(p.widened(b), 2, -1)
-            weight = p.widened(r).transpose(1, 0)
-            cell = _Cell(index, weight, recurrence_bias, activations[index], self.clip)
-            backwards = index == 1 or self.direction == "reverse"
-            inputs = [directed(v, backwards) for v in (x @ w.transpose(1, 0) + input_bias, *active)]
-            y, state = _recur(step, cell, inputs, state, scope)
-            results.append([directed(y, backwards), *state])
-
-        y, *last = (p.stack(part).astype(self.x.dtype) for part in zip(*results, strict=True))
-        order = (2, 1, 0, 3) if self.batch_first else (1, 0, 2, 3)
-        return [p.transpose(y, order), *map(self._swapped, last)]
+    def _biases(self) -> list[Value]:
+        """Return the input's bias and the recurrence's, or [] if there are none."""
+        if self.b is None:
+            return []
+        return arranging.split_evenly(p.expand_dims(p.widened(self.b), 1), 2, -1)
 
     def _check(self, gates: int) -> None:
         p.require_dtype(self.x, FLOATS, "floats")
@@ -181,24 +249,22 @@ class _Layer:
         return [p.iota(longest).reshape(longest, 1, 1) < lengths.reshape(batch, 1)]
 
 
-def _recur(
-    step: _Step, cell: _Cell, inputs: Sequence[Value], state: list[Value], scope: Scope
-) -> tuple[Value, list[Value]]:
-    """Unroll one direction. Beyond its length, a sequence keeps its state and outputs zeros."""
-    parts = []
-    for part in pieces(inputs, _UNROLLED_STEPS, scope):
-        outputs = []
-        for projected, *active in steps(part):
-            updated = list(step(cell, projected, *state))
-            if active:
-                updated = [p.where(active[0], *pair) for pair in zip(updated, state, strict=True)]
-            state = updated
-            outputs.append(state[0])
-        parts.append(p.stack(outputs))
-        if inputs[0].shape[0] > _UNROLLED_STEPS:
-            settle(scope, parts[-1], *state)
-    y = p.concatenate(parts, 0) if parts else p.full((0, *state[0].shape), 0, state[0].dtype)
-    return (p.where(inputs[1], y, 0) if inputs[1:] else y), state
+def _by_direction(functions: Sequence[_Function]) -> Activation:
+    """Return an activation that gives each direction its own function."""
+
+    def separately(x: Value) -> Value:
+        parts = zip(functions, arranging.split_evenly(x, len(functions), 0), strict=True)
+        return p.concatenate([function(part) for function, part in parts], 0)
+
+    return functions[0] if len(set(functions)) == 1 else separately
+
+
+def _unrolled(trip: _Step, state: list[Value], inputs: list[Value]) -> list[Value]:
+    outputs = [p.full((0, *state[0].shape), 0, state[0].dtype)]
+    for rows in steps(inputs):
+        *state, output = trip(state, rows)
+        outputs.append(p.expand_dims(output, 0))
+    return [*state, p.concatenate(outputs, 0)]
 
 
 @operator("onnx", "RNN")
@@ -217,16 +283,13 @@ def rnn(
     direction: Direction = "forward",
     hidden_size: int | None = None,
     layout: bool = False,
-    scope: Scope,
 ) -> list[Value]:
     """A simple recurrent layer. Returns the hidden values of every step, and those of the last."""
-
-    def step(cell: _Cell, projected: Value, hidden: Value) -> list[Value]:
-        return [cell.gate(0, projected + cell.recurrence(hidden))]
-
-    layer = _Layer(x, w, r, b, sequence_lens, direction, hidden_size, layout, clip)
-    functions = layer.activations(("Tanh",), activations, activation_alpha, activation_beta)
-    return layer.run(step, 1, functions, [initial_h], scope)
+    layer = Layer(
+        x, w, r, b, sequence_lens, direction, hidden_size, layout, clip,
+        activations, activation_alpha, activation_beta,
+    )  # fmt: skip
+    return layer.rnn(initial_h)
 
 
 @operator("onnx", "GRU")
@@ -246,28 +309,13 @@ def gru(
     hidden_size: int | None = None,
     layout: bool = False,
     linear_before_reset: bool = False,
-    scope: Scope,
 ) -> list[Value]:
     """A gated recurrent layer, with weights in the order update, reset, hidden."""
-
-    def step(cell: _Cell, projected: Value, hidden: Value) -> list[Value]:
-        inputs = arranging.split_evenly(projected, 3, -1)
-        if linear_before_reset:
-            recurrent = arranging.split_evenly(cell.recurrence(hidden), 3, -1)
-            update, reset = (cell.gate(0, inputs[k] + recurrent[k]) for k in (0, 1))
-            memory = reset * recurrent[2]
-        else:
-            weights, biases = cell.by_gate
-            update, reset = (
-                cell.gate(0, inputs[k] + hidden @ weights[k] + biases[k]) for k in (0, 1)
-            )
-            memory = (reset * hidden) @ weights[2] + biases[2]
-        return [(1 - update) * cell.gate(1, inputs[2] + memory) + update * hidden]
-
-    layer = _Layer(x, w, r, b, sequence_lens, direction, hidden_size, layout, clip)
-    defaults = ("Sigmoid", "Tanh")
-    functions = layer.activations(defaults, activations, activation_alpha, activation_beta)
-    return layer.run(step, 3, functions, [initial_h], scope)
+    layer = Layer(
+        x, w, r, b, sequence_lens, direction, hidden_size, layout, clip,
+        activations, activation_alpha, activation_beta,
+    )  # fmt: skip
+    return layer.gru(initial_h, linear_before_reset)
 
 
 @operator("onnx", "LSTM")
@@ -289,30 +337,13 @@ def lstm(
     hidden_size: int | None = None,
     input_forget: bool = False,
     layout: bool = False,
-    scope: Scope,
 ) -> list[Value]:
     """Long short-term memory, with weights in the order input, output, forget, cell.
 
     Returns the hidden values of every step, those of the last, and the last cell state.
     """
-    layer = _Layer(x, w, r, b, sequence_lens, direction, hidden_size, layout, clip)
-    views = []
-    if peepholes is not None:
-        require_rank(r, 3)
-        require_shape(peepholes, (layer.directions, 3 * r.shape[2]), "P")
-        views = [arranging.split_evenly(row, 3, -1) for (row,) in steps([peepholes])]
-
-    def step(cell: _Cell, projected: Value, hidden: Value, memory: Value) -> list[Value]:
-        totals = arranging.split_evenly(projected + cell.recurrence(hidden), 4, -1)
-
-        def gate(k: int, seen: Value) -> Value:
-            return cell.gate(0, totals[k] + views[cell.direction][k] * seen if views else totals[k])
-
-        admitted = gate(0, memory)
-        retained = 1 - admitted if input_forget else gate(2, memory)
-        memory = retained * memory + admitted * cell.gate(1, totals[3])
-        return [gate(1, memory) * cell.activations[2](memory), memory]
-
-    defaults = ("Sigmoid", "Tanh", "Tanh")
-    functions = layer.activations(defaults, activations, activation_alpha, activation_beta)
-    return layer.run(step, 4, functions, [initial_h, initial_c], scope)
+    layer = Layer(
+        x, w, r, b, sequence_lens, direction, hidden_size, layout, clip,
+        activations, activation_alpha, activation_beta,
+    )  # fmt: skip
+    return layer.lstm(initial_h, initial_c, peepholes, input_forget)
