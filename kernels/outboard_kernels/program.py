@@ -10,6 +10,8 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
+ARGUMENTS = frozenset({"feed", "load"})  # the primitives that stand for a program's arguments
+
 
 class Spec(NamedTuple):
     """A tensor's dtype and shape."""

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 
 import outboard as ob
-from outboard_kernels.cpu.backend import CpuExecutable
+from outboard_kernels.cpu.executable import CpuExecutable
 from outboard_server.compiler.scope import Scope
 from support.engine import Engine, blob
 from support.graphs import block, constant, op

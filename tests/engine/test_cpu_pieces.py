@@ -8,7 +8,8 @@ import pytest
 
 import outboard as ob
 from outboard_kernels.cpu import pieces
-from outboard_kernels.cpu.backend import CpuBackend, CpuExecutable
+from outboard_kernels.cpu.backend import CpuBackend
+from outboard_kernels.cpu.executable import CpuExecutable
 from support.engine import Engine
 
 

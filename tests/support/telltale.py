@@ -9,7 +9,8 @@ import time
 
 import numpy as np
 
-from outboard_kernels.cpu.backend import CpuBackend, CpuExecutable
+from outboard_kernels.cpu.backend import CpuBackend
+from outboard_kernels.cpu.executable import CpuExecutable
 from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
 

@@ -6,15 +6,15 @@ import numpy as np
 
 from outboard_kernels.cpu.scratch import WITHOUT_SCRATCH, scratch_bytes
 from outboard_kernels.dtypes import HALVES
-from outboard_kernels.program import Instruction, Program, Shape
+from outboard_kernels.program import ARGUMENTS, Instruction, Program, Shape
 
 # The results of these primitives may share memory with their first operand.
 _VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows", "guard"})
-_ARGUMENTS = frozenset({"feed", "load", "constant"})
-_FREE = _VIEWS | _ARGUMENTS
+_GIVEN = ARGUMENTS | {"constant"}
+_FREE = _VIEWS | _GIVEN
 _REPEATING = frozenset({"broadcast", "windows"})
 # One of several results may be an operand that its kernel has passed through, as a loop may.
-_READ_ONLY = _ARGUMENTS | {"result"}
+_READ_ONLY = _GIVEN | {"result"}
 # The results of these are row-major, whatever the layout of their operands.
 _ROW_MAJOR = frozenset({"matmul", "gather", "scatter", "argsort"})
 # The results of these may have another layout, even if their operands are row-major.
@@ -23,7 +23,7 @@ _REARRANGING = frozenset({"transpose", "slice", "windows", "conv", "conv_input_g
 
 class Lifetimes:
     def __init__(self, program: Program) -> None:
-        self._instructions = program.instructions
+        self.instructions = program.instructions
         last_uses = program.last_uses()
         self.released: list[list[int]] = [[] for _ in range(len(last_uses) + 1)]  # by position
         for result, position in enumerate(last_uses):
@@ -31,8 +31,8 @@ class Lifetimes:
 
         self.bases = list(range(len(last_uses)))  # for each result, the one whose memory it uses
         self.memory_last_uses = last_uses.copy()
-        self._is_writable = [i.primitive not in _READ_ONLY for i in self._instructions]
-        for position, instruction in enumerate(self._instructions):
+        self._is_writable = [i.primitive not in _READ_ONLY for i in self.instructions]
+        for position, instruction in enumerate(self.instructions):
             if instruction.primitive in _VIEWS:
                 operand = instruction.operands[0]
                 self.bases[position] = base = self.bases[operand]
@@ -42,10 +42,10 @@ class Lifetimes:
 
     def spare_operand(self, position: int) -> int | None:
         """Return a temporary of the result's spec that is last used here, if there is one."""
-        instruction = self._instructions[position]
+        instruction = self.instructions[position]
         for operand in instruction.operands:
             dies = self.memory_last_uses[self.bases[operand]] == position
-            fits = self._instructions[operand].spec == instruction.spec
+            fits = self.instructions[operand].spec == instruction.spec
             if dies and fits and self._is_writable[operand]:
                 return operand
         return None

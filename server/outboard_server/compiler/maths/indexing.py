@@ -122,10 +122,8 @@ def with_slices(x: Value, slices: Sequence[slice], contents: Value) -> Value:
     """Return `x` with `x[slices]` replaced by the elements of `contents`."""
     if contents.size == 0:
         return x
-    ranges = [range(extent)[part] for extent, part in zip(x.shape, slices, strict=True)]
-    contents = p.reshape(contents, [len(positions) for positions in ranges])
-    starts = tuple(positions.start for positions in ranges)
-    steps = tuple(positions.step if len(positions) > 1 else 1 for positions in ranges)
+    starts, steps, counts = p.grid_of(x.shape, slices)
+    contents = p.reshape(contents, counts)
     placed = p.embed(contents, starts, steps, x.shape)
     if contents.size == x.size:
         return placed
@@ -159,8 +157,8 @@ def select(x: Value, key: Sequence[KeyPart]) -> Selection:
             if part.step == 0:
                 raise InvalidArgumentError("a slice's step cannot be 0")
             slices.append(part)
-            shape.append(len(range(extents[0])[part]))
-        elif isinstance(part, int):
+            shape += p.grid_of(extents[:1], [part])[2]
+        elif not isinstance(part, Value):
             if not -extents[0] <= part < extents[0]:
                 raise IndexOutOfRangeError(
                     f"index {part} is out of range for axis {len(slices)} of {x}"

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from outboard_kernels.dtypes import FLOAT32, FLOAT64
+from outboard_kernels.extents import derived
 from outboard_protocol import limits
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
@@ -22,6 +23,11 @@ Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor"
 
 # Up to this extent, float32 resolves a position to a sixteenth of an element.
 _LONGEST_FLOAT32_AXIS = 2**20
+
+
+def _scaled(extent: int, scale: float) -> int:
+    # Scales travel as float32, whose 0.7 is a little less, and yet 10 * 0.7 must be 7.
+    return int(np.float32(extent * scale) if extent <= _LONGEST_FLOAT32_AXIS else extent * scale)
 
 
 class Resizing(NamedTuple):
@@ -44,9 +50,7 @@ class Resizing(NamedTuple):
         old = x.shape[axis]
         if not 0 < scale * max(1, old) < limits.MAX_ELEMENTS:
             raise InvalidArgumentError(f"cannot resize axis {axis} of {x} by a scale of {scale}")
-        # Scales travel as float32, whose 0.7 is a little less, and yet 10 * 0.7 must be 7.
-        new = np.float32(old * scale) if old <= _LONGEST_FLOAT32_AXIS else old * scale
-        return cls(axis, old, int(new), scale)
+        return cls(axis, old, derived(_scaled, old, scale), scale)
 
     def positions(self, alignment: Alignment) -> Value:
         steps = p.iota(self.new, FLOAT64)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from outboard_kernels.dtypes import INT64, INTEGERS, identity
+from outboard_kernels.extents import derived
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths.arithmetic import truncating_divide
@@ -20,7 +21,8 @@ def checked_lengths(lengths: Value, longest: int = _MAX_LENGTH) -> Value:
     """Return a vector of lengths as int64, or fail the run if one is not in [0, longest]."""
     _require_integer_vector(lengths, "lengths")
     valid = (lengths >= 0) & (lengths <= longest)
-    return p.guard(lengths, valid, f"the length {{}} is not in [0, {longest}]").astype(INT64)
+    message = derived(str.format, "the length {{}} is not in [0, {}]", longest)
+    return p.guard(lengths, valid, message).astype(INT64)
 
 
 def starts_of(lengths: Value) -> Value:

@@ -15,7 +15,7 @@ from outboard_kernels.backend import (
     Requester,
     Timing,
 )
-from outboard_kernels.cpu.backend import CpuExecutable
+from outboard_kernels.cpu.executable import CpuExecutable
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.compiling.pool import CORES
 from outboard_kernels.dtypes import FLOATS

@@ -1,0 +1,116 @@
+"""Runs a program with NumPy. A run overwrites only its own temporaries, never an argument."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outboard_kernels.backend import Buffer, Timing
+from outboard_kernels.cpu import pieces
+from outboard_kernels.cpu.kernels import Kernel, kernel_for, takes_out
+from outboard_kernels.cpu.lifetimes import Footprint, Lifetimes
+from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cpu.stopwatch import Stopwatch
+from outboard_kernels.program import ARGUMENTS, Instruction, Program
+
+# A result this large overwrites an operand that is no longer needed, whose memory is in the cache.
+_REUSED_BYTES = 1 << 14
+_INSTRUCTIONS_PER_YIELD_POINT = 1024
+
+
+class Call(NamedTuple):
+    result: int  # like the others, a position in the program
+    kernel: Kernel
+    operands: tuple[int, ...]
+    released: list[int]  # the values that can be freed after it
+
+
+def calls_for(
+    instruction: Instruction, positions: Sequence[int], lifetimes: Lifetimes
+) -> list[Call]:
+    """Return a call for each of these positions, which all do the work of `instruction`."""
+    kernel, calls = kernel_for(instruction), []
+    may_reuse = instruction.spec.nbytes >= _REUSED_BYTES and takes_out(instruction)
+    for position in positions:
+        operands, released = lifetimes.instructions[position].operands, lifetimes.released[position]
+        if may_reuse and (spare := lifetimes.spare_operand(position)) is not None:
+            into = functools.partial(_into, kernel)
+            calls.append(Call(position, into, (spare, *operands), released))
+        else:
+            calls.append(Call(position, kernel, operands, released))
+    return calls
+
+
+class CpuExecutable:
+    def __init__(self, program: Program, yield_point: Callable[[], None] = lambda: None) -> None:
+        self._program = program
+        self._arguments: list[tuple[int, int]] = []
+        self._calls: list[Call] = []
+        lifetimes = Lifetimes(program)
+        footprint = Footprint(program, lifetimes)
+        self.peak_bytes = footprint.peak_bytes(footprint.all_needs(program))
+        for position, instruction in enumerate(program.instructions):
+            if position % _INSTRUCTIONS_PER_YIELD_POINT == 0:
+                yield_point()
+            if instruction.primitive in ARGUMENTS:
+                self._arguments.append((position, instruction.param("index")))
+            else:
+                self._calls += calls_for(instruction, [position], lifetimes)
+
+    def resized(
+        self, program: Program, calls: Mapping[int, Call], peak_bytes: int
+    ) -> "CpuExecutable":
+        """Return a copy for the same program at other sizes, with new calls at some positions."""
+        other = copy.copy(self)
+        other._program, other.peak_bytes = program, peak_bytes
+        other._calls = [calls.get(call.result, call) for call in self._calls]
+        return other
+
+    def take_constants(self) -> None:
+        """Return None, since NumPy reads the constants straight from the program."""
+
+    def run(
+        self,
+        arguments: Sequence[Buffer | np.ndarray],
+        replaced: Sequence[Buffer | None],
+        yield_point: Callable[[], None],
+        timings: list[Timing] | None = None,
+    ) -> tuple[list[Buffer], list[np.ndarray]]:
+        require_host_memory(self.peak_bytes)
+        program = self._program
+        values: list[Any] = [None] * len(program.instructions)
+        for position, index in self._arguments:
+            argument = arguments[index]
+            values[position] = argument.memory if isinstance(argument, Buffer) else argument
+        calls, compact = self._calls, _compact
+        if timings is not None:
+            watch = Stopwatch(program, timings)
+            calls = [call._replace(kernel=watch.kernel(call.result, call.kernel)) for call in calls]
+            compact, yield_point = watch.copy_out(_compact), watch.pausing(yield_point)
+        token = pieces.current_yield_point.set(yield_point)
+        try:
+            with np.errstate(all="ignore"):
+                for result, kernel, operands, released in calls:
+                    yield_point()
+                    values[result] = kernel(*[values[operand] for operand in operands])
+                    for position in released:
+                        values[position] = None
+            for position in (*program.stores, *program.fetches):
+                values[position] = compact(values[position])
+        finally:
+            pieces.current_yield_point.reset(token)
+        stores = [Buffer(program.instructions[i].spec, values[i]) for i in program.stores]
+        return stores, [np.asarray(values[i]) for i in program.fetches]
+
+
+def _into(kernel: Callable[..., np.ndarray], out: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+    return kernel(*operands, out=out)
+
+
+def _compact(value: np.ndarray) -> np.ndarray:
+    """Return the value as a row-major array that keeps no larger array alive."""
+    array = np.asarray(value)
+    is_excerpt = isinstance(array.base, np.ndarray) and array.base.nbytes > array.nbytes
+    return array if array.flags.c_contiguous and not is_excerpt else pieces.copied(array)
