@@ -1,14 +1,10 @@
 """Runs the table: values, gradients and errors of every operator, through a real server."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 
-from support.table import F32, TABLE, Refusal, Sample, draw
+from support.table import F32, TABLE, Refusal, Sample, draw, load
 
-for path in sorted(Path(__file__).with_name("table").rglob("*.py")):
-    runpy.run_path(path)
+load()
 
 
 def records(keep):

@@ -10,7 +10,10 @@ A file in tests/operators/table calls `operator(name, ...)` once for each operat
     )
 """
 
+import functools
+import runpy
 import zlib
+from pathlib import Path
 
 import numpy as np
 
@@ -31,6 +34,13 @@ TOLERANCES = {F16: 4e-3, BF16: 3e-2, F32: 1e-5, F64: 1e-11}
 FINITE_DIFFERENCE_STEP, FINITE_DIFFERENCE_TOLERANCE = 1e-6, 1e-6
 
 TABLE = {}
+
+
+@functools.cache
+def load():
+    """Fill the table from its files."""
+    for path in sorted((Path(__file__).parents[1] / "operators" / "table").rglob("*.py")):
+        runpy.run_path(path)
 
 
 def operator(name, *records):

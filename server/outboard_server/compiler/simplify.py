@@ -3,8 +3,11 @@
 import bisect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from outboard_kernels.program import Instruction, Program
+import numpy as np
+
+from outboard_kernels.program import Instruction, Program, Spec
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import ALIASES, Place, Value, next_serial
 from outboard_server.compiler.rewrites import rewritten
@@ -79,28 +82,47 @@ def _program(
     arguments: dict[Place, int] = {}
     positions: dict[Value, int] = {}
     computed: dict[tuple[object, ...], int] = {}
+
+    def add(
+        primitive: str,
+        operands: tuple[int, ...],
+        params: dict[str, Any],
+        spec: Spec,
+        origin: str = "",
+    ) -> int:
+        """Return the position of an instruction that does this work, and add one if none does."""
+        work = (primitive, operands, tuple(params.items()))
+        position = computed.setdefault(work, len(instructions))
+        if position == len(instructions):
+            instructions.append(Instruction(*work, spec, origin))
+        return position
+
+    def constant(known: np.ndarray) -> int:
+        # A folded broadcast stays one, since the layout of a sum's terms decides its rounding.
+        distinct = known[*(slice(None if stride else 1) for stride in known.strides), ...]
+        spec = Spec(known.dtype, distinct.shape)
+        position = add("constant", (), {"data": distinct.tobytes(), "spec": spec}, spec)
+        if distinct.shape == known.shape:
+            return position
+        return add("broadcast", (position,), {"shape": known.shape}, Spec(known.dtype, known.shape))
+
     for value in needed:
         yield_point()
-        operands: tuple[int, ...] = ()
-        origin = ""
         if value.place is not None:
-            primitive = "feed" if value.place.on_host else "load"
-            params: dict[str, object] = {"index": arguments.setdefault(value.place, len(arguments))}
+            index = arguments.setdefault(value.place, len(arguments))
+            position = add(
+                "feed" if value.place.on_host else "load", (), {"index": index}, value.spec
+            )
         elif value.known is not None:
-            primitive, params = "constant", {"data": value.known.tobytes(), "spec": value.spec}
+            position = constant(value.known)
         elif value in replacements:
-            positions[value] = positions[replacements[value]]
-            continue
+            position = positions[replacements[value]]
         elif value.primitive in ALIASES:
-            positions[value] = positions[value.operands[0]]
-            continue
+            position = positions[value.operands[0]]
         else:
-            primitive, params, origin = value.primitive, value.params, value.origin
             operands = tuple(positions[operand] for operand in value.operands)
-        work = (primitive, operands, tuple(params.items()))
-        positions[value] = computed.setdefault(work, len(instructions))
-        if positions[value] == len(instructions):
-            instructions.append(Instruction(*work, value.spec, origin))
+            position = add(value.primitive, operands, value.params, value.spec, value.origin)
+        positions[value] = position
     stored = tuple(positions[value] for value in stores)
     fetched = tuple(positions[value] for value in fetches)
     return Program(tuple(instructions), stored, fetched, tf32), list(arguments)
