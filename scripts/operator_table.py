@@ -72,7 +72,6 @@ def _rest_of_onnx(ours: set[str]) -> Iterator[str]:
         f"needs only those above: {', '.join(expanded)}.\n"
     )
     yield f"A model that uses any of these is refused when it is loaded: {', '.join(refused)}.\n"
-    yield "`SplitToSequence` is accepted if only `SequenceAt` reads its result.\n"
 
 
 if __name__ == "__main__":

@@ -127,17 +127,6 @@ def test_a_body_of_onnx_that_needs_inferred_types(load):
     assert_array_equal(model(x, [2, 1])["y"], np.maximum(x, 0).T[1:3, 1:2])
 
 
-def test_a_sequence_that_is_only_split_and_indexed(load):
-    text = """m (float[5] x) => (y) {
-        parts = SplitToSequence(x, size)
-        y = %s
-    }"""
-    model = load(text % "SequenceAt(parts, position)", size=2, position=1)
-    assert_array_equal(model([0, 1, 2, 3, 4])["y"], [2, 3])
-    with pytest.raises(ob.GraphError, match="Identity of a sequence"):
-        load(text % "Identity(parts)", size=2)
-
-
 def test_errors_name_the_node(load):
     model = parse("m (float[n, k] x) => (y) { y = MatMul(x, w) }", w=normal(3, 3))
     model.graph.node[0].name = "/encoder/dense"

@@ -188,6 +188,7 @@ class Scope:
         """Lower the whole module, running every segment but the last, and return what is left."""
         outputs = self.call_privately(self._module.graph, self._feeds(feeds))
         changes = {key: self._state[key] for key in self._changed}
+        p.require_tensors([*outputs, *changes.values()], "outputs and blobs")
         return Lowered([p.strong(output) for output in outputs], changes, self.checks.roots)
 
     def _named(self) -> list[Value]:

@@ -27,7 +27,7 @@ _CARRIERS = {
     "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
     "Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements", "Pad", "Resize",
     "Dropout", "Neg", "Exp", "Sigmoid", "Softplus", "Softmax", "Tanh", "LayerNormalization",
-    "LpNormalization", "Piece", "QuantizeLinear", "DequantizeLinear",
+    "LpNormalization", "SplitToSequence", "SequenceAt", "QuantizeLinear", "DequantizeLinear",
 }  # fmt: skip
 # These operators' results are still in the quantised units of their first input.
 _KEEPING_QUANTIZED = {"Cast", "Sub", "Reshape", "Transpose", "Gather"}

@@ -89,8 +89,6 @@ class _Translator:
         self._meter = meter
         self._frozen = frozen_layers(model.graph)
         self._types = Types(meter)
-        # Our graphs have no sequences, so SequenceAt takes its part from the tensor that was split.
-        self._splits: dict[str, tuple[list[str], dict[str, Any]]] = {}
         self._taken: set[str] = set()
         self._visits = itertools.count()
 
@@ -154,7 +152,6 @@ class _Translator:
         version = frame.opsets.get(domain, 0)
         schema = opsets.find_schema(domain, node.op_type, version)
         ours = opsets.find_ours(domain, node.op_type, version)
-        form = domain, node.op_type, len(node.output)
 
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
@@ -164,8 +161,6 @@ class _Translator:
                 StoredTensor(node.output[0], node.attribute[0].t, is_initializer=False), frame
             )
         elif ours:
-            if not self._splits.keys().isdisjoint(inputs):
-                self.unsupported.add(f"{node.op_type} of a sequence")
             check_dtypes(attributes, f"{node.op_type} at {source}")
             values = self._attributes(attributes, source, frame)
             translated = Node(opsets.OUR_DOMAINS[domain], ours, inputs, node.output, values, source)
@@ -180,13 +175,6 @@ class _Translator:
                 frame.nodes[-1] = self._always_in_inference(added)
             if schema:
                 self._types.note(Application(schema, frame.opsets, [*attributes.values()], added))
-        elif form == ("", "SplitToSequence", 1) and inputs:
-            (sequence,) = self._assign(node.output, frame)
-            self._splits[sequence] = inputs, self._attributes(attributes, source, frame)
-        elif form == ("", "SequenceAt", 1) and len(inputs) == 2 and inputs[0] in self._splits:
-            (whole, *sizes), values = self._splits[inputs[0]]
-            operands = [whole, inputs[1], *sizes]
-            self._add(Node("outboard", "Piece", operands, node.output, values, source), frame)
         elif schema and (body := self._body(schema, version, node, inputs, attributes)):
             self._expand(body, node, inputs, _defaults(schema) | attributes, source, frame)
         else:

@@ -24,7 +24,7 @@ import numpy as np
 from outboard_protocol import wire
 from outboard_protocol.errors import GraphError, quoted, suggestion
 from outboard_server.compiler.graph.module import Graph
-from outboard_server.compiler.primitives import Value, strong
+from outboard_server.compiler.primitives import Value, require_tensors, strong
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
@@ -50,6 +50,7 @@ class Operator:
         differentiates: bool = False,
         random: bool = False,
         aliases: bool = False,
+        takes_sequences: bool = False,
     ) -> None:
         """Wrap `lower`. `doc` replaces its docstring, and `random` lets it call `next_draw`."""
         self.domain = domain
@@ -72,6 +73,9 @@ class Operator:
         if self._others and typing.get_origin(self._others.annotation) is typing.Unpack:
             self._attributes |= _keys_of(*typing.get_args(self._others.annotation))
             self._others = None
+        # An operator that runs a graph only passes its inputs on to it.
+        runs_graph = any(p.annotation is Graph for p in self._attributes.values())
+        self._takes_sequences = takes_sequences or runs_graph
         self._takes_weak = any(
             float in typing.get_args(p.annotation) for p in [*self._inputs, self._rest] if p
         )
@@ -119,6 +123,8 @@ class Operator:
     def lower(
         self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **supplied: Any
     ) -> Sequence[Value]:
+        if not self._takes_sequences:
+            require_tensors(inputs, "its inputs")
         if not self._takes_weak:
             inputs = [value if value is None else strong(value) for value in inputs]
         result = self._lower(*inputs, **attributes, **{n: supplied[n] for n in self._supplied})

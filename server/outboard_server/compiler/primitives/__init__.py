@@ -12,5 +12,6 @@ from outboard_server.compiler.primitives.linear import *  # noqa: F403
 from outboard_server.compiler.primitives.promotion import *  # noqa: F403
 from outboard_server.compiler.primitives.random import *  # noqa: F403
 from outboard_server.compiler.primitives.reductions import *  # noqa: F403
+from outboard_server.compiler.primitives.sequences import *  # noqa: F403
 from outboard_server.compiler.primitives.shapes import *  # noqa: F403
 from outboard_server.compiler.primitives.value import *  # noqa: F403

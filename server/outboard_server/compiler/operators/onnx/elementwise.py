@@ -24,8 +24,13 @@ unary_operators(
     Atanh=(p.arctanh, "The inverse hyperbolic tangent."),
     IsNaN=(lambda x: p.not_equal(x, x), "Whether each element is NaN."),
     BitwiseNot=(p.invert, "`~x`."),
-    Identity=(lambda x: x, "The same tensor."),
 )
+
+
+@operator("onnx", "Identity", takes_sequences=True)
+def identity(x: Operand) -> Value:
+    """The same tensor or sequence."""
+    return p.as_value(x)
 
 
 binary_operators(
