@@ -1,6 +1,7 @@
 """Primitives that make, pick or move elements, on NumPy."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -118,14 +119,20 @@ def _take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
 def scatter(
     x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int, operation: str
 ) -> np.ndarray:
-    result, combine_at = pieces.copied(x), getattr(np, operation).at
+    return scatter_into(pieces.copied(x), indices, updates, axis=axis, operation=operation)
+
+
+def scatter_into(
+    x: np.ndarray, indices: np.ndarray, updates: np.ndarray, *, axis: int, operation: str
+) -> np.ndarray:
+    write: Callable[..., None]
+    write = np.ndarray.__setitem__ if operation == "set" else getattr(np, operation).at
     if updates.size * _SCATTERING_COST <= pieces.PIECE:
-        combine_at(result, pieces.along(axis, indices), updates)
-        return result
+        write(x, pieces.along(axis, indices), updates)
+        return x
     for tile in pieces.tiles(updates.shape, _SCATTERING_COST):
-        target = result[_whole_along(axis, tile)]
-        combine_at(target, pieces.along(axis, indices[tile[axis]]), updates[tile])
-    return result
+        write(x[_whole_along(axis, tile)], pieces.along(axis, indices[tile[axis]]), updates[tile])
+    return x
 
 
 def _whole_along(axis: int, tile: pieces.Tile) -> pieces.Tile:

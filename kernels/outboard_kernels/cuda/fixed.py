@@ -36,6 +36,8 @@ def gather(result: View, x: View, indices: View, axis: int) -> Launch:
 def scatter(target: View, indices: View, updates: View, axis: int, operation: str) -> Launch:
     length, inner = _length_and_inner(target, axis)
     sizes, views = (length, indices.spec.size, inner), [target, updates, indices]
+    if operation == "set":
+        return _launch(["put.cu"], updates.spec.size, views, sizes, {"T": _word(target)})
     types = {"T": target.dtype, "Word": _word(target)}
     macros = {**types, "COMBINE": operation, "ADDS": operation == "add"}
     return _launch(["scatter.cu"], updates.spec.size, views, sizes, macros)

@@ -206,13 +206,15 @@ def _listed(tensors: Any) -> list[TensorLike]:
 
 
 def _encode_key(key: Any) -> tuple[list[str], list[TensorLike]]:
-    parts, tensors = [], []
+    parts: list[str] = []
+    tensors: list[TensorLike] = []
     for part in key if isinstance(key, tuple) else (key,):
         if part is None or part is ...:
             parts.append("None" if part is None else "...")
         elif isinstance(part, slice):
             bounds = (part.start, part.stop, part.step)
-            parts.append(":".join("" if b is None else str(_bound(b)) for b in bounds))
+            parts.append(":".join(map(_bound, bounds)))
+            tensors += [bound for bound in bounds if isinstance(bound, TracedTensor)]
         elif isinstance(part, numbers.Integral) and not isinstance(part, bool):
             parts.append(str(integer(part, "an index")))
         else:
@@ -226,10 +228,10 @@ def _indices(indices: TensorLike) -> TensorLike:
     return np.array(indices, np.int64) if is_empty_list else indices
 
 
-def _bound(bound: Any) -> int:
+def _bound(bound: Any) -> str:
     if isinstance(bound, TracedTensor):
-        raise invalid("a slice's bounds must be Python ints; use x[start + ob.arange(length)]")
-    return integer(bound, "a slice's bound")
+        return "tensor"
+    return "" if bound is None else str(integer(bound, "a slice's bound"))
 
 
 def _along(axis: int, part: slice) -> tuple[Any, ...]:

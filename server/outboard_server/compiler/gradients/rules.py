@@ -72,6 +72,8 @@ def _scatter(
 ) -> Partials:
     if operation == "add":
         return g, None, p.gather(g, indices, axis)
+    if operation == "set":
+        return p.scatter(g, indices, p.as_value(0), axis, "set"), None, p.gather(g, indices, axis)
     kept, won = _attains(x, y), _attains(updates, p.gather(y, indices, axis))
     share = g / p.scatter(kept.astype(g.dtype), indices, won.astype(g.dtype), axis)
     return p.where(kept, share, 0), None, p.where(won, p.gather(share, indices, axis), 0)

@@ -1,4 +1,4 @@
-"""NumPy's and ONNX's ways to index a tensor, built on slices and one gather."""
+"""NumPy's and ONNX's ways to index a tensor, built on slices or one gather."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,16 @@ from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths.reductions import positions_along
 from outboard_server.compiler.primitives import Value
 
-KeyPart: TypeAlias = Value | int | slice | EllipsisType | None
+
+class Window(NamedTuple):
+    """The slice `start : start + length : step` at a run-time offset. It is never clamped."""
+
+    start: Value
+    length: int
+    step: int
+
+
+KeyPart: TypeAlias = Value | int | slice | Window | EllipsisType | None
 
 
 def true_positions(mask: Value) -> Value:
@@ -93,90 +102,114 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
 
 
 class Selection(NamedTuple):
-    """What a NumPy index selects: a region, and perhaps positions along one axis of it."""
+    """What a NumPy index selects from a tensor, in which the axes under one mask count as one."""
 
-    slices: list[slice]
-    shape: list[int]  # the shape after slicing, new axes and integer indices
-    picked: list[int]  # the axes of that shape that tensors index
-    axis: int  # the region's axis into which those are merged
-    positions: Value | None
+    extents: list[int]  # of that tensor
+    parts: list[slice | Value]  # for each of its axes, a slice or a vector of checked coordinates
+    picked: list[int]  # the axes that tensors index, whose coordinates go together
+    shape: list[int]  # of the result, with the tensors' axes where the first of them stands
+    moved: range  # those axes, if NumPy moves them to the front
 
-    def region(self, x: Value) -> Value:
-        sliced = p.reshape(p.sliced(x, self.slices), self.shape)
-        if not self.picked:
-            return sliced
-        stop = self.axis + len(self.picked)
-        return merge_axes(p.moveaxis(sliced, self.picked, range(self.axis, stop)), self.axis, stop)
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(part, slice) for part in self.parts)
 
-    def with_region(self, x: Value, region: Value) -> Value:
-        """Return `x` with the selected region replaced by `region`."""
-        if self.picked:
-            extents = [self.shape[axis] for axis in self.picked]
-            apart = [*region.shape[: self.axis], *extents, *region.shape[self.axis + 1 :]]
-            moved = range(self.axis, self.axis + len(self.picked))
-            region = p.moveaxis(p.reshape(region, apart), moved, self.picked)
-        return with_slices(x, self.slices, region)
+    @property
+    def may_repeat(self) -> bool:
+        return any(isinstance(part := self.parts[k], Value) and part.size > 1 for k in self.picked)
+
+    def read(self, x: Value) -> Value:
+        slices = [part for part in self.parts if isinstance(part, slice)]
+        selected = p.sliced(x, slices) if self.is_static else p.gather(*self.located(x))
+        return p.moveaxis(p.reshape(selected, self.shape), self.moved, range(len(self.moved)))
+
+    def located(self, x: Value) -> tuple[Value, Value, int]:
+        """Return the operands of a gather that reads the selected elements, in `shape`'s order.
+
+        Its tensor is only a reshape of `x`, so a scatter there can write to `x` in place.
+        """
+        is_whole = [_is_whole(*each) for each in zip(self.parts, self.extents, strict=True)]
+        partial = [axis for axis, whole in enumerate(is_whole) if not whole]
+        axes = range(partial[0], partial[-1] + 1) if partial else range(0)
+        # The positions form a grid, in which the axes that tensors index share one dimension.
+        grid = [axis for axis in axes if axis not in self.picked[1:]]
+        coordinates = []
+        for axis in axes:
+            line = _coordinates(self.parts[axis], self.extents[axis])
+            place = grid.index(self.picked[0] if axis in self.picked else axis)
+            coordinates.append(p.expand_dims(line, range(1, len(grid) - place)))
+        merged = self.extents[axes.start : axes.stop]
+        positions = ravel(coordinates, merged) if axes else p.constant(0, INT64)
+        rows = merge_axes(p.reshape(x, self.extents), axes.start, axes.stop)
+        return rows, positions.reshape(positions.size), axes.start
 
 
-def with_slices(x: Value, slices: Sequence[slice], contents: Value) -> Value:
-    """Return `x` with `x[slices]` replaced by the elements of `contents`."""
-    if contents.size == 0:
-        return x
-    starts, steps, counts = p.grid_of(x.shape, slices)
-    contents = p.reshape(contents, counts)
-    placed = p.embed(contents, starts, steps, x.shape)
-    if contents.size == x.size:
-        return placed
-    return p.where(p.embed(p.full(contents.shape, True, BOOL), starts, steps, x.shape), placed, x)
+def _is_whole(part: slice | Value, extent: int) -> bool:
+    return isinstance(part, slice) and p.grid_of((extent,), [part]) == ((0,), (1,), (extent,))
+
+
+def _coordinates(part: slice | Value, extent: int) -> Value:
+    if isinstance(part, Value):
+        return part
+    (start,), (step,), (count,) = p.grid_of((extent,), [part])
+    return p.iota(count) * step + start
 
 
 def index(x: Value, key: Sequence[KeyPart]) -> Value:
     """Return `x[key]`, exactly as NumPy defines it."""
-    selection = select(x, key)
-    region = selection.region(x)
-    if selection.positions is None:
-        return region
-    return p.gather(region, selection.positions, selection.axis)
+    return select(x, key).read(x)
 
 
 def select(x: Value, key: Sequence[KeyPart]) -> Selection:
     has_tensors = any(isinstance(part, Value) for part in key)
-    slices: list[slice] = []
-    shape: list[int] = []  # after slicing, before gathering
-    pickers: dict[int, Value] = {}  # by axis of that shape
+    left = list(x.shape)  # the axes that the key has yet to reach
+    extents: list[int] = []
+    parts: list[slice | Value] = []
+    shape: list[int] = []  # without the tensors' axes
+    pickers: dict[int, Value] = {}  # by their place among the parts
     places: list[int] = []  # where the key has the parts that pick
+    first = 0  # where the first tensor stands in the shape
     spare_axes = _spare_axes(x, key)
     for place, part in enumerate(key if any(part is ... for part in key) else [*key, ...]):
-        extents = x.shape[len(slices) :]
+        count = spare_axes if part is ... else _axes_taken(part)
+        taken, left = left[:count], left[count:]
         if part is None:
             shape.append(1)
         elif part is ...:
-            slices += [slice(None)] * spare_axes
-            shape += extents[:spare_axes]
+            parts += [slice(None)] * count
+            shape += taken
+        elif isinstance(part, Value):
+            first = first if pickers else len(shape)
+            pickers[len(parts)] = _picker(part, tuple(taken), x)
+            parts.append(part)
+            places.append(place)
+            taken = [math.prod(taken)]
+        elif isinstance(part, Window):
+            span = p.checked_range(part.start, part.length, taken[0])
+            parts.append(coordinates := p.slice_along(span, 0, None, None, part.step))
+            shape.append(coordinates.size)
         elif isinstance(part, slice):
             if part.step == 0:
                 raise InvalidArgumentError("a slice's step cannot be 0")
-            slices.append(part)
-            shape += p.grid_of(extents[:1], [part])[2]
-        elif not isinstance(part, Value):
-            if not -extents[0] <= part < extents[0]:
-                raise IndexOutOfRangeError(
-                    f"index {part} is out of range for axis {len(slices)} of {x}"
-                )
-            slices.append(slice(part, part + 1 or None))
-            places += [place] * has_tensors  # Beside a tensor, an int counts as a tensor.
+            parts.append(part)
+            shape += p.grid_of(tuple(taken), [part])[2]
         else:
-            taken = extents[: _axes_taken(part)]
-            pickers[len(shape)] = _picker(part, taken, x)
-            slices += [slice(None)] * len(taken)
-            shape.append(math.prod(taken))
-            places.append(place)
+            if not -taken[0] <= part < taken[0]:
+                axis = x.ndim - len(left) - 1
+                raise IndexOutOfRangeError(f"index {part} is out of range for axis {axis} of {x}")
+            parts.append(slice(part, part + 1 or None))
+            places += [place] * has_tensors  # Beside a tensor, an int counts as a tensor.
+        extents += taken
 
     if not pickers:
-        return Selection(slices, shape, [], 0, None)
+        return Selection(extents, parts, [], shape, range(0))
+    common = p.common_shape(*pickers.values())
+    for axis, picker in pickers.items():
+        parts[axis] = p.broadcast_to(picker, common).reshape(math.prod(common))
+    shape[first:first] = common
     are_adjacent = places[-1] - places[0] < len(places)
-    positions = ravel(list(pickers.values()), [shape[axis] for axis in pickers])
-    return Selection(slices, shape, list(pickers), min(pickers) if are_adjacent else 0, positions)
+    moved = range(0) if are_adjacent else range(first, first + len(common))
+    return Selection(extents, parts, list(pickers), shape, moved)
 
 
 def _axes_taken(part: KeyPart) -> int:

@@ -2,10 +2,14 @@
 
 import math
 
-from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.scattering import occurrences
+from outboard_server.compiler.maths.scattering import (
+    last_mentions,
+    occurrences,
+    scatter,
+    update_slices,
+)
 from outboard_server.compiler.primitives import Value
 
 
@@ -38,7 +42,8 @@ class RowUpdates:
         return p.reshape(restored, like.shape).astype(like.dtype)
 
     def read_most_repeats(self) -> int:
-        return max(0, int(occurrences(self._rows, self._height).max().read()))
+        counts = occurrences(last_mentions(self._rows, self._height), self._count)
+        return max(0, int(counts.max().read()))
 
     def initial(self, table: Value) -> Value:
         """Return for each update its row as the table has it."""
@@ -58,18 +63,14 @@ class RowUpdates:
         return p.where(self._follows(1), _delayed(after, 1), self.initial(table))
 
     def added(self, table: Value, terms: Value) -> Value:
-        sums = p.scatter(p.widened(self._matrix(table)), self._rows, terms, 0)
-        return p.reshape(sums, table.shape).astype(table.dtype)
+        def add(matrix: Value, rows: Value) -> Value:
+            return p.scatter(p.widened(matrix), rows, terms, 0).astype(table.dtype)
+
+        return p.reshape(update_slices(self._matrix(table), self._rows, 0, add), table.shape)
 
     def stored(self, table: Value, after: Value) -> Value:
         """Return the table with each row as its last update left it."""
-        if self._count == 0:
-            return table
-        untouched = p.full((self._height,), -1, INT64)
-        last = p.scatter(untouched, self._rows, p.iota(self._count), 0, "maximum")
-        latest = p.gather(after.astype(table.dtype), p.maximum(last, 0), 0)
-        merged = p.where(p.expand_dims(last, 1) < 0, self._matrix(table), latest)
-        return p.reshape(merged, table.shape)
+        return p.reshape(scatter(self._matrix(table), self._rows, after, 0, "none"), table.shape)
 
     def _matrix(self, table: Value) -> Value:
         return table.reshape(self._height, self._width)

@@ -1,4 +1,8 @@
-"""Writing at computed positions, with the same choice among repeated ones on every device."""
+"""Writing at computed positions, with the same choice among repeated ones on every device.
+
+Each function here reaches its tensor only through reshapes, gathers and scatters. Its work then
+follows the size of the updates, and a blob can take them in place.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
@@ -6,7 +10,8 @@ from typing import Literal, TypeAlias
 from outboard_kernels.dtypes import BOOL, FLOATS, HALVES, INT64, INTEGERS, UINT64, computed_in
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths.indexing import KeyPart, merge_axes, select
+from outboard_server.compiler.maths.indexing import KeyPart, merge_axes, ravel, select
+from outboard_server.compiler.maths.reductions import positions_along
 from outboard_server.compiler.primitives import Value
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -19,6 +24,11 @@ _ELEMENTWISE: dict[Mode, Callable[[Value, Value], Value]] = {
     "min": p.minimum,
 }
 
+# Repeats among this many positions are found by comparing all pairs, which is one kernel on a GPU.
+_FEW_POSITIONS = 64
+# Sorting costs about as much for each position as filling this many entries of a table does.
+_SORTING_COST = 64
+
 
 def scatter(x: Value, positions: Value, updates: Value, axis: int, reduction: Reduction) -> Value:
     """Combine updates into `x` where `p.gather` would read these checked positions.
@@ -29,15 +39,59 @@ def scatter(x: Value, positions: Value, updates: Value, axis: int, reduction: Re
     updates = p.broadcast_to(updates.astype(x.dtype), (*before, *positions.shape, *after))
     updates = merge_axes(updates, axis, axis + positions.ndim)
     positions = positions.reshape(positions.size)
-    match reduction:
-        case "none":
-            return _replace(x, positions, updates, axis)
-        case "mul":
-            return _multiply(x, positions, updates, axis)
-        case "mean":
-            return _average(x, positions, updates, axis)
+    if reduction == "none":
+        return _replace(x, positions, updates, axis)
+    if reduction in ("mul", "mean"):
+        combine = _multiply if reduction == "mul" else _average
+        return update_slices(x, positions, axis, lambda x, at: combine(x, at, updates, axis))
     operation = {"add": "add", "max": "maximum", "min": "minimum"}[reduction]
-    return p.scatter(x, positions, updates, axis, operation)
+    if x.dtype.itemsize >= 4:  # `p.scatter` would convert all of a narrower tensor.
+        return p.scatter(x, positions, updates, axis, operation)
+    return update_slices(
+        x, positions, axis, lambda x, at: p.scatter(x, at, updates, axis, operation)
+    )
+
+
+def update_slices(
+    x: Value, positions: Value, axis: int, update: Callable[[Value, Value], Value]
+) -> Value:
+    """Return `update(x, positions)`, for a function that reads and changes only those slices.
+
+    The function is applied to a small table that holds nothing else, and to positions in that.
+    """
+    if positions.size >= x.shape[axis]:
+        return update(x, positions)
+    last = last_mentions(positions, x.shape[axis])
+    return _put(x, positions, update(p.gather(x, positions, axis), last), last, axis)
+
+
+def last_mentions(positions: Value, extent: int) -> Value:
+    """Return, for each of a vector of checked positions, the index of the last that equals it."""
+    count = positions.size
+    mentions = p.iota(count)
+    if count <= 1:
+        return mentions
+    if count <= _FEW_POSITIONS:
+        return p.where(p.equal(p.expand_dims(positions, 1), positions), mentions, 0).max(1)
+    if extent > _SORTING_COST * count:  # Number the distinct positions, to get a smaller table.
+        order = p.argsort(positions, 0)
+        ascending = p.gather(positions, order, 0)
+        numbers = p.cumsum(p.not_equal(ascending, p.pad(ascending, [(1, -1)])).astype(INT64), 0)
+        positions, extent = p.scatter(mentions, order, numbers, 0, "set"), count + 1
+    table = p.scatter(p.full((extent,), 0, INT64), positions, mentions, 0, "maximum")
+    return p.gather(table, positions, 0)
+
+
+def write_sequences(cache: Value, update: Value, times: Value, axis: int) -> Value:
+    """Write each batch item's update along an axis, at its row of distinct and checked `times`."""
+    lead = update.shape[: axis + 1]
+    times = times.reshape(lead[0], *[1] * (axis - 1), lead[-1])
+    grid = p.broadcast_to(times, lead)
+    positions = ravel(
+        [*(positions_along(grid, k) for k in range(axis)), times], cache.shape[: axis + 1]
+    )
+    rows = merge_axes(cache, 0, axis + 1)
+    return p.reshape(p.scatter(rows, positions, update, 0, "set"), cache.shape)
 
 
 def occurrences(positions: Value, extent: int) -> Value:
@@ -51,10 +105,15 @@ def along(vector: Value, x: Value, axis: int) -> Value:
 
 
 def _replace(x: Value, positions: Value, updates: Value, axis: int) -> Value:
-    """Let the last update win: number them after the slices of `x`, and take the highest."""
-    extent = x.shape[axis]
-    sources = p.scatter(p.iota(extent), positions, p.iota(positions.size) + extent, 0, "maximum")
-    return p.gather(p.concatenate([x, updates], axis), sources, axis)
+    return _put(x, positions, updates, last_mentions(positions, x.shape[axis]), axis)
+
+
+def _put(x: Value, positions: Value, updates: Value, last: Value, axis: int) -> Value:
+    """Write each position's last update. The others become copies of it, without a gradient."""
+    if positions.size > 1:
+        is_last = along(p.equal(last, p.iota(positions.size)), x, axis)
+        updates = p.where(is_last, updates, p.stop_gradient(p.gather(updates, last, axis)))
+    return p.scatter(x, positions, updates, axis, "set")
 
 
 def _multiply(x: Value, positions: Value, updates: Value, axis: int) -> Value:
@@ -89,23 +148,36 @@ def _average(x: Value, positions: Value, updates: Value, axis: int) -> Value:
 
 def assign(x: Value, key: Sequence[KeyPart], values: Value, mode: Mode) -> Value:
     """Return `x` as it would be after NumPy's `x[key] = values`, or `np.add.at` and its like."""
-    if mode == "add" and values.weak and x.dtype in HALVES:  # Only the sums may be rounded.
-        return assign(p.widened(x), key, values, mode).astype(x.dtype)
-    values = p.full(values.shape, values, x.dtype)
+    is_wide = mode == "add" and values.weak and x.dtype in HALVES  # Only the sums may be rounded.
+    values = p.full(values.shape, values, computed_in(x.dtype) if is_wide else x.dtype)
+
+    def combined(old: Value, new: Value) -> Value:
+        return _ELEMENTWISE[mode](old.astype(new.dtype), new).astype(x.dtype)
+
     mask = key[0] if len(key) == 1 else None
     is_mask = isinstance(mask, Value) and mask.dtype == BOOL and mask.shape == x.shape[: mask.ndim]
     if isinstance(mask, Value) and is_mask and values.ndim == 0:  # This reads no count.
-        chosen = p.expand_dims(mask, range(mask.ndim, x.ndim))
-        return p.where(chosen, _ELEMENTWISE[mode](x, values), x)
+        return p.where(p.expand_dims(mask, range(mask.ndim, x.ndim)), combined(x, values), x)
 
     selection = select(x, key)
-    region, positions, axis = selection.region(x), selection.positions, selection.axis
-    if positions is None:
-        region = _ELEMENTWISE[mode](region, _fit(values, region.shape))
+    old = selection.read(x)
+    values, front = _fit(values, old.shape), range(len(selection.moved))
+    rows, positions, axis = selection.located(x)
+
+    def as_updates(selected: Value) -> Value:
+        shape = (*rows.shape[:axis], positions.size, *rows.shape[axis + 1 :])
+        return p.reshape(p.moveaxis(selected, front, selection.moved), shape)
+
+    def add_widened(table: Value, at: Value) -> Value:
+        return p.scatter(p.widened(table), at, as_updates(values), axis).astype(x.dtype)
+
+    if not selection.may_repeat:
+        rows = p.scatter(rows, positions, as_updates(combined(old, values)), axis, "set")
+    elif is_wide:
+        rows = update_slices(rows, positions, axis, add_widened)
     else:
-        updates = _fit(values, (*region.shape[:axis], *positions.shape, *region.shape[axis + 1 :]))
-        region = scatter(region, positions, updates, axis, "none" if mode == "set" else mode)
-    return selection.with_region(x, region)
+        rows = scatter(rows, positions, as_updates(values), axis, "none" if mode == "set" else mode)
+    return p.reshape(rows, x.shape)
 
 
 def _fit(values: Value, shape: tuple[int, ...]) -> Value:

@@ -91,13 +91,17 @@ def scatter_weighted_sum(x: Value, weight: Value, indices: Value, *terms: Value)
     p.require_dtype(x, FLOATS, "floats")
     if len(terms) % 2:
         raise GraphError("after the indices, each input of slices needs one for its weight")
-    positions, rows = _row_positions(x, indices), p.widened(x)
-    mentions = scattering.along(scattering.occurrences(positions, x.shape[0]), x, 0)
-    rows = rows * scalar(weight, "a weight").astype(rows.dtype) ** mentions.astype(rows.dtype)
-    for slices, factor in zip(terms[::2], terms[1::2], strict=True):
-        updates = p.widened(_as_rows_of(x, slices, indices.size)) * scalar(factor, "a weight")
-        rows = p.scatter(rows, positions, updates, 0)
-    return rows.astype(x.dtype)
+
+    def update(table: Value, positions: Value) -> Value:
+        rows = p.widened(table)
+        mentions = scattering.along(scattering.occurrences(positions, rows.shape[0]), x, 0)
+        rows = rows * scalar(weight, "a weight").astype(rows.dtype) ** mentions.astype(rows.dtype)
+        for slices, factor in zip(terms[::2], terms[1::2], strict=True):
+            updates = p.widened(_as_rows_of(x, slices, indices.size)) * scalar(factor, "a weight")
+            rows = p.scatter(rows, positions, updates, 0)
+        return rows.astype(x.dtype)
+
+    return scattering.update_slices(x, _row_positions(x, indices), 0, update)
 
 
 @operator("caffe2", "SparseToDense")

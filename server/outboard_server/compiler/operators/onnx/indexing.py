@@ -77,11 +77,7 @@ def tensor_scatter(
         times = times % capacity
     else:
         times = p.checked_indices(times, capacity, wrap=False, noun="position")
-    positions = indexing.ravel([reductions.positions_along(times, 0), times], (batch, capacity))
-    sequences = p.moveaxis(cache, axis, 1)
-    rows = indexing.merge_axes(sequences, 0, 2)
-    written = scattering.scatter(rows, positions, p.moveaxis(update, axis, 1), 0, "none")
-    return p.moveaxis(p.reshape(written, sequences.shape), 1, axis)
+    return scattering.write_sequences(cache, update, times, axis)
 
 
 @operator("onnx", "ReverseSequence")

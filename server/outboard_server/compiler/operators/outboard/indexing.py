@@ -1,23 +1,27 @@
 """NumPy's indexing, to read and to write."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from outboard_protocol import limits
 from outboard_protocol.errors import GraphError, LimitError, ShapeError, quoted
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import indexing, reductions, scattering
+from outboard_server.compiler.maths import indexing, offsets, reductions, scattering
 from outboard_server.compiler.maths.indexing import KeyPart
+from outboard_server.compiler.operators.arguments import read_int
 from outboard_server.compiler.operators.registry import Texts, operator
 from outboard_server.compiler.primitives import Operand, Value
 
-_BOUND = r"(-?[0-9]{1,20})"
+_BOUND = r"(-?[0-9]{1,20}|tensor)"
 _SLICE = re.compile(f"{_BOUND}?:{_BOUND}?:{_BOUND}?")
 
 
 @operator("outboard", "Index")
 def index(x: Value, *tensors: Value, key: Texts) -> Value:
-    """`x[key]`, as in NumPy. A part is "3", "1::2", "...", "None" or "tensor", the next input."""
+    """`x[key]`, as in NumPy. A part is "3", "1::2", "...", "None" or "tensor", the next input.
+
+    A slice's bound may be "tensor" too. If only its offset depends on data, it must lie in range.
+    """
     return indexing.index(x, _parse_key(key, tensors))
 
 
@@ -29,22 +33,39 @@ def scatter(
     return scattering.assign(p.strong(x), _parse_key(key, tensors), p.as_value(values), mode)
 
 
+@operator("outboard", "DynamicSlice")
+def dynamic_slice(x: Value, start: Value, length: Value, *, axis: int = 0) -> Value:
+    """`length` slices along an axis from `start` on, all of which must exist."""
+    return p.dynamic_slice(x, start, read_int(length, "the length"), axis)
+
+
+@operator("outboard", "DynamicUpdateSlice")
+def dynamic_update_slice(x: Value, update: Value, start: Value, *, axis: int = 0) -> Value:
+    """A copy of `x` with the update where DynamicSlice would read. The other axes broadcast."""
+    return p.dynamic_update_slice(x, update, start, axis)
+
+
 def _parse_key(key: Texts, tensors: Sequence[Value]) -> list[KeyPart]:
     if len(key) > 2 * limits.MAX_RANK:
         raise LimitError(f"an index of {len(key)} parts is more than any tensor can take")
-    if key.count("tensor") != len(tensors):
-        raise GraphError(f"the key names {key.count('tensor')} tensors, and got {len(tensors)}")
+    if (count := sum(part.count("tensor") for part in key)) != len(tensors):
+        raise GraphError(f"the key names {count} tensors, and got {len(tensors)}")
     remaining = iter(tensors)
-    return [next(remaining) if part == "tensor" else _parse_part(part) for part in key]
+    return [_parse_part(part, remaining) for part in key]
 
 
-def _parse_part(part: str) -> KeyPart:
+def _parse_part(part: str, tensors: Iterator[Value]) -> KeyPart:
+    def parsed(bound: str) -> Value | int:
+        return next(tensors) if bound == "tensor" else int(bound)
+
     if part in ("None", "..."):
         return None if part == "None" else ...
     if re.fullmatch(_BOUND, part):
-        return int(part)
+        return parsed(part)
     if bounds := _SLICE.fullmatch(part):
-        return slice(*(bound and int(bound) for bound in bounds.groups()))
+        return offsets.slice_between(
+            *(parsed(bound) if bound else None for bound in bounds.groups())
+        )
     raise GraphError(f"{quoted(part)} is not a part of an index")
 
 
