@@ -147,9 +147,9 @@ def _gemm(gemm, addresses):
 
     a, b, c = addresses
     for i in range(gemm.batch):
-        start = c + i * gemm.m * gemm.n * gemm.dtype.itemsize
+        start = c + i * gemm.m * gemm.n * gemm.result_dtype.itemsize
         product = operand(a, gemm.a, i, gemm.m, gemm.k) @ operand(b, gemm.b, i, gemm.k, gemm.n)
-        _column_major(start, gemm.dtype, gemm.m, gemm.n, gemm.m)[...] = product
+        _column_major(start, gemm.result_dtype, gemm.m, gemm.n, gemm.m)[...] = product
 
 
 @np.errstate(all="ignore")

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from outboard_kernels.backend import GuardFailed
 from outboard_kernels.cpu import (
+    attention,
     convolution,
     elementwise,
     movement,
@@ -18,7 +20,7 @@ from outboard_kernels.cpu import (
 from outboard_kernels.dtypes import FLOAT32, HALVES
 from outboard_kernels.program import Instruction
 
-Kernel = Callable[..., np.ndarray]
+Kernel = Callable[..., Any]  # It returns an array, or a list of them for several results.
 
 # These kernels only pick or move elements, or handle 16-bit floats themselves.
 _EXACT: dict[str, Kernel] = {
@@ -40,6 +42,8 @@ _EXACT: dict[str, Kernel] = {
     "argsort": sorting.argsort,
     "reduce": reductions.reduce,
     "cumsum": reductions.cumsum,
+    "attention": attention.forward,
+    "attention_gradient": attention.gradient,
 }
 
 # These kernels are given 16-bit floats as float32, and their results are rounded back.

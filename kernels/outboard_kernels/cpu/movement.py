@@ -26,10 +26,11 @@ def iota(*, length: int, dtype: np.dtype) -> np.ndarray:
     return result
 
 
-def random_bits(stream: np.ndarray, *, count: int) -> np.ndarray:
+def random_bits(stream: np.ndarray, *, count: int, start: int = 0) -> np.ndarray:
     """Draw `count` words of Philox4x64-10. `stream` is two words of key and two of counter."""
-    counter = np.array([0, 0, *stream[2:]], np.uint64)
+    counter = np.array([start // 4, 0, *stream[2:]], np.uint64)
     generator = np.random.Philox(key=stream[:2], counter=counter)
+    generator.random_raw(start % 4)  # Each step of the counter gives four words.
     if count <= pieces.PIECE:
         return np.asarray(generator.random_raw(count))
     result = np.empty(count, UINT64)

@@ -2,7 +2,15 @@
 
 from collections.abc import Sequence
 
-from outboard_kernels.cpu import convolution, elementwise, pieces, products, reductions, sorting
+from outboard_kernels.cpu import (
+    attention,
+    convolution,
+    elementwise,
+    pieces,
+    products,
+    reductions,
+    sorting,
+)
 from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, computed_in
 from outboard_kernels.program import Instruction, Spec
 
@@ -29,6 +37,8 @@ def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], are_row_ma
         case "conv" | "conv_input_gradient" | "conv_weight_gradient":
             size = convolution.scratch_size(primitive, instruction.param("conv"), wide)
             return size * wide.itemsize + _widened_bytes(result, operands)
+        case "attention" | "attention_gradient":
+            return attention.scratch_bytes(instruction, operands)
         case "overlap_add":
             return _widened_bytes(result, operands)
         case "reduce":

@@ -124,12 +124,12 @@ class Builder:
         flat = (*x.shape[:rank], *planes, *x.shape[-rank:])
         out = self.scratch(Spec(result.dtype, (*planes, *space)), channels_last(2 + rank))
         windows = windows.reshape(flat) or _reshaped(self.dense(windows), flat)
-        self._call(fixed.overlap_add(out, windows, strides, dilations), out)
+        self.call(fixed.overlap_add(out, windows, strides, dilations), out)
         return _reshaped(out, shape)
 
     def gather(self, result: Spec, x: Expr, indices: Expr, *, axis: int) -> View:
         out = self.scratch(result)
-        return self._call(fixed.gather(out, self.dense(x), self.dense(indices), axis), out)
+        return self.call(fixed.gather(out, self.dense(x), self.dense(indices), axis), out)
 
     def scatter(
         self,
@@ -143,7 +143,7 @@ class Builder:
     ) -> View:
         indices, updates = self.dense(indices), self.dense(updates)
         out = self.write(x, self.scratch(result))
-        return self._call(fixed.scatter(out, indices, updates, axis, operation), out)
+        return self.call(fixed.scatter(out, indices, updates, axis, operation), out)
 
     def cumsum(self, result: Spec, x: Expr, *, axis: int) -> View:
         x, out = self.dense(x), self.scratch(result)
@@ -151,15 +151,15 @@ class Builder:
         if (chunks := -(-x.shape[axis] // fixed.SCAN_CHUNK)) > 1:
             shape = (*x.shape[:axis], chunks, *x.shape[axis + 1 :])
             totals = self.scratch(Spec(computed_in(x.dtype), shape))
-            self._call(fixed.scan(totals, x, axis, None), totals)
+            self.call(fixed.scan(totals, x, axis, None), totals)
             carries = self.cumsum(totals.spec, totals, axis=axis)
-        return self._call(fixed.scan(out, x, axis, carries), out)
+        return self.call(fixed.scan(out, x, axis, carries), out)
 
     def argsort(self, result: Spec, x: Expr, *, axis: int) -> View:
         along_axis = View.counting(Spec(INT64, (x.shape[axis], *[1] * (len(x.shape) - axis - 1))))
         order = self.write(along_axis.broadcast(x.shape), self.scratch(result))
         for launch in fixed.sort(order, self.dense(x), axis):
-            self._call(launch, order)
+            self.call(launch, order)
         return order
 
     def reduce(self, result: Spec, x: Expr, *, operation: str, axes: Shape, **_: object) -> View:
@@ -185,11 +185,12 @@ class Builder:
         n = b.shape[-1]
         if result.dtype not in FLOATS or max(m, n, k, math.prod(batch)) > _LIBRARY_MAX_SIZE:
             return self._sum_of_products(result, a, b)
-        (a, a_layout), (b, b_layout) = self._as_matrices(a), self._as_matrices(b)
+        (a, a_layout), (b, b_layout) = self.as_matrices(a), self.as_matrices(b)
         out = self.scratch(result)
         # Row-major matrices are their own transposes to cuBLAS, and (a b)' = b' a'.
-        gemm = Gemm(b_layout, a_layout, n, m, k, math.prod(batch), result.dtype, self._tf32)
-        return self._call(LibraryCall((b.pointer, a.pointer, out.pointer), gemm), out)
+        sizes = n, m, k, math.prod(batch)
+        gemm = Gemm(b_layout, a_layout, *sizes, a.dtype, result.dtype, self._tf32)
+        return self.call(LibraryCall((b.pointer, a.pointer, out.pointer), gemm), out)
 
     def _convolve(
         self, primitive: str, result: Spec, a: Expr, b: Expr, *, conv: Convolution
@@ -199,12 +200,12 @@ class Builder:
         if problem is None:
             out = self.scratch(result)
             direct = fixed.convolution(primitive, out, self.dense(a), self.dense(b), conv)
-            return self._call(direct, out)
+            return self.call(direct, out)
         order = channels_last(len(result.shape)) if problem.channels_last else None
-        a, b = (self.dense(self._cast(x, problem.dtype), order) for x in (a, b))
+        a, b = (self.dense(self.cast(x, problem.dtype), order) for x in (a, b))
         out = self.scratch(Spec(problem.dtype, result.shape), order)
-        self._call(LibraryCall((a.pointer, b.pointer, out.pointer), problem), out)
-        return self._cast(out, result.dtype)
+        self.call(LibraryCall((a.pointer, b.pointer, out.pointer), problem), out)
+        return self.cast(out, result.dtype)
 
     conv = functools.partialmethod(_convolve, "conv")
     conv_input_gradient = functools.partialmethod(_convolve, "conv_input_gradient")
@@ -224,7 +225,7 @@ class Builder:
                 reduction = reduction._replace(axes=tuple(map(axes.index, reduction.axes)))
         self.work.append(Statement(x, target, positions, reduction, replaced))
 
-    def _call(self, command: Command, out: View, *more: View) -> View:
+    def call(self, command: Command, out: View, *more: View) -> View:
         outputs = tuple(view.region for view in (out, *more))
         self.work.append(OpaqueCall(command, outputs, frozenset([self.position])))
         return out
@@ -232,13 +233,13 @@ class Builder:
     def _natural_order(self, x: Expr) -> Order:
         return largest(inputs_of(x)).order if self._optimize else tuple(range(len(x.shape)))
 
-    def _as_matrices(self, x: Expr) -> tuple[View, Matrices]:
+    def as_matrices(self, x: Expr) -> tuple[View, Matrices]:
         """Return `x` with its cuBLAS layout, copied only if cuBLAS cannot take its strides."""
         if _is_in_memory(x) and (layout := _matrix_layout(x)):
             return x, layout
         rank = len(x.shape)
         within = [axis for axis in self._natural_order(x) if axis >= rank - 2]
-        return self._as_matrices(self.computed(x, (*range(rank - 2), *within)))
+        return self.as_matrices(self.computed(x, (*range(rank - 2), *within)))
 
     def _sum_of_products(self, result: Spec, a: Expr, b: Expr) -> View:
         a, b = (x if isinstance(x, View) else self.computed(x) for x in (a, b))
@@ -251,7 +252,7 @@ class Builder:
         sums = Spec(result.dtype, (*shape[:inner], 1, shape[-1]))
         return _reshaped(self.reduce(sums, products, operation="add", axes=(inner,)), result.shape)
 
-    def _cast(self, x: Expr, dtype: np.dtype) -> Expr:
+    def cast(self, x: Expr, dtype: np.dtype) -> Expr:
         return x if x.dtype == dtype else Apply("cast", (x,), dtype, self.position)
 
 

@@ -61,7 +61,7 @@ class Cublas:
             self._handle, int(gemm.a.transposed), int(gemm.b.transposed), gemm.m, gemm.n, gemm.k,
             one, a, element, gemm.a.leading_dimension, gemm.a.batch_stride,
             b, element, gemm.b.leading_dimension, gemm.b.batch_stride,
-            zero, c, element, gemm.m, gemm.m * gemm.n,
+            zero, c, _TYPES[gemm.result_dtype], gemm.m, gemm.m * gemm.n,
             gemm.batch, compute, cublas.GemmAlgo.DFALT,
         )
         # fmt: on

@@ -43,6 +43,13 @@ def scatter(target: View, indices: View, updates: View, axis: int, operation: st
     return _launch(["scatter.cu"], updates.spec.size, views, sizes, macros)
 
 
+def add_to(target: View, part: View) -> Launch:
+    """Add to `target`, which is a slice of a dense tensor of four axes."""
+    views, sizes = [target, part], [*part.shape[1:], *target.strides[:3]]
+    macros = {"T": part.dtype, "Index": index_type(views)}
+    return _launch(["add_to.cu"], part.spec.size, views, sizes, macros)
+
+
 def scan(result: View, x: View, axis: int, carries: View | None) -> Launch:
     """Compute running sums from each chunk's carry or, with no carries, each chunk's total."""
     length, inner = _length_and_inner(x, axis)

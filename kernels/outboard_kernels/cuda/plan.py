@@ -59,7 +59,8 @@ class Gemm(NamedTuple):
     n: int
     k: int
     batch: int
-    dtype: np.dtype
+    dtype: np.dtype  # of a and b
+    result_dtype: np.dtype  # the same, or float32 for 16-bit operands
     tf32: bool
 
     @property

@@ -9,7 +9,7 @@ its users would pay more to recompute it than to read it. Statements are merged 
 from collections.abc import Collection, Sequence
 from typing import cast
 
-from outboard_kernels.cuda import arena, codegen
+from outboard_kernels.cuda import arena, attention, codegen
 from outboard_kernels.cuda.builder import Builder
 from outboard_kernels.cuda.c_syntax import C_TEMPLATES
 from outboard_kernels.cuda.expressions import (
@@ -122,6 +122,9 @@ class _Planner:
             view = builder.scratch(spec)
             self._feeds[params["index"]] = _transfer(view)
             return view
+        if primitive in attention.PRIMITIVES:
+            results = attention.build(builder, primitive, *map(self._expr, operands), **params)
+            return cast(Expr, results)
         return getattr(builder, primitive)(spec, *map(self._expr, operands), **params)
 
     def _view(self, instruction: Instruction) -> Expr:

@@ -142,9 +142,15 @@ def categorical(draw: Value, logits: Value, count: int) -> Value:
     return chosen
 
 
+def dropout_parameters(ratio: Operand) -> tuple[Value, Value]:
+    """Return the checked ratio, and the float64 factor by which dropout scales what it keeps."""
+    ratio = p.stop_gradient(probability_parameter(ratio, "the dropout rate"))
+    return ratio, p.where(ratio < 1, 1 / (1 - ratio.astype(FLOAT64)), 0)
+
+
 def dropout(draw: Value, x: Value, ratio: Operand) -> tuple[Value, Value]:
     """Zero elements with probability `ratio` and scale up the rest. Also return which stayed."""
-    ratio = p.stop_gradient(probability_parameter(ratio, "the dropout rate"))
+    ratio, gain = dropout_parameters(ratio)
     kept = uniform(draw, x.shape) > ratio
-    scale = p.where(ratio < 1, 1 / (1 - ratio.astype(FLOAT64)), 0).astype(p.widened(x).dtype)
+    scale = gain.astype(p.widened(x).dtype)
     return p.where(kept, p.widened(x) * scale, 0).astype(p.floating(x).dtype), kept

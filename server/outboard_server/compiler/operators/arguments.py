@@ -1,8 +1,9 @@
 """Checks that operators of every domain make of their inputs."""
 
-from outboard_kernels.dtypes import FLOATS, INTEGERS
+from outboard_kernels.dtypes import FLOATS, INTEGERS, UINT64
+from outboard_kernels.program import Spec
 from outboard_protocol import limits
-from outboard_protocol.errors import ShapeError
+from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.primitives import Value
 
@@ -52,3 +53,9 @@ def require_same_shape(first: Value, *others: Value) -> None:
     for other in others:
         if other.shape != first.shape:
             raise ShapeError(f"needs equal shapes, and got {first} and {other}")
+
+
+def checked_draw(draw: Value) -> Value:
+    if draw.spec != Spec(UINT64, (4,)):
+        raise InvalidArgumentError(f"a draw must be uint64[4], as Draw gives it, not {draw}")
+    return draw

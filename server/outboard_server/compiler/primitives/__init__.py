@@ -5,6 +5,7 @@ Import the package as `p`: it has the public names of all its modules. The gradi
 `gradients`, and the kernels in `outboard_kernels`.
 """
 
+from outboard_server.compiler.primitives.attention import *  # noqa: F403
 from outboard_server.compiler.primitives.elementwise import *  # noqa: F403
 from outboard_server.compiler.primitives.folding import *  # noqa: F403
 from outboard_server.compiler.primitives.gathering import *  # noqa: F403

@@ -7,11 +7,11 @@ repeat one. Without a shape, a sampler makes one number for each of its broadcas
 import numpy as np
 
 from outboard_kernels.dtypes import INT32, INT64, INTEGERS, UINT64
-from outboard_kernels.program import Shape, Spec
-from outboard_protocol.errors import DtypeError, InvalidArgumentError, ShapeError
+from outboard_kernels.program import Shape
+from outboard_protocol.errors import DtypeError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import distributions, rejection
-from outboard_server.compiler.operators.arguments import read_int, read_ints
+from outboard_server.compiler.operators.arguments import checked_draw, read_int, read_ints
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, RandomStream, Value
 from outboard_server.compiler.scope import Scope
@@ -28,12 +28,6 @@ def seed(*, value: int, scope: Scope) -> list[Value]:
     """Restarts the workspace's random stream, under a key that no seeded operator has."""
     scope.set_stream(RandomStream(), p.constant([value % 2**64, 1, 0, 0], UINT64))
     return []
-
-
-def _checked(draw: Value) -> Value:
-    if draw.spec != Spec(UINT64, (4,)):
-        raise InvalidArgumentError(f"a draw must be uint64[4], as Draw gives it, not {draw}")
-    return draw
 
 
 def _shape(shape: Value | None, *parameters: Operand) -> Shape:
@@ -65,7 +59,7 @@ def uniform(
 ) -> Value:
     """Uniform numbers in (low, high]."""
     extents, dtype = _shape(shape, low, high), _float_dtype(dtype, low, high)
-    return distributions.uniform_between(_checked(draw), extents, low, high, dtype)
+    return distributions.uniform_between(checked_draw(draw), extents, low, high, dtype)
 
 
 @operator("outboard", "Normal")
@@ -79,7 +73,7 @@ def normal(
 ) -> Value:
     """Normal numbers."""
     extents, dtype = _shape(shape, mean, std), _float_dtype(dtype, mean, std)
-    return distributions.normal_around(_checked(draw), extents, mean, std, dtype)
+    return distributions.normal_around(checked_draw(draw), extents, mean, std, dtype)
 
 
 @operator("outboard", "Gamma")
@@ -93,7 +87,7 @@ def gamma(
 ) -> Value:
     """Gamma numbers of mean `k * scale`. No gradient flows to `k`."""
     extents, dtype = _shape(shape, k, scale), _float_dtype(dtype, k, scale)
-    return rejection.gamma(_checked(draw), extents, k, scale, dtype)
+    return rejection.gamma(checked_draw(draw), extents, k, scale, dtype)
 
 
 @operator("outboard", "Beta")
@@ -106,7 +100,7 @@ def beta(
     dtype: np.dtype | None = None,
 ) -> Value:
     """Beta numbers of mean `a / (a + b)`, with no gradient."""
-    return rejection.beta(_checked(draw), _shape(shape, a, b), a, b, _float_dtype(dtype, a, b))
+    return rejection.beta(checked_draw(draw), _shape(shape, a, b), a, b, _float_dtype(dtype, a, b))
 
 
 @operator("outboard", "Poisson")
@@ -114,13 +108,13 @@ def poisson(
     draw: Value, lam: Operand, shape: Value | None = None, *, dtype: np.dtype | None = None
 ) -> Value:
     """Poisson counts of mean `lam`, as floats, with no gradient."""
-    return rejection.poisson(_checked(draw), _shape(shape, lam), lam, _float_dtype(dtype, lam))
+    return rejection.poisson(checked_draw(draw), _shape(shape, lam), lam, _float_dtype(dtype, lam))
 
 
 @operator("outboard", "Bernoulli")
 def bernoulli(draw: Value, probability: Operand, shape: Value | None = None) -> Value:
     """Bools that are true with this probability."""
-    return distributions.bernoulli(_checked(draw), _shape(shape, probability), probability)
+    return distributions.bernoulli(checked_draw(draw), _shape(shape, probability), probability)
 
 
 @operator("outboard", "Integers")
@@ -130,13 +124,13 @@ def integers(
     """Uniform integers in [low, high)."""
     if dtype not in INTEGERS:
         raise DtypeError(f"the dtype must be an integer, not {dtype}")
-    return distributions.integers(_checked(draw), _shape(shape, low, high), low, high, dtype)
+    return distributions.integers(checked_draw(draw), _shape(shape, low, high), low, high, dtype)
 
 
 @operator("outboard", "Permutation")
 def permutation(draw: Value, n: Value, *, dtype: np.dtype = INT32) -> Value:
     """0 to n - 1 in a random order."""
-    return distributions.permutation(_checked(draw), read_int(n, "the length"), dtype)
+    return distributions.permutation(checked_draw(draw), read_int(n, "the length"), dtype)
 
 
 @operator("outboard", "Shuffle")
@@ -144,7 +138,7 @@ def shuffle(draw: Value, x: Value) -> tuple[Value, Value]:
     """`x[indices]` for a random order of the first axis, and those int32 indices."""
     if x.ndim == 0:
         raise ShapeError(f"{x} has no axis to shuffle")
-    indices = distributions.permutation(_checked(draw), x.shape[0], INT32)
+    indices = distributions.permutation(checked_draw(draw), x.shape[0], INT32)
     return p.gather(x, indices.astype(INT64), 0), indices
 
 
@@ -153,4 +147,4 @@ def dropout(draw: Value, x: Operand, rate: Operand) -> Value:
     """Zeroes elements with probability `rate`, and divides the others by `1 - rate`."""
     x = p.strong(x)
     p.broadcast_to(p.as_value(rate), x.shape)  # This refuses a rate that does not fit.
-    return distributions.dropout(_checked(draw), x, rate)[0]
+    return distributions.dropout(checked_draw(draw), x, rate)[0]
