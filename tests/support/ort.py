@@ -4,7 +4,7 @@ import numpy as np
 from onnx import helper
 
 from support.servers import need_module
-from support.table import F32, F64, Sample, node
+from support.table import F32, F64, Sample, T, node
 
 OPSETS = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
 
@@ -39,3 +39,15 @@ def agreement(name, *inputs, outputs=1, gradient=False, **attributes):
     """A sample in float32 whose reference is ONNX Runtime."""
     ours, theirs = node(name, outputs, **attributes), reference(name, outputs, **attributes)
     return Sample(ours, theirs, *inputs, dtypes=(F32,), gradient=gradient)
+
+
+def unsigned(*shape):
+    return T(*shape, low=0, high=256, dtype=np.uint8)
+
+
+def signed(*shape):
+    return T(*shape, low=-128, high=128, dtype=np.int8)
+
+
+def scales(*shape):
+    return T(*shape, low=0.01, high=0.02, dtype=F32)

@@ -56,7 +56,7 @@ def find_ours(domain: str, name: str, version: int) -> str | None:
 
 @functools.cache
 def _forms(domain: str) -> dict[str, dict[float, str]]:
-    """Return the registered names of each operator of a domain, by the last opset that they serve."""
+    """Return each operator's registered names in a domain, by the last opset that they serve."""
     forms: dict[str, dict[float, str]] = {}
     for operator in all_operators():
         if operator.domain == domain:

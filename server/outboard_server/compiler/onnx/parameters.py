@@ -11,6 +11,7 @@ from outboard_server.compiler.onnx.quantized import INTEGER_PRODUCTS
 from outboard_server.compiler.onnx.translation import StoredTensor
 
 _NORMALIZATIONS = [f"{k}Normalization" for k in ("Batch", "Group", "Instance", "Layer", "RMS")]
+_PRODUCTS = {"MatMul", "Conv", "FusedMatMul", "TransposeMatMul", "NhwcConv"}
 
 # These inputs hold a layer's weights.
 WEIGHT_INPUTS = {
@@ -19,9 +20,28 @@ WEIGHT_INPUTS = {
     **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
     "DeformConv": (1, 3),
     "PRelu": (1,),
+    # The rest are ONNX Runtime's. Its operators with quantised weights have only float biases.
+    **dict.fromkeys(["FusedMatMul", "TransposeMatMul", "FusedGemm", "GemmFastGelu"], (0, 1, 2)),
+    **dict.fromkeys(["FusedConv", "NhwcConv", "Attention", "GroupNorm"], (1, 2)),
+    **dict.fromkeys(["BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu"], (1,)),
+    **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], (2, 3, 4)),
+    "DynamicQuantizeLSTM": (3, 7),
+    "DynamicQuantizeMatMul": (4,),
+    "EmbedLayerNormalization": (2, 3, 4, 5, 6),
+    "GroupQueryAttention": (11, 14, 15),
+    "MatMulIntegerToFloat": (6,),
+    "MultiHeadAttention": (3,),
+    "QAttention": (2,),
+    "RelativePositionBias": (0,),
+    "SimplifiedLayerNormalization": (1,),
+    "SkipGroupNorm": (1, 2, 4),
 }  # fmt: skip
 # A tensor in these inputs may be learned, but may also be a mask or a fixed factor.
-_ARITHMETIC = {"Add": (0, 1), "Sum": (0, 1, 2), "Mul": (0, 1), "Sub": (0,), "Div": (0,)}
+_ARITHMETIC = {
+    "Add": (0, 1), "Sum": (0, 1, 2), "Mul": (0, 1), "Sub": (0,), "Div": (0,),
+    "Attention": (5,), "MultiHeadAttention": (0, 5), "BiasAdd": (0, 2), "BiasSoftmax": (1,),
+    "FusedConv": (3,), "SkipLayerNormalization": (0, 1), "SkipSimplifiedLayerNormalization": (0, 1),
+}  # fmt: skip
 # These operators pass their first input on in another form, so their result's uses are its uses.
 _CARRIERS = {
     "Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
@@ -129,7 +149,7 @@ class _Flow:
 
     def _adds_to_product(self, use: _Use) -> bool:
         operands = map(self._producers.get, use.node.inputs)
-        return use.operator == "Add" and not {"MatMul", "Conv"}.isdisjoint(operands)
+        return use.operator == "Add" and not _PRODUCTS.isdisjoint(operands)
 
 
 def _is_statistic(use: _Use) -> bool:

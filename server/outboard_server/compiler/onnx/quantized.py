@@ -5,6 +5,7 @@ run that differentiates. Whatever turns integers back into floats reads the twin
 for all other readers, and the compiler drops them if there is none.
 """
 
+import sys
 from collections.abc import Iterator
 
 from onnx import TensorProto
@@ -14,12 +15,20 @@ from outboard_protocol.graph import Graph, Node
 
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
 INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger"}
-_QUANTIZED_PRODUCTS = {"QLinearMatMul", "QLinearConv"}
+_DEQUANTIZERS = {"DequantizeLinear", "MatMulIntegerToFloat", "QAttention"}
+# These operators take quantised data at these positions, and their other inputs describe it.
+_DATA = {
+    **dict.fromkeys(["QLinearMatMul", "QLinearConv", "QLinearAdd", "QLinearMul", "QGemm"], (0, 3)),
+    **dict.fromkeys(["MatMulIntegerToFloat", "QAttention"], (0, 1)),
+    "QLinearWhere": (1, 4),
+    "QLinearConcat": range(2, sys.maxsize, 3),
+}
+_Y_SCALE = 7  # Without this input, QGemm gives floats.
 # These operators pick or move elements, and so do the same to floats as to integers.
 _SELECTIONS = {
     "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile",
     "Slice", "Split", "Concat", "Gather", "GatherElements", "GatherND", "Pad", "DepthToSpace",
-    "SpaceToDepth", "MaxPool", "GlobalMaxPool", "Relu", "Clip", "Max", "Min",
+    "SpaceToDepth", "MaxPool", "GlobalMaxPool", "Relu", "Clip", "Max", "Min", "NhwcMaxPool",
 }  # fmt: skip
 # These do the same to both only if the integers are too wide to wrap around.
 _ARITHMETIC = {"Add", "Sub", "Mul"}
@@ -53,14 +62,14 @@ class _Twins:
             yield from (node, self._twin(straight, 1))
         elif inputs == list(node.inputs) or not node.outputs:
             yield node
-        elif operator == "DequantizeLinear":
+        elif operator in _DEQUANTIZERS or (operator == "QGemm" and len(inputs) <= _Y_SCALE):
             yield straight
         elif operator == "Cast" and node.attributes.get("to") in _FLOATS:
             yield on_twins
         elif operator == "Cast" and node.attributes.get("to") in _WIDE_INTEGERS:
             exact = on_twins._replace(attributes={"to": TensorProto.DOUBLE})
             yield from (node, self._twin(exact, 1, is_wide=True))
-        elif operator in INTEGER_PRODUCTS | _QUANTIZED_PRODUCTS:
+        elif operator in INTEGER_PRODUCTS or operator.startswith(("QLinear", "QGemm")):
             yield from (node, self._twin(straight, 1, is_wide=operator in INTEGER_PRODUCTS))
         elif operator in _SELECTIONS or _is_nearest(node) or (operator in _ARITHMETIC and is_wide):
             count = len(node.outputs) if operator == "Split" else 1
@@ -70,7 +79,7 @@ class _Twins:
 
     def _twin_inputs(self, node: Node, operator: str) -> list[str]:
         """Return the inputs with twins for the data. Zero points and indices stay integers."""
-        data = (0, 3) if operator in _QUANTIZED_PRODUCTS else (0,)
+        data = _DATA.get(operator, (0,))
         return [
             self._names.get(name, name) if position in data or operator in _SYMMETRIC else name
             for position, name in enumerate(node.inputs)

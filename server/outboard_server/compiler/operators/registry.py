@@ -1,7 +1,7 @@
 """The `@operator` decorator, which reads an operator's interface from its signature.
 
-Positional parameters are inputs: `Value`, or `Operand` to take a Python number as it is. One with
-a default is optional, and `*inputs` takes any number. Keyword-only parameters are attributes,
+Positional parameters are inputs: `Value`, or `Operand` to take a Python number as it is. One that
+may be None is optional, and `*inputs` takes any number. Keyword-only parameters are attributes,
 checked against their annotations, except these two, which the lowering supplies:
 
     output_count: int    how many outputs the node names
@@ -82,7 +82,7 @@ class Operator:
 
     @property
     def signature(self) -> str:
-        inputs = [p.name + ("" if p.default is p.empty else "?") for p in self._inputs]
+        inputs = [p.name + ("?" if _is_optional(p) else "") for p in self._inputs]
         if self._rest:
             inputs.append(f"*{self._rest.name}")
         attributes = [
@@ -100,9 +100,9 @@ class Operator:
         if len(names) > len(self._inputs) and not self._rest:
             raise GraphError(f"got {len(names)} inputs, but takes {self.signature}")
         for index, parameter in enumerate(self._inputs):
-            if parameter.default is parameter.empty and not any(names[index : index + 1]):
+            if not _is_optional(parameter) and not any(names[index : index + 1]):
                 raise GraphError(f"the input {parameter.name!r} is missing from {self.signature}")
-        takes_gaps = self._rest and type(None) in typing.get_args(self._rest.annotation)
+        takes_gaps = self._rest and _is_optional(self._rest)
         if not takes_gaps and not all(names[len(self._inputs) :]):
             raise GraphError("an input has no name")
 
@@ -174,6 +174,10 @@ def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
             f"the attribute {quoted(name)} must be {_describe(annotation)}, not {_show(value)}"
         )
     return converted
+
+
+def _is_optional(operand: inspect.Parameter) -> bool:
+    return type(None) in typing.get_args(operand.annotation)
 
 
 def _keys_of(typed_dict: type) -> dict[str, inspect.Parameter]:

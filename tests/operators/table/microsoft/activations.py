@@ -34,7 +34,7 @@ def gated(x, bias):
 operator(
     "microsoft.BiasSplitGelu",
     Sample(node("microsoft.BiasSplitGelu"), gated, X, BIAS),
-    Refusal(ob.ShapeError, "cannot split", node("microsoft.BiasSplitGelu"), T(2, 3), T(3)),
+    Refusal(ob.ShapeError, "2 equal parts", node("microsoft.BiasSplitGelu"), T(2, 3), T(3)),
 )
 operator(
     "microsoft.BiasAdd",

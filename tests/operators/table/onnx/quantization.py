@@ -2,20 +2,8 @@ import numpy as np
 
 import outboard as ob
 from support import ort
+from support.ort import scales, signed, unsigned
 from support.table import F32, Refusal, Sample, T, node, operator
-
-
-def unsigned(*shape):
-    return T(*shape, low=0, high=256, dtype=np.uint8)
-
-
-def signed(*shape):
-    return T(*shape, low=-128, high=128, dtype=np.int8)
-
-
-def scales(*shape):
-    return T(*shape, low=0.01, high=0.02, dtype=F32)
-
 
 QUANTIZE = node("QuantizeLinear")
 operator(

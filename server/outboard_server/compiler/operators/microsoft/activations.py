@@ -40,7 +40,7 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
 @operator("microsoft", "BiasSplitGelu")
 def bias_split_gelu(x: Value, bias: Value) -> Value:
     """The first half of the last axis of `x + bias`, times Gelu of the second."""
-    left, right = p.split(biased(x, bias), [bias.size // 2] * 2, -1)
+    left, right = arranging.split_evenly(biased(x, bias), 2, -1)
     return left * gelu(right)
 
 

@@ -114,16 +114,23 @@ def quantize_linear(
     )
 
 
+def dynamic_grid(x: Value, axes: p.Axes) -> tuple[Value, Value]:
+    """Return the scale and the zero point, as floats, for the range of `x` over these axes."""
+    observed = p.stop_gradient(x)
+    low = p.minimum(observed.min(axes, keepdims=True), 0)
+    high = p.maximum(observed.max(axes, keepdims=True), 0)
+    scale = p.where(p.equal(low, high), 1, (high - low) / 255)
+    return scale, p.rint(-low / scale)
+
+
 @operator("onnx", "DynamicQuantizeLinear")
 def dynamic_quantize_linear(
     x: Value, *, straight_through: bool = False, scope: Scope
 ) -> tuple[Value, Value, Value]:
     """`x` as uint8, and the scale and zero point that spread its range and 0 over 256 steps."""
     p.require_dtype(x, FLOATS, "floats")
-    observed = p.stop_gradient(x)
-    low, high = p.minimum(observed.min(), 0), p.maximum(observed.max(), 0)
-    scale = p.where(p.equal(low, high), 1, (high - low) / 255)
-    zero_point = p.rint(-low / scale).astype(UINT8)
+    scale, zero_point = (part.reshape() for part in dynamic_grid(x, None))
+    zero_point = zero_point.astype(UINT8)
     y = _quantized(x / scale, zero_point, as_floats=False)
     if straight_through and scope.differentiates:  # No element saturates, so all get gradients.
         y = _with_gradient_of(p.widened(x / scale), y)

@@ -1,0 +1,96 @@
+import numpy as np
+from scipy.special import expit
+
+import outboard as ob
+from support.ort import agreement, reference
+from support.table import F16, F32, I32, Refusal, Sample, T, node, operator
+
+X, VECTOR = T(2, 3, 4), T(4)
+
+operator(
+    "onnx.SimplifiedLayerNormalization",
+    agreement("SimplifiedLayerNormalization", X, VECTOR, gradient=True),
+    agreement("SimplifiedLayerNormalization", X, T(3, 4), outputs=2, axis=1, epsilon=0.5),
+)
+
+SKIP, SIMPLIFIED = "microsoft.SkipLayerNormalization", "microsoft.SkipSimplifiedLayerNormalization"
+operator(
+    SKIP,
+    agreement(SKIP, X, X, VECTOR, VECTOR, VECTOR, outputs=4, epsilon=0.1),
+    agreement(SKIP, X, T(3, 4), VECTOR, gradient=True),
+    Sample(
+        node(SKIP),
+        lambda *inputs: reference(SKIP)(*inputs)[0].astype(F16),
+        *(X, X, VECTOR),
+        dtypes=(F16,),
+    ),
+    Refusal(ob.ShapeError, "cannot broadcast", node(SKIP), T(3, 4), X, VECTOR),
+)
+operator(
+    SIMPLIFIED,
+    agreement(SIMPLIFIED, X, X, VECTOR, VECTOR, outputs=4, epsilon=0.1),
+    agreement(SIMPLIFIED, T(3, 4), T(3, 4), VECTOR, gradient=True),
+)
+
+EMBED = "microsoft.EmbedLayerNormalization"
+WORDS, SEGMENTS = (T(2, 3, low=0, high=count, dtype=I32) for count in (7, 2))
+WITHOUT_SEGMENTS = WORDS, None, T(7, 4), T(5, 4), None, VECTOR, VECTOR
+operator(
+    EMBED,
+    agreement(
+        EMBED,
+        *(WORDS, SEGMENTS, T(7, 4), T(5, 4), T(2, 4), VECTOR, VECTOR),
+        np.int32([[1, 1, 1], [1, 1, 0]]),
+        outputs=3,
+        gradient=True,
+    ),
+    agreement(EMBED, *WITHOUT_SEGMENTS, None, np.int32([[4, 0, 2]]), outputs=2, epsilon=0.1),
+    Refusal(
+        ob.InvalidArgumentError, "together", node(EMBED), WORDS, SEGMENTS, *WITHOUT_SEGMENTS[2:]
+    ),
+    Refusal(
+        ob.IndexOutOfRangeError, "word id 7", node(EMBED), np.int32([[7]]), *WITHOUT_SEGMENTS[1:]
+    ),
+    Refusal(ob.GraphError, "'gamma' is missing", node(EMBED), *WITHOUT_SEGMENTS[:5]),
+)
+
+
+# ONNX Runtime has the rest only on a GPU.
+def in_two_groups(x, gamma, beta):
+    """With the channels last."""
+    groups = x.reshape(len(x), -1, 2, x.shape[-1] // 2)
+    mean, variance = (f(groups, (1, 3), keepdims=True) for f in (np.mean, np.var))
+    return ((groups - mean) / np.sqrt(variance + 1e-5)).reshape(x.shape) * gamma + beta
+
+
+def with_skip_and_silu(x, gamma, beta, skip, bias):
+    total = x + skip[:, None, None] + bias
+    y = in_two_groups(total, gamma, beta)
+    return y * expit(y), total
+
+
+def with_skip_and_channels_first(x, gamma, beta, skip):
+    return np.moveaxis(in_two_groups(np.moveaxis(x + skip, 1, -1), gamma, beta), -1, 1)
+
+
+IMAGES = T(2, 4, 3, 4)
+operator(
+    "microsoft.GroupNorm",
+    Sample(
+        node("microsoft.GroupNorm", activation=0, groups=2), in_two_groups, IMAGES, VECTOR, VECTOR
+    ),
+)
+operator(
+    "microsoft.SkipGroupNorm",
+    Sample(
+        node("microsoft.SkipGroupNorm", 2, activation=1, groups=2),
+        with_skip_and_silu,
+        *(IMAGES, VECTOR, VECTOR, T(2, 4), VECTOR),
+    ),
+    Sample(
+        node("microsoft.SkipGroupNorm", activation=0, groups=2, channels_last=0),
+        with_skip_and_channels_first,
+        *(IMAGES, VECTOR, VECTOR, IMAGES),
+        dtypes=(F32,),
+    ),
+)
