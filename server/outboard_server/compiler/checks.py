@@ -13,6 +13,15 @@ class Checks:
         self._passed: Value | None = None
 
     @property
+    def passed(self) -> Value:
+        """A truth that depends on all of the checks so far. A loop carries it from trip to trip."""
+        return p.constant(True, BOOL) if self._passed is None else self._passed
+
+    @passed.setter
+    def passed(self, value: Value) -> None:
+        self._passed = value if value.known is None else None
+
+    @property
     def roots(self) -> list[Value]:
         """The values that the run must compute for all of the checks so far to be made."""
         return [] if self._passed is None else [self._passed]

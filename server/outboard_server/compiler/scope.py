@@ -7,7 +7,7 @@ each name holds, and which blobs and random streams the run has changed.
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from outboard_kernels.program import Spec
 from outboard_protocol import wire
 from outboard_protocol.errors import (
     BlobNotFoundError,
+    DataDependentError,
     DtypeError,
     Error,
     GraphError,
@@ -33,6 +34,10 @@ from outboard_server.compiler.segments import Feed, Lowered, Segmenter
 
 # A gradient keeps the values of every trip of a loop in host memory, so their number is limited.
 MAX_DIFFERENTIATED_OPERATORS = 1_000_000
+_DRAW = Spec(UINT64, (4,))
+
+# What a graph can assign: a name, a random stream or, as None, the draw that its draws derive from.
+Variable: TypeAlias = str | RandomStream | None
 
 
 class HasSpec(Protocol):
@@ -58,11 +63,13 @@ class Scope:
         self._blobs = blobs
         self._segmenter = segmenter
         self._frames: list[dict[str, Value]] = []  # the local names of each call
-        self._state: dict[Key, Value] = {}  # the blobs and random streams used so far
-        self._changed: dict[Key, None] = {}
+        self._stored: dict[Key, Value] = {}  # the blobs and random streams as the run found them
+        self._changes: dict[Key, Value] = {}  # those that it has assigned
         self._applied = 0
         self._replayed_draw: Value | None = None
         self.checks = Checks()
+        self.is_staging = False  # whether this lowers a body, whose values cannot be read
+        self.gradient_requests: list[tuple[Sequence[Value], Sequence[Value]]] = []  # of a body
 
     @property
     def is_describing(self) -> bool:
@@ -111,22 +118,63 @@ class Scope:
 
     def describe(self, graph: Graph, arguments: Sequence[Value]) -> list[Spec]:
         """Return the specs of `call`'s results, without running or assigning anything."""
-        probe = copy.copy(self)
+        probe = self._fork()
         probe._segmenter, probe.checks = Segmenter(self._module, None, self.meter), Checks()
-        probe._frames = [dict(self._frames[-1])]
-        probe._state, probe._changed = dict(self._state), {}
         with probe._as_current_trace():
             return [p.strong(output).spec for output in probe.call(graph, arguments)]
+
+    @contextlib.contextmanager
+    def staging(self, variables: Mapping[Variable, Value]) -> Iterator["Scope"]:
+        """Yield the scope of a body, in which these variables have other values than here."""
+        inner = self._fork()
+        inner.is_staging = True
+        with inner._as_current_trace():
+            for variable, value in variables.items():
+                inner.assign(variable, value)
+            yield inner
+
+    def assigned_since(self, outer: "Scope") -> dict[Variable, Value]:
+        """Return what a body's scope has assigned, but for the names that only the body knows."""
+        shared = outer._frames[-1].keys() | self._module.graph.free_names
+        variables: list[Variable] = [name for name in self._frames[-1] if name in shared]
+        for key in self._changes:
+            variables.append(key if isinstance(key, RandomStream) else f"{wire.BLOB_PREFIX}{key}")
+        values = {variable: self.find(variable) for variable in [*variables, None]}
+        return {k: v for k, v in values.items() if v is not None and v is not outer.find(k)}
+
+    def find(self, variable: Variable) -> Value | None:
+        if variable is None:
+            return self._replayed_draw
+        if isinstance(variable, RandomStream):
+            return self._state(variable)
+        blob = variable.removeprefix(wire.BLOB_PREFIX)
+        if blob == variable:
+            return self._frames[-1].get(variable)
+        return self._state(blob) if blob in self._changes or blob in self._blobs else None
+
+    def assign(self, variable: Variable, value: Value) -> None:
+        if variable is None:
+            self._replayed_draw = value
+        elif isinstance(variable, RandomStream):
+            self.set_stream(variable, value)
+        else:
+            self[variable] = value
+
+    def note_gradient(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
+        if self.is_staging:
+            self.gradient_requests.append((targets, sources))
 
     def yield_point(self) -> None:
         self.meter.yield_point()
 
     def read(self, value: Value) -> np.ndarray:
+        self._require_running()
         return self._segmenter.read(value, self._named())
 
     def settle(self, *values: Value) -> None:
         """Compute all pending values. A loop does so on each trip, so its trips share a plan."""
         self.yield_point()
+        self._require_running()
         self._segmenter.settle([*values, *self._named()])
 
     def next_draw(self) -> Value:
@@ -136,9 +184,7 @@ class Scope:
             return draw
         stream = self._stream
         assert stream is not None, f"{self.origin} is not declared random"
-        if stream not in self._state:
-            self._state[stream] = _input(Spec(UINT64, (4,)), Place(stream))
-        draw = self._state[stream]
+        draw = self._state(stream)
         self.set_stream(stream, draw + p.constant([0, 0, 1, 0], UINT64))
         return draw
 
@@ -154,14 +200,12 @@ class Scope:
             self.checks.require(p.equal(value, value), f"the first NaN is in {what}")
 
     def set_stream(self, stream: RandomStream, next_draw: Value) -> None:
-        self._state[stream], self._changed[stream] = next_draw, None
+        self._changes[stream] = next_draw
 
     def __getitem__(self, name: str) -> Value:
         blob = name.removeprefix(wire.BLOB_PREFIX)
         if blob != name:
-            if blob not in self._state:
-                self._state[blob] = self._load(blob)
-            return self._state[blob]
+            return self._state(blob)
         if name not in self._frames[-1]:
             raise GraphError(f"nothing has assigned {quoted(name)} on the path taken")
         return self._frames[-1][name]
@@ -169,8 +213,7 @@ class Scope:
     def __setitem__(self, name: str, value: Value) -> None:
         blob = name.removeprefix(wire.BLOB_PREFIX)
         if blob != name:
-            self._state[blob] = value = p.strong(value)
-            self._changed[blob] = None
+            self._changes[blob] = value = p.strong(value)
         else:
             self._frames[-1][name] = value
         if not name.startswith(wire.UNNAMED_PREFIX):
@@ -187,14 +230,33 @@ class Scope:
     def _lower(self, feeds: Sequence[Feed]) -> Lowered:
         """Lower the whole module, running every segment but the last, and return what is left."""
         outputs = self.call_privately(self._module.graph, self._feeds(feeds))
-        changes = {key: self._state[key] for key in self._changed}
+        changes = self._changes
         p.require_tensors([*outputs, *changes.values()], "outputs and blobs")
         return Lowered([p.strong(output) for output in outputs], changes, self.checks.roots)
+
+    def _fork(self) -> "Scope":
+        """Return a scope that starts as this one is, and whose assignments do not reach it."""
+        fork = copy.copy(self)
+        fork._frames, fork._changes = [dict(self._frames[-1])], dict(self._changes)
+        fork.gradient_requests = []
+        return fork
+
+    def _require_running(self) -> None:
+        if self.is_staging:
+            raise DataDependentError("a staged graph cannot depend on a value's contents")
+
+    def _state(self, key: str | RandomStream) -> Value:
+        """Return the value that a blob or a random stream has now."""
+        if key not in self._changes and key not in self._stored:
+            self._stored[key] = (
+                self._load(key) if isinstance(key, str) else _input(_DRAW, Place(key))
+            )
+        return self._changes[key] if key in self._changes else self._stored[key]
 
     def _named(self) -> list[Value]:
         """Return the values that later nodes can still reach, and so a segment must keep."""
         local = (value for names in self._frames for value in names.values())
-        return [*self._state.values(), *local, *self.checks.roots]
+        return [*self._changes.values(), *local, *self.checks.roots]
 
     def _load(self, blob: str) -> Value:
         stored = self._blobs.get(blob)

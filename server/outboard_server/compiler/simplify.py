@@ -28,13 +28,20 @@ def needed_for(results: Iterable[Value], yield_point: Callable[[], None]) -> set
 
 
 def build_program(
-    stores: Sequence[Value], fetches: Sequence[Value], tf32: bool, meter: Meter
+    stores: Sequence[Value],
+    fetches: Sequence[Value],
+    tf32: bool,
+    meter: Meter,
+    inputs: Sequence[Value] = (),
 ) -> tuple[Program, list[Place]]:
-    """Return the program and its arguments' places. It is metered only while it is built."""
+    """Return the program and its arguments' places. It is metered only while it is built.
+
+    The `inputs` are its first arguments, whether or not it uses them.
+    """
     needed, replacements = _rewrite([*stores, *fetches], meter.yield_point)
     constants = {id(value.known): value.known.nbytes for value in needed if value.known is not None}
     with meter.taking(_BYTES_PER_INSTRUCTION * len(needed) + sum(constants.values())):
-        return _program(needed, replacements, stores, fetches, tf32, meter.yield_point)
+        return _program(needed, replacements, stores, fetches, tf32, meter, inputs)
 
 
 def _rewrite(
@@ -76,10 +83,11 @@ def _program(
     stores: Sequence[Value],
     fetches: Sequence[Value],
     tf32: bool,
-    yield_point: Callable[[], None],
+    meter: Meter,
+    inputs: Sequence[Value],
 ) -> tuple[Program, list[Place]]:
     instructions: list[Instruction] = []
-    arguments: dict[Place, int] = {}
+    arguments = {x.place: index for index, x in enumerate(inputs) if x.place}
     positions: dict[Value, int] = {}
     computed: dict[tuple[object, ...], int] = {}
 
@@ -107,7 +115,7 @@ def _program(
         return add("broadcast", (position,), {"shape": known.shape}, Spec(known.dtype, known.shape))
 
     for value in needed:
-        yield_point()
+        meter.yield_point()
         if value.place is not None:
             index = arguments.setdefault(value.place, len(arguments))
             position = add(
@@ -121,7 +129,11 @@ def _program(
             position = positions[value.operands[0]]
         else:
             operands = tuple(positions[operand] for operand in value.operands)
-            position = add(value.primitive, operands, value.params, value.spec, value.origin)
+            params = value.params
+            if body := params.get("body"):
+                program, _ = build_program(body.outputs, [], tf32, meter, body.inputs)
+                params = params | {"body": program}
+            position = add(value.primitive, operands, params, value.spec, value.origin)
         positions[value] = position
     stored = tuple(positions[value] for value in stores)
     fetched = tuple(positions[value] for value in fetches)

@@ -71,6 +71,15 @@ class Graph:
             names.setdefault(last[name], []).append(name)
         return names
 
+    @functools.cached_property
+    def free_names(self) -> set[str]:
+        """The names that the graph may read before one of its own nodes has assigned them."""
+        assigned, free = {name for name, _ in self.inputs}, set[str]()
+        for node in self.nodes:
+            free |= set(node.inputs).union(*(g.free_names for g in node.subgraphs)) - assigned
+            assigned.update(node.outputs)
+        return free | set(self.outputs) - assigned
+
 
 @dataclass(frozen=True, eq=False)
 class Module:

@@ -6,10 +6,12 @@ Import the package as `p`: it has the public names of all its modules. The gradi
 """
 
 from outboard_server.compiler.primitives.attention import *  # noqa: F403
+from outboard_server.compiler.primitives.bodies import *  # noqa: F403
 from outboard_server.compiler.primitives.elementwise import *  # noqa: F403
 from outboard_server.compiler.primitives.folding import *  # noqa: F403
 from outboard_server.compiler.primitives.gathering import *  # noqa: F403
 from outboard_server.compiler.primitives.linear import *  # noqa: F403
+from outboard_server.compiler.primitives.loops import *  # noqa: F403
 from outboard_server.compiler.primitives.promotion import *  # noqa: F403
 from outboard_server.compiler.primitives.random import *  # noqa: F403
 from outboard_server.compiler.primitives.reductions import *  # noqa: F403

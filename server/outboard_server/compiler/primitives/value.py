@@ -32,12 +32,19 @@ BYTES_PER_ARRAY = 160
 _serials = itertools.count()
 
 
+class Checked(Protocol):
+    passed: Value  # This is true, and depends on all the checks so far.
+
+
 class Trace(Protocol):
     """What values need of the lowering in progress. `Scope` implements it."""
 
     origin: str  # where the operator that is being lowered comes from
     autocast: np.dtype | None  # the dtype that float32 products round their operands to
     meter: Meter  # This counts each value for as long as it lives.
+
+    @property
+    def checks(self) -> Checked: ...
 
     def yield_point(self) -> None:
         """Raise if the work is cancelled, and let other users' work run if that is due."""
@@ -47,6 +54,8 @@ class Trace(Protocol):
     def next_draw(self) -> Value: ...
 
     def look_for_nan(self, value: Value, what: str) -> None: ...
+
+    def note_gradient(self, targets: Sequence[Value], sources: Sequence[Value]) -> None: ...
 
 
 current_trace: ContextVar[Trace] = ContextVar("current_trace")
@@ -87,6 +96,7 @@ class Value:
         "params",
         "place",
         "primitive",
+        "regions",
         "serial",
         "shape",
         "spec",
@@ -116,6 +126,7 @@ class Value:
         self.numbers: np.ndarray | None = None  # such a value's contents, once they are folded
         self.place: Place | None = None  # set for an input, and once a segment has stored it
         self.label = ""  # the user's name for it, for error messages
+        self.regions: tuple[int, ...] = ()  # those that a gradient computes again, if it is in any
 
     def __del__(self) -> None:
         self._meter.total -= self._nbytes
