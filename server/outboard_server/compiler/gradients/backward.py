@@ -1,6 +1,6 @@
 """Walks from targets back to sources, applying each primitive's rule."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from outboard_kernels.dtypes import FLOATS, computed_in
 from outboard_protocol.errors import DtypeError, ShapeError
@@ -8,6 +8,7 @@ from outboard_server.compiler import primitives as p
 from outboard_server.compiler.gradients.absence import absent_gradient
 from outboard_server.compiler.gradients.rules import RULES, SEVERAL_RULES, Partials
 from outboard_server.compiler.primitives import Value, current_trace
+from outboard_server.compiler.rewrites.attention import as_attention
 
 # These primitives' rules work in 16 bits if the primitive did. That makes products much faster, and
 # they accumulate in 32 bits anyway. The other two rules fill whole tensors in memory.
@@ -28,7 +29,8 @@ def gradients(
     for value in (*targets, *sources):
         if value.dtype not in FLOATS:
             raise DtypeError(f"only floats have gradients, not {value}")
-    path = _between(sources, targets)
+    path = _between(set(sources), targets, min((source.serial for source in sources), default=0))
+    kept = {*sources, *(value for value in path if value.known is not None)}
     sums: dict[Value, Value] = {}
     # A primitive with several results is differentiated once, when all of their sums are complete.
     several: dict[Value, list[Value]] = {}
@@ -48,7 +50,9 @@ def gradients(
     trace = current_trace.get()
     request = trace.origin, trace.autocast
     trace.autocast = None  # Each product's gradient keeps the precision that the product had.
-    for value in reversed(path):
+    pending = list(path)
+    while pending:
+        value = pending.pop()
         is_wanted = [operand in path for operand in value.operands]
         if not (value in sums or value in several) or not any(is_wanted):
             continue
@@ -57,6 +61,14 @@ def gradients(
             continue
         trace.yield_point()
         trace.origin = value.origin  # Errors and profiles then point at the forward line.
+        start = p.next_serial()
+        if value.primitive == "matmul" and (fused := as_attention(value, kept)) is not None:
+            # The gradient takes a detour, so that it does not hold all the scores either.
+            detour = _between(path, [fused], start)
+            sums[fused] = sums[value]
+            path |= detour
+            pending += detour
+            continue
         if value in several:
             partials = _joint_partials(value, {y: sums[y] for y in several[value]}, is_wanted)
         else:
@@ -89,9 +101,10 @@ def _joint_partials(several: Value, sums: dict[Value, Value], is_wanted: list[bo
     return rule(totals, results, is_wanted, *several.operands, **several.params)
 
 
-def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, None]:
-    """Return the floats that depend on a source and that a target depends on, earliest first."""
-    earliest = min((source.serial for source in sources), default=0)
+def _between(
+    sources: Container[Value], targets: Sequence[Value], earliest: int
+) -> dict[Value, None]:
+    """Return the floats from a serial on that depend on a source and lead to a target, in order."""
     upstream = set(targets)
     pending = list(targets)
     yield_point = current_trace.get().yield_point
@@ -101,11 +114,10 @@ def _between(sources: Sequence[Value], targets: Sequence[Value]) -> dict[Value, 
             if operand not in upstream and operand.serial >= earliest and operand.dtype in FLOATS:
                 upstream.add(operand)
                 pending.append(operand)
-    wanted = set(sources)
     path: dict[Value, None] = {}
     for value in sorted(upstream, key=lambda value: value.serial):
         yield_point()
-        if value in wanted or any(operand in path for operand in value.operands):
+        if value in sources or any(x in path or x in sources for x in value.operands):
             path[value] = None
     return path
 

@@ -109,8 +109,10 @@ def attention(
     (_, (q, k)), (_, (v, _)) = p.multiplicands(q, k), p.multiplicands(v, v)
     k, v = (p.broadcast_to(x, (q.shape[0], *x.shape[1:])) for x in (k, v))
     bias = None if bias is None else _as_mask(bias, scores)
-    if mask is not None and (mask := _as_mask(mask, scores)).dtype != BOOL:
-        mask, bias = None, mask if bias is None else p.widened(mask) + bias
+    mask = None if mask is None else _as_mask(mask, scores)
+    if mask is not None and mask.dtype != BOOL:
+        bias = mask if bias is None else p.widened(mask) + bias
+        mask = None
     offsets = None
     if isinstance(offset, Value):
         offsets, offset = _per_example(offset, scores[0], "offset"), 0

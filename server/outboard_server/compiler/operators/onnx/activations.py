@@ -83,6 +83,8 @@ def hardmax(x: Value, *, axis: int = -1) -> Value:
 def _flattening(name: str, along_last_axis: Callable[[Value], Value]) -> None:
     @operator("onnx", f"{name}@12", doc=f"{name} over all the axes from `axis` on, taken as one.")
     def lower(x: Value, *, axis: int = 1) -> Value:
+        if x.ndim and axis in (-1, x.ndim - 1):  # Without the reshapes, attention is recognised.
+            return along_last_axis(x)
         return p.reshape(along_last_axis(arranging.as_matrix(x, axis)), x.shape)
 
 
