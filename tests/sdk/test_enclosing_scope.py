@@ -309,7 +309,7 @@ def test_functions_that_count_their_own_calls_are_traced_once_each(ws, traces):
 
     first, second = ws.function(count), ws.function(count)
     for state.training in [True, False] * 3:
-        first(X), first(X[:1]), second(X)
+        first(X), first(X[None]), second(X)
     assert calls == len(traces) == 6
 
 

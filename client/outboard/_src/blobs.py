@@ -1,5 +1,6 @@
 """A workspace's blobs as tensors: traced ones inside a function, and eager ones outside."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from outboard._src.eager.tensor import EagerTensor, Executor
@@ -16,10 +17,7 @@ class Blobs:
         self.remote = executor.remote
 
     def __getitem__(self, name: str) -> Tensor:
-        if trace := self._trace():
-            return TracedTensor(trace, trace.read_blob(name))
-        held = self.executor.runner.read_blob(limits.check_name(name, "blob"))
-        return EagerTensor(self.executor, held, blob=name)
+        return self.read([name])[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if trace := self._trace():
@@ -28,10 +26,20 @@ class Blobs:
             self.executor.assign_blob(limits.check_name(name, "blob"), value)
 
     def parameter(self, name: str) -> Tensor:
-        tensor = self[name]
-        if isinstance(tensor, EagerTensor):
-            tensor.requires_grad_(blob=name)
-        return tensor
+        return self.read([name], [name])[name]
+
+    def read(self, names: Sequence[str], parameters: Collection[str] = ()) -> dict[str, Tensor]:
+        """Return these blobs, in one round trip at most. The parameters require gradients."""
+        names = [limits.check_name(name, "blob") for name in names]
+        if trace := self._trace():
+            return {name: TracedTensor(trace, trace.read_blob(name)) for name in names}
+        values = self.executor.runner.read_blobs(names) if names else []
+        return {
+            name: EagerTensor(self.executor, held, blob=name).requires_grad_(
+                name in parameters, blob=name
+            )
+            for name, held in zip(names, values, strict=True)
+        }
 
     def _trace(self) -> Trace | None:
         trace = current_trace()

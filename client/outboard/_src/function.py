@@ -92,19 +92,18 @@ class Function:
         _require_untraced("start")
         call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "")
         start = functools.partial(jobs.start, self._remote, name, call, self._options, steps, every)
-        return self._traces.using(call.key, start)
+        return self._traces.using(call.key, start, runs=False)
 
     def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Keep the function in its workspace, as traced for these arguments. It does not run."""
         key = Call.of(self._remote, args, kwargs).key
-        self._traces.using(
-            key, lambda traced: saved.save(self._executor, name, key, key.names(self._body), traced)
-        )
+        save = functools.partial(saved.save, self._executor, name, key.names(self._body))
+        self._traces.using(key, save, runs=False)
 
     def draw(self, *args: Any, **kwargs: Any) -> Drawing:
         """Return a picture of the function's graph for these arguments. It does not run."""
         key = Call.of(self._remote, args, kwargs).key
-        return Drawing(graph.decode(self._traces.get(key).encoded))
+        return Drawing(graph.decode(self._traces.using(key, lambda t: t.encoded, runs=False)))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure where such a call's time and memory go. Its several runs change nothing."""

@@ -79,6 +79,7 @@ class _Pipeline:
         self._in_flight: deque[tuple[_Batch, Traced]] = deque()
         self._bytes_in_flight = 0
         self._failures = 0  # since a step last succeeded
+        self._refused: list[Traced] = []  # The server has found these stale since then.
         self._input_failure: Exception | None = None
 
     @property
@@ -141,16 +142,18 @@ class _Pipeline:
             except StepFailure as failure:
                 self._backoff.reset()
                 self._failures += 1
-                if self._failures < MAX_ATTEMPTS and (
-                    traced.graph.recover(failure.error)
-                    or self._traces.recover(batch.key, failure.error)
-                ):
-                    return
+                if self._failures < MAX_ATTEMPTS:
+                    if traced.graph.recover(failure.error):
+                        return
+                    if self._traces.recover(batch.key, failure.error):
+                        self._refused.append(traced)
+                        return
                 raise failure.error from None
             self._backoff.reset()
             self._in_flight.popleft()
             self._bytes_in_flight -= batch.feeds.nbytes
             self._failures = 0
+            self._refused.clear()
             self._change.note_answered(batch.call.number, batch.made_at)
             yield traced.result([None] * self._options.carried + outputs)
 
@@ -160,9 +163,9 @@ class _Pipeline:
             return True
         while self._has_room() and (self._waiting or self._take_batch()):
             key, inputs, feeds, call, _ = self._waiting[0]
-            if not (traced := self._traces.find(key)) and self._in_flight:
+            if not (traced := self._traces.find(key, self._refused)) and self._in_flight:
                 break  # A new trace must see the blobs as the earlier steps leave them.
-            traced = traced or self._traces.get(key)
+            traced = traced or self._traces.get(key, self._refused)
             step = traced.graph.step(inputs + traced.captured, self._options)
             self._in_flight.append((self._waiting.popleft(), traced))
             self._bytes_in_flight += feeds.nbytes

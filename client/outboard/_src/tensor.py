@@ -6,13 +6,14 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
 from outboard._src.modes import assigned, current_modes
+from outboard._src.tracing import lengths
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
 from outboard_protocol import wire
@@ -35,7 +36,7 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._spec(with_extents=True).shape
+        return self._spec().shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -51,7 +52,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self._spec(with_extents=True).nbytes
+        return self.size * self.dtype.itemsize
 
     @property
     def T(self) -> Tensor:
@@ -62,9 +63,9 @@ class Tensor:
         return self.swapaxes(-1, -2)
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not (shape := self.shape):
             raise ShapeError(f"len() at {user_line()}: a scalar has no length")
-        return self.shape[0]
+        return operator.index(shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
@@ -117,7 +118,13 @@ class Tensor:
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
+    @property
+    def _lengths(self) -> tuple[int, ...]:
+        """The shape for our own code, which any length may vary in, even in the first trace."""
+        return self.shape
+
+    def _spec(self, fixed: Collection[int] = ()) -> wire.TensorSpec:
+        """Return the present spec. A trace will keep to its lengths only on the fixed axes."""
         raise NotImplementedError
 
     def _name_in(self, trace: Trace) -> str:
@@ -200,9 +207,16 @@ class TracedTensor(Tensor):
 
     grad = requires_grad = property(_lacks_history, _lacks_history)
 
-    def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
-        self._trace.has_read_shapes |= with_extents
-        return self._trace.specs.of(self._name)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return lengths.shape_of(self._trace, self._name)
+
+    @property
+    def _lengths(self) -> tuple[int, ...]:
+        return lengths.lengths_of(self._trace, self._name)
+
+    def _spec(self, fixed: Collection[int] = ()) -> wire.TensorSpec:
+        return self._trace.assume_spec(self._name, fixed)
 
     def _name_in(self, trace: Trace) -> str:
         if self._trace is not trace:
@@ -282,7 +296,7 @@ def _stack(items: Sequence[Any]) -> Tensor:
 def name_in(trace: Trace, operand: Any) -> str:
     """Return the graph's name for a tensor, a number or an array, and "" for None."""
     operand = stacked(operand)
-    if isinstance(operand, Tensor):
+    if isinstance(operand, Tensor) or lengths.is_varying(operand):
         return operand._name_in(trace)
     return "" if operand is None else trace.literal(operand)
 
@@ -297,6 +311,7 @@ def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> 
                 f"at {user_line()}: {setting} must be a Python value, and a float argument of a "
                 "function is a tensor; take it from the enclosing scope instead"
             )
+        attributes[setting] = lengths.plain(value)
     if trace is None:
         operands = tuple(map(stacked, operands))
         return executor_for(operands).apply(domain or "onnx", name, operands, attributes, count)

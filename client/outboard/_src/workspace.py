@@ -85,7 +85,10 @@ class Workspace:
 
     def blobs(self) -> dict[str, wire.TensorSpec]:
         """Return each blob's dtype and shape, by name."""
-        return self._remote.blobs()
+        specs = self._remote.blobs()
+        if trace := current_trace():
+            trace.assumptions.fixed_blobs.update(specs)
+        return specs
 
     def __contains__(self, name: str) -> bool:
         return bool(self._remote.blobs([name]))

@@ -93,9 +93,11 @@ class Storage:
         """Make sure that the blobs still exist and belong to this optimizer, or open them again."""
         self.require_current()
         # A checkpoint may have been restored, a model replaced, or a parameter's dtype changed.
-        blobs = self._ws.blobs()
+        blobs = self._ws._remote.blobs()
         if not (self._needed <= blobs.keys() and self.specs.items() <= blobs.items()):
             _untraced(self.open)
+        if trace := current_trace():  # Another spec must lead to a new trace, and so to this check.
+            trace.assumptions.fixed_blobs.update(self._needed, self.specs)
 
     def loss_scale(self) -> Tensor:
         """Return the loss scale. Its blob is empty until some process first calls this.

@@ -60,9 +60,9 @@ class Runner:
     def fetch(self, held: Held) -> np.ndarray:
         return self._run("fetch", lambda: graphs.encode(Graph([Input("x")], [], ["x"])), [held])[0]
 
-    def read_blob(self, blob: str) -> Held:
-        graph = Graph([], [], [wire.BLOB_PREFIX + blob])
-        return self._run(("read", blob), lambda: graphs.encode(graph), [], hold=1)[0]
+    def read_blobs(self, blobs: Sequence[str]) -> list[Held]:
+        graph = Graph([], [], [wire.BLOB_PREFIX + blob for blob in blobs])
+        return self._run(("read", *blobs), lambda: graphs.encode(graph), [], hold=len(blobs))
 
     def _run(
         self,

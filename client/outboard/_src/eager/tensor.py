@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from inspect import getattr_static
 from types import FrameType
 from typing import Any, Self
@@ -251,7 +251,7 @@ class EagerTensor(Tensor):
             self.untracked_blobs = new.untracked_blobs
         return self
 
-    def _spec(self, with_extents: bool = False) -> wire.TensorSpec:
+    def _spec(self, fixed: Collection[int] = ()) -> wire.TensorSpec:
         return self._value.spec
 
     def _name_in(self, trace: Trace) -> str:

@@ -28,11 +28,7 @@ class Definition:
         self._blobs = dict(zip(names[count:], description.blobs, strict=True))
 
     def read_weights(self, blobs: Blobs) -> dict[str, Tensor]:
-        trained = set(self.description.parameters)
-        return {
-            blob: blobs.parameter(blob) if blob in trained else blobs[blob]
-            for blob in self.description.blobs
-        }
+        return blobs.read(self.description.blobs, set(self.description.parameters))
 
     def apply(
         self,

@@ -11,9 +11,11 @@ from outboard._src.function import Function
 from outboard._src.models.definition import Definition
 from outboard._src.models.remote import RemoteModels
 from outboard._src.models.signature import Port
+from outboard._src.modes import current_modes
 from outboard._src.profiling.profile import Profile
 from outboard._src.tensor import Tensor
 from outboard._src.tracing.trace import current_trace
+from outboard._src.tracing.updates import eager_updates
 from outboard_protocol.disk import PathLike, as_path
 from outboard_protocol.errors import BlobNotFoundError, InvalidArgumentError
 
@@ -31,7 +33,7 @@ class Model:
         self._blobs = blobs
         self._remote = RemoteModels(blobs.remote)
         self._last_seen = self._remote.get(name)
-        self._on_arrays = Function(blobs.executor, self._on_tensors)
+        self._as_step = Function(blobs.executor, self._on_tensors)
 
     @property
     def inputs(self) -> dict[str, Port]:
@@ -64,13 +66,14 @@ class Model:
         `training=True` or `False` switches dropout and batch norm, unless the model has an input
         of that name. Without it, the file's own flags decide.
         """
-        if current_trace() or any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+        has_tensors = any(isinstance(x, Tensor) for x in (*args, *kwargs.values()))
+        if current_trace() or (has_tensors and _keeps_history()):
             return self._on_tensors(*args, **kwargs)
-        return self._with_arrays(self._on_arrays, args, kwargs)
+        return self._with_bound(self._as_step, args, kwargs)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure where the time and memory of such a call go, by node."""
-        profile = self._with_arrays(self._on_arrays.profile, args, kwargs)
+        profile = self._with_bound(self._as_step.profile, args, kwargs)
         return dataclasses.replace(profile, name=self.name)
 
     def export(self, path: PathLike, *, external_data: bool = False) -> None:
@@ -96,7 +99,7 @@ class Model:
         return definition.apply(self._blobs, inputs, weights, training)
 
     def _current_with_weights(self) -> tuple[Definition, dict[str, Tensor]]:
-        """Read the blobs one by one, and start again if the model was replaced meanwhile."""
+        """Read the blobs, and start again if the model was replaced meanwhile."""
         definition = self._current() if current_trace() else self._last_seen
         while True:
             try:
@@ -109,7 +112,7 @@ class Model:
                     return definition, weights
             definition = latest
 
-    def _with_arrays(
+    def _with_bound(
         self, run: Callable[..., _Result], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> _Result:
         """Call `run` with arguments for the version last seen, which spares a round trip."""
@@ -125,6 +128,11 @@ class Model:
             except InvalidArgumentError:
                 if self._current() is definition:
                     raise
+
+
+def _keeps_history() -> bool:
+    """Whether a call on eager tensors must be an eager operation, rather than one traced step."""
+    return current_modes.get().tracks_gradients or eager_updates.get() is not None
 
 
 def _bind(

@@ -30,6 +30,12 @@ class Port(NamedTuple):
         dtype = wire.decode_dtype(message.dtype) if message.dtype else None
         return cls(dtype, shape if message.has_shape else None)
 
+    def spec_of(self, value: Tensor | np.ndarray) -> wire.TensorSpec:
+        """Return an input's spec. A trace assumes of it only as much as this port declares."""
+        if isinstance(value, np.ndarray):
+            return wire.TensorSpec(wire.as_dtype(value.dtype), value.shape)
+        return value._spec([k for k, axis in enumerate(self.shape or ()) if isinstance(axis, int)])
+
     def allows(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
             return True
@@ -80,12 +86,12 @@ class Signature:
         port = self._ports[name]
         tensor = value if isinstance(value, Tensor) else _as_array(value, port.dtype)
         try:
-            given = Port(wire.as_dtype(tensor.dtype), tensor.shape)
+            dtype, shape = port.spec_of(tensor)
         except DataDependentError:  # Only a run knows the shape, and its operators check it.
             return tensor
-        is_of_dtype = port.dtype is None or port.dtype == given.dtype
-        if not (is_of_dtype and port.allows(tensor.shape)):
-            kind = ShapeError if is_of_dtype else DtypeError
+        is_of_dtype = port.dtype is None or port.dtype == dtype
+        if not (is_of_dtype and port.allows(shape)):
+            kind, given = ShapeError if is_of_dtype else DtypeError, Port(dtype, shape)
             raise kind(self._complaint(f"got {given} for {quoted(name)}"))
         return tensor
 

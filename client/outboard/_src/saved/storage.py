@@ -3,33 +3,32 @@
 from outboard._src.eager.tensor import Executor
 from outboard._src.saved.interface import encode_argument, encode_result, encode_tree
 from outboard._src.trace_cache.cache import Traced
-from outboard._src.trace_cache.calls import TraceKey
 from outboard._src.tracing import trees
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import graph as graphs
-from outboard_protocol import limits, wire
+from outboard_protocol import limits
 from outboard_protocol.graph import Node
 from outboard_protocol.v1 import functions_pb2 as pb
 from outboard_protocol.v1 import graph_pb2
 from outboard_protocol.v1.functions_pb2_grpc import FunctionsStub
 
 
-def save(executor: Executor, name: str, key: TraceKey, labels: list[str], traced: Traced) -> None:
+def save(executor: Executor, name: str, labels: list[str], traced: Traced) -> None:
+    key = traced.key
     by_name = trees.Branch(dict, tuple(labels), key.structures)
     interface = pb.Interface(
         arguments=encode_tree(by_name, map(encode_argument, key.leaves)),
         results=encode_tree(traced.structure, map(encode_result, traced.leaves)),
-        needs_exact_shapes=traced.needs_exact_shapes,
+        needs_exact_shapes=traced.assumptions.has_read_shapes,
     )
     graph = graphs.decode(traced.encoded)
     for held in reversed(traced.captured):  # They would end with this client, so become constants.
         value = {"value": executor.runner.fetch(held)}
         graph.nodes.insert(0, Node("onnx", "Constant", [], [graph.inputs.pop().name], value))
     options = graph_pb2.Graph.FromString(traced.encoded.serialized)
-    assumed = {blob: wire.decode_spec(spec) for blob, spec in options.assumed_blobs.items()}
     encoded = graphs.encode(
         graph,
-        assumed,
+        traced.blob_specs,
         assumed_models=options.assumed_models,
         assumed_functions=options.assumed_functions,
         tf32=options.tf32,

@@ -6,7 +6,7 @@ import numbers
 import threading
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from outboard._src.tensor import Tensor, name_in
 from outboard._src.trace_cache import enclosing
 from outboard._src.trace_cache.calls import STATIC, Call, TraceKey
 from outboard._src.tracing import trees
+from outboard._src.tracing.assumptions import Assumptions, History
 from outboard._src.tracing.guards import Guard
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace
@@ -27,31 +28,41 @@ from outboard._src.transport.remote_graph import MAX_ATTEMPTS, RemoteGraph, Step
 from outboard._src.transport.session import Held
 from outboard_protocol.errors import BlobNotFoundError, Error, StaleGraphError, TracingError
 from outboard_protocol.graph import EncodedGraph
+from outboard_protocol.wire import TensorSpec
 
 _Result = TypeVar("_Result")
 
 _MAX_TRACES = 256
 _MAX_VARIANTS = 8  # One key keeps several traces, so that a flag can go back and forth at no cost.
+_MAX_REFUSALS = 3  # A call tries only so many traces that were made for other lengths.
 _MANY_RETRACES = 50
 
 
-@dataclass
+@dataclass(eq=False)
 class Traced:
-    """A function's graph for one key and one state of its enclosing scope."""
+    """A function's graph for one state of its enclosing scope."""
 
+    key: TraceKey  # It was traced for this one.
     encoded: EncodedGraph
     graph: RemoteGraph
     enclosed: list[EagerTensor]  # They follow the arguments among the graph's inputs.
-    needs_exact_shapes: bool
+    assumptions: Assumptions
     structure: trees.Structure
     leaves: list[Any]  # The result's leaves. The class `Tensor` stands for an output of the graph.
     guards: list[Guard]
+    blob_specs: dict[str, TensorSpec]  # The blobs that it reads had these while it was traced.
     blobs_behind: frozenset[str]  # The results are computed from these blobs.
 
     @property
     def captured(self) -> list[Held]:
         """The present values of the enclosed tensors."""
         return [tensor._held for tensor in self.enclosed]
+
+    def may_serve(self, key: TraceKey) -> bool:
+        """Whether all that the client can check holds, for a key that has other lengths."""
+        shapes = key.shapes
+        is_admitted = all(condition(shapes) for condition in self.assumptions.conditions)
+        return is_admitted and all(map(Guard.holds, self.guards))
 
     @outcomes.reporting
     def run(self, call: Call, options: StepOptions) -> Any:
@@ -64,15 +75,39 @@ class Traced:
         return trees.unflatten(self.structure, iter(leaves))
 
 
+class _Variants(OrderedDict[Hashable, tuple[Traced, ...]]):
+    """Traces by key. A key's variants are in the order of their use, the latest first."""
+
+    def put_first(self, key: Hashable, traced: Traced) -> None:
+        # A variant that cannot hold again would only keep old arrays and tensors in memory.
+        others = [
+            other
+            for other in self.get(key, ())
+            if other is not traced and all(guard.may_hold_again() for guard in other.guards)
+        ]
+        self[key] = (traced, *others[: _MAX_VARIANTS - 1])
+        self.move_to_end(key)
+        while sum(map(len, self.values())) > _MAX_TRACES:
+            self.popitem(last=False)
+
+
 class TraceCache:
+    """Finds the trace for a call. One trace serves all the lengths that it assumes nothing against.
+
+    The server checks the assumptions that the client cannot, and refuses a trace that fails them.
+    A caller keeps a list of the traces that were `refused` for its call, and tries another.
+    """
+
     def __init__(self, remote: RemoteWorkspace, body: Callable[..., Any], tf32: bool) -> None:
         self.remote = remote
         self.body = body
         self._tf32 = tf32
-        # A key's variants are in the order of their use, the latest first.
-        self._traces: OrderedDict[TraceKey, tuple[Traced, ...]] = OrderedDict()
+        self._traces = _Variants()  # by the keys that they have been chosen for
+        self._candidates = _Variants()  # by those keys without their lengths
+        self._history: History = {}
         self._retraces: Counter[str] = Counter()  # by the name of the guard that broke
         self._tracing = threading.RLock()
+        self._choosing = threading.RLock()  # It guards the two tables, and is held only briefly.
 
     def sharing_with(self, body: Callable[..., Any]) -> "TraceCache":
         """Return a cache of the same traces, which makes the missing ones from another body."""
@@ -80,60 +115,78 @@ class TraceCache:
         other.body = body
         return other
 
-    def using(self, key: TraceKey, use: Callable[[Traced], _Result]) -> _Result:
-        """Call `use` with the key's trace, and with a new one if the server finds that stale."""
-        attempts = itertools.count(1)
+    def using(self, key: TraceKey, use: Callable[[Traced], _Result], runs: bool = True) -> _Result:
+        """Call `use` with the key's trace, and with another if the server finds that stale.
+
+        Unless `use` runs it, nothing checks its assumptions, so it must be made for this very key.
+        """
+        refused: list[Traced] = []
         while True:
-            traced = self.get(key)
+            traced = self.get(key, refused)
+            if not runs and traced.key != key:
+                with self._tracing:
+                    traced = self._add(key)
             try:
                 return use(traced)
             except Error as error:
-                if next(attempts) >= MAX_ATTEMPTS or not self.recover(key, error):
+                refused.append(traced)
+                if len(refused) >= MAX_ATTEMPTS or not self.recover(key, error):
                     raise
 
     def recover(self, key: TraceKey, error: Error) -> bool:
-        """Return whether a new trace may mend a failure. If so, forget the key's traces."""
+        """Return whether another trace may mend a failure. If so, forget the key's traces."""
         # A new trace may do without a missing blob, or make it again as an optimizer does.
         if is_stale := isinstance(error, StaleGraphError | BlobNotFoundError):
-            with self._tracing:
+            with self._choosing:
                 self._traces.pop(key, None)
         return is_stale
 
-    def find(self, key: TraceKey) -> Traced | None:
-        """Return the key's trace for the enclosing scope as it is now, if there is one."""
+    def find(self, key: TraceKey, refused: Collection[Traced] = ()) -> Traced | None:
+        """Return a trace for the key and for the enclosing scope as it is now, if there is one."""
         variants = self._traces.get(key, ())
         for traced in variants:
             if all(map(Guard.holds, traced.guards)):
                 if traced is not variants[0]:
-                    self._put_first(key, traced)
+                    self._choose(key, traced)
                 return traced
+        if len(refused) < _MAX_REFUSALS:
+            for traced in self._candidates.get(key.without_lengths(), ()):
+                if traced not in refused and traced.may_serve(key):
+                    self._choose(key, traced)
+                    return traced
         return None
 
-    def get(self, key: TraceKey) -> Traced:
-        """Find or make the key's trace."""
-        if traced := self.find(key):  # A warm call must not wait for another thread's tracing.
+    def get(self, key: TraceKey, refused: Collection[Traced] = ()) -> Traced:
+        """Find or make a trace for the key."""
+        if traced := self.find(key, refused):  # It must not wait for another thread's tracing.
             return traced
         with self._tracing:
-            if not (traced := self.find(key)):
-                self._note_retrace(key)
-                self._put_first(key, traced := self._trace(key))
-            return traced
+            return self.find(key, refused) or self._add(key)
 
-    def _put_first(self, key: TraceKey, traced: Traced) -> None:
-        with self._tracing:
-            # A variant that cannot hold again would only keep old arrays and tensors in memory.
-            others = [
-                other
-                for other in self._traces.get(key, ())
-                if other is not traced and all(guard.may_hold_again() for guard in other.guards)
-            ]
-            self._traces[key] = (traced, *others[: _MAX_VARIANTS - 1])
-            while sum(map(len, self._traces.values())) > _MAX_TRACES:
-                self._traces.popitem(last=False)
+    def _choose(self, key: TraceKey, traced: Traced) -> None:
+        with self._choosing:
+            self._traces.put_first(key, traced)
+            if not traced.assumptions.is_narrow:
+                self._candidates.put_first(key.without_lengths(), traced)
 
-    def _note_retrace(self, key: TraceKey) -> None:
-        guards = variants[0].guards if (variants := self._traces.get(key)) else []
-        if guard := next(itertools.filterfalse(Guard.holds, guards), None):
+    def _add(self, key: TraceKey) -> Traced:
+        earlier = self._traces.get(key) or self._candidates.get(key.without_lengths(), ())
+        if earlier:
+            self._note_retrace(earlier[0])
+        assumptions = Assumptions(self._history)
+        try:
+            traced = self._trace(key, assumptions)
+        except Exception:
+            if not assumptions.has_given_lengths:
+                raise
+            traced = None
+        # The code may need true ints, as `json.dumps` does. If it is at fault, it fails again.
+        traced = traced or self._trace(key, Assumptions(self._history, is_symbolic=False))
+        self._choose(key, traced)
+        return traced
+
+    def _note_retrace(self, earlier: Traced) -> None:
+        if guard := next(itertools.filterfalse(Guard.holds, earlier.guards), None):
             self._retraces[guard.name] += 1
             if self._retraces[guard.name] == _MANY_RETRACES:
                 warnings.warn(
@@ -144,22 +197,31 @@ class TraceCache:
                     stacklevel=1,
                 )
 
-    def _trace(self, key: TraceKey) -> Traced:
+    def _trace(self, key: TraceKey, assumptions: Assumptions) -> Traced:
         trace = Trace(self.remote, self.body, self._tf32)
+        trace.assumptions = assumptions
         with trace.active(), modes.changed(tracks_gradients=True):
             with enclosing.guarded(self.body) as guards:
                 result = key.record(self.body, trace)
             leaves, structure = trees.flatten(result)
             is_output = [_is_output(leaf) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
-        guards += trace.guards
-        blobs = trace.blobs_behind(outputs)
+            leaves = [Tensor if is_output[k] else copy.deepcopy(x) for k, x in enumerate(leaves)]
         encoded = trace.finish(outputs)
-        leaves = [Tensor if is_output[k] else copy.deepcopy(x) for k, x in enumerate(leaves)]
         graph = RemoteGraph(self.remote, lambda: encoded)
         graph.register()  # A graph that the server refuses must not enter the cache.
-        enclosed, is_exact = list(trace.captured), trace.has_read_shapes
-        return Traced(encoded, graph, enclosed, is_exact, structure, leaves, guards, blobs)
+        return Traced(
+            key=key,
+            encoded=encoded,
+            graph=graph,
+            enclosed=list(trace.captured),
+            assumptions=assumptions,
+            structure=structure,
+            leaves=leaves,
+            guards=guards + trace.guards,
+            blob_specs=trace.blob_specs(),
+            blobs_behind=trace.blobs_behind(outputs),
+        )
 
 
 def _is_output(result: Any) -> bool:

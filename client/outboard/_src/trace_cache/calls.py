@@ -34,12 +34,25 @@ class Fed(NamedTuple):
 
 
 class TraceKey(NamedTuple):
-    """All that a trace is specific to, apart from the function's enclosing scope."""
+    """All that a trace may be specific to, apart from the function's enclosing scope."""
 
     keywords: tuple[str, ...]  # the names of the last arguments
     structures: tuple[trees.Structure, ...]  # one for each argument
     leaves: tuple[Static | Fed, ...]
     modes: Modes
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of the arguments that are inputs of the graph."""
+        return [leaf.spec.shape for leaf in self.leaves if isinstance(leaf, Fed)]
+
+    def without_lengths(self) -> Hashable:
+        """Return what all keys share that differ from this one only in their lengths."""
+        leaves = [
+            (leaf.spec.dtype, len(leaf.spec.shape), leaf.weak) if isinstance(leaf, Fed) else leaf
+            for leaf in self.leaves
+        ]
+        return self.keywords, self.structures, tuple(leaves), self.modes
 
     def names(self, function: Callable[..., Any]) -> list[str]:
         """Return the names of the parameters that the arguments go to."""
@@ -53,7 +66,7 @@ class TraceKey(NamedTuple):
         stand_ins = (
             leaf.value
             if isinstance(leaf, Static)
-            else TracedTensor(trace, trace.add_input(path, *leaf))
+            else TracedTensor(trace, trace.add_argument(path, *leaf))
             for leaf, path in zip(self.leaves, paths, strict=True)
         )
         arguments = [trees.unflatten(structure, stand_ins) for structure in self.structures]

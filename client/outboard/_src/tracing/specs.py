@@ -8,6 +8,7 @@ from outboard_protocol import limits, wire
 from outboard_protocol.graph import Graph, Input, Node
 
 _CHEAP_TO_SEND_BYTES = 1 << 16
+SPEC_READERS = frozenset({"Assume", "AssumeSpec", "Length"})  # These use no tensor's contents.
 
 
 class Specs:
@@ -43,14 +44,14 @@ class Specs:
 
     def names_used(self) -> set[str]:
         """Return the names that any node reads, or that any branch or loop body returns."""
-        read = (name for node in self._nodes for name in node.inputs)
+        read = (name for node in self._computing_nodes() for name in node.inputs)
         bodies = (graph for node in self._nodes for graph in node.subgraphs)
         return {*read, *(name for graph in bodies for name in graph.outputs)}
 
     def names_behind(self, results: Sequence[str]) -> set[str]:
         """Return these names, and those of all the values that they are computed from."""
         names = set(results)
-        for node in reversed(self._nodes):
+        for node in reversed(self._computing_nodes()):
             if not names.isdisjoint(node.outputs):
                 names.update(node.names_read())
         return names
@@ -59,6 +60,9 @@ class Specs:
         """Return the nodes that a value is computed by."""
         names = self.names_behind([result])
         return [node for node in self._nodes if not names.isdisjoint(node.outputs)]
+
+    def _computing_nodes(self) -> list[Node]:
+        return [node for node in self._nodes if node.operator not in SPEC_READERS]
 
     def _ask(self, names: Sequence[str]) -> None:
         """Send only the nodes since the values whose specs are known, and learn all of theirs."""

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from outboard._src.modes import assigned, current_modes
+from outboard._src.tracing.assumptions import Assumptions
 from outboard._src.tracing.guards import Guard
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.specs import Specs
@@ -36,6 +37,7 @@ class Block:
     graph: Graph = field(default_factory=Graph)
     blobs_at_start: dict[str, str] = field(default_factory=dict)  # only those that it has read
     blobs_assigned: dict[str, str] = field(default_factory=dict)
+    assumed_shapes: set[tuple[str, tuple[int, ...]]] = field(default_factory=set)
 
 
 class Trace:
@@ -46,8 +48,10 @@ class Trace:
         self.body = body  # the callable that is being traced
         self.tf32 = tf32
         self.specs = Specs(remote)
+        self.is_open = False  # whether the function's code is still running
+        self.assumptions = Assumptions()
+        self.arguments: dict[str, int] = {}  # These are the first inputs, with their positions.
         self.captured: dict[Any, str] = {}  # These eager tensors become the last inputs.
-        self.has_read_shapes = False
         self.find_nans = False
         self.guards: list[Guard] = []  # These guard what Outboard's own code has read.
         self.assumed_models: dict[str, bytes] = {}  # versions, by name
@@ -65,8 +69,14 @@ class Trace:
     def graph(self) -> Graph:
         return self._blocks[0].graph
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
-        return assigned(_current, self)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self.is_open = True
+        try:
+            with assigned(_current, self):
+                yield
+        finally:
+            self.is_open = False
 
     @contextlib.contextmanager
     def nested(self, is_loop: bool = False) -> Iterator[Block]:
@@ -78,6 +88,9 @@ class Trace:
         finally:
             self._blocks.pop()
             self._out_of_scope |= block.graph.names_assigned()
+
+    def is_in_scope(self, name: str) -> bool:
+        return self.is_open and name not in self._out_of_scope
 
     def require_in_scope(self, name: str) -> None:
         if name in self._out_of_scope:
@@ -97,6 +110,11 @@ class Trace:
         name = label if is_usable and label[0] not in "@%" else self.fresh_name()
         self.graph.inputs.append(Input(name, weak))
         self.specs.note_input(self.graph.inputs[-1], spec)
+        return name
+
+    def add_argument(self, label: str, spec: wire.TensorSpec, weak: wire.Weakness) -> str:
+        name = self.add_input(label, spec, weak)
+        self.arguments[name] = len(self.arguments)
         return name
 
     def capture(self, tensor: Hashable, spec: wire.TensorSpec) -> str:
@@ -137,10 +155,42 @@ class Trace:
             (self._literals[key],) = self.add_node(domain, operator, [], settings, depth=0)
         return self._literals[key]
 
+    def assume_spec(self, name: str, fixed: Collection[int] = ()) -> wire.TensorSpec:
+        """Return a value's spec, and assume its dtype, its rank and the lengths of the fixed axes.
+
+        Even a rank may depend on lengths, as that of `x.squeeze()` does.
+        """
+        spec, position = self.specs.of(name), self.arguments.get(name)
+        if not self.is_in_scope(name):
+            if self.is_open:  # No node can check the value, but equal inputs give equal specs.
+                self._assume_all_inputs()
+            return spec
+        shape = tuple(extent if axis in fixed else -1 for axis, extent in enumerate(spec.shape))
+        is_in_key = position is not None and not fixed
+        if is_in_key or any((name, shape) in block.assumed_shapes for block in self._blocks):
+            return spec
+        self._blocks[-1].assumed_shapes.add((name, shape))
+        self.add_node("outboard", "AssumeSpec", [name], {"dtype": spec.dtype, "shape": shape}, 0)
+        if position is not None:
+            self.assumptions.conditions.append(
+                lambda shapes: all(shapes[position][axis] == shape[axis] for axis in fixed)
+            )
+        return spec
+
+    def _assume_all_inputs(self) -> None:
+        for name in self.arguments:
+            self.assume_spec(name, range(len(self.specs.of(name).shape)))
+        self.assumptions.fixed_blobs.update(self._blocks[0].blobs_at_start)
+
     def read_blob(self, blob: str, depth: int = -1) -> str:
         """Return the name of the value that a blob holds at this point."""
         latest = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
         return latest or self.blob_at_start(blob, depth)
+
+    def blob_specs(self) -> dict[str, wire.TensorSpec]:
+        """Return the specs of the blobs that the graph reads."""
+        reads = self._blocks[0].blobs_at_start
+        return dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
 
     def blobs_behind(self, results: Sequence[str]) -> frozenset[str]:
         """Return the blobs from whose values at the start of a call the results are computed."""
@@ -201,8 +251,8 @@ class Trace:
         for name in self.specs.names_used().union(outputs):
             self._updates.note_use(name)
         self._updates.refuse_lost()
-        reads = self._blocks[0].blobs_at_start
-        assumed = dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
+        fixed = self.assumptions.fixed_blobs
+        assumed = {blob: spec for blob, spec in self.blob_specs().items() if blob in fixed}
         self.graph.outputs = list(outputs)
         return graphs.encode(
             self.graph,

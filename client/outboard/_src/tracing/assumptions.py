@@ -1,0 +1,43 @@
+"""What a trace has learnt of shapes, and so the shapes that its graph is right for.
+
+Each assumption is a node, which makes the server refuse the graph as stale. One that is only about
+the lengths of arguments is a condition as well, which the client checks without a round trip.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from outboard._src.tracing.source import user_line
+
+# A formula computes a number or a truth from the shapes of a call's arguments.
+Formula: TypeAlias = Callable[[Sequence[tuple[int, ...]]], Any]
+
+# For each axis that a function's code has read, this holds its length, or None once it has had two.
+# An axis is known by the line that read it, by how often that line had read before, and its number.
+History: TypeAlias = dict[tuple[str, int, int], int | None]
+
+
+@dataclass
+class Assumptions:
+    history: History = field(default_factory=dict)  # All traces of a function share one.
+    is_symbolic: bool = True  # Otherwise the user's code gets ints even for lengths that vary.
+    conditions: list[Formula] = field(default_factory=list)
+    fixed_blobs: set[str] = field(default_factory=set)  # These must keep their whole specs.
+    has_read_shapes: bool = False
+    has_given_lengths: bool = False  # whether the user's code has had a `Length` for an int
+    # Whether it has fixed a length that varies, and that only the server can check. Trying the
+    # graph for other shapes would then mostly waste a round trip.
+    is_narrow: bool = False
+    _reads: Counter[str] = field(default_factory=Counter)
+
+    def note_read(self, shape: tuple[int, ...]) -> list[bool]:
+        """Note that the user's code reads a shape, and return which of its axes have varied."""
+        self.has_read_shapes = True
+        self._reads[line := user_line()] += 1
+        axes = [(line, self._reads[line], axis) for axis in range(len(shape))]
+        for axis, length in zip(axes, shape, strict=True):
+            if self.history.setdefault(axis, length) != length:
+                self.history[axis] = None
+        return [self.history[axis] is None for axis in axes]
