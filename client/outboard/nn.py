@@ -9,7 +9,7 @@ import numpy as np
 
 from outboard import random
 from outboard._src import ops
-from outboard._src.ops.arguments import Ints, TensorLike, integers
+from outboard._src.ops.arguments import Ints, TensorLike, integers, shape_of
 from outboard._src.ops.layers import Padding
 from outboard._src.state import Initial, create_or_resume
 from outboard._src.tensor import Tensor
@@ -251,7 +251,8 @@ class BatchNorm(_Layer):
             x, self.weight, self.bias, *old, training=training, momentum=1.0, eps=self._eps
         )
         if training:
-            count = y.shape[0] * math.prod(y.shape[2:])
+            samples, _, *space = shape_of(y)
+            count = samples * math.prod(space)
             if count < 2:
                 raise InvalidArgumentError(
                     f"training {self.name!r} needs 2 values for each channel"
@@ -300,7 +301,8 @@ class Attention(Module):
         queries = self.query(x)
         q, k, v = map(self._split, (queries, self.key(context), self.value(context)))
         attended = ops.attention(q, k, v, mask, causal=causal)
-        return self.output(attended.swapaxes(1, 2).reshape(queries.shape))
+        return self.output(attended.swapaxes(1, 2).reshape(shape_of(queries)))
 
     def _split(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:-1], self._heads, x.shape[-1] // self._heads).swapaxes(1, 2)
+        *leading, width = shape_of(x)
+        return x.reshape(*leading, self._heads, width // self._heads).swapaxes(1, 2)

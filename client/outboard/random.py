@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src.ops.arguments import TensorLike, int_tensor, integer
+from outboard._src.ops.arguments import TensorLike, integer, size, size_tensor
 from outboard._src.tensor import Tensor, apply, apply_many, first_tensor, operation
 from outboard_protocol import wire
 
@@ -93,7 +93,7 @@ def integers(
 
 def permutation(n: TensorLike, dtype: Any = np.int32, *, seed: int | None = None) -> Tensor:
     """Return 0 to n - 1 in a random order. The dtype must hold them all exactly."""
-    length = n if isinstance(n, Tensor) else integer(n, "the length")
+    length = n if isinstance(n, Tensor) else size(n, "the length")
     return _sample("Permutation", [length], None, dtype, seed)
 
 
@@ -124,4 +124,4 @@ def _sample(
 
 def _shape(shape: TensorLike) -> TensorLike:
     """Accept a tensor of extents, one extent, or several of which some may be tensors."""
-    return int_tensor(shape, "an extent") if first_tensor([shape]) is None else shape
+    return size_tensor(shape, "an extent") if first_tensor([shape]) is None else shape

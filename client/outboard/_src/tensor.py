@@ -285,11 +285,11 @@ def first_tensor(values: Sequence[Any]) -> Tensor | None:
 def stacked(operand: Any) -> Any:
     """Stack a list that holds tensors. NumPy would fetch them, and so cut their gradients."""
     holds_tensors = isinstance(operand, list | tuple) and first_tensor(operand) is not None
-    return _stack(operand) if holds_tensors else operand
+    return stack(operand) if holds_tensors else operand
 
 
 @operation
-def _stack(items: Sequence[Any]) -> Tensor:
+def stack(items: Sequence[Any]) -> Tensor:
     return apply("Concat", *[apply("Unsqueeze", x, np.zeros(1, np.int64)) for x in items], axis=0)
 
 

@@ -1,5 +1,6 @@
 """NumPy's functions that make, rearrange or pick elements."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from outboard._src.ops.arguments import (
     integers,
     invalid,
     is_several,
+    shape_of,
 )
 from outboard._src.tensor import Tensor
 
@@ -41,7 +43,7 @@ implements(np.dsplit)(lambda x, sections: ops.split(x, sections, 2))
 
 def _as_matrices(x: Tensor) -> Tensor:
     """Repeat a vector as the rows of a square matrix, as NumPy does before it takes a triangle."""
-    return ops.broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
+    return ops.broadcast_to(x, shape_of(x) * 2) if x.ndim == 1 else x
 
 
 implements(np.tril)(lambda x, k=0: ops.tril(_as_matrices(x), k))
@@ -114,7 +116,7 @@ def array_split(x: Tensor, sections: Ints, axis: int = 0) -> list[Tensor]:
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*operands: TensorLike) -> tuple[Tensor, ...]:
     tensors = as_tensors(*operands)
-    shape = np.broadcast_shapes(*(x.shape for x in tensors))
+    shape = shape_of(functools.reduce(ops.logical_or, tensors))  # Only its shape is ever computed.
     return tuple(ops.broadcast_to(x, shape) for x in tensors)
 
 
@@ -176,4 +178,4 @@ implements(np.fft.ifftshift)(_shift_by_halves(-1))
 
 
 def _extent(x: Tensor, axis: int) -> int:
-    return x.shape[normalize_axis_index(axis, x.ndim)]
+    return shape_of(x)[normalize_axis_index(axis, x.ndim)]

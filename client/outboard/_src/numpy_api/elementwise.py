@@ -15,7 +15,7 @@ from outboard._src.numpy_api.dispatch import (
     store,
     unsupported,
 )
-from outboard._src.ops.arguments import TensorLike, invalid
+from outboard._src.ops.arguments import TensorLike, invalid, shape_of
 from outboard._src.tensor import Tensor
 from outboard._src.tracing.trace import current_trace
 
@@ -95,7 +95,7 @@ def allclose(
 
 @implements(np.array_equal)
 def array_equal(a: TensorLike, b: TensorLike, equal_nan: bool = False) -> Tensor | bool:
-    if ops.asarray(a).shape != ops.asarray(b).shape:
+    if shape_of(a) != shape_of(b):
         return False
     is_equal = ops.equal(a, b)
     return _verdict(is_equal | (ops.isnan(a) & ops.isnan(b)) if equal_nan else is_equal)

@@ -8,7 +8,7 @@ import numpy as np
 
 from outboard._src import ops
 from outboard._src.numpy_api.dispatch import as_tensors, implement_by_name, implements, unsupported
-from outboard._src.ops.arguments import Axes, TensorLike, integer, integers, invalid
+from outboard._src.ops.arguments import Axes, TensorLike, integer, integers, invalid, shape_of
 from outboard._src.tensor import Tensor, apply
 from outboard._src.tracing.source import user_line
 from outboard_protocol.errors import ShapeError
@@ -46,7 +46,7 @@ def vecdot(a: TensorLike, b: TensorLike, axis: int = -1) -> Tensor:
 def kron(a: TensorLike, b: TensorLike) -> Tensor:
     a, b = as_tensors(a, b)
     rank = max(a.ndim, b.ndim)
-    blocks, within = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    blocks, within = ((1,) * (rank - x.ndim) + shape_of(x) for x in (a, b))
     outer = a.reshape([extent for count in blocks for extent in (count, 1)])
     inner = b.reshape([extent for count in within for extent in (1, count)])
     return (outer * inner).reshape([m * n for m, n in zip(blocks, within, strict=True)])
@@ -55,7 +55,7 @@ def kron(a: TensorLike, b: TensorLike) -> Tensor:
 @implements(np.cross, np.linalg.cross)
 def cross(a: TensorLike, b: TensorLike, axis: int = -1) -> Tensor:
     a, b = ops.moveaxis(a, axis, -1), ops.moveaxis(b, axis, -1)
-    if a.shape[-1] != 3 or b.shape[-1] != 3:
+    if shape_of(a)[-1] != 3 or shape_of(b)[-1] != 3:
         raise unsupported("numpy.cross of vectors that do not have 3 elements")
     ahead, behind = (..., [1, 2, 0]), (..., [2, 0, 1])
     return ops.moveaxis(a[ahead] * b[behind] - a[behind] * b[ahead], -1, axis)
@@ -70,12 +70,13 @@ def multi_dot(matrices: Sequence[TensorLike]) -> Tensor:
 
 @implements(np.linalg.matrix_power)
 def matrix_power(x: Tensor, n: int) -> Tensor:
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+    shape = shape_of(x)
+    if x.ndim < 2 or shape[-1] != shape[-2]:
         raise ShapeError(f"matrix_power at {user_line()}: the shape {x.shape} is not square")
     if integer(n, "the exponent") < 0:
         raise unsupported("numpy.linalg.matrix_power with a negative exponent")
     if n == 0:
-        return ops.broadcast_to(ops.eye(x.shape[-1], dtype=x.dtype), x.shape)
+        return ops.broadcast_to(ops.eye(shape[-1], dtype=x.dtype), shape)
     if n == 1:
         return x
     half = matrix_power(x, n // 2)
@@ -98,5 +99,5 @@ def matrix_norm(x: Tensor, keepdims: bool = False, ord: Any = "fro") -> Tensor:
 def vector_norm(x: Tensor, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     axes = list(range(x.ndim)) if axis is None else integers(axis, "an axis")
     moved = ops.moveaxis(x, axes, range(len(axes)))
-    result = ops.norm(moved.reshape(-1, *moved.shape[len(axes) :]), ord, 0)
+    result = ops.norm(moved.reshape(-1, *shape_of(moved)[len(axes) :]), ord, 0)
     return ops.expand_dims(result, axes) if keepdims else result

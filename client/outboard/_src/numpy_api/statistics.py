@@ -9,7 +9,7 @@ import numpy as np
 
 from outboard._src import ops
 from outboard._src.numpy_api.dispatch import implement_by_name, implements, unsupported
-from outboard._src.ops.arguments import Axes, TensorLike, integer, invalid
+from outboard._src.ops.arguments import Axes, TensorLike, integer, invalid, shape_of
 from outboard._src.tensor import Tensor, apply
 
 implement_by_name(np.argmax, np.argmin, np.argsort, np.cumprod, np.cumsum, np.sort, np.unique)
@@ -166,11 +166,11 @@ def average(
     if weights is None:
         return ops.mean(x, axis, keepdims=keepdims)
     x, weights = ops.asarray(x), ops.asarray(weights)
-    if weights.shape != x.shape:
-        if not isinstance(axis, int) or weights.shape != x.shape[axis:][:1]:
+    if shape_of(weights) != (shape := shape_of(x)):
+        if not isinstance(axis, int) or shape_of(weights) != shape[axis:][:1]:
             raise invalid(f"weights of shape {weights.shape} do not fit axis {axis} of {x.shape}")
         weights = weights[(..., *[None] * (x.ndim - 1 - axis % x.ndim))]
-        weights = ops.broadcast_to(weights, x.shape)
+        weights = ops.broadcast_to(weights, shape)
     total = ops.sum(_widened(x) * weights, axis, keepdims=keepdims)
     result = total / ops.sum(apply("CastLike", weights, total), axis, keepdims=keepdims)
     return apply("CastLike", result, _as_floats(x * weights))
@@ -255,7 +255,7 @@ def cov(
     exact = _widened_exactly(variables)
     deviations = exact - exact.mean(1, keepdims=True)
     centred = apply("CastLike", deviations, _widened(_as_floats(variables)))
-    freedom = variables.shape[1] - ((0 if bias else 1) if ddof is None else ddof)
+    freedom = shape_of(variables)[1] - ((0 if bias else 1) if ddof is None else ddof)
     return (centred @ centred.T / builtins.max(freedom, 0)).squeeze()
 
 

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from outboard._src.tensor import Tensor, apply, stack
+from outboard._src.tracing.lengths import is_varying
 from outboard._src.tracing.source import user_line
 from outboard_protocol.errors import InvalidArgumentError, TracingError
 
@@ -45,3 +47,31 @@ def integers(values: Any, what: str) -> list[int]:
 def int_tensor(values: Any, what: str) -> np.ndarray:
     """Return integers as an int64 vector, since ONNX takes shapes and axes as inputs."""
     return np.array(integers(values, what), np.int64)
+
+
+def size(value: Any, what: str) -> int:
+    """Return an integer as `integer` does, but leave a length that varies free to do so."""
+    return value if is_varying(value) and isinstance(value, int) else integer(value, what)
+
+
+def sizes(values: Any, what: str) -> list[int]:
+    return [size(value, what) for value in (values if is_several(values) else [values])]
+
+
+def size_tensor(values: Any, what: str) -> TensorLike:
+    """Return sizes as an int64 vector, which is traced if any of them varies."""
+    numbers = sizes(values, what)
+    return stack(numbers) if any(map(is_varying, numbers)) else np.array(numbers, np.int64)
+
+
+def apply_sized(operator: str, *operands: TensorLike, sized: str, **attributes: Any) -> Tensor:
+    """Apply an operator that takes its `sized` attribute as a last input if a size there varies."""
+    given = attributes[sized]
+    if any(map(is_varying, given if is_several(given) else [given])):
+        operands = (*operands, size_tensor(attributes.pop(sized), sized))
+    return apply(operator, *operands, **attributes)
+
+
+def shape_of(x: TensorLike) -> tuple[int, ...]:
+    """Return a shape whose lengths are all free to vary, even in a function's first trace."""
+    return (x if isinstance(x, Tensor) else apply("Identity", x))._lengths

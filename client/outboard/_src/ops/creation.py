@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src.ops.arguments import Ints, TensorLike, integer, invalid
+from outboard._src.ops.arguments import Ints, TensorLike, apply_sized, invalid, size
 from outboard._src.ops.elementwise import astype
 from outboard._src.ops.shapes import broadcast_to, take
 from outboard._src.tensor import Tensor, apply, first_tensor, operation
+from outboard._src.tracing.lengths import is_varying
 from outboard_protocol import wire
 
 __all__ = [
@@ -20,6 +21,8 @@ def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
     """Convert a number or an array to a tensor. Its contents become part of the graph."""
     if dtype is None:
         return x if isinstance(x, Tensor) else apply("outboard.Read", x)
+    if is_varying(x) and (wire.as_dtype(dtype).kind not in "iu" or np.dtype(dtype) == np.int64):
+        return astype(x, dtype)
     if isinstance(x, int | list | tuple) and first_tensor([x]) is None:
         try:  # The server would wrap a large int around, and would get floats as float32.
             x = np.asarray(x, wire.as_dtype(dtype))
@@ -80,7 +83,8 @@ def linspace(
 ) -> Tensor:
     """Return `num` evenly spaced points from `start` to `stop`, along a new first axis."""
     dtype = None if dtype is None else wire.as_dtype(dtype)
-    return apply("outboard.Linspace", start, stop, num=num, endpoint=endpoint, dtype=dtype)
+    settings = {"num": size(num, "the number of points"), "endpoint": endpoint, "dtype": dtype}
+    return apply_sized("outboard.Linspace", start, stop, sized="num", **settings)
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = np.float32) -> Tensor:
@@ -93,6 +97,6 @@ def one_hot(
     indices: TensorLike, num_classes: int, *, axis: int = -1, dtype: Any = np.float32
 ) -> Tensor:
     """Return `eye(num_classes)[indices]`, with the classes along `axis`."""
-    depth = integer(num_classes, "the number of classes")
+    depth = size(num_classes, "the number of classes")
     checked = take(arange(depth), indices)  # OneHot alone would accept an index out of range.
     return apply("OneHot", checked, depth, np.array([0, 1], wire.as_dtype(dtype)), axis=axis)

@@ -11,6 +11,7 @@ from outboard._src.ops.arguments import (
     integers,
     invalid,
     is_several,
+    shape_of,
 )
 from outboard._src.ops.reductions import sum
 from outboard._src.ops.shapes import diagonal, moveaxis, reshape
@@ -31,7 +32,7 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
 @operation
 def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
     """Sum products over the last axis of `a` and the second last, or only, axis of `b`."""
-    left, right = apply("Identity", a).shape, apply("Identity", b).shape
+    left, right = shape_of(a), shape_of(b)
     if not left or not right:
         return apply("Mul", a, b)
     if len(right) <= 2:
@@ -57,12 +58,12 @@ def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
         of_a, of_b = list(range(-count, 0)), list(range(count))
     left = moveaxis(a, of_a, range(-len(of_a), 0))
     right = moveaxis(b, of_b, range(len(of_b)))
-    rows, summed = left.shape[: left.ndim - len(of_a)], left.shape[left.ndim - len(of_a) :]
-    columns = right.shape[len(of_b) :]
-    if summed != right.shape[: len(of_b)]:
+    kept, of_left, of_right = left.ndim - len(of_a), shape_of(left), shape_of(right)
+    rows, summed, columns = of_left[:kept], of_left[kept:], of_right[len(of_b) :]
+    if summed != of_right[: len(of_b)]:
         raise ShapeError(
             f"tensordot at {user_line()}: the summed axes have the extents {list(summed)} in one "
-            f"operand and {list(right.shape[: len(of_b)])} in the other"
+            f"operand and {list(of_right[: len(of_b)])} in the other"
         )
     inner = math.prod(summed)
     product = reshape(left, (math.prod(rows), inner)) @ reshape(right, (inner, math.prod(columns)))
@@ -108,7 +109,7 @@ def attention(
     """
     if mask is not None:
         # ONNX would accept a mask that is too short, and hide the remaining keys.
-        covered, keys = apply("Identity", mask).shape, apply("Identity", k).shape
-        if covered[-1:] not in ((), (1,), keys[-2:-1]):
+        covered, keys = shape_of(mask), shape_of(k)
+        if covered[-1:] not in ((), keys[-2:-1], (1,)):
             raise invalid(f"a mask of shape {covered} does not match keys of shape {keys}")
     return apply("Attention", q, k, v, mask, is_causal=causal, scale=scale)

@@ -11,14 +11,19 @@ from outboard._src.ops.arguments import (
     Axes,
     Ints,
     TensorLike,
+    apply_sized,
     int_tensor,
     integer,
     integers,
     invalid,
     is_several,
+    size,
+    size_tensor,
+    sizes,
 )
 from outboard._src.tensor import Tensor, TracedTensor, apply, apply_many, operation
 from outboard._src.tracing import trees
+from outboard._src.tracing.lengths import is_varying
 from outboard._src.tracing.source import user_line
 from outboard_protocol.errors import ShapeError
 
@@ -31,7 +36,7 @@ __all__ = [
 
 def reshape(x: TensorLike, shape: Ints) -> Tensor:
     """Return the same elements in another shape. One extent may be -1."""
-    return apply("Reshape", x, int_tensor(shape, "an extent"), allowzero=True)
+    return apply("Reshape", x, size_tensor(shape, "an extent"), allowzero=True)
 
 
 def transpose(x: TensorLike, axes: Axes = None) -> Tensor:
@@ -62,7 +67,7 @@ def squeeze(x: TensorLike, axis: Axes = None) -> Tensor:
 
 def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
     """Repeat `x` to fill a shape."""
-    return apply("outboard.BroadcastTo", x, shape=integers(shape, "an extent"))
+    return apply_sized("outboard.BroadcastTo", x, sized="shape", shape=sizes(shape, "an extent"))
 
 
 @operation
@@ -82,7 +87,7 @@ def stack(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
 def split(x: TensorLike, indices_or_sections: Ints, axis: int = 0) -> list[Tensor]:
     """Cut an axis into a number of equal parts, or at the given positions."""
     if is_several(indices_or_sections):
-        cuts = [None, *integers(indices_or_sections, "a position"), None]
+        cuts = [None, *sizes(indices_or_sections, "a position"), None]
         return [index(x, _along(axis, slice(*ends))) for ends in itertools.pairwise(cuts)]
     sections = integer(indices_or_sections, "the number of parts")
     if sections < 1:
@@ -102,12 +107,13 @@ def flip(x: TensorLike, axis: Axes = None) -> Tensor:
 def roll(x: TensorLike, shift: Ints, axis: Axes = None) -> Tensor:
     """Shift elements along axes, wrapping around; by default, as if `x` were flat."""
     axes = None if axis is None else integers(axis, "an axis")
-    return apply("outboard.Roll", x, shifts=integers(shift, "a shift"), axes=axes)
+    shifts = sizes(shift, "a shift")
+    return apply_sized("outboard.Roll", x, sized="shifts", shifts=shifts, axes=axes)
 
 
 def tile(x: TensorLike, reps: Ints) -> Tensor:
     """Repeat the whole of `x`, a number of times along each of the last axes."""
-    return apply("outboard.Tile", x, repeats=integers(reps, "a count"))
+    return apply_sized("outboard.Tile", x, sized="repeats", repeats=sizes(reps, "a count"))
 
 
 @operation
@@ -145,13 +151,14 @@ def pad(
     constant_values: TensorLike = 0,
 ) -> Tensor:
     """Add elements around `x`: one width, one (before, after) pair, or a pair for each axis."""
-    try:
-        pairs = np.broadcast_to(pad_width, (len(np.atleast_2d(pad_width)), 2))
-    except ValueError:
-        raise ShapeError(f"pad at {user_line()}: {pad_width} is not a list of pairs") from None
-    amounts: TensorLike = int_tensor(pairs.T.reshape(-1), "a width")
-    if (amounts < 0).any():
+    is_per_axis = is_several(pad_width) and any(map(is_several, pad_width))
+    pairs = [sizes(pair, "a width") for pair in (pad_width if is_per_axis else [pad_width])]
+    if {len(pair) for pair in pairs} not in ({1}, {2}):
+        raise ShapeError(f"pad at {user_line()}: {pad_width} is not a list of pairs")
+    widths = [pair[end] for end in (0, -1) for pair in pairs]
+    if any(width < 0 for width in widths):
         raise invalid(f"a width cannot be negative: {pad_width}")
+    amounts = size_tensor(widths, "a width")
     if len(pairs) == 1:
         rank = apply("Shape", apply("Shape", x))
         amounts = reshape(apply("Expand", amounts[:, None], rank), -1)
@@ -214,7 +221,10 @@ def _encode_key(key: Any) -> tuple[list[str], list[TensorLike]]:
         elif isinstance(part, slice):
             bounds = (part.start, part.stop, part.step)
             parts.append(":".join(map(_bound, bounds)))
-            tensors += [bound for bound in bounds if isinstance(bound, TracedTensor)]
+            tensors += [bound for bound in bounds if _is_traced(bound)]
+        elif is_varying(part):
+            parts.append("tensor")
+            tensors.append(size(part, "an index"))
         elif isinstance(part, numbers.Integral) and not isinstance(part, bool):
             parts.append(str(integer(part, "an index")))
         else:
@@ -228,8 +238,12 @@ def _indices(indices: TensorLike) -> TensorLike:
     return np.array(indices, np.int64) if is_empty_list else indices
 
 
+def _is_traced(bound: Any) -> bool:
+    return isinstance(bound, TracedTensor) or (is_varying(bound) and isinstance(bound, int))
+
+
 def _bound(bound: Any) -> str:
-    if isinstance(bound, TracedTensor):
+    if _is_traced(bound):
         return "tensor"
     return "" if bound is None else str(integer(bound, "a slice's bound"))
 

@@ -104,7 +104,7 @@ class TraceCache:
         self._tf32 = tf32
         self._traces = _Variants()  # by the keys that they have been chosen for
         self._candidates = _Variants()  # by those keys without their lengths
-        self._history: History = {}
+        self._history = History()
         self._retraces: Counter[str] = Counter()  # by the name of the guard that broke
         self._tracing = threading.RLock()
         self._choosing = threading.RLock()  # It guards the two tables, and is held only briefly.
@@ -173,17 +173,24 @@ class TraceCache:
         earlier = self._traces.get(key) or self._candidates.get(key.without_lengths(), ())
         if earlier:
             self._note_retrace(earlier[0])
+        if not (traced := self._trace_with_lengths(key)):
+            traced = self._trace(key, Assumptions(self._history, may_give_lengths=False))
+            self._history.needs_ints = True  # Had the code been at fault, it would have raised.
+        self._choose(key, traced)
+        return traced
+
+    def _trace_with_lengths(self, key: TraceKey) -> Traced | None:
+        """Trace with a `Length` for each axis that varies, unless the code needs ints."""
+        if self._history.needs_ints:
+            return None
         assumptions = Assumptions(self._history)
         try:
             traced = self._trace(key, assumptions)
-        except Exception:
+        except Exception:  # Some code in C, such as that of `json.dumps`, takes only a true int.
             if not assumptions.has_given_lengths:
                 raise
-            traced = None
-        # The code may need true ints, as `json.dumps` does. If it is at fault, it fails again.
-        traced = traced or self._trace(key, Assumptions(self._history, is_symbolic=False))
-        self._choose(key, traced)
-        return traced
+            return None
+        return None if assumptions.has_given_lengths and self._history.needs_ints else traced
 
     def _note_retrace(self, earlier: Traced) -> None:
         if guard := next(itertools.filterfalse(Guard.holds, earlier.guards), None):
@@ -201,8 +208,9 @@ class TraceCache:
         trace = Trace(self.remote, self.body, self._tf32)
         trace.assumptions = assumptions
         with trace.active(), modes.changed(tracks_gradients=True):
-            with enclosing.guarded(self.body) as guards:
+            with enclosing.guarded(self.body) as (guards, recording):
                 result = key.record(self.body, trace)
+            self._history.needs_ints |= recording.uses_global("type")  # It sees through a `Length`.
             leaves, structure = trees.flatten(result)
             is_output = [_is_output(leaf) for leaf in leaves]
             outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]

@@ -36,14 +36,14 @@ _MAX_NAME = 200  # Without this, the names along a linked list would grow withou
 
 
 @contextlib.contextmanager
-def guarded(function: Callable[..., Any]) -> Iterator[list[Guard]]:
+def guarded(function: Callable[..., Any]) -> Iterator[tuple[list[Guard], Recording]]:
     """Call the function within this block. The yielded list is filled when the block ends."""
     found: list[Guard] = []
     user_code = UserCode(function)
     recording = Recording(user_code)
     with guards.tracing() as written:
         with recording.active():
-            yield found
+            yield found, recording
         search = _Search(user_code, recording)
         search.run()
         written |= search.written

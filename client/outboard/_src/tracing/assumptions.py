@@ -14,15 +14,21 @@ from outboard._src.tracing.source import user_line
 # A formula computes a number or a truth from the shapes of a call's arguments.
 Formula: TypeAlias = Callable[[Sequence[tuple[int, ...]]], Any]
 
-# For each axis that a function's code has read, this holds its length, or None once it has had two.
-# An axis is known by the line that read it, by how often that line had read before, and its number.
-History: TypeAlias = dict[tuple[str, int, int], int | None]
+
+@dataclass
+class History:
+    """What all of a function's traces have found out about the way it uses shapes."""
+
+    # This holds the length of each axis that the code has read, or None once it has had two. An
+    # axis is known by the line that read it, by how often that line had read, and by its number.
+    lengths: dict[tuple[str, int, int], int | None] = field(default_factory=dict)
+    needs_ints: bool = False  # whether the code can tell a `Length` from an int
 
 
 @dataclass
 class Assumptions:
-    history: History = field(default_factory=dict)  # All traces of a function share one.
-    is_symbolic: bool = True  # Otherwise the user's code gets ints even for lengths that vary.
+    history: History = field(default_factory=History)
+    may_give_lengths: bool = True  # Otherwise the user's code gets ints even for axes that vary.
     conditions: list[Formula] = field(default_factory=list)
     fixed_blobs: set[str] = field(default_factory=set)  # These must keep their whole specs.
     has_read_shapes: bool = False
@@ -37,7 +43,8 @@ class Assumptions:
         self.has_read_shapes = True
         self._reads[line := user_line()] += 1
         axes = [(line, self._reads[line], axis) for axis in range(len(shape))]
+        seen = self.history.lengths
         for axis, length in zip(axes, shape, strict=True):
-            if self.history.setdefault(axis, length) != length:
-                self.history[axis] = None
-        return [self.history[axis] is None for axis in axes]
+            if seen.setdefault(axis, length) != length:
+                seen[axis] = None
+        return [seen[axis] is None for axis in axes]

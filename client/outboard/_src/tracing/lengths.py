@@ -49,7 +49,7 @@ def shape_of(trace: Trace, name: str) -> tuple[Any, ...]:
     assumptions = trace.assumptions
     varies = assumptions.note_read(trace.specs.of(name).shape)
     lengths = lengths_of(trace, name, [axis for axis, flag in enumerate(varies) if not flag])
-    if not assumptions.is_symbolic:
+    if not assumptions.may_give_lengths:
         return tuple(map(plain, lengths))
     assumptions.has_given_lengths |= any(varies)
     return lengths

@@ -5,15 +5,26 @@ import numpy as np
 from outboard_kernels.dtypes import FLOAT64, INTEGERS
 from outboard_protocol.errors import InvalidArgumentError
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.operators.arguments import read_int
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
 
 
 @operator("outboard", "Linspace")
 def linspace(
-    start: Operand, stop: Operand, *, num: int, endpoint: bool = True, dtype: np.dtype | None = None
+    start: Operand,
+    stop: Operand,
+    size: Value | None = None,
+    *,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: np.dtype | None = None,
 ) -> Value:
-    """`np.linspace`: evenly spaced points along a new first axis, computed in 64 bits."""
+    """`np.linspace`: evenly spaced points along a new first axis, computed in 64 bits.
+
+    `size` may give their number instead.
+    """
+    num = num if size is None else read_int(size, "the number of points")
     if num < 0:
         raise InvalidArgumentError(f"the number of points cannot be negative: {num}")
     if dtype is None:

@@ -3,7 +3,7 @@
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import arranging
-from outboard_server.compiler.operators.arguments import require_rank
+from outboard_server.compiler.operators.arguments import read_ints, require_rank
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Value
 
@@ -22,9 +22,9 @@ def swap_axes(x: Value, *, first: int, second: int) -> Value:
 
 
 @operator("outboard", "BroadcastTo")
-def broadcast_to(x: Value, *, shape: Ints) -> Value:
-    """Repeats `x` to exactly this shape, where ONNX's Expand may give a larger one."""
-    return p.broadcast_to(x, shape)
+def broadcast_to(x: Value, sizes: Value | None = None, *, shape: Ints = ()) -> Value:
+    """Repeats `x` to exactly this shape, or these sizes. ONNX's Expand may give a larger one."""
+    return p.broadcast_to(x, shape if sizes is None else read_ints(sizes, "the shape"))
 
 
 @operator("outboard", "SplitEvenly")
@@ -34,8 +34,12 @@ def split_evenly(x: Value, *, axis: int = 0, output_count: int) -> list[Value]:
 
 
 @operator("outboard", "Tile")
-def tile(x: Value, *, repeats: Ints) -> Value:
-    """`np.tile`. Unlike in ONNX, the shorter of the shape and the repeats gets leading 1s."""
+def tile(x: Value, sizes: Value | None = None, *, repeats: Ints = ()) -> Value:
+    """`np.tile`. Unlike in ONNX, the shorter of the shape and the repeats gets leading 1s.
+
+    `sizes` may give the repeats instead.
+    """
+    repeats = repeats if sizes is None else read_ints(sizes, "the repeats")
     rank = max(x.ndim, len(repeats))
     return arranging.tile(
         p.expand_dims(x, range(rank - x.ndim)), (1,) * (rank - len(repeats)) + repeats
@@ -49,8 +53,14 @@ def repeat(x: Value, counts: Value, *, axis: int = 0) -> Value:
 
 
 @operator("outboard", "Roll")
-def roll(x: Value, *, shifts: Ints, axes: Ints | None = None) -> Value:
-    """`np.roll`: shifts elements along axes, or else in row-major order, and wraps them around."""
+def roll(
+    x: Value, sizes: Value | None = None, *, shifts: Ints = (), axes: Ints | None = None
+) -> Value:
+    """`np.roll`: shifts elements along axes, or else in row-major order, and wraps them around.
+
+    `sizes` may give the shifts instead.
+    """
+    shifts = shifts if sizes is None else read_ints(sizes, "the shifts")
     if axes is None:
         return p.reshape(roll(x.reshape(x.size), shifts=shifts, axes=(0,)), x.shape)
     pairs = p.broadcast_shapes((len(shifts),), (len(axes),))
