@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from outboard._src.ops.arguments import TensorLike, invalid
+from outboard._src.ops.arguments import TensorLike, invalid, shape_of
 from outboard._src.tensor import Tensor, TracedTensor, apply, apply_many, name_in
 from outboard._src.tracing import trees
 from outboard._src.tracing.source import user_line
@@ -121,14 +121,15 @@ def _assign_last(trace: Trace, blobs: Sequence[str], names: Sequence[str]) -> li
 def _require_same_specs(trace: Trace, before: Sequence[str], after: Sequence[str]) -> None:
     """Raise unless the body keeps the state's dtypes and shapes, since it is traced only once."""
     try:
-        specs = trace.specs.of_all([*before, *after])
+        trace.specs.of_all([*before, *after])  # One round trip tells them all.
     except DataDependentError:
         for names in zip(before, after, strict=True):
             old_shape, new_shape = (_rank_and_shape(TracedTensor(trace, name)) for name in names)
             check(old_shape == new_shape, "the body of a while_loop changes the state's shape")
         return
-    for old, new in zip(specs, specs[len(before) :], strict=False):
-        if old != new:
+    for names in zip(before, after, strict=True):
+        old, new = (TracedTensor(trace, name) for name in names)
+        if (old.dtype, shape_of(old)) != (new.dtype, shape_of(new)):
             raise ShapeError(
                 f"while_loop at {user_line()}: the body turns {old.dtype}{list(old.shape)} into "
                 f"{new.dtype}{list(new.shape)}"
