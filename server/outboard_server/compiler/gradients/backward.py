@@ -6,6 +6,7 @@ from outboard_kernels.dtypes import FLOATS, computed_in
 from outboard_protocol.errors import DtypeError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.gradients.absence import absent_gradient
+from outboard_server.compiler.gradients.recomputing import Recomputation
 from outboard_server.compiler.gradients.rules import RULES, SEVERAL_RULES, Partials
 from outboard_server.compiler.primitives import Value, current_trace
 from outboard_server.compiler.rewrites.attention import as_attention
@@ -20,7 +21,16 @@ _NARROW_RULES = frozenset(
 def gradients(
     targets: Sequence[Value], seeds: Sequence[Value | None], sources: Sequence[Value]
 ) -> list[Value]:
-    """Return each source's gradient of the sum of `target * seed`, or zeros if it has none.
+    """Return each source's gradient of the sum of `target * seed`, or zeros if it has none."""
+    current_trace.get().note_gradient(targets, sources)
+    sums = backpropagate(targets, seeds, sources)
+    return [sums[x].astype(x.dtype) if x in sums else absent_gradient(x) for x in sources]
+
+
+def backpropagate(
+    targets: Sequence[Value], seeds: Sequence[Value | None], sources: Sequence[Value]
+) -> dict[Value, Value]:
+    """Return the gradient of each value between the sources and the targets that has one.
 
     The results are made of primitives too, so they can be differentiated again. The gradient of
     a 16-bit value is summed and passed on in 32 bits, since it may be one term of a long sum, as
@@ -47,6 +57,7 @@ def gradients(
         wide = computed_in(target.dtype)
         accumulate(target, p.full(target.shape, 1 if seed is None else seed, wide))
 
+    again = Recomputation().of
     trace = current_trace.get()
     request = trace.origin, trace.autocast
     trace.autocast = None  # Each product's gradient keeps the precision that the product had.
@@ -65,20 +76,23 @@ def gradients(
         if value.primitive == "matmul" and (fused := as_attention(value, kept)) is not None:
             # The gradient takes a detour, so that it does not hold all the scores either.
             detour = _between(path, [fused], start)
+            for step in detour:
+                step.regions = value.regions
             sums[fused] = sums[value]
             path |= detour
             pending += detour
             continue
         if value in several:
-            partials = _joint_partials(value, {y: sums[y] for y in several[value]}, is_wanted)
+            of_results = {again(y): sums[y] for y in several[value]}
+            partials = _joint_partials(again(value), of_results, is_wanted)
         else:
-            partials = _partials(value, sums[value])
+            partials = _partials(again(value), sums[value])
         for operand, partial in zip(value.operands, partials, strict=False):
             if partial is not None and operand in path:
                 trace.look_for_nan(partial, "its gradient")
                 accumulate(operand, partial)
     trace.origin, trace.autocast = request
-    return [sums[x].astype(x.dtype) if x in sums else absent_gradient(x) for x in sources]
+    return sums
 
 
 def _partials(value: Value, gradient: Value) -> Partials:

@@ -2,13 +2,13 @@
 
 Its operands are the first state of what it carries, the tensors whose rows it scans, and the values
 that its body captures. The body takes them in that order, with one row for each scanned tensor. It
-gives the next state, and then rows to stack. A loop makes `length` trips, or any number if
-it is None. A conditional one also ends as soon as the first part of its state is false.
+gives the next state, and then rows to stack. A loop makes `length` trips, or any number if that is
+None. A conditional one also ends as soon as the first part of its state is false.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from outboard_kernels.dtypes import BOOL
 from outboard_kernels.program import Spec
