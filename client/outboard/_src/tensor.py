@@ -16,6 +16,7 @@ from outboard._src.modes import assigned, current_modes
 from outboard._src.tracing import lengths
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
+from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import wire
 from outboard_protocol.errors import InvalidArgumentError, ShapeError, TracingError, escaped
 
@@ -242,6 +243,8 @@ def _use_grad() -> TracingError:
 
 class Executor(Protocol):
     """Runs operators outside a trace, in one workspace. The package `eager` implements it."""
+
+    remote: RemoteWorkspace
 
     def apply(
         self,

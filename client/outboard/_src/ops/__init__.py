@@ -7,6 +7,7 @@ from outboard._src.ops.elementwise import *  # noqa: F403
 from outboard._src.ops.gradients import *  # noqa: F403
 from outboard._src.ops.layers import *  # noqa: F403
 from outboard._src.ops.linear import *  # noqa: F403
+from outboard._src.ops.loops import *  # noqa: F403
 from outboard._src.ops.offsets import *  # noqa: F403
 from outboard._src.ops.reductions import *  # noqa: F403
 from outboard._src.ops.renorm import *  # noqa: F403

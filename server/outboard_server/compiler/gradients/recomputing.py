@@ -27,7 +27,7 @@ class Recomputation:
 
     def of(self, value: Value) -> Value:
         """Return the value from which to differentiate this one: its copy, if it is in a region."""
-        return self._copy(value, _regions_of(value))
+        return self._copy(value, _regions_of(value)) if value.is_pending else value
 
     def _copy(self, value: Value, regions: Regions) -> Value:
         """Return a value as the innermost of these regions sees it when it is computed again."""
