@@ -59,12 +59,12 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Do `carry, y = body(carry, x)` for each row of `xs`. Return the last carry and the stacked ys.
+    """Do `carry, y = body(carry, x)` for each row of `xs`. Return the last carry, and all the ys.
 
     The carry, `xs` and `y` are tensors or None, or nested tuples, lists and dicts of them. Without
     `xs`, give the `length`. With `reverse`, the trips go from the last row to the first, and each
-    `y` still stands where its `x` did. The body must keep the carry's nesting, dtypes and shapes. It
-    may use any tensor in scope, and assign blobs.
+    `y` still stands where its `x` did. The body must keep the carry's nesting, dtypes and shapes.
+    It may use any tensor in scope, and assign blobs.
     """
     require_functions(body)
     trace = current_trace()
@@ -139,10 +139,8 @@ def _traced_scan(
         "scan_input_directions": [1] * len(rows) if reverse else None,
         "scan_output_directions": [1] * len(collected) if reverse and collected else None,
     }
-    kept = len(loop.after)
-    names = trace.add_node(
-        "onnx", "Scan", [*loop.initial, *scanned], settings, kept + len(collected)
-    )
+    operands, kept = [*loop.initial, *scanned], len(loop.after)
+    names = trace.add_node("onnx", "Scan", operands, settings, kept + len(collected))
     return loop.finish(names[:kept]), y.tree_of(TracedTensor(trace, name) for name in names[kept:])
 
 

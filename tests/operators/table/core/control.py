@@ -85,6 +85,12 @@ operator(
     Sample(lambda x, y: (z := -x) * DIFFERENCE(z, y), lambda x, y: x * (x + y), T(3), T(3)),
     Refusal(ob.GraphError, "has 2 inputs, and got 1", DIFFERENCE, T(3)),
 )
+SINES_AGAIN = block("", [op("y", "Sin", "x"), op("y", "Sin", "y")], "y")
+RECOMPUTED = block("x", [op("y", "outboard.Recompute", body=SINES_AGAIN)], "y")
+operator(
+    "outboard.Recompute",
+    Sample(node("outboard.Call", body=RECOMPUTED), lambda x: np.sin(np.sin(x)), T(3)),
+)
 operator(
     "outboard.Check",
     Sample(lambda x: (ob.check(x < 9), -x)[1], np.negative, T(3)),
