@@ -1,7 +1,7 @@
 """ONNX Runtime as the reference for a single operator."""
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from support.servers import need_module
 from support.table import F32, F64, Sample, T, node
@@ -26,13 +26,19 @@ def reference(name, outputs=1, /, **attributes):
                 helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
                 for n, x in feeds.items()
             ],
-            [helper.make_empty_tensor_value_info(result) for result in results],
+            [_output(name, result) for result in results],
         )
         model = helper.make_model(graph, opset_imports=OPSETS, ir_version=10)
         session = need_module("onnxruntime").InferenceSession(model.SerializeToString())
         return session.run(None, feeds)
 
     return run
+
+
+def _output(operator, name):
+    if (operator, name) == ("MultiHeadAttention", "y3"):  # ONNX Runtime infers no type for this.
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+    return helper.make_empty_tensor_value_info(name)
 
 
 def agreement(name, *inputs, outputs=1, gradient=False, **attributes):

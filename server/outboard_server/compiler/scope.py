@@ -6,7 +6,7 @@ each name holds, and which blobs and random streams the run has changed.
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -70,6 +70,8 @@ class Scope:
         self.checks = Checks()
         self.is_staging = False  # whether this lowers a body, whose values cannot be read
         self.gradient_requests: list[tuple[Sequence[Value], Sequence[Value]]] = []  # of a body
+        # Operators note here what they have read, so that the like layers after them need not.
+        self.answers: dict[Hashable, int] = {}
 
     @property
     def is_describing(self) -> bool:

@@ -59,3 +59,10 @@ def checked_draw(draw: Value) -> Value:
     if draw.spec != Spec(UINT64, (4,)):
         raise InvalidArgumentError(f"a draw must be uint64[4], as Draw gives it, not {draw}")
     return draw
+
+
+def refuse_inputs(**inputs: Value | None) -> None:
+    """Raise if any of these optional inputs, which a standard defines and we lack, is given."""
+    for name, given in inputs.items():
+        if given is not None:
+            raise InvalidArgumentError(f"the input {name} is not supported")

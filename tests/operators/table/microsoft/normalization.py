@@ -3,7 +3,7 @@ from scipy.special import expit
 
 import outboard as ob
 from support.ort import agreement, reference
-from support.table import F16, F32, I32, Refusal, Sample, T, node, operator
+from support.table import F16, F32, Refusal, Sample, T, node, operator
 
 X, VECTOR = T(2, 3, 4), T(4)
 
@@ -30,28 +30,6 @@ operator(
     SIMPLIFIED,
     agreement(SIMPLIFIED, X, X, VECTOR, VECTOR, outputs=4, epsilon=0.1),
     agreement(SIMPLIFIED, T(3, 4), T(3, 4), VECTOR, gradient=True),
-)
-
-EMBED = "microsoft.EmbedLayerNormalization"
-WORDS, SEGMENTS = (T(2, 3, low=0, high=count, dtype=I32) for count in (7, 2))
-WITHOUT_SEGMENTS = WORDS, None, T(7, 4), T(5, 4), None, VECTOR, VECTOR
-operator(
-    EMBED,
-    agreement(
-        EMBED,
-        *(WORDS, SEGMENTS, T(7, 4), T(5, 4), T(2, 4), VECTOR, VECTOR),
-        np.int32([[1, 1, 1], [1, 1, 0]]),
-        outputs=3,
-        gradient=True,
-    ),
-    agreement(EMBED, *WITHOUT_SEGMENTS, None, np.int32([[4, 0, 2]]), outputs=2, epsilon=0.1),
-    Refusal(
-        ob.InvalidArgumentError, "together", node(EMBED), WORDS, SEGMENTS, *WITHOUT_SEGMENTS[2:]
-    ),
-    Refusal(
-        ob.IndexOutOfRangeError, "word id 7", node(EMBED), np.int32([[7]]), *WITHOUT_SEGMENTS[1:]
-    ),
-    Refusal(ob.GraphError, "'gamma' is missing", node(EMBED), *WITHOUT_SEGMENTS[:5]),
 )
 
 

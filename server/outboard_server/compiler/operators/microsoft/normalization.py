@@ -1,18 +1,13 @@
-"""Normalisation layers, fused with the additions and look-ups before them."""
+"""Normalisation layers, fused with the additions before them."""
 
 from typing import Literal
 
 import numpy as np
 
-from outboard_kernels.dtypes import FLOAT32, INT32
-from outboard_protocol.errors import InvalidArgumentError
+from outboard_kernels.dtypes import FLOAT32
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import activations, norms
-from outboard_server.compiler.operators.arguments import (
-    require_rank,
-    require_same_shape,
-    require_shape,
-)
+from outboard_server.compiler.operators.arguments import require_rank, require_shape
 from outboard_server.compiler.operators.microsoft.activations import biased
 from outboard_server.compiler.operators.onnx.normalization import (
     layer_normalization,
@@ -68,42 +63,6 @@ def skip_simplified_layer_normalization(
     total, dtype = _residual(x, skip, bias), p.floating(x).dtype
     y, spread = simplified_layer_normalization(total, gamma, epsilon=epsilon)
     return [y.astype(dtype), p.zeros_like(spread), spread, total.astype(dtype)]
-
-
-@operator("microsoft", "EmbedLayerNormalization")
-def embed_layer_normalization(
-    input_ids: Value,
-    segment_ids: Value | None,
-    word_embedding: Value,
-    position_embedding: Value,
-    segment_embedding: Value | None,
-    gamma: Value,
-    beta: Value,
-    mask: Value | None = None,
-    position_ids: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,  # This serves only ONNX Runtime's inference of shapes.
-) -> list[Value]:
-    """LayerNormalization of a sum of embeddings; also each row's count in `mask`, and that sum."""
-    require_rank(input_ids, 2)
-    if (segment_ids is None) != (segment_embedding is None):
-        raise InvalidArgumentError("segment_ids and segment_embedding must come together")
-    positions = p.iota(input_ids.shape[1]) if position_ids is None else position_ids
-    total = _rows(word_embedding, input_ids, "word")
-    total = norms.affine(total, None, _rows(position_embedding, positions, "position"))
-    if segment_ids is not None and segment_embedding is not None:
-        total = norms.affine(total, None, _rows(segment_embedding, segment_ids, "segment"))
-    mask = p.zeros_like(input_ids) if mask is None else mask
-    require_same_shape(input_ids, mask)
-    y, dtype = layer_normalization(total, gamma, beta, epsilon=epsilon)[0], p.floating(gamma).dtype
-    return [y.astype(dtype), p.equal(mask, 1).astype(INT32).sum(1), total.astype(dtype)]
-
-
-def _rows(table: Value, ids: Value, noun: str) -> Value:
-    require_rank(table, 2)
-    checked = p.checked_indices(ids, table.shape[0], wrap=False, noun=f"{noun} id")
-    return p.widened(p.gather(table, checked, 0))
 
 
 @operator("microsoft", "GroupNorm")
