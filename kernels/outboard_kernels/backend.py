@@ -65,7 +65,7 @@ class Timing(NamedTuple):
 class Executable(Protocol):
     """A program that has been compiled for one device."""
 
-    peak_bytes: int  # of device memory that a run takes, beside its arguments
+    peak_bytes: int  # of device memory that a run takes, beside its arguments and their copies
 
     def take_constants(self) -> np.ndarray | None:
         """Hand over the program's constants as one array, if the device needs a copy of them.
@@ -84,9 +84,13 @@ class Executable(Protocol):
         """Run the program, and return its stores and its fetches.
 
         `replaced` has, for each store, a buffer that nobody will read again, or None. The store may
-        take over that memory, but only in a run that succeeds. `yield_point` is called wherever the
-        run could stop, and raises to stop it. If `timings` is given, the run appends a `Timing` for
-        each kernel and copy, in order. They leave out the time spent in `yield_point`.
+        take over that memory, but only in a run that succeeds. A store that is updated in place is
+        written early, and the writes are undone if the run fails: on a GPU by the run, and on the
+        CPU by whoever has passed the `Draft`. With no buffer, it starts as a copy of its argument.
+
+        `yield_point` is called wherever the run could stop, and raises to stop it. If `timings` is
+        given, the run appends a `Timing` for each kernel and copy, in order. They leave out the
+        time spent in `yield_point`.
         """
 
 

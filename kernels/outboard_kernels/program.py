@@ -11,6 +11,10 @@ import numpy as np
 Shape = tuple[int, ...]
 
 ARGUMENTS = frozenset({"feed", "load"})  # the primitives that stand for a program's arguments
+# The results of these primitives may share memory with their first operand.
+ALIASING = frozenset(
+    {"reshape", "transpose", "broadcast", "slice", "windows", "guard", "scatter_in_place"}
+)
 
 
 class Spec(NamedTuple):
@@ -97,6 +101,25 @@ class Program(NamedTuple):
         for position, instruction in enumerate(self.instructions):
             for operand in instruction.operands:
                 last[operand] = position
-        for result in self.stores + self.fetches:
+        writes = (i for i in self.instructions if i.primitive == "scatter_in_place")
+        # A write's indices and what it has overwritten are kept, in case it has to be undone.
+        undo_log = [operand for write in writes for operand in write.operands[1::2]]
+        for result in (*self.stores, *self.fetches, *undo_log):
             last[result] = len(self.instructions)
         return last
+
+    def chains(self, primitive: str = "scatter_in_place") -> dict[int, list[int]]:
+        """Return the stores that only this primitive and reshapes set apart from their argument.
+
+        Each store's number comes with the positions that lead from the argument's "load" to it.
+        """
+        chains = {}
+        for number, argument in enumerate(self.overwrites):
+            chain, has_primitive = [self.stores[number]], False
+            while (first := self.instructions[chain[-1]]).primitive in (primitive, "reshape"):
+                chain.append(first.operands[0])
+                has_primitive |= first.primitive == primitive
+            is_argument = first.primitive == "load" and first.param("index") == argument
+            if has_primitive and is_argument and first.spec == self.instructions[chain[0]].spec:
+                chains[number] = chain[::-1]
+        return chains

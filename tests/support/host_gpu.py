@@ -89,6 +89,11 @@ class HostDriver:
         self.synchronize()
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
+    def copy(self, target, source, nbytes):
+        assert self._captured is None
+        self.counts["copied bytes"] += nbytes
+        ctypes.memmove(target, source, nbytes)
+
     def synchronize(self):
         assert self._captured is None
         assert not self.counts["stray writes"]

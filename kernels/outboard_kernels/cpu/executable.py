@@ -1,4 +1,4 @@
-"""Runs a program with NumPy. A run overwrites only its own temporaries, never an argument."""
+"""Runs a program with NumPy. A run overwrites only its temporaries, and the drafts lent to it."""
 
 import copy
 import functools
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outboard_kernels.backend import Buffer, Timing
-from outboard_kernels.cpu import pieces
+from outboard_kernels.cpu import movement, pieces
+from outboard_kernels.cpu.drafts import Draft
 from outboard_kernels.cpu.kernels import Kernel, kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Footprint, Lifetimes
 from outboard_kernels.cpu.memory import require_host_memory
@@ -48,6 +49,7 @@ class CpuExecutable:
         self._program = program
         self._arguments: list[tuple[int, int]] = []
         self._calls: list[Call] = []
+        self._in_place = program.chains()
         lifetimes = Lifetimes(program)
         footprint = Footprint(program, lifetimes)
         self.peak_bytes = footprint.peak_bytes(footprint.all_needs(program))
@@ -91,6 +93,12 @@ class CpuExecutable:
             compact, yield_point = watch.copy_out(_compact), watch.pausing(yield_point)
         token = pieces.current_yield_point.set(yield_point)
         try:
+            for number, chain in self._in_place.items():
+                if isinstance(draft := replaced[number], Draft):
+                    draft.undo_log.append(functools.partial(self._put_back, values, chain))
+                else:
+                    require_host_memory(self.peak_bytes + values[chain[0]].nbytes)
+                    values[chain[0]] = pieces.copied(values[chain[0]])
             with np.errstate(all="ignore"):
                 for result, kernel, operands, released in calls:
                     yield_point()
@@ -103,6 +111,16 @@ class CpuExecutable:
             pieces.current_yield_point.reset(token)
         stores = [Buffer(program.instructions[i].spec, values[i]) for i in program.stores]
         return stores, [np.asarray(values[i]) for i in program.fetches]
+
+    def _put_back(self, values: list[Any], chain: list[int], array: np.ndarray) -> None:
+        """Undo on `array` each write of a chain that the run with these values may have begun."""
+        for position in reversed(chain):
+            write = self._program.instructions[position]
+            if write.primitive == "scatter_in_place":
+                old, indices = values[write.operands[3]], values[write.operands[1]]
+                if old is not None:
+                    target, axis = array.reshape(write.spec.shape), write.param("axis")
+                    movement.scatter_into(target, indices, old, axis=axis, operation="set")
 
 
 def _into(kernel: Callable[..., np.ndarray], out: np.ndarray, *operands: np.ndarray) -> np.ndarray:

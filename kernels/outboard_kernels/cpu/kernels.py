@@ -39,6 +39,8 @@ _EXACT: dict[str, Kernel] = {
     "windows": movement.windows,
     "gather": movement.gather,
     "scatter": movement.scatter,
+    "scatter_in_place": lambda *operands, **params: movement.scatter_into(*operands[:3], **params),
+    "clone": pieces.copied,
     "argsort": sorting.argsort,
     "reduce": reductions.reduce,
     "cumsum": reductions.cumsum,

@@ -6,17 +6,15 @@ import numpy as np
 
 from outboard_kernels.cpu.scratch import WITHOUT_SCRATCH, scratch_bytes
 from outboard_kernels.dtypes import HALVES
-from outboard_kernels.program import ARGUMENTS, Instruction, Program, Shape
+from outboard_kernels.program import ALIASING, ARGUMENTS, Instruction, Program, Shape
 
-# The results of these primitives may share memory with their first operand.
-_VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows", "guard"})
 _GIVEN = ARGUMENTS | {"constant"}
-_FREE = _VIEWS | _GIVEN
+_FREE = ALIASING | _GIVEN
 _REPEATING = frozenset({"broadcast", "windows"})
 # One of several results may be an operand that its kernel has passed through, as a loop may.
 _READ_ONLY = _GIVEN | {"result"}
 # The results of these are row-major, whatever the layout of their operands.
-_ROW_MAJOR = frozenset({"matmul", "gather", "scatter", "argsort"})
+_ROW_MAJOR = frozenset({"matmul", "gather", "scatter", "scatter_in_place", "clone", "argsort"})
 # The results of these may have another layout, even if their operands are row-major.
 _REARRANGING = frozenset({"transpose", "slice", "windows", "conv", "conv_input_gradient", "result"})
 
@@ -33,7 +31,7 @@ class Lifetimes:
         self.memory_last_uses = last_uses.copy()
         self._is_writable = [i.primitive not in _READ_ONLY for i in self.instructions]
         for position, instruction in enumerate(self.instructions):
-            if instruction.primitive in _VIEWS:
+            if instruction.primitive in ALIASING:
                 operand = instruction.operands[0]
                 self.bases[position] = base = self.bases[operand]
                 self.memory_last_uses[base] = max(self.memory_last_uses[base], last_uses[position])
@@ -58,7 +56,9 @@ class Footprint:
     """
 
     def __init__(self, program: Program, lifetimes: Lifetimes) -> None:
-        instructions, results = program.instructions, {*program.stores, *program.fetches}
+        instructions, in_place = program.instructions, program.chains()
+        stored = (store for number, store in enumerate(program.stores) if number not in in_place)
+        results = {*stored, *program.fetches}
         self.row_major = row_major = _row_major(instructions)
         self._is_held = np.array([
             i.primitive not in _FREE or k in results or _is_copy(i, instructions, row_major)
@@ -104,7 +104,7 @@ def _row_major(instructions: Sequence[Instruction]) -> list[bool]:
             for operand in operands:
                 is_in_order &= in_order[operand]
         in_order.append(is_in_order)
-        if primitive in _VIEWS:
+        if primitive in ALIASING:
             is_in_order &= primitive != "broadcast" and row_major[operands[0]]
         row_major.append(is_in_order)
     return row_major

@@ -24,6 +24,7 @@ from outboard_kernels.cuda.expressions import (
 from outboard_kernels.cuda.plan import (
     Command,
     Gemm,
+    Launch,
     LibraryCall,
     Matrices,
     Problem,
@@ -51,6 +52,8 @@ class Builder:
         self.constants_bytes = 0
         self.position = 0  # of the instruction that is being built
         self.successors: dict[Expr, View] = {}  # the copy that later users should read
+        self.mutable: set[Region] = set()  # the arguments that are updated in place
+        self.undoing: dict[Work, Launch] = {}  # for each such update, the launch that undoes it
         self._copies: dict[tuple[Expr, Order], View] = {}
         self._tf32 = tf32
         self._unsupported = unsupported
@@ -68,7 +71,7 @@ class Builder:
     def computed(self, x: Expr, order: Order | None = None) -> View:
         """Return a copy of `x` in memory, by default with the order of axes of its inputs."""
         order = order or self._natural_order(x)
-        if (x, order) not in self._copies:
+        if (x, order) not in self._copies or (isinstance(x, View) and x.region in self.mutable):
             view = self._copies[x, order] = self.write(x, self.scratch(x.spec, order))
             # An argument stays in memory anyway, so its copy should not be kept alive too.
             if isinstance(x, Apply) or (x.region.space == "scratch" and x.traffic >= view.traffic):
@@ -144,6 +147,25 @@ class Builder:
         indices, updates = self.dense(indices), self.dense(updates)
         out = self.write(x, self.scratch(result))
         return self.call(fixed.scatter(out, indices, updates, axis, operation), out)
+
+    def scatter_in_place(
+        self,
+        result: Spec,
+        x: View,
+        indices: Expr,
+        updates: Expr,
+        old: View,
+        *,
+        axis: int,
+        operation: str,
+    ) -> View:
+        indices, updates = self.dense(indices), self.dense(updates)
+        self.call(fixed.scatter(x, indices, updates, axis, operation), x)
+        self.undoing[self.work[-1]] = fixed.scatter(x, indices, old, axis, "set")
+        return x
+
+    def clone(self, result: Spec, x: Expr) -> View:
+        return self.computed(x)
 
     def cumsum(self, result: Spec, x: Expr, *, axis: int) -> View:
         x, out = self.dense(x), self.scratch(result)

@@ -75,6 +75,9 @@ class CupyDriver:
     def read(self, address: int, array: np.ndarray) -> None:
         self._copy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
 
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._copy(target, source, nbytes, runtime.memcpyDeviceToDevice)
+
     def synchronize(self) -> None:
         self._stream.synchronize()
 

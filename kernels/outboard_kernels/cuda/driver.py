@@ -54,6 +54,9 @@ class Driver(Protocol):
     def read(self, address: int, array: np.ndarray) -> None:
         """Copy from the device into a dense array, which is ready after `synchronize`."""
 
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Copy from one address on the device to another."""
+
     def synchronize(self) -> None: ...
 
     def load(self, binary: bytes) -> Kernel:

@@ -10,7 +10,7 @@ import logging
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +42,8 @@ class _Addresses(NamedTuple):
 
 def kernel_sources(plan: Plan) -> list[str]:
     """Return the source of each kernel that the plan needs, and of the one that profiles it."""
-    return [_CLOCK, *(command.source for command in plan.commands if isinstance(command, Launch))]
+    commands = [*plan.commands, *(undo.launch for undo in plan.undo_log)]
+    return [_CLOCK, *(command.source for command in commands if isinstance(command, Launch))]
 
 
 class CudaExecutable:
@@ -64,10 +65,11 @@ class CudaExecutable:
         self._graphs: LRUCache[_Addresses, Callable[[], None] | None] = LRUCache(_CAPTURES_PER_PLAN)
         self._results = [*plan.fetches, *filter(None, [plan.status])]
         self._readback = self._readback_arrays()
-        self._has_stored = False  # whether the run in progress may have written to a store
+        self._enqueued = 0  # how many of the plan's commands the run in progress has enqueued
         workspaces = (engine.workspace_bytes for engine in self._engines.values())
         self._arena_bytes = plan.layout.nbytes + max(workspaces, default=0)
-        self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in plan.stores)
+        whole = (store for number, store in enumerate(plan.stores) if number not in plan.in_place)
+        self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in whole)
 
     def take_constants(self) -> np.ndarray | None:
         constants, self._constants = self._constants, None
@@ -86,31 +88,52 @@ class CudaExecutable:
             # Memory is found before the launch, which overwrites the blobs.
             results = self._host_arrays()
             stores = list(map(context.buffer, plan.stores, replaced))
+            loads = [a.memory.ptr if isinstance(a, Buffer) else 0 for a in arguments]
+            for number, index in plan.in_place.items():
+                if (store := stores[number]) is not arguments[index]:
+                    self._driver.copy(store.memory.ptr, loads[index], store.spec.nbytes)
+                    loads[index] = store.memory.ptr
             at = _Addresses(
                 context.arena(self._arena_bytes),
-                tuple([a.memory.ptr if isinstance(a, Buffer) else 0 for a in arguments]),
+                tuple(loads),
                 tuple([store.memory.ptr for store in stores]),
                 context.modules.generation,
             )
-            if timings is None:
-                self._copy_in(at, arguments)
-                try:
+            self._enqueued = 0
+            try:
+                if timings is None:
+                    self._copy_in(at, arguments)
                     self._launch(at)
                     self._copy_out(at, results)
-                except (DeviceFailed, MemoryError) as error:
-                    if self._has_stored and any(map(operator.is_, stores, replaced)):
-                        # The step can be neither undone nor repeated. Only the snapshot is whole.
-                        raise context.give_up(f"a step was left half done: {error}") from error
-                    raise
-            else:
-                with self._timed("copy in", [f.spec.nbytes for f in plan.feeds.values()], timings):
-                    self._copy_in(at, arguments)
-                timings += self._launch_with_clocks(at)
-                with self._timed("copy out", [result.nbytes for result in results], timings):
-                    self._copy_out(at, results)
-        if plan.status:
-            self._raise_failed_guard(results.pop())
+                else:
+                    fed = [feed.spec.nbytes for feed in plan.feeds.values()]
+                    with self._timed("copy in", fed, timings):
+                        self._copy_in(at, arguments)
+                    timings += self._launch_with_clocks(at)
+                    with self._timed("copy out", [result.nbytes for result in results], timings):
+                        self._copy_out(at, results)
+                if plan.status:
+                    self._raise_failed_guard(results.pop())
+            except (GuardFailed, DeviceFailed, MemoryError) as error:
+                if any(map(operator.is_, stores, replaced)):
+                    self._roll_back(at, error)
+                raise
         return stores, results
+
+    def _roll_back(self, at: _Addresses, error: Exception) -> None:
+        """Put back what a failed run has overwritten. If that is impossible, give up the GPU."""
+        done = self._plan.commands[: self._enqueued]
+        has_stored = any(p.region.space == "store" for command in done for p in command.pointers)
+        if not has_stored or isinstance(error, GuardFailed):  # A failed guard stops the stores.
+            undone = [launch for command, launch in self._plan.undo_log if command < len(done)]
+            with suppress(DeviceFailed, MemoryError), self._driver.current():
+                for launch in reversed(undone):
+                    self._enqueue(at, launch)
+                if undone:
+                    self._driver.synchronize()
+                return
+        # The step can be neither undone nor repeated. Only the snapshot is whole.
+        raise self._context.give_up(f"a step was left half done: {error}") from error
 
     def _copy_in(self, at: _Addresses, arguments: Sequence[Buffer | np.ndarray]) -> None:
         for index, feed in self._plan.feeds.items():
@@ -119,7 +142,6 @@ class CudaExecutable:
 
     def _launch(self, at: _Addresses) -> None:
         """Launch the plan. Capture waits for the second run, when the libraries are set up."""
-        self._has_stored = False
         if at not in self._graphs or not self._plan.commands:
             self._context.modules.load(self._binaries.values())
             self._enqueue_all(at)
@@ -130,15 +152,13 @@ class CudaExecutable:
                 graph = self._graphs[at] = self._capture(at)
             except MemoryError:  # Nothing has run yet, and the next run tries again.
                 graph = functools.partial(self._enqueue_all, at)
-            self._has_stored = False  # Capturing enqueues the commands, but runs none.
         graph()
-        self._has_stored = True
+        self._enqueued = len(self._plan.commands)
 
     def _capture(self, at: _Addresses) -> Callable[[], None]:
         enqueue = functools.partial(self._enqueue_all, at)
         try:
-            with self._driver.current():
-                graph = self._driver.capture(enqueue)
+            graph = self._recorded(enqueue)
         except DeviceFailed as error:  # Nothing has run yet.
             logger.warning("a plan will run without a CUDA graph, as capture failed: %s", error)
             return enqueue
@@ -148,6 +168,13 @@ class CudaExecutable:
             graph()
 
         return launch
+
+    def _recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        try:
+            with self._driver.current():
+                return self._driver.capture(enqueue)
+        finally:
+            self._enqueued = 0  # Capturing enqueues the commands, but runs none.
 
     def _copy_out(self, at: _Addresses, results: list[np.ndarray]) -> None:
         for transfer, target in zip(self._results, self._readback or results, strict=True):
@@ -159,7 +186,7 @@ class CudaExecutable:
     def _enqueue_all(self, at: _Addresses) -> None:
         for command in self._plan.commands:
             self._enqueue(at, command)
-            self._has_stored |= any(p.region.space == "store" for p in command.pointers)
+            self._enqueued += 1
 
     def _enqueue(self, at: _Addresses, command: Command) -> None:
         locate = functools.partial(self._locate, at)
@@ -222,9 +249,11 @@ class CudaExecutable:
             for number, command in enumerate([None, None, None, *plan.commands]):
                 if command:
                     self._enqueue(at, command)
+                    self._enqueued += 1
                 self._context.modules[clock](1, [stamps.ptr + number * times.itemsize])
 
-        (driver.capture(enqueue) if self._graphs else enqueue)()
+        (self._recorded(enqueue) if self._graphs else enqueue)()
+        self._enqueued = len(plan.commands)
         driver.read(stamps.ptr, times)
         driver.synchronize()
         _, overhead, *spans = (np.diff(times) / 1e9).tolist()

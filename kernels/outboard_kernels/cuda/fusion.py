@@ -66,6 +66,9 @@ class _Schedule:
             views = {*inputs_of(item.expr), item.target}
             self._nodes[item] = _Node(kernel, number, [item], views)
         else:
+            before += [
+                reader for region in item.outputs for reader in self._readers.pop(region, ())
+            ]
             self._nodes[item] = _Node(item, number, [item])
         self._before[item] = before
         for earlier in before:

@@ -129,6 +129,13 @@ class Layout(NamedTuple):
     live_bytes: tuple[int, ...]  # during each command
 
 
+class Undo(NamedTuple):
+    """A launch that puts back what one command has overwritten in an argument."""
+
+    command: int  # that command's number
+    launch: Launch
+
+
 class Plan(NamedTuple):
     commands: tuple[Command, ...]
     labels: tuple[Label, ...]  # one for each command
@@ -140,6 +147,8 @@ class Plan(NamedTuple):
     guards: tuple[Instruction, ...]
     status: Transfer | None  # the failed guard's number, from 1, and its element
     layout: Layout
+    in_place: dict[int, int]  # for each store that is written through an argument, that one's index
+    undo_log: tuple[Undo, ...]
 
     @property
     def problems(self) -> list[Problem]:

@@ -30,6 +30,7 @@ from outboard_kernels.cuda.plan import (
     Problem,
     Region,
     Transfer,
+    Undo,
 )
 from outboard_kernels.cuda.statements import Fused, OpaqueCall, Statement
 from outboard_kernels.cuda.uses import VIEWS, Uses
@@ -65,6 +66,16 @@ class _Planner:
         self._feeds: dict[int, Transfer] = {}
         self._guards: list[Instruction] = []
         self._status = builder.scratch(_STATUS)
+        self._in_place: dict[int, int] = {
+            number: program.instructions[chain[0]].param("index")
+            for number, chain in program.chains().items()
+        }
+        # For each argument that is updated in place, the values that read it as it is now.
+        self._readers: dict[Region, list[int]] = {
+            Region("load", index): [] for index in self._in_place.values()
+        }
+        self._last_uses = program.last_uses()
+        builder.mutable.update(self._readers)
 
     def plan(self) -> Plan:
         program, builder = self._program, self._builder
@@ -78,6 +89,9 @@ class _Planner:
             if is_lazy and not self._may_stay_lazy(position, expr):
                 expr = builder.computed(expr)
             self._exprs.append(expr)
+            for view in inputs_of(expr):
+                if view.region in self._readers:
+                    self._readers[view.region].append(position)
         fetches = [_transfer(builder.dense(self._detached(i))) for i in program.fetches]
         self._commit()
 
@@ -90,6 +104,12 @@ class _Planner:
             kernels.insert(0, Fused(_STATUS.shape, None, [clear], {clear}))
         commands = [self._command(kernel, status) for kernel in kernels]
         fed = [feed.pointer for feed in self._feeds.values()]
+        undo_log = tuple(
+            Undo(number, builder.undoing[kernel])
+            for number, kernel in enumerate(kernels)
+            if isinstance(kernel, OpaqueCall) and kernel in builder.undoing
+        )
+        kept = [*fetched, *(pointer for _, launch in undo_log for pointer in launch.pointers)]
         return Plan(
             commands=tuple(commands),
             labels=tuple(map(self._label, kernels)),
@@ -100,7 +120,9 @@ class _Planner:
             stores=tuple(program.instructions[position].spec for position in program.stores),
             guards=tuple(self._guards),
             status=status,
-            layout=arena.lay_out(builder.scratch_sizes, commands, fed, fetched),
+            layout=arena.lay_out(builder.scratch_sizes, commands, fed, kept),
+            in_place=self._in_place,
+            undo_log=undo_log,
         )
 
     def _build(self, instruction: Instruction) -> Expr:
@@ -125,7 +147,18 @@ class _Planner:
         if primitive in attention.PRIMITIVES:
             results = attention.build(builder, primitive, *map(self._expr, operands), **params)
             return cast(Expr, results)
+        if primitive == "scatter_in_place":
+            self._compute_readers(inputs_of(self._expr(operands[0]))[0].region)
         return getattr(builder, primitive)(spec, *map(self._expr, operands), **params)
+
+    def _compute_readers(self, region: Region) -> None:
+        """Compute each lazy value that reads the region, and that is needed after it is written."""
+        now = self._builder.position
+        for position in dict.fromkeys(self._readers[region]):
+            x = self._expr(position)
+            if self._last_uses[position] > now and region in (v.region for v in inputs_of(x)):
+                self._exprs[position] = self._builder.computed(x)
+        self._readers[region] = []
 
     def _view(self, instruction: Instruction) -> Expr:
         (operand,), shape, param = instruction.operands, instruction.spec.shape, instruction.param
@@ -191,8 +224,9 @@ class _Planner:
     def _commit(self) -> None:
         """Copy results to their stores. Fusion removes the copy wherever that is safe."""
         program, builder = self._program, self._builder
-        results = [self._detached(position) for position in program.stores]
-        for number, x in enumerate(results):
+        numbers = (number for number in range(len(program.stores)) if number not in self._in_place)
+        results = {number: self._detached(program.stores[number]) for number in numbers}
+        for number, x in results.items():
             builder.position = program.stores[number]
             argument = program.overwrites[number] if program.overwrites else None
             overwritten = None if argument is None else Region("load", argument)
@@ -213,6 +247,8 @@ class _Planner:
             instruction = self._program.instructions[position]
             call = kernel.command
             kind = call.problem.library if isinstance(call, LibraryCall) else instruction.primitive
+            if instruction.primitive == "scatter_in_place":  # It writes only its updates.
+                instruction = self._program.instructions[instruction.operands[2]]
             return Label((position,), kind, instruction.spec.nbytes)
         positions = sorted(frozenset().union(*(stmt.positions for stmt in kernel.stmts)))
         is_copy = all(isinstance(t.expr, View) and not t.reduction for t in kernel.stmts)

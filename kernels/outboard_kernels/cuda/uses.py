@@ -4,7 +4,7 @@ from outboard_kernels.cuda.c_syntax import C_TEMPLATES
 from outboard_kernels.program import Program
 
 VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows"})
-_TAKE_EXPRESSIONS = VIEWS | C_TEMPLATES.keys() | {"reduce", "pad", "concatenate"}
+_TAKE_EXPRESSIONS = VIEWS | C_TEMPLATES.keys() | {"reduce", "pad", "concatenate", "clone"}
 
 
 class Uses:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from outboard_kernels.in_place import with_updates_in_place
 from outboard_kernels.program import Program, Spec
 from outboard_protocol.errors import DataDependentError
 from outboard_server.compiler.graph.module import Module
@@ -102,7 +103,9 @@ class Segmenter:
         stored = changes | {next(self._registers): output for output in outputs if hold}
         fetched = checks if hold else outputs + checks
         segment = self._segment(list(stored.values()), tuple(stored), fetched)
-        return self._run(segment._replace(origins=tuple(v.origin for v in stored.values())))
+        origins = tuple(value.origin for value in stored.values())
+        program = with_updates_in_place(segment.program)
+        return self._run(segment._replace(program=program, origins=origins))
 
     def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
         """Run a segment that stores `kept` in registers, and return the contents of `fetched`."""

@@ -54,6 +54,7 @@ class CompiledSegment:
         self.seconds = math.inf  # how long its last run took
         program = segment.program
         self.store_specs = [program.instructions[store].spec for store in program.stores]
+        self.in_place = list(program.chains())  # the numbers of the stores that are so updated
         self.fetch_bytes = sum(program.instructions[i].spec.nbytes for i in program.fetches)
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from outboard_kernels.backend import Backend, Buffer
+from outboard_kernels.cpu.drafts import Draft
 from outboard_kernels.program import Spec
 from outboard_protocol.errors import OutOfMemoryError
 from outboard_server.execution.quotas.budget import Budget, Charge, Kind
@@ -22,10 +24,17 @@ _ticks = itertools.count()
 _reservations: set[Reservation] = set()
 
 
+class Version:
+    """Stands for one value of a tensor, which may take another in place."""
+
+    __slots__ = ("__weakref__",)
+
+
 class ManagedTensor:
     """A tensor that moves between the host and the devices as runs need it.
 
-    A commit may give it a new value in place, unless it `is_shared`.
+    A commit may give it a new value in place, unless it `is_shared`. On the CPU a run may also
+    borrow its array as a draft, and write there before the commit.
     """
 
     __slots__ = (
@@ -33,11 +42,15 @@ class ManagedTensor:
         "_array",
         "_buffer",
         "_charge",
+        "_draft",
         "_memory",
+        "_sharers",
         "_used_at",
-        "is_shared",
         "spec",
+        "version",
     )
+    _buffer: Buffer | None
+    _draft: Draft | None  # of the buffer, while a run has borrowed it
 
     def __init__(self, array: np.ndarray) -> None:
         """Start in host memory. The caller must not use the array again."""
@@ -52,6 +65,32 @@ class ManagedTensor:
     def is_on_gpu(self) -> bool:
         return (memory := self._memory) is not None and memory.backend.has_own_memory
 
+    @property
+    def is_shared(self) -> bool:
+        return self._sharers > 0
+
+    def share(self) -> None:
+        """Keep the value as it is, for a fork, a snapshot or a reader, until `unshare`.
+
+        If a run is writing to the array, the run keeps that, and the tensor gets a clean copy.
+        """
+        with _lock:
+            self._sharers += 1
+            draft = self._draft
+        if draft:
+            try:
+                original = draft.original()
+            except BaseException:
+                self.unshare()
+                raise
+            with _lock:
+                if self._draft is draft:
+                    self._buffer, self._draft = original, None
+
+    def unshare(self) -> None:
+        with _lock:
+            self._sharers -= 1
+
     def read(self) -> np.ndarray:
         """Return the value, read-only. Unless it `is_shared`, call this only between runs."""
         with _lock:
@@ -64,9 +103,11 @@ class ManagedTensor:
 
     def _start(self, spec: Spec) -> None:
         self.spec = spec
-        self.is_shared = False  # with a fork, a snapshot or a reader
+        self.version = Version()
+        self._sharers = 0
+        self._draft = None
         self._array = None
-        self._buffer: Buffer | None = None
+        self._buffer = None
         self._memory: DeviceMemory | None = None
         self._charge: Charge | None = None
         self._used_at = next(_ticks)
@@ -108,6 +149,29 @@ class DeviceMemory:
                 t._buffer if t and t._memory is self and not t.is_shared else None for t in tensors
             ]
 
+    @contextlib.contextmanager
+    def drafting(
+        self, tensors: Sequence[ManagedTensor | None], wanted: Collection[int]
+    ) -> Iterator[list[Draft | None]]:
+        """Lend the `wanted` tensors to a run on the CPU, as far as nobody else can see them.
+
+        What the run writes is undone at the block's end, unless `adopt` has taken its results.
+        """
+        drafts: list[Draft | None] = [None] * len(tensors)
+        with _lock:
+            for position in wanted:
+                (buffer,) = self.writable([tensor := tensors[position]])
+                if tensor and buffer:
+                    tensor._draft = drafts[position] = Draft.of(buffer)
+        try:
+            yield drafts
+        finally:
+            for position in wanted:
+                if (tensor := tensors[position]) and (draft := tensor._draft):
+                    draft.undo()
+                    with _lock:
+                        tensor._draft = None
+
     def adopt(
         self, buffers: Sequence[Buffer], old: Sequence[ManagedTensor | None]
     ) -> dict[int, ManagedTensor]:
@@ -123,6 +187,7 @@ class DeviceMemory:
                     tensor._buffer is buffer or (is_writable and tensor.spec == buffer.spec)
                 ):
                     tensor._buffer, tensor._used_at = buffer, now
+                    tensor._draft, tensor.version = None, Version()
                 else:
                     fresh[position] = tensor = ManagedTensor.__new__(ManagedTensor)
                     tensor._start(buffer.spec)

@@ -155,12 +155,12 @@ class Run:
         charge = self._charge_for(compiled)
         try:
             try:
-                return self._launch(compiled, charge.nbytes)
+                return self._launch(compiled, charge)
             except MemoryError as error:  # Another program may have taken the device's memory.
                 forget_frames(error)
             self._time_slice.expect_delay()
             self._device.free_all()
-            return self._launch(compiled, charge.nbytes)
+            return self._launch(compiled, charge)
         except GuardFailed as failure:
             guard = failure.instruction
             cause = str(failure.element).join(guard.param("message"))
@@ -190,7 +190,7 @@ class Run:
                     raise
             self._time_slice.wait_for_memory()
 
-    def _launch(self, compiled: CompiledSegment, paid: int) -> list[np.ndarray]:
+    def _launch(self, compiled: CompiledSegment, charge: Charge) -> list[np.ndarray]:
         """Bring a segment's arguments to the device and run it. The last segment commits."""
         memory, state, time_slice = self._device.memory, self._state, self._time_slice
         self._has_begun = True
@@ -204,8 +204,13 @@ class Run:
         if compiled.constants:
             arguments.append(compiled.constants)
         nothing: list[Any] = [None] * len(compiled.store_specs)
-        old = state.prepare(compiled, paid) if compiled.is_last else nothing
+        old = state.prepare(compiled, charge.nbytes) if compiled.is_last else nothing
         scratch = compiled.executable.peak_bytes
+        for number in compiled.in_place:  # An update starts with a copy if the old value must stay.
+            if (tensor := old[number]) is None or tensor.is_shared:
+                scratch += compiled.store_specs[number].nbytes
+                if tensor is None:  # Otherwise those who share the old value will pay for it.
+                    charge.resize(max(charge.nbytes, scratch), "the run")
         while not (reservation := memory.reserve(arguments, scratch, time_slice.expect_delay)):
             time_slice.wait_for_memory()
         try:
@@ -219,13 +224,14 @@ class Run:
                 time_slice.yield_point()
                 state.commit(launch, self._outputs)
                 return []
-            stores, fetches = self._timed(compiled, buffers, nothing, time_slice.yield_point)
-            if compiled.is_last:
-                state.commit(
-                    lambda: self._finish(compiled.segment, memory.adopt(stores, old), fetches),
-                    self._outputs,
-                )
-                return []
+            with memory.drafting(old, compiled.in_place) as drafts:
+                stores, fetches = self._timed(compiled, buffers, drafts, time_slice.yield_point)
+                if compiled.is_last:
+                    state.commit(
+                        lambda: self._finish(compiled.segment, memory.adopt(stores, old), fetches),
+                        self._outputs,
+                    )
+                    return []
             self._keep_in_registers(compiled.segment, memory.adopt(stores, old))
             self._plan_key = _extended(self._plan_key, compiled, fetches)
             return fetches

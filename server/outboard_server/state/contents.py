@@ -70,7 +70,11 @@ class Contents:
     def copy(self) -> "Contents":
         """Return a copy that shares every tensor with this one, until either side writes it."""
         for tensor in (*self.blobs.values(), *self.streams.values()):
-            tensor.is_shared = True
+            tensor.share()
+        return self.listing()
+
+    def listing(self) -> "Contents":
+        """Return a copy of the tables alone, whose tensors stay as they are only under a lease."""
         return Contents(
             dict(self.blobs), dict(self.streams), dict(self.saved_functions), dict(self.models)
         )

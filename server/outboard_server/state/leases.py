@@ -23,11 +23,16 @@ class Leases:
     def take(self, parts: Iterable[Part], charge: Charge) -> "Lease":
         """Lease parts, under the workspace's lock. The lease takes over the charge, to grow it."""
         lease = Lease(self, set(parts), charge)
-        for part in lease.free_parts:
-            if isinstance(part, ManagedTensor):
-                part.is_shared = True
         with self._lock:
             self.open.add(lease)
+        try:
+            for part in lease.free_parts:
+                if isinstance(part, ManagedTensor):
+                    part.share()
+                    lease.shared.append(part)
+        except MemoryError:  # A tensor that a run is writing to has to be copied.
+            lease.release()
+            raise
         return lease
 
     def note_displaced(self, parts: Iterable[Part]) -> None:
@@ -41,6 +46,8 @@ class Leases:
     def end(self, lease: "Lease") -> None:
         with self._lock:
             self.open.remove(lease)
+        while lease.shared:
+            lease.shared.pop().unshare()
         lease.free_parts.clear()
         lease.charge.release()
 
@@ -48,6 +55,7 @@ class Leases:
 class Lease:
     def __init__(self, leases: Leases, parts: set[Part], charge: Charge) -> None:
         self.free_parts = parts  # those that the workspace still has, and pays for
+        self.shared: list[ManagedTensor] = []
         self.charge = charge
         self._leases = leases
 

@@ -190,10 +190,11 @@ class Workspace:
         with self.lock:
             live, sequences = self._image, self.receipts.for_snapshot(room)
             image = Image(
-                self.contents.copy(), live.history.copy(), live.grants, live.jobs, sequences
+                self.contents.listing(), live.history.copy(), live.grants, live.jobs, sequences
             )
             image.device, image.client = live.device, live.client
-            lease = self._leases.take(live.parts(), self.owner.host.charge(0, "", Kind.RUNNING))
+            parts = [*live.parts(), *live.contents.streams.values()]
+            lease = self._leases.take(parts, self.owner.host.charge(0, "", Kind.RUNNING))
         if change:
             change.apply_to(image)
             if receipt := change.receipt:

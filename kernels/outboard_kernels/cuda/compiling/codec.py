@@ -17,7 +17,7 @@ _TYPES = (
     attention.Scoring,
     program.Convolution, program.Instruction, program.Program, program.Spec,
     plan.ConvolutionProblem, plan.Gemm, plan.Launch, plan.Layout, plan.LibraryCall, plan.Matrices,
-    plan.Label, plan.Plan, plan.Pointer, plan.Region, plan.Transfer, np.dtype,
+    plan.Label, plan.Plan, plan.Pointer, plan.Region, plan.Transfer, plan.Undo, np.dtype,
 )  # fmt: skip
 _RECORDS: dict[str, Callable[..., object]] = {record.__name__: record for record in _TYPES}
 

@@ -99,17 +99,21 @@ def _random(spec: Spec, rng: np.random.Generator) -> np.ndarray:
 
 def _check_guarded_update(backend: CudaBackend) -> None:
     executable = backend.compile(guarded_update(), Requester())
-    expected = np.arange(8, dtype=np.float32)
-    table = backend.upload(expected.copy())
-    for index in (1, 2, 3, 8, 4):
-        run = functools.partial(executable.run, [table, np.array(index)], [table], lambda: None)
-        if index < len(expected):
-            run()
-            expected += expected[index]
+    table, marks = expected = np.arange(16, dtype=np.float32).reshape(2, 8)
+    buffers = [backend.upload(array.copy()) for array in expected]
+    for index in (1, 2, 3, 5, 8, 4):
+        # The first run leaves its arguments alone, and updates copies.
+        replaced = [None, None] if index == 1 else buffers
+        run = functools.partial(executable.run, [*buffers, np.array(index)], replaced, lambda: None)
+        if index < len(table):
+            buffers = run()[0]
+            table += table[index]
+            marks[index] = index
         elif not _is_refused(run, index):
             raise _Wrong("an index that is out of range was not reported")
-        if mistake := disagreement(backend.download(table), expected, tolerance=0):
-            raise _Wrong(mistake)
+        for buffer, array in zip(buffers, expected, strict=True):
+            if mistake := disagreement(backend.download(buffer), array, tolerance=0):
+                raise _Wrong(mistake)
 
 
 def _is_refused(run: Callable[[], object], element: int) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import outboard_server.compiler.primitives as p
 from outboard_kernels import dtypes
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64
+from outboard_kernels.in_place import with_updates_in_place
 from outboard_kernels.program import Convolution, Program, Shape, Spec
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import Value
@@ -50,12 +51,17 @@ def samples() -> Iterator[Sample]:
 
 
 def guarded_update() -> Program:
-    """Return a program that adds `table[index]` to `table` in place, with a guard on the index."""
+    """Return a program that updates two tables in place, and has a guard on its index.
+
+    Before the guard it sets `marks[index % 8] = index`, and after it `table += table[index]`.
+    """
     with _Lowering() as lowering:
-        table = _argument(0, Spec(FLOAT32, (8,)), on_host=False)
-        index = p.checked_indices(_argument(1, Spec(INT64, ())), 8, wrap=False)
-        program, _ = build_program([table + p.gather(table, index, 0)], [], False, lowering.meter)
-    return program._replace(overwrites=(0,))
+        table, marks = (_argument(key, Spec(FLOAT32, (8,)), on_host=False) for key in (0, 1))
+        index = _argument(2, Spec(INT64, ()))
+        marks = p.scatter(marks, index % 8, index, 0, "set")
+        table += p.gather(table, p.checked_indices(index, 8, wrap=False), 0)
+        program, _ = build_program([table, marks], [], False, lowering.meter)
+    return with_updates_in_place(program._replace(overwrites=(0, 1)))
 
 
 def huge_sum() -> Program:

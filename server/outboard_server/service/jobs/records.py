@@ -85,5 +85,5 @@ def find(workspace: Workspace, job_id: str) -> JobRecord:
 def frozen(array: np.ndarray) -> ManagedTensor:
     """Return a tensor that no run may overwrite, so that it can be read at any time."""
     tensor = ManagedTensor(array)
-    tensor.is_shared = True
+    tensor.share()
     return tensor

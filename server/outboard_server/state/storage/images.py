@@ -95,7 +95,7 @@ class _Encoder:
                 "ended_eras": history.ended_epochs,
             },
             "blobs": {
-                name: self._piece(blob, "", f"blob/{name}", Source(blob.spec, blob.read))
+                name: self._piece(blob.version, "", f"blob/{name}", Source(blob.spec, blob.read))
                 for name, blob in contents.blobs.items()
             },
             "streams": [
@@ -139,7 +139,7 @@ class _Encoder:
         return {"call": number, "runs": receipt.runs, "outputs": outputs}
 
     def _tensor(self, kind: str, tensor: ManagedTensor) -> Piece:
-        return self._piece(tensor, "", self._key(kind), Source(tensor.spec, tensor.read))
+        return self._piece(tensor.version, "", self._key(kind), Source(tensor.spec, tensor.read))
 
     def _array(self, kind: str, array: np.ndarray) -> Piece:
         return self._piece(array, "", self._key(kind), _source(array))
@@ -202,8 +202,9 @@ class _Decoder:
         array, place = self._found[tuple(reference)]
         if (tensor := self._tensors.get(place)) is None:
             tensor = self._tensors[place] = ManagedTensor(array)
-            tensor.is_shared = True  # The ledger assumes it unchanged, so no run may overwrite it.
-            self._ledger.note(tensor, "", place)
+            self._ledger.note(tensor.version, "", place)
+        else:
+            tensor.share()  # It has two names, and a write to one must not change the other.
         return tensor
 
     def _array(self, reference: list[str]) -> np.ndarray:
