@@ -3,6 +3,7 @@
 import numpy as np
 
 import outboard as ob
+from outboard._src.ops import recompute
 from support.graphs import block, constant, op
 from support.table import BOOL, I32, Refusal, Sample, T, node, operator
 
@@ -85,11 +86,9 @@ operator(
     Sample(lambda x, y: (z := -x) * DIFFERENCE(z, y), lambda x, y: x * (x + y), T(3), T(3)),
     Refusal(ob.GraphError, "has 2 inputs, and got 1", DIFFERENCE, T(3)),
 )
-SINES_AGAIN = block("", [op("y", "Sin", "x"), op("y", "Sin", "y")], "y")
-RECOMPUTED = block("x", [op("y", "outboard.Recompute", body=SINES_AGAIN)], "y")
 operator(
     "outboard.Recompute",
-    Sample(node("outboard.Call", body=RECOMPUTED), lambda x: np.sin(np.sin(x)), T(3)),
+    Sample(recompute(lambda x: ob.sin(ob.sin(x))), lambda x: np.sin(np.sin(x)), T(3)),
 )
 operator(
     "outboard.Check",
