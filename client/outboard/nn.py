@@ -263,13 +263,17 @@ class BatchNorm(_Layer):
         return y
 
 
+def _checked_rate(rate: float) -> float:
+    if not 0 <= rate <= 1:
+        raise InvalidArgumentError(f"a dropout rate of {rate} is not in [0, 1]")
+    return rate
+
+
 class Dropout(Module):
     """In training, zeroes elements with probability `rate` and scales up the rest."""
 
     def __init__(self, rate: float = 0.5) -> None:
-        if not 0 <= rate <= 1:
-            raise InvalidArgumentError(f"a dropout rate of {rate} is not in [0, 1]")
-        self.rate = rate
+        self.rate = _checked_rate(rate)
 
     @counts_as_user_code
     def __call__(self, x: Tensor, *, training: bool) -> Tensor:
@@ -279,15 +283,25 @@ class Dropout(Module):
 class Attention(Module):
     """Multi-head attention over (batch, length, width), of `x` to itself or to a context."""
 
-    def __init__(self, ws: Workspace, name: str, width: int, heads: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        ws: Workspace,
+        name: str,
+        width: int,
+        heads: int,
+        bias: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
         if heads < 1 or width % heads:
             raise InvalidArgumentError(f"a width of {width} does not split into {heads} heads")
         self._heads = heads
+        self.dropout = _checked_rate(dropout)
         self.query, self.key, self.value, self.output = (
             Linear(ws, f"{name}.{part}", width, width, bias)
             for part in ("query", "key", "value", "output")
         )
 
+    @counts_as_user_code
     def __call__(
         self,
         x: TensorLike,
@@ -295,12 +309,16 @@ class Attention(Module):
         *,
         mask: TensorLike = None,
         causal: bool = False,
+        training: bool | None = None,
     ) -> Tensor:
         """Attend. A mask of bools is true where that is allowed; one of floats is added."""
+        if self.dropout and training is None:
+            raise InvalidArgumentError("attention with dropout needs training=True or False")
         context = x if context is None else context
         queries = self.query(x)
         q, k, v = map(self._split, (queries, self.key(context), self.value(context)))
-        attended = ops.attention(q, k, v, mask, causal=causal)
+        rate = self.dropout if training else None
+        attended = ops.attention(q, k, v, mask, causal=causal, dropout=rate)
         return self.output(attended.swapaxes(1, 2).reshape(shape_of(queries)))
 
     def _split(self, x: Tensor) -> Tensor:

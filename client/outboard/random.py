@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src.ops.arguments import TensorLike, integer, size, size_tensor
+from outboard._src.ops.arguments import TensorLike, draw, size, size_tensor
 from outboard._src.tensor import Tensor, apply, apply_many, first_tensor, operation
 from outboard_protocol import wire
 
@@ -100,7 +100,7 @@ def permutation(n: TensorLike, dtype: Any = np.int32, *, seed: int | None = None
 @operation
 def shuffle(x: TensorLike, *, seed: int | None = None) -> tuple[Tensor, Tensor]:
     """Return `x[indices]` for a random order of the first axis, and those int32 indices."""
-    shuffled, indices = apply_many("outboard.Shuffle", 2, _draw(seed), x)
+    shuffled, indices = apply_many("outboard.Shuffle", 2, draw(seed), x)
     return shuffled, indices
 
 
@@ -109,17 +109,13 @@ def dropout(x: TensorLike, rate: TensorLike = 0.5, *, seed: int | None = None) -
     return _sample("Dropout", [x, rate], None, None, seed)
 
 
-def _draw(seed: int | None) -> Tensor:
-    return apply("outboard.Draw", seed=None if seed is None else integer(seed, "the seed"))
-
-
 @operation
 def _sample(
     sampler: str, parameters: list[TensorLike], shape: TensorLike, dtype: Any, seed: int | None
 ) -> Tensor:
     inputs = parameters if shape is None else [*parameters, _shape(shape)]
     dtype = None if dtype is None else wire.as_dtype(dtype)
-    return apply(f"outboard.{sampler}", _draw(seed), *inputs, dtype=dtype)
+    return apply(f"outboard.{sampler}", draw(seed), *inputs, dtype=dtype)
 
 
 def _shape(shape: TensorLike) -> TensorLike:

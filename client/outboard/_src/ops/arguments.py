@@ -75,3 +75,8 @@ def apply_sized(operator: str, *operands: TensorLike, sized: str, **attributes: 
 def shape_of(x: TensorLike) -> tuple[int, ...]:
     """Return a shape whose lengths are all free to vary, even in a function's first trace."""
     return (x if isinstance(x, Tensor) else apply("Identity", x))._lengths
+
+
+def draw(seed: int | None) -> Tensor:
+    """Return the next draw of the workspace's random stream, or of the one that a seed starts."""
+    return apply("outboard.Draw", seed=None if seed is None else integer(seed, "the seed"))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from outboard._src.ops.arguments import (
     Axes,
     TensorLike,
+    draw,
     int_tensor,
     integer,
     integers,
@@ -100,16 +101,22 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    dropout: TensorLike = None,
+    seed: int | None = None,
 ) -> Tensor:
     """Return `softmax(scale * q @ k.mT + mask) @ v`, on (batch, heads, length, width).
 
     A mask of bools is true where a query may see a key, and one of floats is added. With `causal`,
     query i sees keys 0 to i. A query that sees none gives zeros. `scale` is `1 / sqrt(width)`
     unless given. Keys and values may have fewer heads, each shared by neighbouring query heads.
+    The weights go through `random.dropout` if `dropout` gives a rate, with any `seed`.
     """
     if mask is not None:
         # ONNX would accept a mask that is too short, and hide the remaining keys.
         covered, keys = shape_of(mask), shape_of(k)
         if covered[-1:] not in ((), keys[-2:-1], (1,)):
             raise invalid(f"a mask of shape {covered} does not match keys of shape {keys}")
-    return apply("Attention", q, k, v, mask, is_causal=causal, scale=scale)
+    options = {"is_causal": causal, "scale": scale}
+    if dropout is None or (isinstance(dropout, int | float) and dropout == 0):
+        return apply("Attention", q, k, v, mask, **options)
+    return apply("outboard.AttentionWithDropout", draw(seed), dropout, q, k, v, mask, **options)
