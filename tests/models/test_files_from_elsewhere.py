@@ -120,7 +120,7 @@ def test_a_git_lfs_pointer_is_named(ws, tmp_path, name):
         ("(float[2] x) => (y) { y = Cast<to=17>(x) }", "Cast at y has the type float8e4m3fn"),
         ("(float[2] x) => (y) { y = Cast<to=8>(x) }", "Cast at y has the type string"),
         ('() => (y) { y = Constant<value_string="a">() }', "Constant at y has the type string"),
-        ("() => (y) <int4[2] w = {1, 2}> { y = Identity(w) }", "'w' has the type int4"),
+        ("() => (y) <float8e5m2[1] w = {1}> { y = Identity(w) }", "'w' has the type float8e5m2"),
         ("(complex64[2] x) => (y) { y = Identity(x) }", "'x' has the type complex64"),
     ],
 )

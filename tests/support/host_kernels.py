@@ -40,7 +40,7 @@ def host_binary(source):
     with _lock(library):
         if not library.exists():
             _compile(source, library)
-    return json.dumps([str(library), "Group" in source]).encode()
+    return json.dumps([str(library), "Group" in source or "exchange(" in source]).encode()
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from outboard_kernels.cpu import (
     convolution,
     elementwise,
     movement,
+    packed,
     pieces,
     products,
     reductions,
@@ -44,6 +45,8 @@ _EXACT: dict[str, Kernel] = {
     "argsort": sorting.argsort,
     "reduce": reductions.reduce,
     "cumsum": reductions.cumsum,
+    "dequantize": packed.dequantize,
+    "packed_matmul": packed.matmul,
     "attention": attention.forward,
     "attention_gradient": attention.gradient,
 }

@@ -6,6 +6,7 @@ from outboard_kernels.cpu import (
     attention,
     convolution,
     elementwise,
+    packed,
     pieces,
     products,
     reductions,
@@ -39,6 +40,10 @@ def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], are_row_ma
             return size * wide.itemsize + _widened_bytes(result, operands)
         case "attention" | "attention_gradient":
             return attention.scratch_bytes(instruction, operands)
+        case "dequantize":
+            return packed.scratch_bytes(instruction.param("packing"), result)
+        case "packed_matmul":
+            return packed.scratch_bytes(instruction.param("packing"), result, operands[0])
         case "overlap_add":
             return _widened_bytes(result, operands)
         case "reduce":

@@ -30,24 +30,24 @@ PRELUDE = "\n".join(map(read_source, ["elements.cuh", "vectors.cuh", "philox.cuh
 def gather(result: View, x: View, indices: View, axis: int) -> Launch:
     length, inner = _length_and_inner(x, axis)
     sizes = (length, indices.spec.size, inner)
-    return _launch(["gather.cu"], result.spec.size, [result, x, indices], sizes, {"T": _word(x)})
+    return launch(["gather.cu"], result.spec.size, [result, x, indices], sizes, {"T": _word(x)})
 
 
 def scatter(target: View, indices: View, updates: View, axis: int, operation: str) -> Launch:
     length, inner = _length_and_inner(target, axis)
     sizes, views = (length, indices.spec.size, inner), [target, updates, indices]
     if operation == "set":
-        return _launch(["put.cu"], updates.spec.size, views, sizes, {"T": _word(target)})
+        return launch(["put.cu"], updates.spec.size, views, sizes, {"T": _word(target)})
     types = {"T": target.dtype, "Word": _word(target)}
     macros = {**types, "COMBINE": operation, "ADDS": operation == "add"}
-    return _launch(["scatter.cu"], updates.spec.size, views, sizes, macros)
+    return launch(["scatter.cu"], updates.spec.size, views, sizes, macros)
 
 
 def add_to(target: View, part: View) -> Launch:
     """Add to `target`, which is a slice of a dense tensor of four axes."""
     views, sizes = [target, part], [*part.shape[1:], *target.strides[:3]]
     macros = {"T": part.dtype, "Index": index_type(views)}
-    return _launch(["add_to.cu"], part.spec.size, views, sizes, macros)
+    return launch(["add_to.cu"], part.spec.size, views, sizes, macros)
 
 
 def scan(result: View, x: View, axis: int, carries: View | None) -> Launch:
@@ -57,7 +57,7 @@ def scan(result: View, x: View, axis: int, carries: View | None) -> Launch:
     sizes, views = (length, inner, SCAN_CHUNK, chunks), [result, x, carries or result]
     types = {"T": x.dtype, "Result": result.dtype, "Sum": computed_in(x.dtype)}
     macros = {**types, "WRITES_RUNNING_SUMS": carries is not None}
-    return _launch(["scan.cu"], x.spec.size // length * chunks, views, sizes, macros)
+    return launch(["scan.cu"], x.spec.size // length * chunks, views, sizes, macros)
 
 
 def sort(order: View, keys: View, axis: int) -> list[Launch]:
@@ -67,7 +67,7 @@ def sort(order: View, keys: View, axis: int) -> list[Launch]:
     for stage in range(1, (length - 1).bit_length() + 1):
         masks += [2**stage - 1, *(2**bit for bit in reversed(range(stage - 1)))]
     views, macros = [order, keys], {"T": keys.dtype}
-    return [_launch(["sort.cu"], keys.spec.size, views, (length, inner, m), macros) for m in masks]
+    return [launch(["sort.cu"], keys.spec.size, views, (length, inner, m), macros) for m in masks]
 
 
 def overlap_add(result: View, windows: View, strides: Shape, dilations: Shape) -> Launch:
@@ -79,14 +79,14 @@ def overlap_add(result: View, windows: View, strides: Shape, dilations: Shape) -
     space = _space(result.shape[-rank:], taps, positions, strides, (0,) * rank, dilations)
     views, sizes = [result, windows], [*planes, *window_strides, *space]
     macros = {"T": result.dtype, "Sum": computed_in(result.dtype), "Index": index_type(views)}
-    return _launch(["window.cuh", "overlap_add.cu"], result.spec.size, views, sizes, macros)
+    return launch(["window.cuh", "overlap_add.cu"], result.spec.size, views, sizes, macros)
 
 
 def convolution(primitive: str, result: View, a: View, b: View, conv: Convolution) -> Launch:
     types = {"T": result.dtype, "Sum": computed_in(result.dtype), "Index": INT64}
     macros = {**types, "COMPUTES": primitive}
     files = ["window.cuh", "convolution.cu"]
-    return _launch(files, result.spec.size, [result, a, b], _geometry(conv), macros)
+    return launch(files, result.spec.size, [result, a, b], _geometry(conv), macros)
 
 
 def convolution_sample(
@@ -96,14 +96,14 @@ def convolution_sample(
     samples, lanes = rows.shape[0], rows.shape[1] - 1
     files, views = ["window.cuh", "convolution_sample.cu"], [rows, picks, *tensors]
     sizes = [lanes, result, int(problem.channels_last), *_geometry(problem.geometry)]
-    return _launch(files, samples * lanes, views, sizes, {"T": problem.dtype, "Index": INT64})
+    return launch(files, samples * lanes, views, sizes, {"T": problem.dtype, "Index": INT64})
 
 
 def noise(x: View, seed: int) -> Launch:
-    return _launch(["noise.cu"], x.spec.size, [x], [seed], {"T": x.dtype})
+    return launch(["noise.cu"], x.spec.size, [x], [seed], {"T": x.dtype})
 
 
-def _launch(
+def launch(
     files: list[str], threads: int, views: list[View], sizes: Sequence[int], macros: _Macros
 ) -> Launch:
     """Build a launch. Every fixed kernel takes pointers, then its number of threads, then sizes."""

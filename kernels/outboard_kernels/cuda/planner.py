@@ -9,7 +9,7 @@ its users would pay more to recompute it than to read it. Statements are merged 
 from collections.abc import Collection, Sequence
 from typing import cast
 
-from outboard_kernels.cuda import arena, attention, codegen
+from outboard_kernels.cuda import arena, attention, codegen, packed
 from outboard_kernels.cuda.builder import Builder
 from outboard_kernels.cuda.c_syntax import C_TEMPLATES
 from outboard_kernels.cuda.expressions import (
@@ -149,6 +149,8 @@ class _Planner:
             return cast(Expr, results)
         if primitive == "scatter_in_place":
             self._compute_readers(inputs_of(self._expr(operands[0]))[0].region)
+        if build := packed.PRIMITIVES.get(primitive):
+            return build(builder, spec, *map(self._expr, operands), **params)
         return getattr(builder, primitive)(spec, *map(self._expr, operands), **params)
 
     def _compute_readers(self, region: Region) -> None:

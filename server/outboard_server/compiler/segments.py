@@ -17,7 +17,7 @@ from outboard_kernels.program import Program, Spec
 from outboard_protocol.errors import DataDependentError
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.metering import Meter
-from outboard_server.compiler.primitives import ALIASES, Key, Place, Value
+from outboard_server.compiler.primitives import ALIASES, Key, Place, Value, unpacking_steps
 from outboard_server.compiler.simplify import build_program, needed_for
 
 _BYTES_PER_REGISTER = 1500  # This is what Python's objects for a stored tensor take.
@@ -109,7 +109,8 @@ class Segmenter:
 
     def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
         """Run a segment that stores `kept` in registers, and return the contents of `fetched`."""
-        bases = {value: _base(value) for value in kept}
+        # A packed matrix is read again where it is needed, and never kept as floats.
+        bases = {value: _base(value) for value in kept if not unpacking_steps(value)}
         stored = [b for b in dict.fromkeys(bases.values()) if b.place is None or b.place.on_host]
         for value in stored:
             value.count(_BYTES_PER_REGISTER)

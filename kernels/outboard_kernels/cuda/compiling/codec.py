@@ -10,10 +10,11 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from outboard_kernels import attention, program
+from outboard_kernels import attention, packing, program
 from outboard_kernels.cuda import plan
 
 _TYPES = (
+    packing.Packing,
     attention.Scoring,
     program.Convolution, program.Instruction, program.Program, program.Spec,
     plan.ConvolutionProblem, plan.Gemm, plan.Launch, plan.Layout, plan.LibraryCall, plan.Matrices,

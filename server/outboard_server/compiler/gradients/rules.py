@@ -12,6 +12,7 @@ import numpy as np
 from outboard_kernels.dtypes import INT32, INT64
 from outboard_kernels.program import Convolution, Shape
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.gradients import packed
 from outboard_server.compiler.primitives import Value
 
 Partials = Sequence[Value | None]
@@ -171,6 +172,7 @@ RULES: dict[str, Callable[..., Partials]] = {
     "gather": lambda g, y, x, indices, axis: [p.scatter(p.zeros_like(x), indices, g, axis)],
     "scatter": _scatter,
     "matmul": _matmul,
+    "dequantize": packed.dequantize,
     "conv": lambda g, y, x, w, conv: [_input(g, w, conv), _weight(x, g, conv)],
     "conv_input_gradient": lambda g, y, out, w, conv: [_output(g, w, conv), _weight(g, out, conv)],
     "conv_weight_gradient": lambda g, y, x, out, conv: [_input(out, g, conv), _output(x, g, conv)],

@@ -8,7 +8,7 @@ import onnx
 from outboard_protocol.errors import ShapeError, quoted
 from outboard_server.compiler.graph.footprint import measure_footprint
 from outboard_server.compiler.metering import Meter
-from outboard_server.compiler.onnx import tensors
+from outboard_server.compiler.onnx import packed, tensors
 from outboard_server.compiler.onnx.model import Model
 from outboard_server.compiler.onnx.weights import new_key, with_weights
 
@@ -37,12 +37,14 @@ def export(
         meter.yield_point()
         if (blob := tensors.blob_of(tensor)) is None:
             continue
-        array, (dtype, shape) = blobs[blob], tensors.spec_of(tensor)
+        spec_of = packed.spec_in_blob if tensor.data_type in packed.TYPES else tensors.spec_of
+        array, (dtype, shape) = blobs[blob], spec_of(tensor)
         if (array.dtype, array.shape) != (dtype, shape):
             raise ShapeError(
                 f"the blob {quoted(blob)} has become {array.dtype}{list(array.shape)}, and the "
                 f"model declares {dtype}{list(shape)}"
             )
+        array = packed.as_in_file(tensor, array, meter)
         if external_data and array.nbytes > _SMALL_BYTES:
             padding = np.zeros(-offset % _ALIGNMENT, np.uint8)
             meter.take(padding.nbytes)

@@ -14,7 +14,7 @@ from outboard_protocol.graph import Graph, Input, Node
 from outboard_protocol.v1.models_pb2 import ExternalRange, ModelDescription
 from outboard_server.compiler.decoding import decode_module
 from outboard_server.compiler.metering import Meter
-from outboard_server.compiler.onnx import tensors
+from outboard_server.compiler.onnx import packed, tensors
 from outboard_server.compiler.onnx.exporter_fixes import fix_export
 from outboard_server.compiler.onnx.gradient_notes import read_gradient_notes
 from outboard_server.compiler.onnx.model import Model
@@ -67,7 +67,10 @@ class Import:
         for node, name, value in self._translation.tensor_attributes():
             node.attributes[name] = self._own_array(value, given)  # type: ignore[index]
 
-        arrays = {name: self._own_array(item.tensor, given) for name, item in stored.items()}
+        arrays = {
+            name: packed.as_in_blob(tensor, self._own_array(tensor, given), self._meter)
+            for name, (_, tensor, _) in stored.items()
+        }
         parameters = find_parameters(stored, arrays, nodes, self._record)
         pass_gradients_through(body)
         floats = [name for name, array in arrays.items() if "float" in array.dtype.name]
@@ -100,9 +103,13 @@ class Import:
         graph = self._proto.graph
         notes = read_gradient_notes(graph, self._record)
         self._translation = translate(self._proto, notes, self._meter)
+        body, stored, nodes = self._translation
+        packed.tell_readers(
+            {name: item.tensor for name, item in stored.items()}, nodes, body.outputs
+        )
         # The graph's own initializers are translated first, before any of a subgraph.
         named = (tensor.name for tensor in graph.initializer if tensor.name)
-        defaults = dict(zip(named, self._translation.stored, strict=False))
+        defaults = dict(zip(named, stored, strict=False))
         # Before version 4 of the format, every initializer had to be listed as an input.
         optional = [p for p in graph.input if p.name in defaults and self._proto.ir_version >= 4]
         self._description = ModelDescription(

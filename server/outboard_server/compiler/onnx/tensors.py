@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from outboard_protocol import wire
 from outboard_protocol.errors import DtypeError, InvalidArgumentError, quoted
+from outboard_server.compiler.onnx import packed
 
 # A constant up to this size stays in the graph, where the compiler can fold it.
 SMALL_BYTES = 4096
@@ -60,7 +61,10 @@ def dtype_of(code: int, owner: str) -> np.dtype:
 
 
 def spec_of(tensor: TensorProto) -> wire.TensorSpec:
+    """Return the spec of a tensor's data in the file."""
     wire.check_shape(shape := tuple(tensor.dims))
+    if tensor.data_type in packed.TYPES:
+        return packed.spec_in_file(tensor)
     return wire.TensorSpec(dtype_of(tensor.data_type, f"the tensor {quoted(tensor.name)}"), shape)
 
 
@@ -85,6 +89,8 @@ def embedded_data(tensor: TensorProto, raw_data: np.ndarray | None = None) -> np
     assert not is_external(tensor), "onnx would open a file of the server's"
     spec = spec_of(tensor)
     try:
+        if raw_data is None and tensor.data_type in packed.TYPES:
+            raw_data = packed.embedded_bytes(tensor)
         if raw_data is None:
             array = onnx.numpy_helper.to_array(tensor).copy()
         else:

@@ -12,6 +12,7 @@ from outboard_server.compiler.primitives.folding import *  # noqa: F403
 from outboard_server.compiler.primitives.gathering import *  # noqa: F403
 from outboard_server.compiler.primitives.linear import *  # noqa: F403
 from outboard_server.compiler.primitives.loops import *  # noqa: F403
+from outboard_server.compiler.primitives.packed import *  # noqa: F403
 from outboard_server.compiler.primitives.promotion import *  # noqa: F403
 from outboard_server.compiler.primitives.random import *  # noqa: F403
 from outboard_server.compiler.primitives.reductions import *  # noqa: F403

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from outboard_kernels.program import Spec
+from outboard_server.compiler.primitives.packed import unpacking_steps
 from outboard_server.compiler.primitives.value import Place, Value, constant, current_trace
 
 __all__ = ["Body", "made_since", "reapplied", "stand_in"]
@@ -23,6 +24,10 @@ class Body:
     ) -> tuple["Body", list[Value]]:
         """Return a body of these values, and those that it captures, which are its last inputs."""
         copies: dict[Value, Value] = {}
+        # A packed matrix is captured as it is, so the steps that unpack it join the body.
+        outer = {operand for step in steps for operand in step.operands} - {*inputs, *steps}
+        unpacking = {step for value in outer for step in unpacking_steps(value)} - {*steps}
+        steps = [*sorted(unpacking, key=lambda step: step.serial), *steps]
         own = {*inputs, *steps}
         used = [*(operand for step in steps for operand in step.operands), *outputs]
         captured = []

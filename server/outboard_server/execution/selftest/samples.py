@@ -9,6 +9,7 @@ import outboard_server.compiler.primitives as p
 from outboard_kernels import dtypes
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64
 from outboard_kernels.in_place import with_updates_in_place
+from outboard_kernels.packing import Packing
 from outboard_kernels.program import Convolution, Program, Shape, Spec
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import Value
@@ -43,6 +44,7 @@ def samples() -> Iterator[Sample]:
     yield _sample("running sums and sorting", _scan_and_sort, FLOAT32, (3, 150))
     yield _sample("windows and padding", _windows, FLOAT32, (2, 3, 9, 9))
     yield _sample("random bits", lambda draw: [p.random_bits(draw, 1001)], UINT64, (4,))
+    yield _sample("packed matrices", _packed_products, BFLOAT16, (40, 32), (40, 2), (2, 64))
     yield _convolution_sample("convolution in float64", FLOAT64)
     yield _product_sample("cuBLAS in float64", FLOAT64, tf32=False)
     for name, (dtype, tf32) in _PRECISIONS.items():
@@ -123,6 +125,20 @@ def _windows(x: Value) -> list[Value]:
     windows = p.windows(x, (3, 3), (2, 2), (1, 1))
     padded = p.pad(p.concatenate([x, x.transpose(0, 1, 3, 2)], 1), [(1, 2)])
     return [windows.max((0, 1)), p.overlap_add(windows, x.shape, (2, 2), (1, 1)), padded]
+
+
+def _packed_products(numbers: Value, scales: Value, x: Value) -> list[Value]:
+    """Test rows of whole words, and then rows that end within a byte and have zero points."""
+    codes = (numbers * 1000).astype(INT32).astype(UINT8)
+    results = []
+    for matrix, packing in [
+        ([codes, scales], Packing((40, 64), (1, 32), 4, False, 8)),
+        ([codes, scales, p.slice_along(codes, 1, 0, 1)], Packing((40, 61), (1, 31), 4, True, 0)),
+    ]:
+        results.append(p.dequantize(matrix, packing, x.dtype))
+        for axis, length in enumerate(packing.shape):
+            results.append(p.packed_matmul(p.slice_along(x, 1, 0, length), matrix, packing, axis))
+    return results
 
 
 def _product_sample(part: str, dtype: np.dtype, tf32: bool) -> Sample:

@@ -13,7 +13,7 @@ import numpy as np
 from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, INTEGERS, UINT8
 from outboard_protocol.errors import DtypeError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import norms
+from outboard_server.compiler.maths import norms, packed
 from outboard_server.compiler.operators.arguments import scalar
 from outboard_server.compiler.operators.onnx.layers import AutoPad, conv
 from outboard_server.compiler.operators.registry import Ints, operator
@@ -147,8 +147,19 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: _DtypeOrUnset = 0,
     straight_through: bool = False,
+    packed_length: int | None = None,
+    packed_signed: bool = False,
 ) -> Value:
-    """`(x - zero_point) * scale`, in the dtype of the scale."""
+    """`(x - zero_point) * scale`, in the dtype of the scale.
+
+    `packed_length` says that `x` is of int4 or uint4, with that length on its last axis.
+    """
+    dtype = scale.dtype if output_dtype == 0 else output_dtype
+    if packed_length is not None:
+        codes = packed.Codes(4, packed_signed)
+        return packed.dequantize(
+            x, scale, zero_point, codes, packed_length, axis, block_size, dtype
+        )
     is_floats = straight_through and x.dtype in FLOATS
     if not is_floats:
         p.require_dtype(x, _QUANTIZED, "integers of 8 to 32 bits")
@@ -159,7 +170,7 @@ def dequantize_linear(
     if is_floats:  # Integers would become float32 too, so the result is the same.
         steps = steps.astype(FLOAT32)
     y = p.widened(steps) * _spread(scale, x, axis, block_size)
-    return y.astype(scale.dtype if output_dtype == 0 else output_dtype)
+    return y.astype(dtype)
 
 
 @operator("onnx", "MatMulInteger")

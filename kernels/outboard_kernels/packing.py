@@ -1,0 +1,32 @@
+"""Quantised matrices whose integers, called codes, share bytes.
+
+The primitives "dequantize" and "packed_matmul" take such a matrix as these operands:
+
+    codes        uint8[rows, bytes], with a row's first code in the lowest bits of its first byte
+    scales       floats, one for each block
+    zero_points  optional: floats like the scales, or uint8 that are packed like the codes
+    groups       optional: int64[columns], which gives each column's block, if they are shuffled
+
+An element of the matrix is `(code - zero_point) * scale`.
+"""
+
+from typing import NamedTuple
+
+from outboard_kernels.program import Shape
+
+
+class Packing(NamedTuple):
+    shape: Shape  # of the matrix; a row of codes may have bytes to spare
+    block: Shape  # the rows and columns that share a scale; the last block may be cut short
+    bits: int  # 2, 4 or 8
+    is_signed: bool  # If true, codes and packed zero points are in two's complement.
+    zero_point: int  # that of all blocks, unless an operand gives theirs
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 8 // self.bits
+
+    @property
+    def sign_bit(self) -> int:
+        """The bit to flip in a code, which adds this much to it and so makes it unsigned."""
+        return self.is_signed << (self.bits - 1)
