@@ -9,6 +9,7 @@ from outboard._src.drawing import Drawing
 from outboard._src.function import Function
 from outboard._src.gradient_check import check_gradients
 from outboard._src.jobs import Job
+from outboard._src.models.generation.decoder import Decoder
 from outboard._src.models.model import Model
 from outboard._src.modes import autocast, find_nans, no_grad
 from outboard._src.ops import (
@@ -46,9 +47,9 @@ from outboard_protocol.wire import TensorSpec, bfloat16
 
 __all__ = [
     "durability", "nn", "optim", "random",
-    "Client", "Drawing", "Function", "Job", "Model", "OperatorInfo", "Profile", "Steps", "Tensor",
-    "TensorSpec", "Workspace", "autocast", "bfloat16", "check_gradients", "connect", "embedded",
-    "find_nans", "no_grad", "took_effect",
+    "Client", "Decoder", "Drawing", "Function", "Job", "Model", "OperatorInfo", "Profile", "Steps",
+    "Tensor", "TensorSpec", "Workspace", "autocast", "bfloat16", "check_gradients", "connect",
+    "embedded", "find_nans", "no_grad", "took_effect",
     # Operations on tensors
     "abs", "absolute", "add", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
     "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "astype", "attention",

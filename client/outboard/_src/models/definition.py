@@ -19,7 +19,7 @@ class Definition:
         self.description = description
         self.signature = Signature(name, description)
         self._name = name
-        self._graph = graph
+        self.graph = graph
         self._graphs_taking: dict[tuple[str, ...], Graph] = {(): graph}
         # The graph's names for the model's inputs, and the blobs that its other inputs hold.
         names, count = [name for name, _ in graph.inputs], len(description.inputs)
@@ -57,11 +57,11 @@ class Definition:
 
     def _graph_taking(self, given: Mapping[str, Any]) -> Graph:
         """Return the graph with an input in place of each Constant that is overridden."""
-        opened = tuple(sorted(given.keys() - {name for name, _ in self._graph.inputs}))
+        opened = tuple(sorted(given.keys() - {name for name, _ in self.graph.inputs}))
         if opened not in self._graphs_taking:
-            nodes = [node for node in self._graph.nodes if set(node.outputs).isdisjoint(opened)]
-            inputs = [*self._graph.inputs, *map(Input, opened)]
-            self._graphs_taking[opened] = Graph(inputs, nodes, self._graph.outputs)
+            nodes = [node for node in self.graph.nodes if set(node.outputs).isdisjoint(opened)]
+            inputs = [*self.graph.inputs, *map(Input, opened)]
+            self._graphs_taking[opened] = Graph(inputs, nodes, self.graph.outputs)
         return self._graphs_taking[opened]
 
     def _statistics_updated(

@@ -1,0 +1,1 @@
+"""Generating tokens with a model that is a decoder."""

@@ -1,0 +1,90 @@
+"""Reads from a model's inputs and outputs how to call it as a decoder."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from outboard._src import ops
+from outboard._src.models.model import Model
+from outboard._src.tensor import Tensor
+from outboard_protocol.errors import UnsupportedError, quoted
+from outboard_protocol.graph import Node
+
+_PAST, _PRESENT = "past_key_values.", "present."
+_BESIDE_THE_CACHE = (
+    "input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep"
+)  # fmt: skip
+
+
+class Ports:
+    """A decoder, as a function from tokens and a cache to logits and a longer cache.
+
+    The cache is a list of tensors, which have one position for each token on their last axis but
+    one.
+    """
+
+    def __init__(self, model: Model, head_size: int | None) -> None:
+        self._model = model
+        definition = model._current()
+        self._inputs, outputs = definition.signature.inputs, definition.signature.outputs
+        self._past = [name for name in self._inputs if name.startswith(_PAST)]
+        self._present = [_PRESENT + name.removeprefix(_PAST) for name in self._past]
+        if "input_ids" not in self._inputs:
+            self._refuse("it has no input 'input_ids'")
+        if not self._past:
+            self._refuse(f"it has no inputs '{_PAST}*'; export it with its cache")
+        for name in self._inputs:
+            if name not in (*_BESIDE_THE_CACHE, *self._past):
+                self._refuse(f"it needs the input {quoted(name)}")
+        for name in ("logits", *self._present):
+            if name not in outputs:
+                self._refuse(f"it has no output {quoted(name)}")
+
+        self.empty_cache = [self._empty(name, head_size) for name in self._past]
+        *_, width = outputs["logits"].shape or [None]
+        self.vocabulary = width if isinstance(width, int) else None
+        # Such a model can be told which part of a longer cache is in use.
+        self.takes_padding = {"attention_mask", "position_ids"} <= self._inputs.keys()
+        # This operator counts the mask's ones, and writes after that many positions of its cache.
+        self.updates_cache = "GroupQueryAttention" in _operators(definition.graph.nodes)
+
+    def call(
+        self, tokens: Tensor, mask: Tensor, positions: Tensor, past: Sequence[Any], is_first: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the last token's logits, and the new cache. Only the cache has a batch axis."""
+        offered = {
+            "input_ids": tokens[None],
+            "attention_mask": mask[None],
+            "position_ids": positions[None],
+            "use_cache_branch": np.array([not is_first]),
+            "num_logits_to_keep": np.array(1),
+        }
+        inputs = {
+            name: ops.asarray(value, self._inputs[name].dtype)
+            for name, value in offered.items()
+            if name in self._inputs
+        }
+        outputs = self._model(**inputs, **dict(zip(self._past, past, strict=True)))
+        return outputs["logits"][0, -1], [outputs[name] for name in self._present]
+
+    def _empty(self, name: str, head_size: int | None) -> np.ndarray:
+        dtype, shape = port = self._inputs[name]
+        match shape:
+            case (_, *heads, str() | None, width) if all(isinstance(n, int) for n in heads):
+                if size := width if isinstance(width, int) else head_size:
+                    return np.empty((1, *heads, 0, size), dtype)
+                self._refuse(f"{quoted(name)} is {port}; give its last axis as head_size=")
+        self._refuse(f"{quoted(name)} is {port}, not [batch, heads, any length, head size]")
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise UnsupportedError(
+            f"cannot generate with the model {quoted(self._model.name)}: {cause}"
+        )
+
+
+def _operators(nodes: Iterable[Node]) -> Iterator[str]:
+    for node in nodes:
+        yield node.operator
+        for graph in node.subgraphs:
+            yield from _operators(graph.nodes)
