@@ -6,6 +6,7 @@ KERNEL(T* target, const T* part, i64 count, i64 extent1, i64 extent2, i64 extent
     Index place = split_off(rest, Index(extent3));
     place += split_off(rest, Index(extent2)) * stride2;
     place += split_off(rest, Index(extent1)) * stride1;
-    target[place + rest * stride0] += part[i];
+    T& sum = target[place + rest * stride0];
+    sum = convert<T>(widen(sum) + widen(part[i]));
   }
 }
