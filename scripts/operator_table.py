@@ -35,7 +35,7 @@ DOMAINS = {
     "microsoft": (
         "ONNX Runtime",
         "A file has these in the domain `com.microsoft`. "
-        "[ONNX Runtime's tools](onnx-support.md) write them.",
+        "[ONNX Runtime's tools](onnx-support.md#files-from-onnx-runtimes-tools) write them.",
     ),
     "caffe2": ("Caffe2", "The names and arguments are those of Caffe2 1.10."),
     "outboard": ("Outboard", "The Python client uses these where ONNX has no such operator."),

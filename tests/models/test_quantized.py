@@ -1,6 +1,7 @@
 """Straight-through gradients, in each form that ONNX Runtime's quantiser writes."""
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -54,6 +55,41 @@ def test_the_gradient_is_close_to_the_float_models(ws, tmp_path, form):
     assert_array_equal(y, model(X)["y"])
     _, expected = value_and_gradient(ws, ws.load_onnx(source), X)
     assert np.linalg.norm(gradient - expected) < 0.02 * np.linalg.norm(expected)
+
+
+BRANCHING_MODEL = """m (float[4, 2, 4, 4] x) => (float[4, 5] y) {
+    gate = Sigmoid(x)
+    gated = Mul(x, gate)
+    leaky = LeakyRelu<alpha=0.9>(x)
+    sum = Add(gated, leaky)
+    chosen = Where(checkers, sum, x)
+    both = Concat<axis=1>(chosen, gate)
+    pooled = AveragePool<kernel_shape=[2, 2]>(both)
+    means = GlobalAveragePool(pooled)
+    rows = Flatten(means)
+    logits = Gemm(rows, w, bias)
+    y = Softmax(logits)
+}"""
+
+
+def test_gradients_pass_through_onnx_runtimes_own_operators(ws, tmp_path):
+    quantization = servers.need_module("onnxruntime.quantization")
+    weights = {"w": normal(4, 5), "bias": normal(5), "checkers": normal(4, 4) > 0}
+    source, path = (
+        save(parse(BRANCHING_MODEL, **weights), tmp_path / "float.onnx"),
+        tmp_path / "m.onnx",
+    )
+    options = {"ForceQuantizeNoInputCheck": True}  # Without this, Where is left in floats.
+    layout, unsigned = quantization.QuantFormat.QOperator, quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        source, path, Calibration(), layout, activation_type=unsigned, extra_options=options
+    )
+    assert sum(node.domain == "com.microsoft" for node in onnx.load(path).graph.node) == 10
+    model = ws.load_onnx(path)
+    y, gradient = value_and_gradient(ws, model, X)
+    assert_array_equal(y, model(X)["y"])
+    _, expected = value_and_gradient(ws, ws.load_onnx(source), X)
+    assert np.linalg.norm(gradient - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def test_a_fake_quantised_weight_trains_as_in_pytorch(ws, load):

@@ -2,7 +2,8 @@
 
 Halfway through, it takes the phases of a spectrum in which many parts hold only rounding errors.
 So even ONNX Runtime gives another waveform with its optimizations off, and the two halves are
-compared apart.
+compared apart. The quantised file also magnifies any one activation that is rounded the other way,
+so it is given the integers of ONNX Runtime too.
 """
 
 import numpy as np
@@ -25,11 +26,10 @@ SPECTRUM = "/decoder/decoder/generator/STFT_output_0"
 PHASES = "/decoder/decoder/generator/Where_1_output_0"
 
 
-@pytest.fixture
-def kokoro():
+def published(name):
     servers.need_module("onnxruntime")
     hub = servers.need_module("huggingface_hub")
-    return hub.hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    return hub.hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{name}.onnx")
 
 
 def relative_error(ours, theirs):
@@ -42,22 +42,28 @@ def loudness(waveform):
     return waveform.reshape(-1, 600).std(1)
 
 
-def test_kokoro_speaks_with_the_rhythm_of_onnx_runtime(ws, kokoro):
-    ours, theirs = ws.load_onnx(kokoro)(**INPUTS), in_onnx_runtime(kokoro)(**INPUTS)
-    assert np.corrcoef(loudness(ours["waveform"]), loudness(theirs["waveform"]))[0, 1] > 0.9
+@pytest.mark.parametrize(("name", "correlation"), [("model", 0.9), ("model_quantized", 0.8)])
+def test_kokoro_speaks_with_the_rhythm_of_onnx_runtime(ws, name, correlation):
+    path = published(name)
+    ours, theirs = (f(**INPUTS)["waveform"] for f in (ws.load_onnx(path), in_onnx_runtime(path)))
+    assert np.corrcoef(loudness(ours), loudness(theirs))[0, 1] > correlation
 
 
-def test_kokoro_agrees_with_onnx_runtime_before_and_after_the_phases(ws, kokoro, tmp_path):
-    proto, path = onnx.load(kokoro), tmp_path / "kokoro.onnx"
-    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, [SPECTRUM, PHASES]))
+@pytest.mark.parametrize("name", ["model", "model_quantized"])
+def test_kokoro_agrees_with_onnx_runtime_before_and_after_the_phases(ws, name, tmp_path):
+    proto, path = onnx.load(published(name)), tmp_path / "kokoro.onnx"
+    nodes = proto.graph.node
+    shared = [PHASES, *(n.output[0] for n in nodes if n.op_type == "DynamicQuantizeLinear")]
+    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, [SPECTRUM, *shared]))
     theirs = in_onnx_runtime(save(proto, path))(**INPUTS)
 
-    (maker,) = (node for node in proto.graph.node if PHASES in node.output)
-    proto.graph.node.remove(maker)
-    proto.graph.input.append(
-        onnx.helper.make_tensor_value_info(PHASES, onnx.TensorProto.FLOAT, None)
-    )
-    ours = ws.load_onnx(save(proto, path))(**INPUTS, **{PHASES: theirs[PHASES]})
+    for node in nodes:
+        if node.output[0] in shared:
+            node.output[0] += " unused"
+    for given in shared:
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(theirs[given].dtype)
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(given, dtype, None))
+    ours = ws.load_onnx(save(proto, path))(**INPUTS, **{given: theirs[given] for given in shared})
     path.unlink()  # pytest would keep it
     assert relative_error(ours[SPECTRUM], theirs[SPECTRUM]) < 5e-3
     assert relative_error(ours["waveform"], theirs["waveform"]) < 5e-3

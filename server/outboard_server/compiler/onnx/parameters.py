@@ -117,6 +117,8 @@ class _Flow:
         uses = list(self._uses_of(name))
         if array.ndim == 0 or any(map(_is_statistic, uses)):
             return False
+        if array.size == max(array.shape) and any(map(self._gives_angles, uses)):
+            return False  # These are the frequencies of a position's embedding.
         if any(use.position in WEIGHT_INPUTS.get(use.operator, ()) for use in uses):
             return True
         if array.ndim > 1 and any(use.operator == "Gather" and use.position == 0 for use in uses):
@@ -146,6 +148,10 @@ class _Flow:
     def _scales_quantized(self, use: _Use) -> bool:
         others = [name for k, name in enumerate(use.node.inputs) if k != use.position]
         return use.operator == "Mul" and not self._quantized.isdisjoint(others)
+
+    def _gives_angles(self, use: _Use) -> bool:
+        results = use.node.outputs if use.operator in ("Mul", *_PRODUCTS) else ()
+        return {"Sin", "Cos"} <= {later.operator for y in results for later in self._uses_of(y)}
 
     def _adds_to_product(self, use: _Use) -> bool:
         operands = map(self._producers.get, use.node.inputs)
