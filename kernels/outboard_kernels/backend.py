@@ -60,12 +60,39 @@ class Timing(NamedTuple):
     seconds: float
     nbytes: int  # of the results that it writes
     live_bytes: int  # of the temporaries that are alive while it runs
+    # A loop's body has one timing for all trips, whose positions are those within that body.
+    within: tuple[int, ...] = ()  # the positions of the loops around it, from the outermost inwards
+    calls: int = 1
+
+
+class Timings:
+    """Appends to a list of timings, and adds up those of a loop's trips."""
+
+    def __init__(self, timings: list[Timing]) -> None:
+        self._timings = timings
+        self._rows: dict[tuple[tuple[int, ...], int], int] = {}
+
+    def add(self, timing: Timing, number: int) -> None:
+        """`number` tells this kernel from the others of its body."""
+        timings = self._timings
+        row = self._rows.setdefault((timing.within, number), len(timings))
+        if row == len(timings) or not timing.within:
+            timings.append(timing)
+            return
+        sums = timings[row]
+        timings[row] = sums._replace(
+            seconds=sums.seconds + timing.seconds,
+            nbytes=sums.nbytes + timing.nbytes,
+            live_bytes=max(sums.live_bytes, timing.live_bytes),
+            calls=sums.calls + 1,
+        )
 
 
 class Executable(Protocol):
     """A program that has been compiled for one device."""
 
     peak_bytes: int  # of device memory that a run takes, beside its arguments and their copies
+    pauses: bool  # If so, a run on a GPU has yield points, and therefore writes over no buffer.
 
     def take_constants(self) -> np.ndarray | None:
         """Hand over the program's constants as one array, if the device needs a copy of them.

@@ -1,9 +1,10 @@
-"""Programs: straight-line lists of primitives, as plain, hashable data.
+"""Programs: lists of primitives, as plain, hashable data.
 
 docs/architecture.md lists the primitives with their parameters.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +95,13 @@ class Program(NamedTuple):
     tf32: bool = False
     # For each store, the index of the argument whose memory it may overwrite, or None.
     overwrites: tuple[int | None, ...] = ()
+
+    def with_bodies(self) -> Iterator["Program"]:
+        """Yield this program, and the body of each loop in it, at any depth."""
+        yield self
+        for instruction in self.instructions:
+            if instruction.primitive == "loop":
+                yield from instruction.param("body").with_bodies()
 
     def last_uses(self) -> list[int]:
         """Return, for each result, the position of the last instruction that needs it."""

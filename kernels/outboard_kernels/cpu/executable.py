@@ -3,15 +3,17 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from outboard_kernels.backend import Buffer, Timing
 from outboard_kernels.cpu import movement, pieces
+from outboard_kernels.cpu.calls import Call
 from outboard_kernels.cpu.drafts import Draft
 from outboard_kernels.cpu.kernels import Kernel, kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Footprint, Lifetimes
+from outboard_kernels.cpu.loops import Loop
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cpu.stopwatch import Stopwatch
 from outboard_kernels.program import ARGUMENTS, Instruction, Program
@@ -21,18 +23,11 @@ _REUSED_BYTES = 1 << 14
 _INSTRUCTIONS_PER_YIELD_POINT = 1024
 
 
-class Call(NamedTuple):
-    result: int  # like the others, a position in the program
-    kernel: Kernel
-    operands: tuple[int, ...]
-    released: list[int]  # the values that can be freed after it
-
-
 def calls_for(
     instruction: Instruction, positions: Sequence[int], lifetimes: Lifetimes
 ) -> list[Call]:
     """Return a call for each of these positions, which all do the work of `instruction`."""
-    kernel, calls = kernel_for(instruction), []
+    kernel, calls = _kernel(instruction), []
     may_reuse = instruction.spec.nbytes >= _REUSED_BYTES and takes_out(instruction)
     for position in positions:
         operands, released = lifetimes.instructions[position].operands, lifetimes.released[position]
@@ -44,7 +39,18 @@ def calls_for(
     return calls
 
 
+def _kernel(instruction: Instruction) -> Kernel:
+    if instruction.primitive != "loop":
+        return kernel_for(instruction)
+    body = instruction.param("body")
+    lifetimes = Lifetimes(body)
+    steps = ((k, i) for k, i in enumerate(body.instructions) if i.primitive not in ARGUMENTS)
+    return Loop(instruction, [call for k, i in steps for call in calls_for(i, [k], lifetimes)])
+
+
 class CpuExecutable:
+    pauses = False
+
     def __init__(self, program: Program, yield_point: Callable[[], None] = lambda: None) -> None:
         self._program = program
         self._arguments: list[tuple[int, int]] = []
@@ -88,8 +94,8 @@ class CpuExecutable:
             values[position] = argument.memory if isinstance(argument, Buffer) else argument
         calls, compact = self._calls, _compact
         if timings is not None:
-            watch = Stopwatch(program, timings)
-            calls = [call._replace(kernel=watch.kernel(call.result, call.kernel)) for call in calls]
+            watch = Stopwatch(timings)
+            calls = watch.calls(program, calls)
             compact, yield_point = watch.copy_out(_compact), watch.pausing(yield_point)
         token = pieces.current_yield_point.set(yield_point)
         try:

@@ -1,6 +1,7 @@
 """The table of NumPy kernels. Each takes its operands' arrays, then the primitive's parameters."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,6 @@ _EXACT: dict[str, Kernel] = {
     "reshape": pieces.reshaped,
     "transpose": lambda x, *, axes: x.transpose(axes),
     "broadcast": lambda x, *, shape: np.broadcast_to(x, shape),
-    "slice": movement.strided_slice,
     "pad": movement.pad,
     "concatenate": movement.concatenate,
     "windows": movement.windows,
@@ -74,6 +74,10 @@ def _untiled_kernel_for(instruction: Instruction) -> Kernel:
     primitive, params = instruction.primitive, dict(instruction.params)
     if primitive == "guard":
         return functools.partial(_guard, instruction)
+    if primitive == "slice":  # Working out the index would take longer than applying it.
+        return operator.itemgetter(
+            movement.slices(params["starts"], params["steps"], params["shape"])
+        )
     if primitive in _EXACT:
         return functools.partial(_EXACT[primitive], **params)
     kernel = _ARITHMETIC[primitive]

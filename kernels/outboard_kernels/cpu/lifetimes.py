@@ -76,6 +76,11 @@ class Footprint:
         primitive, operands, _, spec, _ = instruction
         if primitive in _FREE or (primitive in WITHOUT_SCRATCH and spec.dtype not in HALVES):
             return spec.nbytes, 0
+        if primitive == "loop":
+            body = instruction.param("body")
+            footprint = Footprint(body, Lifetimes(body))
+            results = sum(result.nbytes for result in instruction.results)
+            return spec.nbytes, results + footprint.peak_bytes(footprint.all_needs(body))
         specs = [program.instructions[operand].spec for operand in operands]
         scratch = scratch_bytes(instruction, specs, all(self.row_major[k] for k in operands))
         return spec.nbytes, scratch + sum(result.nbytes for result in instruction.results)

@@ -40,7 +40,7 @@ def random_bits(stream: np.ndarray, *, count: int, start: int = 0) -> np.ndarray
 
 
 @functools.lru_cache(4096)  # Building the slices takes much longer than applying them.
-def _slices(starts: Shape, steps: Shape, counts: Shape) -> tuple[slice, ...]:
+def slices(starts: Shape, steps: Shape, counts: Shape) -> tuple[slice, ...]:
     stops = (start + step * n for start, step, n in zip(starts, steps, counts, strict=True))
     return tuple(
         slice(start, stop if stop >= 0 else None, step)
@@ -48,15 +48,11 @@ def _slices(starts: Shape, steps: Shape, counts: Shape) -> tuple[slice, ...]:
     )
 
 
-def strided_slice(x: np.ndarray, *, starts: Shape, steps: Shape, shape: Shape) -> np.ndarray:
-    return x[_slices(starts, steps, shape)]
-
-
 def pad(
     x: np.ndarray, fill: np.ndarray, *, starts: Shape, steps: Shape, shape: Shape
 ) -> np.ndarray:
     pieces.assign(result := np.empty_like(x, shape=shape), fill)
-    pieces.assign(result[_slices(starts, steps, x.shape)], x)
+    pieces.assign(result[slices(starts, steps, x.shape)], x)
     return result
 
 

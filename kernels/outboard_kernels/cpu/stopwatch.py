@@ -2,19 +2,20 @@
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from outboard_kernels.backend import Timing
+from outboard_kernels.backend import Timing, Timings
+from outboard_kernels.cpu.calls import Call
 from outboard_kernels.cpu.kernels import Kernel, takes_out
-from outboard_kernels.program import Program
+from outboard_kernels.cpu.loops import Loop
+from outboard_kernels.program import Instruction, Program
 
 
 class Stopwatch:
-    def __init__(self, program: Program, timings: list[Timing]) -> None:
-        self._instructions = program.instructions
-        self._timings = timings
+    def __init__(self, timings: list[Timing]) -> None:
+        self._timings = Timings(timings)
         self._live_bytes = 0
         self._paused_seconds = 0.0
 
@@ -28,11 +29,20 @@ class Stopwatch:
 
         return paused
 
-    def kernel(self, position: int, kernel: Kernel) -> Kernel:
-        """Wrap an instruction's kernel so that each call is recorded."""
-        instruction = self._instructions[position]
+    def calls(
+        self, program: Program, calls: Sequence[Call], within: tuple[int, ...] = ()
+    ) -> list[Call]:
+        """Return calls that are recorded. `within` has the positions of the loops around them."""
+        instructions = program.instructions
+        return [c._replace(kernel=self._timed(instructions[c.result], c, within)) for c in calls]
+
+    def _timed(self, instruction: Instruction, call: Call, within: tuple[int, ...]) -> Kernel:
+        position, kernel, _, _ = call
         if instruction.primitive in ("constant", "result"):
             return kernel
+        if isinstance(kernel, Loop):
+            body = self.calls(instruction.param("body"), kernel.calls, (*within, position))
+            kernel = Loop(instruction, body)
 
         def timed(*operands: np.ndarray) -> np.ndarray:
             start = self._now()
@@ -45,7 +55,10 @@ class Stopwatch:
                     self._track(array)
                 if is_new or takes_out(instruction):  # A view writes nothing.
                     nbytes += array.nbytes
-            self._record((position,), instruction.primitive, seconds, nbytes)
+            kind, live = instruction.primitive, self._live_bytes
+            self._timings.add(Timing((position,), kind, seconds, nbytes, live, within), position)
+            if within:  # The loop's own time leaves out that of its body.
+                self._paused_seconds += self._now() - start
             return result
 
         return timed
@@ -59,16 +72,14 @@ class Stopwatch:
             seconds = self._now() - start
             if isinstance(value, np.ndarray) and result is not value:
                 self._track(result)
-                self._record((), "copy out", seconds, result.nbytes)
+                timing = Timing((), "copy out", seconds, result.nbytes, self._live_bytes)
+                self._timings.add(timing, 0)
             return result
 
         return timed
 
     def _now(self) -> float:
         return time.perf_counter() - self._paused_seconds
-
-    def _record(self, positions: tuple[int, ...], kind: str, seconds: float, nbytes: int) -> None:
-        self._timings.append(Timing(positions, kind, seconds, nbytes, self._live_bytes))
 
     def _track(self, array: np.ndarray) -> None:
         while isinstance(array.base, np.ndarray):

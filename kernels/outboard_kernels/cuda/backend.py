@@ -9,7 +9,7 @@ from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.driver import Driver
 from outboard_kernels.cuda.executable import CudaExecutable, kernel_sources
-from outboard_kernels.cuda.plan import Plan
+from outboard_kernels.cuda.plan import Plan, Repeat
 from outboard_kernels.cuda.staging import Staging
 from outboard_kernels.cuda.tuning import Tuner, plan_with_engines
 from outboard_kernels.program import Program, Shape, Spec
@@ -80,11 +80,19 @@ class CudaBackend:
 
 
 def _gather_constants(program: Program, plan: Plan) -> np.ndarray | None:
-    if not plan.constants:
+    if not plan.constants_bytes:
         return None
     require_host_memory(plan.constants_bytes)
     block = np.zeros(plan.constants_bytes, np.uint8)
+    _place_constants(program, plan, block)
+    return block
+
+
+def _place_constants(program: Program, plan: Plan, block: np.ndarray) -> None:
     for position, offset in plan.constants.items():
         data = np.frombuffer(program.instructions[position].param("data"), np.uint8)
         block[offset : offset + len(data)] = data
-    return block
+    for command, label in zip(plan.commands, plan.labels, strict=True):
+        if isinstance(command, Repeat):
+            body = program.instructions[label.positions[0]].param("body")
+            _place_constants(body, command.body, block)

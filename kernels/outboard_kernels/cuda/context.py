@@ -46,6 +46,16 @@ class Context:
                 self._notice_sticky_error()
                 raise
 
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Let go of the lock for a block. Others may then use the arena, and unload kernels."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+        self.require_usable()
+
     def buffer(self, spec: Spec, replaced: Buffer | None) -> Buffer:
         """Return memory for a value. Reusing `replaced` keeps captured CUDA graphs valid."""
         if replaced is not None and replaced.spec == spec:

@@ -1,7 +1,8 @@
 """Runs a plan: arguments go in, and stores and fetches come out.
 
 The first run at a set of addresses enqueues the plan's commands one by one. The second captures
-them as a CUDA graph, and from then on a run is one launch.
+them as a CUDA graph, and from then on a run is one launch. A plan that pauses does the same for
+each of its batches.
 """
 
 import functools
@@ -9,20 +10,21 @@ import itertools
 import logging
 import operator
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
 
 from outboard_kernels import dtypes
-from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed, Timing
+from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed, Timing, Timings
 from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cuda.batches import Addresses, Batch, Step, whole, with_pauses
 from outboard_kernels.cuda.context import READBACK_BYTES, Context
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.fixed import read_source
-from outboard_kernels.cuda.plan import Command, Launch, Plan, Pointer, Problem, aligned
+from outboard_kernels.cuda.plan import Launch, LibraryCall, Plan, Pointer, Problem, Repeat, aligned
+from outboard_kernels.program import Spec
 
 logger = logging.getLogger("outboard")
 
@@ -31,18 +33,9 @@ _CLOCK = read_source("clock.cu")
 _CAPTURES_PER_PLAN = 16
 
 
-class _Addresses(NamedTuple):
-    """Where a run finds the plan's regions and kernels. A CUDA graph is valid only for one set."""
-
-    arena: int
-    loads: tuple[int, ...]  # by argument; the last holds the constants, if the plan has any
-    stores: tuple[int, ...]
-    module_generation: int
-
-
 def kernel_sources(plan: Plan) -> list[str]:
     """Return the source of each kernel that the plan needs, and of the one that profiles it."""
-    commands = [*plan.commands, *(undo.launch for undo in plan.undo_log)]
+    commands = [*plan.all_commands(), *(undo.launch for undo in plan.undo_log)]
     return [_CLOCK, *(command.source for command in commands if isinstance(command, Launch))]
 
 
@@ -62,14 +55,17 @@ class CudaExecutable:
         self._binaries = binaries
         self._engines = engines
         self._constants = constants
-        self._graphs: LRUCache[_Addresses, Callable[[], None] | None] = LRUCache(_CAPTURES_PER_PLAN)
+        self.pauses = plan.pauses
+        loops = sum(isinstance(c, Repeat) and c.pauses for c in plan.all_commands())
+        captures = _CAPTURES_PER_PLAN * (1 + 2 * loops)  # Each adds its body, and what follows.
+        self._graphs: LRUCache[Hashable, Callable[[], None] | None] = LRUCache(captures)
         self._results = [*plan.fetches, *filter(None, [plan.status])]
         self._readback = self._readback_arrays()
         self._enqueued = 0  # how many of the plan's commands the run in progress has enqueued
         workspaces = (engine.workspace_bytes for engine in self._engines.values())
         self._arena_bytes = plan.layout.nbytes + max(workspaces, default=0)
-        whole = (store for number, store in enumerate(plan.stores) if number not in plan.in_place)
-        self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in whole)
+        written = (store for number, store in enumerate(plan.stores) if number not in plan.in_place)
+        self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in written)
 
     def take_constants(self) -> np.ndarray | None:
         constants, self._constants = self._constants, None
@@ -87,29 +83,34 @@ class CudaExecutable:
         with context.exclusive():
             # Memory is found before the launch, which overwrites the blobs.
             results = self._host_arrays()
+            if self.pauses:  # Such a run may be stopped, and others use the arena meanwhile.
+                replaced = [None] * len(plan.stores)
+                arena = context.buffer(Spec(dtypes.UINT8, (self._arena_bytes,)), None)
             stores = list(map(context.buffer, plan.stores, replaced))
             loads = [a.memory.ptr if isinstance(a, Buffer) else 0 for a in arguments]
             for number, index in plan.in_place.items():
                 if (store := stores[number]) is not arguments[index]:
                     self._driver.copy(store.memory.ptr, loads[index], store.spec.nbytes)
                     loads[index] = store.memory.ptr
-            at = _Addresses(
-                context.arena(self._arena_bytes),
-                tuple(loads),
-                tuple([store.memory.ptr for store in stores]),
-                context.modules.generation,
-            )
+            start = arena.memory.ptr if self.pauses else context.arena(self._arena_bytes)
+            at = self._addresses(start, loads, stores)
+            batches: Iterable[Batch] = [everything := whole(plan, at)]
+            if self.pauses:
+                batches = with_pauses(everything, functools.partial(self._pause, at, yield_point))
             self._enqueued = 0
             try:
                 if timings is None:
                     self._copy_in(at, arguments)
-                    self._launch(at)
+                    for batch in batches:
+                        self._launch(batch)
                     self._copy_out(at, results)
                 else:
                     fed = [feed.spec.nbytes for feed in plan.feeds.values()]
                     with self._timed("copy in", fed, timings):
                         self._copy_in(at, arguments)
-                    timings += self._launch_with_clocks(at)
+                    sums = Timings(timings)
+                    for batch in batches:
+                        self._launch_with_clocks(batch, sums)
                     with self._timed("copy out", [result.nbytes for result in results], timings):
                         self._copy_out(at, results)
                 if plan.status:
@@ -120,7 +121,29 @@ class CudaExecutable:
                 raise
         return stores, results
 
-    def _roll_back(self, at: _Addresses, error: Exception) -> None:
+    def _addresses(self, arena: int, loads: Sequence[int], stores: Sequence[Buffer]) -> Addresses:
+        plan, pointers = self._plan, tuple([store.memory.ptr for store in stores])
+        constants = loads[-1] if plan.constants_bytes else 0
+        at = Addresses(arena, tuple(loads), pointers, constants, arena + plan.layout.nbytes)
+        return at._replace(status=at.of(plan, plan.status.pointer)) if plan.status else at
+
+    def _pause(self, at: Addresses, yield_point: Callable[[], None], condition: int | None) -> bool:
+        """Wait for the GPU, and let others have it. Return the truth at an address, if any."""
+        status = np.ndarray(2, dtypes.UINT64, self._context.readback)
+        truth = np.ndarray(1, dtypes.BOOL, self._context.readback, status.nbytes)
+        if self._plan.status:
+            self._driver.read(at.status, status)
+        if condition is not None:
+            self._driver.read(condition, truth)
+        self._driver.synchronize()
+        if self._plan.status:  # After a failed guard, a condition might hold for ever.
+            self._raise_failed_guard(status)
+        holds = condition is None or bool(truth[0])
+        with self._context.released():
+            yield_point()
+        return holds
+
+    def _roll_back(self, at: Addresses, error: Exception) -> None:
         """Put back what a failed run has overwritten. If that is impossible, give up the GPU."""
         done = self._plan.commands[: self._enqueued]
         has_stored = any(p.region.space == "store" for command in done for p in command.pointers)
@@ -128,35 +151,37 @@ class CudaExecutable:
             undone = [launch for command, launch in self._plan.undo_log if command < len(done)]
             with suppress(DeviceFailed, MemoryError), self._driver.current():
                 for launch in reversed(undone):
-                    self._enqueue(at, launch)
+                    self._enqueue(self._plan, launch, at)
                 if undone:
                     self._driver.synchronize()
                 return
         # The step can be neither undone nor repeated. Only the snapshot is whole.
         raise self._context.give_up(f"a step was left half done: {error}") from error
 
-    def _copy_in(self, at: _Addresses, arguments: Sequence[Buffer | np.ndarray]) -> None:
+    def _copy_in(self, at: Addresses, arguments: Sequence[Buffer | np.ndarray]) -> None:
         for index, feed in self._plan.feeds.items():
             array = np.asarray(arguments[index], order="C")
-            self._driver.write(self._locate(at, feed.pointer), array)
+            self._driver.write(at.of(self._plan, feed.pointer), array)
 
-    def _launch(self, at: _Addresses) -> None:
-        """Launch the plan. Capture waits for the second run, when the libraries are set up."""
-        if at not in self._graphs or not self._plan.commands:
-            self._context.modules.load(self._binaries.values())
-            self._enqueue_all(at)
-            self._graphs[at] = None
+    def _launch(self, batch: Batch) -> None:
+        """Launch a batch. Capture waits for the second time, when the libraries are set up."""
+        modules = self._context.modules
+        key = (*batch[1:], modules.generation)  # A graph's kernels must not have been unloaded.
+        if key not in self._graphs or not batch.numbers:
+            modules.load(self._binaries.values())
+            self._enqueue_all(batch)
+            self._graphs[key] = None
             return
-        if (graph := self._graphs[at]) is None:
+        if (graph := self._graphs[key]) is None:
             try:
-                graph = self._graphs[at] = self._capture(at)
+                graph = self._graphs[key] = self._capture(batch)
             except MemoryError:  # Nothing has run yet, and the next run tries again.
-                graph = functools.partial(self._enqueue_all, at)
+                graph = functools.partial(self._enqueue_all, batch)
         graph()
         self._enqueued = len(self._plan.commands)
 
-    def _capture(self, at: _Addresses) -> Callable[[], None]:
-        enqueue = functools.partial(self._enqueue_all, at)
+    def _capture(self, batch: Batch) -> Callable[[], None]:
+        enqueue = functools.partial(self._enqueue_all, batch)
         try:
             graph = self._recorded(enqueue)
         except DeviceFailed as error:  # Nothing has run yet.
@@ -176,34 +201,31 @@ class CudaExecutable:
         finally:
             self._enqueued = 0  # Capturing enqueues the commands, but runs none.
 
-    def _copy_out(self, at: _Addresses, results: list[np.ndarray]) -> None:
+    def _copy_out(self, at: Addresses, results: list[np.ndarray]) -> None:
         for transfer, target in zip(self._results, self._readback or results, strict=True):
-            self._driver.read(self._locate(at, transfer.pointer), target)
+            self._driver.read(at.of(self._plan, transfer.pointer), target)
         self._driver.synchronize()
         for result, staged in zip(results, self._readback, strict=False):
             result[...] = staged
 
-    def _enqueue_all(self, at: _Addresses) -> None:
-        for command in self._plan.commands:
-            self._enqueue(at, command)
-            self._enqueued += 1
+    def _enqueue_all(self, batch: Batch) -> None:
+        for step in batch.steps():
+            self._enqueue_step(step)
 
-    def _enqueue(self, at: _Addresses, command: Command) -> None:
-        locate = functools.partial(self._locate, at)
+    def _enqueue_step(self, step: Step) -> None:
+        command = step.plan.commands[step.number]
+        assert not isinstance(command, Repeat)
+        self._enqueue(step.plan, command, step.at)
+        if not step.within:
+            self._enqueued = step.number + 1
+
+    def _enqueue(self, plan: Plan, command: Launch | LibraryCall, at: Addresses) -> None:
+        locate = functools.partial(at.of, plan)
         if isinstance(command, Launch):
             arguments = [locate(a) if isinstance(a, Pointer) else a for a in command.arguments]
             self._context.modules[self._binaries[command.source]](command.blocks, arguments)
         else:
-            workspace = at.arena + self._plan.layout.nbytes
-            self._engines[command.problem].launch(list(map(locate, command.pointers)), workspace)
-
-    def _locate(self, at: _Addresses, pointer: Pointer) -> int:
-        (space, number), offset = pointer
-        if space == "scratch":
-            return at.arena + self._plan.layout.offsets[number] + offset
-        if space == "constants":
-            return at.loads[-1] + offset
-        return (at.loads if space == "load" else at.stores)[number] + offset
+            self._engines[command.problem].launch(list(map(locate, command.pointers)), at.workspace)
 
     def _readback_arrays(self) -> list[np.ndarray]:
         """Return an array in the readback buffer for each result, or none unless all fit."""
@@ -236,28 +258,28 @@ class CudaExecutable:
         if sizes:
             timings.append(Timing((), kind, time.perf_counter() - start, sum(sizes), 0))
 
-    def _launch_with_clocks(self, at: _Addresses) -> list[Timing]:
+    def _launch_with_clocks(self, batch: Batch, timings: Timings) -> None:
         """Time each command on the GPU, in a CUDA graph if it can: Python launches too slowly."""
-        driver, plan = self._driver, self._plan
+        driver, steps = self._driver, list(batch.steps())
         self._context.modules.load(self._binaries.values())
-        times = np.empty(len(plan.commands) + 3, np.int64)
+        times = np.empty(len(steps) + 3, np.int64)
         stamps = driver.allocate(times.nbytes)
         clock = self._binaries[_CLOCK]
 
         def enqueue() -> None:
             # The first stamp warms up, and the next two measure the cost of a stamp itself.
-            for number, command in enumerate([None, None, None, *plan.commands]):
-                if command:
-                    self._enqueue(at, command)
-                    self._enqueued += 1
+            for number, step in enumerate([None, None, None, *steps]):
+                if step:
+                    self._enqueue_step(step)
                 self._context.modules[clock](1, [stamps.ptr + number * times.itemsize])
 
         (self._recorded(enqueue) if self._graphs else enqueue)()
-        self._enqueued = len(plan.commands)
+        self._enqueued = len(self._plan.commands)
         driver.read(stamps.ptr, times)
         driver.synchronize()
         _, overhead, *spans = (np.diff(times) / 1e9).tolist()
-        return [
-            Timing(label.positions, label.kind, max(span - overhead, 0), label.nbytes, live)
-            for label, span, live in zip(plan.labels, spans, plan.layout.live_bytes, strict=True)
-        ]
+        for (plan, within, number, _), span in zip(steps, spans, strict=True):
+            (positions, kind, nbytes), live = plan.labels[number], plan.layout.live_bytes[number]
+            timings.add(
+                Timing(positions, kind, max(span - overhead, 0), nbytes, live, within), number
+            )

@@ -1,5 +1,6 @@
 """Plans: the commands that a GPU runs for one program, as plain data with no address in it."""
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from outboard_kernels.program import Convolution, Instruction, Shape, Spec
 THREADS = 256  # in every block
 WIDTH = 4  # the elements of a vector, which a thread loads or stores at once
 ALIGNMENT = 256  # of every region, like CUDA's own allocations
+_SECONDS_AT_ONCE = 0.1  # A loop's trips are launched for about this long, without a yield point.
 
 # Which of a convolution's input (0), weight (1) and output (2) are the operands and the result.
 CONVOLUTION_ROLES = {
@@ -19,9 +21,12 @@ CONVOLUTION_ROLES = {
 
 
 class Region(NamedTuple):
-    """A block of device memory: a temporary, the plan's constants, an argument or a store."""
+    """A block of device memory: a temporary, the plan's constants, an argument or a store.
 
-    space: Literal["scratch", "constants", "load", "store"]
+    A loop's body knows the status of the plan around it as a region of its own.
+    """
+
+    space: Literal["scratch", "constants", "load", "store", "status"]
     number: int
 
 
@@ -103,7 +108,40 @@ class LibraryCall(NamedTuple):
     problem: Problem
 
 
-Command = Launch | LibraryCall  # one unit of work on the CUDA stream
+class Cursor(NamedTuple):
+    """Where a loop's body finds one of its regions."""
+
+    start: Pointer  # on the first trip
+    step: int  # in bytes, from each trip to the next
+
+
+class Repeat(NamedTuple):
+    """A loop, which runs another plan on each trip."""
+
+    body: "Plan"
+    arena: Pointer
+    loads: tuple[Cursor, ...]
+    stores: tuple[Cursor, ...]
+    trips: int | None  # the most that it makes
+    is_conditional: bool  # whether it ends when the body's first argument is false
+    seconds: float  # an estimate for one trip
+
+    @property
+    def pointers(self) -> tuple[Pointer, ...]:
+        return (self.arena, *(cursor.start for cursor in (*self.loads, *self.stores)))
+
+    @property
+    def trips_at_once(self) -> int:
+        return max(1, int(_SECONDS_AT_ONCE / self.seconds))
+
+    @property
+    def pauses(self) -> bool:
+        """Whether the host must step in between trips, to read a condition or to let others run."""
+        is_long = self.trips is None or self.trips > self.trips_at_once
+        return is_long or self.is_conditional or self.body.pauses
+
+
+Command = Launch | LibraryCall | Repeat  # one unit of work on the CUDA stream
 
 
 class Label(NamedTuple):
@@ -153,8 +191,19 @@ class Plan(NamedTuple):
     @property
     def problems(self) -> list[Problem]:
         """What the plan asks of libraries, each thing once."""
-        calls = (command for command in self.commands if isinstance(command, LibraryCall))
+        calls = (command for command in self.all_commands() if isinstance(command, LibraryCall))
         return list(dict.fromkeys(call.problem for call in calls))
+
+    @property
+    def pauses(self) -> bool:
+        return any(isinstance(command, Repeat) and command.pauses for command in self.commands)
+
+    def all_commands(self) -> Iterator[Command]:
+        """Yield the plan's commands, and those of its loops' bodies."""
+        for command in self.commands:
+            yield command
+            if isinstance(command, Repeat):
+                yield from command.body.all_commands()
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:

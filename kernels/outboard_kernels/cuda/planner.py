@@ -6,10 +6,10 @@ its users would pay more to recompute it than to read it. Statements are merged 
 (`fusion`), which get their CUDA source (`codegen`) and their temporaries' offsets (`arena`).
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import cast
 
-from outboard_kernels.cuda import arena, attention, codegen, packed
+from outboard_kernels.cuda import arena, attention, codegen, loops, packed
 from outboard_kernels.cuda.builder import Builder
 from outboard_kernels.cuda.c_syntax import C_TEMPLATES
 from outboard_kernels.cuda.expressions import (
@@ -52,14 +52,14 @@ def plan(program: Program, unsupported: Collection[Problem] = (), optimize: bool
 
     Without `optimize`, each primitive is a plain kernel of its own: the reference for tests.
     """
-    builder = Builder(program.tf32, frozenset(unsupported), optimize)
-    return _Planner(program, builder, optimize).plan()
+    return _Planner(program, frozenset(unsupported), optimize).plan()
 
 
 class _Planner:
-    def __init__(self, program: Program, builder: Builder, optimize: bool) -> None:
+    def __init__(self, program: Program, unsupported: Set[Problem], optimize: bool) -> None:
         self._program = program
-        self._builder = builder
+        self._builder = builder = Builder(program.tf32, unsupported, optimize)
+        self._unsupported = unsupported
         self._optimize = optimize
         self._uses = Uses(program)
         self._exprs: list[Expr] = []
@@ -95,7 +95,7 @@ class _Planner:
         fetches = [_transfer(builder.dense(self._detached(i))) for i in program.fetches]
         self._commit()
 
-        status = _transfer(self._status) if self._guards else None
+        status = self._own_status()
         fetched = [fetch.pointer for fetch in [*fetches, status] if fetch]
         kernels = fuse(builder.work, {pointer.region for pointer in fetched}, self._optimize)
         if status:
@@ -139,7 +139,7 @@ class _Planner:
         if primitive in VIEWS:
             return self._view(instruction)
         if primitive == "load":
-            return View.dense(Region("load", params["index"]), spec)
+            return self._argument(params["index"], spec)
         if primitive == "feed":
             view = builder.scratch(spec)
             self._feeds[params["index"]] = _transfer(view)
@@ -147,11 +147,25 @@ class _Planner:
         if primitive in attention.PRIMITIVES:
             results = attention.build(builder, primitive, *map(self._expr, operands), **params)
             return cast(Expr, results)
+        if primitive == "loop":
+            results = loops.build(builder, self._plan_body, *map(self._expr, operands), **params)
+            return cast(Expr, results)
         if primitive == "scatter_in_place":
             self._compute_readers(inputs_of(self._expr(operands[0]))[0].region)
         if build := packed.PRIMITIVES.get(primitive):
             return build(builder, spec, *map(self._expr, operands), **params)
         return getattr(builder, primitive)(spec, *map(self._expr, operands), **params)
+
+    def _own_status(self) -> Transfer | None:
+        return _transfer(self._status) if self._guards else None
+
+    def _argument(self, index: int, spec: Spec) -> View:
+        return View.dense(Region("load", index), spec)
+
+    def _plan_body(self, body: Program, arguments: Sequence[View]) -> Plan:
+        plan = _BodyPlanner(body, self, arguments).plan()
+        self._builder.constants_bytes = plan.constants_bytes
+        return plan._replace(guards=(), undo_log=())
 
     def _compute_readers(self, region: Region) -> None:
         """Compute each lazy value that reads the region, and that is needed after it is written."""
@@ -258,6 +272,28 @@ class _Planner:
         if len(positions) == 1 and not is_copy:
             kind = self._program.instructions[positions[0]].primitive
         return Label(tuple(positions), kind, sum(stmt.target.traffic for stmt in kernel.stored))
+
+
+class _BodyPlanner(_Planner):
+    """Plans a loop's body, which adds its guards and its constants to those of the plan around it.
+
+    The body writes only to that plan's temporaries, so a failed guard need not stop its stores.
+    """
+
+    def __init__(self, body: Program, outer: _Planner, arguments: Sequence[View]) -> None:
+        super().__init__(body, outer._unsupported, outer._optimize)
+        self._arguments = arguments
+        self._guards, self._status = outer._guards, View.dense(Region("status", 0), _STATUS)
+        self._builder.constants_bytes = outer._builder.constants_bytes
+        for number, store in enumerate(body.stores):  # What a trip leaves alone needs no copy.
+            if body.instructions[store][:3] == ("load", (), (("index", body.overwrites[number]),)):
+                self._in_place[number] = number
+
+    def _own_status(self) -> None:
+        return None
+
+    def _argument(self, index: int, spec: Spec) -> View:
+        return self._arguments[index]
 
 
 def _transfer(view: View) -> Transfer:

@@ -75,10 +75,14 @@ class Segmenter:
         """Return the place of the next feed. The feeds fill a run's first registers."""
         return Place(next(self._registers), on_host)
 
-    def read(self, value: Value, named: Iterable[Value]) -> np.ndarray:
+    def read(self, value: Value, named: Sequence[Value]) -> np.ndarray:
         """Compute and return `value`. Those of `named` that it needs are kept in registers."""
         on_the_way = needed_for([value], self.meter.yield_point)
         kept = [v for v in named if v in on_the_way and v.is_pending and not v.follows_extents]
+        # A loop's other results come with those that are needed now, so it need not run again.
+        if loops := {v for v in on_the_way if v.primitive == "loop"}:
+            later = sorted(needed_for(named, self.meter.yield_point), key=lambda v: v.serial)
+            kept += [v for v in later if v.is_pending and not loops.isdisjoint(v.operands)]
         return self._cut(kept, [value])[0]
 
     def settle(self, values: Iterable[Value]) -> None:

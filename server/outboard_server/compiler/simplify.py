@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from outboard_kernels.in_place import with_updates_in_place
 from outboard_kernels.program import Instruction, Program, Spec
 from outboard_server.compiler.metering import Meter
-from outboard_server.compiler.primitives import ALIASES, Place, Value, next_serial
+from outboard_server.compiler.primitives import ALIASES, Body, Place, Value, next_serial
 from outboard_server.compiler.rewrites import rewritten
 
 _BYTES_PER_INSTRUCTION = 700  # This covers Python's objects, and the tables that find duplicates.
@@ -42,6 +43,13 @@ def build_program(
     constants = {id(value.known): value.known.nbytes for value in needed if value.known is not None}
     with meter.taking(_BYTES_PER_INSTRUCTION * len(needed) + sum(constants.values())):
         return _program(needed, replacements, stores, fetches, tf32, meter, inputs)
+
+
+def _body(body: Body, carried: int, tf32: bool, meter: Meter) -> Program:
+    """Return the program of a loop's body, whose first stores overwrite its first arguments."""
+    program, _ = build_program(body.outputs, [], tf32, meter, body.inputs)
+    overwrites = tuple(k if k < carried else None for k in range(len(body.outputs)))
+    return with_updates_in_place(program._replace(overwrites=overwrites))
 
 
 def _rewrite(
@@ -130,9 +138,8 @@ def _program(
         else:
             operands = tuple(positions[operand] for operand in value.operands)
             params = value.params
-            if body := params.get("body"):
-                program, _ = build_program(body.outputs, [], tf32, meter, body.inputs)
-                params = params | {"body": program}
+            if value.primitive == "loop":
+                params = params | {"body": _body(params["body"], params["carried"], tf32, meter)}
             position = add(value.primitive, operands, params, value.spec, value.origin)
         positions[value] = position
     stored = tuple(positions[value] for value in stores)

@@ -223,5 +223,6 @@ def _charge(program: Program, account: Account) -> Charge:
 
 
 def _nbytes(program: Program) -> int:
-    constants = sum(i.spec.nbytes for i in program.instructions if i.primitive == "constant")
-    return constants + _BYTES_PER_INSTRUCTION * len(program.instructions)
+    instructions = [i for part in program.with_bodies() for i in part.instructions]
+    constants = sum(i.spec.nbytes for i in instructions if i.primitive == "constant")
+    return constants + _BYTES_PER_INSTRUCTION * len(instructions)

@@ -205,9 +205,9 @@ class Run:
             arguments.append(compiled.constants)
         nothing: list[Any] = [None] * len(compiled.store_specs)
         old = state.prepare(compiled, charge.nbytes) if compiled.is_last else nothing
-        scratch = compiled.executable.peak_bytes
+        scratch, pauses = compiled.executable.peak_bytes, compiled.executable.pauses
         for number in compiled.in_place:  # An update starts with a copy if the old value must stay.
-            if (tensor := old[number]) is None or tensor.is_shared:
+            if (tensor := old[number]) is None or tensor.is_shared or pauses:
                 scratch += compiled.store_specs[number].nbytes
                 if tensor is None:  # Otherwise those who share the old value will pay for it.
                     charge.resize(max(charge.nbytes, scratch), "the run")
@@ -215,7 +215,7 @@ class Run:
             time_slice.wait_for_memory()
         try:
             buffers = reservation.buffers
-            if self._device.backend.has_own_memory and any(old):
+            if self._device.backend.has_own_memory and any(old) and not pauses:
                 # On a GPU the launch writes over the blobs, so it is itself a part of the commit.
                 def launch() -> Assignments:
                     stores, fetches = self._timed(compiled, buffers, memory.writable(old), _go_on)
@@ -224,7 +224,7 @@ class Run:
                 time_slice.yield_point()
                 state.commit(launch, self._outputs)
                 return []
-            with memory.drafting(old, compiled.in_place) as drafts:
+            with memory.drafting(old, () if pauses else compiled.in_place) as drafts:
                 stores, fetches = self._timed(compiled, buffers, drafts, time_slice.yield_point)
                 if compiled.is_last:
                     state.commit(

@@ -19,6 +19,7 @@ _TYPES = (
     program.Convolution, program.Instruction, program.Program, program.Spec,
     plan.ConvolutionProblem, plan.Gemm, plan.Launch, plan.Layout, plan.LibraryCall, plan.Matrices,
     plan.Label, plan.Plan, plan.Pointer, plan.Region, plan.Transfer, plan.Undo, np.dtype,
+    plan.Cursor, plan.Repeat,
 )  # fmt: skip
 _RECORDS: dict[str, Callable[..., object]] = {record.__name__: record for record in _TYPES}
 

@@ -131,7 +131,7 @@ class Loop:
                 continue
             operands = [values.get(operand, operand) for operand in value.operands]
             if any(operand in values for operand in value.operands):
-                value = values[value] = reapplied(value, operands)
+                values[value] = value = reapplied(value, operands)
             is_pinned = value.primitive in _NEVER_HOISTED or not (hoists or value.follows_extents)
             if is_pinned or not varying.isdisjoint(operands):
                 varying.add(value)

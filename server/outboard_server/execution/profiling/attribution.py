@@ -20,6 +20,8 @@ class Operators:
 
     def credit(self, program: Program, timing: Timing) -> list[int]:
         """Share a kernel's time among its operators, and return their numbers in the profile."""
+        for loop in timing.within:
+            program = program.instructions[loop].param("body")
         instructions = (program.instructions[position] for position in sorted(timing.positions))
         parts = [(i.origin, _work(program, i)) for i in instructions if i.origin]
         parts = parts or [(timing.kind, 1)]
@@ -30,7 +32,7 @@ class Operators:
         for number, share in shares.items():
             operator = self._operators[number]
             operator.seconds += timing.seconds * share / total
-            operator.kernels += 1
+            operator.kernels += timing.calls
             operator.fused |= len(shares) > 1
             operator.live_bytes = max(operator.live_bytes, timing.live_bytes)
         last_origin, _ = parts[-1]

@@ -11,6 +11,7 @@ from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, 
 from outboard_kernels.in_place import with_updates_in_place
 from outboard_kernels.packing import Packing
 from outboard_kernels.program import Convolution, Program, Shape, Spec
+from outboard_server.compiler.checks import Checks
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import Value
 from outboard_server.compiler.simplify import build_program
@@ -50,6 +51,8 @@ def samples() -> Iterator[Sample]:
     for name, (dtype, tf32) in _PRECISIONS.items():
         yield _product_sample(f"cuBLAS in {name}", dtype, tf32)
         yield _convolution_sample(f"cuDNN in {name}", dtype, tf32, library="cuDNN")
+    yield _sample("loops", _scan, FLOAT32, (5, 3, 7), (7, 7))
+    yield _sample("loops that read a condition", _conditional_loop, FLOAT32, (33,))
 
 
 def guarded_update() -> Program:
@@ -141,6 +144,23 @@ def _packed_products(numbers: Value, scales: Value, x: Value) -> list[Value]:
     return results
 
 
+def _scan(rows: Value, weight: Value) -> list[Value]:
+    """Test a product and a fused kernel on rows of a length that needs padding."""
+    loop = p.Loop()
+    with loop.trip():
+        state = loop.carry(rows.max(0))
+        loop.updates[state] = p.tanh(state @ weight / 8 + loop.row_of(rows))
+    return loop.scan(rows.shape[0], [state], [-state])
+
+
+def _conditional_loop(x: Value) -> list[Value]:
+    loop = p.Loop()
+    with loop.trip():
+        state, is_small = loop.carry(abs(x)), loop.carry(p.constant(True))
+        loop.updates |= {state: state * 2, is_small: state.max() < 100}
+    return loop.repeat(is_small, [state])
+
+
 def _product_sample(part: str, dtype: np.dtype, tf32: bool) -> Sample:
     def products(a: Value, b: Value) -> list[Value]:
         return [a @ b, b.transpose(0, 2, 1) @ b]
@@ -190,6 +210,7 @@ class _Lowering:
 
     def __init__(self) -> None:
         self.meter = Meter()
+        self.checks = Checks()
 
     def __enter__(self) -> Self:
         self._token = p.current_trace.set(self)
@@ -204,4 +225,4 @@ class _Lowering:
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("a sample is one program, with no state")
 
-    read = next_draw = look_for_nan = _refuse
+    read = next_draw = look_for_nan = note_gradient = _refuse

@@ -12,7 +12,7 @@ from outboard_protocol.errors import InvalidArgumentError, quoted
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import activations, arranging
 from outboard_server.compiler.operators.arguments import require_rank, require_shape
-from outboard_server.compiler.operators.onnx.stepping import directed, steps
+from outboard_server.compiler.operators.onnx.stepping import directed
 from outboard_server.compiler.operators.registry import Floats, Texts, operator
 from outboard_server.compiler.primitives import Value
 
@@ -160,15 +160,17 @@ class Layer:
             projected = projected + sum(biases[1:], biases[0])
         projected = projected.reshape(self.directions, length, batch, self.r.shape[1])
         masks = [p.stack(self._in_each_direction(mask), 1) for mask in active]
-
-        def trip(state: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
-            updated = step(rows[0], *state)
-            for mask in rows[1:]:
-                updated = [p.where(mask, *pair) for pair in zip(updated, state, strict=True)]
-            return [*updated, updated[0]]
-
         states = [self._initial(state, x) for state in initial]
-        *last, y = _unrolled(trip, states, [projected.transpose(1, 0, 2, 3), *masks])
+
+        loop = p.Loop()
+        with loop.trip():
+            state = list(map(loop.carry, states))
+            updated = step(loop.row_of(projected.transpose(1, 0, 2, 3)), *state)
+            for mask in map(loop.row_of, masks):
+                updated = [p.where(mask, *pair) for pair in zip(updated, state, strict=True)]
+        loop.updates |= zip(state, updated, strict=True)
+        *last, y = loop.scan(length, state, updated[:1])
+
         parts = zip(arranging.split_evenly(y, self.directions, 1), self._backwards, strict=True)
         y = p.concatenate([directed(part, backwards) for part, backwards in parts], 1)
         if active:
@@ -257,14 +259,6 @@ def _by_direction(functions: Sequence[_Function]) -> Activation:
         return p.concatenate([function(part) for function, part in parts], 0)
 
     return functions[0] if len(set(functions)) == 1 else separately
-
-
-def _unrolled(trip: _Step, state: list[Value], inputs: list[Value]) -> list[Value]:
-    outputs = [p.full((0, *state[0].shape), 0, state[0].dtype)]
-    for rows in steps(inputs):
-        *state, output = trip(state, rows)
-        outputs.append(p.expand_dims(output, 0))
-    return [*state, p.concatenate(outputs, 0)]
 
 
 @operator("onnx", "RNN")

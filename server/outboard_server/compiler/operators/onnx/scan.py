@@ -6,6 +6,7 @@ from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import GraphError, InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.graph.module import Graph
+from outboard_server.compiler.operators import staging
 from outboard_server.compiler.operators.arguments import read_int, require_shape
 from outboard_server.compiler.operators.onnx.stepping import (
     directed,
@@ -36,16 +37,46 @@ def scan(
     `if_no_trip` is as in Loop.
     """
     kept = _carried_count(inputs, num_scan_inputs, body)
-    columns: list[list[Value]] = [[] for _ in body.outputs[kept:]]
     reading = _layouts(num_scan_inputs, scan_input_axes, scan_input_directions, "input")
-    writing = _layouts(len(columns), scan_output_axes, scan_output_directions, "output")
+    writing = _layouts(len(body.outputs) - kept, scan_output_axes, scan_output_directions, "output")
     scanned = [
         directed(p.moveaxis(x, axis, 0), backwards)
         for x, (axis, backwards) in zip(inputs[kept:], reading, strict=True)
     ]
     _require_equal_lengths(scanned, "scanned")
 
-    carried = list(inputs[:kept])
+    length, initial = scanned[0].shape[0], inputs[:kept]
+    if length and (staged := _stage(body, initial, scanned, scope)):
+        results = staged.scan(length)
+    else:
+        results = _trip_by_trip(body, initial, scanned, if_no_trip, scope)
+    return results[:kept] + [
+        p.moveaxis(directed(stack, backwards), 0, axis)
+        for stack, (axis, backwards) in zip(results[kept:], writing, strict=True)
+    ]
+
+
+@staging.or_none
+def _stage(
+    body: Graph, initial: Sequence[Value], scanned: Sequence[Value], scope: Scope
+) -> staging.StagedLoop:
+    def trip(loop: p.Loop, inner: Scope) -> tuple[list[Value], list[Value]]:
+        state = staging.carry(loop, initial)
+        outputs = inner.call(body, [*state, *map(loop.row_of, scanned)])
+        return state, staging.update(loop, state, outputs)
+
+    return staging.StagedLoop(scope, trip)
+
+
+def _trip_by_trip(
+    body: Graph,
+    initial: Sequence[Value],
+    scanned: Sequence[Value],
+    if_no_trip: Graph | None,
+    scope: Scope,
+) -> list[Value]:
+    carried, kept = list(initial), len(initial)
+    columns: list[list[Value]] = [[] for _ in body.outputs[kept:]]
     for rows in steps(scanned, scope):
         results = [p.strong(result) for result in scope.call(body, [*carried, *rows])]
         settle(scope, *results)
@@ -53,14 +84,9 @@ def scan(
         for column, collected in zip(columns, results[kept:], strict=True):
             column.append(collected)
     if all(columns):
-        stacks = list(map(p.stack, columns))
-    else:
-        rows = [p.full(x.shape[1:], 0, x.dtype) for x in scanned]
-        stacks = nothing_collected(len(columns), body, [*carried, *rows], if_no_trip, scope)
-    return carried + [
-        p.moveaxis(directed(stack, backwards), 0, axis)
-        for stack, (axis, backwards) in zip(stacks, writing, strict=True)
-    ]
+        return carried + list(map(p.stack, columns))
+    rows = [p.full(x.shape[1:], 0, x.dtype) for x in scanned]
+    return carried + nothing_collected(len(columns), body, [*carried, *rows], if_no_trip, scope)
 
 
 @operator("onnx", "Scan@8")

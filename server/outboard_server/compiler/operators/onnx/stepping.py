@@ -14,7 +14,7 @@ from outboard_server.compiler.primitives import Value
 from outboard_server.compiler.scope import Scope
 
 # Each iteration takes host memory that no quota counts, and far more if nothing is being run.
-_MAX_STEPS = 1_000_000
+MAX_STEPS = 1_000_000
 _MAX_DESCRIBED_STEPS = 10_000
 
 
@@ -24,38 +24,27 @@ def settle(scope: Scope, *values: Value) -> None:
         scope.settle(*values)
 
 
-def pieces(
-    tensors: Sequence[Value], length: int, scope: Scope | None = None
-) -> Iterator[list[Value]]:
-    """Yield consecutive parts of the tensors, at most `length` long. A scope computes each.
+def steps(tensors: Sequence[Value], scope: Scope) -> Iterator[list[Value]]:
+    """Yield each tensor's first row, then each one's second, and so on.
 
     They are found by halving. The gradient of a slice is as large as what it was cut from, so
     cutting each from the whole would take quadratic time, and a plan for each position.
     """
     rows = tensors[0].shape[0]
-    if rows > _MAX_STEPS:
-        raise LimitError(f"takes at most {_MAX_STEPS:,} steps, and {tensors[0]} has {rows:,}")
-    if rows > _MAX_DESCRIBED_STEPS and scope is not None and scope.is_describing:
+    if rows > MAX_STEPS:
+        raise LimitError(f"takes at most {MAX_STEPS:,} steps, and {tensors[0]} has {rows:,}")
+    if rows > _MAX_DESCRIBED_STEPS and scope.is_describing:
         raise DataDependentError(f"only a run tells the shapes after {rows:,} steps")
     pending = [list(tensors)] if rows else []
     while pending:
         parts = pending.pop()
-        count = -(-parts[0].shape[0] // length)
-        if count == 1:
-            yield parts
+        if (count := parts[0].shape[0]) == 1:
+            yield [p.squeeze(part, 0) for part in parts]
             continue
-        middle = count // 2 * length
-        earlier = [p.slice_along(part, 0, None, middle) for part in parts]
-        later = [p.slice_along(part, 0, middle, None) for part in parts]
-        if scope is not None:
-            settle(scope, *earlier, *later)
+        earlier = [p.slice_along(part, 0, None, count // 2) for part in parts]
+        later = [p.slice_along(part, 0, count // 2, None) for part in parts]
+        settle(scope, *earlier, *later)
         pending += [later, earlier]
-
-
-def steps(tensors: Sequence[Value], scope: Scope | None = None) -> Iterator[list[Value]]:
-    """Yield each tensor's first row, then each one's second, and so on."""
-    for rows in pieces(tensors, 1, scope):
-        yield [p.squeeze(row, 0) for row in rows]
 
 
 def nothing_collected(

@@ -1,0 +1,91 @@
+"""The kernel of a loop. A trip may be a few microseconds' work, so all that can be is prepared."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from outboard_kernels.cpu import pieces
+from outboard_kernels.cpu.calls import Call
+from outboard_kernels.program import Instruction, Program
+
+# A body with less work than this has a yield point for each trip, and not for each instruction.
+_SMALL_INSTRUCTIONS, _SMALL_ELEMENTS = 256, pieces.PIECE
+
+
+class Loop:
+    def __init__(self, instruction: Instruction, calls: Sequence[Call]) -> None:
+        """`calls` compute the body's instructions, except for those that load its arguments."""
+        self._instruction = instruction
+        self.calls = calls
+        self._body: Program = instruction.param("body")
+        instructions = self._body.instructions
+        loads = ((k, i) for k, i in enumerate(instructions) if i.primitive == "load")
+        self._positions = {load.param("index"): k for k, load in loads}  # of the arguments
+        self._in_place = list(self._body.chains())  # the parts of the state that trips write into
+        self._constants = [call for call in calls if not call.operands]
+        self._steps = [
+            (result, kernel, _picker(operands), [k for k in released if instructions[k].operands])
+            for result, kernel, operands, released in calls
+            if operands
+        ]
+        elements = sum(i.spec.size + sum(x.size for x in i.results) for i in instructions)
+        self._is_large = len(instructions) > _SMALL_INSTRUCTIONS or elements > _SMALL_ELEMENTS
+
+    def __call__(self, *operands: np.ndarray) -> Any:
+        param, stores, positions = self._instruction.param, self._body.stores, self._positions
+        carried, length, is_conditional = param("carried"), param("length"), param("conditional")
+        values: list[Any] = [None] * len(self._body.instructions)
+        for index, position in positions.items():
+            values[position] = operands[index]
+        for constant in self._constants:
+            values[constant.result] = constant.kernel()
+        state: Any = [
+            pieces.copied(x) if k in self._in_place else x for k, x in enumerate(operands[:carried])
+        ]
+        parts = [(position, k) for k, position in positions.items() if k < carried]
+        scanned = range(carried, carried + param("scanned"))
+        rows = [(position, operands[k]) for k, position in positions.items() if k in scanned]
+        stacks = [np.empty(shape, dtype) for dtype, shape in self._instruction.results[carried:]]
+        collected = list(zip(stacks, stores[carried:], strict=True))
+        next_state, yield_point = _picker(stores[:carried]), pieces.current_yield_point.get()
+
+        for trip in itertools.count() if length is None else range(length):
+            if is_conditional and not state[0]:
+                break
+            yield_point()
+            for position, k in parts:
+                values[position] = state[k]
+            for position, x in rows:
+                values[position] = x[trip]
+            for result, kernel, pick, released in self._steps:
+                if self._is_large:
+                    yield_point()
+                values[result] = kernel(*pick(values))
+                for position in released:
+                    values[position] = None
+            for stack, position in collected:
+                pieces.assign(stack[trip, ...], values[position])
+            state = next_state(values)
+            if self._in_place:
+                state = self._detached(state)
+        # The program around the loop may overwrite an operand, once the loop has used it.
+        return [*(_apart_from(x, operands) for x in state), *stacks]
+
+    def _detached(self, state: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Return the state without views of the parts that the next trip will write into."""
+        written = [state[k] for k in self._in_place]
+        return [x if k in self._in_place else _apart_from(x, written) for k, x in enumerate(state)]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Return a function that picks these values. `itemgetter` gives a tuple only for several."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def _apart_from(x: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
+    return pieces.copied(x) if any(np.may_share_memory(x, other) for other in others) else x
