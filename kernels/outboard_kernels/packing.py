@@ -14,6 +14,17 @@ from typing import NamedTuple
 
 from outboard_kernels.program import Shape
 
+# In these formats of bitsandbytes, a code of 4 bits stands for a number, and a byte's first code is
+# in its highest bits.
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+CODEBOOKS: dict[str, tuple[float, ...]] = {
+    "fp4": (*_FP4, *(-number for number in _FP4)),
+    "nf4": (
+        -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
+    ),
+}  # fmt: skip
+
 
 class Packing(NamedTuple):
     shape: Shape  # of the matrix; a row of codes may have bytes to spare
@@ -21,6 +32,7 @@ class Packing(NamedTuple):
     bits: int  # 2, 4 or 8
     is_signed: bool  # If true, codes and packed zero points are in two's complement.
     zero_point: int  # that of all blocks, unless an operand gives theirs
+    codebook: str = ""  # if the codes do not stand for themselves
 
     @property
     def codes_per_byte(self) -> int:

@@ -1,5 +1,7 @@
 """Kernels for packed matrices. They unpack one tile at a time, which stays in the cache."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -7,8 +9,8 @@ import numpy as np
 
 from outboard_kernels.cpu import pieces, products
 from outboard_kernels.cpu.pieces import Tile
-from outboard_kernels.dtypes import UINT8, UINT16, computed_in
-from outboard_kernels.packing import Packing
+from outboard_kernels.dtypes import FLOAT32, UINT8, UINT16, computed_in
+from outboard_kernels.packing import CODEBOOKS, Packing
 from outboard_kernels.program import Spec
 
 _TILE = 1 << 19  # elements; smaller tiles spend more time in Python than they save in the cache
@@ -130,17 +132,33 @@ class _Matrix:
     def _unpacked(self, packed: np.ndarray, tile: Tile) -> np.ndarray:
         """Return a tile of packed codes as floats, made unsigned."""
         packing, (rows, columns) = self._packing, tile
-        codes, width = packed[rows, _blocks_in(columns, packing.codes_per_byte)], 8
-        # Each round gives every byte a second one, and moves the upper half of its codes there.
-        while (width := width // 2) >= packing.bits:
-            pairs = codes.astype(UINT16, order="C")
-            pairs |= pairs << (8 - width)
-            pairs &= 0x0101 * (2**width - 1)
-            codes = pairs.view(UINT8)
+        data = packed[rows, _blocks_in(columns, packing.codes_per_byte)]
+        if packing.codebook:
+            codes = _pairs(packing.codebook).take(data, 0).reshape(len(data), -1)
+        else:
+            codes = _one_to_a_byte(data, packing.bits)
         if packing.is_signed:
             codes = codes ^ packing.sign_bit
         first = columns.start % packing.codes_per_byte
-        return codes[:, first : first + columns.stop - columns.start].astype(self._dtype)
+        wanted = codes[:, first : first + columns.stop - columns.start]
+        return wanted.astype(self._dtype, copy=False)
+
+
+def _one_to_a_byte(data: np.ndarray, bits: int) -> np.ndarray:
+    """Spread codes out. Each round gives every byte another, for the upper half of its codes."""
+    width = 8
+    while (width := width // 2) >= bits:
+        pairs = data.astype(UINT16, order="C")
+        pairs |= pairs << (8 - width)
+        pairs &= 0x0101 * (2**width - 1)
+        data = pairs.view(UINT8)
+    return data
+
+
+@functools.cache
+def _pairs(codebook: str) -> np.ndarray:
+    """Return the two numbers that each byte stands for."""
+    return np.array(list(itertools.product(CODEBOOKS[codebook], repeat=2)), FLOAT32)
 
 
 def _blocks_in(part: slice, block: int) -> slice:

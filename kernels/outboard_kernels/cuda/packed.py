@@ -10,7 +10,7 @@ from outboard_kernels.cuda.fixed import launch
 from outboard_kernels.cuda.plan import THREADS, Launch, aligned
 from outboard_kernels.cuda.views import View
 from outboard_kernels.dtypes import INT32, INT64, UINT8, UINT32, computed_in
-from outboard_kernels.packing import Packing
+from outboard_kernels.packing import CODEBOOKS, Packing
 from outboard_kernels.program import Spec
 
 # A fused product unpacks the matrix for each row. With more, cuBLAS is worth writing it out once.
@@ -91,6 +91,8 @@ def _launch(
         "HAS_GROUPS": has_groups,
         "WORD_IN_ONE_BLOCK": is_aligned and not has_groups,
     }
+    if packing.codebook:
+        macros["CODEBOOK"] = ", ".join(map(str, CODEBOOKS[packing.codebook]))
     strides = codes.shape[1] // word.itemsize, scales.shape[1], zero_points.shape[1]
     layout = [*packing.shape, *packing.block, *strides, packing.sign_bit, packing.zero_point]
     views = [*views, codes, scales, zero_points, groups]

@@ -3,6 +3,10 @@ constexpr int CODES = 8 * sizeof(Word) / BITS;  // in a word
 // A row may end within a word only if words are single bytes.
 constexpr bool WHOLE_WORDS = sizeof(Word) > 1;
 
+#ifdef CODEBOOK
+const f32 codebook[] = {CODEBOOK};
+#endif
+
 // The scales and zero points of a word's codes, or just one of each if they share a block.
 struct Levels {
   Vec<Real, WORD_IN_ONE_BLOCK ? 1 : CODES> scales, zero_points;
@@ -20,7 +24,11 @@ struct Matrix {
   INLINE bool has(Index column) const { return WHOLE_WORDS || column < Index(columns); }
 
   INLINE Real code(u32 word, int position) const {
+#ifdef CODEBOOK
+    return codebook[word >> (4 * (position ^ 1)) & 15];
+#else
     return Real((word >> (BITS * position) & ((1 << BITS) - 1)) ^ u32(sign_bit));
+#endif
   }
 
   template <class Z> INLINE Real zero_point(const Z* row, Index block) const {

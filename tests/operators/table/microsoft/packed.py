@@ -1,7 +1,7 @@
 import numpy as np
 
 import outboard as ob
-from support.ort import agreement
+from support.ort import agreement, reference
 from support.table import BF16, F16, F32, F64, Refusal, Sample, T, node, operator
 
 NBITS, GATHER = "microsoft.MatMulNBits", "microsoft.GatherBlockQuantized"
@@ -50,6 +50,29 @@ operator(
     Refusal(ob.ShapeError, "points must have 5 x 2", small, T(2, 40), *SMALL[:2], codes(5, 3)),
     Refusal(ob.ShapeError, "39 != 40", small, T(2, 39), *SMALL),
     Refusal(ob.IndexOutOfRangeError, "block 3 is out", small, T(2, 40), *SMALL, SHUFFLED[:40]),
+)
+
+
+BNB4, NF4 = "microsoft.MatMulBnb4", {"K": 32, "N": 6, "block_size": 16, "quant_type": 1}
+
+
+def bitsandbytes(rows, K, quant_type):
+    inputs = T(rows, K), codes(3 * K), T(-(-6 * K // 16))
+    return agreement(BNB4, *inputs, **NF4 | {"K": K, "quant_type": quant_type})
+
+
+def untransposed(a, *weights):
+    """ONNX Runtime does not heed `transB` on a CPU, so it gives only the matrix here."""
+    return a @ reference(BNB4, **NF4)(np.eye(32), *weights)[0].T
+
+
+operator(
+    BNB4,
+    bitsandbytes(1, 32, 0),
+    bitsandbytes(6, 32, 1),
+    bitsandbytes(2, 20, 1),
+    bitsandbytes(2, 21, 0),
+    Sample(node(BNB4, transB=0, **NF4), untransposed, T(2, 6), codes(96), T(12), dtypes=(F32,)),
 )
 
 

@@ -1,5 +1,6 @@
 """Operators on weights of 2, 4 or 8 bits, which stay packed in memory."""
 
+import math
 from typing import Literal
 
 from outboard_kernels.dtypes import FLOATS, INTEGERS, UINT8
@@ -67,6 +68,38 @@ def mat_mul_n_bits(
         return y
     require_shape(bias, (N,), "the bias")
     return y + bias
+
+
+@operator("microsoft", "MatMulBnb4")
+def mat_mul_bnb4(
+    a: Value,
+    b: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    transB: bool = True,
+    training_mode: bool = False,
+) -> Value:
+    """`a @ w.T`, where `b` packs the N rows of `w` as bitsandbytes does, in FP4 (0) or NF4 (1)."""
+    if min(K, N, block_size) < 1:
+        raise InvalidArgumentError(f"cannot pack {N} rows of {K} in blocks of {block_size}")
+    p.require_dtype(a, FLOATS, "floats")
+    p.require_dtype(b, {UINT8}, "weights packed in uint8")
+    p.require_dtype(absmax, FLOATS, "floats for the scales")
+    scales = _as_matrix(absmax, (1, -(-N * K // block_size)), "the scales")
+    if K % 2:  # Rows share bytes, so only all of them together make a packed row.
+        shape, block = (1, N * K), block_size
+    else:  # Blocks run on from row to row, so they are cut into parts that do not.
+        shape, block = (N, K), math.gcd(K, block_size)
+        if block < block_size:
+            scales = p.gather(scales, p.iota(N * K // block) // (block_size // block), 1)
+    packing = Packing(shape, (1, block), 4, False, 0, codebook=("fp4", "nf4")[quant_type])
+    codes = _as_matrix(b, packed.Codes(4).packed_shape(shape), "the weights")
+    weights = p.dequantize([codes, scales.reshape(shape[0], -1)], packing, a.dtype).reshape(N, K)
+    return a @ (weights.transpose(1, 0) if transB else weights)
 
 
 @operator("microsoft", "GatherBlockQuantized")
