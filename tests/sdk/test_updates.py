@@ -42,10 +42,10 @@ LOST = [
     "w = ws['w'].detach(); w *= 9",
     "w = ws['w'][0]; w[0] = 9",
     "with ob.no_grad(): p = ws.parameter('w'); p -= 9",
-    "ws['w'][0] = 9",
-    "ws['w'][0] += 9",
+    "ws['w'].T[0] = 9",
+    "ws['w'].detach()[0] = 9",
+    "w = ws['w']; ws['w'] = w; w[0] = 9",
     "ws['w'][0][1] = 9",
-    "ws.parameter('w')[0] = 9",
     "np.copyto(ws['w'], 9)",
     "np.exp(x[0], out=ws['w'][0])",
 ]

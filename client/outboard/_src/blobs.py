@@ -3,7 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from outboard._src import ops
 from outboard._src.eager.tensor import EagerTensor, Executor
+from outboard._src.temporaries import is_temporary
 from outboard._src.tensor import Tensor, TracedTensor, name_in
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
@@ -32,7 +34,7 @@ class Blobs:
         """Return these blobs, in one round trip at most. The parameters require gradients."""
         names = [limits.check_name(name, "blob") for name in names]
         if trace := self._trace():
-            return {name: TracedTensor(trace, trace.read_blob(name)) for name in names}
+            return {name: _TracedBlob(trace, name) for name in names}
         values = self.executor.runner.read_blobs(names) if names else []
         return {
             name: EagerTensor(self.executor, held, blob=name).requires_grad_(
@@ -49,3 +51,27 @@ class Blobs:
                 f"cannot use the blobs of {quoted(self.remote.name)}"
             )
         return trace
+
+
+class _TracedBlob(TracedTensor):
+    """A blob's value in a function. It is the only traced tensor that takes `x[key] = y`."""
+
+    __slots__ = ("_blob", "_block")
+
+    def __init__(self, trace: Trace, blob: str) -> None:
+        super().__init__(trace, trace.read_blob(blob))
+        self._blob, self._block = blob, trace.block
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        trace, blob = self._trace, self._blob
+        if is_temporary(self):  # The statement is `ws[name][key] = y`.
+            latest = TracedTensor(trace, trace.read_blob(blob))
+            trace.assign_blob(blob, name_in(trace, ops.scatter(latest, key, value)))
+        elif trace.block is self._block:
+            self._name = name_in(trace, ops.scatter(self, key, value))
+            trace.updates.note_blob(blob)
+        else:
+            raise TracingError(
+                f"at {user_line()}: a branch or a loop body cannot change a tensor from outside "
+                f"it; write ws[name][key] = y to change the blob {quoted(blob)}"
+            )

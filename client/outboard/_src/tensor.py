@@ -133,7 +133,8 @@ class Tensor:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TracingError(
-            f"at {user_line()}: a function cannot change a tensor in place; use ob.scatter"
+            f"at {user_line()}: a function can change only a blob in place, as in "
+            "ws[name][key] = y; for another tensor, use ob.scatter"
         )
 
     def _update(self, result: Tensor, is_stored_back: bool = False) -> Tensor:

@@ -26,18 +26,20 @@ class Runner:
     def run_node(self, node: Node, values: Sequence[Any], count: int | None = None) -> list[Held]:
         """Run a graph of this one node, and hold its first `count` outputs, by default all.
 
-        Each value is a `Held`, a `Fed`, or None for an input that is left out.
+        Each value is a `Held`, a `Fed`, or None for an input that is left out. The values follow
+        the node's own inputs, which are blobs.
         """
         kinds = tuple(None if value is None else history.weakness_of(value) for value in values)
         find_nans = current_modes.get().find_nans
         settings = _hashable(node.attributes)
-        key = settings and (node[:2], *node.outputs, kinds, settings, node.autocast, find_nans)
+        wiring = tuple(node.inputs), tuple(node.outputs)
+        key = settings and (node[:2], wiring, kinds, settings, node.autocast, find_nans)
 
         def encode() -> EncodedGraph:
             names = ["" if kind is None else f"%in{k}" for k, kind in enumerate(kinds)]
             inputs = [Input(names[k], kind) for k, kind in enumerate(kinds) if kind is not None]
             outputs = [name or f"%{k}" for k, name in enumerate(node.outputs)]
-            alone = node._replace(inputs=names, outputs=outputs, source="")
+            alone = node._replace(inputs=[*node.inputs, *names], outputs=outputs, source="")
             return graphs.encode(Graph(inputs, [alone], outputs[:count]), find_nans=find_nans)
 
         inputs = [value for value in values if value is not None]

@@ -15,6 +15,7 @@ from outboard._src import modes, ops
 from outboard._src.eager import fetching, history, instructions
 from outboard._src.eager.history import Fed, Leaf, Record, Result, Source
 from outboard._src.eager.runner import Runner
+from outboard._src.ops.shapes import encode_key
 from outboard._src.temporaries import is_temporary
 from outboard._src.tensor import Tensor, stacked
 from outboard._src.tracing.source import user_line
@@ -179,9 +180,12 @@ class EagerTensor(Tensor):
         if current_trace():
             return super().__setitem__(key, value)
         if is_temporary(self):
+            if self.blob and not self._bases:  # The statement is `ws[name][key] = y`.
+                del self._value, self._source  # While these hold the old value, a write must copy.
+                return self._executor.write_blob(self.blob, key, value)
             raise InvalidArgumentError(
                 f"at {user_line()}: this would change only a temporary copy; write x[0, 1] = y "
-                "for x[0][1] = y, and ws[name] = ob.scatter(ws[name], key, y) for a blob"
+                "for x[0][1] = y"
             )
         self._refuse_if_copy(sys._getframe(1))
         self._become(ops.scatter(self, key, value))
@@ -211,7 +215,7 @@ class EagerTensor(Tensor):
         if self.blob and not self._will_be_stored(caller):
             raise InvalidArgumentError(
                 f"at {user_line()}: this would change only a copy of the blob {quoted(self.blob)}; "
-                "write ws[name] -= y or ws[name] = ob.scatter(ws[name], key, y) to change the "
+                "write ws[name] -= y or ws[name][key] = y to change the "
                 "blob, or update a .copy() to leave it"
             )
         if any(ref() is not None for ref in self._bases):
@@ -306,12 +310,20 @@ class Executor:
         return list(results)
 
     def assign_blob(self, blob: str, value: Any) -> None:
-        node = Node("outboard", "Assign", [], [wire.BLOB_PREFIX + blob], {})
-        value = stacked(value)
-        source = self.source_of(value)  # This refuses a tensor of another workspace.
-        self.runner.run_node(node, [getattr(value, "_held", source)], count=0)
+        self._store(Node("outboard", "Assign", [], [wire.BLOB_PREFIX + blob], {}), [value])
         if body := eager_updates.get():
             body.note_assignment(blob)
+
+    def write_blob(self, blob: str, key: Any, value: Any) -> None:
+        (parts, tensors), name = encode_key(key), wire.BLOB_PREFIX + blob
+        node = Node("outboard", "Scatter", [name], [name], {"key": parts}, user_line())
+        self._store(node, [value, *tensors])
+
+    def _store(self, node: Node, operands: Sequence[Any]) -> None:
+        operands = list(map(stacked, operands))
+        sources = list(map(self.source_of, operands))  # This refuses another workspace's tensor.
+        values = [getattr(o, "_held", s) for o, s in zip(operands, sources, strict=True)]
+        self.runner.run_node(node, values, count=0)
 
     def source_of(self, operand: Any) -> Source:
         if operand is None:

@@ -181,7 +181,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int | None = -1) -
 
 def index(x: TensorLike, key: Any) -> Tensor:
     """Return `x[key]`, with all of NumPy's kinds of index."""
-    parts, tensors = _encode_key(key)
+    parts, tensors = encode_key(key)
     return apply("outboard.Index", x, *tensors, key=parts)
 
 
@@ -193,7 +193,7 @@ def scatter(
     Write slices as `np.s_[1:, 0]`. Where the key names an element twice, "set" keeps the last
     value, and the other modes combine them all.
     """
-    parts, tensors = _encode_key(key)
+    parts, tensors = encode_key(key)
     return apply("outboard.Scatter", x, values, *tensors, key=parts, mode=mode)
 
 
@@ -212,7 +212,8 @@ def _listed(tensors: Any) -> list[TensorLike]:
     return list(tensors)
 
 
-def _encode_key(key: Any) -> tuple[list[str], list[TensorLike]]:
+def encode_key(key: Any) -> tuple[list[str], list[TensorLike]]:
+    """Return an index as the operators Index and Scatter take it: its parts, and its tensors."""
     parts: list[str] = []
     tensors: list[TensorLike] = []
     for part in key if isinstance(key, tuple) else (key,):

@@ -63,11 +63,16 @@ class Trace:
         self._node_count = 0
         self._literals: dict[tuple[object, ...], str] = {}
         self._out_of_scope: set[str] = set()
-        self._updates = Updates()
+        self.updates = Updates()
 
     @property
     def graph(self) -> Graph:
         return self._blocks[0].graph
+
+    @property
+    def block(self) -> Block:
+        """The innermost block, which is being traced now."""
+        return self._blocks[-1]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -169,7 +174,7 @@ class Trace:
         is_in_key = position is not None and not fixed
         if is_in_key or any((name, shape) in block.assumed_shapes for block in self._blocks):
             return spec
-        self._blocks[-1].assumed_shapes.add((name, shape))
+        self.block.assumed_shapes.add((name, shape))
         self.add_node("outboard", "AssumeSpec", [name], {"dtype": spec.dtype, "shape": shape}, 0)
         if position is not None:
             self.assumptions.conditions.append(
@@ -215,9 +220,9 @@ class Trace:
     def assign_blob(self, blob: str, name: str) -> None:
         target = wire.BLOB_PREFIX + limits.check_name(blob, "blob")
         (value,) = self.add_node("outboard", "Assign", [name], {})
-        self._blocks[-1].blobs_assigned[blob] = value
+        self.block.blobs_assigned[blob] = value
         self._blob_values[blob].append(value)
-        self._updates.note_assignment(blob)
+        self.updates.note_assignment(blob)
         if len(self._blocks) == 1:
             self.graph.nodes.append(Node("outboard", "Assign", [name], [target], {}, user_line()))
 
@@ -238,9 +243,9 @@ class Trace:
         """Note an `x += y`, if it may be meant to change a blob, an argument or another tensor."""
         blobs = [blob for blob, values in self._blob_values.items() if target in values]
         if blobs:
-            self._updates.note_blob(blobs[0])
+            self.updates.note_blob(blobs[0])
         elif target in self.captured.values() or self._is_shared_in_numpy(target):
-            self._updates.note_tensor(result)
+            self.updates.note_tensor(result)
 
     def _is_shared_in_numpy(self, name: str) -> bool:
         """Whether the value is an argument or a view. NumPy never changes a scalar in place."""
@@ -249,8 +254,8 @@ class Trace:
 
     def finish(self, outputs: Sequence[str]) -> EncodedGraph:
         for name in self.specs.names_used().union(outputs):
-            self._updates.note_use(name)
-        self._updates.refuse_lost()
+            self.updates.note_use(name)
+        self.updates.refuse_lost()
         fixed = self.assumptions.fixed_blobs
         assumed = {blob: spec for blob, spec in self.blob_specs().items() if blob in fixed}
         self.graph.outputs = list(outputs)

@@ -40,7 +40,8 @@ class Updates:
         for blob, line in self._of_blobs.items():
             raise TracingError(
                 f"at {line}: this changes only a copy of the blob {quoted(blob)}; write "
-                "`ws[name] += y` to change the blob, or `x = x + y` to leave it"
+                "`ws[name] += y` or `ws[name][key] = y` to change the blob, or `x = x + y` to "
+                "leave it"
             )
 
 

@@ -7,7 +7,7 @@ from outboard_server.compiler.rewrites.registry import produced_by, rule
 
 @rule("slice")
 def slice_one_part(value: Value) -> Value | None:
-    """A slice within one part of a concatenation, such as a cache's end, is a slice of that part."""
+    """A slice within one part of a concatenation, such as a cache's end, comes from that part."""
     if (joined := produced_by(value.operands[0], "concatenate")) is None:
         return None
     axis, starts, steps = joined.params["axis"], value.params["starts"], value.params["steps"]
