@@ -184,6 +184,27 @@ def test_lengths_that_leave_the_function(ws):
     assert ws.function(lambda x: x.reshape(kept[1], 1) * kept[2])(np.ones(5))[0] == 7
 
 
+def test_a_length_that_is_assigned_outside_the_function_stays_current(ws):
+    longest, last = 0, None
+
+    @ws.function
+    def scale(x):
+        nonlocal longest, last
+        longest, last = max(longest, x.shape[0]), x.shape
+        return x / longest
+
+    for k, t in enumerate(LENGTHS):
+        assert_same(scale(batch(t)), batch(t) / max(LENGTHS[: k + 1]))
+        assert last == (t,)
+
+
+def test_a_fixed_batch_size_leaves_the_length_free(ws, traces):
+    function = ws.function(lambda x: ob.stack([row * row.shape[0] for row in x + 1]))
+    for shape in [(2, 3), *((3, t) for t in LENGTHS[1:])]:
+        assert_same(function(batch(*shape)), (batch(*shape) + 1) * shape[1])
+    assert len(traces) <= 3
+
+
 def test_errors_are_those_of_a_first_trace(ws):
     @ws.function
     def halve(x):

@@ -149,11 +149,12 @@ class TraceCache:
                 if traced is not variants[0]:
                     self._choose(key, traced)
                 return traced
-        if len(refused) < _MAX_REFUSALS:
-            for traced in self._candidates.get(key.without_lengths(), ()):
-                if traced not in refused and traced.may_serve(key):
-                    self._choose(key, traced)
-                    return traced
+        if len(refused) >= _MAX_REFUSALS or any(x.assumptions.is_narrow for x in refused):
+            return None
+        for traced in self._candidates.get(key.without_lengths(), ()):
+            if traced not in refused and traced.may_serve(key):
+                self._choose(key, traced)
+                return traced
         return None
 
     def get(self, key: TraceKey, refused: Collection[Traced] = ()) -> Traced:
@@ -166,8 +167,7 @@ class TraceCache:
     def _choose(self, key: TraceKey, traced: Traced) -> None:
         with self._choosing:
             self._traces.put_first(key, traced)
-            if not traced.assumptions.is_narrow:
-                self._candidates.put_first(key.without_lengths(), traced)
+            self._candidates.put_first(key.without_lengths(), traced)
 
     def _add(self, key: TraceKey) -> Traced:
         earlier = self._traces.get(key) or self._candidates.get(key.without_lengths(), ())

@@ -25,7 +25,7 @@ from outboard._src.trace_cache.bytecode import ANY_ITEM, EACH_FIELD, Lookup, Sco
 from outboard._src.trace_cache.frames import Binding, Executed, Recording, closure_of
 from outboard._src.trace_cache.places import Place
 from outboard._src.trace_cache.user_code import UserCode
-from outboard._src.tracing import guards
+from outboard._src.tracing import guards, lengths
 from outboard._src.tracing.guards import MAX_ITEMS, MISSING, ContentsGuard, Guard
 
 _CONTAINERS = (list, dict, set, tuple, deque)
@@ -156,13 +156,14 @@ class _Search:
         return not isinstance(owner, tuple)
 
     def _read(self, place: Place, name: str) -> Any:
-        value = place.value()
+        _fix_lengths(value := place.value())
         if place.identity not in self.guards and not isinstance(value, TracedTensor):
             self.guards[place.identity] = Guard(name, place.read)
             self._owners.append(place.owner)
         return value
 
     def _write(self, place: Place) -> None:
+        _fix_lengths(place.value())
         # `log += [x]` changes the list that the place holds as well.
         self.written |= {place.identity, (id(place.value()), ANY_ITEM)}
 
@@ -231,3 +232,9 @@ class _Search:
             for use in bytecode.uses_in(executed.code):
                 if use.scope is Scope.CLOSURE:
                     self._follow_variable(places.of_cell(closure[use.variable]), use)
+
+
+def _fix_lengths(stored: Any) -> None:
+    """Fix a length or a shape that the code has assigned, so that a new one is assigned as well."""
+    for value in stored if type(stored) is tuple else [stored]:
+        lengths.plain(value)

@@ -117,61 +117,23 @@ class Length:
         if self._trace.is_open:
             if isinstance(self._value, int):
                 self._trace.assumptions.is_narrow |= self._formula is None
-                self._assume(operator.eq, self._value)
+                _assume(self._trace, operator.eq, self, self._value)
             else:
                 for operand in self._node[1]:
                     plain(operand)
         return self._value
 
-    def _can_meet(self, other: Any) -> bool:
-        """Whether the graph can compute with the two, and get what Python would."""
-        if type(other) is Length:
-            return self._trace.is_open and other._trace is self._trace
-        return self._trace.is_open and type(other) in (int, float) and abs(other) < 2**63
-
-    def _compare(self, relation: _Binary, other: Any) -> Any:
-        if not isinstance(other, numbers.Number):
-            return NotImplemented
-        if not (self._can_meet(other) and isinstance(self, int) and isinstance(other, int)):
-            return relation(plain(self), plain(other))
-        return self._assume(relation, other)
-
-    def _assume(self, relation: _Binary, other: Any) -> bool:
-        """Compare with an integer, and have the trace assume the answer."""
-        trace, truth = self._trace, relation(self._value, _present(other))
-        names = [_name_of(trace, self), _name_of(trace, other)]
-        trace.add_node("outboard", "Assume", names, {"relation": _RELATIONS[relation][truth]}, 0)
-        if formula := _formula_of(relation, self, other):
-            trace.assumptions.conditions.append(lambda shapes: formula(shapes) == truth)
-        return truth
-
-    def _combine(self, operation: _Binary, a: Any, b: Any) -> Any:
-        """Return `operation(a, b)`, where one of the two is this length."""
-        other = b if a is self else a
-        if not isinstance(other, numbers.Number | np.bool_):
-            return NotImplemented  # A tensor, an array or a list has its own rule.
-        if operation is operator.pow and type(b) is int and 0 <= b <= 3:
-            return math.prod([a] * b)
-        if operation in _OPERATORS and self._can_meet(other) and _is_safe(operation, a, b):
-            # The server would raise an int to an int in integers.
-            operands = [a, float(b) if operation is operator.pow else b]
-            value, formula = operation(_present(a), _present(b)), _formula_of(operation, a, b)
-            result = Length(self._trace, value, formula, _OPERATORS[operation], operands, {})
-            if result._terms <= _MAX_TERMS and abs(value) < _MAX_VALUE:
-                return result
-        return operation(plain(a), plain(b))
-
     def __neg__(self) -> Any:
-        return self * -1  # type: ignore[operator]
+        return _combine(operator.mul, self, -1)
 
     def __pos__(self) -> Length:
         return self
 
     def __abs__(self) -> Any:
-        return self if self._compare(operator.gt, 0) else 0 - self  # type: ignore[operator]
+        return self if _compare(operator.gt, self, 0) else _combine(operator.sub, 0, self)
 
     def __bool__(self) -> bool:
-        return self._compare(operator.ne, 0)
+        return _compare(operator.ne, self, 0)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
@@ -196,6 +158,48 @@ class Length:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _call_plainly(function, args, kwargs)
+
+
+def _compare(relation: _Binary, a: Any, b: Any) -> Any:
+    if not isinstance(b, numbers.Number):
+        return NotImplemented
+    trace, a, b = _in_one_trace(a, b)
+    if trace and isinstance(a, int) and isinstance(b, int):
+        return _assume(trace, relation, a, b)
+    return relation(plain(a), plain(b))
+
+
+def _assume(trace: Trace, relation: _Binary, a: Any, b: Any) -> bool:
+    """Compare two integers, and have the trace assume the answer."""
+    truth, names = relation(_present(a), _present(b)), [_name_of(trace, a), _name_of(trace, b)]
+    trace.add_node("outboard", "Assume", names, {"relation": _RELATIONS[relation][truth]}, 0)
+    if formula := _formula_of(relation, a, b):
+        trace.assumptions.conditions.append(lambda shapes: formula(shapes) == truth)
+    return truth
+
+
+def _combine(operation: _Binary, a: Any, b: Any) -> Any:
+    if not all(isinstance(x, numbers.Number | np.bool_) for x in (a, b)):
+        return NotImplemented  # A tensor, an array or a list has its own rule.
+    if operation is operator.pow and type(b) is int and 0 < b <= 3:
+        return math.prod([a] * b)
+    trace, a, b = _in_one_trace(a, b)
+    if trace and operation in _OPERATORS and _is_safe(operation, a, b):
+        # The server would raise an int to an int in integers.
+        operands = [a, float(b) if operation is operator.pow else b]
+        value, formula = operation(_present(a), _present(b)), _formula_of(operation, a, b)
+        result = Length(trace, value, formula, _OPERATORS[operation], operands, {})
+        if result._terms <= _MAX_TERMS and abs(value) < _MAX_VALUE:
+            return result
+    return operation(plain(a), plain(b))
+
+
+def _in_one_trace(a: Any, b: Any) -> tuple[Trace | None, Any, Any]:
+    """Return the trace if its graph can compute with the two, and them without older lengths."""
+    a, b = (x if is_varying(x) else plain(x) for x in (a, b))
+    others = [x for x in (a, b) if not is_varying(x)]
+    fits = len(others) < 2 and all(type(x) in (int, float) and abs(x) < 2**63 for x in others)
+    return current_trace() if fits else None, a, b
 
 
 def _present(number: Any) -> Any:
@@ -239,10 +243,10 @@ def _attach_operators() -> None:
 
     bitwise = (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift)
     for each in (*_OPERATORS, *bitwise):
-        attach(each.__name__, lambda a, b, each=each: a._combine(each, a, b))
-        attach(f"r{each.__name__}", lambda b, a, each=each: b._combine(each, a, b))
+        attach(each.__name__, lambda a, b, each=each: _combine(each, a, b))
+        attach(f"r{each.__name__}", lambda b, a, each=each: _combine(each, a, b))
     for each in _RELATIONS:
-        attach(each.__name__, lambda a, b, each=each: a._compare(each, b))
+        attach(each.__name__, lambda a, b, each=each: _compare(each, a, b))
     conversions: tuple[Any, ...] = (
         int, float, complex, str, repr, format, hash, round, operator.index, operator.invert,
         math.floor, math.ceil, math.trunc,
