@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outboard_kernels.cpu import pieces
-from outboard_kernels.dtypes import INT64, computed_in
+from outboard_kernels.dtypes import FLOAT32, INT64, computed_in
 
 _COST = 4  # of sorting one element, relative to an ordinary one
 
@@ -41,7 +41,24 @@ def _run_length() -> int:
 
 def _order(x: np.ndarray, axis: int = 0) -> np.ndarray:
     keys = x.astype(computed_in(x.dtype), copy=False)
-    return np.argsort(keys, axis, kind="stable").astype(INT64, copy=False)
+    if keys.dtype != FLOAT32:
+        return np.argsort(keys, axis, kind="stable").astype(INT64, copy=False)
+    # NumPy's plain sort is vectorised, and many times faster. It is stable too once each key has
+    # its position in its lower half.
+    pairs = _as_ordered_integers(keys).astype(INT64, order="C")
+    pairs <<= 32
+    np.moveaxis(pairs, axis, -1)[...] |= np.arange(x.shape[axis])
+    pairs.sort(axis)
+    pairs &= 0xFFFF_FFFF
+    return pairs
+
+
+def _as_ordered_integers(keys: np.ndarray) -> np.ndarray:
+    """Return integers that sort as the floats do, where the two zeros tie and NaN comes last."""
+    integers = np.abs(keys).view(np.int32)
+    integers *= np.where(keys < 0, np.int8(-1), np.int8(1))
+    np.copyto(integers, np.iinfo(np.int32).max, where=np.isnan(keys))
+    return integers
 
 
 def _sorted(lane: np.ndarray, start: int) -> _Run:
@@ -68,7 +85,7 @@ def _merged(left: _Run, right: _Run) -> _Run:
         from_right = slice(taken_right, taken_right + count)
         keys = np.concatenate([left.keys[from_left], right.keys[from_right]])
         positions = np.concatenate([left.positions[from_left], right.positions[from_right]])
-        order = _order(keys)[:count]
+        order = np.argsort(keys, kind="stable")[:count]
         merged.keys[part], merged.positions[part] = keys[order], positions[order]
         taken_left += int(np.count_nonzero(order < len(left.keys[from_left])))
     return merged
