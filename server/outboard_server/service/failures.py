@@ -24,12 +24,13 @@ logger = logging.getLogger("outboard")
 _NOT_REFUSALS = Stopping, ResultLostError, RolledBackError
 
 
-def as_error(exception: Exception, method: str, user: str) -> Error:
+def as_error(exception: Exception, method: str, user: str, is_logged: bool = True) -> Error:
     """Translate and log a failure. The log omits its message, which may hold users' names."""
     error = _translated(exception)
     forget_frames(exception)
-    fields = {"event": "call_failed", "user": user, "method": method, "reason": error.reason}
-    logger.info("a call failed", extra=fields)
+    if is_logged:
+        fields = {"event": "call_failed", "user": user, "method": method, "reason": error.reason}
+        logger.info("a call failed", extra=fields)
     return error
 
 

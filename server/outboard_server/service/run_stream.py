@@ -71,10 +71,10 @@ class RunStream:
         try:
             succeeded = True
             while request := await self._arrived.get():
-                if request.header.after_success and not succeeded:
+                if is_skipped := request.header.after_success and not succeeded:
                     request.interrupt.cancel(CancelledError("an earlier step failed"))
                 nbytes = request.charge.nbytes
-                succeeded = await self._answer(request)
+                succeeded = await self._answer(request, is_skipped)
                 self._unanswered.popleft()
                 self._bytes_ahead -= nbytes
                 self._answered.set()
@@ -88,7 +88,7 @@ class RunStream:
             while not self._arrived.empty():
                 self._arrived.get_nowait()
 
-    async def _answer(self, request: _Request) -> bool:
+    async def _answer(self, request: _Request, is_skipped: bool) -> bool:
         """Take a step and send its answer. Return whether it succeeded."""
         # The outputs are charged to this scope, and so stay charged until they have been sent.
         with Caller(self._account, request.interrupt, self._caller.holder) as caller:
@@ -99,7 +99,8 @@ class RunStream:
                 raise
             except Exception as exception:
                 cause = self._unless_applied(exception, request.header)
-                error = as_error(cause, "Run", self._call.user)
+                # One line in the log stands for the rest of a pipeline too.
+                error = as_error(cause, "Run", self._call.user, is_logged=not is_skipped)
                 failure = RunResponse.Failure(
                     reason=f"REASON_{error.reason}", message=bounded_message(error)
                 )
