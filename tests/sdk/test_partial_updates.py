@@ -34,12 +34,12 @@ def test_a_statement_on_a_blob(ws, statement):
     def step(pos, k):
         write(cache := ws["cache"], pos, k)
         ws["cache"] = cache
-        return cache[0, 0, :500, :].sum(0)
+        return k[0, :, :1] @ cache[0, :, :1000].mT
 
     ws.feed("cache", expected := CACHE.copy())
     for pos in np.int64([4, 5, 300]):
         write(expected, pos, NEW)
-        np.testing.assert_allclose(step(pos, NEW), expected[0, 0, :500].sum(0), 1e-5)
+        np.testing.assert_allclose(step(pos, NEW), NEW[0, :, :1] @ expected[0, :, :1000].mT, 1e-5)
     np.testing.assert_array_equal(ws.fetch("cache"), expected)
     profile = step.profile(pos, NEW)
     assert profile.peak_bytes < CACHE.nbytes / 8

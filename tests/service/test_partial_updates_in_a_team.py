@@ -22,8 +22,8 @@ def team(tmp_path_factory):
         yield server
 
 
-def workspace(team, quota_mib, shape, names="c", dtype=F32):
-    user = next(_users)
+def workspace(team, quota_mib, shape, names="c", dtype=F32, user=None):
+    user = user or next(_users)
     team.token(user, memory_quota=quota_mib << 20)
     ws = team.connect(user).workspace("w")
     for name in names:
@@ -86,7 +86,7 @@ def writer(ws):
 
 
 def test_snapshots_see_each_update_and_need_none_of_the_quota(team):
-    ws = workspace(team, 10, SHAPE)
+    ws = workspace(team, 10, SHAPE, user="saver")
     write = writer(ws)
     for pos in range(3):
         write(np.int64(pos))
@@ -94,7 +94,8 @@ def test_snapshots_see_each_update_and_need_none_of_the_quota(team):
         ws.fetch("c")
     team.kill()
     team.start()
-    write(np.int64(3))  # The blob has come from the disk.
+    ws = team.connect("saver").workspace("w")
+    writer(ws)(np.int64(3))  # The blob has come from the disk.
     ws.checkpoint("last")
     ws.delete("c")
     ws.restore("last")

@@ -59,7 +59,8 @@ class Footprint:
         instructions, in_place = program.instructions, program.chains()
         stored = (store for number, store in enumerate(program.stores) if number not in in_place)
         results = {*stored, *program.fetches}
-        self.row_major = row_major = _row_major(instructions)
+        row_major = _row_major(instructions)
+        self.suits_blas = _suit_blas(instructions, row_major)
         self._is_held = np.array([
             i.primitive not in _FREE or k in results or _is_copy(i, instructions, row_major)
             for k, i in enumerate(instructions)
@@ -82,7 +83,7 @@ class Footprint:
             results = sum(result.nbytes for result in instruction.results)
             return spec.nbytes, results + footprint.peak_bytes(footprint.all_needs(body))
         specs = [program.instructions[operand].spec for operand in operands]
-        scratch = scratch_bytes(instruction, specs, all(self.row_major[k] for k in operands))
+        scratch = scratch_bytes(instruction, specs, all(self.suits_blas[k] for k in operands))
         return spec.nbytes, scratch + sum(result.nbytes for result in instruction.results)
 
     def all_needs(self, program: Program) -> np.ndarray:
@@ -113,6 +114,25 @@ def _row_major(instructions: Sequence[Instruction]) -> list[bool]:
             is_in_order &= primitive != "broadcast" and row_major[operands[0]]
         row_major.append(is_in_order)
     return row_major
+
+
+def _suit_blas(instructions: Sequence[Instruction], row_major: list[bool]) -> list[bool]:
+    """Return which results are sure to have contiguous rows or columns, as a cache's slice has."""
+    inner: list[int | None] = []  # each result's contiguous axis, counted from the end
+    for position, (primitive, operands, params, spec, _) in enumerate(instructions):
+        axis = inner[operands[0]] if primitive in ALIASING else None
+        if row_major[position]:
+            axis = -1
+        elif axis is not None and spec.shape:
+            before, settings = instructions[operands[0]].spec.shape, dict(params)
+            if primitive == "transpose":
+                axis = settings["axes"].index(axis % len(before)) - len(before)
+            elif primitive == "slice":
+                axis = axis if min(settings["steps"]) > 0 and settings["steps"][axis] == 1 else None
+            elif primitive == "windows" or before[-2:] != spec.shape[-2:] or axis < -2:
+                axis = None
+        inner.append(axis if spec.shape else None)
+    return [axis in (-1, -2) for axis in inner]
 
 
 def _is_copy(view: Instruction, instructions: Sequence[Instruction], row_major: list[bool]) -> bool:

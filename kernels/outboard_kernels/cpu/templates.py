@@ -31,7 +31,7 @@ class _First:
         self._lifetimes = Lifetimes(program)
         self._footprint = Footprint(program, self._lifetimes)
         self._needs = self._footprint.all_needs(program)
-        self._groups = _groups(template, self._footprint.row_major)
+        self._groups = _groups(template, self._footprint.suits_blas)
 
     def resized(self, program: Program, yield_point: Callable[[], None]) -> CpuExecutable:
         needs = self._needs.copy()
@@ -45,7 +45,7 @@ class _First:
         return self._executable.resized(program, by_position, self._footprint.peak_bytes(needs))
 
 
-def _groups(template: Template, row_major: list[bool]) -> list[list[int]]:
+def _groups(template: Template, suits_blas: list[bool]) -> list[list[int]]:
     """Return the instructions whose work depends on sizes, in groups that do the same work."""
     instructions = template.program.instructions
     varying = {position for form in template.forms for position in form.positions}
@@ -54,7 +54,7 @@ def _groups(template: Template, row_major: list[bool]) -> list[list[int]]:
         if not varying.isdisjoint((position, *operands)):
             work = (
                 primitive,
-                tuple((instructions[operand].spec, row_major[operand]) for operand in operands),
+                tuple((instructions[operand].spec, suits_blas[operand]) for operand in operands),
                 () if primitive in ARGUMENTS else params,
                 spec,
                 origin if primitive == "guard" else "",  # Only a guard's kernel reports its origin.
