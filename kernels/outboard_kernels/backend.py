@@ -88,6 +88,13 @@ class Timings:
         )
 
 
+class Form(NamedTuple):
+    """The way in which a kernel takes an operand without converting it first."""
+
+    dtype: np.dtype
+    order: Shape | None = None  # its axes in memory, from the outermost; None if any will do
+
+
 class Executable(Protocol):
     """A program that has been compiled for one device."""
 
@@ -149,6 +156,9 @@ class Backend(Protocol):
     def compile(self, program: Program, requester: Requester) -> Executable: ...
 
     def compiler_for(self, template: Template) -> TemplateCompiler: ...
+
+    def preferred_form(self, primitive: str, operand: Spec, tf32: bool) -> Form:
+        """Say how to keep an operand for many runs. A program may pass it to `primitive` so."""
 
     def limit_memory(self, nbytes: int | None) -> int:
         """Cap the use of device memory, and return how many bytes that leaves for tensors."""

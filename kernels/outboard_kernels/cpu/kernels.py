@@ -87,13 +87,19 @@ def _untiled_kernel_for(instruction: Instruction) -> Kernel:
     return kernel
 
 
+def is_arithmetic(primitive: str) -> bool:
+    """Return whether the kernel widens 16-bit operands, and so also takes them as float32."""
+    return primitive in _ARITHMETIC
+
+
 def takes_out(instruction: Instruction) -> bool:
     """Return whether the kernel, like a ufunc, can write to an array that is passed as `out`."""
     return instruction.primitive in elementwise.KERNELS and instruction.spec.dtype not in HALVES
 
 
 def _in_float32(kernel: Kernel, dtype: np.dtype, *operands: np.ndarray) -> np.ndarray:
-    return pieces.converted(kernel(*[pieces.converted(x, FLOAT32) for x in operands]), dtype)
+    wide = [x if x.dtype == FLOAT32 else pieces.converted(x, FLOAT32) for x in operands]
+    return pieces.converted(kernel(*wide), dtype)
 
 
 def _guard(instruction: Instruction, x: np.ndarray, valid: np.ndarray) -> np.ndarray:

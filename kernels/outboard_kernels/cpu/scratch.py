@@ -78,4 +78,4 @@ def _widened_bytes(result: Spec, operands: Sequence[Spec]) -> int:
     """Return the size of the float32 copies made by a kernel that widens whole 16-bit arrays."""
     if result.dtype not in HALVES:
         return 0
-    return FLOAT32.itemsize * (result.size + sum(operand.size for operand in operands))
+    return FLOAT32.itemsize * (result.size + sum(x.size for x in operands if x.dtype in HALVES))

@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from outboard_kernels.backend import Buffer, Requester, TemplateCompiler
+from outboard_kernels.backend import Buffer, Form, Requester, TemplateCompiler
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.context import Context
+from outboard_kernels.cuda.convolutions import wants_channels_last
 from outboard_kernels.cuda.driver import Driver
 from outboard_kernels.cuda.executable import CudaExecutable, kernel_sources
 from outboard_kernels.cuda.plan import Plan, Repeat
 from outboard_kernels.cuda.staging import Staging
 from outboard_kernels.cuda.tuning import Tuner, plan_with_engines
+from outboard_kernels.cuda.views import channels_last
 from outboard_kernels.program import Program, Shape, Spec
 from outboard_kernels.templates import Template
 
@@ -67,6 +69,11 @@ class CudaBackend:
 
     def compiler_for(self, template: Template) -> TemplateCompiler:
         return lambda program, sizes, requester: self.compile(program, requester)
+
+    def preferred_form(self, primitive: str, operand: Spec, tf32: bool) -> Form:
+        if primitive.startswith("conv") and wants_channels_last(operand.dtype, tf32):
+            return Form(operand.dtype, channels_last(len(operand.shape)))
+        return Form(operand.dtype)
 
     def limit_memory(self, nbytes: int | None) -> int:
         with self._context.exclusive():

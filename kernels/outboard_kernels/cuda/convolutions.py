@@ -13,14 +13,18 @@ def candidate_problems(
     """Return the ways in which cuDNN could compute a primitive, the best first."""
     if dtype == FLOAT64:
         return []
-    # Tensor cores want the channels last. What follows keeps that order, so a network's
-    # activations are rearranged only once.
-    channels_last = optimize and (tf32 or dtype != FLOAT32)
+    # What follows a convolution keeps its order, so a network's activations are rearranged once.
+    channels_last = optimize and wants_channels_last(dtype, tf32)
     problem = ConvolutionProblem(primitive, _at_least_2d(conv), dtype, tf32, channels_last)
     if dtype not in HALVES:
         return [problem]
     # Cards before Ampere have no bfloat16 convolution. TF32 holds any 16-bit float exactly.
     return [problem, problem._replace(dtype=FLOAT32, tf32=True)]
+
+
+def wants_channels_last(dtype: np.dtype, tf32: bool) -> bool:
+    """Return whether a convolution runs on tensor cores, which need that order."""
+    return dtype in HALVES or (dtype == FLOAT32 and tf32)
 
 
 def _at_least_2d(conv: Convolution) -> Convolution:

@@ -19,6 +19,7 @@ from outboard_kernels.program import Program
 from outboard_kernels.templates import Template
 from outboard_protocol.errors import DeviceError, LimitError, quoted
 from outboard_server.compiler.segments import Segment
+from outboard_server.execution.conversions.copies import Copies
 from outboard_server.execution.lengths import Lengths, Pattern, Patterns
 from outboard_server.execution.profiling.recorder import COMPILING, phase
 from outboard_server.execution.quotas.accounts import Account
@@ -73,6 +74,7 @@ class Device:
         self.backend = backend
         self.name = backend.name
         self.memory = DeviceMemory(backend, backend.limit_memory(memory))
+        self.copies = Copies(self.memory)
         self.scheduler = Scheduler()
         self.plans: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)  # by plan cache key
         self._by_program: ChargedCache[CompiledSegment] = ChargedCache(_CACHE_BYTES)
@@ -143,6 +145,7 @@ class Device:
         """Drop the plans that count in a budget, or all."""
         for cache in (self._by_program, self.plans, self._templates, self._filled, self.patterns):
             cache.forget(budget)
+        self.copies.forget(budget)
 
     def free_all(self) -> None:
         """Free all that can be freed, for when another program has taken memory of our budget."""

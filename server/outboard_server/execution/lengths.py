@@ -18,9 +18,9 @@ from outboard_server.execution.quotas.caches import ChargedCache
 _CACHE_BYTES = 64 << 20
 _BYTES_PER_TENSOR = 200
 
-# A module's handle, whether its outputs are held, its feeds, and the spec of each blob that it may
-# read, or None if that does not exist.
-Signature: TypeAlias = tuple[str, bool, tuple[Feed, ...], tuple[Spec | None, ...]]
+# A module's handle with the conversions whose copies it reads, whether its outputs are held, its
+# feeds, and the spec of each blob that it may read, or None if that does not exist.
+Signature: TypeAlias = tuple[Hashable, bool, tuple[Feed, ...], tuple[Spec | None, ...]]
 # A signature with some extents left open. It is the only member of a set, which keeps its hash.
 Pattern: TypeAlias = frozenset[Hashable]
 

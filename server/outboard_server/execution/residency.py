@@ -27,7 +27,10 @@ _reservations: set[Reservation] = set()
 class Version:
     """Stands for one value of a tensor, which may take another in place."""
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "is_update")
+
+    def __init__(self, is_update: bool = False) -> None:
+        self.is_update = is_update  # whether a step has written it over an earlier value
 
 
 class ManagedTensor:
@@ -136,6 +139,7 @@ class DeviceMemory:
     def __init__(self, backend: Backend, limit: int) -> None:
         self.backend = backend
         self.budget = Budget(f"the memory of {backend.name}", limit)
+        self.drop_copies: Callable[[], object] = lambda: None  # These go before anything moves.
         self._residents: weakref.WeakSet[ManagedTensor] = weakref.WeakSet()
 
     def resident_bytes(self) -> int:
@@ -173,7 +177,7 @@ class DeviceMemory:
                         tensor._draft = None
 
     def adopt(
-        self, buffers: Sequence[Buffer], old: Sequence[ManagedTensor | None]
+        self, buffers: Sequence[Buffer], old: Sequence[ManagedTensor | None], is_update: bool = True
     ) -> dict[int, ManagedTensor]:
         """Take over a run's results, which replace `old` and for which memory was reserved.
 
@@ -187,7 +191,7 @@ class DeviceMemory:
                     tensor._buffer is buffer or (is_writable and tensor.spec == buffer.spec)
                 ):
                     tensor._buffer, tensor._used_at = buffer, now
-                    tensor._draft, tensor.version = None, Version()
+                    tensor._draft, tensor.version = None, Version(is_update)
                 else:
                     fresh[position] = tensor = ManagedTensor.__new__(ManagedTensor)
                     tensor._start(buffer.spec)
@@ -218,6 +222,8 @@ class DeviceMemory:
 
     def _bring(self, absent: set[ManagedTensor], tensors: set[ManagedTensor], scratch: int) -> bool:
         needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
+        if self.budget.used + needed > self.budget.limit:
+            self.drop_copies()
         if self.budget.used + needed > self.budget.limit:
             total = scratch + sum(tensor.spec.nbytes for tensor in tensors)
             if total > self.budget.limit:

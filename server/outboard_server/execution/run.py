@@ -10,7 +10,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -18,11 +18,12 @@ from outboard_kernels.backend import Buffer, GuardFailed
 from outboard_kernels.extents import Tape
 from outboard_kernels.program import Spec
 from outboard_kernels.templates import Template
-from outboard_protocol.errors import BY_REASON
+from outboard_protocol.errors import BY_REASON, OutOfMemoryError
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import Key, RandomStream
 from outboard_server.compiler.scope import HasSpec, Scope
 from outboard_server.compiler.segments import Feed, Segment, Segmenter
+from outboard_server.execution.conversions.finding import Conversion, find_uses, reading_copies
 from outboard_server.execution.device import CompiledSegment, Device
 from outboard_server.execution.lengths import Lengths
 from outboard_server.execution.outputs import Outputs
@@ -74,25 +75,47 @@ class Run:
         self._module = module
         self._hold = hold
         self._caller = current_caller.get()
-        # Registers hold the inputs, and whatever one segment leaves for a later one.
+        # Registers hold the inputs, and whatever one segment leaves for a later one. Those with
+        # negative numbers hold the copies.
         self._registers: dict[Key, Tensor] = {}
         self._register_charges: dict[Key, Charge] = {}
+        self._copies: dict[Conversion, ManagedTensor] = {}  # of converted weights
         self._plan_key: PlanKey | None = None
         self._has_begun = False
         self._outputs = self._caller.hold(Outputs([], []))
 
     def execute(self, inputs: Sequence[Tensor]) -> Outputs:
+        """Run with the copies of converted weights that are due, or else without any."""
+        copies, handle, blobs = self._device.copies, self._module.handle, self._state.blobs
+        self._copies = copies.for_run(handle, blobs, self._caller.account, self._convert)
+        try:
+            outputs = self._execute(inputs)
+            copies.count_run(handle, blobs, len(self._copies))
+            return outputs
+        except (OutOfMemoryError, MemoryError) as error:
+            # Whoever relieves a shortage drops the copies first, and then tries again.
+            if not self._copies or isinstance(error, Shortage):
+                raise
+            forget_frames(error)
+            copies.drop()
+        finally:
+            self._copies = {}
+        plain = Run(self._device, self._time_slice, self._state, self._module, self._hold)
+        return plain._execute(inputs)
+
+    def _execute(self, inputs: Sequence[Tensor]) -> Outputs:
         feeds = tuple([
             Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else Feed(x.spec, False)
             for x in inputs
         ])  # fmt: skip
         blobs = map(self._state.blobs.get, self._module.blobs_read)
         specs = tuple([blob.spec if blob else None for blob in blobs])
-        self._signature = self._module.handle, self._hold, feeds, specs
+        self._signature = (self._module.handle, *self._copies), self._hold, feeds, specs
+        given = dict(enumerate([*self._copies.values(), *inputs], -len(self._copies)))
         # There may be hundreds of specs. A frozenset hashes them once, and a tuple at each use.
         start = (frozenset([self._signature]),)
         try:
-            self._registers, self._plan_key = dict(enumerate(inputs)), start
+            self._registers, self._plan_key = given.copy(), start
             while (key := self._plan_key) and (
                 compiled := self._device.plans.get(key) or self._from_template(key)
             ):
@@ -101,7 +124,7 @@ class Run:
                     return self._outputs
             # The cache has no more. Only a last segment changes anything, so we can start again.
             self._clear_registers()
-            self._registers, self._plan_key = dict(enumerate(inputs)), start
+            self._registers, self._plan_key = given.copy(), start
             self._lower()
             return self._outputs
         except BaseException:
@@ -129,8 +152,17 @@ class Run:
         read = zip(self._module.blobs_read, specs, strict=True)
         blobs: dict[str, HasSpec] = {**self._state.blobs}
         blobs |= {name: Feed(spec) for name, spec in read if spec}
+        registers = dict(zip(self._copies, range(-len(self._copies), 0), strict=True))
+        found: list[Conversion] = []
 
         def run(segment: Segment) -> list[np.ndarray]:
+            uses = find_uses(segment, device.backend)
+            found.extend(use.conversion for use in uses.values())
+            if segment.is_last:
+                assigned = set(segment.stores)
+                steady = (c for c in found if assigned.isdisjoint(c.segment.arguments))
+                device.copies.want(self._module.handle, steady, self._state.blobs, caller.account)
+            segment = reading_copies(segment, uses, registers)
             if pattern:
                 template = Template.of(segment.program)
                 segment = segment._replace(program=template.filled(tape.sizes))
@@ -144,6 +176,17 @@ class Run:
         with caller.metering(_LOWERING, time_slice.yield_point) as meter, phase(LOWERING):
             segmenter = Segmenter(self._module, run, meter)
             Scope(self._module, blobs, segmenter).run(feeds, self._hold)
+
+    def _convert(self, conversion: Conversion) -> ManagedTensor:
+        """Compute a copy, before the run itself has begun."""
+        account, time_slice = self._caller.account, self._time_slice
+        time_slice.expect_delay()
+        try:
+            self._advance(self._device.compile(conversion.segment, None, None, account, time_slice))
+            return cast(ManagedTensor, self._registers[0])
+        finally:
+            self._clear_registers()
+            self._has_begun = False
 
     def _advance(self, compiled: CompiledSegment) -> list[np.ndarray]:
         """Run one segment, and return the values that lowering asked for."""

@@ -110,6 +110,8 @@ class MemoryManager:
         unloadable = sum(workspace.nbytes for workspace in candidates)
         if shortage.nbytes > budget.limit or excess > running + in_transit + cached + unloadable:
             return False
+        if sum(device.copies.drop(budget) for device in self._devices.all()):
+            return True
         has_waited = time.monotonic() - search.started_at > _SECONDS_BEFORE_UNLOADING
         if (has_waited or excess > running) and await self._unload(candidates, shortage, search):
             return True

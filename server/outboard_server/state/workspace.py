@@ -257,7 +257,9 @@ class Workspace:
             (buffer,) = memory.writable(old)
             if buffer and buffer.spec == Spec(array.dtype, array.shape):
                 self.admit()
-                fresh = memory.adopt([self.home.backend.upload(array, buffer)], old)
+                fresh = memory.adopt(
+                    [self.home.backend.upload(array, buffer)], old, is_update=False
+                )
                 self.commit(Change(blobs={name: fresh[0]} if fresh else {}, receipt=receipt))
             else:
                 self.apply(feeding({name: array})._replace(receipt=receipt))
