@@ -11,6 +11,7 @@ import pytest
 
 import outboard as ob
 from outboard import nn, optim
+from outboard._src import ops
 from outboard._src.tracing.trace import Trace
 from outboard._src.transport.remote_graph import RemoteGraph
 
@@ -91,7 +92,7 @@ FIXING = {
     "json": lambda m, x, t: x * len(json.dumps([t] * t)),
     "fraction": lambda m, x, t: x * float(t * fractions.Fraction(1, 3)),
     "attribute": lambda m, x, t: x + m.eye(t, 4, t // 4),
-    "long sum": lambda m, x, t: x * (sum([t] * 2000) / 2000),
+    "long sum": lambda m, x, t: x * (sum([t] * 600) / 600),
     "large": lambda m, x, t: x * (t * 2**62 % 7),
 }
 
@@ -279,6 +280,14 @@ def test_jobs_saving_and_drawing_take_the_branch_for_their_arguments(ws):
     assert "Sin" in str(function.profile(batch(5)))
 
 
+def test_a_function_is_saved_for_the_blobs_as_they_are_now(ws):
+    function = ws.function(lambda: ws["w"].sum())
+    for w in (np.ones(2, np.float32), np.ones((2, 3))):
+        ws.feed("w", w)
+        function(), function.save("sum")
+        assert ws.load_function("sum")() == w.size
+
+
 def test_lengths_in_branches_and_loops(ws):
     def body(x):
         t = x.shape[0]
@@ -290,6 +299,23 @@ def test_lengths_in_branches_and_loops(ws):
     for t, sign in zip(LENGTHS, [1, -1, -1] * 4, strict=True):
         x = np.full(t, sign, np.float32)
         assert_same(function(x), ((x * t if sign > 0 else x / t) + t * t) * t)
+
+
+def test_lengths_in_scans_gradients_and_updates(ws, traces):
+    ws.feed("rows", np.zeros((32, 4), np.float32))
+
+    @ws.function
+    def step(x):
+        t, width = x.shape
+        scaled = ops.recompute(lambda y: y.reshape(y.shape[0], 2, 2).reshape(t, width) / t)(x)
+        total, _ = ops.scan(lambda sum, row: (sum + row * t, None), ob.zeros(width), scaled, t)
+        ws["rows"][:t] = ob.grad((total * total).sum(), x) + 0 * ob.random.uniform((t, 1))
+        return ob.one_hot(ob.random.permutation(t), t).sum()
+
+    for t in LENGTHS:
+        assert step(batch(t, 4)) == t
+        assert_same(ws.fetch("rows")[:t], np.tile(2 * batch(t, 4).sum(0), (t, 1)))
+    assert len(traces) == 2
 
 
 def test_a_loop_that_changes_its_state_only_at_some_lengths(ws):

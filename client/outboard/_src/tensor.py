@@ -211,7 +211,7 @@ class TracedTensor(Tensor):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return lengths.shape_of(self._trace, self._name)
+        return lengths.read_shape(self._trace, self._name)
 
     @property
     def _lengths(self) -> tuple[int, ...]:

@@ -118,12 +118,12 @@ class TraceCache:
     def using(self, key: TraceKey, use: Callable[[Traced], _Result], runs: bool = True) -> _Result:
         """Call `use` with the key's trace, and with another if the server finds that stale.
 
-        Unless `use` runs it, nothing checks its assumptions, so it must be made for this very key.
+        Unless `use` runs it, nothing checks its assumptions, so it must be made for these shapes.
         """
         refused: list[Traced] = []
         while True:
             traced = self.get(key, refused)
-            if not runs and traced.key != key:
+            if not runs and not self._is_made_for(traced, key):
                 with self._tracing:
                     traced = self._add(key)
             try:
@@ -163,6 +163,11 @@ class TraceCache:
             return traced
         with self._tracing:
             return self.find(key, refused) or self._add(key)
+
+    def _is_made_for(self, traced: Traced, key: TraceKey) -> bool:
+        """Whether it was traced for this very key, and for the blobs' specs as they are now."""
+        specs = traced.blob_specs
+        return traced.key == key and (not specs or self.remote.blobs(list(specs)) == specs)
 
     def _choose(self, key: TraceKey, traced: Traced) -> None:
         with self._choosing:

@@ -33,8 +33,8 @@ class Assumptions:
     fixed_blobs: set[str] = field(default_factory=set)  # These must keep their whole specs.
     has_read_shapes: bool = False
     has_given_lengths: bool = False  # whether the user's code has had a `Length` for an int
-    # Whether it has fixed a length that varies, and that only the server can check. Once such a graph
-    # is refused, the function's other graphs would most likely be refused too.
+    # Whether it has fixed a varying length that only the server can check. Once such a graph is
+    # refused, the function's other graphs would most likely be refused too.
     is_narrow: bool = False
     _reads: Counter[str] = field(default_factory=Counter)
 

@@ -42,7 +42,7 @@ _RELATIONS = {
 _Binary = Callable[[Any, Any], Any]
 
 
-def shape_of(trace: Trace, name: str) -> tuple[Any, ...]:
+def read_shape(trace: Trace, name: str) -> tuple[Any, ...]:
     """Return a shape for the user's code, with a `Length` for each axis that has varied."""
     if not trace.is_in_scope(name):
         return trace.assume_spec(name).shape
