@@ -141,4 +141,38 @@ print(len(gemms))
 
 def test_the_bindings_take_our_arguments_and_their_errors_become_ours(tmp_path):
     environment = servers.with_fake_nvidia_driver(tmp_path, version=13000, status=100)
-    assert servers.run_python(CALLS_WITHOUT_A_HANDLE, env=environment) == "10\n"
+    assert servers.run_python(CALLS_WITHOUT_A_HANDLE, env=environment) == "24\n"
+
+
+# cuDNN offers an engine for attention only if the driver has all of these.
+DRIVER_FUNCTIONS = """
+    cuCtxGetCurrent cuCtxGetLimit cuCtxPopCurrent cuCtxPushCurrent cuDeviceGet cuDeviceGetCount
+    cuGetErrorName cuGetErrorString cuKernelGetAttribute cuKernelGetFunction cuKernelSetAttribute
+    cuLaunchCooperativeKernel cuLaunchKernel cuLaunchKernelEx cuLibraryGetKernel cuLibraryLoadData
+    cuLibraryLoadFromFile cuLibraryUnload cuLinkAddData cuLinkComplete cuLinkCreate cuLinkDestroy
+    cuOccupancyMaxPotentialClusterSize cuStreamGetCtx
+"""
+PLANS_ATTENTION = """
+import sys
+from outboard_kernels.backend import DeviceFailed
+from outboard_kernels.cuda import cudnn, planner
+from outboard_kernels.cuda.plan import AttentionProblem
+from outboard_server.execution.selftest.samples import samples
+
+library = cudnn.Cudnn.without_gpu(int(sys.argv[1]))
+for problem in [p for s in samples() for p in planner.plan(s.program).problems]:
+    if type(problem) is AttentionProblem:
+        try:
+            print(list(library.engines(problem)))
+        except DeviceFailed as refusal:
+            print("compiled" if "cuLibraryLoadData" in str(refusal) else refusal)
+"""
+
+
+@pytest.mark.parametrize(
+    ("capability", "outcome"), [(75, "[]"), (86, "compiled"), (90, "compiled")]
+)
+def test_attention_gets_as_far_as_loading_its_kernels(tmp_path, capability, outcome):
+    environment = servers.with_fake_nvidia_driver(tmp_path, 13000, 100, DRIVER_FUNCTIONS.split())
+    printed = servers.run_python(PLANS_ATTENTION, str(capability), env=environment)
+    assert printed.splitlines() == [outcome] * 2

@@ -8,7 +8,7 @@ import pytest
 
 import outboard as ob
 from outboard_kernels.backend import DeviceFailed, Requester
-from outboard_kernels.cuda import trial
+from outboard_kernels.cuda import planner, trial
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.driver import Engine
@@ -17,6 +17,7 @@ from outboard_kernels.cuda.tuning import Tuner
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from outboard_kernels.program import Convolution
 from support import engine, host_gpu
+from support.table import node
 
 PRIMITIVES = ["conv", "conv_input_gradient", "conv_weight_gradient"]
 
@@ -164,3 +165,47 @@ def test_a_card_without_bfloat16_convolutions_widens_them_for_cudnn(emulated):
     for result, expected in zip(results, engine.Engine().run(step, x, w), strict=True):
         np.testing.assert_array_equal(result, expected, strict=True)
     assert launched == [FLOAT32] * 3
+
+
+def attention_problems(**options):
+    def step(qkv):
+        q, k, v = (x.reshape(1, 128, -1, 8).swapaxes(1, 2) for x in ob.split(qkv, [32, 48], 2))
+        y = node("Attention", **options)(q, k, v)
+        return y, ob.grad((y * y).sum(), qkv)
+
+    runner = engine.Engine()
+    runner.run(step, np.zeros((1, 128, 64), BFLOAT16))
+    return planner.plan(runner.programs[-1]).problems
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": 1, "left_window_size": 9}])
+def test_an_attention_engine_with_a_mistake_in_any_result_is_passed_over(emulated, options):
+    def misreading(**scoring):
+        return lambda problem, *arguments: host_gpu.attend(
+            problem._replace(scoring=problem.scoring._replace(**scoring)), *arguments
+        )
+
+    def leaving_out(index):
+        def launch(problem, addresses, workspace):
+            spare = emulated.allocate(problem.specs[index].nbytes)
+            addresses = [*addresses[:index], spare.ptr, *addresses[index:][1:]]
+            host_gpu.attend(problem, addresses, workspace)
+
+        return launch
+
+    forward, backward = attention_problems(**options)
+    assert forward.strides[0] == (128 * 64, 8, 64, 1)  # The queries are read where they lie.
+    for problem in (forward, backward):
+        wrong = [misreading(lowest=-8, highest=0), misreading(scale=1.0)]
+        wrong += [leaving_out(-1 - index) for index in range(len(problem.results))]
+        assert chosen(emulated, problem, *wrong, host_gpu.attend) == len(wrong)
+
+
+def test_a_card_without_fused_attention_works_in_blocks(emulated):
+    def step(x):
+        return ob.grad(ob.attention(x, x, x, causal=True).sum(), x)
+
+    engines, x = emulated.engines, np.random.default_rng(0).normal(size=(1, 2, 64, 8))
+    emulated.engines = lambda problem: engines(problem) if problem.library == "cuBLAS" else iter(())
+    (result,) = engine.Engine(CudaBackend(emulated)).run(step, x.astype(FLOAT16))
+    np.testing.assert_allclose(result, engine.Engine().run(step, x)[0], atol=0.02, rtol=0.01)

@@ -164,3 +164,11 @@ def test_decoding_copies_no_keys():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < inputs[1].nbytes / 2
+
+
+def test_16_bit_operands_reach_the_libraries_as_they_are():
+    fused, in_blocks = (
+        planner.plan(training_program(ob.attention, length, BFLOAT16)) for length in (128, 100)
+    )
+    assert [problem.library for problem in fused.problems] == ["cuDNN"] * 2
+    assert {(gemm.library, gemm.dtype) for gemm in in_blocks.problems} == {("cuBLAS", BFLOAT16)}

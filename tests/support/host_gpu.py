@@ -19,7 +19,7 @@ from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.driver import Engine
-from outboard_kernels.cuda.plan import ALIGNMENT, Gemm
+from outboard_kernels.cuda.plan import ALIGNMENT, AttentionProblem, Gemm
 from outboard_kernels.cuda.views import channels_last
 from outboard_kernels.dtypes import computed_in
 from outboard_kernels.program import Instruction, Spec
@@ -108,6 +108,8 @@ class HostDriver:
     def engines(self, problem):
         if isinstance(problem, Gemm):
             yield Engine(0, lambda addresses, _: self.gemm(problem, addresses))
+        elif isinstance(problem, AttentionProblem):
+            yield Engine(1024, functools.partial(self._enqueue, attend, problem))
         elif problem.geometry.groups > 1:  # so that the path without cuDNN is run too
             raise DeviceFailed("the stand-in takes no groups")
         else:
@@ -177,6 +179,42 @@ def convolve(problem, addresses, workspace):
     )
     spec = Spec(problem.dtype, result.shape)
     result[...] = kernel_for(Instruction(problem.primitive, (), (("conv", conv),), spec))(a, b)
+
+
+@np.errstate(all="ignore")
+def attend(problem, addresses, workspace):
+    """As flash attention does, the gradient takes its weights from the log-sum-exp."""
+    assert not any(address % 16 for address in addresses), "cuDNN needs aligned tensors"
+    at(workspace, np.uint8, 1024)[:] = 0xFF
+    x = {}
+
+    def rounded(operand):
+        return operand.astype(x["q"].dtype).astype(float)
+
+    for name, address, (dtype, shape), strides in zip(
+        problem.names, addresses, problem.specs, problem.strides, strict=True
+    ):
+        assert strides[3] == 1
+        flat = at(address, dtype, 1 + np.dot(np.subtract(shape, 1), strides))
+        x[name] = np.ndarray(shape, dtype, flat, 0, [dtype.itemsize * n for n in strides])
+    scale, _, _, lowest, highest = problem.scoring
+    q, shared = x["q"].astype(float), x["q"].shape[1] // x["k"].shape[1]
+    k, v = (x[name].astype(float).repeat(shared, 1) for name in "kv")
+    scores, lead = scale * q @ k.mT, np.arange(k.shape[2]) - np.arange(q.shape[2])[:, None]
+    if highest is not None:
+        scores[..., (lead > highest) | (lowest is not None and lead < lowest)] = -np.inf
+    if problem.primitive == "attention":
+        x["log_sums"][...] = np.logaddexp.reduce(scores, 3, keepdims=True)
+    weights = np.exp(scores - x["log_sums"])
+    if problem.primitive == "attention":
+        x["out"][...] = rounded(weights) @ v
+        return
+    g = x["g"].astype(float)
+    slopes = scale * weights * (g @ v.mT - (g * x["out"].astype(float)).sum(3, keepdims=True))
+    slopes, weights = rounded(slopes), rounded(weights)
+    x["dq"][...] = slopes @ k
+    for name, by_head in {"dk": slopes.mT @ q, "dv": weights.mT @ g}.items():
+        x[name][...] = by_head.reshape(len(q), -1, shared, *by_head.shape[2:]).sum(2)
 
 
 if __name__ == "__main__":

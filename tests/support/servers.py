@@ -154,13 +154,13 @@ def scripted(code, *arguments):
         yield Server(report["address"], report["token"], process)
 
 
-def with_fake_nvidia_driver(folder, version, status):
+def with_fake_nvidia_driver(folder, version, status, functions=()):
     """An environment whose driver has a CUDA version, starts with a status, and can do no more."""
     need(shutil.which("gcc"), "gcc")
     source = f"""
         int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}
         int cuInit(unsigned flags) {{ return {status}; }}
-    """
+    """ + "".join(f"int {name}() {{ return {status}; }}" for name in functions)
     command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(command, input=source, text=True, check=True)
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}

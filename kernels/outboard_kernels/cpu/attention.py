@@ -161,7 +161,7 @@ class _Block:
         if self._x.bias is not None:
             np.add(scores, self.part_of(self._x.bias), scores, dtype=scores.dtype)
         self._hide_outside_band(scores)
-        peak = np.maximum.reduce(scores, 3, keepdims=True)
+        peak = np.maximum.reduce(scores, 3, keepdims=True, initial=-np.inf)
         np.exp(elementwise.subtract_peak(scores, peak, scores), scores)
         total = np.add.reduce(scores, 3, keepdims=True)
         # The peak alone adds 1, so this changes only the total of a query that sees nothing.

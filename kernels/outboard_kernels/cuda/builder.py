@@ -56,7 +56,7 @@ class Builder:
         self.undoing: dict[Work, Launch] = {}  # for each such update, the launch that undoes it
         self._copies: dict[tuple[Expr, Order], View] = {}
         self._tf32 = tf32
-        self._unsupported = unsupported
+        self.unsupported = unsupported
         self._optimize = optimize
 
     def scratch(self, spec: Spec, order: Order | None = None) -> View:
@@ -218,7 +218,7 @@ class Builder:
         self, primitive: str, result: Spec, a: Expr, b: Expr, *, conv: Convolution
     ) -> Expr:
         problems = candidate_problems(primitive, conv, result.dtype, self._tf32, self._optimize)
-        problem = next((p for p in problems if p not in self._unsupported), None)
+        problem = next((p for p in problems if p not in self.unsupported), None)
         if problem is None:
             out = self.scratch(result)
             direct = fixed.convolution(primitive, out, self.dense(a), self.dense(b), conv)

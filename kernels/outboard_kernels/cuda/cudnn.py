@@ -1,4 +1,8 @@
-"""From a convolution problem to cuDNN's engines for it. Planning them also works without a GPU."""
+"""From a problem to cuDNN's engines for it.
+
+Convolutions can be planned without a GPU. Attention's engines are compiled at run time, and cuDNN
+offers them only if it finds a driver to load them with.
+"""
 
 import contextlib
 import functools
@@ -7,12 +11,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.cards import typical_properties
 from outboard_kernels.cuda.driver import Engine
-from outboard_kernels.cuda.plan import ConvolutionProblem
+from outboard_kernels.cuda.plan import AttentionProblem, ConvolutionProblem
 from outboard_kernels.cuda.views import channels_last, dense_strides
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
@@ -30,6 +35,7 @@ _TYPES = {
     BFLOAT16: cudnn.data_type.BFLOAT16,
     FLOAT32: cudnn.data_type.FLOAT,
 }
+_FUSES_ATTENTION = 80  # from this compute capability on
 _REASONS = 3  # An error quotes at most this many of the engines' reasons for refusing.
 _OUT_OF_MEMORY = re.compile(r"ALLOC(ATION)?_FAILED")
 
@@ -68,20 +74,27 @@ class Cudnn:
         properties = cudnn.create_device_properties(typical_properties(capability))
         return cls(capability, device_property=properties)
 
-    def engines(self, problem: ConvolutionProblem) -> Iterator[Engine]:
+    def engines(self, problem: ConvolutionProblem | AttentionProblem) -> Iterator[Engine]:
+        if isinstance(problem, AttentionProblem) and self._capability < _FUSES_ATTENTION:
+            return
         notes = cudnn.numerical_note
-        lossy = [notes.REDUCED_PRECISION_REDUCTION, notes.DOWN_CONVERT_INPUTS]
-        if problem.dtype == FLOAT32 and not problem.tf32:
-            lossy.append(notes.TENSOR_CORE)
-        nbytes = sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize
+        lossy, slow = [notes.REDUCED_PRECISION_REDUCTION, notes.DOWN_CONVERT_INPUTS], []
         with _translated_errors():
-            graph, tensors = self._describe(problem)
+            if isinstance(problem, AttentionProblem):
+                graph, tensors = self._attention(problem)
+                nbytes = 2 * sum(spec.nbytes for spec in problem.specs)  # It sums in float32.
+            else:
+                graph, tensors = self._convolution(problem)
+                nbytes = sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize
+                if problem.dtype == FLOAT32 and not problem.tf32:
+                    lossy.append(notes.TENSOR_CORE)
+                # Compiling takes seconds, in the server's own process. Attention has no other way.
+                slow.append(cudnn.behavior_note.RUNTIME_COMPILATION)
             graph.validate()
             graph.build_operation_graph()
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
             graph.deselect_numeric_notes(lossy)
-            # Engines that compile at run time would take seconds, in the server's own process.
-            graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
+            graph.deselect_behavior_notes(slow)
             graph.deselect_workspace_greater_than(_WORKSPACE_BYTES + nbytes)
             graph.check_support()
             count = graph.get_execution_plan_count()
@@ -104,17 +117,49 @@ class Cudnn:
         if len(refusals) == count:
             raise DeviceFailed("; ".join(list(dict.fromkeys(refusals))[:_REASONS]))
 
-    def _describe(self, problem: ConvolutionProblem) -> tuple[Any, list[Any]]:
-        """Return a cuDNN graph of the one operation, and its operands and result."""
-        conv, element = problem.geometry, _TYPES[problem.dtype]
-        graph = cudnn.pygraph(
-            io_data_type=element,
+    def _graph(self, dtype: np.dtype) -> Any:
+        return cudnn.pygraph(
+            io_data_type=_TYPES[dtype],
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,
             # Otherwise the front end asks a libcudart that only a system's CUDA toolkit provides.
             sm_version=self._capability,
             **self._device,
         )
+
+    def _attention(self, problem: AttentionProblem) -> tuple[Any, list[Any]]:
+        """Return a cuDNN graph of the one operation, and its operands and results."""
+        graph, (scale, _, _, lowest, highest) = self._graph(problem.specs[0].dtype), problem.scoring
+        tensors = zip(problem.names, problem.specs, problem.strides, strict=True)
+        layouts = {
+            name: (list(shape), list(strides), _TYPES[dtype])
+            for name, (dtype, shape), strides in tensors
+        }
+        x = {
+            name: graph.tensor(shape, strides, data_type=element)
+            for name, (shape, strides, element) in layouts.items()
+            if name not in problem.results
+        }
+        options: dict[str, object] = {"attn_scale": scale}
+        if highest is not None:
+            corners = cudnn.diagonal_alignment
+            options["diagonal_alignment"] = corners.BOTTOM_RIGHT if highest else corners.TOP_LEFT
+            options["diagonal_band_right_bound"] = 0
+            if lowest is not None and lowest > -layouts["q"][0][2]:
+                options["diagonal_band_left_bound"] = highest - lowest + 1
+        if problem.primitive == "attention":
+            results = graph.sdpa(*x.values(), generate_stats=True, **options)
+        else:
+            operands = (x[name] for name in ("q", "k", "v", "out", "g", "log_sums"))
+            results = graph.sdpa_backward(*operands, **options)
+        for name, result in zip(problem.results, results, strict=True):
+            shape, strides, element = layouts[name]
+            result.set_output(True).set_dim(shape).set_stride(strides).set_data_type(element)
+        return graph, [*x.values(), *results]
+
+    def _convolution(self, problem: ConvolutionProblem) -> tuple[Any, list[Any]]:
+        """Return a cuDNN graph of the one operation, and its operands and result."""
+        conv, element, graph = problem.geometry, _TYPES[problem.dtype], self._graph(problem.dtype)
         order = channels_last(len(conv.input)) if problem.channels_last else None
         *operand_layouts, (shape, strides) = (
             (list(shape), list(dense_strides(shape, order))) for shape in problem.shapes

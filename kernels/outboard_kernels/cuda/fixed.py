@@ -7,6 +7,7 @@ from importlib import resources
 
 import numpy as np
 
+from outboard_kernels.attention import Scoring
 from outboard_kernels.cuda.c_syntax import c_type
 from outboard_kernels.cuda.plan import ConvolutionProblem, Launch
 from outboard_kernels.cuda.views import View
@@ -97,6 +98,27 @@ def convolution_sample(
     files, views = ["window.cuh", "convolution_sample.cu"], [rows, picks, *tensors]
     sizes = [lanes, result, int(problem.channels_last), *_geometry(problem.geometry)]
     return launch(files, samples * lanes, views, sizes, {"T": problem.dtype, "Index": INT64})
+
+
+def attention_sample(
+    rows: View, picks: View, tensors: Mapping[str, View], result: str, scoring: Scoring
+) -> Launch:
+    """Recompute picked elements of a result. The tensors are named as in `AttentionProblem`."""
+    q, k, v, out = (tensors[name] for name in ("q", "k", "v", "out"))
+    target = out if result == "log_sums" else tensors[result]
+    strided = [q, k, v, out, tensors.get("g", out), target]
+    samples, lanes = rows.shape[0], rows.shape[1] - 1
+    (_, heads, queries, width), (_, groups, keys, value_width) = q.shape, v.shape
+    sizes = [
+        lanes, ("out", "log_sums", "dq", "dk", "dv").index(result),
+        heads, groups, queries, keys, width, value_width,
+        -queries if scoring.lowest is None else scoring.lowest,
+        keys if scoring.highest is None else scoring.highest,
+        np.float64(scoring.scale).view(INT64).item(),
+        *(stride for view in strided for stride in view.strides[:3]),
+    ]  # fmt: skip
+    views = [rows, picks, tensors["log_sums"], *strided]
+    return launch(["attention_sample.cu"], samples * lanes, views, sizes, {"T": q.dtype})
 
 
 def noise(x: View, seed: int) -> Launch:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from outboard_kernels.attention import Scoring
 from outboard_kernels.program import Convolution, Instruction, Shape, Spec
 
 THREADS = 256  # in every block
@@ -96,9 +97,33 @@ class ConvolutionProblem(NamedTuple):
         return [self.geometry[:3][role] for role in self.roles]
 
 
+class AttentionProblem(NamedTuple):
+    """Attention for cuDNN, or its gradient, with no operands but queries, keys and values."""
+
+    primitive: str
+    scoring: Scoring
+    specs: tuple[Spec, ...]  # of the primitive's operands, and then of its results
+    strides: tuple[Shape, ...]
+
+    @property
+    def library(self) -> str:
+        return "cuDNN"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What each of the tensors is."""
+        if self.primitive == "attention":
+            return "q", "k", "v", "out", "log_sums"
+        return "out", "log_sums", "g", "q", "k", "v", "dq", "dk", "dv"
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return self.names[self.names.index("v") + 1 :]
+
+
 # A problem says what a library should compute, and names that library. It holds no address, so the
 # engine that a driver finds for it serves every plan.
-Problem = Gemm | ConvolutionProblem
+Problem = Gemm | ConvolutionProblem | AttentionProblem
 
 
 class LibraryCall(NamedTuple):

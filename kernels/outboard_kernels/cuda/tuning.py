@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from outboard_kernels.backend import DeviceFailed, Requester
 from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.driver import Engine
-from outboard_kernels.cuda.plan import ConvolutionProblem, Gemm, Plan, Problem
+from outboard_kernels.cuda.plan import AttentionProblem, ConvolutionProblem, Gemm, Plan, Problem
 from outboard_kernels.cuda.trial import Trial
 
 logger = logging.getLogger("outboard")
@@ -58,7 +58,9 @@ class Tuner:
 class _Search:
     """One search. It holds the GPU for one engine at a time, so that others' steps get through."""
 
-    def __init__(self, context: Context, problem: ConvolutionProblem, requester: Requester) -> None:
+    def __init__(
+        self, context: Context, problem: ConvolutionProblem | AttentionProblem, requester: Requester
+    ) -> None:
         self._context = context
         self._problem = problem
         self._requester = requester
@@ -67,7 +69,11 @@ class _Search:
         self._binaries: Mapping[str, bytes] = {}
 
     def winner(self) -> Engine | None:
-        is_timed = self._problem.geometry.multiplications in _WORTH_TIMING
+        problem = self._problem  # Attention is not timed, since each of its engines is compiled.
+        is_timed = (
+            isinstance(problem, ConvolutionProblem)
+            and problem.geometry.multiplications in _WORTH_TIMING
+        )
         # Engines that are not timed are planned one by one, since the first is nearly always right.
         rounds = [_CANDIDATES] if is_timed else [1] * _CANDIDATES
         for count in rounds:

@@ -15,7 +15,7 @@ from outboard_kernels.cuda import plan
 
 _TYPES = (
     packing.Packing,
-    attention.Scoring,
+    attention.Scoring, plan.AttentionProblem,
     program.Convolution, program.Instruction, program.Program, program.Spec,
     plan.ConvolutionProblem, plan.Gemm, plan.Launch, plan.Layout, plan.LibraryCall, plan.Matrices,
     plan.Label, plan.Plan, plan.Pointer, plan.Region, plan.Transfer, plan.Undo, np.dtype,

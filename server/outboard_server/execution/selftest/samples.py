@@ -7,6 +7,7 @@ import numpy as np
 
 import outboard_server.compiler.primitives as p
 from outboard_kernels import dtypes
+from outboard_kernels.attention import Operands, Scoring
 from outboard_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64
 from outboard_kernels.in_place import with_updates_in_place
 from outboard_kernels.packing import Packing
@@ -46,6 +47,9 @@ def samples() -> Iterator[Sample]:
     yield _sample("windows and padding", _windows, FLOAT32, (2, 3, 9, 9))
     yield _sample("random bits", lambda draw: [p.random_bits(draw, 1001)], UINT64, (4,))
     yield _sample("packed matrices", _packed_products, BFLOAT16, (40, 32), (40, 2), (2, 64))
+    yield _attention_sample("fused attention", BFLOAT16, 64, 64)  # if the card has it
+    for dtype in (FLOAT16, BFLOAT16):
+        yield _attention_sample(f"attention in blocks in {dtype}", dtype, 520, 8)
     yield _convolution_sample("convolution in float64", FLOAT64)
     yield _product_sample("cuBLAS in float64", FLOAT64, tf32=False)
     for name, (dtype, tf32) in _PRECISIONS.items():
@@ -159,6 +163,18 @@ def _conditional_loop(x: Value) -> list[Value]:
         state, is_small = loop.carry(abs(x)), loop.carry(p.constant(True))
         loop.updates |= {state: state * 2, is_small: state.max() < 100}
     return loop.repeat(is_small, [state])
+
+
+def _attention_sample(part: str, dtype: np.dtype, queries: int, width: int) -> Sample:
+    past = 64  # No query sees only a few keys, which would make its rounding errors stand out.
+
+    def with_gradients(q: Value, k: Value, v: Value, g: Value) -> list[Value]:
+        x, scoring = Operands(q, k, v), Scoring(scale=0.05, highest=past)
+        results = p.attention(x, scoring)
+        return [results[0], *p.attention_gradient(results, g, x, scoring, of_bias=False)]
+
+    q, k = (1, 2, queries, width), (1, 1, past + queries, width)
+    return _sample(part, with_gradients, dtype, q, k, k, q)
 
 
 def _product_sample(part: str, dtype: np.dtype, tf32: bool) -> Sample:
