@@ -81,7 +81,10 @@ def main(
             "versions": machine.versions(),
         }
         report = Report(json_path, preamble)
-        _run(only or tuple(CASES), bench, report)
+        suitable = (
+            n for n, case in CASES.items() if quick or device == "cuda" or not case.is_for_gpu
+        )
+        _run(only or tuple(suitable), bench, report)
     sys.exit(report.has_failures)
 
 

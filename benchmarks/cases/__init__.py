@@ -12,6 +12,7 @@ class Case(NamedTuple):
     function: str  # by name, so that cases which need no PyTorch do not wait for its import
     exports: tuple[str, ...] = ()
     precisions: tuple[str, ...] = ()  # of a long case, which can be run one at a time
+    is_for_gpu: bool = False  # At full size on a CPU, such a case runs only if it is named.
 
     def rows(self, bench: Bench) -> Iterator[Row]:
         return pkgutil.resolve_name(f"{__name__}.{self.function}")(bench)
@@ -31,10 +32,19 @@ CASES = {
     "two-cores": Case("small_training:on_two_cores"),
     "small-training": Case("small_training:on_the_device", (), _INFERENCE),
     "bandwidth": Case("bandwidth:operations"),
+    "lstm": Case("lengths:lstm"),
+    "new-length": Case("lengths:traced_function"),
+    "attention-memory": Case("lengths:attention_memory"),
+    "cache-write": Case("lengths:cache_write"),
+    "gpt2-training": Case("large_training:gpt2", is_for_gpu=True),
     "resnet-training": Case("large_training:resnet", (), _TRAINING),
     "resnet-uint8-training": Case("large_training:resnet_on_bytes", (), _TRAINING),
     "resnet-inference": Case("inference:resnet", ("resnet",), _INFERENCE),
     "bert-inference": Case("inference:bert", ("bert",), _INFERENCE),
     "bert-training": Case("large_training:bert", ("bert",), _TRAINING),
     "first-call": Case("first_call:bert", ("bert",)),
+    "decoding": Case("decoding:smollm2", ("smollm2",)),
+    "4-bit-decoding": Case("decoding:smollm2_in_4_bits", ("smollm2-4-bit",)),
+    "135m-decoding": Case("decoding:small_llama", is_for_gpu=True),
+    "1b-decoding": Case("decoding:large_llama", is_for_gpu=True),
 }

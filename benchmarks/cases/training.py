@@ -54,11 +54,11 @@ class Training:
         """Through `map`, and one call at a time. The notes have the server's growth in memory."""
         single = None
         with self._bench.attempt() as figure, server.workspace() as ws:
-            idle = _peak_bytes(server)
+            idle = peak_bytes(server)
             step = self._model.training_step(ws, self._precision)
             self._agreement.check(step, figure)
             figure.value = self._bench.map_seconds(step, self._batches)
-            figure.notes["peak_bytes"] = _peak_bytes(server) - idle
+            figure.notes["peak_bytes"] = peak_bytes(server) - idle
             if singly:
                 single = self._bench.call_seconds(step, self._batches)
         return figure, dataclasses.replace(figure, value=single)
@@ -70,7 +70,7 @@ class Training:
         return Row(name, ours, peer, theirs, target, precision=self._precision.name)
 
 
-def _peak_bytes(server: Server) -> int:
+def peak_bytes(server: Server) -> int:
     if server.client.device == "cpu":
         return machine.peak_memory(server.process.pid)
     free, total = torch.cuda.mem_get_info()  # of the whole device

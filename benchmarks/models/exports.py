@@ -7,7 +7,8 @@ import importlib.metadata
 import logging
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,12 +29,24 @@ class Exports(contextlib.ExitStack):
         self._models: dict[str, ExportedModel] = {}
 
     def model(self, name: str) -> ExportedModel:
-        """The name is "resnet" or "bert"."""
-        from benchmarks.models import bert, resnet  # they take seconds to import
+        from benchmarks.models import bert, llama, resnet  # they take seconds to import
 
+        sizes = self._sizes
+        small = partial(llama.Llama, "SmolLM2-135M", sizes.smollm2)
+        large = partial(llama.Llama, "Llama-1B", sizes.llama)
+        kinds: dict[str, Callable[[Callable[[], str]], ExportedModel]] = {
+            "resnet": partial(resnet.ResNet, sizes),
+            "bert": partial(bert.Bert, sizes),
+            "smollm2": partial(small, "float32"),
+            "smollm2-bfloat16": partial(small, "bfloat16"),
+            "smollm2-4-bit": partial(
+                llama.QuantizedLlama, "SmolLM2 4-bit", sizes.smollm2, "float32"
+            ),
+            "llama": partial(large, "float32"),
+            "llama-bfloat16": partial(large, "bfloat16"),
+        }
         if name not in self._models:
-            kind = {"resnet": resnet.ResNet, "bert": bert.Bert}[name]
-            self._models[name] = kind(self._sizes, lambda: self.file(name))
+            self._models[name] = kinds[name](lambda: self.file(name))
         return self._models[name]
 
     def start(self, name: str) -> None:
@@ -73,9 +86,9 @@ def _export(name: str, sizes: Sizes, path: Path) -> Iterator[None]:
     torch.set_num_threads(1)  # the other cores are being measured
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    partial = path.parent.with_name(f"{path.parent.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    Exports(partial, sizes).model(name).export(str(partial / path.name))
-    partial.rename(path.parent)
+    unfinished = path.parent.with_name(f"{path.parent.name}.partial")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    Exports(unfinished, sizes).model(name).export(str(unfinished / path.name))
+    unfinished.rename(path.parent)
     yield

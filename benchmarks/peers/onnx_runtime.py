@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, with its default graph optimisations and all cores."""
+"""ONNX Runtime on the CPU, with its default graph optimisations and, by default, all cores."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,20 @@ import onnxruntime
 
 
 def inference_step(path: str) -> Callable[..., tuple[np.ndarray, ...]]:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # errors only
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = _session(path)
     names = [port.name for port in session.get_inputs()]
     return lambda *inputs: tuple(session.run(None, dict(zip(names, inputs, strict=True))))
+
+
+def like_a_model(path: str, threads: int) -> Callable[..., dict[str, np.ndarray]]:
+    """It takes and returns arrays by name, as an `ob.Model` does."""
+    session = _session(path, threads)
+    names = [port.name for port in session.get_outputs()]
+    return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def _session(path: str, threads: int = 0) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # errors only
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

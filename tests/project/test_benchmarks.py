@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+import outboard as ob
 from support.servers import ROOT, need_module
 
 
@@ -46,6 +47,42 @@ def test_every_case_runs_and_agrees_with_its_peers(tmp_path):
         if row["peer"] == "PyTorch eager" and row["unit"] == "s":
             assert row["ours"]["notes"]["difference"] < 1e-4
             assert row["ours"]["first_call"] > 0
+
+
+@pytest.fixture
+def gpu_ws(ws, device):
+    """The command itself knows no emulated GPU, and computes only in float32 on a CPU."""
+    if device == "cpu":
+        pytest.skip("bfloat16 is measured only on a GPU")
+    for name in ("torch", "transformers", "onnxscript", "onnxruntime"):
+        need_module(name)
+    return ws
+
+
+def test_decoding_and_training_in_bfloat16_agree_with_pytorch(gpu_ws, tmp_path):
+    from benchmarks.agreement import Agreement
+    from benchmarks.figures import Figure
+    from benchmarks.models.exports import Exports
+    from benchmarks.models.gpt2 import Gpt2
+    from benchmarks.peers import pytorch
+    from benchmarks.precisions import BFLOAT16
+    from benchmarks.sizes import QUICK
+
+    decoding, training = Figure(), Figure()
+    with Exports(tmp_path, QUICK) as exports:
+        llama = exports.model("smollm2-bfloat16")
+        decoder, prompt = ob.Decoder(gpu_ws.load_onnx(llama.onnx_file())), llama.prompt(8)
+    tokens = list(decoder.generate(prompt, 16, temperature=0))
+    llama.check_tokens(prompt, tokens, decoding, BFLOAT16.tolerance)
+
+    gpt2 = Gpt2(QUICK)
+    agreement = Agreement(gpt2.training_batches(), BFLOAT16)
+    agreement.set_reference(pytorch.training_step(gpt2, "cpu", BFLOAT16), Figure())
+    agreement.check(gpt2.training_step(gpu_ws, BFLOAT16), training)
+    assert (decoding.error, training.error) == (None, None)
+
+    llama.check_tokens(prompt, [token ^ 1 for token in tokens], decoding, BFLOAT16.tolerance)
+    assert "results differ" in decoding.error
 
 
 def test_a_case_that_times_out_fails_the_run_but_not_the_next_case(tmp_path):
