@@ -160,10 +160,10 @@ class Decoder:
             logits, cache = self._ports.call(*inputs, cache, False)
         else:
             width = mask.shape[0] - 1
-            past = [ops.dynamic_slice(x, slot - width, width, axis=-2) for x in cache]
+            past = [ops.dynamic_slice(x, slot - width, width, axis=2) for x in cache]
             logits, present = self._ports.call(*inputs, past, False)
             cache = [
-                ops.dynamic_update_slice(x, new[..., -1:, :], slot, axis=-2)
+                ops.dynamic_update_slice(x, new[:, :, -1:], slot, axis=2)
                 for x, new in zip(cache, present, strict=True)
             ]
         token = Sampling(*sampling).choose(logits, draw)
@@ -174,8 +174,8 @@ def _enlarge(
     history: Tensor, cache: list[Tensor], old_margin: int, margin: int, capacity: int
 ) -> tuple[Tensor, list[Tensor]]:
     def moved(x: Tensor) -> Tensor:
-        empty = ops.zeros((*x.shape[:-2], margin + capacity, x.shape[-1]), x.dtype)
-        return ops.dynamic_update_slice(empty, x[..., old_margin:, :], margin, axis=-2)
+        empty = ops.zeros((*x.shape[:2], margin + capacity, x.shape[3]), x.dtype)
+        return ops.dynamic_update_slice(empty, x[:, :, old_margin:], margin, axis=2)
 
     return history, list(map(moved, cache))
 

@@ -20,8 +20,7 @@ _BESIDE_THE_CACHE = (
 class Ports:
     """A decoder, as a function from tokens and a cache to logits and a longer cache.
 
-    The cache is a list of tensors, which have one position for each token on their last axis but
-    one.
+    The cache is a list of tensors of the shape (1, heads, positions, head size).
     """
 
     def __init__(self, model: Model, head_size: int | None) -> None:
@@ -69,11 +68,11 @@ class Ports:
         return outputs["logits"][0, -1], [outputs[name] for name in self._present]
 
     def _empty(self, name: str, head_size: int | None) -> np.ndarray:
-        dtype, shape = port = self._inputs[name]
-        match shape:
-            case (_, *heads, str() | None, width) if all(isinstance(n, int) for n in heads):
+        port = self._inputs[name]
+        match port.shape:
+            case (_, int(heads), str() | None, width):
                 if size := width if isinstance(width, int) else head_size:
-                    return np.empty((1, *heads, 0, size), dtype)
+                    return np.empty((1, heads, 0, size), port.dtype)
                 self._refuse(f"{quoted(name)} is {port}; give its last axis as head_size=")
         self._refuse(f"{quoted(name)} is {port}, not [batch, heads, any length, head size]")
 
