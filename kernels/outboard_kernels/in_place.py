@@ -6,35 +6,62 @@ which a back end undoes it if the run fails.
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from outboard_kernels.program import ALIASING, Instruction, Program
 
 
+class _Update(NamedTuple):
+    """The scatters that lead from an argument to its store."""
+
+    writes: list[int]
+    late: set[int]  # the values that share the argument's memory, and that a write would spoil
+    too_early: set[int]  # the writes after which the whole of an older value is still needed
+
+
 def with_updates_in_place(program: Program) -> Program:
-    chains = program.chains("scatter").values()
+    updates = _updates(program)
+    if too_early := {write for update in updates for write in update.too_early}:
+        updates = _updates(program := _postponed(program, too_early))
+    chosen = [update for update in updates if _pays(update, program.instructions)]
+    writes = {write for update in chosen for write in update.writes}
+    late = {position for update in chosen for position in update.late}
+    return _rebuilt(program, range(len(program.instructions)), writes, late) if chosen else program
+
+
+def _updates(program: Program) -> list[_Update]:
+    instructions, chains = program.instructions, program.chains("scatter").values()
     if not chains:
-        return program
-    instructions = program.instructions
-    all_scatters = [
-        [k for k in chain if instructions[k].primitive == "scatter"] for chain in chains
-    ]
-    indices = [instructions[k].operands[1] for scatters in all_scatters for k in scatters]
+        return []
+    scatters = [[k for k in chain if instructions[k].primitive == "scatter"] for chain in chains]
+    indices = [instructions[write].operands[1] for writes in scatters for write in writes]
     users = _users(program, kept=indices)  # Undoing a write needs its indices.
-    writes: set[int] = set()
-    copied: set[int] = set()
-    for chain, scatters in zip(chains, all_scatters, strict=True):
-        late = {
-            position
-            for version, write in zip([chain[0], *scatters], scatters, strict=False)
-            for position in _read_too_late(instructions, users, version, write)
-        }
-        logged = [instructions[write].operands[2] for write in scatters]
-        extra = sum(instructions[position].spec.nbytes for position in (*logged, *late))
-        # If it is not in place, each scatter copies the whole tensor.
-        if late.isdisjoint(chain) and extra < len(scatters) * instructions[chain[0]].spec.nbytes:
-            writes.update(scatters)
-            copied |= late
-    return _rebuilt(program, writes, copied)
+    updates = []
+    for chain, writes in zip(chains, scatters, strict=True):
+        update, whole = _Update(writes, set(), set()), set(chain)
+        for version, write in zip([chain[0], *writes], writes, strict=False):
+            update.late.update(late := _read_too_late(instructions, users, version, write))
+            if not whole.isdisjoint(late):
+                update.too_early.add(write)
+        updates.append(update)
+    return updates
+
+
+def _pays(update: _Update, instructions: Sequence[Instruction]) -> bool:
+    """Whether the undo log and the copies of late values are less than a copy for each scatter."""
+    writes = [instructions[write] for write in update.writes]
+    extra = [*(write.operands[2] for write in writes), *update.late]
+    nbytes = sum(instructions[position].spec.nbytes for position in extra)
+    return not update.too_early and nbytes < sum(write.spec.nbytes for write in writes)
+
+
+def _postponed(program: Program, writes: Collection[int]) -> Program:
+    """Move each of these writes, with all that depends on it, behind all that does not."""
+    depths: list[int] = []  # for each value, the most of these writes on any path to it
+    for position, instruction in enumerate(program.instructions):
+        depth = max([depths[operand] for operand in instruction.operands], default=0)
+        depths.append(depth + (position in writes))
+    return _rebuilt(program, sorted(range(len(depths)), key=depths.__getitem__))
 
 
 def _users(program: Program, kept: Sequence[int]) -> list[list[int]]:
@@ -69,20 +96,23 @@ def _read_too_late(
     return late
 
 
-def _rebuilt(program: Program, writes: Collection[int], copied: Collection[int]) -> Program:
-    """Return the program with these scatters in place, and these values in memory of their own."""
+def _rebuilt(
+    program: Program, order: Sequence[int], writes: Collection[int] = (), late: Collection[int] = ()
+) -> Program:
+    """Return the program in this order, with the writes in place and the late values cloned."""
     instructions: list[Instruction] = []
-    moved: list[int] = []  # the new position of each old one
-    for position, (primitive, operands, params, spec, origin) in enumerate(program.instructions):
+    moved: dict[int, int] = {}  # the new position of each old one
+    for position in order:
+        primitive, operands, params, spec, origin = program.instructions[position]
         operands = tuple([moved[operand] for operand in operands])
         if position in writes:
             axis, picked = ("axis", dict(params)["axis"]), instructions[operands[2]].spec
             instructions.append(Instruction("gather", operands[:2], (axis,), picked, origin))
             primitive, operands = "scatter_in_place", (*operands, len(instructions) - 1)
         instructions.append(Instruction(primitive, operands, params, spec, origin))
-        if position in copied:
+        if position in late:
             instructions.append(Instruction("clone", (len(instructions) - 1,), (), spec, origin))
-        moved.append(len(instructions) - 1)
+        moved[position] = len(instructions) - 1
     return program._replace(
         instructions=tuple(instructions),
         stores=tuple([moved[store] for store in program.stores]),

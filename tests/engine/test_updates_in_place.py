@@ -166,9 +166,20 @@ def test_the_old_value_can_be_read_after_the_write(engine):
         write(row)
         return old[1], old.sum(1)
 
+    before = address(engine)
     row, sums = engine.run(step, 1)
+    assert address(engine) == before
     np.testing.assert_array_equal(row, START[1])
     np.testing.assert_array_equal(sums, START.sum(1))
+
+
+def test_old_and_new_values_can_meet(engine):
+    def step(row):
+        old = blob("cache")
+        write(row)
+        return blob("cache") - old
+
+    np.testing.assert_array_equal(engine.run(step, 1)[0], written(1) - START)
 
 
 def test_a_failed_write_is_undone_where_it_was_made_although_its_indices_have_changed(engine):

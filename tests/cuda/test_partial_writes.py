@@ -1,10 +1,12 @@
-"""Random programs that update blobs in place give what NumPy gives, in every kind of plan."""
+"""Updates in place give what NumPy gives, in every kind of plan, or else leave blobs whole."""
 
 import numpy as np
 import pytest
 
 import outboard as ob
+from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cuda.backend import CudaBackend
+from outboard_server.execution.scheduling.callers import Caller
 from support.engine import Engine, blob
 
 SHAPE = (6, 4, 8)
@@ -46,6 +48,8 @@ def program(seed, blobs, offset, indices, scatter):
             case _:
                 values = x[key] % 5 + 1
         blobs[name] = scatter(x, key, values, rng.choice(list(ON_ARRAYS)).item())
+        if rng.integers(6) == 0:  # The old value is read only after the write.
+            reads.append(x[random_key(rng, offset, indices)])
     return blobs, [read for read in reads if rng.integers(2)] + [blobs["a"][3]]
 
 
@@ -53,15 +57,57 @@ def program(seed, blobs, offset, indices, scatter):
 def test_random_updates_that_sometimes_fail(driver, seed):
     fused, plain = CudaBackend(driver), CudaBackend(driver, optimize=False)
     for engine in Engine(fused), Engine(plain), Engine():
-        check(engine, seed)
+        assert check(engine, seed)
 
 
-@pytest.mark.parametrize("seed", range(3, 80))
-def test_more_random_updates_on_the_cpu(seed):
-    check(Engine(), seed)
+def test_more_random_updates_on_the_cpu():
+    assert sum(check(Engine(), seed) for seed in range(3, 80)) > 60
+
+
+@pytest.mark.parametrize("runs_before", [0, 1])
+def test_a_library_that_fails_after_a_write_leaves_the_blob_whole(emulated, runs_before):
+    def step(row):
+        cache = blob("cache", ob.scatter(blob("cache"), row, 1, "add"))
+        return cache @ cache.T
+
+    def fail(*_):
+        raise DeviceFailed("the product could not be launched")
+
+    engine = Engine(CudaBackend(emulated))
+    engine.feed("cache", np.zeros((4, 4), np.float32))
+    for _ in range(runs_before):
+        engine.run(step, 1)
+    gemm, emulated.gemm = emulated.gemm, fail
+    with pytest.raises(DeviceFailed, match="could not be launched"):
+        engine.run(step, 1)
+    emulated.gemm = gemm
+    engine.run(step, 2)
+    assert engine.fetch("cache")[:, 0].tolist() == [0, runs_before, 1, 0]
+
+
+def test_a_gpu_copies_a_blob_only_while_it_is_shared(emulated):
+    def write(row):
+        return blob("cache", ob.scatter(blob("cache"), row, 1))[0]
+
+    engine = Engine(CudaBackend(emulated))
+    engine.feed("cache", np.zeros((1000, 4), np.float32))
+    engine.run(write, 0)
+    with Caller(engine.account):
+        engine.workspace.capture()[1].release()
+        engine.run(write, 1)
+        assert emulated.counts["copied bytes"] == 0
+        image, lease = engine.workspace.capture()
+        with lease:
+            engine.run(write, 2)
+            engine.run(write, 3)
+            assert image.contents.blobs["cache"].read().sum() == 2 * 4
+    assert emulated.counts["copied bytes"] == 16_000
+    assert engine.fetch("cache").sum() == 4 * 4
 
 
 def check(engine, seed):
+    """Return whether any update was made in place."""
+
     def body(offset, indices, last):
         new, outputs = program(seed, {n: blob(n) for n in "ab"}, offset, indices, ob.scatter)
         for name, value in new.items():
@@ -84,4 +130,4 @@ def check(engine, seed):
             del results, ours
         for name, array in blobs.items():
             np.testing.assert_array_equal(engine.fetch(name), array)
-    assert "scatter_in_place" in engine.primitives
+    return "scatter_in_place" in engine.primitives
