@@ -41,6 +41,14 @@ operator(
         lambda a, b, za, zb: (a.astype(np.int32) - za[:, None]) @ (b.astype(np.int32) - zb),
         *(unsigned(2, 3, 9000), signed(2, 9000, 2), unsigned(3), signed(2, 1, 2)),
     ),
+    *(
+        Sample(
+            PRODUCT,
+            lambda a, b, za, zb: (a.astype(np.int32) - za) @ (b.astype(np.int32) - zb),
+            *(unsigned(rows, 9000), weights(9000, 4), unsigned(), weights(4)),
+        )
+        for rows, weights in [(1, signed), (5, signed), (2, unsigned)]
+    ),
     Refusal(ob.DtypeError, "8-bit integers", PRODUCT, T(2, 2), T(2, 2)),
     Refusal(ob.ShapeError, "for each row", PRODUCT, signed(2, 2), signed(2, 2), signed(1, 2)),
 )

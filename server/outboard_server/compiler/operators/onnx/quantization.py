@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INT64, INTEGERS, UINT8
+from outboard_kernels.packing import Packing
 from outboard_protocol.errors import DtypeError, ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import norms, packed
@@ -71,6 +72,16 @@ def _centred(x: Value, zero_point: Value | None, may_be_floats: bool) -> Value:
     if not (may_be_floats and x.dtype in FLOATS):
         p.require_dtype(x, {INT8, UINT8}, "8-bit integers")
     return x.astype(FLOAT64) if zero_point is None else x.astype(FLOAT64) - zero_point
+
+
+def _centred_matrix(x: Value, zero_point: Value | None) -> Value:
+    """Centre the columns of a matrix of bytes, so that a product converts it piece by piece."""
+    rows, columns = x.shape
+    tables = [p.full((1, columns), 1, FLOAT64)]
+    if zero_point is not None:
+        tables.append(p.broadcast_to(zero_point.astype(FLOAT64), (1, columns)))
+    packing = Packing(x.shape, (max(1, rows), 1), 8, x.dtype == INT8, 0)
+    return p.dequantize([x.astype(UINT8), *tables], packing, FLOAT64)
 
 
 def _accumulated(total: Value, as_floats: bool) -> Value:
@@ -186,7 +197,9 @@ def mat_mul_integer(
     """`(a - a_zero_point) @ (b - b_zero_point)`, in int32."""
     as_floats = straight_through and scope.differentiates
     left = _centred(a, None if a_zero_point is None else _per_line(a_zero_point, a, -2), as_floats)
-    right = _centred(b, None if b_zero_point is None else _per_line(b_zero_point, b, -1), as_floats)
+    centre = None if b_zero_point is None else _per_line(b_zero_point, b, -1)
+    is_matrix = b.ndim == 2 and b.dtype in (INT8, UINT8)
+    right = _centred_matrix(b, centre) if is_matrix else _centred(b, centre, as_floats)
     return _accumulated(left @ right, as_floats)
 
 
