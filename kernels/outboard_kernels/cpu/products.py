@@ -14,11 +14,15 @@ _PLAIN_MULTIPLICATIONS = 16
 _READS = 8  # A product reads this many elements of its operands in that time.
 # Splitting the inner axis costs a pass over the result, so blocks are this much deeper than wide.
 _DEPTH_RATIO = 4
+# BLAS repacks a matrix before it multiplies by it, which for so few rows takes most of the time.
+_FEW_ROWS, _LARGE_MATRIX = 3, 1 << 14
 
 
 def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Multiply two stacks of matrices that have the same leading axes."""
     if a.size * b.shape[-1] <= pieces.PIECE * _PLAIN_MULTIPLICATIONS:
+        if 1 < a.shape[-2] <= _FEW_ROWS and b.shape[-2] * b.shape[-1] >= _LARGE_MATRIX:
+            return _row_by_row(a, b, out)
         return np.matmul(a, b, out=out)
     *batch, height, inner = a.shape
     extents = height, b.shape[-1], inner
@@ -47,6 +51,12 @@ def partial_sum_size(a: Shape, b: Shape, dtype: np.dtype) -> int:
 def largest_copy_size() -> int:
     """Return the most elements that are copied at once from operands that BLAS cannot read."""
     return pieces.PIECE * _READS
+
+
+def _row_by_row(a: np.ndarray, b: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    out = np.empty((*a.shape[:-1], b.shape[-1]), a.dtype) if out is None else out
+    np.matmul(a[..., None, :], _for_blas(b)[..., None, :, :], out=out[..., None, :])
+    return out
 
 
 def _block(extents: Shape, dtype: np.dtype) -> Shape:

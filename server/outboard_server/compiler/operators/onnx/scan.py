@@ -9,6 +9,7 @@ from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators import staging
 from outboard_server.compiler.operators.arguments import read_int, require_shape
 from outboard_server.compiler.operators.onnx.stepping import (
+    MAX_STEPS,
     directed,
     nothing_collected,
     settle,
@@ -46,7 +47,7 @@ def scan(
     _require_equal_lengths(scanned, "scanned")
 
     length, initial = scanned[0].shape[0], inputs[:kept]
-    if length and (staged := _stage(body, initial, scanned, scope)):
+    if 0 < length <= MAX_STEPS and (staged := _stage(body, initial, scanned, scope)):
         results = staged.scan(length)
     else:
         results = _trip_by_trip(body, initial, scanned, if_no_trip, scope)
