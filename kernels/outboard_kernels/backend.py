@@ -106,6 +106,7 @@ class Executable(Protocol):
 
         The caller keeps them like any tensor, and passes them to `run` as its last argument. They
         thus count in the device's budget, and can leave the device while the program is idle.
+        The executables of one template all have the same constants.
         """
 
     def run(
@@ -130,6 +131,10 @@ class Executable(Protocol):
 
 class TemplateCompiler(Protocol):
     """Compiles the programs that one template gives, and may reuse its work on earlier ones."""
+
+    @property
+    def nbytes(self) -> int:
+        """The host memory that it has taken so far, beside what one executable takes."""
 
     def __call__(self, program: Program, sizes: Sizes, requester: Requester) -> Executable:
         """Compile `program`, which is the template filled with `sizes`."""

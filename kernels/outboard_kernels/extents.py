@@ -10,39 +10,50 @@ as `range` or NumPy, *pins* the extent: the tape then accepts no other value for
 
 Two guesses keep a tape short, and a replay checks both. Extents with equal values are one and the
 same, so all the layers of a network share theirs. And no extent is 0 or 1: a result that is, as the
-outcome of every comparison is, becomes a plain number.
+outcome of every comparison is, becomes a plain number. Neither guess suits a number such as a
+count of thread blocks, which is often 1 or equal to another by chance. It comes from a function
+that is `opaque`.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 # A longer tape, as of a loop that counts up to an extent, is slow to replay and unlikely to hold.
 _MAX_STEPS = 4096
 
+_BARRED = {"extent": (0, 1), "any": ()}  # the values that these two rules refuse
 
-class _Step(NamedTuple):
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# The functions that a recording from another process may name.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+class Step(NamedTuple):
     function: Callable[..., Any]
     operands: tuple[int, ...]  # These and the result are slots.
     result: int
-    is_check: bool  # If true, the slot has a value already, which the result must equal.
+    # The result must equal the value that its slot has already, or be neither 0 nor 1, or be any.
+    rule: Literal["equal", "extent", "any"]
 
 
 class Recording(NamedTuple):
     """What a tape had recorded at one time."""
 
-    steps: tuple[_Step, ...]
+    steps: tuple[Step, ...]
     values: tuple[Any, ...]  # by slot
 
-    def replay(self, lengths: Sequence[int]) -> list[Any] | None:
+    def replay(self, lengths: Sequence[Any]) -> list[Any] | None:
         """Return each slot's value for other lengths, or None if the recording does not hold."""
         values = [*lengths, *self.values[len(lengths) :]]
         try:
-            for function, operands, result, is_check in self.steps:
+            for function, operands, result, rule in self.steps:
                 value = function(*[values[slot] for slot in operands])
-                if value != values[result] if is_check else value in (0, 1):
+                if value != values[result] if rule == "equal" else value in _BARRED[rule]:
                     return None
                 values[result] = value
         except ArithmeticError:
@@ -53,41 +64,50 @@ class Recording(NamedTuple):
 class Tape:
     """Records what is done with the extents in `lengths`, and with those derived from them."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Sequence[Any]) -> None:
         self.sizes: list[Any] = list(lengths)  # each slot's present value
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._constants: dict[Any, int] = {}  # the slot of each plain number
-        self._variables: dict[Any, int] = {}  # the slot of the extent that has each value
-        self._results: dict[Hashable, int] = {}  # the slot that each recorded step gives
+        self._variables: dict[Any, Extent] = {}  # the extent that has each value
+        self._opaque: set[int] = set()  # the slots about which nothing is guessed
+        self._results: dict[Hashable, Any] = {}  # what each recorded step gives
 
     def length(self, index: int) -> Any:
         """Return the extent for one of the lengths."""
-        return self._step(operator.pos, (index,))
+        return self._step(_same, (index,), False)
 
-    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+    def apply(self, function: Callable[..., Any], *operands: Any, opaque: bool = False) -> Any:
         if len(self._steps) >= _MAX_STEPS:
             return function(*map(present, operands))
         slots = [x.slot if type(x) is Extent else self._constant(x) for x in operands]
-        return self._step(function, tuple(slots))
+        return self._step(function, tuple(slots), opaque)
 
     def recording(self) -> Recording | None:
         """Return what has been recorded so far, or None if the tape has run out."""
         is_whole = len(self._steps) < _MAX_STEPS
         return Recording(tuple(self._steps), tuple(self.sizes)) if is_whole else None
 
-    def _step(self, function: Callable[..., Any], operands: tuple[int, ...]) -> Any:
-        if (slot := self._results.get((function, operands))) is None:
+    def _step(self, function: Callable[..., Any], operands: tuple[int, ...], opaque: bool) -> Any:
+        if (result := self._results.get((function, operands))) is None:
+            opaque = opaque or not self._opaque.isdisjoint(operands)
             value = function(*[self.sizes[operand] for operand in operands])
             key = type(value), value
-            slot = self._constant(value) if value in (0, 1) else self._variables.get(key)
-            is_check = slot is not None
-            if slot is None:
-                slot = self._variables[key] = len(self.sizes)
+            if type(value) is bool if opaque else value in (0, 1):
+                result, step = value, Step(function, operands, self._constant(value), "equal")
+            elif not opaque and key in self._variables:
+                result = self._variables[key]
+                step = Step(function, operands, result.slot, "equal")
+            else:
+                result = Extent(self, len(self.sizes), value)
+                step = Step(function, operands, result.slot, "any" if opaque else "extent")
                 self.sizes.append(value)
-            self._steps.append(_Step(function, operands, slot, is_check))
-            self._results[function, operands] = slot
-        value = self.sizes[slot]
-        return value if value in (0, 1) else Extent(self, slot, value)
+                if opaque:
+                    self._opaque.add(result.slot)
+                else:
+                    self._variables[key] = result
+            self._steps.append(step)
+            self._results[function, operands] = result
+        return result
 
     def _constant(self, number: Any) -> int:
         slot = self._constants.setdefault((type(number), number), len(self.sizes))
@@ -96,7 +116,24 @@ class Tape:
         return slot
 
 
+def _named(function: _Function) -> _Function:
+    assert FUNCTIONS.setdefault(function.__qualname__, function) is function
+    return function
+
+
+@_named
+def _same(value: Any) -> Any:
+    return value
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[["Extent"], Any]:
+    _named(function)
+    return lambda self: self.tape.apply(function, self)
+
+
 def _forward(function: Callable[[Any, Any], Any]) -> Callable[["Extent", Any], Any]:
+    _named(function)
+
     def method(self: "Extent", other: Any) -> Any:
         return self.tape.apply(function, self, other) if type(other) in _NUMBERS else NotImplemented
 
@@ -137,25 +174,18 @@ class Extent:
     __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)
     __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
     __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)
+    __neg__, __abs__ = _unary(operator.neg), _unary(operator.abs)
+    __bool__, bit_length = _unary(operator.truth), _unary(int.bit_length)
 
     __index__, __int__, __float__ = _pinning(operator.index), _pinning(int), _pinning(float)
     __repr__, __format__, __round__ = _pinning(repr), _pinning(format), _pinning(round)
     __array__ = _pinning(np.array)
-
-    def __neg__(self) -> Any:
-        return self.tape.apply(operator.neg, self)
-
-    def __abs__(self) -> Any:
-        return self.tape.apply(operator.abs, self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
-
-    def bit_length(self) -> Any:
-        return self.tape.apply(int.bit_length, self)
 
     def __hash__(self) -> int:
         """Hash as the present value does, so that a lookup finds what it would find for that.
@@ -181,6 +211,24 @@ def derived(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands) if tape is None else tape.apply(function, *operands)
 
 
+def opaque(function: _Function) -> _Function:
+    """Make a pure function of numbers one step of a tape, which learns nothing from within it.
+
+    If it returns a bool, the tape checks that. Any other result is an extent that may take any
+    value, as may all that is computed from it.
+    """
+    _named(function)
+
+    @functools.wraps(function)
+    def call(*operands: Any) -> Any:
+        for operand in operands:
+            if type(operand) is Extent:
+                return operand.tape.apply(function, *operands, opaque=True)
+        return function(*operands)
+
+    return cast(_Function, call)
+
+
 def pinned(number: Any) -> Any:
     """Return an extent's plain value, which its tape will insist on, and anything else as it is."""
     if type(number) is Extent:
@@ -196,6 +244,13 @@ def as_extent(number: Any) -> Any:
 def present(number: Any) -> Any:
     """Return an extent's value without pinning it, for a use that decides no result."""
     return number.present if type(number) is Extent else number
+
+
+def leaves(tree: Any, kind: type) -> list[Any]:
+    """Return the leaves of this type in nested tuples."""
+    if isinstance(tree, tuple):
+        return [leaf for branch in tree for leaf in leaves(branch, kind)]
+    return [tree] if type(tree) is kind else []
 
 
 def holds(tree: Any, kind: type) -> bool:

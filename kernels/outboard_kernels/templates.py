@@ -17,6 +17,11 @@ class Blank:
     slot: int
 
 
+def filled(tree: Any, sizes: Sizes) -> Any:
+    """Return nested tuples with a number in place of each blank."""
+    return replaced(tree, Blank, lambda blank: sizes[blank.slot])
+
+
 class Form(NamedTuple):
     """Parameters and a spec with blanks in them, and the instructions that have just these."""
 
@@ -45,8 +50,42 @@ class Template(NamedTuple):
     def filled(self, sizes: Sizes) -> Program:
         instructions = list(self.program.instructions)
         for form in self.forms:
-            params, spec = replaced(form[:2], Blank, lambda blank: sizes[blank.slot])
+            params, spec = filled(form[:2], sizes)
             for position in form.positions:
                 primitive, operands, _, _, origin = instructions[position]
                 instructions[position] = Instruction(primitive, operands, params, spec, origin)
         return self.program._replace(instructions=tuple(instructions))
+
+
+class Filler:
+    """Does what `filled` does, for a large tree that is filled often: it visits only the blanks."""
+
+    def __init__(self, tree: tuple[Any, ...], slots: int) -> None:
+        """The sizes will have this many slots."""
+        self._tree = tree
+        self._slots = slots
+        # The tuples that have blanks, the innermost first. Each says which of its parts to take
+        # from which slot, and is itself given the next slot after the sizes.
+        self._branches: list[tuple[Any, list[tuple[int, int]]]] = []
+        self._visit(tree)
+
+    def __call__(self, sizes: Sizes) -> Any:
+        values = list(sizes)
+        for branch, holes in self._branches:
+            parts = list(branch)
+            for index, slot in holes:
+                parts[index] = values[slot]
+            values.append(tuple.__new__(type(branch), parts))
+        return values[-1] if self._branches else self._tree
+
+    def _visit(self, tree: Any) -> int | None:
+        """Return the slot that will hold the tree once it is filled, or None if it has no blank."""
+        if not isinstance(tree, tuple):
+            return tree.slot if type(tree) is Blank else None
+        holes = [
+            (k, slot) for k, part in enumerate(tree) if (slot := self._visit(part)) is not None
+        ]
+        if not holes:
+            return None
+        self._branches.append((tree, holes))
+        return self._slots + len(self._branches) - 1

@@ -142,7 +142,7 @@ def test_regions_that_live_together_never_overlap(regions):
         )
         for t in range(10)
     ]
-    offsets, total, _ = arena.lay_out([size for size, *_ in regions], commands, [], [])
+    offsets, total, _ = arena.lay_out(arena.lifetimes(commands, [], []), *(r[0] for r in regions))
     placed = [(o, o + size, min(t), max(t)) for o, (size, *t) in zip(offsets, regions, strict=True)]
     assert all(start % 256 == 0 and end <= total for start, end, *_ in placed)
     for a, b in itertools.combinations(placed, 2):

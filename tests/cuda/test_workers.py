@@ -83,7 +83,7 @@ def test_a_job_past_its_limit_is_killed(source, limit, error, message):
 def test_planning_has_limits_of_its_own():
     compiler = Compiler(PUPPET_COMMAND, plan_limit=PLAN_LIMIT._replace(seconds=0))
     with pytest.raises(CompileLimitExceeded, match="planning the graph for the GPU took more"):
-        compiler.plan(guarded_update(), [], True, Requester())
+        compiler.plan(guarded_update(), {}, [], True, Requester())
 
 
 def test_one_users_endless_jobs_hold_up_nobody_and_can_be_cancelled():

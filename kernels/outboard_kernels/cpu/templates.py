@@ -10,6 +10,8 @@ from outboard_kernels.templates import Sizes, Template
 
 
 class CpuTemplateCompiler:
+    nbytes = 0
+
     def __init__(self, template: Template) -> None:
         self._template = template
         self._first: _First | None = None

@@ -15,6 +15,8 @@ from outboard_kernels.cuda.plan import aligned
 
 # CUDA packs allocations of up to half a page into shared pages, and gives larger ones whole pages.
 _GRANULE, _PAGE = 512, 2 << 20
+# Smaller blocks come in few sizes, so that a cache that grows by a token finds a spare one.
+_SIZES_PER_DOUBLING = 8
 _SPARE_BYTES = 256 << 20  # Past this, spare blocks are freed before more memory is taken.
 
 
@@ -39,7 +41,8 @@ class Allocator:
         self._dropped: deque[tuple[int, int]] = deque()  # filled by finalizers, which cannot lock
 
     def allocate(self, nbytes: int) -> Block:
-        size = aligned(max(nbytes, 1), _PAGE if nbytes > _PAGE // 2 else _GRANULE)
+        step = max(_GRANULE, (1 << nbytes.bit_length()) // (2 * _SIZES_PER_DOUBLING))
+        size = aligned(max(nbytes, 1), _PAGE if nbytes > _PAGE // 2 else step)
         self._collect_dropped()
         if spare := self._spare.get(size):
             address = spare.pop()

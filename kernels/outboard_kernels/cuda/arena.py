@@ -4,34 +4,74 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 
-from outboard_kernels.cuda.plan import Command, Layout, Pointer, aligned
+from outboard_kernels.cuda.plan import Command, Layout, Lifetimes, Plan, Pointer, aligned
+from outboard_kernels.extents import leaves, opaque
+from outboard_kernels.templates import Blank, Sizes
+
+_LEAST_HEADROOM, _MOST_HEADROOM = 32 << 10, 1 << 20
 
 
-def lay_out(
-    sizes: list[int], commands: list[Command], fed: Iterable[Pointer], fetched: Iterable[Pointer]
-) -> Layout:
-    """Assign each scratch region an offset, reusing memory after a region's last use."""
+def lifetimes(
+    commands: list[Command], fed: Iterable[Pointer], fetched: Iterable[Pointer]
+) -> Lifetimes:
+    uses = [fed, *(command.pointers for command in commands), fetched]
     first: dict[int, int] = {}
     last: dict[int, int] = {}
-    for time, pointers in enumerate([fed, *(command.pointers for command in commands), fetched]):
+    for time, pointers in enumerate(uses):
         for region, _ in pointers:
-            if region.space == "scratch" and sizes[region.number]:
+            if region.space == "scratch":
                 first.setdefault(region.number, time)
                 last[region.number] = time
     born, dying = defaultdict(list), defaultdict(list)
     for number in first:
         born[first[number]].append(number)
         dying[last[number]].append(number)
+    return tuple((tuple(born[time]), tuple(dying[time])) for time in range(len(uses)))
 
-    arena = Arena()
+
+@opaque
+def lay_out(lifetimes: Lifetimes, *sizes: int) -> Layout:
+    """Assign each scratch region an offset, reusing memory after a region's last use."""
+    arena, rounded = Arena(), {nbytes: aligned(nbytes) for nbytes in set(sizes)}
     offsets, live = [0] * len(sizes), []
-    for time in range(len(commands) + 2):
-        for number in born[time]:
-            offsets[number] = arena.take(aligned(sizes[number]))
+    for born, dying in lifetimes:
+        for number in born:
+            if nbytes := rounded[sizes[number]]:
+                offsets[number] = arena.take(nbytes)
         live.append(arena.taken)
-        for number in dying[time]:
-            arena.give_back(offsets[number], aligned(sizes[number]))
+        for number in dying:
+            if nbytes := rounded[sizes[number]]:
+                arena.give_back(offsets[number], nbytes)
     return Layout(tuple(offsets), arena.size, tuple(live[1:-1]))
+
+
+class Layouts:
+    """Lays out a plan template's temporaries, with room for those that vary to grow.
+
+    One layout then serves many lengths in a row, and so do the CUDA graphs that depend on it.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._slots = {blank.slot for blank in leaves(plan.temporaries.sizes, Blank)}
+        self._latest: tuple[dict[int, int], Layout] | None = None  # with each blank's room
+
+    def for_sizes(self, sizes: Sizes) -> Layout:
+        if not self._slots:
+            return self._plan.layout
+        if self._latest:
+            rooms, layout = self._latest
+            if all(0 <= room - sizes[s] <= 2 * _headroom(sizes[s]) for s, room in rooms.items()):
+                return layout
+        rooms = {slot: sizes[slot] + _headroom(sizes[slot]) for slot in self._slots}
+        needs, lifetimes = self._plan.temporaries
+        layout = lay_out(lifetimes, *(rooms[n.slot] if isinstance(n, Blank) else n for n in needs))
+        self._latest = rooms, layout
+        return layout
+
+
+def _headroom(nbytes: int) -> int:
+    return min(max(nbytes // 8, _LEAST_HEADROOM), _MOST_HEADROOM)
 
 
 class Arena:

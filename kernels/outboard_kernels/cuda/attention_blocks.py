@@ -5,6 +5,7 @@ products take 16-bit operands as they are, and the scores have at least 32 bits.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -65,11 +66,12 @@ def gradient(
 
 def _blocks(builder: Builder, x: Operands[Expr], scoring: Scoring) -> Iterator["_Block"]:
     (batch, heads, queries, _), keys = x.q.shape, x.k.shape[2]
-    step = _SCORES // (batch * heads * keys) // _FEWEST_QUERIES * _FEWEST_QUERIES
-    step = min(max(step, _FEWEST_QUERIES), _MOST_QUERIES)
+    step = _MOST_QUERIES
+    while step > _FEWEST_QUERIES and step * batch * heads * keys > _SCORES:
+        step //= 2
     # Whatever cuBLAS cannot read as it lies is copied here, rather than for each block.
     x = x._replace(k=builder.as_matrices(x.k)[0], v=builder.as_matrices(x.v)[0])
-    for start in range(0, queries, step):
+    for start in itertools.takewhile(lambda start: start < queries, itertools.count(0, step)):
         rows = slice(start, min(start + step, queries))
         seen = scoring.keys_in_band(rows, 0, keys) if x.offsets is None else slice(0, keys)
         yield _Block(builder, x, scoring, rows, seen)
@@ -96,7 +98,7 @@ class _Block:
     ) -> Apply:
         """Apply a primitive with broadcasting. A number takes the dtype of the last tensor."""
         tensors = [x for x in operands if isinstance(x, Apply | View)]
-        shape, like = np.broadcast_shapes(*(x.shape for x in tensors)), tensors[-1].dtype
+        shape, like = _broadcast_shape(tensors), tensors[-1].dtype
         inputs = tuple(
             rearranged(_as_expr(x, like), lambda view: view.broadcast(shape)) for x in operands
         )
@@ -228,6 +230,12 @@ def _joined(builder: Builder, spec: Spec, parts: Sequence[Expr]) -> Expr:
 
 def _part(x: Expr, starts: Shape, shape: Shape) -> Expr:
     return x if shape == x.shape else rearranged(x, lambda view: view.slice(starts, _STEPS, shape))
+
+
+def _broadcast_shape(tensors: Sequence[Expr]) -> Shape:
+    """Do as `np.broadcast_shapes` does, which would pin the lengths."""
+    axes = itertools.zip_longest(*(x.shape[::-1] for x in tensors), fillvalue=1)
+    return tuple(next((n for n in extents if n != 1), 1) for extents in axes)[::-1]
 
 
 def _swapped(x: Expr) -> Expr:

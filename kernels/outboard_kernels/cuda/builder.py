@@ -6,7 +6,7 @@ What must run to fill that view is appended to `Builder.work`, as statements and
 
 import functools
 import math
-from collections.abc import Set
+from collections.abc import Container
 from typing import TypeGuard
 
 import numpy as np
@@ -30,11 +30,13 @@ from outboard_kernels.cuda.plan import (
     Problem,
     Region,
     aligned,
+    is_aligned,
 )
 from outboard_kernels.cuda.statements import OpaqueCall, Reduction, Statement, Work
 from outboard_kernels.cuda.thread_groups import splits_for
 from outboard_kernels.cuda.views import Order, View, channels_last, collapse, pick
 from outboard_kernels.dtypes import FLOATS, INT64, computed_in, identity
+from outboard_kernels.extents import opaque
 from outboard_kernels.program import Convolution, Shape, Spec
 
 _LIBRARY_ALIGNMENT = 16  # cuDNN requires this alignment, and cuBLAS is faster with it.
@@ -45,7 +47,7 @@ _CONSTANT_ALIGNMENT = 32  # the size of the widest vector
 class Builder:
     """Has a method named after each primitive, which takes its spec, operands and parameters."""
 
-    def __init__(self, tf32: bool, unsupported: Set[Problem], optimize: bool) -> None:
+    def __init__(self, tf32: bool, unsupported: Container[Problem], optimize: bool) -> None:
         self.work: list[Work] = []
         self.scratch_sizes: list[int] = []
         self.constants: dict[int, int] = {}
@@ -80,13 +82,17 @@ class Builder:
 
     def dense(self, x: Expr, order: Order | None = None) -> View:
         """Return `x` dense and aligned, as libraries need it; by default in row-major order."""
-        if _is_in_memory(x) and x.is_dense(order) and x.pointer.offset % _LIBRARY_ALIGNMENT == 0:
+        if _is_in_memory(x) and x.is_dense(order) and _is_aligned(x):
             return x
         return self.computed(x, order or tuple(range(len(x.shape))))
 
     def constant(self, result: Spec, *, data: bytes, spec: Spec) -> View:
         if spec.size == 1:
             return View.scalar(spec, data)
+        if not isinstance(data, bytes):  # It holds lengths, which come as kernels' arguments.
+            one, width = Spec(spec.dtype, (1,)), spec.dtype.itemsize
+            parts = (View.scalar(one, _element(data, k, width)) for k in range(spec.size))
+            return self.concatenate(spec, *parts, axis=0)
         start = self.constants[self.position] = aligned(self.constants_bytes, _CONSTANT_ALIGNMENT)
         self.constants_bytes = start + spec.nbytes
         view = View.dense(Region("constants", 0), spec)
@@ -170,7 +176,7 @@ class Builder:
     def cumsum(self, result: Spec, x: Expr, *, axis: int) -> View:
         x, out = self.dense(x), self.scratch(result)
         carries = out  # This is a placeholder, since a single chunk reads no carry.
-        if (chunks := -(-x.shape[axis] // fixed.SCAN_CHUNK)) > 1:
+        if (chunks := fixed.scan_chunks(x.shape[axis])) > 1:
             shape = (*x.shape[:axis], chunks, *x.shape[axis + 1 :])
             totals = self.scratch(Spec(computed_in(x.dtype), shape))
             self.call(fixed.scan(totals, x, axis, None), totals)
@@ -205,12 +211,12 @@ class Builder:
     def matmul(self, result: Spec, a: Expr, b: Expr) -> View:
         *batch, m, k = a.shape
         n = b.shape[-1]
-        if result.dtype not in FLOATS or max(m, n, k, math.prod(batch)) > _LIBRARY_MAX_SIZE:
+        sizes = n, m, k, math.prod(batch)
+        if result.dtype not in FLOATS or any(size > _LIBRARY_MAX_SIZE for size in sizes):
             return self._sum_of_products(result, a, b)
         (a, a_layout), (b, b_layout) = self.as_matrices(a), self.as_matrices(b)
         out = self.scratch(result)
         # Row-major matrices are their own transposes to cuBLAS, and (a b)' = b' a'.
-        sizes = n, m, k, math.prod(batch)
         gemm = Gemm(b_layout, a_layout, *sizes, a.dtype, result.dtype, self._tf32)
         return self.call(LibraryCall((b.pointer, a.pointer, out.pointer), gemm), out)
 
@@ -276,6 +282,15 @@ class Builder:
 
     def cast(self, x: Expr, dtype: np.dtype) -> Expr:
         return x if x.dtype == dtype else Apply("cast", (x,), dtype, self.position)
+
+
+@opaque
+def _element(data: bytes, index: int, width: int) -> bytes:
+    return data[index * width :][:width]
+
+
+def _is_aligned(x: View) -> bool:
+    return is_aligned(x.pointer.offset, _LIBRARY_ALIGNMENT)
 
 
 def _is_in_memory(x: Expr) -> TypeGuard[View]:

@@ -18,7 +18,7 @@ from outboard_kernels.cuda.plan import WIDTH, Launch, Pointer
 from outboard_kernels.cuda.statements import Fused, Statement
 from outboard_kernels.cuda.thread_groups import ThreadGroups
 from outboard_kernels.cuda.views import View
-from outboard_kernels.cuda.writer import MAX_BLOCKS, Loop, Writer, blocks_for, index_type
+from outboard_kernels.cuda.writer import Loop, Writer, blocks_for, index_type
 from outboard_kernels.dtypes import computed_in
 
 
@@ -50,7 +50,7 @@ class _Generator:
         loops = self.results, self.terms
         self.vectorized, other = loops[::-1] if self._is_along_terms else loops
         self._widest = WIDTH if vectorize and not self.vectorized.is_trivial else 1
-        self._width = self._widest if self.vectorized.allows_vectors(other) else 1
+        self._width = self.vectorized.vector_width(other) if self._widest > 1 else 1
 
     def launch(self, status: Pointer | None) -> Launch:
         writer, stmts = self.writer, self.kernel.stmts
@@ -68,7 +68,7 @@ class _Generator:
         with self.writer.block(f"FOR_EACH_VECTOR(i, {self.writer.index(count)})"):
             self.results.unravel(self._views)
             _Body(self, [self.results]).write(self.kernel.stmts)
-        return blocks_for(count // self._width)
+        return blocks_for(count, self._width)
 
     def _reducing(self) -> int:
         assert self.kernel.reduction
@@ -85,7 +85,7 @@ class _Generator:
             for per_result, per_term in self._passes():
                 self._write_per_result(per_result)
                 self._write_pass(per_term)
-        return min(groups.tiles * splits, MAX_BLOCKS)
+        return groups.blocks(splits)
 
     def _passes(self) -> list[tuple[list[Statement], list[Statement]]]:
         """Return, for each pass, the per-result statements before it and its per-term ones."""

@@ -2,7 +2,7 @@
 
 The first run at a set of addresses enqueues the plan's commands one by one. The second captures
 them as a CUDA graph, and from then on a run is one launch. A plan that pauses does the same for
-each of its batches.
+each of its batches. At a new length, the stretches of a plan that do not vary are captured already.
 """
 
 import functools
@@ -24,6 +24,7 @@ from outboard_kernels.cuda.context import READBACK_BYTES, Context
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.fixed import read_source
 from outboard_kernels.cuda.plan import Launch, LibraryCall, Plan, Pointer, Problem, Repeat, aligned
+from outboard_kernels.cuda.stretches import Graph, Graphs, Stretch
 from outboard_kernels.program import Spec
 
 logger = logging.getLogger("outboard")
@@ -46,7 +47,8 @@ class CudaExecutable:
         plan: Plan,
         binaries: Mapping[str, bytes],
         engines: Mapping[Problem, Engine],
-        constants: np.ndarray | None,
+        stretches: Sequence[Stretch],
+        constants: Callable[[], np.ndarray | None],
     ) -> None:
         self.graph_launches = 0
         self._context = context
@@ -54,11 +56,12 @@ class CudaExecutable:
         self._plan = plan
         self._binaries = binaries
         self._engines = engines
-        self._constants = constants
+        self._stretches = stretches
+        self.take_constants = constants
         self.pauses = plan.pauses
         loops = sum(isinstance(c, Repeat) and c.pauses for c in plan.all_commands())
         captures = _CAPTURES_PER_PLAN * (1 + 2 * loops)  # Each adds its body, and what follows.
-        self._graphs: LRUCache[Hashable, Callable[[], None] | None] = LRUCache(captures)
+        self._graphs: Graphs = LRUCache(captures)
         self._results = [*plan.fetches, *filter(None, [plan.status])]
         self._readback = self._readback_arrays()
         self._enqueued = 0  # how many of the plan's commands the run in progress has enqueued
@@ -66,10 +69,6 @@ class CudaExecutable:
         self._arena_bytes = plan.layout.nbytes + max(workspaces, default=0)
         written = (store for number, store in enumerate(plan.stores) if number not in plan.in_place)
         self.peak_bytes = self._arena_bytes + sum(store.nbytes for store in written)
-
-    def take_constants(self) -> np.ndarray | None:
-        constants, self._constants = self._constants, None
-        return constants
 
     def run(
         self,
@@ -164,42 +163,55 @@ class CudaExecutable:
             self._driver.write(at.of(self._plan, feed.pointer), array)
 
     def _launch(self, batch: Batch) -> None:
-        """Launch a batch. Capture waits for the second time, when the libraries are set up."""
-        modules = self._context.modules
-        key = (*batch[1:], modules.generation)  # A graph's kernels must not have been unloaded.
-        if key not in self._graphs or not batch.numbers:
-            modules.load(self._binaries.values())
-            self._enqueue_all(batch)
-            self._graphs[key] = None
-            return
-        if (graph := self._graphs[key]) is None:
-            try:
-                graph = self._graphs[key] = self._capture(batch)
-            except MemoryError:  # Nothing has run yet, and the next run tries again.
-                graph = functools.partial(self._enqueue_all, batch)
-        graph()
-        self._enqueued = len(self._plan.commands)
-
-    def _capture(self, batch: Batch) -> Callable[[], None]:
-        enqueue = functools.partial(self._enqueue_all, batch)
-        try:
-            graph = self._recorded(enqueue)
-        except DeviceFailed as error:  # Nothing has run yet.
-            logger.warning("a plan will run without a CUDA graph, as capture failed: %s", error)
-            return enqueue
-
-        def launch() -> None:
+        modules, at = self._context.modules, batch.at
+        if self._launch_graph(self._graphs, batch[1:], batch):
             self.graph_launches += 1
-            graph()
+            return
+        modules.load(self._binaries.values())
+        for numbers, graphs, regions in (
+            [Stretch(batch.numbers)] if self.pauses else self._stretches
+        ):
+            part = batch._replace(numbers=numbers)
+            if graphs is not None:
+                addresses = [at.of(self._plan, region) for region in regions]
+                key = (at.constants, at.workspace, at.status, *addresses)
+                if self._launch_graph(graphs, key, part):
+                    continue
+            self._enqueue_all(part)
 
-        return launch
+    def _launch_graph(self, graphs: Graphs, addresses: Hashable, batch: Batch) -> bool:
+        """Launch a batch as a CUDA graph, and return whether that was possible.
+
+        Capture waits for the second time at these addresses, when the libraries are set up.
+        """
+        key = addresses, self._context.modules.generation  # Its kernels must still be loaded.
+        if (graph := graphs.get(key)) is None:
+            graph = graphs[key] = bool(batch.numbers)
+        elif graph is True:
+            graph = graphs[key] = self._capture(batch)
+        if isinstance(graph, bool):
+            return False
+        graph.launch()
+        self._enqueued = batch.numbers.stop
+        return True
+
+    def _capture(self, batch: Batch) -> Graph | bool:
+        """Return a batch's CUDA graph, or else whether to try again. Either way, nothing runs."""
+        try:
+            return Graph(self._recorded(functools.partial(self._enqueue_all, batch)), self._engines)
+        except MemoryError:
+            return True
+        except DeviceFailed as error:
+            logger.warning("a plan will run without a CUDA graph, as capture failed: %s", error)
+            return False
 
     def _recorded(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        enqueued = self._enqueued
         try:
             with self._driver.current():
                 return self._driver.capture(enqueue)
         finally:
-            self._enqueued = 0  # Capturing enqueues the commands, but runs none.
+            self._enqueued = enqueued  # Capturing enqueues the commands, but runs none.
 
     def _copy_out(self, at: Addresses, results: list[np.ndarray]) -> None:
         for transfer, target in zip(self._results, self._readback or results, strict=True):

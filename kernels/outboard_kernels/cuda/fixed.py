@@ -13,9 +13,10 @@ from outboard_kernels.cuda.plan import ConvolutionProblem, Launch
 from outboard_kernels.cuda.views import View
 from outboard_kernels.cuda.writer import blocks_for, index_type
 from outboard_kernels.dtypes import INT64, computed_in
+from outboard_kernels.extents import opaque
 from outboard_kernels.program import Convolution, Shape
 
-SCAN_CHUNK = 64  # the elements that one thread sums
+_SCAN_CHUNK = 64  # the elements that one thread sums
 
 _Macros = Mapping[str, object]  # A dtype becomes a type alias, and any other value a #define.
 
@@ -51,11 +52,16 @@ def add_to(target: View, part: View) -> Launch:
     return launch(["add_to.cu"], part.spec.size, views, sizes, macros)
 
 
+@opaque
+def scan_chunks(length: int) -> int:
+    return -(-length // _SCAN_CHUNK)
+
+
 def scan(result: View, x: View, axis: int, carries: View | None) -> Launch:
     """Compute running sums from each chunk's carry or, with no carries, each chunk's total."""
     length, inner = _length_and_inner(x, axis)
-    chunks = -(-length // SCAN_CHUNK)
-    sizes, views = (length, inner, SCAN_CHUNK, chunks), [result, x, carries or result]
+    chunks = scan_chunks(length)
+    sizes, views = (length, inner, _SCAN_CHUNK, chunks), [result, x, carries or result]
     types = {"T": x.dtype, "Result": result.dtype, "Sum": computed_in(x.dtype)}
     macros = {**types, "WRITES_RUNNING_SUMS": carries is not None}
     return launch(["scan.cu"], x.spec.size // length * chunks, views, sizes, macros)

@@ -13,6 +13,7 @@ from outboard_kernels.cuda.expressions import inputs_of
 from outboard_kernels.cuda.plan import Region
 from outboard_kernels.cuda.statements import Fused, OpaqueCall, Statement, Work
 from outboard_kernels.cuda.views import View
+from outboard_kernels.extents import opaque
 
 _MAX_DISTANCE = 48  # how far a kernel may move in the schedule, since moving keeps memory alive
 _MAX_INSTRUCTIONS = 128
@@ -134,8 +135,8 @@ def _joined(early: _Node, late: _Node) -> Fused | None:
     main, other = (a, b) if a.reduction else (b, a)
     if other.reduction:
         assert main.reduction
-        alike = other.reduction._replace(operation=main.reduction.operation) == main.reduction
-        fits = other.shape == main.shape and alike
+        alike = other.reduction._replace(operation=main.reduction.operation)
+        fits = other.shape == main.shape and alike == main.reduction
     else:
         fits = other.shape == main.shape or _fits_results(other, main)
     stmts, views = a.stmts + b.stmts, len(early.views | late.views)
@@ -154,10 +155,11 @@ def _needs_much_memory(kernel: Fused) -> bool:
     written = {stmt.writes: stmt.target.traffic for stmt in kernel.stmts}
     sizes = read | written
     crossing = [sizes[r] for r in read.keys() ^ written.keys() if r.space == "scratch"]
-    return holds_too_many(crossing, _MAX_TEMPORARIES)
+    return holds_too_many(_MAX_TEMPORARIES, *crossing)
 
 
-def holds_too_many(sizes: Collection[int], limit: int) -> bool:
+@opaque
+def holds_too_many(limit: int, *sizes: int) -> bool:
     """Return whether the sizes add up to more than `limit` times the largest of them."""
     return sum(sizes) > limit * max(sizes, default=0) + _NEGLIGIBLE_BYTES
 

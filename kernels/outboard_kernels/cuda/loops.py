@@ -9,9 +9,20 @@ from collections.abc import Callable, Sequence
 
 from outboard_kernels.cuda.builder import Builder
 from outboard_kernels.cuda.expressions import Expr
-from outboard_kernels.cuda.plan import WIDTH, Cursor, Plan, Pointer, Region, Repeat, aligned
+from outboard_kernels.cuda.plan import (
+    WIDTH,
+    Cursor,
+    Layout,
+    Plan,
+    Pointer,
+    Region,
+    Repeat,
+    aligned,
+    is_aligned,
+)
 from outboard_kernels.cuda.views import View, dense_strides
 from outboard_kernels.dtypes import UINT8
+from outboard_kernels.extents import opaque
 from outboard_kernels.program import Program, Spec
 
 _LIBRARY_ALIGNMENT = 16
@@ -39,7 +50,7 @@ def build(
 
     arguments = [*state, *map(_first_row, sequences), *captured]
     plan = plan_body(body, [x._replace(region=Region("load", k)) for k, x in enumerate(arguments)])
-    arena = builder.scratch(Spec(UINT8, (plan.layout.nbytes,)))
+    arena = builder.scratch(Spec(UINT8, (_nbytes(plan.layout),)))
     loop = Repeat(
         plan,
         arena.pointer,
@@ -53,6 +64,11 @@ def build(
     return [*state, *stacks]
 
 
+@opaque
+def _nbytes(layout: Layout) -> int:
+    return layout.nbytes
+
+
 def _readable(builder: Builder, x: Expr) -> View:
     return x if isinstance(x, View) and x.source != "random" else builder.computed(x)
 
@@ -60,7 +76,7 @@ def _readable(builder: Builder, x: Expr) -> View:
 def _with_aligned_rows(builder: Builder, x: Expr) -> View:
     """Return `x` with rows that are all aligned alike, since the body is planned for the first."""
     is_view = isinstance(x, View) and x.source in ("memory", "bits")
-    if isinstance(x, View) and is_view and x.strides[0] % _alignment(x.spec) == 0:
+    if isinstance(x, View) and is_view and is_aligned(x.strides[0], _alignment(x.spec)):
         return x
     return builder.write(x, _aligned_rows(builder, x.spec))
 

@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from outboard_kernels.attention import Scoring
+from outboard_kernels.extents import opaque
 from outboard_kernels.program import Convolution, Instruction, Shape, Spec
 
 THREADS = 256  # in every block
+MAX_BLOCKS = 1 << 18  # Kernels cover the rest with a grid-stride loop.
 WIDTH = 4  # the elements of a vector, which a thread loads or stores at once
 ALIGNMENT = 256  # of every region, like CUDA's own allocations
 _SECONDS_AT_ONCE = 0.1  # A loop's trips are launched for about this long, without a yield point.
@@ -184,6 +186,16 @@ class Transfer(NamedTuple):
     spec: Spec
 
 
+# For the copies in, each command, and the copies out: the scratch regions whose first use that is,
+# and those whose last.
+Lifetimes = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+
+
+class Temporaries(NamedTuple):
+    sizes: tuple[int, ...]  # of the scratch regions, by number
+    lifetimes: Lifetimes
+
+
 class Layout(NamedTuple):
     """Where the temporaries lie in the scratch arena."""
 
@@ -209,6 +221,7 @@ class Plan(NamedTuple):
     stores: tuple[Spec, ...]
     guards: tuple[Instruction, ...]
     status: Transfer | None  # the failed guard's number, from 1, and its element
+    temporaries: Temporaries
     layout: Layout
     in_place: dict[int, int]  # for each store that is written through an argument, that one's index
     undo_log: tuple[Undo, ...]
@@ -231,5 +244,11 @@ class Plan(NamedTuple):
                 yield from command.body.all_commands()
 
 
+@opaque
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
     return -(-nbytes // alignment) * alignment
+
+
+@opaque
+def is_aligned(offset: int, alignment: int) -> bool:
+    return offset % alignment == 0

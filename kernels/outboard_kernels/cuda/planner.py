@@ -6,7 +6,7 @@ its users would pay more to recompute it than to read it. Statements are merged 
 (`fusion`), which get their CUDA source (`codegen`) and their temporaries' offsets (`arena`).
 """
 
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Container, Sequence
 from typing import cast
 
 from outboard_kernels.cuda import arena, attention, codegen, loops, packed
@@ -24,11 +24,13 @@ from outboard_kernels.cuda.fusion import fuse, holds_too_many
 from outboard_kernels.cuda.plan import (
     Command,
     Label,
+    Layout,
     LibraryCall,
     Plan,
     Pointer,
     Problem,
     Region,
+    Temporaries,
     Transfer,
     Undo,
 )
@@ -36,6 +38,7 @@ from outboard_kernels.cuda.statements import Fused, OpaqueCall, Statement
 from outboard_kernels.cuda.uses import VIEWS, Uses
 from outboard_kernels.cuda.views import View
 from outboard_kernels.dtypes import UINT64
+from outboard_kernels.extents import opaque, present
 from outboard_kernels.program import Instruction, Program, Shape, Spec
 
 _STATUS = Spec(UINT64, (2,))
@@ -47,16 +50,16 @@ _MAX_NODES, _MAX_INPUTS, _MAX_STRIDES = 32, 12, 120
 _MAX_WAITING = 3  # temporaries that it keeps alive, as a sum of many gradients would
 
 
-def plan(program: Program, unsupported: Collection[Problem] = (), optimize: bool = True) -> Plan:
+def plan(program: Program, unsupported: Container[Problem] = (), optimize: bool = True) -> Plan:
     """Plan for libraries that have an engine for every problem but the `unsupported` ones.
 
     Without `optimize`, each primitive is a plain kernel of its own: the reference for tests.
     """
-    return _Planner(program, frozenset(unsupported), optimize).plan()
+    return _Planner(program, unsupported, optimize).plan()
 
 
 class _Planner:
-    def __init__(self, program: Program, unsupported: Set[Problem], optimize: bool) -> None:
+    def __init__(self, program: Program, unsupported: Container[Problem], optimize: bool) -> None:
         self._program = program
         self._builder = builder = Builder(program.tf32, unsupported, optimize)
         self._unsupported = unsupported
@@ -110,6 +113,9 @@ class _Planner:
             if isinstance(kernel, OpaqueCall) and kernel in builder.undoing
         )
         kept = [*fetched, *(pointer for _, launch in undo_log for pointer in launch.pointers)]
+        temporaries = Temporaries(
+            tuple(builder.scratch_sizes), arena.lifetimes(commands, fed, kept)
+        )
         return Plan(
             commands=tuple(commands),
             labels=tuple(map(self._label, kernels)),
@@ -120,7 +126,8 @@ class _Planner:
             stores=tuple(program.instructions[position].spec for position in program.stores),
             guards=tuple(self._guards),
             status=status,
-            layout=arena.lay_out(builder.scratch_sizes, commands, fed, kept),
+            temporaries=temporaries,
+            layout=self._layout(temporaries),
             in_place=self._in_place,
             undo_log=undo_log,
         )
@@ -155,6 +162,10 @@ class _Planner:
         if build := packed.PRIMITIVES.get(primitive):
             return build(builder, spec, *map(self._expr, operands), **params)
         return getattr(builder, primitive)(spec, *map(self._expr, operands), **params)
+
+    def _layout(self, temporaries: Temporaries) -> Layout:
+        """Lay out for the present sizes. `arena.Layouts` does it for others, with headroom."""
+        return arena.lay_out(temporaries.lifetimes, *map(present, temporaries.sizes))
 
     def _own_status(self) -> Transfer | None:
         return _transfer(self._status) if self._guards else None
@@ -216,7 +227,7 @@ class _Planner:
         if nodes > _MAX_NODES or len(inputs) > _MAX_INPUTS or strides > _MAX_STRIDES:
             return False
         waiting = {view.region: view.traffic for view in inputs if view.region.space == "scratch"}
-        if holds_too_many(waiting.values(), _MAX_WAITING):
+        if holds_too_many(_MAX_WAITING, *waiting.values()):
             return False
         if self._uses.count(position) == 1:
             return not self._uses.is_result(position)
@@ -224,7 +235,7 @@ class _Planner:
             not self._uses.need_memory(position)
             and nodes <= _CHEAP_NODES
             and all(view.source != "random" for view in inputs)
-            and sum(view.traffic for view in inputs) <= _CHEAP_TRAFFIC * expr.spec.nbytes
+            and _reads_little(expr.spec.nbytes, *(view.traffic for view in inputs))
         )
 
     def _detached(self, position: int) -> Expr:
@@ -271,7 +282,8 @@ class _Planner:
         kind = "copy" if is_copy else "fused"
         if len(positions) == 1 and not is_copy:
             kind = self._program.instructions[positions[0]].primitive
-        return Label(tuple(positions), kind, sum(stmt.target.traffic for stmt in kernel.stored))
+        written = [stmt.target.traffic for stmt in kernel.stmts if stmt in kernel.stored]
+        return Label(tuple(positions), kind, _total(*written))
 
 
 class _BodyPlanner(_Planner):
@@ -289,6 +301,9 @@ class _BodyPlanner(_Planner):
             if body.instructions[store][:3] == ("load", (), (("index", body.overwrites[number]),)):
                 self._in_place[number] = number
 
+    def _layout(self, temporaries: Temporaries) -> Layout:
+        return arena.lay_out(temporaries.lifetimes, *temporaries.sizes)
+
     def _own_status(self) -> None:
         return None
 
@@ -298,3 +313,13 @@ class _BodyPlanner(_Planner):
 
 def _transfer(view: View) -> Transfer:
     return Transfer(view.pointer, view.spec)
+
+
+@opaque
+def _reads_little(result_bytes: int, *input_bytes: int) -> bool:
+    return sum(input_bytes) <= _CHEAP_TRAFFIC * result_bytes
+
+
+@opaque
+def _total(*sizes: int) -> int:
+    return sum(sizes)

@@ -4,13 +4,14 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
 
 from cachetools import LRUCache
 
 from outboard_kernels.backend import DeviceFailed, Requester
 from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.driver import Engine
-from outboard_kernels.cuda.plan import AttentionProblem, ConvolutionProblem, Gemm, Plan, Problem
+from outboard_kernels.cuda.plan import AttentionProblem, ConvolutionProblem, Gemm, Problem
 from outboard_kernels.cuda.trial import Trial
 
 logger = logging.getLogger("outboard")
@@ -23,9 +24,17 @@ _WORTH_TIMING = range(10**7, 10**11)
 _MARGIN = 0.9
 
 
+class _HasProblems(Protocol):
+    @property
+    def problems(self) -> list[Problem]: ...
+
+
+_Plan = TypeVar("_Plan", bound=_HasProblems)
+
+
 def plan_with_engines(
-    plan: Callable[[list[Problem]], Plan], engine_for: Callable[[Problem], Engine | None]
-) -> tuple[Plan, dict[Problem, Engine]]:
+    plan: Callable[[list[Problem]], _Plan], engine_for: Callable[[Problem], Engine | None]
+) -> tuple[_Plan, dict[Problem, Engine]]:
     """Return a plan and its engines. `plan` is called again without the problems that have none."""
     unsupported: list[Problem] = []
     while True:

@@ -1,6 +1,5 @@
 """Strided views. Shape primitives only change a view's strides and offset, and so cost nothing."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -8,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from outboard_kernels.cuda.plan import Pointer, Region
+from outboard_kernels.extents import opaque
 from outboard_kernels.program import Shape, Spec
 
 Order = tuple[int, ...]  # of a tensor's axes in memory, the outermost first
@@ -40,8 +40,7 @@ class View(NamedTuple):
 
     @classmethod
     def scalar(cls, spec: Spec, data: bytes) -> "View":
-        bits = int.from_bytes(data, "little", signed=True)
-        return cls(_NOWHERE, spec.dtype, spec.shape, (0,) * len(spec.shape), bits, "bits")
+        return cls(_NOWHERE, spec.dtype, spec.shape, (0,) * len(spec.shape), _bits(data), "bits")
 
     @property
     def spec(self) -> Spec:
@@ -51,11 +50,6 @@ class View(NamedTuple):
     def pointer(self) -> Pointer:
         assert self.source == "memory"
         return Pointer(self.region, self.offset * self.dtype.itemsize)
-
-    @property
-    def reach(self) -> int:
-        """An upper bound on the distance between any two elements, in elements."""
-        return sum(abs(stride) * n for stride, n in zip(self.strides, self.shape, strict=True))
 
     @property
     def traffic(self) -> int:
@@ -113,7 +107,6 @@ class View(NamedTuple):
         return View(self.region, self.dtype, shape, strides, self.offset, self.source)
 
 
-@functools.lru_cache(4096)
 def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
     strides, stride = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
@@ -144,6 +137,11 @@ def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]
             extents.append(extent)
             columns.append(column)
     return tuple(extents), [tuple([column[k] for column in columns]) for k in range(len(strides))]
+
+
+@opaque
+def _bits(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
 
 
 def _times(a: Shape, b: Shape) -> Shape:

@@ -8,22 +8,37 @@ import contextlib
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from outboard_kernels.cuda.plan import THREADS, WIDTH, Launch, Pointer
+from outboard_kernels.cuda.plan import MAX_BLOCKS, THREADS, WIDTH, Launch, Pointer
 from outboard_kernels.cuda.views import View, collapse, dense_strides, pick
+from outboard_kernels.extents import opaque
 from outboard_kernels.program import Shape
 
-MAX_BLOCKS = 1 << 18  # Kernels cover the rest with a grid-stride loop.
 _FITS_32_BITS = 1 << 30  # This leaves room for a loop's last increment.
 
 
-def blocks_for(threads: int) -> int:
-    return min(-(-threads // THREADS), MAX_BLOCKS)
+@opaque
+def blocks_for(elements: int, width: int = 1) -> int:
+    """Return the blocks of a kernel whose threads take `width` elements each."""
+    return min(-(-elements // (width * THREADS)), MAX_BLOCKS)
 
 
 def index_type(views: Iterable[View]) -> str:
     """Return the C type for indices: 32 bits where they fit, since 64-bit division is slow."""
-    is_small = all(max(view.reach, view.spec.size) < _FITS_32_BITS for view in views)
-    return "i32" if is_small else "i64"
+    return "i32" if all(_fits_32_bits(*view.shape, *view.strides) for view in views) else "i64"
+
+
+@opaque
+def _fits_32_bits(*shape_and_strides: int) -> bool:
+    """Return whether a view's size is small, and so is the distance between any two elements."""
+    rank = len(shape_and_strides) // 2
+    shape, strides = shape_and_strides[:rank], shape_and_strides[rank:]
+    reach = sum(abs(stride) * n for stride, n in zip(strides, shape, strict=True))
+    return max(reach, math.prod(shape)) < _FITS_32_BITS
+
+
+@opaque
+def _width_dividing(*distances: int) -> int:
+    return 1 if any(distance % WIDTH for distance in distances) else WIDTH
 
 
 class Writer:
@@ -100,16 +115,15 @@ class Loop:
         strides = self._strides[view]
         return self._stride(strides, len(strides) - 1) if strides and strides[-1] else "0"
 
-    def allows_vectors(self, other: "Loop") -> bool:
-        """Return whether every vector would stay within one row, and be aligned if contiguous."""
-        if self.is_trivial or self._extents[-1] % WIDTH:
-            return False
-        return not any(
-            distance % WIDTH
+    def vector_width(self, other: "Loop") -> int:
+        """Return WIDTH if every vector stays within a row and is aligned if contiguous, or 1."""
+        distances = (
+            distance
             for view, (*outer, inner_stride) in self._strides.items()
             if inner_stride == 1
             for distance in (view.offset, *outer, *other._strides[view])
         )
+        return _width_dividing(self._extents[-1], *distances)
 
     def _stride(self, strides: Shape, axis: int) -> str:
         if axis == len(strides) - 1 and strides[axis] == 1:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from outboard_kernels.backend import (
     Backend,
@@ -59,13 +59,20 @@ class CompiledSegment:
         self.fetch_bytes = sum(program.instructions[i].spec.nbytes for i in program.fetches)
 
 
-class SegmentTemplate(NamedTuple):
+@dataclass
+class SegmentTemplate:
     """A segment for all the lengths at which a recording holds."""
 
     recording: Recording
     segment: Segment  # Its program is the template's.
     template: Template
     compiler: TemplateCompiler
+    constants: ManagedTensor | None = None  # All its executables share them.
+
+    @property
+    def nbytes(self) -> int:
+        recording = _BYTES_PER_STEP * len(self.recording.steps)
+        return _nbytes(self.template.program) + recording + self.compiler.nbytes
 
 
 class Device:
@@ -115,13 +122,8 @@ class Device:
         if recording := tape.recording():
             segment = segment._replace(program=template.program)
             new = SegmentTemplate(recording, segment, template, self.backend.compiler_for(template))
-            kept = (new, *(self._templates.get(key) or ())[: _TEMPLATES_PER_KEY - 1])
-            nbytes = sum(
-                _nbytes(each.template.program) + _BYTES_PER_STEP * len(each.recording.steps)
-                for each in kept
-            )
-            with account.memory.charge(nbytes, "the plan", Kind.CACHED) as charge:
-                self._templates.put(key, kept, charge)
+            others = (self._templates.get(key) or ())[: _TEMPLATES_PER_KEY - 1]
+            self._keep(key, (new, *others), account)
 
     def from_template(
         self, key: Hashable, lengths: Lengths, account: Account, time_slice: TimeSlice
@@ -130,13 +132,16 @@ class Device:
         if compiled := self._filled.get((key, lengths.values)):
             return compiled
         time_slice.expect_delay()
-        for recording, segment, template, compiler in self._templates.get(key) or ():
-            if (sizes := recording.replay(lengths.values)) is not None:
-                with _charge(template.program, account) as charge:
-                    segment = segment._replace(program=template.filled(sizes))
-                    compile = functools.partial(compiler, segment.program, sizes)
-                    executable, constants = self._compiled(compile, time_slice)
-                    compiled = CompiledSegment(segment, lengths.pattern, executable, constants)
+        for kept in (templates := self._templates.get(key) or ()):
+            if (sizes := kept.recording.replay(lengths.values)) is not None:
+                with _charge(kept.template.program, account) as charge:
+                    segment = kept.segment._replace(program=kept.template.filled(sizes))
+                    compile = functools.partial(kept.compiler, segment.program, sizes)
+                    nbytes = kept.compiler.nbytes
+                    executable, kept.constants = self._compiled(compile, time_slice, kept.constants)
+                    if kept.compiler.nbytes != nbytes:
+                        self._keep(key, templates, account)
+                    compiled = CompiledSegment(segment, lengths.pattern, executable, kept.constants)
                     self._filled.put((key, lengths.values), compiled, charge)
                 return compiled
         return None
@@ -153,27 +158,35 @@ class Device:
         self.memory.evict_idle()
         self.backend.trim()
 
+    def _keep(self, key: Hashable, templates: Sequence[SegmentTemplate], account: Account) -> None:
+        nbytes = sum(template.nbytes for template in templates)
+        with account.memory.charge(nbytes, "the plan", Kind.CACHED) as charge:
+            self._templates.put(key, tuple(templates), charge)
+
     def _compiled(
-        self, compile: Callable[[Requester], Executable], time_slice: TimeSlice
+        self,
+        compile: Callable[[Requester], Executable],
+        time_slice: TimeSlice,
+        constants: ManagedTensor | None = None,
     ) -> tuple[Executable, ManagedTensor | None]:
-        """Return an executable, and its constants."""
+        """Return an executable, and its constants, which the caller may have already."""
+        requester = _SlicedRequester(time_slice, self.memory)
+
+        def attempt() -> tuple[Executable, ManagedTensor | None]:
+            executable = compile(requester)
+            block = None if constants else executable.take_constants()
+            return executable, constants if block is None else ManagedTensor(block)
+
         try:
             with phase(COMPILING):
-                executable = self._making_room(compile, _SlicedRequester(time_slice, self.memory))
+                try:
+                    return attempt()
+                except MemoryError:
+                    with requester.waiting():
+                        self.free_all()
+                return attempt()
         except CompileLimitExceeded as error:
             raise LimitError(f"{error}, and was stopped") from None
-        block = executable.take_constants()
-        return executable, None if block is None else ManagedTensor(block)
-
-    def _making_room(
-        self, compile: Callable[[Requester], Executable], requester: Requester
-    ) -> Executable:
-        try:
-            return compile(requester)
-        except MemoryError:
-            with requester.waiting():
-                self.free_all()
-        return compile(requester)
 
 
 class _SlicedRequester(Requester):

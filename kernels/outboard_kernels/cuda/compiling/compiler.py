@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +12,10 @@ from cachetools import LRUCache
 from outboard_kernels.backend import DeviceFailed, Requester
 from outboard_kernels.cuda.compiling import codec
 from outboard_kernels.cuda.compiling.pool import CORES, Limit, Pool
-from outboard_kernels.cuda.plan import Plan, Problem
+from outboard_kernels.cuda.plan import Problem
+from outboard_kernels.cuda.plan_templates import PlanTemplate
 from outboard_kernels.program import Instruction, Program
+from outboard_kernels.templates import Blank
 
 PLAN_LIMIT = Limit("planning the graph for the GPU", seconds=600, nbytes=4 << 30)
 KERNEL_LIMIT = Limit("compiling one of the graph's kernels", seconds=120, nbytes=2 << 30)
@@ -46,13 +48,14 @@ class Compiler:
     def plan(
         self,
         program: Program,
+        sizes: Mapping[int, Any],
         unsupported: Sequence[Problem],
         optimize: bool,
         requester: Requester,
-    ) -> Plan:
-        """Call `planner.plan` in a worker process."""
+    ) -> PlanTemplate:
+        """Call `plan_template` in a worker process."""
         program = program._replace(instructions=tuple(map(_without_data, program.instructions)))
-        task = codec.encode(["plan", program, unsupported, optimize], requester.yield_point)
+        task = codec.encode(["plan", program, sizes, unsupported, optimize], requester.yield_point)
         with requester.waiting():
             answer = self._pool.run(task, self._plan_limit, requester.user, requester.yield_point)
         return _result(codec.decode(answer, requester.yield_point))
@@ -94,8 +97,10 @@ class Compiler:
 
 
 def _without_data(instruction: Instruction) -> Instruction:
-    """Strip a constant's data, which may be huge, unless it is a scalar that the planner reads."""
+    """Strip a constant's data, which may be huge, unless the planner reads it."""
     if instruction.primitive != "constant" or instruction.spec.size == 1:
+        return instruction
+    if isinstance(instruction.param("data"), Blank):
         return instruction
     return instruction._replace(params=(("data", b""), ("spec", instruction.spec)))
 

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from outboard_kernels.backend import DeviceFailed
-from outboard_kernels.cuda import planner
 from outboard_kernels.cuda.compiling import codec
+from outboard_kernels.cuda.plan_templates import plan_template
 
 _NICENESS = 5  # Users' steps get a core before anybody's compilation does.
 
 
 def serve(compile_kernel: Callable[[str], bytes]) -> NoReturn:
-    tasks: dict[str, Callable[..., object]] = {"plan": planner.plan, "compile": compile_kernel}
+    tasks: dict[str, Callable[..., object]] = {"plan": plan_template, "compile": compile_kernel}
     server = Connection(sys.stdin.fileno())
 
     def answer(request: bytes) -> None:
