@@ -141,7 +141,7 @@ print(len(gemms))
 
 def test_the_bindings_take_our_arguments_and_their_errors_become_ours(tmp_path):
     environment = servers.with_fake_nvidia_driver(tmp_path, version=13000, status=100)
-    assert servers.run_python(CALLS_WITHOUT_A_HANDLE, env=environment) == "24\n"
+    assert servers.run_python(CALLS_WITHOUT_A_HANDLE, env=environment) == "23\n"
 
 
 # cuDNN offers an engine for attention only if the driver has all of these.

@@ -166,14 +166,15 @@ def _conditional_loop(x: Value) -> list[Value]:
 
 
 def _attention_sample(part: str, dtype: np.dtype, queries: int, width: int) -> Sample:
-    past = 64  # No query sees only a few keys, which would make its rounding errors stand out.
+    # Each query sees at least half the keys, so that the rounding errors of none stand out.
+    keys = 128
 
     def with_gradients(q: Value, k: Value, v: Value, g: Value) -> list[Value]:
-        x, scoring = Operands(q, k, v), Scoring(scale=0.05, highest=past)
+        x, scoring = Operands(q, k, v), Scoring(scale=0.05, highest=keys // 2)
         results = p.attention(x, scoring)
         return [results[0], *p.attention_gradient(results, g, x, scoring, of_bias=False)]
 
-    q, k = (1, 2, queries, width), (1, 1, past + queries, width)
+    q, k = (1, 2, queries, width), (1, 1, keys, width)
     return _sample(part, with_gradients, dtype, q, k, k, q)
 
 
