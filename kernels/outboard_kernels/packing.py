@@ -2,7 +2,7 @@
 
 The primitives "dequantize" and "packed_matmul" take such a matrix as these operands:
 
-    codes        uint8[rows, bytes], with a row's first code in the lowest bits of its first byte
+    codes        rows of uint8 or int8, with the first code in the lowest bits of the first byte
     scales       floats, one for each block
     zero_points  optional: floats like the scales, or uint8 that are packed like the codes
     groups       optional: int64[columns], which gives each column's block, if they are shuffled

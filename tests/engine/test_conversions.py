@@ -1,4 +1,4 @@
-"""Weights that do not change are converted once. The copies never go stale or cost a run its room."""
+"""Weights that do not change are converted once. No copy goes stale, or costs a run its room."""
 
 import shutil
 
@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import outboard as ob
+from outboard._src.ops.loops import scan
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.planner import plan
 from outboard_server.execution.quotas.budget import Kind
@@ -36,7 +37,13 @@ def dequantized(x):
 
 
 def integer_product(x):
-    return node("MatMulInteger")((x * 9).astype(np.int8), blob("w"), np.int8(1), np.int8(3))
+    return node("MatMulInteger")(
+        (x * 9).astype(np.int8), blob("w").reshape(1, 256, 512), np.int8(1), np.int8(3)
+    )
+
+
+def looped(x):
+    return scan(lambda h, _: (h @ blob("w") @ blob("w").T, None), x.astype(np.float16), length=3)[0]
 
 
 def kept_bytes(engine):
@@ -63,6 +70,7 @@ def warmed(engine, body, w, runs=2):
     [
         (lambda x: x.astype(np.float16) @ blob("w"), HALF, W.nbytes),
         (lambda x: x.astype(np.float16) @ blob("w").T, HALF.T.copy(), W.nbytes),
+        (looped, HALF, W.nbytes),
         (widened, HALF, W.nbytes),
         (rounded, W.T.copy(), W.nbytes),
         (dequantized, CODES, W.nbytes),

@@ -77,7 +77,7 @@ class _Matrix:
     ) -> None:
         self._packing = packing
         self._dtype = dtype  # to compute in
-        self._codes = codes
+        self._codes = codes.view(UINT8)
         self._scales = scales
         self._zero_points = zero_points
         self._groups = groups

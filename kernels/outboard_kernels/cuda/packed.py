@@ -79,7 +79,7 @@ def _launch(
     word, has_groups, dtype = _word(matrix, packing), len(matrix) > 3, views[-1].dtype
     is_aligned = packing.block[1] % _codes_per_word(matrix, packing) == 0
     largest = max(codes.spec.size * packing.codes_per_byte, *(view.spec.size for view in views))
-    macros = {
+    macros: dict[str, object] = {
         "T": dtype,
         "Real": computed_in(dtype),
         "Word": word,

@@ -23,7 +23,8 @@ from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import Key, RandomStream
 from outboard_server.compiler.scope import HasSpec, Scope
 from outboard_server.compiler.segments import Feed, Segment, Segmenter
-from outboard_server.execution.conversions.finding import Conversion, find_uses, reading_copies
+from outboard_server.execution.conversions.finding import Conversion, find_uses
+from outboard_server.execution.conversions.reading import reading_copies
 from outboard_server.execution.device import CompiledSegment, Device
 from outboard_server.execution.lengths import Lengths
 from outboard_server.execution.outputs import Outputs
@@ -111,7 +112,8 @@ class Run:
         blobs = map(self._state.blobs.get, self._module.blobs_read)
         specs = tuple([blob.spec if blob else None for blob in blobs])
         self._signature = (self._module.handle, *self._copies), self._hold, feeds, specs
-        given = dict(enumerate([*self._copies.values(), *inputs], -len(self._copies)))
+        tensors = [*self._copies.values(), *inputs]
+        given: dict[Key, Tensor] = dict(enumerate(tensors, -len(self._copies)))
         # There may be hundreds of specs. A frozenset hashes them once, and a tuple at each use.
         start = (frozenset([self._signature]),)
         try:

@@ -15,7 +15,7 @@ from outboard_protocol.errors import DtypeError, quoted
 from outboard_protocol.graph import Node
 from outboard_server.compiler.metering import Meter
 
-TYPES = {TensorProto.INT4: "int4", TensorProto.UINT4: "uint4"}
+TYPES: dict[int, str] = {TensorProto.INT4: "int4", TensorProto.UINT4: "uint4"}
 
 # Only these operators take such tensors, as their data and their zero points, at these positions.
 _READERS = {"DequantizeLinear": (0, 2), "GatherBlockQuantized": (0, 3)}

@@ -30,6 +30,7 @@ WEIGHT_INPUTS = {
     "EmbedLayerNormalization": (2, 3, 4, 5, 6),
     "GroupQueryAttention": (11, 14, 15),
     "MatMulIntegerToFloat": (6,),
+    "MatMulNBits": (5,),
     "MultiHeadAttention": (3,),
     "QAttention": (2,),
     "RelativePositionBias": (0,),

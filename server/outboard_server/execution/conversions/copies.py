@@ -91,7 +91,7 @@ class Copies:
         if len(copies) == len(due):
             return copies
         missing = [conversion for conversion in due if conversion not in copies]
-        nbytes = sum(conversion.nbytes for conversion in missing)
+        nbytes = sum(conversion.result.nbytes for conversion in missing)
         is_on_gpu = self._memory.backend.has_own_memory
         try:
             self._memory.budget.require(nbytes, "converted weights")

@@ -1,4 +1,4 @@
-"""Finds the conversions in a segment, and makes the segment read their copies instead."""
+"""Finds the conversions in a segment."""
 
 import weakref
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from outboard_kernels.backend import Backend
 from outboard_kernels.cpu import elementwise
 from outboard_kernels.extents import Extent, holds
-from outboard_kernels.program import ARGUMENTS, Instruction, Program, Shape, Spec
+from outboard_kernels.program import Instruction, Program, Shape, Spec
 from outboard_server.compiler.primitives import Key
 from outboard_server.compiler.segments import Segment
 
@@ -34,7 +34,7 @@ class Conversion:
 
     segment: Segment  # It has blobs for arguments, and stores the copy in the register 0.
     specs: tuple[Spec, ...]  # of those blobs
-    nbytes: int  # of the copy
+    result: Spec  # of the copy
 
 
 _conversions: weakref.WeakValueDictionary[Segment, Conversion] = weakref.WeakValueDictionary()
@@ -44,66 +44,36 @@ class Use(NamedTuple):
     """How a reader gets one of its operands from a copy."""
 
     conversion: Conversion
-    views: list[Instruction]  # which lead from the copy to the operand
+    views: list[Instruction]  # which lead from the copy to the operand, whatever their dtype
 
 
-Uses = Mapping[tuple[int, int], Use]  # by the positions of the reader and of its operand
+Uses = Mapping[tuple[int, int], Use]  # by the reader's position, and the operand's index there
 
 
 def find_uses(segment: Segment, backend: Backend) -> Uses:
     """Return the operands that could come from copies. The program may have extents in it."""
-    instructions, uses = segment.program.instructions, {}
-    steady = _steady(segment)
-    for position, reader in enumerate(instructions):
+    steady, uses = _steady(segment), {}
+    for position, reader in enumerate(segment.program.instructions):
         if reader.primitive in _READERS and position not in steady:
-            for operand in reader.operands:
-                if use := _use(segment, steady, reader, operand, backend):
-                    uses[position, operand] = use
+            for index, primitive in enumerate(_primitives_reading(reader)):
+                if use := _use(segment, steady, reader.operands[index], primitive, backend):
+                    uses[position, index] = use
     return uses
 
 
-def reading_copies(segment: Segment, uses: Uses, registers: Mapping[Conversion, int]) -> Segment:
-    """Return the segment without those conversions whose copies are in these registers."""
-    uses = {edge: use for edge, use in uses.items() if use.conversion in registers}
-    if not uses:
-        return segment
-    program, arguments = segment.program, list(segment.arguments)
-    needed = {*program.stores, *program.fetches}
-    for position, (primitive, inputs, *_) in reversed(list(enumerate(program.instructions))):
-        if position in needed or primitive in ARGUMENTS:  # The arguments keep their indices.
-            needed.update([position], (x for x in inputs if (position, x) not in uses))
-    instructions: list[Instruction] = []
-    loads: dict[Conversion, int] = {}
-    moved: dict[int, int] = {}
-
-    def add(instruction: Instruction, *operands: int) -> int:
-        instructions.append(instruction._replace(operands=operands))
-        return len(instructions) - 1
-
-    def read(use: Use) -> int:
-        conversion, views = use
-        if conversion not in loads:
-            spec = conversion.segment.program.instructions[-1].spec
-            loads[conversion] = add(Instruction("load", (), (("index", len(arguments)),), spec))
-            arguments.append(registers[conversion])
-        last = loads[conversion]
-        for view in views:
-            last = add(view, last)
-        return last
-
-    for position in sorted(needed):
-        instruction = program.instructions[position]
-        operands = [
-            read(uses[position, x]) if (position, x) in uses else moved[x]
-            for x in instruction.operands
-        ]
-        moved[position] = add(instruction, *operands)
-    program = program._replace(
-        instructions=tuple(instructions),
-        stores=tuple(moved[position] for position in program.stores),
-        fetches=tuple(moved[position] for position in program.fetches),
-    )
-    return segment._replace(program=program, arguments=tuple(arguments))
+def _primitives_reading(reader: Instruction) -> list[str]:
+    """Return what reads each operand. A loop may capture one for products alone."""
+    primitives = [reader.primitive] * len(reader.operands)
+    if reader.primitive == "loop":
+        body: Program = reader.param("body")
+        others = (i.operands for i in body.instructions if i.primitive != "matmul")
+        elsewhere = set(body.stores).union(*others)
+        first_captured = reader.param("carried") + reader.param("scanned")
+        for position, load in enumerate(body.instructions):
+            is_factor = load.primitive == "load" and position not in elsewhere
+            if is_factor and load.param("index") >= first_captured:
+                primitives[load.param("index")] = "matmul"
+    return primitives
 
 
 def _steady(segment: Segment) -> set[int]:
@@ -122,9 +92,10 @@ def _steady(segment: Segment) -> set[int]:
 
 
 def _use(
-    segment: Segment, steady: set[int], reader: Instruction, position: int, backend: Backend
+    segment: Segment, steady: set[int], position: int, reader: str, backend: Backend
 ) -> Use | None:
-    instructions, views = segment.program.instructions, []
+    instructions = segment.program.instructions
+    views: list[Instruction] = []
     while (weight := instructions[position]).primitive in _VIEWS:
         views.insert(0, weight)
         (position,) = weight.operands
@@ -135,7 +106,7 @@ def _use(
         return None
 
     # The copy keeps the layout that the weight would have had, and so a product's rounding too.
-    form = backend.preferred_form(reader.primitive, weight.spec, segment.program.tf32)
+    form = backend.preferred_form(reader, weight.spec, segment.program.tf32)
     natural = _memory_order(segment.program, position)
     order = form.order if form.order and not views else natural
     is_free = all(instructions[k].primitive in _FREE | {"load"} for k in behind)
@@ -146,8 +117,8 @@ def _use(
         return None
     if list(order) != sorted(order):
         params = (("axes", tuple(map(order.index, sorted(order)))),)
-        views.insert(0, Instruction("transpose", (), params, weight.spec, reader.origin))
-    return Use(conversion, [v._replace(spec=v.spec._replace(dtype=form.dtype)) for v in views])
+        views.insert(0, Instruction("transpose", (), params, weight.spec, weight.origin))
+    return Use(conversion, views)
 
 
 def _behind(program: Program, position: int) -> list[int]:
@@ -194,4 +165,4 @@ def _conversion(segment: Segment, behind: list[int], order: Shape, spec: Spec) -
         finish("cast", spec.dtype, dtype=spec.dtype)
     program = Program(tuple(instructions), (len(instructions) - 1,), (), overwrites=(None,))
     own = Segment(program, tuple(blobs), stores=(0,), released=())
-    return _conversions.setdefault(own, Conversion(own, tuple(blobs.values()), spec.nbytes))
+    return _conversions.setdefault(own, Conversion(own, tuple(blobs.values()), spec))

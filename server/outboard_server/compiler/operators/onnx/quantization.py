@@ -81,7 +81,7 @@ def _centred_matrix(x: Value, zero_point: Value | None) -> Value:
     if zero_point is not None:
         tables.append(p.broadcast_to(zero_point.astype(FLOAT64), (1, columns)))
     packing = Packing(x.shape, (max(1, rows), 1), 8, x.dtype == INT8, 0)
-    return p.dequantize([x.astype(UINT8), *tables], packing, FLOAT64)
+    return p.dequantize([x, *tables], packing, FLOAT64)
 
 
 def _accumulated(total: Value, as_floats: bool) -> Value:
