@@ -47,6 +47,15 @@ def test_common_convolutions_have_an_engine_in_every_precision(capability, name)
             assert any(has_engine(library, problem) for problem in candidates), candidates
 
 
+def test_an_engine_has_the_same_name_at_another_batch_size():
+    library, (problem,) = cudnn.Cudnn.without_gpu(90), problems("pointwise")
+    conv = problem.geometry
+    other = conv._replace(input=(33, *conv.input[1:]), output=(33, *conv.output[1:]))
+    names = [engine.name for engine in library.engines(problem._replace(geometry=other))]
+    assert len(set(names)) > 1
+    assert next(library.engines(problem)).name in names
+
+
 def test_turing_needs_bfloat16_widened():
     library = cudnn.Cudnn.without_gpu(75)
     assert [has_engine(library, p) for p in problems("pointwise", dtype=BFLOAT16)] == [False, True]

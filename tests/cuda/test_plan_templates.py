@@ -196,3 +196,14 @@ def test_an_error_names_the_present_length_and_undoes_an_update(driver, calls):
         engine.run(graph, noise(13, 4), 0, 30)
     np.testing.assert_array_equal(engine.fetch("cache"), before)
     assert not calls["plan"]
+
+
+@pytest.mark.parametrize("groups", [1, 2])  # The emulated cuDNN has no engine for groups.
+def test_a_convolution_is_neither_planned_nor_tried_at_each_length(emulated, calls, groups):
+    engine, w = Engine(CudaBackend(emulated)), noise(4, 6 // groups, 3)
+    graph = engine.traced(lambda x, w: ob.conv(x, w, groups=groups), noise(1, 6, 9), w)
+    for n in range(70, 100):
+        x = noise(1, 6, n)
+        np.testing.assert_allclose(engine.run(graph, x, w), Engine().run(graph, x, w), atol=1e-5)
+    assert calls["plan"] <= 3 * groups
+    assert calls["mistake"] <= 2

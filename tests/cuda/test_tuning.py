@@ -126,6 +126,28 @@ def test_a_faulty_engine_is_passed_over_with_a_warning(emulated, caplog, primiti
     assert "cuDNN has an engine" in caplog.text
 
 
+def test_other_lengths_take_the_winner_by_its_name_without_a_trial(emulated):
+    offered, launched = ["wrong", "right"], []
+
+    def engines(problem):
+        for name in offered:
+
+            def launch(*arguments, name=name):
+                launched.append(name)
+                if name != "wrong":
+                    host_gpu.convolve(problem, *arguments)
+
+            yield Engine(1024, launch, name)
+
+    emulated.engines = engines
+    tuner = Tuner(Context(emulated, lambda error: None))
+    names = [tuner.engine_for(pointwise(side), Requester()).name for side in (12, 13, 14)]
+    assert (names, launched) == (["right"] * 3, ["wrong", "right"])
+    offered[1] = "new"
+    assert tuner.engine_for(pointwise(15), Requester()).name == "new"
+    assert launched[2:] == ["wrong", "new"]
+
+
 def test_tf32_may_round_where_it_is_asked_for(emulated):
     assert chosen(emulated, pointwise(6)._replace(tf32=True), altered(rounds_to_tf32)) == 0
 

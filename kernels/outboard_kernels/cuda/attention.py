@@ -10,7 +10,7 @@ from outboard_kernels.attention import Operands, Scoring, named
 from outboard_kernels.cuda import attention_blocks
 from outboard_kernels.cuda.builder import Builder
 from outboard_kernels.cuda.expressions import Expr
-from outboard_kernels.cuda.plan import AttentionProblem, LibraryCall
+from outboard_kernels.cuda.plan import AttentionProblem, LibraryCall, is_aligned
 from outboard_kernels.cuda.views import View, dense_strides
 from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import Shape, Spec
@@ -51,8 +51,8 @@ def _suits_cudnn(x: Operands[Expr], scoring: Scoring) -> bool:
     is_causal = scoring.highest in (0, keys - queries) and queries <= keys
     return (
         is_plain
+        and all(is_aligned(length, _LENGTH_MULTIPLE) for length in (queries, keys))
         and (is_causal or (scoring.lowest is None and scoring.highest is None))
-        and queries % _LENGTH_MULTIPLE == keys % _LENGTH_MULTIPLE == 0
         and width % _ALIGNMENT == value_width % _ALIGNMENT == 0
     )
 
@@ -72,8 +72,9 @@ def _call_cudnn(
 def _is_readable(x: View) -> bool:
     """Return whether cuDNN can read a view as it lies, such as a third of one projection."""
     *outer, inner = x.strides
-    is_aligned = all(n > 0 and n % _ALIGNMENT == 0 for n in outer) and x.offset % _ALIGNMENT == 0
-    return x.source == "memory" and x.dtype in HALVES and inner == 1 and is_aligned
+    is_in_rows = x.source == "memory" and inner == 1 and all(n > 0 for n in outer)
+    fits = all(is_aligned(n, _ALIGNMENT) for n in (*outer, x.offset))
+    return x.dtype in HALVES and is_in_rows and fits
 
 
 def _strides_for(x: Expr) -> Shape:

@@ -110,10 +110,11 @@ class Cudnn:
                 with _translated_errors():
                     graph.build_plan_at_index(index)
                     workspace_bytes = graph.get_workspace_size_plan_at_index(index)
+                    name = graph.get_plan_name_at_index(index)
             except DeviceFailed as refusal:  # The engine is deselected, or does not fit.
                 refusals.append(str(refusal))
                 continue
-            yield Engine(workspace_bytes, functools.partial(launch, index))
+            yield Engine(workspace_bytes, functools.partial(launch, index), name)
         if len(refusals) == count:
             raise DeviceFailed("; ".join(list(dict.fromkeys(refusals))[:_REASONS]))
 

@@ -25,6 +25,7 @@ class Engine(NamedTuple):
     workspace_bytes: int
     # takes the tensors' addresses, and the workspace's
     launch: Callable[[Sequence[int], int], None]
+    name: str = ""  # It is the same for other problems that the library solves in this way.
 
 
 class Driver(Protocol):

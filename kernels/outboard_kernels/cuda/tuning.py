@@ -1,9 +1,14 @@
-"""Autotuning: picks the fastest correct engine among cuDNN's first suggestions for a problem."""
+"""Autotuning: picks the fastest correct engine among cuDNN's first suggestions for a problem.
 
+Convolutions that differ only a little in their batch or their lengths are a family. One of them is
+tried, and the others take the engine of the same name.
+"""
+
+import functools
 import logging
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol, TypeVar
 
 from cachetools import LRUCache
@@ -50,18 +55,33 @@ class Tuner:
         self._context = context
         self._lock = threading.Lock()
         self._chosen: LRUCache[Problem, Engine | None] = LRUCache(_REMEMBERED)
+        self._winners: LRUCache[Hashable, str | None] = LRUCache(_REMEMBERED)  # names, by family
 
     def engine_for(self, problem: Problem, requester: Requester) -> Engine | None:
         """Return the chosen engine, or None if the library has none whose result is right."""
         if isinstance(problem, Gemm):  # cuBLAS offers no choice, and the self-test has checked it.
             return next(self._context.driver.engines(problem))
+        family = _family(problem)
         with self._lock:
             if problem in self._chosen:
                 return self._chosen[problem]
-        engine = _Search(self._context, problem, requester).winner()
+            is_known, name = family in self._winners, self._winners.get(family)
+        if is_known and name is None:
+            return None
+        search = functools.partial(_Search, self._context, problem, requester)
+        engine = (name is not None and search().named(name)) or search().winner()
         with self._lock:
             self._chosen[problem] = engine
+            self._winners[family] = engine.name if engine else name
         return engine
+
+
+def _family(problem: ConvolutionProblem | AttentionProblem) -> Hashable:
+    if isinstance(problem, AttentionProblem):  # cuDNN compiles a kernel for just this problem.
+        return problem
+    conv = problem.geometry
+    any_size = conv._replace(input=conv.input[1:2], output=())
+    return problem._replace(geometry=any_size), conv.multiplications.bit_length()
 
 
 class _Search:
@@ -73,9 +93,20 @@ class _Search:
         self._context = context
         self._problem = problem
         self._requester = requester
-        self._trial = Trial(problem)
         self._suggestions = context.driver.engines(problem)
         self._binaries: Mapping[str, bytes] = {}
+
+    @functools.cached_property
+    def _trial(self) -> Trial:
+        return Trial(self._problem)
+
+    def named(self, name: str) -> Engine | None:
+        """Return the suggestion of this name, if it is among the first, without a trial."""
+        for _ in range(_CANDIDATES):
+            for engine in self._next_engines(1):
+                if engine.name == name:
+                    return engine
+        return None
 
     def winner(self) -> Engine | None:
         problem = self._problem  # Attention is not timed, since each of its engines is compiled.
