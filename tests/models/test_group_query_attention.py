@@ -10,6 +10,7 @@ from support.engine import Engine
 from support.graphs import block, op
 from support.onnx_models import normal, parse, save
 
+NAME = "microsoft.GroupQueryAttention"
 TOKENS = np.random.default_rng(0).integers(0, 20, (2, 9))
 DECODER = """m
     (int64[b, s] ids, int64[b, t] mask, float[b, 1, p, 16] keys, float[b, 1, p, 16] values)
@@ -73,13 +74,27 @@ def test_the_tables_of_angles_are_no_parameters(cpu_ws, path):
     assert set(cpu_ws.load_onnx(path).parameters) == {f"m/{name}" for name in weights}
 
 
-def test_one_plan_serves_each_token_of_a_buffer_whose_total_length_is_data(monkeypatch):
-    lowerings, run = [], Scope.run
-    monkeypatch.setattr(Scope, "run", lambda *arguments: lowerings.append(1) or run(*arguments))
+@pytest.fixture
+def lowerings(monkeypatch):
+    calls, run = [], Scope.run
+    monkeypatch.setattr(Scope, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    return calls
+
+
+def test_a_growing_cache_is_not_lowered_again_for_each_length(lowerings):
+    layer = op("y k v", NAME, "qkv _ _ past past last total", num_heads=1, kv_num_heads=1)
+    graph, engine = block("qkv past last mask", [op("total", "Size", "mask"), layer], "k"), Engine()
+    for length in range(20, 40):
+        feeds = normal(1, 1, 12), normal(1, 1, length, 4), np.int32([length]), np.ones(length + 1)
+        assert engine.run(graph, *feeds)[0].shape == (1, 1, length + 1, 4)
+    assert len(lowerings) == 2
+
+
+def test_one_plan_serves_each_token_of_a_buffer_whose_total_length_is_data(lowerings):
     layers = [
         op(
             f"y{k} @keys{k} @values{k}",
-            "microsoft.GroupQueryAttention",
+            NAME,
             f"qkv _ _ @keys{k} @values{k} last total",
             num_heads=1,
             kv_num_heads=1,

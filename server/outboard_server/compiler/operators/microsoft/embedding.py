@@ -30,8 +30,8 @@ def embed_layer_normalization(
 ) -> list[Value]:
     """LayerNormalization of a sum of embeddings; also each row's count in `mask`, and that sum."""
     tables = word_embedding, position_embedding, segment_embedding
-    total, dtype = _total(_rows(tables, input_ids, position_ids, segment_ids)), gamma.dtype
-    y = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
+    total = _total(_rows(tables, input_ids, position_ids, segment_ids))
+    y, dtype = layer_normalization(total, gamma, beta, epsilon=epsilon)[0], p.floating(gamma).dtype
     return [y.astype(dtype), _token_counts(mask, input_ids), total.astype(dtype)]
 
 
