@@ -20,6 +20,7 @@ _NAMED_AS_IN_NUMPY = (
 
 # Below this many elements, one NumPy call beats several faster ones.
 _MANY = 4096
+_ONE = np.ones((), FLOAT32)  # NumPy would convert a Python number at each call.
 BLOCK = 1 << 15  # elements that stay in the cache through many passes
 # With this polynomial, tanh(x * polynomial(x * x)) is erf(x) to a relative 3e-7 in float32.
 _ERF_POLYNOMIAL = (
@@ -48,7 +49,8 @@ def erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 
 
 def sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return np.divide(1, 1 + np.exp(-x), out=out)
+    out = np.negative(x, np.empty_like(x) if out is None else out)
+    return np.reciprocal(np.add(np.exp(out, out), _ONE, out), out)
 
 
 def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

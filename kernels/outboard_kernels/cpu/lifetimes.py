@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from outboard_kernels.cpu.scratch import WITHOUT_SCRATCH, scratch_bytes
+from outboard_kernels.cpu.small_loops import small_loop_bytes
 from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import ALIASING, ARGUMENTS, Instruction, Program, Shape
 
@@ -81,7 +82,8 @@ class Footprint:
             body = instruction.param("body")
             footprint = Footprint(body, Lifetimes(body))
             results = sum(result.nbytes for result in instruction.results)
-            return spec.nbytes, results + footprint.peak_bytes(footprint.all_needs(body))
+            peak = footprint.peak_bytes(footprint.all_needs(body))
+            return spec.nbytes, results + peak + (small_loop_bytes(instruction) or 0)
         specs = [program.instructions[operand].spec for operand in operands]
         scratch = scratch_bytes(instruction, specs, all(self.suits_blas[k] for k in operands))
         return spec.nbytes, scratch + sum(result.nbytes for result in instruction.results)

@@ -1,4 +1,4 @@
-"""The kernel of a loop. A trip may be a few microseconds' work, so all that can be is prepared."""
+"""The kernel of a loop. Each trip makes the calls of its body, as a run does those of a program."""
 
 import itertools
 import operator
@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from outboard_kernels.cpu import pieces
+from outboard_kernels.cpu import pieces, small_loops
 from outboard_kernels.cpu.calls import Call
 from outboard_kernels.program import Instruction, Program
-
-# A body with less work than this has a yield point for each trip, and not for each instruction.
-_SMALL_INSTRUCTIONS, _SMALL_ELEMENTS = 256, pieces.PIECE
 
 
 class Loop:
@@ -31,10 +28,14 @@ class Loop:
             for result, kernel, operands, released in calls
             if operands
         ]
-        elements = sum(i.spec.size + sum(x.size for x in i.results) for i in instructions)
-        self._is_large = len(instructions) > _SMALL_INSTRUCTIONS or elements > _SMALL_ELEMENTS
+        self._is_small = small_loops.small_loop_bytes(instruction) is not None
 
     def __call__(self, *operands: np.ndarray) -> Any:
+        if self._is_small:
+            return small_loops.run(self._instruction, *operands)
+        return self.call_by_call(*operands)
+
+    def call_by_call(self, *operands: np.ndarray) -> Any:
         param, stores, positions = self._instruction.param, self._body.stores, self._positions
         carried, length, is_conditional = param("carried"), param("length"), param("conditional")
         values: list[Any] = [None] * len(self._body.instructions)
@@ -61,8 +62,7 @@ class Loop:
             for position, x in rows:
                 values[position] = x[trip]
             for result, kernel, pick, released in self._steps:
-                if self._is_large:
-                    yield_point()
+                yield_point()
                 values[result] = kernel(*pick(values))
                 for position in released:
                     values[position] = None

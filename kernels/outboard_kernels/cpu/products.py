@@ -14,16 +14,17 @@ _PLAIN_MULTIPLICATIONS = 16
 _READS = 8  # A product reads this many elements of its operands in that time.
 # Splitting the inner axis costs a pass over the result, so blocks are this much deeper than wide.
 _DEPTH_RATIO = 4
-# BLAS repacks a matrix before it multiplies by it, which for so few rows takes most of the time.
 _FEW_ROWS, _LARGE_MATRIX = 3, 1 << 14
 
 
 def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Multiply two stacks of matrices that have the same leading axes."""
     if a.size * b.shape[-1] <= pieces.PIECE * _PLAIN_MULTIPLICATIONS:
-        if 1 < a.shape[-2] <= _FEW_ROWS and b.shape[-2] * b.shape[-1] >= _LARGE_MATRIX:
-            return _row_by_row(a, b, out)
-        return np.matmul(a, b, out=out)
+        if not 1 < a.shape[-2] <= _FEW_ROWS:
+            return np.matmul(a, b, out=out)
+        out = np.empty((*a.shape[:-1], b.shape[-1]), a.dtype) if out is None else out
+        np.matmul(*as_blas_prefers(a, b, out))
+        return out
     *batch, height, inner = a.shape
     extents = height, b.shape[-1], inner
     if math.prod(batch) * _cost(extents, a.dtype) <= pieces.PIECE:
@@ -53,10 +54,16 @@ def largest_copy_size() -> int:
     return pieces.PIECE * _READS
 
 
-def _row_by_row(a: np.ndarray, b: np.ndarray, out: np.ndarray | None) -> np.ndarray:
-    out = np.empty((*a.shape[:-1], b.shape[-1]), a.dtype) if out is None else out
-    np.matmul(a[..., None, :], _for_blas(b)[..., None, :, :], out=out[..., None, :])
-    return out
+def as_blas_prefers(*matrices: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return views of a product's operands and its result, with which it is fastest.
+
+    BLAS repacks a matrix to multiply another by it, but not a vector. So few rows go one by one.
+    """
+    a, b, out = matrices
+    is_large = b.shape[-2] * b.shape[-1] >= _LARGE_MATRIX and b.itemsize in b.strides[-2:]
+    if is_large and 1 < a.shape[-2] <= _FEW_ROWS:
+        return a[..., None, :], b[..., None, :, :], out[..., None, :]
+    return matrices
 
 
 def _block(extents: Shape, dtype: np.dtype) -> Shape:

@@ -42,7 +42,7 @@ class Stopwatch:
             return kernel
         if isinstance(kernel, Loop):
             body = self.calls(instruction.param("body"), kernel.calls, (*within, position))
-            kernel = Loop(instruction, body)
+            kernel = Loop(instruction, body).call_by_call
 
         def timed(*operands: np.ndarray) -> np.ndarray:
             start = self._now()

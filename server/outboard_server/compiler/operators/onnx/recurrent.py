@@ -1,6 +1,6 @@
 """Recurrent layers. All steps' inputs are projected in one product, and the steps are one loop.
 
-The directions are the first axis of every tensor in a step, so each trip serves both of them.
+A step works on tensors of (directions, batch, features), so each trip serves both directions.
 """
 
 from collections.abc import Callable, Sequence
@@ -125,19 +125,24 @@ class Layer:
             require_shape(peepholes, (self.directions, 3 * size), "P")
             views = arranging.split_evenly(p.expand_dims(peepholes, 1), 3, -1)
 
+        def by_gate(x: Value) -> Value:
+            """Put the gates first, so that each one's values are contiguous."""
+            return x.reshape(*x.shape[:2], 4, size).transpose(2, 0, 1, 3)
+
         def step(projected: Value, hidden: Value, memory: Value) -> list[Value]:
-            totals = projected + self.hidden_product(hidden, self.r)
-            to_gates, to_cell = p.split(totals, [3 * size, size], -1)
+            totals = by_gate(projected) + by_gate(self.hidden_product(hidden, self.r))
+            to_gates, to_cell = p.split(totals, [3, 1], 0)
             # Without peepholes, no gate waits for the memory, and one call opens all three.
             parts = to_gates if views else gate(self._clipped(to_gates))
-            gates = arranging.split_evenly(parts, 3, -1)
+            gates = [p.squeeze(part, 0) for part in p.split(parts, [1, 1, 1], 0)]
+            candidate = activation(self._clipped(p.squeeze(to_cell, 0)))
 
             def opened(k: int, seen: Value) -> Value:
                 return gate(self._clipped(gates[k] + views[k] * seen)) if views else gates[k]
 
             admitted = opened(0, memory)
             retained = 1 - admitted if input_forget else opened(2, memory)
-            memory = retained * memory + admitted * activation(self._clipped(to_cell))
+            memory = retained * memory + admitted * candidate
             return [opened(1, memory) * output(memory), memory]
 
         return self._run(step, self._biases(), [initial_h, initial_c])
@@ -255,8 +260,8 @@ def _by_direction(functions: Sequence[_Function]) -> Activation:
     """Return an activation that gives each direction its own function."""
 
     def separately(x: Value) -> Value:
-        parts = zip(functions, arranging.split_evenly(x, len(functions), 0), strict=True)
-        return p.concatenate([function(part) for function, part in parts], 0)
+        parts = zip(functions, arranging.split_evenly(x, len(functions), -3), strict=True)
+        return p.concatenate([function(part) for function, part in parts], -3)
 
     return functions[0] if len(set(functions)) == 1 else separately
 
