@@ -99,6 +99,12 @@ def test_masks_that_broadcast(ws, shape):
         assert_agrees(ws, ob.attention, [*inputs, bias])
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_a_row_that_a_bias_swamps_has_even_weights_in_the_gradient_too(ws, dtype):
+    bias = np.where(np.tri(4, 6, -1), 0, -1e38).astype(dtype)
+    assert_agrees(ws, ob.attention, [*operands(4, 6, dtype), bias])
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(5, 7), (521, 45)])
 def test_dropout_draws_the_same_bits_forwards_and_backwards(ws, queries, keys):
     def attend(*inputs):
@@ -142,28 +148,35 @@ def test_memory_is_linear_in_the_length(attend, dtype):
     assert planner.plan(long).layout.nbytes <= 5 * planner.plan(short).layout.nbytes
 
 
-@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
-def test_a_run_stays_within_the_memory_that_it_is_charged_and_yields(dtype):
-    attend = node("Attention", softcap=3.0)
-    executable = CpuExecutable(training_program(attend, 1024, dtype))
-    inputs, yields = operands(1024, 1024, dtype, batch=1), []
+def peak_bytes(program, inputs, yields):
     tracemalloc.start()
-    executable.run(inputs, [], lambda: yields.append(None))
+    CpuExecutable(program).run(inputs, [], lambda: yields.append(None))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak <= executable.peak_bytes
+    return peak
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+def test_a_run_stays_within_the_memory_that_it_is_charged_and_yields(dtype):
+    def attend(*inputs):
+        return ob.attention(*inputs, causal=True, dropout=0.1, seed=philox.SEED)
+
+    program, yields = training_program(attend, 1024, dtype), []
+    inputs = [
+        np.ones(i.spec.shape, i.spec.dtype)
+        for i in program.instructions
+        if i.primitive in ("feed", "load")
+    ]
+    assert peak_bytes(program, inputs, yields) <= CpuExecutable(program).peak_bytes
     assert len(yields) > 2 * 1024 // 128
 
 
 def test_decoding_copies_no_keys():
     engine, inputs = Engine(), operands(1, 4096, heads=4, groups=2)
     engine.run(lambda *x: ob.attention(*x), *inputs)
-    executable = CpuExecutable(engine.programs[-1])
-    tracemalloc.start()
-    executable.run(inputs, [], lambda: None)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < inputs[1].nbytes / 2
+    assert peak_bytes(engine.programs[-1], inputs, []) < inputs[1].nbytes / 2
+    kinds = [label.kind for label in planner.plan(engine.programs[-1]).labels]
+    assert kinds == ["cuBLAS", "attention", "cuBLAS"]
 
 
 def test_16_bit_operands_reach_the_libraries_as_they_are():

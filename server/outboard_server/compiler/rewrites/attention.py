@@ -61,7 +61,7 @@ def as_attention(product: Value, kept: Container[Value] = ()) -> Value | None:
     return _Matcher(kept).attention(product)
 
 
-rule("matmul")(as_attention)
+rule("matmul")(as_attention)  # Gradients call it too, since they are taken before any rewrite.
 
 
 class _Matcher:
@@ -86,30 +86,30 @@ class _Matcher:
         return out.astype(product.dtype).reshape(*product.shape)
 
     def _before_dropout(self, x: Value) -> tuple[Value, _Dropout | None]:
-        if self._is_open(chosen := self._behind(x), "where"):
-            is_kept, scaled, zero = chosen.operands
-            if self._is_open(is_kept, "less") and self._is_open(scaled, "multiply"):
+        if zeroed := self._zeroed(x, "less", branch=1):
+            is_kept, scaled = zeroed
+            if self._is_open(scaled, "multiply"):
                 (rate, uniform), (weights, gain) = is_kept.operands, scaled.operands
-                is_plain = (
-                    uniform.shape == weights.shape == chosen.shape and self._number(zero) == 0
-                )
-                draw = _draw_of(uniform) if is_plain and rate.size == gain.size == 1 else None
-                if draw is not None:
+                is_plain = rate.size == gain.size == 1 and weights.shape == uniform.shape
+                if is_plain and (draw := _draw_of(uniform)) is not None:
                     return weights, _Dropout(draw, rate.reshape(), gain.reshape())
         return x, None
 
     def _before_hiding_nan(self, x: Value) -> tuple[Value, bool]:
         """Look behind `where(isnan(x), 0, x)`, which exporters add for queries that see nothing."""
-        if self._is_open(chosen := self._behind(x), "where"):
-            is_nan, zero, weights = chosen.operands
-            if self._number(zero) == 0 and self._is_open(is_nan, "not_equal"):
-                tested = {self._behind(operand) for operand in is_nan.operands}
-                if (
-                    tested == {self._behind(weights)}
-                    and is_nan.shape == weights.shape == chosen.shape
-                ):
-                    return weights, True
+        if zeroed := self._zeroed(x, "not_equal", branch=2):
+            is_nan, weights = zeroed
+            if set(map(self._behind, is_nan.operands)) == {self._behind(weights)}:
+                return weights, True
         return x, False
+
+    def _zeroed(self, x: Value, comparison: str, branch: int) -> tuple[Value, Value] | None:
+        """Return the comparison and the operand at `branch`, if `x` chooses that or else 0."""
+        if not self._is_open(x := self._behind(x), "where"):
+            return None
+        condition, tensor, zero = (x.operands[index] for index in (0, branch, 3 - branch))
+        fits = condition.shape == tensor.shape == x.shape and self._number(zero) == 0
+        return (condition, tensor) if fits and self._is_open(condition, comparison) else None
 
     def _logits(self, x: Value) -> Value | None:
         """Return what `x` is the softmax of, over the last axis."""
