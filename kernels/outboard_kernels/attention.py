@@ -31,6 +31,7 @@ class Operands(NamedTuple, Generic[T]):
     lengths: T | None = None  # for each example, how many of the keys count
     draw: T | None = None  # This has a random word for each score, in row-major order.
     rate: T | None = None  # of dropout
+    log_sum_seed: T | None = None  # for "attention_gradient", the gradient of the log-sum-exp
 
     @property
     def given(self) -> dict[str, T]:

@@ -44,7 +44,7 @@ def gradient(
 ) -> list[np.ndarray]:
     sums = [np.zeros(shape, computed_in(dtype)) for dtype, shape in results]
     dq, dk, dv, *dbias = sums
-    for block in _blocks(named(given, arrays), scoring):
+    for block in _blocks(x := named(given, arrays), scoring):
         scores = block.scores()
         cap_slopes = 1 - np.square(scores / scoring.softcap) if scoring.softcap else None
         weights, _, total = block.exponentials(scores)
@@ -54,7 +54,8 @@ def gradient(
         slopes = block.product(g, block.v.mT)
         if kept is not None:
             slopes *= kept
-        slopes -= np.vecdot(weights, slopes)[..., None]
+        mean = np.vecdot(weights, slopes)[..., None]
+        slopes -= mean if x.log_sum_seed is None else mean - x.log_sum_seed[block.queries]
         slopes *= weights
         for part in map(block.part_of, dbias):
             part += slopes.sum(tuple(a for a in range(4) if part.shape[a] == 1), keepdims=True)
@@ -63,7 +64,7 @@ def gradient(
         block.apply_mask(slopes, 0)
         dq[block.queries] = block.product(slopes, block.k) * scoring.scale
         dk[block.keys] += block.sum_over_queries(slopes, block.scaled_q)
-    return [pieces.converted(x, spec.dtype) for x, spec in zip(sums, results, strict=True)]
+    return [pieces.converted(y, spec.dtype) for y, spec in zip(sums, results, strict=True)]
 
 
 def scratch_bytes(instruction: Instruction, operands: Sequence[Spec]) -> int:

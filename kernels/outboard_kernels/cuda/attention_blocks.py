@@ -45,9 +45,11 @@ def gradient(
         apply, scores, kept = block.apply, block.scores(), block.kept()
         kept = kept and builder.computed(kept)
         weights, _ = block.softmax(scores)
-        rows = block.rows_of(g)
+        rows = block.by_group(block.rows_of(g))
         slopes = block.dropped(block.product(rows, _swapped(block.v), scores.dtype), kept)
         mean = block.reduced("add", apply("multiply", weights, slopes), (3,))
+        if x.log_sum_seed:
+            mean = apply("subtract", mean, block.rows_of(x.log_sum_seed))
         slopes = apply("multiply", weights, apply("subtract", slopes, mean))
         for total in dbias:
             axes = tuple(axis for axis in range(4) if total.spec.shape[axis] == 1)
@@ -87,7 +89,7 @@ class _Block:
         self.starts = (0, 0, rows.start, keys.start)  # of its scores among all
         self._shape = (*x.q.shape[:2], rows.stop - rows.start, keys.stop - keys.start)
         self.key_starts = (0, 0, keys.start, 0)
-        self.q = self.rows_of(x.q)
+        self.q = self.by_group(self.rows_of(x.q))
         self.k, self.v = (
             _part(y, self.key_starts, (*y.shape[:2], self._shape[3], y.shape[3]))
             for y in (x.k, x.v)
@@ -112,8 +114,8 @@ class _Block:
         return self._builder.reduce(Spec(x.dtype, shape), x, operation=operation, axes=axes)
 
     def rows_of(self, x: Expr) -> Expr:
-        """Return the block's part of the queries or of the output's gradient, by group."""
-        return self.by_group(_part(x, (*self.starts[:3], 0), (*self._shape[:3], x.shape[3])))
+        """Return the block's part of a tensor that has a row for each query."""
+        return _part(x, (*self.starts[:3], 0), (*self._shape[:3], x.shape[3]))
 
     def by_group(self, x: Expr) -> Expr:
         """Return `x` as cuBLAS takes it, with the rows of each group's heads in one matrix."""

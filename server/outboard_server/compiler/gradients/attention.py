@@ -6,6 +6,7 @@ from outboard_kernels.attention import Scoring, named
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.gradients.backward import gradients
 from outboard_server.compiler.gradients.rules import SEVERAL_RULES, Partials
+from outboard_server.compiler.maths import activations, reductions
 from outboard_server.compiler.maths.attention import Attention
 from outboard_server.compiler.primitives import Value
 
@@ -21,10 +22,10 @@ def _attention(
     scoring: Scoring,
     **_: object,
 ) -> Partials:
-    if (g := seeds[0]) is None:
-        return []
+    g, log_sum_seed = seeds
+    x = named(given, operands)._replace(log_sum_seed=log_sum_seed)
     of_bias = bool(named(given, is_wanted).bias)
-    found = p.attention_gradient(ys, g, named(given, operands), scoring, of_bias)
+    found = p.attention_gradient(ys, p.zeros_like(ys[0]) if g is None else g, x, scoring, of_bias)
     return list(map(dict(zip(_DIFFERENTIABLE, found, strict=False)).get, given))
 
 
@@ -42,14 +43,18 @@ def _attention_gradient(
     """Differentiate the composition twice. It needs neither of attention's results."""
     g, *copies = map(p.copy, operands)  # Each copy has a gradient apart from the others'.
     x = named(given, copies)
-    inputs = {name: x.given[name] for name in _DIFFERENTIABLE if name in given}
     composition = Attention(x, scoring, x.q.dtype)
-    weights = composition.weights()
-    # Asking for the weights' gradient too keeps the composition from being taken for attention.
-    firsts = gradients([composition.weighted(weights)], [g], [*inputs.values(), weights])
+    scores = composition.masked_scores()
+    targets = {composition.weighted(activations.softmax(scores, -1)): g}
+    if x.log_sum_seed is not None:
+        targets[reductions.logsumexp(scores, -1, keepdims=True)] = x.log_sum_seed
+    inputs = [x.given[name] for name in _DIFFERENTIABLE if name in given]
+    # Asking for the scores' gradient too keeps the composition from being taken for attention.
+    firsts = gradients(list(targets), list(targets.values()), [*inputs, scores])
     seeded = {y: seed for y, seed in zip(firsts, seeds, strict=False) if seed is not None}
-    of_g, *seconds = gradients(list(seeded), list(seeded.values()), [g, *inputs.values()])
-    return [None, None, of_g, *map(dict(zip(inputs, seconds, strict=True)).get, given)]
+    sources = [*inputs, *targets.values()]
+    seconds = gradients(list(seeded), list(seeded.values()), sources)
+    return [None, None, *map(dict(zip(sources, seconds, strict=True)).get, [g, *copies])]
 
 
 SEVERAL_RULES.update(attention=_attention, attention_gradient=_attention_gradient)

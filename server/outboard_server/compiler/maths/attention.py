@@ -25,9 +25,13 @@ class Attention(NamedTuple):
 
     def output(self) -> Value:
         """Return the weighted values, in memory that is linear in the length."""
-        if not all(x.size for x in self.operands.given.values()):
-            return self.weighted(self.weights())
-        return p.attention(self.operands, self.scoring)[0].astype(self.dtype)
+        return self._results()[0].astype(self.dtype)
+
+    def output_with_sinks(self, sinks: Value) -> Value:
+        """Give each head one more score, from the vector `sinks`, whose value is zero."""
+        out, log_sums = self._results()
+        share = p.sigmoid(log_sums - p.expand_dims(sinks, (1, 2)).astype(log_sums.dtype))
+        return (p.widened(out) * share).astype(self.dtype)
 
     def output_with_dropout(self, draw: Value, rate: Operand) -> Value:
         """Drop the very weights that `distributions.dropout` would, at a rate that is a scalar."""
@@ -35,6 +39,13 @@ class Attention(NamedTuple):
         operands = self.operands._replace(draw=draw, rate=p.widened(p.strong(rate)))
         out = p.widened(self._replace(operands=operands).output())
         return (out * gain.astype(out.dtype)).astype(self.dtype)
+
+    def _results(self) -> list[Value]:
+        """Return the weighted values and the log-sum-exp of the scores."""
+        if all(x.size for x in self.operands.given.values()):
+            return p.attention(self.operands, self.scoring)
+        scores = self.masked_scores()
+        return [self.weighted(self.weights()), reductions.logsumexp(scores, -1, keepdims=True)]
 
     # The remaining methods compose the same of other primitives, and hold all scores at once.
 

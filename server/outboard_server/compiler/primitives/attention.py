@@ -7,7 +7,7 @@ from outboard_server.compiler.primitives.value import Value, checked_spec, emit_
 
 
 def attention(x: Operands[Value], scoring: Scoring) -> list[Value]:
-    """Return the output and the log-sum-exp, which has no gradient. No operand may be empty."""
+    """Return the output and the log-sum-exp. No operand may be empty."""
     rows, dtype, given = x.q.shape[:3], x.q.dtype, x.given
     specs = checked_spec(dtype, (*rows, x.v.shape[3])), Spec(computed_in(dtype), (*rows, 1))
     operands = tuple(given.values())

@@ -5,8 +5,8 @@ from typing import Literal
 from outboard_kernels.dtypes import INT64, INTEGERS
 from outboard_protocol.errors import InvalidArgumentError, ShapeError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.maths import activations, scattering
-from outboard_server.compiler.maths.attention import Attention, attention, join_heads, split_heads
+from outboard_server.compiler.maths import scattering
+from outboard_server.compiler.maths.attention import attention, join_heads, split_heads
 from outboard_server.compiler.operators.arguments import (
     read_int,
     refuse_inputs,
@@ -104,7 +104,10 @@ def group_query_attention(
     )
     if head_sink is None and smooth_softmax == 1:
         head_sink = p.full((num_heads,), 0, q.dtype)
-    return [join_heads(found.output() if head_sink is None else _sunk(found, head_sink)), k, v]
+    if head_sink is None:
+        return [join_heads(found.output()), k, v]
+    require_shape(head_sink, (num_heads,), "head_sink")
+    return [join_heads(found.output_with_sinks(head_sink)), k, v]
 
 
 def _by_head(
@@ -155,13 +158,3 @@ def _written(past: Value, new: Value, times: Value, capacity: int) -> Value:
     require_shape(past, (*new.shape[:2], *past.shape[2:3], new.shape[3]), "the past")
     grown = p.pad(past, [(0, capacity - past.shape[2]), (0, 0)])
     return scattering.write_sequences(grown, new, times, 2)
-
-
-def _sunk(found: Attention, sinks: Value) -> Value:
-    """Return attention in which each head has one more score, whose value is zero."""
-    scores = found.masked_scores()
-    batch, heads, length, keys = scores.shape
-    require_shape(sinks, (heads,), "head_sink")
-    column = p.broadcast_to(sinks.reshape(heads, 1, 1), (batch, heads, length, 1))
-    weights = activations.softmax(p.concatenate([scores, column], 3), 3)
-    return found.weighted(p.slice_along(weights, 3, 0, keys))
