@@ -106,3 +106,19 @@ def test_gradients_pass_through_slices_at_run_time_offsets(ws):
 
     rng = np.random.default_rng(0)
     ob.check_gradients(ws.function(f), rng.normal(size=(6, 3)), rng.normal(size=(2, 2)))
+
+
+def test_attention_reads_a_cache_that_takes_chunks_of_any_length(ws):
+    @ws.function
+    def step(pos, k):
+        ws["cache"][:, :, pos : pos + k.shape[2]] = k
+        return ob.attention(k[:, :, :1], ws["cache"], ws["cache"])
+
+    ws.feed("cache", expected := CACHE / 16)
+    for length in (2, 3, 5, 9):
+        k = CACHE[:, :, -length:] / 8
+        expected[:, :, length : 2 * length] = k
+        weights = np.exp(k[:, :, :1] @ expected.mT / 32**0.5)
+        attended = weights / weights.sum(-1, keepdims=True) @ expected
+        np.testing.assert_allclose(step(np.int64(length), k), attended, atol=1e-5)
+    assert step.profile(np.int64(0), k).peak_bytes < CACHE.nbytes / 4

@@ -67,14 +67,17 @@ def gradient(
     return [pieces.converted(y, spec.dtype) for y, spec in zip(sums, results, strict=True)]
 
 
-def scratch_bytes(instruction: Instruction, operands: Sequence[Spec]) -> int:
+def scratch_bytes(
+    instruction: Instruction, operands: Sequence[Spec], suit_blas: Sequence[bool]
+) -> int:
     given = instruction.param("given")
     q, k, v, *_ = x = named(given, operands[-len(given) :])
     wide, (examples, groups, rows) = computed_in(q.dtype), _block_shape(q.shape, k.shape)
     rows *= examples * groups * (q.shape[1] // k.shape[1])
     widths = q.shape[3] + v.shape[3]
     size = _ARRAYS_PER_BLOCK * rows * (k.shape[2] + widths)
-    size += min(examples * groups * k.shape[2] * widths, largest_copy_size())
+    if not ((suits := named(given, suit_blas[-len(given) :])).k and suits.v):
+        size += min(examples * groups * k.shape[2] * widths, largest_copy_size())
     size += 0 if wide == q.dtype else k.size + v.size
     if x.draw is not None:
         size += 2 * rows * k.shape[2]

@@ -85,7 +85,7 @@ class Footprint:
             peak = footprint.peak_bytes(footprint.all_needs(body))
             return spec.nbytes, results + peak + (small_loop_bytes(instruction) or 0)
         specs = [program.instructions[operand].spec for operand in operands]
-        scratch = scratch_bytes(instruction, specs, all(self.suits_blas[k] for k in operands))
+        scratch = scratch_bytes(instruction, specs, [self.suits_blas[k] for k in operands])
         return spec.nbytes, scratch + sum(result.nbytes for result in instruction.results)
 
     def all_needs(self, program: Program) -> np.ndarray:

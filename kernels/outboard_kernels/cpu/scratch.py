@@ -21,8 +21,10 @@ _INTERMEDIATES = {"sigmoid": 2, "subtract_peak": 2, "where": 1}
 WITHOUT_SCRATCH = frozenset(elementwise.KERNELS.keys() - {*_INTERMEDIATES, "erf"})
 
 
-def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], suit_blas: bool) -> int:
-    """Return an upper bound, which holds for any layout of operands unless they `suit_blas`."""
+def scratch_bytes(
+    instruction: Instruction, operands: Sequence[Spec], suit_blas: Sequence[bool]
+) -> int:
+    """Return an upper bound, which holds for any layout of operands but those that `suit_blas`."""
     primitive, result = instruction.primitive, instruction.spec
     wide = computed_in(result.dtype)
     piece = min(result.size, pieces.PIECE)
@@ -33,13 +35,14 @@ def scratch_bytes(instruction: Instruction, operands: Sequence[Spec], suit_blas:
         case "matmul":
             a, b = operands
             size = products.partial_sum_size(a.shape, b.shape, wide) if result.size else 0
-            size += 0 if suit_blas else min(a.size + b.size, products.largest_copy_size())
+            copied = sum(x.size for x, suits in zip(operands, suit_blas, strict=True) if not suits)
+            size += min(copied, products.largest_copy_size())
             return size * wide.itemsize + _widened_bytes(result, operands)
         case "conv" | "conv_input_gradient" | "conv_weight_gradient":
             size = convolution.scratch_size(primitive, instruction.param("conv"), wide)
             return size * wide.itemsize + _widened_bytes(result, operands)
         case "attention" | "attention_gradient":
-            return attention.scratch_bytes(instruction, operands)
+            return attention.scratch_bytes(instruction, operands, suit_blas)
         case "dequantize":
             return packed.scratch_bytes(instruction.param("packing"), result)
         case "packed_matmul":

@@ -121,7 +121,8 @@ def _gather_and_scatter(table: Value, rows: Value) -> list[Value]:
     indices = p.checked_indices((abs(rows).max(1) * 1000).astype(INT64) % 7, 7)
     counts = p.scatter(table.astype(INT64), indices, (rows * 9).astype(INT64), 0)
     combined = [p.scatter(table, indices, rows, 0, operation) for operation in ("add", "maximum")]
-    return [p.gather(table, indices, 0), counts, *combined]
+    picked = p.gather(table, indices, 0)
+    return [picked, counts, *combined, p.scatter(table, indices, -picked, 0, "set")]
 
 
 def _scan_and_sort(x: Value) -> list[Value]:
