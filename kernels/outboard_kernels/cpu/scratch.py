@@ -16,7 +16,7 @@ from outboard_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, com
 from outboard_kernels.program import Instruction, Spec
 
 # Each of these kernels makes this many intermediate arrays of its result's size.
-_INTERMEDIATES = {"sigmoid": 2, "subtract_peak": 2, "where": 1}
+_INTERMEDIATES = {"subtract_peak": 2, "where": 1}
 # Most instructions use these primitives, which need scratch memory only for 16-bit floats.
 WITHOUT_SCRATCH = frozenset(elementwise.KERNELS.keys() - {*_INTERMEDIATES, "erf"})
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 import outboard as ob
-from outboard._src.ops import recompute
 from support.graphs import block, constant, op
 from support.table import BOOL, I32, Refusal, Sample, T, node, operator
 
@@ -88,7 +87,7 @@ operator(
 )
 operator(
     "outboard.Recompute",
-    Sample(recompute(lambda x: ob.sin(ob.sin(x))), lambda x: np.sin(np.sin(x)), T(3)),
+    Sample(ob.recompute(lambda x: ob.sin(ob.sin(x))), lambda x: np.sin(np.sin(x)), T(3)),
 )
 operator(
     "outboard.Check",
