@@ -62,6 +62,7 @@ def decode_module(
         device=message.device,
         blobs_read=tuple(decoder.blobs_read),
         differentiates=decoder.differentiates,
+        tells_presence=decoder.tells_presence,
         nbytes=nbytes + sum(constant.nbytes for constant in constants),
     )
 
@@ -76,7 +77,7 @@ def _read_only(constant: np.ndarray) -> np.ndarray:
 class _Decoder:
     def __init__(self, constants: Sequence[np.ndarray], yield_point: Callable[[], None]) -> None:
         self.nodes = 0
-        self.differentiates = False
+        self.differentiates = self.tells_presence = False
         self.blobs_read: dict[str, None] = {}
         self._constants = constants
         self._yield_point = yield_point
@@ -125,6 +126,7 @@ class _Decoder:
         except Error as error:
             raise locate(error, origin) from None
         self.differentiates |= operator.differentiates
+        self.tells_presence |= operator.name == "GradientsPresent" or "tells_presence" in given
         return Node(operator, inputs, outputs, attributes, origin, stream, autocast)
 
     def _stream(self, seed: object) -> RandomStream:

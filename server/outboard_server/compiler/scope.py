@@ -83,6 +83,11 @@ class Scope:
         """Whether the run asks for any gradient."""
         return self._module.differentiates
 
+    @property
+    def tells_presence(self) -> bool:
+        """Whether the run asks which gradients are absent."""
+        return self._module.tells_presence
+
     def is_training(self, flag: bool) -> bool:
         """Return whether a layer trains: its own flag decides unless the call overrides it."""
         return flag if self.training is None else self.training

@@ -96,6 +96,7 @@ class Module:
     device: str  # "" for the workspace's own
     blobs_read: tuple[str, ...]  # the blobs whose stored value a run may need
     differentiates: bool
+    tells_presence: bool  # whether it asks which gradients are absent, as an optimizer does
     nbytes: int  # roughly what it takes in memory
     carried: int = 0  # how many of the first outputs replace the first inputs
 

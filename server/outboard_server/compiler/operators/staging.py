@@ -110,6 +110,8 @@ def _when(
     new = [*outputs, *assigned.values()]
     for before, after in zip(old, new, strict=True):
         _require_same_spec(before, after)
+    if scope.tells_presence and any(value.dtype in FLOATS for value in new):
+        raise DataDependentError("only the path taken tells which parameters have a gradient")
     results = loop.when(condition, new, old)
     for name, value in zip(assigned, results[len(outputs) :], strict=True):
         scope.assign(name, value)
