@@ -88,7 +88,7 @@ def _per_axis(
         numbers = codes.at(zero_points.reshape(zero_points.size), p.iota(scales.size))
         tables.append(numbers.astype(INT8 if codes.is_signed else UINT8).astype(FLOAT32))
     axis = 0 if scales.size == 1 else p.axis_of(x, axis)
-    if scales.ndim > 1 or scales.size not in (1, shape[axis]):
+    if scales.size != 1 and scales.shape != (shape[axis],):
         raise ShapeError(
             f"{scales} lacks an element for each index on axis {axis} of {list(shape)}"
         )

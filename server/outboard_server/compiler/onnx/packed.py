@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from outboard_protocol import wire
-from outboard_protocol.errors import DtypeError, quoted
+from outboard_protocol.errors import DtypeError, ShapeError, quoted
 from outboard_protocol.graph import Node
 from outboard_server.compiler.metering import Meter
 
@@ -73,8 +73,10 @@ def tell_readers(
         for name in filter(None, node.inputs[positions[1] :]):
             if name not in packed or packed[name].data_type != data.data_type:
                 raise DtypeError(f"{quoted(data.name)} and its zero points differ in type")
+        if not data.dims:
+            raise ShapeError(f"{quoted(data.name)} has no axis, which a packed tensor needs")
         node.attributes.update(  # type: ignore[attr-defined]
-            packed_length=(data.dims or [1])[-1], packed_signed=data.data_type == TensorProto.INT4
+            packed_length=data.dims[-1], packed_signed=data.data_type == TensorProto.INT4
         )
 
 

@@ -91,7 +91,7 @@ def mat_mul_bnb4(
     p.require_dtype(absmax, FLOATS, "floats for the scales")
     scales = _as_matrix(absmax, (1, -(-N * K // block_size)), "the scales")
     if K % 2:  # Rows share bytes, so only all of them together make a packed row.
-        shape, block = (1, N * K), block_size
+        shape, block = (1, N * K), min(block_size, N * K)
     else:  # Blocks run on from row to row, so they are cut into parts that do not.
         shape, block = (N, K), math.gcd(K, block_size)
         if block < block_size:

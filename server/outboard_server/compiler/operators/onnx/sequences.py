@@ -116,6 +116,7 @@ def concat_from_sequence(sequence: Value, *, axis: int, new_axis: bool = False) 
     return (p.stack if new_axis else p.concatenate)(p.tensors_of(sequence), axis)
 
 
+# Nothing emits this operator, but stored graphs have it.
 @operator("outboard", "Piece")
 def piece(
     x: Value, position: Value, split: Value | None = None, *, axis: int = 0, keepdims: bool = True
