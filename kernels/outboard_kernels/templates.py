@@ -1,6 +1,6 @@
 """Templates: programs that serve many lengths, since the numbers that depend on them are blanks."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,10 +64,10 @@ class Filler:
         """The sizes will have this many slots."""
         self._tree = tree
         self._slots = slots
-        # The tuples that have blanks, the innermost first. Each says which of its parts to take
-        # from which slot, and is itself given the next slot after the sizes.
+        # The distinct tuples that have blanks, the innermost first. Each says which of its parts
+        # to take from which slot, and is itself given the next slot after those of the sizes.
         self._branches: list[tuple[Any, list[tuple[int, int]]]] = []
-        self._visit(tree)
+        self._visit(tree, {})
 
     def __call__(self, sizes: Sizes) -> Any:
         values = list(sizes)
@@ -78,14 +78,17 @@ class Filler:
             values.append(tuple.__new__(type(branch), parts))
         return values[-1] if self._branches else self._tree
 
-    def _visit(self, tree: Any) -> int | None:
+    def _visit(self, tree: Any, seen: dict[Hashable, int]) -> int | None:
         """Return the slot that will hold the tree once it is filled, or None if it has no blank."""
         if not isinstance(tree, tuple):
             return tree.slot if type(tree) is Blank else None
-        holes = [
-            (k, slot) for k, part in enumerate(tree) if (slot := self._visit(part)) is not None
-        ]
-        if not holes:
+        slots = [self._visit(part, seen) for part in tree]
+        if not (holes := [(index, slot) for index, slot in enumerate(slots) if slot is not None]):
             return None
-        self._branches.append((tree, holes))
-        return self._slots + len(self._branches) - 1
+        # A part may not be hashable, so apart from ints only the same object counts as equal.
+        fixed = (part for part, slot in zip(tree, slots, strict=True) if slot is None)
+        key = type(tree), *holes, *(part if type(part) is int else (id(part),) for part in fixed)
+        if key not in seen:
+            seen[key] = self._slots + len(self._branches)
+            self._branches.append((tree, holes))
+        return seen[key]

@@ -59,7 +59,7 @@ class CudaExecutable:
         self._stretches = stretches
         self.take_constants = constants
         self.pauses = plan.pauses
-        loops = sum(isinstance(c, Repeat) and c.pauses for c in plan.all_commands())
+        loops = self.pauses and sum(isinstance(c, Repeat) and c.pauses for c in plan.all_commands())
         captures = _CAPTURES_PER_PLAN * (1 + 2 * loops)  # Each adds its body, and what follows.
         self._graphs: Graphs = LRUCache(captures)
         self._results = [*plan.fetches, *filter(None, [plan.status])]
@@ -163,21 +163,14 @@ class CudaExecutable:
             self._driver.write(at.of(self._plan, feed.pointer), array)
 
     def _launch(self, batch: Batch) -> None:
-        modules, at = self._context.modules, batch.at
         if self._launch_graph(self._graphs, batch[1:], batch):
             self.graph_launches += 1
             return
-        modules.load(self._binaries.values())
-        for numbers, graphs, regions in (
-            [Stretch(batch.numbers)] if self.pauses else self._stretches
-        ):
-            part = batch._replace(numbers=numbers)
-            if graphs is not None:
-                addresses = [at.of(self._plan, region) for region in regions]
-                key = (at.constants, at.workspace, at.status, *addresses)
-                if self._launch_graph(graphs, key, part):
-                    continue
-            self._enqueue_all(part)
+        self._context.modules.load(self._binaries.values())
+        for stretch in [Stretch(batch.numbers)] if self.pauses else self._stretches:
+            part, graphs = batch._replace(numbers=stretch.numbers), stretch.graphs
+            if graphs is None or not self._launch_graph(graphs, stretch.addresses(part), part):
+                self._enqueue_all(part)
 
     def _launch_graph(self, graphs: Graphs, addresses: Hashable, batch: Batch) -> bool:
         """Launch a batch as a CUDA graph, and return whether that was possible.

@@ -14,6 +14,7 @@ from outboard_kernels.cuda.plan import Region
 from outboard_kernels.cuda.statements import Fused, OpaqueCall, Statement, Work
 from outboard_kernels.cuda.views import View
 from outboard_kernels.extents import opaque
+from outboard_kernels.program import Shape
 
 _MAX_DISTANCE = 48  # how far a kernel may move in the schedule, since moving keeps memory alive
 _MAX_INSTRUCTIONS = 128
@@ -136,9 +137,9 @@ def _joined(early: _Node, late: _Node) -> Fused | None:
     if other.reduction:
         assert main.reduction
         alike = other.reduction._replace(operation=main.reduction.operation)
-        fits = other.shape == main.shape and alike == main.reduction
+        fits = _same_shape(other.shape, main.shape) and alike == main.reduction
     else:
-        fits = other.shape == main.shape or _fits_results(other, main)
+        fits = _same_shape(other.shape, main.shape) or _fits_results(other, main)
     stmts, views = a.stmts + b.stmts, len(early.views | late.views)
     is_small = (
         fits
@@ -170,7 +171,17 @@ def _fits_results(kernel: Fused, reducer: Fused) -> bool:
         return False
     kept = tuple(n for axis, n in enumerate(reducer.shape) if axis not in reducer.reduction.axes)
     # In a commit, one thread would overwrite what the others of its group still read.
-    return kernel.shape == kept and not any(stmt.is_commit for stmt in kernel.stmts)
+    return _same_shape(kernel.shape, kept) and not any(stmt.is_commit for stmt in kernel.stmts)
+
+
+def _same_shape(a: Shape, b: Shape) -> bool:
+    """Compare as `==` does, which on extents would also record where unequal shapes differ."""
+    return len(a) == len(b) and _halves_agree(*a, *b)
+
+
+@opaque
+def _halves_agree(*extents: int) -> bool:
+    return extents[: len(extents) // 2] == extents[len(extents) // 2 :]
 
 
 def _is_within_thread(kernel: Fused, first: Work, second: Work) -> bool:

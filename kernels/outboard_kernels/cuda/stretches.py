@@ -10,13 +10,16 @@ from typing import NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
+from outboard_kernels.cuda.batches import Batch
 from outboard_kernels.cuda.driver import Engine
-from outboard_kernels.cuda.plan import Command, Pointer, Problem
+from outboard_kernels.cuda.plan import Command, Problem
+from outboard_kernels.cuda.views import pick
 from outboard_kernels.extents import holds
 from outboard_kernels.templates import Blank
 
 _FEWEST_COMMANDS = 3  # Launching a CUDA graph costs about as much as launching two kernels.
 _CAPTURES_PER_STRETCH = 4
+_SPACES = ("scratch", "load", "store")
 
 
 class Graph(NamedTuple):
@@ -33,7 +36,16 @@ Graphs: TypeAlias = LRUCache[Hashable, Graph | bool]
 class Stretch(NamedTuple):
     numbers: range  # of its commands
     graphs: Graphs | None = None  # None if the commands are always enqueued one by one
-    regions: tuple[Pointer, ...] = ()  # the start of each that the graphs use
+    # The numbers of the regions that the graphs use, in each of three spaces.
+    scratch: tuple[int, ...] = ()
+    loads: tuple[int, ...] = ()
+    stores: tuple[int, ...] = ()
+
+    def addresses(self, batch: Batch) -> Hashable:
+        """Return those of a run's addresses on which the stretch's graphs depend."""
+        at, offsets = batch.at, batch.plan.layout.offsets
+        loads, stores = pick(at.loads, self.loads), pick(at.stores, self.stores)
+        return at._replace(loads=loads, stores=stores), pick(offsets, self.scratch)
 
 
 def stretches(commands: Sequence[Command]) -> list[Stretch]:
@@ -42,7 +54,8 @@ def stretches(commands: Sequence[Command]) -> list[Stretch]:
         run = list(group)
         stretch = Stretch(range(start, start := start + len(run)))
         if not varies and _FEWEST_COMMANDS <= len(run) < len(commands):
-            regions = {Pointer(pointer.region) for command in run for pointer in command.pointers}
-            stretch = Stretch(stretch.numbers, LRUCache(_CAPTURES_PER_STRETCH), tuple(regions))
+            regions = {pointer.region for command in run for pointer in command.pointers}
+            used = (tuple(n for s, n in regions if s == space) for space in _SPACES)
+            stretch = Stretch(stretch.numbers, LRUCache(_CAPTURES_PER_STRETCH), *used)
         result.append(stretch)
     return result

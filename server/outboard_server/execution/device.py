@@ -118,7 +118,7 @@ class Device:
     def keep_template(
         self, key: Hashable, segment: Segment, template: Template, tape: Tape, account: Account
     ) -> None:
-        """Cache a segment that was lowered with extents, beside the key's latest few."""
+        """Cache a segment that was lowered with extents, beside the few last used."""
         if recording := tape.recording():
             segment = segment._replace(program=template.program)
             new = SegmentTemplate(recording, segment, template, self.backend.compiler_for(template))
@@ -139,8 +139,9 @@ class Device:
                     compile = functools.partial(kept.compiler, segment.program, sizes)
                     nbytes = kept.compiler.nbytes
                     executable, kept.constants = self._compiled(compile, time_slice, kept.constants)
-                    if kept.compiler.nbytes != nbytes:
-                        self._keep(key, templates, account)
+                    if kept is not templates[0] or kept.compiler.nbytes != nbytes:
+                        others = (other for other in templates if other is not kept)
+                        self._keep(key, (kept, *others), account)
                     compiled = CompiledSegment(segment, lengths.pattern, executable, kept.constants)
                     self._filled.put((key, lengths.values), compiled, charge)
                 return compiled
@@ -159,6 +160,7 @@ class Device:
         self.backend.trim()
 
     def _keep(self, key: Hashable, templates: Sequence[SegmentTemplate], account: Account) -> None:
+        """Cache a key's templates, the most recently used first, at what they now take."""
         nbytes = sum(template.nbytes for template in templates)
         with account.memory.charge(nbytes, "the plan", Kind.CACHED) as charge:
             self._templates.put(key, tuple(templates), charge)
