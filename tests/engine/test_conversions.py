@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import outboard as ob
-from outboard._src.ops.loops import scan
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.planner import plan
 from outboard_server.execution.quotas.budget import Kind
@@ -43,7 +42,9 @@ def integer_product(x):
 
 
 def looped(x):
-    return scan(lambda h, _: (h @ blob("w") @ blob("w").T, None), x.astype(np.float16), length=3)[0]
+    return ob.scan(
+        lambda h, _: (h @ blob("w") @ blob("w").T, None), x.astype(np.float16), length=3
+    )[0]
 
 
 def kept_bytes(engine):

@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import outboard as ob
-from outboard._src.ops.loops import scan
 from support import servers
 from support.onnx_models import normal, parse, save
 
@@ -168,7 +167,7 @@ def test_a_loop_reads_weights_that_would_not_fit_unpacked(small_ws, tmp_path):
 
     @small_ws.function
     def step(x):
-        y, _ = scan(lambda h, _: (model(h)["y"], h), x, ob.arange(3))
+        y, _ = ob.scan(lambda h, _: (model(h)["y"], h), x, ob.arange(3))
         return y, ob.grad(y.sum(), x)
 
     y, gradient = step(x)
