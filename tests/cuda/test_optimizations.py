@@ -9,6 +9,7 @@ from support.engine import Engine, blob
 from support.graphs import block, constant, op
 
 F32 = np.float32
+OPEN = 1009  # A graph that is traced with this length works for others. Fixed axes stay far below.
 
 
 def engines(driver):
@@ -45,7 +46,8 @@ def random_step(rng, x, pool):
             order = rng.permutation(len(shape)).tolist()
             return ob.transpose(tensor, order), tuple(shape[a] for a in order)
         case 8:
-            return tensor.reshape(shape[::-1]), shape[::-1]
+            new = [-1 if n > OPEN // 16 else n for n in shape[::-1]]
+            return (tensor.reshape(new), shape[::-1]) if new.count(-1) < 2 else x
         case 9:
             part = [slice(None, None, -1), slice(1, None), slice(None, None, 2)][rng.integers(3)]
             length = len(range(shape[axis])[part])
@@ -80,6 +82,56 @@ def test_random_programs_that_overwrite_their_blobs(driver, seed):
     for fused, plain, on_cpu in zip(*results, strict=True):
         np.testing.assert_array_equal(fused, plain, strict=True)
         np.testing.assert_array_equal(fused, on_cpu, strict=True)
+
+
+def random_walk(rng, pool, steps):
+    for _ in range(steps):
+        pool.append(random_step(rng, pool[-1 - rng.integers(min(3, len(pool)))], pool))
+    return pool
+
+
+def body_for_any_length(seed, shape):
+    """A random program with a loop, and an update in place that fails if it starts too late."""
+
+    def body(x, start):
+        rng = np.random.default_rng(seed)
+        pool = random_walk(rng, [(x, shape)], 4)
+        rows, (_, *row) = pool[-1]
+
+        def trip(total, x):
+            inner = random_walk(rng, [(x[None], (1, *row)), (total[None], (1, *row))], 3)
+            return (total + inner[-1][0].sum()) % 7, inner[-2][0].max()
+
+        total, peaks = ob.scan(trip, rows[0], rows)
+        blob("log", ob.dynamic_update_slice(blob("log"), peaks, start))
+        pool = random_walk(rng, [*pool, (total[None], (1, *row))], 4)
+        return [blob("log")[::2], *(tensor for tensor, _ in pool[-3:])]
+
+    return body
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs_at_changing_lengths(driver, seed):
+    rng = np.random.default_rng(seed)
+    shape = tuple(np.roll([OPEN, *rng.choice([2, 3, 4], 2)], seed).tolist())
+    fused, plain, _ = engines(driver)
+    log = np.zeros(5 * OPEN, F32)
+    fused.feed("log", log.copy())
+    graph = fused.traced(body_for_any_length(seed, shape), np.empty(shape, F32), np.int64(0))
+    for length in (37, 39, 41, 40, 12, 42, 44, 41):
+        x, start = whole_numbers(rng, [length if n == OPEN else n for n in shape]), rng.integers(9)
+        with pytest.raises(ob.IndexOutOfRangeError):
+            fused.run(graph, x + 1, len(log))
+        results = [fused.fetch("log").copy(), *fused.run(graph, x, start), fused.fetch("log")]
+        for fresh in plain, Engine():
+            fresh.device.forget_plans()  # It therefore lowers and plans for just this length.
+            fresh.feed("log", log.copy())
+            expected = [log, *fresh.run(graph, x, start), fresh.fetch("log")]
+            for ours, theirs in zip(results, expected, strict=True):
+                np.testing.assert_array_equal(ours, theirs, strict=True)
+        log = expected[-1]
+    assert len(fused.programs) <= 4  # The other lengths came from templates.
+    assert {"loop", "scatter_in_place"} <= {*fused.primitives}
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ob.bfloat16, F32, np.float64])

@@ -85,6 +85,11 @@ def training_step(x):
     return loss
 
 
+def recurrence(x):
+    state, rows = ob.scan(lambda h, row: (ob.tanh(h @ blob("w") + row), h), x[0], x)
+    return ob.grad(state.sum() + rows.sum(), x)
+
+
 def with_weights(backend):
     engine = Engine(backend)
     engine.feed("w", noise(16, 16))
@@ -94,6 +99,8 @@ def with_weights(backend):
 PROGRAMS = {
     "decoder": (decoder, lambda n: [noise(1, 2, 16), noise(1, 2, n, 16)]),
     "training": (training_step, lambda n: [noise(1, 2, n, 16)]),
+    "loop of a varying count": (recurrence, lambda n: [noise(n, 2, 16)]),
+    "loop on a varying batch": (recurrence, lambda n: [noise(3, n, 16)]),
 }
 
 

@@ -2,7 +2,7 @@
 
 The first run at a set of addresses enqueues the plan's commands one by one. The second captures
 them as a CUDA graph, and from then on a run is one launch. A plan that pauses does the same for
-each of its batches. At a new length, the stretches of a plan that do not vary are captured already.
+each of its batches. At a new length, the sections of a plan that do not vary are captured already.
 """
 
 import functools
@@ -24,7 +24,7 @@ from outboard_kernels.cuda.context import READBACK_BYTES, Context
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.fixed import read_source
 from outboard_kernels.cuda.plan import Launch, LibraryCall, Plan, Pointer, Problem, Repeat, aligned
-from outboard_kernels.cuda.stretches import Graph, Graphs, Stretch
+from outboard_kernels.cuda.sections import Graph, Graphs, Section
 from outboard_kernels.program import Spec
 
 logger = logging.getLogger("outboard")
@@ -47,7 +47,7 @@ class CudaExecutable:
         plan: Plan,
         binaries: Mapping[str, bytes],
         engines: Mapping[Problem, Engine],
-        stretches: Sequence[Stretch],
+        sections: Sequence[Section],
         constants: Callable[[], np.ndarray | None],
     ) -> None:
         self.graph_launches = 0
@@ -56,7 +56,7 @@ class CudaExecutable:
         self._plan = plan
         self._binaries = binaries
         self._engines = engines
-        self._stretches = stretches
+        self._sections = sections
         self.take_constants = constants
         self.pauses = plan.pauses
         loops = self.pauses and sum(isinstance(c, Repeat) and c.pauses for c in plan.all_commands())
@@ -167,9 +167,9 @@ class CudaExecutable:
             self.graph_launches += 1
             return
         self._context.modules.load(self._binaries.values())
-        for stretch in [Stretch(batch.numbers)] if self.pauses else self._stretches:
-            part, graphs = batch._replace(numbers=stretch.numbers), stretch.graphs
-            if graphs is None or not self._launch_graph(graphs, stretch.addresses(part), part):
+        for section in [Section(batch.numbers)] if self.pauses else self._sections:
+            part, graphs = batch._replace(numbers=section.numbers), section.graphs
+            if graphs is None or not self._launch_graph(graphs, section.addresses(part), part):
                 self._enqueue_all(part)
 
     def _launch_graph(self, graphs: Graphs, addresses: Hashable, batch: Batch) -> bool:

@@ -13,7 +13,7 @@ from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.executable import CudaExecutable, kernel_sources
 from outboard_kernels.cuda.plan import Plan, Problem, Repeat, Temporaries
 from outboard_kernels.cuda.plan_templates import PlanTemplate
-from outboard_kernels.cuda.stretches import stretches
+from outboard_kernels.cuda.sections import sections
 from outboard_kernels.cuda.tuning import Tuner, plan_with_engines
 from outboard_kernels.extents import leaves
 from outboard_kernels.program import Program
@@ -29,7 +29,7 @@ class _Kept:
     def __init__(self, template: PlanTemplate) -> None:
         self.template = template
         self.binaries: Mapping[str, bytes] | None = None  # A plan that lacks an engine needs none.
-        self.stretches = stretches((plan := template.plan).commands)
+        self.sections = sections((plan := template.plan).commands)
         self.problems = Filler(tuple(plan.problems), len(template.sizes))
         self._layouts = Layouts(plan)
         # A filler looks into tuples only, and the layout takes the place of the temporaries.
@@ -78,9 +78,7 @@ class CudaTemplateCompiler:
         plan = kept.filled(sizes)
         kept.binaries = kept.binaries or self._load(plan, requester)
         constants = functools.partial(_gather_constants, program, plan)
-        return CudaExecutable(
-            self._context, plan, kept.binaries, engines, kept.stretches, constants
-        )
+        return CudaExecutable(self._context, plan, kept.binaries, engines, kept.sections, constants)
 
     def _plan(
         self, sizes: Mapping[int, object], requester: Requester, unsupported: Sequence[Problem]

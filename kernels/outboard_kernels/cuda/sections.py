@@ -1,7 +1,7 @@
-"""Stretches: the runs of commands into which a plan template is cut for its first run at a length.
+"""Sections: the runs of commands into which a plan template is cut for its first run at a length.
 
 Much of a plan may not depend on the length, like all of a decoder's layer but its attention. Such a
-stretch is captured as a CUDA graph of its own, which then serves every length.
+section is captured as a CUDA graph of its own, which then serves every length.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from outboard_kernels.extents import holds
 from outboard_kernels.templates import Blank
 
 _FEWEST_COMMANDS = 3  # Launching a CUDA graph costs about as much as launching two kernels.
-_CAPTURES_PER_STRETCH = 4
+_CAPTURES_PER_SECTION = 4
 _SPACES = ("scratch", "load", "store")
 
 
@@ -33,7 +33,7 @@ class Graph(NamedTuple):
 Graphs: TypeAlias = LRUCache[Hashable, Graph | bool]
 
 
-class Stretch(NamedTuple):
+class Section(NamedTuple):
     numbers: range  # of its commands
     graphs: Graphs | None = None  # None if the commands are always enqueued one by one
     # The numbers of the regions that the graphs use, in each of three spaces.
@@ -42,20 +42,20 @@ class Stretch(NamedTuple):
     stores: tuple[int, ...] = ()
 
     def addresses(self, batch: Batch) -> Hashable:
-        """Return those of a run's addresses on which the stretch's graphs depend."""
+        """Return those of a run's addresses on which the section's graphs depend."""
         at, offsets = batch.at, batch.plan.layout.offsets
         loads, stores = pick(at.loads, self.loads), pick(at.stores, self.stores)
         return at._replace(loads=loads, stores=stores), pick(offsets, self.scratch)
 
 
-def stretches(commands: Sequence[Command]) -> list[Stretch]:
+def sections(commands: Sequence[Command]) -> list[Section]:
     result, start = [], 0
     for varies, group in itertools.groupby(commands, lambda command: holds(command, Blank)):
         run = list(group)
-        stretch = Stretch(range(start, start := start + len(run)))
+        section = Section(range(start, start := start + len(run)))
         if not varies and _FEWEST_COMMANDS <= len(run) < len(commands):
             regions = {pointer.region for command in run for pointer in command.pointers}
             used = (tuple(n for s, n in regions if s == space) for space in _SPACES)
-            stretch = Stretch(stretch.numbers, LRUCache(_CAPTURES_PER_STRETCH), *used)
-        result.append(stretch)
+            section = Section(section.numbers, LRUCache(_CAPTURES_PER_SECTION), *used)
+        result.append(section)
     return result
