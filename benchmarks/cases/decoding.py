@@ -68,7 +68,11 @@ def _on_two_cores(bench: Bench, name: str, target: Target | None, *ways: str) ->
         calls = partial(_call_by_call, onnx_runtime.like_a_model(path, 2), np.asarray, model.size)
         reference = [one_round(calls) for _ in rounds]
         for way in ways:
-            measured = [our_round(way) for _ in rounds]
+            with bench.attempt() as outcome:
+                measured = [our_round(way) for _ in rounds]
+            if outcome.error:
+                yield Row(f"{model.name}, {way}", outcome)
+                continue
             for k, length in enumerate(lengths):
                 ours, theirs = ([texts[k] for texts in side] for side in (measured, reference))
                 for which, goal in (("later", target), ("first", None)):

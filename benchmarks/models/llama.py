@@ -46,12 +46,13 @@ class Llama(ExportedModel):
     ) -> None:
         """Each must be about as likely as PyTorch's best after those before it.
 
-        In 16 bits two sides may break a near tie differently, and go on with other texts.
+        In 16 bits two sides may break a near tie differently, and go on with other texts. Either
+        of the two logits may be off by the tolerance.
         """
         with torch.inference_mode():
             text = torch.tensor([[*prompt, *tokens[:-1]]], device=self.module.device)
             logits = self.module(text).logits[0, len(prompt) - 1 :].float().cpu().numpy()
-        figure.compare([logits[range(len(tokens)), tokens]], [logits.max(axis=1)], tolerance)
+        figure.compare([logits[range(len(tokens)), tokens]], [logits.max(axis=1)], 2 * tolerance)
 
 
 class QuantizedLlama(Llama):

@@ -35,8 +35,10 @@ def team(tmp_path_factory):
         yield server
 
 
-# The cache grows after 128 and 192 tokens.
-@pytest.mark.parametrize(("length", "count"), [(1, 5), (2, 5), (120, 80), (128, 3), (129, 3)])
+# The cache starts with room for 128 tokens, unless the first 64 new ones would not fit.
+@pytest.mark.parametrize(
+    ("length", "count"), [(1, 5), (2, 5), (64, 70), (65, 70), (127, 2), (127, 3)]
+)
 @pytest.mark.parametrize(
     "options", [{}, {"window": 5}, {"cache": "float16"}, {"branch": True}], ids=str
 )
@@ -46,14 +48,14 @@ def test_greedy_tokens_equal_onnx_runtime_s(ws, path, options, length, count):
     assert list(ours) == greedy_in_onnx_runtime(path, prompt_of(length), count)
 
 
-@pytest.mark.parametrize("length", [1, 125])
+@pytest.mark.parametrize("length", [1, 64])
 def test_a_model_that_counts_its_cache_for_positions_gets_no_padding(ws, path, length):
     save(decoders.decoder(positions=False), path)
-    ours = ob.Decoder(ws.load_onnx(path)).generate(prompt_of(length), 7, temperature=0)
-    assert list(ours) == greedy_in_onnx_runtime(path, prompt_of(length), 7)
+    ours = ob.Decoder(ws.load_onnx(path)).generate(prompt_of(length), 70, temperature=0)
+    assert list(ours) == greedy_in_onnx_runtime(path, prompt_of(length), 70)
 
 
-@pytest.mark.parametrize(("length", "count"), [(1, 5), (120, 20)])
+@pytest.mark.parametrize(("length", "count"), [(1, 5), (64, 70)])
 def test_group_query_attention_updates_the_cache_itself(ws, path, length, count):
     model = ws.load_onnx(save(decoders.grouped_decoder(), path))
     with pytest.raises(ob.UnsupportedError, match="give its last axis as head_size="):

@@ -20,7 +20,8 @@ from outboard._src.ops.arguments import integer, integers
 from outboard._src.tensor import Tensor, entered
 from outboard_protocol.errors import IndexOutOfRangeError, InvalidArgumentError, LimitError
 
-_SMALLEST_CAPACITY = 128
+_SMALLEST_STEP = 128
+_LOOKAHEAD = 64  # A new size of cache needs a plan, so it must last for this many tokens.
 
 
 class _Room(NamedTuple):
@@ -99,7 +100,7 @@ class Decoder:
             if 1 < len(tokens) < length:
                 cache = self._prefill(self._uploaded(tokens[:-1]))
             while len(tokens) < length:
-                old, room = room, self._room_for(len(tokens))
+                old, room = room, self._room_for(min(len(tokens) + _LOOKAHEAD, length - 1))
                 history = self._uploaded(tokens + [0] * (room.capacity + 1 - len(tokens)))
                 history, cache = self._enlarge(history, cache, old.margin, *room)
                 batches = (
@@ -119,22 +120,16 @@ class Decoder:
             return ops.asarray(np.array(tokens, np.int64))
 
     def _room_for(self, length: int) -> _Room:
-        """Return the least of the capacities 128, 192, 256, 384, 512 and so on that holds these."""
-        smaller, capacity = 0, _SMALLEST_CAPACITY
-        while capacity < length:
-            smaller, capacity = capacity, capacity + (1 << capacity.bit_length() - 2)
-        slides = self._ports.takes_padding and not self._ports.updates_cache
-        return _Room(capacity - smaller if slides else 0, self._within_limit(capacity))
+        """Round a length up, by steps of 128 at first and later by four steps for each doubling."""
+        step = max(_SMALLEST_STEP, (1 << (length - 1).bit_length()) // 8)
+        # The model is shown the last positions up to its token, which may start before the first.
+        margin = step + _LOOKAHEAD if self._ports.padding == "before" else 0
+        return _Room(margin, self._within_limit(-(-length // step) * step))
 
     def _mask(self, position: int, room: _Room) -> np.ndarray:
         """Return which of the positions that the model sees are in use."""
-        if self._ports.updates_cache:
-            return np.arange(room.capacity) <= position
-        if self._ports.takes_padding:
-            # The padding goes first, so that the distances between tokens stay as they are. A
-            # model with a sliding window depends on those.
-            return np.arange(room.capacity)[::-1] <= position
-        return np.ones(position + 1, bool)
+        is_used = np.arange(room.capacity if self._ports.padding else position + 1) <= position
+        return is_used[::-1] if self._ports.padding == "before" else is_used
 
     def _trace_prefill(self, tokens: Tensor) -> list[Tensor]:
         """Return the cache for these tokens. Their logits are not needed, and so not computed."""
@@ -156,7 +151,7 @@ class Decoder:
         """
         history, *cache = state
         inputs = history[position][None], mask, position[None]
-        if self._ports.updates_cache:
+        if self._ports.padding == "after":
             logits, cache = self._ports.call(*inputs, cache, False)
         else:
             width = mask.shape[0] - 1

@@ -1,7 +1,7 @@
 """Reads from a model's inputs and outputs how to call it as a decoder."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -43,10 +43,15 @@ class Ports:
         self.empty_cache = [self._empty(name, head_size) for name in self._past]
         *_, width = outputs["logits"].shape or [None]
         self.vocabulary = width if isinstance(width, int) else None
-        # Such a model can be told which part of a longer cache is in use.
-        self.takes_padding = {"attention_mask", "position_ids"} <= self._inputs.keys()
-        # This operator counts the mask's ones, and writes after that many positions of its cache.
-        self.updates_cache = "GroupQueryAttention" in _operators(definition.graph.nodes)
+        # This is where the model takes unused positions in its cache, if it can skip them at all.
+        self.padding: Literal["before", "after"] | None = None
+        if "attention_mask" in self._inputs:
+            if "GroupQueryAttention" in _operators(definition.graph.nodes):
+                # That operator counts the mask's ones, and itself writes its token into the cache.
+                self.padding = "after"
+            elif "position_ids" in self._inputs:
+                # The distances between tokens then stay as they are, which a sliding window needs.
+                self.padding = "before"
 
     def call(
         self, tokens: Tensor, mask: Tensor, positions: Tensor, past: Sequence[Any], is_first: bool
