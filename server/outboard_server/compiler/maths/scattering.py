@@ -41,6 +41,8 @@ def scatter(x: Value, positions: Value, updates: Value, axis: int, reduction: Re
     positions = positions.reshape(positions.size)
     if reduction == "none":
         return _replace(x, positions, updates, axis)
+    if reduction == "mean":
+        p.require_dtype(x, FLOATS | INTEGERS, "numbers for a mean")
     if reduction in ("mul", "mean"):
         combine = _multiply if reduction == "mul" else _average
         return update_slices(x, positions, axis, lambda x, at: combine(x, at, updates, axis))
@@ -133,7 +135,6 @@ def _multiply(x: Value, positions: Value, updates: Value, axis: int) -> Value:
 
 def _average(x: Value, positions: Value, updates: Value, axis: int) -> Value:
     """Average by dividing before adding, so that no sum overflows. Integers are rounded down."""
-    p.require_dtype(x, FLOATS | INTEGERS, "numbers for a mean")
     wide = computed_in(x.dtype) if x.dtype in FLOATS else UINT64 if x.dtype == UINT64 else INT64
     counts = along((occurrences(positions, x.shape[axis]) + 1).astype(wide), x, axis)
 
