@@ -8,6 +8,7 @@ from outboard_kernels.backend import Requester
 from outboard_kernels.cpu import small_loops
 from outboard_protocol.errors import DataDependentError
 from outboard_server.compiler.operators import staging
+from outboard_server.compiler.operators.onnx import counting
 from outboard_server.compiler.scope import Scope
 from support.engine import Engine, blob
 from support.graphs import block, constant, op
@@ -161,3 +162,9 @@ def test_a_body_that_changes_a_shape_goes_trip_by_trip(engine):
     body = block("trip going x", [op("x", "Concat", "x x", axis=0)], "going x")
     (y,) = engine.run(block("n x", [op("y", "Loop", "n _ x", body=body)], "y"), 3, X)
     np.testing.assert_array_equal(y, np.tile(X, (8, 1)))
+
+
+def test_an_endless_loop_with_a_gradient_is_refused(engine, monkeypatch):
+    monkeypatch.setattr(counting, "MAX_STEPS", 100)
+    with pytest.raises(ob.LimitError, match="may make 100 trips"):
+        engine.run(lambda x: ob.grad(ob.while_loop(lambda y: y > 0, abs, x), x), 1.0)

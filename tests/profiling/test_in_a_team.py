@@ -85,7 +85,11 @@ def test_its_runs_and_its_record_count_against_the_quota(team):
     ws = team.connect("poor").workspace("small")
     with pytest.raises(ob.QuotaError, match="the run needs"):
         ws.function(lambda x: (x[:, None] * x).sum()).profile(X[:1024])
-    count_down = ws.function(lambda n: ob.while_loop(lambda n: n > 0, lambda n: n - 1, n))
+
+    @ws.function
+    def count_down(n):  # The mask makes each trip a segment, with events of its own.
+        return ob.while_loop(lambda n: n > 0, lambda n: n[None][n[None] > 0].sum() - 1, n)
+
     with pytest.raises(ob.QuotaError, match="poor's memory quota"):  # The record fills it.
         count_down.profile(np.int64(1000))
     assert count_down(np.int64(1000)) == 0

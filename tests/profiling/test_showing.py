@@ -92,7 +92,7 @@ def test_a_long_loop_has_a_bounded_trace_and_whole_rows(ws, tracks):
     def body(n, x):
         for _ in range(100):
             x = ob.sin(x)
-        return n - 1, x
+        return n - 1, x[x[:, 0] < 9]  # The mask makes each trip a segment, with its own events.
 
     trips = recorder.MAX_EVENTS // 100 + 50
     loop = ws.function(lambda n, x: ob.while_loop(lambda n, x: n > 0, body, (n, x)))

@@ -119,6 +119,7 @@ def test_the_trips_of_a_loop_add_up_in_one_row(ws):
     few, many = (repeat.profile(X, np.int64(trips)) for trips in (3, 12))
     assert operators(many)["Tanh"].kernels == 4 * operators(few)["Tanh"].kernels
     assert by_place(few).keys() == by_place(many).keys()
+    assert many.stretches == 1
 
 
 def test_eager_arguments_and_their_results_stay_on_the_server(ws):

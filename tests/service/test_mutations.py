@@ -39,8 +39,9 @@ def test_an_operator_that_unrolls_stops_at_the_deadline(ws):
 
 
 def test_unrolling_is_bounded(ws):
-    def scan(rows):
-        body = block("row", [], "row")
+    def scan(rows, is_unrolled=True):
+        # A body that changes the shape of a name around it has to be unrolled.
+        body = block("row", [op("x", "Identity", "row")] if is_unrolled else [], "row")
         return block("", [*zeros("x", rows, 0), op("y", "Scan", "x", body=body, **one)], "y")
 
     one = {"num_scan_inputs": 1}
@@ -50,6 +51,7 @@ def test_unrolling_is_bounded(ws):
         registered(ws, scan(2**40))()
     with pytest.raises(ob.DataDependentError, match="after 20,000 steps"):
         ws._remote.describe(graph.encode(scan(20_000)), [])
+    assert ws._remote.describe(graph.encode(scan(20_000, False)), [])[0].shape == (20_000, 0)
 
 
 def test_an_empty_product_takes_no_time_however_large_its_batch(ws):

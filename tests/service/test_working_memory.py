@@ -155,9 +155,17 @@ def counted(x, trips):
 
 def test_a_loop_with_a_gradient_is_refused_once_its_trips_fill_the_quota(limited):
     step = limited.function(lambda x, trips: ob.grad(counted(x, trips).sum(), x))
-    with pytest.raises(ob.QuotaError, match="lowering the graph"):
-        step(X, np.array(10**9))
+    with pytest.raises(ob.QuotaError, match="the run needs"):
+        step(np.zeros(1 << 14, np.float32), np.array(10_000))
     assert step(X, np.array(0)).tolist() == [1, 1]
+
+
+def test_so_is_one_that_is_lowered_trip_by_trip(limited):
+    def gradient(x):
+        return ob.grad(ob.while_loop(lambda y: y[0] == y[0], lambda y: y[y == y], x).sum(), x)
+
+    with pytest.raises(ob.QuotaError, match="lowering the graph"):
+        limited.function(gradient)(X)
 
 
 def test_a_loop_without_a_gradient_stays_flat(team):
