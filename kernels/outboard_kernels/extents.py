@@ -24,7 +24,6 @@ import numpy as np
 
 # A longer tape, as of a loop that counts up to an extent, is slow to replay and unlikely to hold.
 _MAX_STEPS = 4096
-
 _BARRED = {"extent": (0, 1), "any": ()}  # the values that these two rules refuse
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -19,17 +19,20 @@ from outboard_kernels.extents import leaves
 from outboard_kernels.program import Program
 from outboard_kernels.templates import Blank, Filler, Sizes, Template, filled
 
+# A template needs several plans if a reduction is split past some length, or attention is cut into
+# more blocks.
 _PLANS_PER_TEMPLATE = 16
-_BYTES_PER_COMMAND = 4000
+_BYTES_PER_COMMAND = 4000  # Its source and its Python objects take this.
 
 
 class _Kept:
     """A plan template, with the work on it that holds for any sizes."""
 
     def __init__(self, template: PlanTemplate) -> None:
-        self.template = template
+        self.template, plan = template, template.plan
         self.binaries: Mapping[str, bytes] | None = None  # A plan that lacks an engine needs none.
-        self.sections = sections((plan := template.plan).commands)
+        self.nbytes = _BYTES_PER_COMMAND * len([*plan.all_commands()])
+        self.sections = sections(plan.commands)
         self.problems = Filler(tuple(plan.problems), len(template.sizes))
         self._layouts = Layouts(plan)
         # A filler looks into tuples only, and the layout takes the place of the temporaries.
@@ -68,7 +71,7 @@ class CudaTemplateCompiler:
 
     @property
     def nbytes(self) -> int:
-        return _BYTES_PER_COMMAND * sum(len(kept.template.plan.commands) for kept in self._kept)
+        return sum(kept.nbytes for kept in self._kept)
 
     def __call__(self, program: Program, sizes: Sizes, requester: Requester) -> CudaExecutable:
         (kept, sizes), engines = plan_with_engines(
@@ -91,7 +94,8 @@ class CudaTemplateCompiler:
         else:
             compiler = self._context.driver.compiler
             template = compiler.plan(self._program, sizes, unsupported, self._optimize, requester)
-            sized = _Sized(_Kept(template), template.sizes)
+            with requester.waiting():
+                sized = _Sized(_Kept(template), template.sizes)
         others = [kept for kept in self._kept if kept is not sized.kept]
         self._kept = (sized.kept, *others[: _PLANS_PER_TEMPLATE - 1])
         return sized
