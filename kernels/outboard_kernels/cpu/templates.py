@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable
 
 from outboard_kernels.backend import Requester
-from outboard_kernels.cpu.executable import Call, CpuExecutable, calls_for
+from outboard_kernels.cpu.calls import Call
+from outboard_kernels.cpu.executable import CpuExecutable, calls_for
 from outboard_kernels.cpu.lifetimes import Footprint, Lifetimes
 from outboard_kernels.program import ARGUMENTS, Program
 from outboard_kernels.templates import Sizes, Template

@@ -39,7 +39,7 @@ from outboard_kernels.dtypes import FLOATS, INT64, computed_in, identity
 from outboard_kernels.extents import opaque
 from outboard_kernels.program import Convolution, Shape, Spec
 
-_LIBRARY_ALIGNMENT = 16  # cuDNN requires this alignment, and cuBLAS is faster with it.
+LIBRARY_ALIGNMENT = 16  # cuDNN requires this alignment, and cuBLAS is faster with it.
 _LIBRARY_MAX_SIZE = 2**31 - 1
 _CONSTANT_ALIGNMENT = 32  # the size of the widest vector
 
@@ -79,6 +79,10 @@ class Builder:
             if isinstance(x, Apply) or (x.region.space == "scratch" and x.traffic >= view.traffic):
                 self.successors[x] = view
         return self._copies[x, order]
+
+    def repeatable(self, x: Expr) -> View:
+        """Return `x` as a view that is cheap to read, for a user that reads each element often."""
+        return x if isinstance(x, View) and x.source != "random" else self.computed(x)
 
     def dense(self, x: Expr, order: Order | None = None) -> View:
         """Return `x` dense and aligned, as libraries need it; by default in row-major order."""
@@ -290,7 +294,7 @@ def _element(data: bytes, index: int, width: int) -> bytes:
 
 
 def _is_aligned(x: View) -> bool:
-    return is_aligned(x.pointer.offset, _LIBRARY_ALIGNMENT)
+    return is_aligned(x.pointer.offset, LIBRARY_ALIGNMENT)
 
 
 def _is_in_memory(x: Expr) -> TypeGuard[View]:

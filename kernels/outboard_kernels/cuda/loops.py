@@ -7,7 +7,7 @@ views like any other, at addresses that move on from trip to trip, so no kernel 
 import math
 from collections.abc import Callable, Sequence
 
-from outboard_kernels.cuda.builder import Builder
+from outboard_kernels.cuda.builder import LIBRARY_ALIGNMENT, Builder
 from outboard_kernels.cuda.expressions import Expr
 from outboard_kernels.cuda.plan import (
     WIDTH,
@@ -24,8 +24,6 @@ from outboard_kernels.cuda.views import View, dense_strides
 from outboard_kernels.dtypes import UINT8
 from outboard_kernels.extents import opaque
 from outboard_kernels.program import Program, Spec
-
-_LIBRARY_ALIGNMENT = 16
 
 # These rough figures of a GPU only decide how many trips are launched at a time.
 _SECONDS_PER_COMMAND, _BYTES_PER_SECOND, _MULTIPLICATIONS_PER_SECOND = 1e-5, 1e12, 2e13
@@ -45,7 +43,7 @@ def build(
     """Append a loop to the builder's work. `plan_body` takes the views of the body's arguments."""
     state = [builder.write(x, builder.scratch(x.spec)) for x in operands[:carried]]
     sequences = [_with_aligned_rows(builder, x) for x in operands[carried : carried + scanned]]
-    captured = [_readable(builder, x) for x in operands[carried + scanned :]]
+    captured = [builder.repeatable(x) for x in operands[carried + scanned :]]
     stacks = [_aligned_rows(builder, spec) for spec in results[carried:]]
 
     arguments = [*state, *map(_first_row, sequences), *captured]
@@ -69,14 +67,10 @@ def _nbytes(layout: Layout) -> int:
     return layout.nbytes
 
 
-def _readable(builder: Builder, x: Expr) -> View:
-    return x if isinstance(x, View) and x.source != "random" else builder.computed(x)
-
-
 def _with_aligned_rows(builder: Builder, x: Expr) -> View:
     """Return `x` with rows that are all aligned alike, since the body is planned for the first."""
-    is_view = isinstance(x, View) and x.source in ("memory", "bits")
-    if isinstance(x, View) and is_view and is_aligned(x.strides[0], _alignment(x.spec)):
+    step = _alignment(x.spec)
+    if isinstance(x, View) and x.source in ("memory", "bits") and is_aligned(x.strides[0], step):
         return x
     return builder.write(x, _aligned_rows(builder, x.spec))
 
@@ -90,7 +84,7 @@ def _aligned_rows(builder: Builder, spec: Spec) -> View:
 
 def _alignment(spec: Spec) -> int:
     """Return the elements to which a vector and a library's operand must be aligned."""
-    return max(WIDTH, _LIBRARY_ALIGNMENT // spec.dtype.itemsize)
+    return max(WIDTH, LIBRARY_ALIGNMENT // spec.dtype.itemsize)
 
 
 def _first_row(x: View) -> View:

@@ -198,7 +198,9 @@ class _Planner:
             case "slice":
                 return rearranged(x, lambda v: v.slice(param("starts"), param("steps"), shape))
             case "windows":
-                return self._repeatable(x).windows(shape, param("strides"), param("dilations"))
+                return self._builder.repeatable(x).windows(
+                    shape, param("strides"), param("dilations")
+                )
         return reshaped(x, shape) or View.dense(self._copy(x).region, instruction.spec)
 
     def _expr(self, position: int) -> Expr:
@@ -212,12 +214,8 @@ class _Planner:
         if x.shape == shape:
             return x
         if x.spec.size < Spec(x.dtype, shape).size:
-            x = self._repeatable(x)
+            x = self._builder.repeatable(x)
         return rearranged(x, lambda view: view.broadcast(shape))
-
-    def _repeatable(self, x: Expr) -> View:
-        """Return `x` as a view that is cheap to read, for a user that reads each element often."""
-        return x if isinstance(x, View) and x.source != "random" else self._builder.computed(x)
 
     def _may_stay_lazy(self, position: int, expr: Expr) -> bool:
         if not self._optimize or (isinstance(expr, Apply) and expr.reports_to):

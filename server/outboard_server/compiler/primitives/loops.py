@@ -118,31 +118,16 @@ class Loop:
         flags = [] if condition is None else [condition]
         needed = self.behind([*flags, *state, *rows])
         parts = [x for x in needed if x in self.initial and x is not condition]
-        carried = [*flags, *(x for x in parts if not self._is_unchanged(x))]
+        unchanged = {x: self.initial[x] for x in parts if self._is_unchanged(x)}
+        carried = [*flags, *(x for x in parts if x not in unchanged)]
         scanned = [x for x in needed if x in self.scanned]
-        outputs = [*(self.updates[part] for part in carried), *rows]
 
-        # A copy of the values puts the first state in place of the parts that never change.
-        hoists = condition is None or length is None
-        values = {x: self.initial[x] for x in parts if self._is_unchanged(x)}
-        varying, steps = {*carried, *scanned}, []
-        for value in needed:
-            if value.primitive == "input":
-                continue
-            operands = [values.get(operand, operand) for operand in value.operands]
-            if any(operand in values for operand in value.operands):
-                values[value] = value = reapplied(value, operands)
-            is_pinned = value.primitive in _NEVER_HOISTED or not (hoists or value.follows_extents)
-            if is_pinned or not varying.isdisjoint(operands):
-                varying.add(value)
-                steps.append(value)
-        outputs = [values.get(output, output) for output in outputs]
-
+        needed, copies = _substituted(needed, unchanged)
+        outputs = [copies.get(x, x) for x in (*(self.updates[part] for part in carried), *rows)]
+        is_branch = condition is not None and length is not None
+        steps = _steps_among(needed, {*carried, *scanned}, hoists=not is_branch)
         body, captured = Body.cut_out([*carried, *scanned], steps, outputs)
-        operands = [
-            *map(self.initial.__getitem__, carried),
-            *map(self.scanned.__getitem__, scanned),
-        ]
+        operands = [self.initial[x] for x in carried] + [self.scanned[x] for x in scanned]
         stacks = [checked_spec(row.dtype, (length, *row.shape)) for row in rows]
         results = emit_several(
             "loop",
@@ -165,6 +150,27 @@ class Loop:
         while value.primitive == "copy" and value.serial > self.start:
             (value,) = value.operands
         return value
+
+
+def _substituted(
+    values: Sequence[Value], replacements: dict[Value, Value]
+) -> tuple[list[Value], dict[Value, Value]]:
+    """Return the values as computed from some replacements, and all that has been replaced."""
+    copies = dict(replacements)
+    for value in values:
+        if any(operand in copies for operand in value.operands):
+            copies[value] = reapplied(value, [copies.get(x, x) for x in value.operands])
+    return [copies.get(x, x) for x in values if x not in replacements], copies
+
+
+def _steps_among(values: Sequence[Value], inputs: set[Value], hoists: bool) -> list[Value]:
+    """Return the values that belong in a body. With `hoists`, those are the ones that vary."""
+    varying = set(inputs)
+    for value in values:
+        is_pinned = value.primitive in _NEVER_HOISTED or not (hoists or value.follows_extents)
+        if (is_pinned and value.primitive != "input") or not varying.isdisjoint(value.operands):
+            varying.add(value)
+    return [value for value in values if value in varying and value not in inputs]
 
 
 def state_history(result: Value, index: int) -> Value:

@@ -46,7 +46,7 @@ class _Function(NamedTuple):
     name: str
     settings: Floats
 
-    def __call__(self, x: Value) -> Value:
+    def apply(self, x: Value) -> Value:
         return _ACTIVATIONS[self.name][0](x, *self.settings)
 
 
@@ -261,9 +261,9 @@ def _by_direction(functions: Sequence[_Function]) -> Activation:
 
     def separately(x: Value) -> Value:
         parts = zip(functions, arranging.split_evenly(x, len(functions), -3), strict=True)
-        return p.concatenate([function(part) for function, part in parts], -3)
+        return p.concatenate([function.apply(part) for function, part in parts], -3)
 
-    return functions[0] if len(set(functions)) == 1 else separately
+    return functions[0].apply if len(set(functions)) == 1 else separately
 
 
 @operator("onnx", "RNN")
