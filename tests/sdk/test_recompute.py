@@ -16,7 +16,7 @@ def plainly(function):
     return function
 
 
-def network(wrap, depth=8):
+def network(wrap, depth=16):
     def gradient(x, w):
         for _ in range(depth):
             x = wrap(layer)(x, w)

@@ -13,8 +13,8 @@ from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.primitives import Value
 from outboard_server.compiler.scope import Scope
 
-# A step that is lowered by itself takes host memory that no quota counts, and far more if nothing is
-# being run.
+# A step that is lowered by itself takes host memory that no quota counts, and far more if nothing
+# is being run.
 MAX_STEPS = 1_000_000
 _MAX_DESCRIBED_STEPS = 10_000
 
