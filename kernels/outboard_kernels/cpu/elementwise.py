@@ -50,7 +50,7 @@ def erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 
 def sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     out = np.negative(x, np.empty_like(x) if out is None else out)
-    return np.reciprocal(np.add(np.exp(out, out), _ONE, out), out)
+    return np.divide(_ONE, np.add(np.exp(out, out), _ONE, out), out)
 
 
 def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

@@ -20,6 +20,8 @@ from outboard_kernels.program import Instruction, Program
 _MAX_INSTRUCTIONS = 256
 _MAX_BYTES = 1 << 20  # of all the body's values and arguments, so that they stay in the cache
 _LINE_BYTES = 64  # Products are a fifth faster if their operands start at a cache line.
+# A transpose up to this size is copied, since NumPy starts far sooner on contiguous operands.
+_COPIED_ELEMENTS = 4096
 _VIEWS = ("reshape", "transpose", "broadcast", "slice", "windows")
 
 _Call = Callable[[], object]
@@ -75,20 +77,8 @@ def _bound(
     for instruction in body.instructions:
         if instruction.primitive == "load":
             arrays.append(arguments[instruction.param("index")])
-            continue
-        kernel, operands = kernel_for(instruction), [arrays[k] for k in instruction.operands]
-        if not operands or instruction.primitive in _VIEWS:
-            array = kernel(*operands)
-            if not operands or np.may_share_memory(array, operands[0]):  # A reshape may copy.
-                arrays.append(array)
-                continue
-        arrays.append(out := _aligned(instruction.spec.shape, instruction.spec.dtype))
-        if takes_out(instruction):
-            calls.append(functools.partial(kernel, *operands, out=out))
-        elif instruction.primitive == "matmul" and HALVES.isdisjoint(x.dtype for x in operands):
-            calls.append(functools.partial(np.matmul, *products.as_blas_prefers(*operands, out)))
         else:
-            calls.append(functools.partial(_store, out, kernel, *operands))
+            arrays.append(_bind(instruction, [arrays[k] for k in instruction.operands], calls))
 
     outputs = [arrays[k] for k in body.stores]
     for k, output in enumerate(outputs):  # Updating one part of the state must not change another.
@@ -98,11 +88,33 @@ def _bound(
     return [*calls, *map(_assignment, state, outputs)], outputs
 
 
+def _bind(instruction: Instruction, operands: Sequence[np.ndarray], calls: list[_Call]) -> Any:
+    """Return the array of an instruction's result, and append the call that fills it, if any."""
+    primitive, kernel = instruction.primitive, kernel_for(instruction)
+    if not operands:
+        return kernel()
+    view = kernel(*operands) if primitive in _VIEWS else None
+    is_view = view is not None and np.may_share_memory(view, operands[0])  # A reshape may copy.
+    if is_view and (primitive != "transpose" or instruction.spec.size > _COPIED_ELEMENTS):
+        return view
+    out = _aligned(instruction.spec.shape, instruction.spec.dtype)
+    if is_view:
+        calls.append(_assignment(out, view))
+    elif takes_out(instruction) and primitive not in ("maximum", "minimum"):
+        # Passing `out` by name, as those two require, takes nearly as long as the work.
+        calls.append(functools.partial(kernel, *operands, out))
+    elif primitive == "matmul" and HALVES.isdisjoint(x.dtype for x in operands):
+        calls.append(functools.partial(np.matmul, *products.as_blas_prefers(*operands, out)))
+    else:
+        calls.append(functools.partial(_store, out, kernel, *operands))
+    return out
+
+
 def _store(out: np.ndarray, kernel: Callable[..., np.ndarray], *operands: np.ndarray) -> None:
     out[...] = kernel(*operands)
 
 
-def _assignment(target: np.ndarray, source: np.ndarray) -> _Call:
+def _assignment(target: np.ndarray, source: Any) -> _Call:
     return functools.partial(target.__setitem__, ..., source)
 
 

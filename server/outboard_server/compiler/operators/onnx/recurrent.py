@@ -125,13 +125,11 @@ class Layer:
             require_shape(peepholes, (self.directions, 3 * size), "P")
             views = arranging.split_evenly(p.expand_dims(peepholes, 1), 3, -1)
 
-        def by_gate(x: Value) -> Value:
-            """Put the gates first, so that each one's values are contiguous."""
-            return x.reshape(*x.shape[:2], 4, size).transpose(2, 0, 1, 3)
-
         def step(projected: Value, hidden: Value, memory: Value) -> list[Value]:
-            totals = by_gate(projected) + by_gate(self.hidden_product(hidden, self.r))
-            to_gates, to_cell = p.split(totals, [3, 1], 0)
+            totals = projected + self.hidden_product(hidden, self.r)
+            # With the gates first, each one's values are contiguous.
+            by_gate = totals.reshape(*hidden.shape[:2], 4, size).transpose(2, 0, 1, 3)
+            to_gates, to_cell = p.split(by_gate, [3, 1], 0)
             # Without peepholes, no gate waits for the memory, and one call opens all three.
             parts = to_gates if views else gate(self._clipped(to_gates))
             gates = [p.squeeze(part, 0) for part in p.split(parts, [1, 1, 1], 0)]
