@@ -12,6 +12,8 @@ import scipy.special
 import scipy.stats
 
 import outboard as ob
+from outboard._src.transport.remote import RemoteWorkspace
+from outboard._src.transport.remote_graph import RemoteGraph
 from support import decoders, meters, servers
 from support.decoders import LIMIT, VOCABULARY, greedy_in_onnx_runtime
 from support.jobs import eventually
@@ -94,6 +96,19 @@ def exported(tmp_path_factory):
     with warnings.catch_warnings(action="ignore"):
         runpy.run_path(servers.ROOT / "examples/export_decoder.py")["export_decoder"](module, path)
     return module, path
+
+
+def test_a_text_waits_for_a_few_round_trips_however_long_it_is(cpu_ws, path, monkeypatch):
+    model, sent = cpu_ws.load_onnx(path), []
+    run, describe = RemoteGraph.run, RemoteWorkspace.describe
+    monkeypatch.setattr(RemoteGraph, "run", lambda *a, **k: sent.append("run") or run(*a, **k))
+    monkeypatch.setattr(RemoteWorkspace, "describe", lambda *a: sent.append("?") or describe(*a))
+    decoder = ob.Decoder(model)
+    list(decoder.generate([1, 2, 3], 2))
+    assert sent.count("?") <= 4
+    sent.clear()
+    list(decoder.generate([1, 2, 3], 100))
+    assert sent == ["run"] * 4  # These upload the prompt and prepare the cache.
 
 
 def test_the_guide_shows_the_recipe_that_is_tested():
