@@ -44,7 +44,7 @@ CASES = {
     "bert-training": Case("large_training:bert", ("bert",), _TRAINING),
     "first-call": Case("first_call:bert", ("bert",)),
     "decoding": Case("decoding:smollm2", ("smollm2",)),
-    "4-bit-decoding": Case("decoding:smollm2_in_4_bits", ("smollm2-4-bit",)),
+    "4-bit-decoding": Case("decoding:smollm2_in_4_bits", ("smollm2",)),
     "135m-decoding": Case("decoding:small_llama", is_for_gpu=True),
     "1b-decoding": Case("decoding:large_llama", is_for_gpu=True),
 }

@@ -1,6 +1,7 @@
 """Greedy decoding: against ONNX Runtime on two cores, and against transformers on the device."""
 
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -32,11 +33,14 @@ class _Text(NamedTuple):
 
 
 def smollm2(bench: Bench) -> Iterator[Row]:
-    return _on_two_cores(bench, "smollm2", Target("at most", 1.5), "Decoder", "plain calls")
+    path, target = bench.exports.file("smollm2"), Target("at most", 1.5)
+    return _on_two_cores(bench, "SmolLM2-135M", path, target, "Decoder", "plain calls")
 
 
 def smollm2_in_4_bits(bench: Bench) -> Iterator[Row]:
-    return _on_two_cores(bench, "smollm2-4-bit", None, "Decoder")
+    with tempfile.TemporaryDirectory() as folder:
+        onnx_runtime.quantize_to_4_bits(bench.exports.file("smollm2"), path := f"{folder}/q4.onnx")
+        yield from _on_two_cores(bench, "SmolLM2 4-bit", path, None, "Decoder")
 
 
 def small_llama(bench: Bench) -> Iterator[Row]:
@@ -47,10 +51,11 @@ def large_llama(bench: Bench) -> Iterator[Row]:
     return _on_the_device(bench, "llama")
 
 
-def _on_two_cores(bench: Bench, name: str, target: Target | None, *ways: str) -> Iterator[Row]:
+def _on_two_cores(
+    bench: Bench, name: str, path: str, target: Target | None, *ways: str
+) -> Iterator[Row]:
     """Each of our rounds has a fresh server, which has seen none of the measured lengths."""
-    model = _llama(bench, name)
-    path, lengths = model.onnx_file(), (_SHORT_PROMPT, bench.sizes.long_prompt)
+    model, lengths = _llama(bench, "smollm2"), (_SHORT_PROMPT, bench.sizes.long_prompt)
     rounds = range(bench.sizes.decoding_rounds)
 
     def one_round(generate: Generate) -> list[_Text]:
@@ -71,12 +76,12 @@ def _on_two_cores(bench: Bench, name: str, target: Target | None, *ways: str) ->
             with bench.attempt() as outcome:
                 measured = [our_round(way) for _ in rounds]
             if outcome.error:
-                yield Row(f"{model.name}, {way}", outcome)
+                yield Row(f"{name}, {way}", outcome)
                 continue
             for k, length in enumerate(lengths):
                 ours, theirs = ([texts[k] for texts in side] for side in (measured, reference))
                 for which, goal in (("later", target), ("first", None)):
-                    title = f"{model.name} after {length}, {way}, {which}"
+                    title = f"{name} after {length}, {way}, {which}"
                     figures = [_median(texts, which, theirs[0].tokens) for texts in (ours, theirs)]
                     yield Row(title, figures[0], "ONNX Runtime CPU", figures[1], goal)
 
@@ -137,7 +142,7 @@ def _call_by_call(
             **{f"past_key_values.{name}": tensor for name, tensor in cache.items()},
         )
         cache = {name: outputs[f"present.{name}"] for name in names}
-        tokens = [outputs["logits"][0, -1].argmax().item()]
+        tokens = [int(np.asarray(outputs["logits"][0, -1]).argmax())]
         yield tokens[0]
 
 

@@ -39,9 +39,6 @@ class Exports(contextlib.ExitStack):
             "bert": partial(bert.Bert, sizes),
             "smollm2": partial(small, "float32"),
             "smollm2-bfloat16": partial(small, "bfloat16"),
-            "smollm2-4-bit": partial(
-                llama.QuantizedLlama, "SmolLM2 4-bit", sizes.smollm2, "float32"
-            ),
             "llama": partial(large, "float32"),
             "llama-bfloat16": partial(large, "bfloat16"),
         }

@@ -1,13 +1,11 @@
 """Llamas from transformers, with random weights, exported by the recipe that users are given."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from examples.export_decoder import export_decoder
-from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from benchmarks.figures import Figure
 from benchmarks.models.model import ExportedModel
@@ -53,14 +51,3 @@ class Llama(ExportedModel):
             text = torch.tensor([[*prompt, *tokens[:-1]]], device=self.module.device)
             logits = self.module(text).logits[0, len(prompt) - 1 :].float().cpu().numpy()
         figure.compare([logits[range(len(tokens)), tokens]], [logits.max(axis=1)], 2 * tolerance)
-
-
-class QuantizedLlama(Llama):
-    """Its file has 4-bit weights in blocks of 32, but for the embedding that the output shares."""
-
-    def export(self, path: str) -> None:
-        super().export(path)
-        quantizer = MatMulNBitsQuantizer(path, block_size=32, is_symmetric=True)
-        quantizer.process()
-        Path(f"{path}.data").unlink()
-        quantizer.model.save_model_to_file(path)

@@ -1,9 +1,11 @@
 """ONNX Runtime on the CPU, with its default graph optimisations and, by default, all cores."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
 import onnxruntime
+from onnxruntime.quantization import matmul_nbits_quantizer
 
 
 def inference_step(path: str) -> Callable[..., tuple[np.ndarray, ...]]:
@@ -17,6 +19,14 @@ def like_a_model(path: str, threads: int) -> Callable[..., dict[str, np.ndarray]
     session = _session(path, threads)
     names = [port.name for port in session.get_outputs()]
     return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def quantize_to_4_bits(path: str, target: str) -> None:
+    """It works in blocks of 32, and leaves an embedding alone even where the output shares it."""
+    matmul_nbits_quantizer.logger.setLevel(logging.WARNING)
+    quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(path, block_size=32, is_symmetric=True)
+    quantizer.process()
+    quantizer.model.save_model_to_file(target)
 
 
 def _session(path: str, threads: int = 0) -> onnxruntime.InferenceSession:
