@@ -17,7 +17,7 @@ from outboard_kernels.cpu.kernels import kernel_for, takes_out
 from outboard_kernels.dtypes import HALVES
 from outboard_kernels.program import Instruction, Program
 
-_MAX_INSTRUCTIONS = 256
+_MAX_INSTRUCTIONS = _CALLS_PER_YIELD_POINT = 256
 _MAX_BYTES = 1 << 20  # of all the body's values and arguments, so that they stay in the cache
 _LINE_BYTES = 64  # Products are a fifth faster if their operands start at a cache line.
 # A transpose up to this size is copied, since NumPy starts far sooner on contiguous operands.
@@ -54,11 +54,13 @@ def run(loop: Instruction, *operands: np.ndarray) -> Any:
     stacks = [np.empty(shape, dtype) for dtype, shape in loop.results[carried:]]
     collected = list(zip(stacks, outputs[carried:], strict=True))
     yield_point = pieces.current_yield_point.get()
+    period = max(1, _CALLS_PER_YIELD_POINT // (1 + len(calls)))
 
     for trip in itertools.count() if length is None else range(length):
         if is_conditional and not state[0]:
             break
-        yield_point()
+        if trip % period == 0:
+            yield_point()
         for row, x in rows:
             row[...] = x[trip]
         for call in calls:
