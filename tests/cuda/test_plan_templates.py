@@ -11,7 +11,7 @@ from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.driver import Engine as LibraryEngine
 from outboard_kernels.cuda.trial import Trial
-from outboard_server.execution import device
+from outboard_server.execution import plan_cache
 from outboard_server.execution.quotas.budget import Kind
 from support import host_gpu
 from support.engine import Engine, blob
@@ -155,7 +155,7 @@ def test_a_growing_cache_enqueues_only_what_depends_on_its_length():
 
 
 def test_a_templates_plans_are_charged_and_bounded(monkeypatch):
-    monkeypatch.setattr(device, "_FILLED_BYTES", 0)
+    monkeypatch.setattr(plan_cache, "_FILLED_BYTES", 0)
     monkeypatch.setattr(templates, "_PLANS_PER_TEMPLATE", 3)
     engine = Engine(CudaBackend(IdleDriver()))
     graph, charged = engine.traced(lambda x: ob.argsort(x), noise(9)), []

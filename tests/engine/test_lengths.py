@@ -13,7 +13,7 @@ from outboard_kernels.cpu.executable import CpuExecutable
 from outboard_kernels.extents import Tape, present
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.scope import Scope
-from outboard_server.execution import device
+from outboard_server.execution import plan_cache
 from outboard_server.execution.quotas.budget import Kind
 from support.engine import Engine, blob
 from support.graphs import block, constant, op
@@ -228,7 +228,7 @@ def test_a_filled_template_is_charged_for_its_own_size(engine, monkeypatch):
 
 
 def test_plans_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(device, "_FILLED_BYTES", 50_000)
+    monkeypatch.setattr(plan_cache, "_FILLED_BYTES", 50_000)
     engine = Engine()
     graph = engine.traced(lambda x: ob.softmax(x @ x.T, axis=-1).sum(0), ramp(4, 8))
     charged = []

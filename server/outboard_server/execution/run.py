@@ -1,45 +1,30 @@
-"""One run of a module on a device, segment by segment.
-
-Lowering is deterministic, so what it has seen so far decides which segment comes next. That is the
-plan cache's key: the module's signature, followed by the values that lowering has read. A warm run
-finds each of its segments under such a key, and lowers nothing. Nor does a run at new lengths, once
-there are templates under the same keys, with the signature's pattern in place of the signature.
-"""
+"""One run of a module on a device: its segments' memory, their launches, and the commit."""
 
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 
 from outboard_kernels.backend import Buffer, GuardFailed
-from outboard_kernels.extents import Tape
-from outboard_kernels.program import Spec
-from outboard_kernels.templates import Template
 from outboard_protocol.errors import BY_REASON, OutOfMemoryError
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import Key, RandomStream
-from outboard_server.compiler.scope import HasSpec, Scope
-from outboard_server.compiler.segments import Feed, Segment, Segmenter
-from outboard_server.execution.conversions.finding import Conversion, find_uses
-from outboard_server.execution.conversions.reading import reading_copies
-from outboard_server.execution.device import CompiledSegment, Device
-from outboard_server.execution.lengths import Lengths
+from outboard_server.compiler.segments import Segment
+from outboard_server.execution.conversions.finding import Conversion
+from outboard_server.execution.device import Device
 from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.profiling.recorder import HOST, LOWERING, current_recorder, phase
+from outboard_server.execution.plan_cache import CompiledSegment
+from outboard_server.execution.planning import Planning
+from outboard_server.execution.profiling.recorder import current_recorder
 from outboard_server.execution.quotas.budget import Charge, Kind, Shortage
 from outboard_server.execution.residency import ManagedTensor, Tensor
 from outboard_server.execution.scheduling.callers import current_caller, forget_frames
 from outboard_server.execution.scheduling.time_slices import TimeSlice
 
-# Past these, as in a long loop, a run goes on by lowering, though still with cached executables.
-_MAX_KEY_SEGMENTS = 64
-_MAX_KEY_VALUE_BYTES = 4096
-_LOWERING = "lowering the graph"
-
-PlanKey = tuple[Hashable, ...]
 # The new tensors of blobs, random streams and carried inputs. One that has taken its new value in
 # place is absent.
 Assignments = Mapping[Key, ManagedTensor]
@@ -81,7 +66,6 @@ class Run:
         self._registers: dict[Key, Tensor] = {}
         self._register_charges: dict[Key, Charge] = {}
         self._copies: dict[Conversion, ManagedTensor] = {}  # of converted weights
-        self._plan_key: PlanKey | None = None
         self._has_begun = False
         self._outputs = self._caller.hold(Outputs([], []))
 
@@ -105,29 +89,34 @@ class Run:
         return plain._execute(inputs)
 
     def _execute(self, inputs: Sequence[Tensor]) -> Outputs:
-        feeds = tuple([
-            Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else Feed(x.spec, False)
-            for x in inputs
-        ])  # fmt: skip
-        blobs = map(self._state.blobs.get, self._module.blobs_read)
-        specs = tuple([blob.spec if blob else None for blob in blobs])
-        self._signature = (self._module.handle, *self._copies), self._hold, feeds, specs
-        tensors = [*self._copies.values(), *inputs]
-        given: dict[Key, Tensor] = dict(enumerate(tensors, -len(self._copies)))
-        # There may be hundreds of specs. A frozenset hashes them once, and a tuple at each use.
-        start = (frozenset([self._signature]),)
+        copies = dict(zip(self._copies, itertools.count(-len(self._copies))))
+        given: dict[Key, Tensor] = dict(enumerate([*self._copies.values(), *inputs], -len(copies)))
+        planning = Planning(
+            self._device,
+            self._time_slice,
+            self._module,
+            self._state.blobs,
+            inputs,
+            copies,
+            self._hold,
+        )
+
+        def advance(compiled: CompiledSegment) -> list[np.ndarray]:
+            fetches = self._advance(compiled)
+            if not compiled.is_last:
+                planning.note(compiled, fetches)
+            return fetches
+
         try:
-            self._registers, self._plan_key = given.copy(), start
-            while (key := self._plan_key) and (
-                compiled := self._device.plans.get(key) or self._from_template(key)
-            ):
-                self._advance(compiled)
+            self._registers = given.copy()
+            while compiled := planning.cached():
+                advance(compiled)
                 if compiled.is_last:
                     return self._outputs
             # The cache has no more. Only a last segment changes anything, so we can start again.
             self._clear_registers()
-            self._registers, self._plan_key = given.copy(), start
-            self._lower()
+            self._registers = given.copy()
+            planning.lower(advance)
             return self._outputs
         except BaseException:
             self._caller.release(self._outputs)
@@ -135,56 +124,13 @@ class Run:
         finally:
             self._clear_registers()
 
-    @functools.cached_property
-    def _lengths(self) -> Lengths:
-        return self._device.patterns.lengths_of(self._signature, self._caller.account)
-
-    def _from_template(self, plan_key: PlanKey) -> CompiledSegment | None:
-        if (lengths := self._lengths).pattern is None:
-            return None
-        key = (lengths.pattern, *plan_key[1:])
-        return self._device.from_template(key, lengths, self._caller.account, self._time_slice)
-
-    def _lower(self) -> None:
-        """Lower the module, and compile and run each segment as soon as it is complete."""
-        caller, device, time_slice = self._caller, self._device, self._time_slice
-        time_slice.expect_delay()
-        pattern, tape = self._lengths.pattern, Tape(self._lengths.values)
-        feeds, specs = self._lengths.with_extents(tape)
-        read = zip(self._module.blobs_read, specs, strict=True)
-        blobs: dict[str, HasSpec] = {**self._state.blobs}
-        blobs |= {name: Feed(spec) for name, spec in read if spec}
-        registers = dict(zip(self._copies, range(-len(self._copies), 0), strict=True))
-        found: list[Conversion] = []
-
-        def run(segment: Segment) -> list[np.ndarray]:
-            uses = find_uses(segment, device.backend)
-            found.extend(use.conversion for use in uses.values())
-            if segment.is_last:
-                assigned = set(segment.stores)
-                steady = (c for c in found if assigned.isdisjoint(c.segment.arguments))
-                device.copies.want(self._module.handle, steady, self._state.blobs, caller.account)
-            segment = reading_copies(segment, uses, registers)
-            if pattern:
-                template = Template.of(segment.program)
-                segment = segment._replace(program=template.filled(tape.sizes))
-                if self._plan_key:
-                    key = (pattern, *self._plan_key[1:])
-                    device.keep_template(key, segment, template, tape, caller.account)
-            compiled = device.compile(segment, pattern, self._plan_key, caller.account, time_slice)
-            with phase(HOST):
-                return self._advance(compiled)
-
-        with caller.metering(_LOWERING, time_slice.yield_point) as meter, phase(LOWERING):
-            segmenter = Segmenter(self._module, run, meter)
-            Scope(self._module, blobs, segmenter).run(feeds, self._hold)
-
     def _convert(self, conversion: Conversion) -> ManagedTensor:
         """Compute a copy, before the run itself has begun."""
         account, time_slice = self._caller.account, self._time_slice
         time_slice.expect_delay()
         try:
-            self._advance(self._device.compile(conversion.segment, None, None, account, time_slice))
+            plans = self._device.plans
+            self._advance(plans.compile(conversion.segment, None, None, account, time_slice))
             return cast(ManagedTensor, self._registers[0])
         finally:
             self._clear_registers()
@@ -278,7 +224,6 @@ class Run:
                     )
                     return []
             self._keep_in_registers(compiled.segment, memory.adopt(stores, old))
-            self._plan_key = _extended(self._plan_key, compiled, fetches)
             return fetches
         finally:
             reservation.release()
@@ -339,24 +284,3 @@ class Run:
 
 def _go_on() -> None:
     """The yield point of a launch that may neither stop nor wait."""
-
-
-def output_specs(
-    blobs: Mapping[str, ManagedTensor], module: Module, feeds: Sequence[Spec], time_slice: TimeSlice
-) -> list[Spec]:
-    """Return the specs of a module's outputs, if lowering alone can tell them."""
-    with current_caller.get().metering(_LOWERING, time_slice.yield_point) as meter:
-        scope = Scope(module, blobs, Segmenter(module, None, meter))
-        return scope.output_specs(list(map(Feed, feeds)))
-
-
-def _extended(
-    key: PlanKey | None, done: CompiledSegment, fetches: list[np.ndarray]
-) -> PlanKey | None:
-    """Return the key of the segment that follows these values, or None if it would be too long."""
-    if key is None or len(key) >= _MAX_KEY_SEGMENTS:
-        return None
-    if sum(fetch.nbytes for fetch in fetches) > _MAX_KEY_VALUE_BYTES:
-        return None
-    # With other extents left open, lowering may leave other values in the registers.
-    return (*key, (done.pattern, b"".join(fetch.tobytes() for fetch in fetches)))

@@ -11,8 +11,8 @@ import numpy as np
 from outboard_kernels.program import Spec
 from outboard_server.compiler.decoding import DECODING, decode_module
 from outboard_server.compiler.graph.module import Module
+from outboard_server.execution.planning import output_specs
 from outboard_server.execution.quotas.budget import Kind
-from outboard_server.execution.run import output_specs
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.state.transaction import time_slice_in
 from outboard_server.state.workspace import Workspace

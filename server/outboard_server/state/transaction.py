@@ -6,8 +6,9 @@ from typing import NamedTuple
 from outboard_protocol.errors import DtypeError, PermissionDeniedError, ShapeError, quoted
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import RandomStream
-from outboard_server.execution.device import CompiledSegment, Device, Devices
+from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.outputs import Outputs
+from outboard_server.execution.plan_cache import CompiledSegment
 from outboard_server.execution.residency import ManagedTensor, Tensor
 from outboard_server.execution.run import Assignments, Run, State
 from outboard_server.execution.scheduling.callers import current_caller

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from outboard_kernels.dtypes import FLOATS, INTEGERS
+from outboard_kernels.extents import derived
 from outboard_protocol.errors import InvalidArgumentError, quoted
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import activations, arranging
@@ -249,7 +250,7 @@ class Layer:
             return []
         p.require_dtype(lengths, INTEGERS, "integers for sequence_lens")
         require_shape(lengths, (batch,), "sequence_lens")
-        message = f"a sequence length of {{}} is not in [0, {longest}]"
+        message = derived(str.format, "a sequence length of {{}} is not in [0, {}]", longest)
         lengths = p.guard(lengths, (lengths >= 0) & (lengths <= longest), message)
         return [p.iota(longest).reshape(longest, 1, 1) < lengths.reshape(batch, 1)]
 
