@@ -73,6 +73,10 @@ class Row:
         return "met" if self.target.is_met_by(judged) else "missed"
 
 
+class TimeLimitError(Exception):
+    """Unlike TimeoutError this is no OSError, which the client would take for the network's."""
+
+
 @contextlib.contextmanager
 def attempt(seconds: float) -> Iterator[Figure]:
     """A figure to fill in. If that raises or takes too long, it gets the traceback instead."""
@@ -89,7 +93,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
     """An enclosing limit stands still meanwhile."""
 
     def expire(*_: object) -> None:
-        raise TimeoutError(f"gave up after {seconds:g} s")
+        raise TimeLimitError(f"gave up after {seconds:g} s")
 
     handler = signal.signal(signal.SIGALRM, expire)
     outer = signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # again, if cleaning up hangs

@@ -23,6 +23,7 @@ def run(path, *options):
     return done, json.loads(path.read_text())
 
 
+@pytest.mark.timeout(900)  # It runs two dozen cases, and exports their models.
 def test_every_case_runs_and_agrees_with_its_peers(tmp_path):
     for name in ("torch", "transformers", "onnxscript", "onnxruntime"):
         need_module(name)
@@ -92,7 +93,7 @@ def test_a_case_that_times_out_fails_the_run_but_not_the_next_case(tmp_path):
         ("call", "failed"),
         ("transfer", "failed"),
     ]
-    assert "TimeoutError: gave up after 0.05 s" in report["rows"][0]["ours"]["error"]
+    assert "TimeLimitError: gave up after 0.05 s" in report["rows"][0]["ours"]["error"]
     assert "Traceback" in done.stderr
 
 

@@ -16,15 +16,15 @@ from support.servers import TeamServer
 
 WITH_AN_ENDLESS_KERNEL = """
 import sys, threading, outboard.cli
-from outboard_kernels.cpu import backend
+from outboard_kernels.cpu import executable
 from outboard_server.service import server
 
-def kernel_for(instruction, *more, real=backend.kernel_for):
+def kernel_for(instruction, *more, real=executable.kernel_for):
     if instruction.primitive != "tanh":
         return real(instruction, *more)
     return lambda *_, **__: print("stuck", file=sys.stderr, flush=True) or threading.Event().wait()
 
-backend.kernel_for, server._EXIT_SECONDS, server._GRACE_SECONDS = kernel_for, 0.1, 0.1
+executable.kernel_for, server._EXIT_SECONDS, server._GRACE_SECONDS = kernel_for, 0.1, 0.1
 outboard.cli.main()
 """
 

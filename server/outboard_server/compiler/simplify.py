@@ -113,14 +113,15 @@ def _program(
             instructions.append(Instruction(*work, spec, origin))
         return position
 
-    def constant(known: np.ndarray) -> int:
+    def constant(known: np.ndarray, origin: str) -> int:
         # A folded broadcast stays one, since the layout of a sum's terms decides its rounding.
         distinct = known[*(slice(None if stride else 1) for stride in known.strides), ...]
         spec = Spec(known.dtype, distinct.shape)
         position = add("constant", (), {"data": distinct.tobytes(), "spec": spec}, spec)
         if distinct.shape == known.shape:
             return position
-        return add("broadcast", (position,), {"shape": known.shape}, Spec(known.dtype, known.shape))
+        whole = Spec(known.dtype, known.shape)
+        return add("broadcast", (position,), {"shape": whole.shape}, whole, origin)
 
     for value in needed:
         meter.yield_point()
@@ -130,7 +131,7 @@ def _program(
                 "feed" if value.place.on_host else "load", (), {"index": index}, value.spec
             )
         elif value.known is not None:
-            position = constant(value.known)
+            position = constant(value.known, value.origin)
         elif value in replacements:
             position = positions[replacements[value]]
         elif value.primitive in ALIASES:

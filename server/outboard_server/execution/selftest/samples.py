@@ -46,15 +46,16 @@ def samples() -> Iterator[Sample]:
     yield _sample("running sums and sorting", _scan_and_sort, FLOAT32, (3, 150))
     yield _sample("windows and padding", _windows, FLOAT32, (2, 3, 9, 9))
     yield _sample("random bits", lambda draw: [p.random_bits(draw, 1001)], UINT64, (4,))
-    yield _sample("packed matrices", _packed_products, BFLOAT16, (40, 32), (40, 2), (2, 64))
-    yield _attention_sample("fused attention", BFLOAT16, 64, 64)  # if the card has it
-    for dtype in (FLOAT16, BFLOAT16):
-        yield _attention_sample(f"attention in blocks in {dtype}", dtype, 520, 8)
     yield _convolution_sample("convolution in float64", FLOAT64)
     yield _product_sample("cuBLAS in float64", FLOAT64, tf32=False)
     for name, (dtype, tf32) in _PRECISIONS.items():
         yield _product_sample(f"cuBLAS in {name}", dtype, tf32)
         yield _convolution_sample(f"cuDNN in {name}", dtype, tf32, library="cuDNN")
+    # The rest use the libraries too, and come last so that the first failure names the cause.
+    yield _sample("packed matrices", _packed_products, BFLOAT16, (40, 32), (40, 2), (2, 64))
+    yield _attention_sample("fused attention", BFLOAT16, 64, 64)  # if the card has it
+    for dtype in (FLOAT16, BFLOAT16):
+        yield _attention_sample(f"attention in blocks in {dtype}", dtype, 520, 8)
     yield _sample("loops", _scan, FLOAT32, (5, 3, 7), (7, 7))
     yield _sample("loops that read a condition", _conditional_loop, FLOAT32, (33,))
 
