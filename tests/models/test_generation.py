@@ -12,6 +12,7 @@ import scipy.special
 import scipy.stats
 
 import outboard as ob
+from outboard._src.models.generation import stepping
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.remote_graph import RemoteGraph
 from support import decoders, meters, servers
@@ -51,8 +52,9 @@ def test_greedy_tokens_equal_onnx_runtime_s(ws, path, options, length, count):
 
 
 @pytest.mark.parametrize("length", [1, 64])
-def test_a_model_that_counts_its_cache_for_positions_gets_no_padding(ws, path, length):
-    save(decoders.decoder(positions=False), path)
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_a_model_that_counts_its_cache_for_positions_gets_no_padding(ws, path, length, has_ids):
+    save(decoders.decoder(positions=False, has_ids=has_ids), path)
     ours = ob.Decoder(ws.load_onnx(path)).generate(prompt_of(length), 70, temperature=0)
     assert list(ours) == greedy_in_onnx_runtime(path, prompt_of(length), 70)
 
@@ -64,6 +66,38 @@ def test_group_query_attention_updates_the_cache_itself(ws, path, length, count)
         ob.Decoder(model)
     ours = ob.Decoder(model, head_size=16).generate(prompt_of(length), count, temperature=0)
     assert list(ours) == greedy_in_onnx_runtime(path, prompt_of(length), count, head_size=16)
+
+
+def test_a_model_whose_mask_has_no_room_for_padding_reaches_its_limit(ws, path):
+    save(decoders.decoder(table=True), path)
+    tokens = ob.Decoder(ws.load_onnx(path)).generate(prompt_of(50), 200, temperature=0)
+    assert list(itertools.islice(tokens, 151)) == greedy_in_onnx_runtime(path, prompt_of(50), 151)
+    with pytest.raises(ob.LimitError, match="cannot take 201 tokens"):
+        next(tokens)
+
+
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [(decoders.decoder(), 8), (decoders.decoder(branch=True), 8), (decoders.grouped_decoder(), 16)],
+    ids=["plain", "branch", "grouped"],
+)
+@pytest.mark.parametrize("length", [33, 34, 40])
+def test_a_long_prompt_goes_in_parts(ws, path, monkeypatch, model, size, length):
+    monkeypatch.setattr(stepping, "_PROMPT_PART", 16)
+    decoder = ob.Decoder(ws.load_onnx(save(model, path)), head_size=size)
+    expected = greedy_in_onnx_runtime(path, prompt_of(length), 9, head_size=size)
+    assert list(decoder.generate(prompt_of(length), 9, temperature=0)) == expected
+
+
+def test_a_replaced_model_ends_a_text_and_serves_the_next(cpu_ws, path):
+    decoder = ob.Decoder(cpu_ws.load_onnx(path), head_size=16)
+    tokens = decoder.generate([1, 2], 200)
+    next(tokens)
+    cpu_ws.load_onnx(save(decoders.grouped_decoder(), path), replace=True)
+    with pytest.raises(ob.StaleGraphError, match="replaced in mid-text"):
+        list(tokens)
+    expected = greedy_in_onnx_runtime(path, [1, 2], 9, head_size=16)
+    assert list(decoder.generate([1, 2], 9, temperature=0)) == expected
 
 
 def test_the_recipe_s_file_gives_the_tokens_of_transformers(ws, exported):
@@ -170,6 +204,7 @@ def test_a_seed_repeats_a_text_and_a_stop_token_ends_it(cpu_ws, path):
     assert list(decoder.generate([1], 40, seed=0, stop=text[9])) == text[: text.index(text[9])]
     assert list(decoder.generate([1], 40, seed=0, stop={99, text[0]})) == []
     assert list(decoder.generate([1, 2], 0)) == []
+    assert list(decoder.generate([1, *text[:25]], 15, seed=0)) == text[25:]
 
 
 def test_generations_go_on_side_by_side(ws, path):
@@ -239,6 +274,8 @@ def test_a_lost_connection_changes_no_token(team, path, user):
         ({"max_tokens": -1}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": np.nan}, "temperature"),
+        ({"temperature": None}, "temperature"),
+        ({"top_p": "1"}, "top_p"),
         ({"top_k": 0}, "top_k"),
         ({"top_p": 0}, "top_p"),
         ({"seed": -1}, "seed"),

@@ -7,8 +7,16 @@ from support.onnx_models import normal, parse
 VOCABULARY, LIMIT = 50, 256
 
 
-def decoder(positions=True, window=LIMIT, cache="float", branch=False):
-    """One head of attention, with learned positions. It sees the last `window` tokens."""
+def decoder(positions=True, window=LIMIT, cache="float", branch=False, has_ids=False, table=False):
+    """One head of attention, with learned positions. It sees the last `window` tokens.
+
+    With `has_ids` it declares position_ids, whether it reads them or not. With `table` it slices
+    its causal mask out of one of a fixed size, as GPT-Neo does.
+    """
+    from_table = """first = Constant <value_ints = [0]> ()
+            starts = Concat <axis = 0> (past, first)
+            ends = Concat <axis = 0> (total, total)
+            is_earlier = Slice(causal, starts, ends)"""
     # The branch for the first call is wrong unless the cache is empty.
     branches = """If (use_cache_branch) <
         then_branch = later () => (float[] same) { same = Identity(h) },
@@ -17,7 +25,8 @@ def decoder(positions=True, window=LIMIT, cache="float", branch=False):
     return parse(
         f"""decoder (
             int64[b, new] input_ids, int64[b, total] attention_mask,
-            {"int64[b, new] position_ids," * positions} {"bool[1] use_cache_branch," * branch}
+            {"int64[b, new] position_ids," * (has_ids or positions)}
+            {"bool[1] use_cache_branch," * branch}
             {cache}[b, 1, past, 8] "past_key_values.0.key",
             {cache}[b, 1, past, 8] "past_key_values.0.value"
         ) => (
@@ -45,7 +54,7 @@ def decoder(positions=True, window=LIMIT, cache="float", branch=False):
             values = CastLike("present.0.value", x)
             column = Unsqueeze(rows, heads)
             distance = Sub(column, columns)
-            is_earlier = GreaterOrEqual(distance, zero)
+            {from_table if table else "is_earlier = GreaterOrEqual(distance, zero)"}
             is_near = Less(distance, window)
             is_used = Cast <to = 9> (attention_mask)
             used = Unsqueeze(is_used, both)
@@ -64,6 +73,7 @@ def decoder(positions=True, window=LIMIT, cache="float", branch=False):
         learned=normal(LIMIT, 8, seed=2),
         to_key=normal(8, 8, seed=3) / 4,
         to_logits=normal(8, VOCABULARY, seed=4),
+        **{"causal": np.tri(200, dtype=bool)} if table else {},
     )
 
 

@@ -27,6 +27,11 @@ class Definition:
         self._values |= {item.port.name: item.value for item in description.optional_inputs}
         self._blobs = dict(zip(names[count:], description.blobs, strict=True))
 
+    def inputs_read(self) -> set[str]:
+        """Return the names of the inputs that any node reads."""
+        read = {name for node in self.graph.nodes for name in node.names_read()}
+        return {name for name, value in self._values.items() if value in read}
+
     def read_weights(self, blobs: Blobs) -> dict[str, Tensor]:
         return blobs.read(self.description.blobs, set(self.description.parameters))
 

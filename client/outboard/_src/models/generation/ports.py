@@ -1,20 +1,23 @@
 """Reads from a model's inputs and outputs how to call it as a decoder."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
 from outboard._src import ops
 from outboard._src.models.model import Model
 from outboard._src.tensor import Tensor
-from outboard_protocol.errors import UnsupportedError, quoted
+from outboard_protocol.errors import StaleGraphError, UnsupportedError, quoted
 from outboard_protocol.graph import Node
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _BESIDE_THE_CACHE = (
     "input_ids", "attention_mask", "position_ids", "use_cache_branch", "num_logits_to_keep"
 )  # fmt: skip
+
+# Where a model takes unused positions in its cache, or None if it cannot skip any.
+Padding: TypeAlias = Literal["before", "after"] | None
 
 
 class Ports:
@@ -25,7 +28,7 @@ class Ports:
 
     def __init__(self, model: Model, head_size: int | None) -> None:
         self._model = model
-        definition = model._current()
+        self._definition = definition = model._current()
         self._inputs, outputs = definition.signature.inputs, definition.signature.outputs
         self._past = [name for name in self._inputs if name.startswith(_PAST)]
         self._present = [_PRESENT + name.removeprefix(_PAST) for name in self._past]
@@ -43,20 +46,28 @@ class Ports:
         self.empty_cache = [self._empty(name, head_size) for name in self._past]
         *_, width = outputs["logits"].shape or [None]
         self.vocabulary = width if isinstance(width, int) else None
-        # This is where the model takes unused positions in its cache, if it can skip them at all.
-        self.padding: Literal["before", "after"] | None = None
-        if "attention_mask" in self._inputs:
+        self.has_cache_branch = "use_cache_branch" in self._inputs
+        # A model may declare an input and never read it, and count its cache's length instead.
+        used = definition.inputs_read()
+        self.padding: Padding = None
+        if "attention_mask" in used:
             if "GroupQueryAttention" in _operators(definition.graph.nodes):
                 # That operator counts the mask's ones, and itself writes its token into the cache.
                 self.padding = "after"
-            elif "position_ids" in self._inputs:
+            elif "position_ids" in used:
                 # The distances between tokens then stay as they are, which a sliding window needs.
                 self.padding = "before"
+
+    def is_current(self) -> bool:
+        """Ask the server whether the model is still the one that these were read from."""
+        return self._model._current().version == self._definition.version
 
     def call(
         self, tokens: Tensor, mask: Tensor, positions: Tensor, past: Sequence[Any], is_first: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the last token's logits, and the new cache. Only the cache has a batch axis."""
+        if not self.is_current():
+            raise StaleGraphError(f"the model {quoted(self._model.name)} was replaced in mid-text")
         offered = {
             "input_ids": tokens[None],
             "attention_mask": mask[None],
