@@ -145,6 +145,42 @@ def test_the_client_checks_the_lengths_of_arguments_itself(ws, steps):
     assert len(steps) == len(LENGTHS)
 
 
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x + 1], ids=["argument", "result"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda t: t**3 * t / 1e18,
+        lambda t: t * t * 2654435761 % 1000,
+        lambda t: -t * 10**15 // 10**14,
+        lambda t: (t + (2**63 - 100)) % 7,
+        lambda t: (t * 2**46 + 1) / 3 - t * 2**46 // 3,
+        lambda t: t * 0.1 % 0.3 + t * 0.1 // 0.3,
+        lambda t: 1 if t * t * 2**31 > 0 else 2,
+    ],
+)
+def test_arithmetic_is_exactly_that_of_python(ws, formula, source):
+    function = ws.function(lambda x: x[0] * formula(source(x).shape[0]))
+    for t in (3, 5, 16, 70_000, 9, 100_000):
+        assert function(np.ones(t)) == formula(t)
+
+
+def test_a_slice_between_lengths_is_clamped_around_a_loop_that_reads_data(ws):
+    def body(x):
+        k = x.shape[0] - 1
+
+        def trip(i, total):
+            return i + 1, total + x[x > i].sum() + x[k : k + 3].sum()
+
+        last = x[k]
+        _, total = ob.while_loop(lambda i, _: i < 2, trip, (0, 0.0))
+        return x[k - 4 : k].sum() + x[k : k + 3] + last + total
+
+    function = ws.function(body)
+    for t in (5, 6, 7, 3):
+        x = np.arange(t, dtype=np.float32) + 1
+        assert_same(function(x), [x[t - 5 : t - 1].sum() + 4 * t + 2 * x.sum() - 1])
+
+
 def test_a_rank_that_depends_on_a_length(ws):
     assert_like_numpy(ws, lambda m, x: x * x.squeeze().ndim)
 

@@ -13,7 +13,7 @@ _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 150, 38, 16, 34
 _FILLS = {"input": "#dbeafe", "blob": "#fef3c7", "operator": "#f3f4f6", "output": "#dcfce7"}
 _PLUMBING = {
     "Constant", "Number", "Read", "Assign", "Identity", "Promote", "Cast", "CastLike", "Draw",
-    "StopGradient", "Assume", "AssumeSpec", "Length",
+    "StopGradient", "Assume", "AssumeSpec", "Length", "Arithmetic",
 }  # fmt: skip
 
 

@@ -19,16 +19,16 @@ from outboard._src.tracing.assumptions import Formula
 from outboard._src.tracing.trace import Trace, current_trace
 
 _MAX_TERMS = 64  # A longer expression is fixed, which bounds the recursion over it.
-_MAX_VALUE = 2**40  # A larger result is fixed too, since at other lengths it might overflow int64.
+_MAX_VALUE = 2**63  # So is a result this large. The server refuses a graph that comes to have one.
 
 _OPERATORS = {
-    operator.add: ("onnx", "Add"),
-    operator.sub: ("onnx", "Sub"),
-    operator.mul: ("onnx", "Mul"),
-    operator.mod: ("onnx", "Mod"),
-    operator.floordiv: ("outboard", "FloorDivide"),
-    operator.truediv: ("outboard", "TrueDivide"),
-    operator.pow: ("outboard", "Power"),
+    operator.add: "+",
+    operator.sub: "-",
+    operator.mul: "*",
+    operator.mod: "%",
+    operator.floordiv: "//",
+    operator.truediv: "/",
+    operator.pow: "**",
 }
 # These are the relations that hold if a comparison is false, and if it is true.
 _RELATIONS = {
@@ -61,7 +61,7 @@ def lengths_of(trace: Trace, name: str, fixed: Collection[int] = ()) -> tuple[An
 
     def length(axis: int) -> Length:
         formula = None if position is None else lambda shapes: shapes[position][axis]
-        return Length(trace, shape[axis], formula, ("outboard", "Length"), [name], {"axis": axis})
+        return Length(trace, shape[axis], formula, "Length", [name], {"axis": axis})
 
     return tuple(extent if axis in fixed else length(axis) for axis, extent in enumerate(shape))
 
@@ -89,9 +89,9 @@ class Length:
         trace: Trace,
         value: float,
         formula: Formula | None,
-        operator: tuple[str, str],
+        operator: str,
         operands: list[Any],
-        attributes: dict[str, int],
+        attributes: dict[str, Any],
     ) -> None:
         """An operand is a tensor's name, a number or a `Length`."""
         self._trace = trace
@@ -110,7 +110,7 @@ class Length:
         if not (self._name and trace.is_in_scope(self._name)):
             operator, operands, attributes = self._node
             names = [_name_of(trace, operand) for operand in operands]
-            (self._name,) = trace.add_node(*operator, names, attributes)
+            (self._name,) = trace.add_node("outboard", operator, names, attributes)
         return self._name
 
     def _fixed(self) -> Any:
@@ -185,10 +185,10 @@ def _combine(operation: _Binary, a: Any, b: Any) -> Any:
         return math.prod([a] * b)
     trace, a, b = _in_one_trace(a, b)
     if trace and operation in _OPERATORS and _is_safe(operation, a, b):
-        # The server would raise an int to an int in integers.
-        operands = [a, float(b) if operation is operator.pow else b]
         value, formula = operation(_present(a), _present(b)), _formula_of(operation, a, b)
-        result = Length(trace, value, formula, _OPERATORS[operation], operands, {})
+        result = Length(
+            trace, value, formula, "Arithmetic", [a, b], {"operation": _OPERATORS[operation]}
+        )
         if result._terms <= _MAX_TERMS and abs(value) < _MAX_VALUE:
             return result
     return operation(plain(a), plain(b))
@@ -198,7 +198,7 @@ def _in_one_trace(a: Any, b: Any) -> tuple[Trace | None, Any, Any]:
     """Return the trace if its graph can compute with the two, and them without older lengths."""
     a, b = (x if is_varying(x) else plain(x) for x in (a, b))
     others = [x for x in (a, b) if not is_varying(x)]
-    fits = len(others) < 2 and all(type(x) in (int, float) and abs(x) < 2**63 for x in others)
+    fits = len(others) < 2 and all(type(x) in (int, float) and abs(x) < _MAX_VALUE for x in others)
     return current_trace() if fits else None, a, b
 
 

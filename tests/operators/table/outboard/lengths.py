@@ -12,6 +12,24 @@ operator(
 )
 
 
+def computing(operation, b):
+    length, arithmetic = (
+        node("outboard.Length", axis=0),
+        node("outboard.Arithmetic", operation=operation),
+    )
+    return lambda x: x * arithmetic(length(x), b)
+
+
+operator(
+    "outboard.Arithmetic",
+    Sample(computing("//", -2), lambda x: x * -2, T(3)),
+    Sample(computing("**", -1), lambda x: x / 3, T(3)),
+    Refusal(ob.StaleGraphError, "cannot compute 3 % 0", computing("%", 0), T(3)),
+    Refusal(ob.StaleGraphError, "cannot compute", computing("*", 2**62), T(3)),
+    Refusal(ob.StaleGraphError, "cannot compute", computing("**", 2**62), T(3)),
+)
+
+
 def assuming(relation):
     def body(x):
         node("outboard.Assume", 0, relation=relation)(node("outboard.Length", axis=0)(x), 3)
