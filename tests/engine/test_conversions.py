@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import outboard as ob
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.planner import plan
+from outboard_server.execution.planning import Planning
 from outboard_server.execution.quotas.budget import Kind
 from support import servers
 from support.engine import Engine, blob
@@ -155,6 +156,68 @@ def test_a_run_that_fits_only_without_copies_still_runs():
     results = [engine.run(graph, X)[0] for _ in range(4)]
     assert results == results[:1] * 4
     assert (kept_bytes(engine), len(engine.programs)) == (0, 3)
+
+
+def neighbour_of(engine):
+    """Return an engine with another user and another workspace, on the same device."""
+    other = Engine()
+    other.account.user, other.device = "other", engine.device
+    other.workspace.home = engine.device
+    return other
+
+
+@pytest.mark.parametrize("w", [HALF, HALF[:, :300], HALF[:, :8]], ids=lambda w: str(w.shape))
+def test_each_workspace_gets_its_copy_whatever_shapes_the_others_have(w):
+    other = neighbour_of(engine := Engine())
+    _, graph = warmed(other, widened, w.copy())
+    warmed(engine, widened, HALF)
+    assert (kept_bytes(engine), converts(engine)) == (W.nbytes, False)
+    compiled = len(engine.programs)
+    assert w is not HALF or compiled == 3  # Equal shapes share their executables.
+    for each in (other, engine) * 2:
+        each.run(graph, X)
+    assert len(engine.programs) == compiled
+
+
+def test_lengths_in_one_workspace_leave_the_templates_of_another_alone(monkeypatch):
+    other = neighbour_of(engine := Engine())
+    graph = engine.traced(ob.tanh, X)
+    for rows in (3, 4):
+        engine.run(graph, normal(rows, 9))
+    for rows in (5, 6):
+        other.run(graph, normal(rows, rows + 10))
+    monkeypatch.delattr(Planning, "lower")
+    assert_allclose(engine.run(graph, x := normal(7, 9))[0], np.tanh(x), atol=1e-6)
+
+
+def test_a_weight_that_was_replaced_by_one_of_another_size_gets_a_copy():
+    engine = Engine()
+    warmed(engine, widened, HALF[:, :300].copy())
+    results, _ = warmed(engine, widened, HALF, runs=SETBACK + 1)
+    assert (kept_bytes(engine), converts(engine)) == (W.nbytes, False)
+    assert_array_equal(results[-1], results[0])
+
+
+def test_a_run_drops_only_the_copies_that_are_in_its_way():
+    engine = Engine(memory=2 * (HALF.nbytes + W.nbytes) + 200_000)
+    busy, other = neighbour_of(engine), neighbour_of(engine)
+    for each in (engine, busy):
+        warmed(each, widened, HALF)
+    other.feed("w", np.ones(engine.device.memory.budget.limit, np.uint8))
+    with pytest.raises(ob.OutOfMemoryError):
+        other.run(lambda: blob("w").max())
+    assert (kept_bytes(engine), kept_bytes(busy)) == (W.nbytes, W.nbytes)
+    other.feed("w", W)
+    other.run(lambda: blob("w").max())
+    assert (kept_bytes(engine), kept_bytes(busy)) == (0, W.nbytes)
+
+
+def test_a_run_that_fits_neither_with_copies_nor_without_drops_none():
+    engine = Engine(memory=HALF.nbytes + W.nbytes + 200_000)
+    _, graph = warmed(engine, widened, HALF)
+    with pytest.raises(ob.OutOfMemoryError):
+        engine.run(graph, normal(1024, 256))
+    assert kept_bytes(engine) == W.nbytes
 
 
 @pytest.fixture(scope="module")

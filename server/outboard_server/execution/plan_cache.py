@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from outboard_kernels.backend import (
     CompileLimitExceeded,
@@ -17,6 +18,7 @@ from outboard_kernels.program import Program
 from outboard_kernels.templates import Template
 from outboard_protocol.errors import LimitError
 from outboard_server.compiler.segments import Segment
+from outboard_server.execution.conversions.finding import Conversion
 from outboard_server.execution.lengths import Lengths, Pattern, Patterns
 from outboard_server.execution.profiling.recorder import COMPILING, phase
 from outboard_server.execution.quotas.accounts import Account
@@ -34,18 +36,25 @@ _TEMPLATES_PER_KEY = 8
 _FILLED_BYTES = 32 << 20
 
 
+class Findings(NamedTuple):
+    """What a run must know of a segment's lowering, even if another run has done that."""
+
+    pattern: Pattern | None = None  # which extents were left open, if any
+    conversions: tuple[Conversion, ...] = ()  # for a last segment, those on the whole path to it
+
+
 class CompiledSegment:
     """A segment with its executable, and what each run of it needs to know."""
 
     def __init__(
         self,
         segment: Segment,
-        pattern: Pattern | None,
+        findings: Findings,
         executable: Executable,
         constants: ManagedTensor | None,
     ) -> None:
         self.segment = segment
-        self.pattern = pattern  # which extents were left open when it was lowered, if any
+        self.findings = findings
         self.executable = executable
         self.constants = constants  # the executable's last argument
         self.is_last = segment.is_last
@@ -62,6 +71,7 @@ class SegmentTemplate:
 
     recording: Recording
     segment: Segment  # Its program is the template's.
+    findings: Findings
     template: Template
     compiler: TemplateCompiler
     constants: ManagedTensor | None = None  # All its executables share them.
@@ -87,7 +97,7 @@ class PlanCache:
     def compile(
         self,
         segment: Segment,
-        pattern: Pattern | None,
+        findings: Findings,
         plan_key: Hashable | None,
         account: Account,
         time_slice: TimeSlice,
@@ -99,23 +109,29 @@ class PlanCache:
         with charge:
             if earlier:
                 segment = segment._replace(program=earlier.segment.program)
-                compiled = CompiledSegment(segment, pattern, earlier.executable, earlier.constants)
+                compiled = CompiledSegment(segment, findings, earlier.executable, earlier.constants)
             else:
                 compile = functools.partial(self._backend.compile, program)
-                compiled = CompiledSegment(segment, pattern, *self._compiled(compile, time_slice))
+                compiled = CompiledSegment(segment, findings, *self._compiled(compile, time_slice))
                 self._by_program.put(program, compiled, charge)
             if plan_key:
                 self.exact.put(plan_key, compiled, charge)
         return compiled
 
     def keep_template(
-        self, key: Hashable, segment: Segment, template: Template, tape: Tape, account: Account
+        self,
+        key: Hashable,
+        segment: Segment,
+        findings: Findings,
+        template: Template,
+        tape: Tape,
+        account: Account,
     ) -> None:
         """Cache a segment that was lowered with extents, beside the few last used."""
         if recording := tape.recording():
             segment = segment._replace(program=template.program)
             new = SegmentTemplate(
-                recording, segment, template, self._backend.compiler_for(template)
+                recording, segment, findings, template, self._backend.compiler_for(template)
             )
             others = (self._templates.get(key) or ())[: _TEMPLATES_PER_KEY - 1]
             self._keep(key, (new, *others), account)
@@ -137,7 +153,7 @@ class PlanCache:
                     if kept is not templates[0] or kept.compiler.nbytes != nbytes:
                         others = (other for other in templates if other is not kept)
                         self._keep(key, (kept, *others), account)
-                    compiled = CompiledSegment(segment, lengths.pattern, executable, kept.constants)
+                    compiled = CompiledSegment(segment, kept.findings, executable, kept.constants)
                     self._filled.put((key, lengths.values), compiled, charge)
                 return compiled
         return None

@@ -20,10 +20,10 @@ from outboard_server.compiler.segments import Feed, Segment, Segmenter
 from outboard_server.execution.conversions.finding import Conversion, find_uses
 from outboard_server.execution.conversions.reading import reading_copies
 from outboard_server.execution.device import Device
-from outboard_server.execution.lengths import Lengths, Pattern
-from outboard_server.execution.plan_cache import CompiledSegment
+from outboard_server.execution.lengths import Lengths, Pattern, Series, Signature
+from outboard_server.execution.plan_cache import CompiledSegment, Findings
 from outboard_server.execution.profiling.recorder import HOST, LOWERING, phase
-from outboard_server.execution.residency import ManagedTensor, Tensor
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.execution.scheduling.time_slices import TimeSlice
 
@@ -46,22 +46,17 @@ class Planning:
         time_slice: TimeSlice,
         module: Module,
         blobs: Mapping[str, ManagedTensor],
-        inputs: Sequence[Tensor],
+        series: Series,
+        signature: Signature,
         copies: Mapping[Conversion, int],
-        hold: bool,
     ) -> None:
         """`copies` has the register of each converted weight that the run is to read."""
         self._device, self._time_slice, self._module = device, time_slice, module
-        self._blobs, self._copies, self._hold = blobs, copies, hold
+        self._blobs, self._copies = blobs, copies
+        self._series, self._signature = series, signature
         self._caller = current_caller.get()
-        feeds = tuple([
-            Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else Feed(x.spec, False)
-            for x in inputs
-        ])  # fmt: skip
-        specs = tuple([blob.spec if blob else None for blob in map(blobs.get, module.blobs_read)])
-        self._signature = (module.handle, *copies), hold, feeds, specs
         # There may be hundreds of specs. A frozenset hashes them once, and a tuple at each use.
-        self._exact = frozenset([self._signature])
+        self._exact = frozenset([signature])
         self._reads: Reads | None = ()  # None once they are too many for a key
 
     def cached(self) -> CompiledSegment | None:
@@ -81,52 +76,52 @@ class Planning:
         if reads is None or len(reads) + 1 >= _MAX_KEY_SEGMENTS or nbytes > _MAX_KEY_VALUE_BYTES:
             self._reads = None
         else:
-            self._reads = (*reads, (done.pattern, b"".join(fetch.tobytes() for fetch in fetches)))
+            self._reads = (
+                *reads,
+                (done.findings.pattern, b"".join(fetch.tobytes() for fetch in fetches)),
+            )
 
     def lower(self, advance: Callable[[CompiledSegment], list[np.ndarray]]) -> None:
         """Start again from the first segment, and have `advance` run each as it is compiled."""
         self._time_slice.expect_delay()
         self._reads, tape = (), Tape(self._lengths.values)
-        feeds, specs = self._lengths.with_extents(tape)
-        read = zip(self._module.blobs_read, specs, strict=True)
+        signature = self._lengths.with_extents(tape)
+        read = zip(self._module.blobs_read, signature.blobs, strict=True)
         blobs: dict[str, HasSpec] = {**self._blobs}
         blobs |= {name: Feed(spec) for name, spec in read if spec}
-        conversions: list[Conversion] = []
+        found: dict[Conversion, None] = {}
 
         def run(segment: Segment) -> list[np.ndarray]:
-            compiled = self._compile(self._with_copies(segment, conversions), tape)
+            uses = find_uses(segment, self._device.backend)
+            found.update(dict.fromkeys(use.conversion for use in uses.values()))
+            assigned = set(segment.stores)
+            steady = (each for each in found if assigned.isdisjoint(each.segment.arguments))
+            findings = Findings(self._lengths.pattern, tuple(steady) if segment.is_last else ())
+            compiled = self._compile(reading_copies(segment, uses, self._copies), findings, tape)
             with phase(HOST):
                 return advance(compiled)
 
         metering = self._caller.metering(_LOWERING, self._time_slice.yield_point)
         with metering as meter, phase(LOWERING):
-            Scope(self._module, blobs, Segmenter(self._module, run, meter)).run(feeds, self._hold)
+            scope = Scope(self._module, blobs, Segmenter(self._module, run, meter))
+            scope.run(list(signature.feeds), signature.hold)
 
     @functools.cached_property
     def _lengths(self) -> Lengths:
-        return self._device.plans.patterns.lengths_of(self._signature, self._caller.account)
+        patterns = self._device.plans.patterns
+        return patterns.lengths_of(self._series, self._signature, self._caller.account)
 
-    def _with_copies(self, segment: Segment, found: list[Conversion]) -> Segment:
-        """Have a segment read the run's copies, and add its conversions to those `found` so far."""
-        uses = find_uses(segment, self._device.backend)
-        found.extend(use.conversion for use in uses.values())
-        if segment.is_last:
-            assigned = set(segment.stores)
-            steady = (each for each in found if assigned.isdisjoint(each.segment.arguments))
-            self._device.copies.want(self._module.handle, steady, self._blobs, self._caller.account)
-        return reading_copies(segment, uses, self._copies)
-
-    def _compile(self, segment: Segment, tape: Tape) -> CompiledSegment:
+    def _compile(self, segment: Segment, findings: Findings, tape: Tape) -> CompiledSegment:
         """Compile a segment for the present lengths, and keep its template if it has extents."""
         plans, account = self._device.plans, self._caller.account
-        pattern, reads = self._lengths.pattern, self._reads
+        pattern, reads = findings.pattern, self._reads
         if pattern:
             template = Template.of(segment.program)
             segment = segment._replace(program=template.filled(tape.sizes))
             if reads is not None:
-                plans.keep_template((pattern, reads), segment, template, tape, account)
+                plans.keep_template((pattern, reads), segment, findings, template, tape, account)
         key = None if reads is None else (self._exact, reads)
-        return plans.compile(segment, pattern, key, account, self._time_slice)
+        return plans.compile(segment, findings, key, account, self._time_slice)
 
 
 def output_specs(

@@ -48,8 +48,8 @@ class ManagedTensor:
         "_draft",
         "_memory",
         "_sharers",
-        "_used_at",
         "spec",
+        "used_at",
         "version",
     )
     _buffer: Buffer | None
@@ -113,7 +113,7 @@ class ManagedTensor:
         self._buffer = None
         self._memory: DeviceMemory | None = None
         self._charge: Charge | None = None
-        self._used_at = next(_ticks)
+        self.used_at = next(_ticks)
 
     def _move_to_host(self) -> None:
         if self._memory:
@@ -139,7 +139,8 @@ class DeviceMemory:
     def __init__(self, backend: Backend, limit: int) -> None:
         self.backend = backend
         self.budget = Budget(f"the memory of {backend.name}", limit)
-        self.drop_copies: Callable[[], object] = lambda: None  # These go before anything moves.
+        # Copies go before anything moves. This takes the bytes to free, and the tensors to spare.
+        self.drop_copies: Callable[[int, set[ManagedTensor]], object] = lambda *_: None
         self._residents: weakref.WeakSet[ManagedTensor] = weakref.WeakSet()
 
     def resident_bytes(self) -> int:
@@ -190,7 +191,7 @@ class DeviceMemory:
                 if tensor and (
                     tensor._buffer is buffer or (is_writable and tensor.spec == buffer.spec)
                 ):
-                    tensor._buffer, tensor._used_at = buffer, now
+                    tensor._buffer, tensor.used_at = buffer, now
                     tensor._draft, tensor.version = None, Version(is_update)
                 else:
                     fresh[position] = tensor = ManagedTensor.__new__(ManagedTensor)
@@ -222,16 +223,17 @@ class DeviceMemory:
 
     def _bring(self, absent: set[ManagedTensor], tensors: set[ManagedTensor], scratch: int) -> bool:
         needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
-        if self.budget.used + needed > self.budget.limit:
-            self.drop_copies()
-        if self.budget.used + needed > self.budget.limit:
+        if needed > self.budget.free:
             total = scratch + sum(tensor.spec.nbytes for tensor in tensors)
             if total > self.budget.limit:
                 raise OutOfMemoryError(
                     f"the run needs {total:,} bytes at once, and {self.budget.name} is "
                     f"{self.budget.limit:,}"
                 )
-            if not self._make_room(self.budget.used + needed - self.budget.limit, tensors):
+            self.drop_copies(needed - self.budget.free, tensors | _pinned())
+            if needed > self.budget.free and not self._make_room(
+                needed - self.budget.free, tensors
+            ):
                 return False
         if not _pinned().isdisjoint(absent):  # A run on another device is using one of them.
             return False
@@ -247,7 +249,7 @@ class DeviceMemory:
             return False
         if self.backend.has_own_memory:
             current_caller.get().account.host.require(nbytes, f"making room on {self.backend.name}")
-        for tensor in sorted(idle, key=lambda tensor: tensor._used_at):
+        for tensor in sorted(idle, key=lambda tensor: tensor.used_at):
             if nbytes > 0:
                 nbytes -= tensor.spec.nbytes
                 tensor._move_to_host()
@@ -268,7 +270,7 @@ class Reservation:
         self._scratch = scratch
         now = next(_ticks)
         for tensor in tensors:
-            tensor._used_at = now
+            tensor.used_at = now
         _reservations.add(self)
 
     def release(self) -> None:

@@ -4,20 +4,22 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 
 from outboard_kernels.backend import Buffer, GuardFailed
+from outboard_kernels.program import Spec
 from outboard_protocol.errors import BY_REASON, OutOfMemoryError
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.primitives import Key, RandomStream
-from outboard_server.compiler.segments import Segment
+from outboard_server.compiler.segments import Feed, Segment
 from outboard_server.execution.conversions.finding import Conversion
 from outboard_server.execution.device import Device
+from outboard_server.execution.lengths import Series, Signature
 from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.plan_cache import CompiledSegment
+from outboard_server.execution.plan_cache import CompiledSegment, Findings
 from outboard_server.execution.planning import Planning
 from outboard_server.execution.profiling.recorder import current_recorder
 from outboard_server.execution.quotas.budget import Charge, Kind, Shortage
@@ -32,6 +34,10 @@ Assignments = Mapping[Key, ManagedTensor]
 
 class State(Protocol):
     """The blobs and random streams that a run works on. A transaction provides them."""
+
+    @property
+    def identity(self) -> Hashable:
+        """It tells this workspace from all others, and does not keep it alive."""
 
     @property
     def blobs(self) -> Mapping[str, ManagedTensor]: ...
@@ -61,6 +67,7 @@ class Run:
         self._module = module
         self._hold = hold
         self._caller = current_caller.get()
+        self._series = Series(module.handle, self._caller.account.user, state.identity)
         # Registers hold the inputs, and whatever one segment leaves for a later one. Those with
         # negative numbers hold the copies.
         self._registers: dict[Key, Tensor] = {}
@@ -71,37 +78,48 @@ class Run:
 
     def execute(self, inputs: Sequence[Tensor]) -> Outputs:
         """Run with the copies of converted weights that are due, or else without any."""
-        copies, handle, blobs = self._device.copies, self._module.handle, self._state.blobs
-        self._copies = copies.for_run(handle, blobs, self._caller.account, self._convert)
+        copies, blobs, account = self._device.copies, self._state.blobs, self._caller.account
+        signature = self._signature(inputs)
+        key = self._series, signature.open_blob_axes
+        self._copies = copies.for_run(key, blobs, account, self._convert)
         try:
-            outputs = self._execute(inputs)
-            copies.count_run(handle, blobs, len(self._copies))
+            outputs = self._execute(inputs, signature._replace(copies=tuple(self._copies)))
+            copies.count_run(key, blobs, len(self._copies))
             return outputs
         except (OutOfMemoryError, MemoryError) as error:
-            # Whoever relieves a shortage drops the copies first, and then tries again.
+            # Whoever relieves a shortage drops copies first, and then tries again.
             if not self._copies or isinstance(error, Shortage):
                 raise
             forget_frames(error)
-            copies.drop()
         finally:
             self._copies = {}
         plain = Run(self._device, self._time_slice, self._state, self._module, self._hold)
-        return plain._execute(inputs)
+        outputs = plain._execute(inputs, signature)
+        copies.give_up(key, blobs)  # Only now is it known that they were in the way.
+        return outputs
 
-    def _execute(self, inputs: Sequence[Tensor]) -> Outputs:
+    def _signature(self, inputs: Sequence[Tensor]) -> Signature:
+        """Return the run's signature, as it is without copies."""
+        feeds = tuple([
+            Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else Feed(x.spec, False)
+            for x in inputs
+        ])  # fmt: skip
+        blobs = map(self._state.blobs.get, self._module.blobs_read)
+        specs = tuple([blob.spec if blob else None for blob in blobs])
+        axes = self._device.plans.patterns.open_blob_axes(self._series, specs, self._caller.account)
+        return Signature(self._module.handle, (), self._hold, feeds, specs, axes)
+
+    def _execute(self, inputs: Sequence[Tensor], signature: Signature) -> Outputs:
         copies = dict(zip(self._copies, itertools.count(-len(self._copies))))
         given: dict[Key, Tensor] = dict(enumerate([*self._copies.values(), *inputs], -len(copies)))
+        blobs, key = self._state.blobs, (self._series, signature.open_blob_axes)
         planning = Planning(
-            self._device,
-            self._time_slice,
-            self._module,
-            self._state.blobs,
-            inputs,
-            copies,
-            self._hold,
+            self._device, self._time_slice, self._module, blobs, self._series, signature, copies
         )
 
         def advance(compiled: CompiledSegment) -> list[np.ndarray]:
+            if found := compiled.findings.conversions:
+                self._device.copies.want(key, found, blobs, self._caller.account)
             fetches = self._advance(compiled)
             if not compiled.is_last:
                 planning.note(compiled, fetches)
@@ -130,7 +148,7 @@ class Run:
         time_slice.expect_delay()
         try:
             plans = self._device.plans
-            self._advance(plans.compile(conversion.segment, None, None, account, time_slice))
+            self._advance(plans.compile(conversion.segment, Findings(), None, account, time_slice))
             return cast(ManagedTensor, self._registers[0])
         finally:
             self._clear_registers()

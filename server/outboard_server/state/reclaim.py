@@ -110,7 +110,7 @@ class MemoryManager:
         unloadable = sum(workspace.nbytes for workspace in candidates)
         if shortage.nbytes > budget.limit or excess > running + in_transit + cached + unloadable:
             return False
-        if sum(device.copies.drop(budget) for device in self._devices.all()):
+        if any(device.copies.drop(budget, excess) for device in self._devices.all()):
             return True
         has_waited = time.monotonic() - search.started_at > _SECONDS_BEFORE_UNLOADING
         if (has_waited or excess > running) and await self._unload(candidates, shortage, search):

@@ -1,6 +1,7 @@
 """A run's view of a workspace, the rules on what it may change, and its commit."""
 
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from outboard_protocol.errors import DtypeError, PermissionDeniedError, ShapeError, quoted
@@ -54,6 +55,10 @@ class _Transaction(State):
     _workspace: Workspace
     _module: Module
     _options: Options
+
+    @property
+    def identity(self) -> Hashable:
+        return weakref.ref(self._workspace)
 
     def run(self, devices: Devices, inputs: Sequence[Tensor], inline: bool = False) -> Outputs:
         """Run the module and commit its changes, or raise and change nothing. This blocks."""

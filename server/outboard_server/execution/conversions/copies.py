@@ -1,9 +1,11 @@
 """A device's copies of converted weights, each of which lasts as long as its blobs' values."""
 
 import collections
+import functools
+import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +29,7 @@ Blobs = Mapping[Any, ManagedTensor]
 
 @dataclass
 class _Wanted:
-    """The conversions that lowering has found in one module."""
+    """The conversions that lowering has found in the module of one series."""
 
     conversions: tuple[Conversion, ...]
     # Each choice of copies needs a plan of its own, so a choice is followed only when it recurs.
@@ -53,8 +55,8 @@ class _Entry:
 class Copies:
     def __init__(self, memory: DeviceMemory) -> None:
         self._memory = memory
-        memory.drop_copies = self.drop
-        self._wanted: ChargedCache[_Wanted] = ChargedCache(_CACHE_BYTES)  # by module handle
+        memory.drop_copies = functools.partial(self.drop, None)
+        self._wanted: ChargedCache[_Wanted] = ChargedCache(_CACHE_BYTES)  # by the `key` of runs
         self._lock = threading.Lock()
         # An entry goes with the value of its first blob, or when no plan needs its conversion.
         self._entries: weakref.WeakKeyDictionary[
@@ -62,26 +64,29 @@ class Copies:
         ] = weakref.WeakKeyDictionary()
 
     def want(
-        self, handle: str, found: Iterable[Conversion], blobs: Blobs, account: Account
+        self, key: Hashable, found: Iterable[Conversion], blobs: Blobs, account: Account
     ) -> None:
-        """Note the conversions on one path through a module, beside those on its other paths."""
-        earlier = dict.fromkeys(wanted.conversions if (wanted := self._wanted.get(handle)) else ())
+        """Note the conversions on one path through a module, beside those on its other paths.
+
+        Runs have the same `key` if they are of one series, and have the same axes of blobs open.
+        """
+        earlier = dict.fromkeys(wanted.conversions if (wanted := self._wanted.get(key)) else ())
         if new := dict.fromkeys(conversion for conversion in found if conversion not in earlier):
             wanted = _Wanted((*(c for c in earlier if _sources(c, blobs)), *new))
             wanted.choices.append(wanted.conversions)
             nbytes = _BYTES_PER_CONVERSION * len(wanted.conversions)
             with account.memory.charge(nbytes, "the plan", Kind.CACHED) as charge:
-                self._wanted.put(handle, wanted, charge)
+                self._wanted.put(key, wanted, charge)
 
     def for_run(
         self,
-        handle: str,
+        key: Hashable,
         blobs: Blobs,
         account: Account,
         convert: Callable[[Conversion], ManagedTensor],
     ) -> dict[Conversion, ManagedTensor]:
         """Return the copies that a run is to read, and first make those that are due and fit."""
-        if (wanted := self._wanted.get(handle)) is None:
+        if (wanted := self._wanted.get(key)) is None:
             return {}
         due = {c: entry for c, entry in self._entries_of(wanted, blobs) if entry.runs_to_wait <= 0}
         if due and tuple(due) not in wanted.choices:
@@ -103,26 +108,44 @@ class Copies:
                 due[conversion].copy = tensor, charge
         except (OutOfMemoryError, MemoryError) as error:
             forget_frames(error)
-            for entry in due.values():
-                entry.drop()
+            for conversion in missing:
+                due[conversion].drop()
             return {}
         return {conversion: copies[conversion] for conversion in due}
 
-    def count_run(self, handle: str, blobs: Blobs, copies_read: int) -> None:
+    def count_run(self, key: Hashable, blobs: Blobs, copies_read: int) -> None:
         """Note that a run has ended well. An attempt that gave up is no sign of steady weights."""
-        if (wanted := self._wanted.get(handle)) and copies_read < len(wanted.conversions):
+        if (wanted := self._wanted.get(key)) and copies_read < len(wanted.conversions):
             for _, entry in self._entries_of(wanted, blobs):
                 entry.runs_to_wait -= 1
 
-    def drop(self, budget: Budget | None = None) -> bool:
-        """Drop the copies that count in a budget, or all. Return whether there were any."""
+    def give_up(self, key: Hashable, blobs: Blobs) -> None:
+        """Drop the copies that such runs read, since these fit only without them."""
+        if wanted := self._wanted.get(key):
+            for _, entry in self._entries_of(wanted, blobs):
+                entry.drop()
+
+    def drop(
+        self, budget: Budget | None, nbytes: float = math.inf, spared: Container[ManagedTensor] = ()
+    ) -> bool:
+        """Drop this many bytes of the copies that count in a budget, or of all, the idlest first.
+
+        Return whether there were any.
+        """
         with self._lock:
             entries = [entry for some in self._entries.values() for entry in some.values()]
-        made = [(entry, copy[1]) for entry in entries if (copy := entry.copy)]
-        dropped = [entry for entry, charge in made if budget is None or charge.counts_in(budget)]
-        for entry in dropped:
-            entry.drop()
-        return bool(dropped)
+        candidates = [
+            (copy[0], entry)
+            for entry in entries
+            if (copy := entry.copy)
+            and copy[0] not in spared
+            and (budget is None or copy[1].counts_in(budget))
+        ]
+        for tensor, entry in sorted(candidates, key=lambda candidate: candidate[0].used_at):
+            if nbytes > 0:
+                nbytes -= tensor.nbytes
+                entry.drop()
+        return bool(candidates)
 
     def forget(self, budget: Budget | None = None) -> None:
         self.drop(budget)
