@@ -1,14 +1,14 @@
 """The rewrite stage, between gradients and planning: small rules that find a cheaper equivalent.
 
-Each file here holds the rules of one topic, and is found by itself.
+Each module holds the rules of one topic. A primitive's rules are tried in the order of this list.
 """
 
-import importlib
-import pkgutil
-
+# isort: off
+import outboard_server.compiler.rewrites.attention
+import outboard_server.compiler.rewrites.packed
+import outboard_server.compiler.rewrites.sparse
+import outboard_server.compiler.rewrites.slices
+import outboard_server.compiler.rewrites.branches  # noqa: F401
 from outboard_server.compiler.rewrites.registry import rewritten
 
 __all__ = ["rewritten"]
-
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)

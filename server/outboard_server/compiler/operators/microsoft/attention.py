@@ -76,7 +76,13 @@ def q_attention(
 ) -> list[Value]:
     """Attention, where `x` and the weight are quantized."""
     qkv = mat_mul_integer_to_float(
-        *(x, weight, x_scale, weight_scale, x_zero_point, weight_zero_point, bias),
+        x,
+        weight,
+        x_scale,
+        weight_scale,
+        x_zero_point,
+        weight_zero_point,
+        bias,
         straight_through=straight_through,
         scope=scope,
     )
@@ -193,7 +199,11 @@ def _describe(
     if is_buffer:
         mask, bias = (None if x is None else covering(x, keys) for x in (mask, bias))
     return attention(
-        *(q, k, v, mask, bias),
+        q,
+        k,
+        v,
+        mask,
+        bias,
         scale=scoring.get("scale") or None,
         after=0 if scoring.get("unidirectional") and length > 1 else None,
         offset=earlier,

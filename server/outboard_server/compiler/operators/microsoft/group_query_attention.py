@@ -93,7 +93,9 @@ def group_query_attention(
         k, v = _written(past_key, k, times, capacity), _written(past_value, v, times, capacity)
 
     found = attention(
-        *(q, k, v),
+        q,
+        k,
+        v,
         bias=None if attention_bias is None else covering(attention_bias, capacity),
         scale=scale or None,
         softcap=softcap,

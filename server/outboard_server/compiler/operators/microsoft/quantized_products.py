@@ -114,9 +114,15 @@ def q_linear_conv(
 ) -> Value:
     """ONNX's QLinearConv, where `x` and the result may have their channels last."""
     y = quantization.q_linear_conv(
-        *(channels_first(x, channels_last), x_scale, x_zero_point),
-        *(w, w_scale, w_zero_point),
-        *(y_scale, y_zero_point, bias),
+        channels_first(x, channels_last),
+        x_scale,
+        x_zero_point,
+        w,
+        w_scale,
+        w_zero_point,
+        y_scale,
+        y_zero_point,
+        bias,
         straight_through=straight_through,
         scope=scope,
         **window,
