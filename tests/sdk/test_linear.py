@@ -128,3 +128,34 @@ def test_attention_and_its_gradients(ws, masking):
     expected = y.detach(), *torch.autograd.grad((y * y).sum(), leaves)
     for got, want in zip(ours(*inputs), expected, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [0.3, np.array(0.3), np.array([0.3, -2]).reshape(2, 1, 1)])
+def test_attention_takes_a_scale_that_varies(ws, scale):
+    def results(attend):
+        def compute(x, scale):
+            y = attend(x, scale)
+            return y, ob.grad((y * y).sum(), scale)
+
+        return ws.function(compute)(np.random.default_rng(0).normal(size=(1, 2, 5, 4)), scale)
+
+    got = results(lambda x, scale: ob.attention(x, x, x, scale=scale))
+    expected = results(lambda x, scale: ob.softmax(x @ x.mT * scale) @ x)
+    for a, b in zip(got, expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-9)
+
+
+def test_attention_scaled_by_a_length_is_traced_twice(ws):
+    traces = []
+
+    @ws.function
+    def attend(x):
+        traces.append(None)
+        return ob.attention(x, x, x, scale=x.shape[2] ** -0.5)
+
+    for length in range(3, 8):
+        x = np.random.default_rng(length).normal(size=(1, 1, length, 4)).astype(np.float32)
+        weights = np.exp(x @ x.mT / length**0.5)
+        expected = weights / weights.sum(-1, keepdims=True) @ x
+        np.testing.assert_allclose(attend(x), expected, atol=1e-5, strict=True)
+    assert len(traces) == 2

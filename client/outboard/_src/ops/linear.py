@@ -3,6 +3,8 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
+
 from outboard._src.ops.arguments import (
     Axes,
     TensorLike,
@@ -14,9 +16,11 @@ from outboard._src.ops.arguments import (
     is_several,
     shape_of,
 )
+from outboard._src.ops.elementwise import multiply
 from outboard._src.ops.reductions import sum
 from outboard._src.ops.shapes import diagonal, moveaxis, reshape
 from outboard._src.tensor import Tensor, apply, operation
+from outboard._src.tracing.lengths import is_varying
 from outboard._src.tracing.source import user_line
 from outboard_protocol.errors import ShapeError
 
@@ -100,7 +104,7 @@ def attention(
     mask: TensorLike = None,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: TensorLike = None,
     dropout: TensorLike = None,
     seed: int | None = None,
 ) -> Tensor:
@@ -116,6 +120,8 @@ def attention(
         covered, keys = shape_of(mask), shape_of(k)
         if covered[-1:] not in ((), keys[-2:-1], (1,)):
             raise invalid(f"a mask of shape {covered} does not match keys of shape {keys}")
+    if isinstance(scale, Tensor | np.ndarray) or is_varying(scale):  # An attribute cannot vary.
+        q, scale = multiply(q, scale), 1.0
     options = {"is_causal": causal, "scale": scale}
     if dropout is None or (isinstance(dropout, int | float) and dropout == 0):
         return apply("Attention", q, k, v, mask, **options)

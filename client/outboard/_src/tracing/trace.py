@@ -100,7 +100,8 @@ class Trace:
     def require_in_scope(self, name: str) -> None:
         if name in self._out_of_scope:
             raise TracingError(
-                f"at {user_line()}: this tensor exists only in a branch or a loop body; return it"
+                f"at {user_line()}: this tensor exists only in a branch, a loop body or a function "
+                "given to `recompute`; return it from there"
             )
 
     def fresh_name(self, like: str | None = None) -> str:
