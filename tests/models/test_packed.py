@@ -176,6 +176,21 @@ def test_a_loop_reads_weights_that_would_not_fit_unpacked(small_ws, tmp_path):
     assert_close(gradient, np.ones_like(x) @ w.T @ w.T @ w.T)
 
 
+def test_unpacked_weights_have_a_gradient_through_a_loop(ws, tmp_path):
+    text = """m (float[2, 32] s) => (w) {
+        w = DequantizeLinear<axis = 0, block_size = 16>(q, s)
+    }"""
+    model = ws.load_onnx(save(parse(text, q=codes(32, 32)), tmp_path / "m.onnx"))
+
+    @ws.function
+    def step(x, s):
+        w = model(s)["w"]
+        y, _ = ob.scan(lambda h, _: (h @ w, None), x, length=2)
+        return ob.grad(y.sum(), w), ob.grad((x @ w @ w).sum(), w)
+
+    assert_close(*step(normal(3, 32), normal(2, 32)))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -63,6 +63,7 @@ class Scope:
         self._blobs = blobs
         self._segmenter = segmenter
         self._frames: list[dict[str, Value]] = []  # the local names of each call
+        self._graph = module.graph  # that of the innermost call
         self._stored: dict[Key, Value] = {}  # the blobs and random streams as the run found them
         self._changes: dict[Key, Value] = {}  # those that it has assigned
         self._applied = 0
@@ -105,6 +106,7 @@ class Scope:
         """Lower a graph that has local names of its own, and shares only the blobs."""
         names: dict[str, Value] = {}
         self._frames.append(names)
+        caller, self._graph = self._graph, graph
         self._bind(graph, arguments)
         # Forget names that nothing will read, so that no segment keeps them. Gradients need all.
         last_readers = {} if self._module.differentiates else graph.last_readers
@@ -114,6 +116,7 @@ class Scope:
                 names.pop(name, None)
         outputs = [self[name] for name in graph.outputs]
         self._frames.pop()
+        self._graph = caller
         return outputs
 
     def call(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
@@ -223,8 +226,14 @@ class Scope:
             self._changes[blob] = value = p.strong(value)
         else:
             self._frames[-1][name] = value
+        self._name(value, name)
+
+    def _name(self, value: Value, name: str) -> None:
         if not name.startswith(wire.UNNAMED_PREFIX):
             value.label = _label(name)
+        if self.differentiates:
+            graph = self._module.graph if name.startswith(wire.BLOB_PREFIX) else self._graph
+            value.is_watched |= name in graph.watched_names
 
     @contextlib.contextmanager
     def _as_current_trace(self) -> Iterator[None]:
@@ -273,7 +282,7 @@ class Scope:
         if assumed != stored.spec:
             raise StaleGraphError(f"the blob {quoted(blob)} is {stored.spec}, not {assumed}")
         value = _input(stored.spec, Place(blob))
-        value.label = _label(wire.BLOB_PREFIX + blob)
+        self._name(value, wire.BLOB_PREFIX + blob)
         return value
 
     def _feeds(self, feeds: Sequence[Feed]) -> list[Value]:

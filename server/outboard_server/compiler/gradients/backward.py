@@ -39,11 +39,14 @@ def backpropagate(
     for value in (*targets, *sources):
         if value.dtype not in FLOATS:
             raise DtypeError(f"only floats have gradients, not {value}")
-    path = _between(set(sources), targets, min((source.serial for source in sources), default=0))
-    kept = {*sources, *(value for value in path if value.known is not None)}
+    asked = set(sources)
+    path = _between(asked, targets, min((source.serial for source in sources), default=0))
     sums: dict[Value, Value] = {}
     # A primitive with several results is differentiated once, when all of their sums are complete.
     several: dict[Value, list[Value]] = {}
+
+    def is_kept(value: Value) -> bool:
+        return value.is_watched or value in asked
 
     def accumulate(value: Value, gradient: Value) -> None:
         gradient = _unbroadcast(gradient, value)
@@ -73,11 +76,11 @@ def backpropagate(
         trace.yield_point()
         trace.origin = value.origin  # Errors and profiles then point at the forward line.
         start = p.next_serial()
-        if value.primitive == "matmul" and (fused := as_attention(value, kept)) is not None:
+        if value.primitive == "matmul" and (fused := as_attention(value, is_kept)) is not None:
             # The gradient takes a detour, so that it does not hold all the scores either.
             detour = _between(path, [fused], start)
             for step in detour:
-                step.regions = value.regions
+                step.recomputed_in = value.recomputed_in
             sums[fused] = sums[value]
             path |= detour
             pending += detour

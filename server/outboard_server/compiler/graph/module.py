@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +20,7 @@ class Lowering(Protocol):
     """What a node needs of its operator."""
 
     aliases: bool
+    differentiates: bool
 
     def lower(
         self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], **supplied: Any
@@ -79,6 +81,30 @@ class Graph:
             free |= set(node.inputs).union(*(g.free_names for g in node.subgraphs)) - assigned
             assigned.update(node.outputs)
         return free | set(self.outputs) - assigned
+
+    @functools.cached_property
+    def watched_names(self) -> set[str]:
+        """The names whose values a gradient request in the graph may have as its sources."""
+        pending: list[str] = []
+        originals: defaultdict[str, list[str]] = defaultdict(list)
+        for node in self._all_nodes():
+            if node.operator.differentiates:
+                pending += node.inputs[2 * node.attributes.get("targets", 1) :]
+            elif node.operator.aliases:
+                given = node.subgraphs[0].outputs if node.subgraphs else node.inputs
+                for alias, original in zip(node.outputs, given, strict=False):
+                    originals[alias].append(original)
+        watched = set[str]()
+        while pending:
+            watched.add(name := pending.pop())
+            pending += originals.pop(name, ())
+        return watched
+
+    def _all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs:
+                yield from graph._all_nodes()
 
 
 @dataclass(frozen=True, eq=False)

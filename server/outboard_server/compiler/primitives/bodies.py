@@ -26,13 +26,14 @@ class Body:
         copies: dict[Value, Value] = {}
         # A packed matrix is captured as it is, so the steps that unpack it join the body.
         outer = {operand for step in steps for operand in step.operands} - {*inputs, *steps}
-        unpacking = {step for value in outer for step in unpacking_steps(value)} - {*steps}
+        chains = (c for c in map(unpacking_steps, outer) if not any(x.is_watched for x in c))
+        unpacking = {step for chain in chains for step in chain} - {*steps}
         steps = [*sorted(unpacking, key=lambda step: step.serial), *steps]
         own = {*inputs, *steps}
         used = [*(operand for step in steps for operand in step.operands), *outputs]
         captured = []
         for value in dict.fromkeys(x for x in used if x not in own):
-            if value.known is not None and value.size == 1:
+            if value.known is not None and value.size == 1 and not value.is_watched:
                 copies[value] = constant(value.known)
             else:
                 captured.append(value)
@@ -58,7 +59,7 @@ def reapplied(value: Value, operands: Iterable[Value]) -> Value:
     """Apply a value's primitive to other operands, which must have the same specs as its own."""
     current_trace.get().yield_point()
     copy = Value(value.primitive, tuple(operands), dict(value.params), value.spec)
-    copy.origin, copy.weak, copy.regions = value.origin, value.weak, value.regions
+    copy.origin, copy.weak, copy.recomputed_in = value.origin, value.weak, value.recomputed_in
     return copy
 
 

@@ -88,6 +88,7 @@ class Value:
         "_nbytes",
         "dtype",
         "follows_extents",
+        "is_watched",
         "known",
         "label",
         "numbers",
@@ -96,7 +97,7 @@ class Value:
         "params",
         "place",
         "primitive",
-        "regions",
+        "recomputed_in",
         "serial",
         "shape",
         "spec",
@@ -126,7 +127,10 @@ class Value:
         self.numbers: np.ndarray | None = None  # such a value's contents, once they are folded
         self.place: Place | None = None  # set for an input, and once a segment has stored it
         self.label = ""  # the user's name for it, for error messages
-        self.regions: tuple[int, ...] = ()  # those that a gradient computes again, if it is in any
+        self.recomputed_in: tuple[int, ...] = ()  # the calls of `recompute` that made it
+        # A gradient may be asked with respect to a watched value, or to one that it was folded
+        # from. So whatever may yet be differentiated must use it, and not an equal of it.
+        self.is_watched = False
 
     def __del__(self) -> None:
         self._meter.total -= self._nbytes
@@ -230,6 +234,7 @@ def emit(primitive: str, operands: tuple[Value, ...], result: Spec, /, **params:
     for operand in operands:
         if operand.known is None and not operand.follows_extents:
             return value
+    value.is_watched = any(operand.is_watched for operand in operands)
     p.fold(value)
     return value
 

@@ -4,7 +4,7 @@ A tensor is seen here as a stack of matrices, so a reshape of its leading axes c
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -56,17 +56,19 @@ class _Stack(NamedTuple):
         return x.reshape(batch, heads // shared, *matrix)
 
 
-def as_attention(product: Value, kept: Container[Value] = ()) -> Value | None:
-    """Return the product as attention, if it is that without leaving out any value in `kept`."""
-    return _Matcher(kept).attention(product)
+def as_attention(
+    product: Value, is_kept: Callable[[Value], bool] = lambda _: False
+) -> Value | None:
+    """Return the product as attention, if it is that without leaving out a value that is kept."""
+    return _Matcher(is_kept).attention(product)
 
 
 rule("matmul")(as_attention)  # Gradients call it too, since they are taken before any rewrite.
 
 
 class _Matcher:
-    def __init__(self, kept: Container[Value]) -> None:
-        self._kept = kept
+    def __init__(self, is_kept: Callable[[Value], bool]) -> None:
+        self._is_kept = is_kept
 
     def attention(self, product: Value) -> Value | None:
         weights, values = product.operands
@@ -200,9 +202,9 @@ class _Matcher:
         return None
 
     def _number(self, x: Value) -> float | None:
-        while x.primitive == "broadcast" and x not in self._kept:
+        while x.primitive == "broadcast" and not self._is_kept(x):
             x = x.operands[0]
-        return None if x.known is None or x.size != 1 or x in self._kept else float(x.known.item())
+        return None if x.known is None or x.size != 1 or self._is_kept(x) else float(x.known.item())
 
     def _behind(self, x: Value) -> Value:
         """Look behind what changes the matrices by no more than rounding."""
@@ -215,7 +217,7 @@ class _Matcher:
 
     def _is_open(self, x: Value, primitive: str | None = None) -> bool:
         """Return whether attention may stand in for `x`, which any `primitive` given must make."""
-        is_computed = x.is_pending and bool(x.operands) and x not in self._kept
+        is_computed = x.is_pending and bool(x.operands) and not self._is_kept(x)
         return is_computed and primitive in (None, x.primitive)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from outboard_kernels.dtypes import UINT64
 from outboard_protocol.errors import GraphError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.gradients.recomputing import mark_region
+from outboard_server.compiler.gradients.recomputing import mark_recomputed
 from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
@@ -42,12 +42,12 @@ def _in_mode(scope: Scope, training: bool | None) -> Iterator[None]:
     scope.training = outer
 
 
-@operator("outboard", "Recompute")
+@operator("outboard", "Recompute", aliases=True)
 def recompute(*, body: Graph, scope: Scope) -> list[Value]:
     """The outputs of a graph, whose other values a gradient computes again rather than keeps."""
     start = p.next_serial()
     outputs = scope.call(body, [])
-    mark_region(start, outputs)
+    mark_recomputed(start, outputs)
     return outputs
 
 
