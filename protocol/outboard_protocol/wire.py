@@ -140,7 +140,7 @@ def _has_own_dtype(value: Any) -> bool:
 def check_shape(shape: Sequence[int]) -> None:
     if len(shape) > limits.MAX_RANK:
         raise LimitError(f"a tensor of rank {len(shape)} is past the limit of {limits.MAX_RANK}")
-    if min(shape, default=0) < 0:
+    if any(extent < 0 for extent in shape):
         raise ShapeError(f"the shape {list(shape)} has a negative extent")
     if math.prod(filter(None, shape)) > limits.MAX_ELEMENTS:
         raise LimitError(f"the shape {list(shape)} has more than 2**56 elements")

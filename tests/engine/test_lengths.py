@@ -1,5 +1,6 @@
 """One lowering serves many lengths, and gives each exactly what a lowering of its own would."""
 
+import itertools
 import math
 import operator
 
@@ -157,6 +158,14 @@ def test_shape_arithmetic_follows_the_length(engine, lowerings):
         np.testing.assert_array_equal(head, ramp(n, 3)[: (n + 1) // 2] / np.float32(n))
         np.testing.assert_array_equal(counts, np.arange((n + 1) // 2, n))
     assert len(lowerings) <= 3  # the first length, then odd and even ones
+
+
+def test_one_template_serves_two_lengths_in_either_order(engine, lowerings):
+    graph = engine.traced(lambda a, b: (a[:, None] * b).reshape(-1).cumsum(), ramp(5), ramp(6))
+    for m, n in [(5, 6), (11, 17), *itertools.product(range(2, 9), repeat=2)]:
+        (y,) = engine.run(graph, ramp(m), ramp(n))
+        np.testing.assert_allclose(y, np.outer(ramp(m), ramp(n)).cumsum(), 1e-5)
+    assert len(lowerings) == 2
 
 
 def test_a_branch_on_the_length_gets_a_template_for_each_side(engine, lowerings):

@@ -130,8 +130,8 @@ class _OnNumbers:
 
 def _is_small(value: Value) -> bool:
     # A convolution's padding may be huge, and is not metered.
-    sizes = [x.size for x in (value, *value.operands)]
-    return max(sizes) <= _FOLDED_ELEMENTS and "conv" not in value.params
+    is_small = all(x.size <= _FOLDED_ELEMENTS for x in (value, *value.operands))
+    return is_small and "conv" not in value.params
 
 
 def _instruction(value: Value) -> Instruction:

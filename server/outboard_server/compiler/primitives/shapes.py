@@ -62,7 +62,7 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
     extents = list(map(as_extent, shape))
     if extents.count(-1) == 1 and math.prod(extents) < 0:
         extents[extents.index(-1)] = _quotient(x.shape, [n for n in extents if n != -1])
-    if min(extents, default=0) < 0 or math.prod(extents) != x.size:
+    if any(extent < 0 for extent in extents) or math.prod(extents) != x.size:
         raise ShapeError(f"cannot reshape {x} to {[int(extent) for extent in shape]}")
     spec = checked_spec(x.dtype, extents)
     return x if spec.shape == x.shape else emit("reshape", (x,), spec, shape=spec.shape)
@@ -203,7 +203,7 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
 
 
 def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
-    if min(sizes, default=0) < 0 or sum(sizes) != x.shape[axis_of(x, axis)]:
+    if any(size < 0 for size in sizes) or sum(sizes) != x.shape[axis_of(x, axis)]:
         raise ShapeError(f"cannot split axis {axis} of {x} into parts of {list(sizes)}")
     ends = itertools.accumulate(sizes)
     return [slice_along(x, axis, end - size, end) for size, end in zip(sizes, ends, strict=True)]
