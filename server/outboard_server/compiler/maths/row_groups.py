@@ -44,7 +44,7 @@ class RowGroups:
         elif rows and not lengths.size:
             raise ShapeError(f"there are no lengths for the {rows} rows")
         else:
-            message = f"the lengths add up to {{}}, but there are {rows} rows"
+            message = derived(str.format, "the lengths add up to {{}}, but there are {} rows", rows)
             # The minimum changes nothing, but makes every use of the lengths depend on the guard.
             lengths = p.minimum(lengths, p.guard(total, p.equal(total, rows), message))
         # A row's id is the number of groups after the first that start at or before it.

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from outboard_kernels.dtypes import INT64, INTEGERS
+from outboard_kernels.extents import derived
 from outboard_protocol.errors import ShapeError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.maths import arranging, indexing, reductions, scattering
@@ -87,7 +88,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     batch, steps = sequences.shape[:2]
     require_shape(lengths, (batch,), "the lengths")
     p.require_dtype(lengths, INTEGERS, "integer lengths")
-    message = f"a length must be from 0 to {steps}, not {{}}"
+    message = derived(str.format, "a length must be from 0 to {}, not {{}}", steps)
     ends = p.guard(lengths, (lengths >= 0) & (lengths <= steps), message).astype(INT64)
     ends, times = ends.reshape(batch, 1), p.iota(steps)
     sources = p.where(times < ends, ends - 1 - times, times)
