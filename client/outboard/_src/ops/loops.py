@@ -71,11 +71,7 @@ def scan(
     leaves, _ = trees.flatten((carry, xs))
     with contextlib.nullcontext() if trace else entered(executor_for(leaves)):
         initial, scanned = _Tensors(carry), _Tensors(xs)
-        # The length is scanned too, as rows of nothing, and so has to agree with the others.
-        counted = [] if length is None else [zeros((size(length, "the length"), 0))]
-        sequences = [*scanned.leaves, *counted]
-        if not sequences:
-            raise invalid("scan needs xs to scan, or a length")
+        sequences = _sequences(scanned.leaves, length)
 
         def step(carry: Any, rows: Iterable[Tensor]) -> tuple[_Tensors, _Tensors]:
             result = body(carry, scanned.tree_of(rows))
@@ -88,6 +84,29 @@ def scan(
         if trace is None:
             return _eager_scan(step, initial, sequences, reverse)
         return _traced_scan(trace, step, initial, sequences, reverse)
+
+
+def _sequences(xs: list[Tensor], length: int | None) -> list[Tensor]:
+    """Return the tensors to scan, once they are seen to have equally many rows."""
+    if length is None and not xs:
+        raise invalid("scan needs xs to scan, or a length")
+    counts = [] if length is None else [size(length, "the length")]
+    if counts and counts[0] < 0:
+        raise invalid(f"scan's length cannot be negative: {length}")
+    # The length is scanned too, as rows of nothing, so the server checks what only it can know.
+    sequences = [*xs, *(zeros((count, 0)) for count in counts)]
+    for x in xs:
+        with contextlib.suppress(DataDependentError):
+            if not x.ndim:
+                raise ShapeError(f"scan at {user_line()}: a scalar has no rows to scan")
+            counts.append(shape_of(x)[0])
+    for count in counts[1:]:
+        if count != counts[0]:
+            first = f"xs has {counts[0]} rows" if length is None else f"the length is {length}"
+            raise ShapeError(
+                f"scan at {user_line()}: the lengths differ: {first}, but an x has {count} rows"
+            )
+    return sequences
 
 
 class _Tensors:
@@ -120,9 +139,6 @@ def _traced_scan(
     trace: Trace, step: _Step, initial: _Tensors, sequences: Sequence[Tensor], reverse: bool
 ) -> tuple[Any, Any]:
     scanned = [name_in(trace, x) for x in sequences]
-    for x in sequences:
-        with contextlib.suppress(DataDependentError):  # Otherwise the server refuses it.
-            _require_rows(x)
     loop = _TracedLoop(trace, "scan", initial)
     rows = [trace.fresh_name() for _ in scanned]
     first_axis = trace.literal(np.zeros(1, np.int64))
@@ -147,11 +163,7 @@ def _traced_scan(
 def _eager_scan(
     step: _Step, carry: _Tensors, sequences: Sequence[Tensor], reverse: bool
 ) -> tuple[Any, Any]:
-    for x in sequences:
-        _require_rows(x)
-    if len(lengths := {len(x) for x in sequences}) > 1:
-        raise ShapeError(f"scan at {user_line()}: the lengths differ: {sorted(lengths)}")
-    (length,) = lengths
+    length = len(sequences[0])
     if not length:  # The body never runs, so only a trace of it tells the shapes of its rows.
         with (trace := Trace(executor_for(sequences).remote)).active():
             ys = _Tensors(_traced_scan(trace, step, carry, sequences, reverse)[1])
@@ -218,11 +230,6 @@ class _TracedLoop:
     def finish(self, last: Sequence[str]) -> Any:
         """Assign the blobs from the last state, and return the user's part of it."""
         return self._state.tree_of(assign_last(self._trace, [*self._block.blobs_assigned], last))
-
-
-def _require_rows(x: Tensor) -> None:
-    if not x.ndim:
-        raise ShapeError(f"scan at {user_line()}: a scalar has no rows to scan")
 
 
 def _require_same_specs(loop: str, before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
