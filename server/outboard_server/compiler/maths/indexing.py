@@ -22,6 +22,9 @@ class Window(NamedTuple):
 
 KeyPart: TypeAlias = Value | int | slice | Window | EllipsisType | None
 
+# Computing an element's position, and reading it there, costs about as much as copying this many.
+_COPIES_PER_POSITION = 8
+
 
 def true_positions(mask: Value) -> Value:
     """Return where the flattened mask is true. The count decides a shape, which ends a segment."""
@@ -111,17 +114,31 @@ class Selection(NamedTuple):
     moved: range  # those axes, if NumPy moves them to the front
 
     @property
-    def is_static(self) -> bool:
-        return all(isinstance(part, slice) for part in self.parts)
-
-    @property
     def may_repeat(self) -> bool:
         return any(isinstance(part := self.parts[k], Value) and part.size > 1 for k in self.picked)
 
     def read(self, x: Value) -> Value:
-        slices = [part for part in self.parts if isinstance(part, slice)]
-        selected = p.sliced(x, slices) if self.is_static else p.gather(*self.located(x))
-        return p.moveaxis(p.reshape(selected, self.shape), self.moved, range(len(self.moved)))
+        selected = p.reshape(self._elements(x), self.shape)
+        return p.moveaxis(selected, self.moved, range(len(self.moved)))
+
+    def _elements(self, x: Value) -> Value:
+        """Slice before the gather or after it, unless positions for all elements cost less."""
+        x = p.reshape(x, self.extents)
+        slices = [part if isinstance(part, slice) else slice(None) for part in self.parts]
+        if all(isinstance(part, slice) for part in self.parts):
+            return p.sliced(x, slices)
+        unsliced = [part if isinstance(part, Value) else slice(None) for part in self.parts]
+        view, rest = p.sliced(x, slices), self._replace(parts=unsliced)
+        axes = [axis for axis in range(x.ndim) if axis not in self.picked[1:]]
+        rows = [part.size if isinstance(part := unsliced[k], Value) else x.shape[k] for k in axes]
+        exact = self.located(x)
+        budget = _COPIES_PER_POSITION * exact[1].size
+        if math.prod(rows) <= budget:
+            gathered = p.reshape(p.gather(*rest.located(x)), rows)
+            return p.sliced(gathered, [slices[axis] for axis in axes])
+        if view.size <= budget:  # A gather may have to copy the view.
+            return p.gather(*rest._replace(extents=list(view.shape)).located(view))
+        return p.gather(*exact)
 
     def located(self, x: Value) -> tuple[Value, Value, int]:
         """Return the operands of a gather that reads the selected elements, in `shape`'s order.
