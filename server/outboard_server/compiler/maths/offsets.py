@@ -23,8 +23,8 @@ def slice_between(start: Bound, stop: Bound, step: Bound) -> slice | Window:
             if bound.size != 1:
                 raise ShapeError(f"a slice's bound must have one element, not {bound}")
     stride = 1 if step is None else _read(step)
-    if isinstance(start, Value) and isinstance(stop, Value) and not _is_static(start):
-        length = _distance(start, stop)
+    if isinstance(start, Value) and isinstance(stop, Value) and not is_static(start):
+        length = distance(start, stop)
         if length is not None and length > 0 and stride > 0:
             return Window(start, length, stride)
     first, end = (None if bound is None else _read(bound) for bound in (start, stop))
@@ -35,25 +35,25 @@ def _read(bound: Value | int) -> int:
     return bound.read_numbers()[0] if isinstance(bound, Value) else bound
 
 
-def _is_static(x: Value) -> bool:
+def is_static(x: Value) -> bool:
     return x.known is not None or x.follows_extents
 
 
-def _distance(start: Value, stop: Value) -> int | None:
+def distance(start: Value, stop: Value) -> int | None:
     """Return `stop - start` if all that depends on data cancels in it, and otherwise None."""
     factors: defaultdict[Value, int] = defaultdict(int, {stop: 1})
     factors[start] -= 1
     opaque: defaultdict[Hashable, int] = defaultdict(int)
-    distance = 0
+    total = 0
     for _ in range(_MAX_TERMS):
         if not factors:
-            return None if any(opaque.values()) else distance
+            return None if any(opaque.values()) else total
         # With the latest value first, a term that both bounds share cancels before it is expanded.
         factor = factors.pop(x := max(factors, key=lambda value: value.serial))
         if factor == 0:
             continue
-        if _is_static(x):
-            distance += factor * _read(x)
+        if is_static(x):
+            total += factor * _read(x)
         elif terms := _terms(x):
             for term, scale in terms:
                 factors[term] += factor * scale
@@ -71,8 +71,8 @@ def _terms(x: Value) -> list[tuple[Value, int]]:
             return [(a, 1), (b, 1)]
         case "subtract", (a, b):
             return [(a, 1), (b, -1)]
-        case "multiply", (a, b) if _is_static(a) or _is_static(b):
-            return [(b, _read(a)) if _is_static(a) else (a, _read(b))]
+        case "multiply", (a, b) if is_static(a) or is_static(b):
+            return [(b, _read(a)) if is_static(a) else (a, _read(b))]
         case "cast", (a,) if a.dtype.itemsize <= x.dtype.itemsize:
             return [(a, 1)]
         case primitive, (a,) if primitive in p.ALIASES or primitive == "reshape":
@@ -86,6 +86,6 @@ def _formula(x: Value, depth: int) -> Hashable:
         x = x.operands[0]
     if x.known is not None and x.size == 1:
         return x.spec, x.known.item()
-    if not x.is_pending or depth == 0 or len(x.operands) > 3:
+    if not x.is_pending or depth == 0 or not 0 < len(x.operands) <= 3:
         return x
     return x.primitive, *x.params.items(), *(_formula(each, depth - 1) for each in x.operands)

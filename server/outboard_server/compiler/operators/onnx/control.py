@@ -12,7 +12,7 @@ from outboard_server.compiler import primitives as p
 from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators import staging
 from outboard_server.compiler.operators.arguments import read_int, scalar
-from outboard_server.compiler.operators.onnx.counting import folded_count, read_count
+from outboard_server.compiler.operators.onnx.counting import folded_count, read_count, solved_count
 from outboard_server.compiler.operators.onnx.stepping import nothing_collected
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Value
@@ -120,7 +120,8 @@ def _emit(staged: staging.StagedLoop, limit: int | None, scope: Scope) -> list[V
     trips = folded_count(loop, holds, scope.meter)
     has_gradient = scope.differentiates and any(x.dtype in FLOATS for x in staged.carried)
     if trips is None and (staged.rows or has_gradient):
-        trips = read_count(loop, holds)
+        trips = solved_count(loop, holds)
+        trips = read_count(loop, holds) if trips is None else trips
     return staged.repeat(holds) if trips is None else staged.scan(trips)
 
 

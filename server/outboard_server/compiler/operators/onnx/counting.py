@@ -5,6 +5,7 @@ from outboard_kernels.cpu.executable import CpuExecutable
 from outboard_kernels.dtypes import INT64
 from outboard_protocol.errors import LimitError
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.maths.offsets import distance, is_static
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.operators.onnx.stepping import MAX_STEPS
 from outboard_server.compiler.primitives import Value
@@ -28,6 +29,45 @@ def folded_count(loop: p.Loop, condition: Value, meter: Meter) -> int | None:
     except GuardFailed:
         return None  # The run reports the failure.
     return int(total) if total <= _FOLDED_TRIPS else None
+
+
+def solved_count(loop: p.Loop, condition: Value) -> int | None:
+    """Work the trips out, if a counter runs up or down to a bound that may be a length."""
+    enters, goes_on = loop.initial[condition], loop.updates[condition]
+    if not is_static(enters) or (more := _further_trips(loop, goes_on)) is None:
+        return None
+    trips = 1 + more if enters.read_numbers()[0] else 0
+    return trips if trips <= MAX_STEPS else None
+
+
+def _further_trips(loop: p.Loop, goes_on: Value) -> int | None:
+    """Return for how many trips a comparison, which is made after each, holds at first."""
+    while goes_on.primitive in p.ALIASES or goes_on.primitive == "reshape":
+        (goes_on,) = goes_on.operands
+    if goes_on.primitive == "bitwise_and":
+        first, second = (_further_trips(loop, x) for x in goes_on.operands)
+        return None if first is None or second is None else min(first, second)
+    if goes_on.primitive not in ("less", "less_equal"):
+        return None
+    low, high = (_progression(loop, x) for x in goes_on.operands)
+    if low is None or high is None or (closing := low[1] - high[1]) <= 0:
+        return None
+    gap = high[0] - low[0] + (goes_on.primitive == "less_equal")
+    return max(0, -(-gap // closing))
+
+
+def _progression(loop: p.Loop, x: Value) -> tuple[int, int] | None:
+    """Return an integer's value on the first trip and its step, if it has a fixed one."""
+    if x.dtype != INT64:
+        return None
+    if is_static(x):
+        return x.read_numbers()[0], 0
+    for part, initial in loop.initial.items():
+        if part.dtype == INT64 and part.size == 1 and is_static(initial) and part in loop.updates:
+            offset, step = distance(part, x), distance(part, loop.updates[part])
+            if offset is not None and step is not None:
+                return initial.read_numbers()[0] + offset, step
+    return None
 
 
 def read_count(loop: p.Loop, condition: Value) -> int:
