@@ -4,7 +4,7 @@ docs/architecture.md lists the primitives with their parameters.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +81,11 @@ class Instruction(NamedTuple):
         """The specs of its results if it has several, and otherwise ()."""
         return dict(self.params).get("results", ())
 
+    @property
+    def in_place(self) -> tuple[int, ...]:
+        """The parts of a loop's state that stay in their operand's memory, and so overwrite it."""
+        return dict(self.params).get("in_place", ())
+
 
 class Program(NamedTuple):
     """Instructions in order, and which of their results leave the program.
@@ -116,18 +121,29 @@ class Program(NamedTuple):
             last[result] = len(self.instructions)
         return last
 
-    def chains(self, primitive: str = "scatter_in_place") -> dict[int, list[int]]:
-        """Return the stores that only this primitive and reshapes set apart from their argument.
+    def chains(
+        self,
+        primitive: str = "scatter_in_place",
+        written: Callable[[Instruction], Container[int]] = lambda loop: loop.in_place,
+    ) -> dict[int, list[int]]:
+        """Return the stores that only writes and reshapes set apart from their argument.
 
+        A write is this primitive, or a loop's result for one of the `written` parts of its state.
         Each store's number comes with the positions that lead from the argument's "load" to it.
         """
         chains = {}
         for number, argument in enumerate(self.overwrites):
-            chain, has_primitive = [self.stores[number]], False
-            while (first := self.instructions[chain[-1]]).primitive in (primitive, "reshape"):
-                chain.append(first.operands[0])
-                has_primitive |= first.primitive == primitive
+            chain, has_write = [self.stores[number]], False
+            while (first := self.instructions[chain[-1]]).operands:
+                source = self.instructions[first.operands[0]]
+                if first.primitive in (primitive, "reshape"):
+                    chain.append(first.operands[0])
+                elif source.primitive == "loop" and first.param("index") in written(source):
+                    chain.append(source.operands[first.param("index")])
+                else:
+                    break
+                has_write |= first.primitive != "reshape"
             is_argument = first.primitive == "load" and first.param("index") == argument
-            if has_primitive and is_argument and first.spec == self.instructions[chain[0]].spec:
+            if has_write and is_argument and first.spec == self.instructions[chain[0]].spec:
                 chains[number] = chain[::-1]
         return chains

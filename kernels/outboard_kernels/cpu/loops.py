@@ -43,8 +43,10 @@ class Loop:
             values[position] = operands[index]
         for constant in self._constants:
             values[constant.result] = constant.kernel()
+        owned = self._instruction.in_place
         state: Any = [
-            pieces.copied(x) if k in self._in_place else x for k, x in enumerate(operands[:carried])
+            pieces.copied(x) if k in self._in_place and k not in owned else x
+            for k, x in enumerate(operands[:carried])
         ]
         parts = [(position, k) for k, position in positions.items() if k < carried]
         scanned = range(carried, carried + param("scanned"))
@@ -72,7 +74,8 @@ class Loop:
             if self._in_place:
                 state = self._detached(state)
         # The program around the loop may overwrite an operand, once the loop has used it.
-        return [*(_apart_from(x, operands) for x in state), *stacks]
+        last = (x if k in owned else _apart_from(x, operands) for k, x in enumerate(state))
+        return [*last, *stacks]
 
     def _detached(self, state: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Return the state without views of the parts that the next trip will write into."""

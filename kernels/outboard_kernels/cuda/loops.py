@@ -6,6 +6,7 @@ views like any other, at addresses that move on from trip to trip, so no kernel 
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from outboard_kernels.cuda.builder import LIBRARY_ALIGNMENT, Builder
 from outboard_kernels.cuda.expressions import Expr
@@ -39,9 +40,13 @@ def build(
     length: int | None,
     conditional: bool,
     results: Sequence[Spec],
+    in_place: Sequence[int] = (),
 ) -> list[View]:
     """Append a loop to the builder's work. `plan_body` takes the views of the body's arguments."""
-    state = [builder.write(x, builder.scratch(x.spec)) for x in operands[:carried]]
+    state = [
+        cast(View, x) if k in in_place else builder.write(x, builder.scratch(x.spec))
+        for k, x in enumerate(operands[:carried])
+    ]
     sequences = [_with_aligned_rows(builder, x) for x in operands[carried : carried + scanned]]
     captured = [builder.repeatable(x) for x in operands[carried + scanned :]]
     stacks = [_aligned_rows(builder, spec) for spec in results[carried:]]

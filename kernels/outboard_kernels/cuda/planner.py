@@ -154,11 +154,11 @@ class _Planner:
         if primitive in attention.PRIMITIVES:
             results = attention.build(builder, primitive, *map(self._expr, operands), **params)
             return cast(Expr, results)
+        for k in (0,) if primitive == "scatter_in_place" else instruction.in_place:
+            self._compute_readers(inputs_of(self._expr(operands[k]))[0].region)
         if primitive == "loop":
             results = loops.build(builder, self._plan_body, *map(self._expr, operands), **params)
             return cast(Expr, results)
-        if primitive == "scatter_in_place":
-            self._compute_readers(inputs_of(self._expr(operands[0]))[0].region)
         if build := packed.PRIMITIVES.get(primitive):
             return build(builder, spec, *map(self._expr, operands), **params)
         return getattr(builder, primitive)(spec, *map(self._expr, operands), **params)

@@ -49,7 +49,7 @@ def _body(body: Body, carried: int, tf32: bool, meter: Meter) -> Program:
     """Return the program of a loop's body, whose first stores overwrite its first arguments."""
     program, _ = build_program(body.outputs, [], tf32, meter, body.inputs)
     overwrites = tuple(k if k < carried else None for k in range(len(body.outputs)))
-    return with_updates_in_place(program._replace(overwrites=overwrites))
+    return with_updates_in_place(program._replace(overwrites=overwrites), is_body=True)
 
 
 def _rewrite(

@@ -6,7 +6,7 @@ shape from trip to trip. Its operator then lowers it trip by trip, as each trip 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from outboard_kernels.dtypes import BOOL, FLOATS
 from outboard_protocol.errors import DataDependentError, InvalidArgumentError, NotFoundError
@@ -90,32 +90,35 @@ def update(loop: p.Loop, state: Sequence[Value], outputs: Sequence[Value]) -> li
 def branch(scope: Scope, condition: Value, if_true: Graph, if_false: Graph) -> list[Value]:
     """Stage a choice within a staged graph, as two loops of which one makes a trip."""
     holds = condition.astype(BOOL)
-    return _when(scope, holds, if_true, _when(scope, ~holds, if_false, None))
+    return _when(scope, holds, if_true, _when(scope, ~holds, if_false, None)).results
 
 
-def _when(
-    scope: Scope, condition: Value, graph: Graph, otherwise: list[Value] | None
-) -> list[Value]:
+class _Arm(NamedTuple):
+    results: list[Value]
+    if_skipped: list[Value]  # what the results are if the arm is not taken
+
+
+def _when(scope: Scope, condition: Value, graph: Graph, other: _Arm | None) -> _Arm:
     loop = p.Loop()
     with loop.trip(), scope.staging({}) as inner:
         outputs = list(map(_tensor, inner.call(graph, [])))
     for request in inner.gradient_requests:
         scope.note_gradient(*request)
     assigned = inner.assigned_since(scope)
-    if otherwise is None:
-        otherwise = loop.anything_like(outputs)
+    otherwise = loop.anything_like(outputs) if other is None else other.results
     if len(otherwise) != len(outputs):
         raise DataDependentError("the branches give different numbers of results")
-    old = [*otherwise, *(_tensor(scope.find(name)) for name in assigned)]
+    variables = [_tensor(scope.find(name)) for name in assigned]
+    old = [*otherwise, *variables]
     new = [*outputs, *assigned.values()]
     for before, after in zip(old, new, strict=True):
         _require_same_spec(before, after)
     if scope.tells_presence and any(value.dtype in FLOATS for value in new):
         raise DataDependentError("only the path taken tells which parameters have a gradient")
-    results = loop.when(condition, new, old)
+    results = loop.when(condition, new, old, old if other is None else other.if_skipped + variables)
     for name, value in zip(assigned, results[len(outputs) :], strict=True):
         scope.assign(name, value)
-    return results[: len(outputs)]
+    return _Arm(results[: len(outputs)], otherwise)
 
 
 def _tensor(value: Value | None) -> Value:

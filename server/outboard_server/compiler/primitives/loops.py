@@ -86,17 +86,31 @@ class Loop:
         return self._emit(state, [], None, condition)
 
     def when(
-        self, condition: Value, results: Sequence[Value], otherwise: Sequence[Value]
+        self,
+        condition: Value,
+        results: Sequence[Value],
+        otherwise: Sequence[Value],
+        equals: Sequence[Value] = (),
     ) -> list[Value]:
-        """Make one trip for the results if the condition holds, and otherwise none."""
+        """Make one trip for the results if the condition holds, and otherwise none.
+
+        `equals` are values that equal `otherwise` whenever the condition holds. A body that writes
+        to one of them writes to its state instead, which it can do in place.
+        """
         flag, *state = map(self.carry, [condition, *otherwise])
         self.updates |= zip([flag, *state], [constant(False, BOOL), *results], strict=True)
+        pairs = zip(equals, state, strict=False)
+        written = {x: part for x, part in pairs if self._unwritten(self.updates[part]) is x}
+        _, copies = _substituted(made_since(self.start, self.updates.values()), written)
+        self.updates = {part: copies.get(x, x) for part, x in self.updates.items()}
         return self._checked(state, [], 1, flag)
 
     def anything_like(self, results: Sequence[Value]) -> list[Value]:
         """Return the cheapest `otherwise` for results that are used only if they are computed."""
-        originals = map(self._original, results)
-        return [x if x.serial < self.start else zeros_like(x) for x in originals]
+        pairs = zip(map(self._unwritten, results), results, strict=True)
+        return [
+            x if x.serial < self.start and x.spec == y.spec else zeros_like(y) for x, y in pairs
+        ]
 
     def _checked(
         self,
@@ -149,6 +163,18 @@ class Loop:
         """Return the value of which the body has made this one a copy, or else this one."""
         while value.primitive == "copy" and value.serial > self.start:
             (value,) = value.operands
+        return value
+
+    def _unwritten(self, value: Value) -> Value:
+        """Return the value from which the body has made this one by writes, or in inner loops."""
+        while (value := self._original(value)).serial > self.start and value.is_pending:
+            source, index = value.operands[:1], value.params.get("index", 0)
+            if value.primitive in ("reshape", "scatter"):
+                value = source[0]
+            elif value.primitive == "result" and index < source[0].params.get("carried", 0):
+                value = source[0].operands[index]
+            else:
+                break
         return value
 
 

@@ -1,11 +1,13 @@
 """Rules that keep a gather's gradient, such as an embedding's, as the few rows that it has.
 
-That gradient is a scatter into zeros. A *sparse* value is an elementwise function of such scatters
-and of scalars, so it has one *background* value wherever they have no row. Its reductions, and a
-stored tensor that it is added to, then need only those rows.
+That gradient is a scatter into zeros, and a slice's, which is padded with zeros, counts as one. A
+*sparse* value is an elementwise function of such scatters and of scalars, so it has one
+*background* value wherever they have no row. Its reductions, a gather from it, and a stored tensor
+that it is added to, then need only those rows.
 """
 
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,34 +59,76 @@ def reduce_only_rows(value: Value) -> Value | None:
     return p.reshape(result.astype(value.dtype), value.shape)
 
 
+@rule("gather")
+def gather_only_rows(value: Value) -> Value | None:
+    """A sparse value's rows, as for the gradient of a write, come from those of its scatters."""
+    (x, wanted), axis = value.operands, value.params["axis"]
+    values = _sparse(x)
+    rows = _Rows.of(values, wanted) if values else None
+    if not values or not rows or (rows.table, rows.axis) != (x.shape, axis):
+        return None
+    last = p.slice_along(rows.last, 0, 0, wanted.size)
+    return _evaluated(values, lambda scatter: p.gather(rows.sums(scatter), last, axis))
+
+
+class Scatter(NamedTuple):
+    """Updates that are added to a tensor of the shape `table`, where `p.gather` would read."""
+
+    table: Shape
+    axis: int
+    positions: Value
+    updates: Value
+
+    @classmethod
+    def of(cls, value: Value) -> "Scatter":
+        """Describe the updates of a scatter that adds, or of padding with zeros."""
+        if value.primitive == "scatter":
+            return cls(value.shape, value.params["axis"], *value.operands[1:])
+        x, starts, steps = value.operands[0], value.params["starts"], value.params["steps"]
+        axis = next((k for k in range(x.ndim) if x.shape[k] != value.shape[k]), 0)
+        positions = p.iota(x.shape[axis]) * steps[axis] + starts[axis]
+
+        def but_for_axis(numbers: Shape, number: int) -> Shape:
+            return (*numbers[:axis], number, *numbers[axis + 1 :])
+
+        shape = but_for_axis(value.shape, positions.size)
+        updates = p.embed(x, but_for_axis(starts, 0), but_for_axis(steps, 1), shape)
+        return cls(value.shape, axis, positions, updates)
+
+    def added_to(self, x: Value) -> Value:
+        table = p.reshape(x, self.table)
+        return p.reshape(p.scatter(table, self.positions, self.updates, self.axis), x.shape)
+
+
 class _Rows:
     """The positions of several scatters into one shape, one after another."""
 
-    def __init__(self, scatters: list[Value]) -> None:
-        self.table: Shape = scatters[0].shape
-        self.axis: int = scatters[0].params["axis"]
-        indices = [scatter.operands[1] for scatter in scatters]
+    def __init__(self, scatters: dict[Value, Scatter], indices: list[Value]) -> None:
+        self._scatters = scatters
+        self.table, self.axis, *_ = next(iter(scatters.values()))
         self.positions = p.concatenate(indices, 0)
         self.last = last_mentions(self.positions, self.table[self.axis])
-        own = p.split(self.last, [each.size for each in indices], 0)
+        own = p.split(self.last, [each.size for each in indices], 0)[-len(scatters) :]
         self._last_of = dict(zip(scatters, own, strict=True))
 
     @classmethod
-    def of(cls, values: Collection[Value]) -> "_Rows | None":
-        """Return the rows of the scatters among the values, if they are alike and few."""
-        scatters = sorted(filter(_is_scatter_into_zeros, values), key=lambda value: value.serial)
-        if not scatters:
+    def of(cls, values: Collection[Value], *others: Value) -> "_Rows | None":
+        """Return other positions and those of the values' scatters, if they are alike and few."""
+        found = sorted(filter(is_scatter_into_zeros, values), key=lambda value: value.serial)
+        if not found:
             return None
-        table, axis = scatters[0].shape, scatters[0].params["axis"]
-        are_alike = all((x.shape, x.params["axis"]) == (table, axis) for x in scatters)
-        are_few = 2 * sum(scatter.operands[1].size for scatter in scatters) <= table[axis]
-        return cls(scatters) if are_alike and are_few else None
+        scatters = {value: Scatter.of(value) for value in found}
+        table, axis, *_ = scatters[found[0]]
+        indices = [*others, *(x.positions for x in scatters.values())]
+        are_alike = all((x.table, x.axis) == (table, axis) for x in scatters.values())
+        are_few = 2 * sum(each.size for each in indices) <= table[axis]
+        return cls(scatters, indices) if are_alike and are_few else None
 
     def sums(self, scatter: Value) -> Value:
         """Return a scatter's row at the last mention of each position, and zeros at the others."""
         shape = (*self.table[: self.axis], self.positions.size, *self.table[self.axis + 1 :])
         zeros = p.full(shape, 0, scatter.dtype)
-        return p.scatter(zeros, self._last_of[scatter], scatter.operands[2], self.axis)
+        return p.scatter(zeros, self._last_of[scatter], self._scatters[scatter].updates, self.axis)
 
 
 def _changed(value: Value, depth: int, failed: set[Value]) -> tuple[Value, set[Value]] | None:
@@ -122,7 +166,7 @@ def _sparse(root: Value) -> set[Value] | None:
             return None
         if value.primitive in ELEMENTWISE or value.primitive in _KEEPING_ORDER:
             pending += value.operands
-        elif not _is_scatter_into_zeros(value):
+        elif not is_scatter_into_zeros(value):
             return None
     return values
 
@@ -152,7 +196,7 @@ def _evaluated(
     """Compute the last of the values again, from stand-ins for the scatters and what is stored."""
     done: dict[Value, Value] = {}
     for value in sorted(values, key=lambda value: value.serial):
-        if not value.is_pending or value.primitive == "scatter":
+        if not value.is_pending or value.primitive in ("scatter", "pad"):
             done[value] = leaf(value)
         elif value.primitive in _KEEPING_ORDER:
             done[value] = done[value.operands[0]]
@@ -162,7 +206,10 @@ def _evaluated(
     return done[value]
 
 
-def _is_scatter_into_zeros(value: Value) -> bool:
+def is_scatter_into_zeros(value: Value) -> bool:
+    if value.is_pending and value.primitive == "pad":
+        x, fill = value.operands
+        return x.dtype in FLOATS and x.size > 0 and _is_zero(fill)
     if not value.is_pending or value.primitive != "scatter" or value.params["operation"] != "add":
         return False
     cast = produced_by(value.operands[0], "cast")
