@@ -1,10 +1,16 @@
 """One trace serves many lengths, and the results are those of tracing anew for each."""
 
+import collections
 import contextlib
+import dataclasses
 import fractions
+import functools
+import gc
 import json
 import math
 import random
+import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -12,6 +18,7 @@ import pytest
 import outboard as ob
 from outboard import nn, optim
 from outboard._src import ops
+from outboard._src.trace_cache import cache as trace_cache
 from outboard._src.tracing.trace import Trace
 from outboard._src.transport.remote_graph import RemoteGraph
 
@@ -217,8 +224,126 @@ def test_lengths_that_leave_the_function(ws):
     for t in (3, 5, 7):
         assert json.dumps(measure(batch(t))) == json.dumps([[t], [t, 1], t / 2])
     assert kept == [3, 5, 7]
-    assert type(kept[1] + 1) is int
+    assert type(kept[1]) is int
     assert ws.function(lambda x: x.reshape(kept[1], 1) * kept[2])(np.ones(5))[0] == 7
+
+
+Size = collections.namedtuple("Size", "rows half")
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    value: object
+
+
+STORES = {
+    "attribute": (lambda o, t: setattr(o, "t", t), lambda o: o.t),
+    "class": (lambda o, t: setattr(type(o), "t", t), lambda o: o.t),
+    "float": (lambda o, t: setattr(o, "t", t / 2), lambda o: int(json.loads(json.dumps(o.t)) * 2)),
+    "tuples": (lambda o, t: o.log.append((t, Size((t,), t / 2))), lambda o: o.log[-1][1].rows[0]),
+    "deque": (lambda o, t: o.queue.append(t), lambda o: o.queue[-1]),
+    "key": (lambda o, t: o.log.append({t: 1}), lambda o: max(o.log[-1])),
+    "set": (lambda o, t: o.log.append({t}), lambda o: max(o.log[-1])),
+    "slot": (lambda o, t: o.log.append(Slotted(t)), lambda o: o.log[-1].value),
+    "closure": (lambda o, t: o.log.append(lambda: t), lambda o: o.log[-1]()),
+}
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_a_stored_length_is_a_plain_number(ws, traces, name):
+    class Owner:
+        pass
+
+    (store, load), owner = STORES[name], Owner()
+    owner.log, owner.queue = [], collections.deque()
+    function = ws.function(lambda x: store(owner, (x + 1).shape[0]) or x)
+    for t in (3, 5, 7):
+        function(batch(t))
+        assert (type(load(owner)), load(owner)) == (int, t)
+    assert len(traces) == 3
+
+
+def test_writes_and_objects_that_keep_no_length_leave_it_open(ws):
+    runs, config = [], types.SimpleNamespace(scale=2)
+
+    def body(x):
+        runs.append("traced")
+        sizes, results = types.SimpleNamespace(t=x.shape[0]), []
+        with ob.no_grad():
+            results.append(x * sizes.t * config.scale)
+        return results
+
+    function = ws.function(body)
+    for t in LENGTHS:
+        assert_same(function(batch(t))[0], batch(t) * t * 2)
+    assert len(runs) == 2
+
+
+def with_except(t):
+    try:
+        return int.bit_length(t)
+    except TypeError:
+        return -1
+
+
+def with_bare_except(t):
+    try:
+        return int.bit_length(t)
+    except:  # noqa: E722
+        return -1
+
+
+def with_suppress(t):
+    with contextlib.suppress(TypeError):
+        return int.bit_length(t)
+    return -1
+
+
+@pytest.mark.parametrize("helper", [with_except, with_bare_except, with_suppress])
+def test_code_that_could_catch_a_type_error_gets_an_int(ws, helper):
+    assert_like_numpy(ws, lambda m, x: x * helper(x.shape[1]), LENGTHS[:3])
+
+
+class Encoder(json.JSONEncoder):
+    pass
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        json.dumps,
+        json.JSONEncoder().encode,
+        lambda x, e=Encoder: e().encode(x),
+        functools.partial(json.dumps, indent=1),
+    ],
+)
+def test_code_that_calls_a_library_runs_once_for_a_call(ws, use):
+    runs = []
+    function = ws.function(lambda x: runs.append(1) or x * len(use(x.shape)))
+    for t in (3, 5, 7):
+        function(batch(t))
+    assert len(runs) == 3
+
+
+def test_code_that_advances_an_iterator_skips_nothing(ws):
+    seeds = iter(range(100))
+    function = ws.function(lambda x: x[0] * next(seeds) + 0 * int.bit_length(x.shape[0]))
+    assert [function(np.ones(t)) for t in (3, 5, 7)] == [0, 1, 2]
+
+
+def test_traces_for_fixed_lengths_take_bounded_memory(ws, traces, monkeypatch):
+    monkeypatch.setattr(trace_cache, "_MAX_BYTES", 4 << 20)
+    function = ws.function(lambda x: (np.tri(len(x)) @ x).sum())
+    tracemalloc.start()
+    try:
+        for t in range(256, 296):  # Together they have 23 MiB of constants.
+            assert function(np.ones(t)) == t * (t + 1) / 2
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    function(np.ones(293))
+    assert len(traces) == 40
 
 
 def test_a_length_that_is_assigned_outside_the_function_stays_current(ws):

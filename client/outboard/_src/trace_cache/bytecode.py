@@ -6,6 +6,7 @@ Bytecode is there even when the source is not, as at Python's prompt.
 import dis
 import enum
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -83,6 +84,15 @@ def uses_in(code: CodeType) -> tuple[Use, ...]:
 
     kept = (e.use for e in expressions if not (e.use.is_write and follows_a_read(e.use, e.line)))
     return tuple(dict.fromkeys(kept))
+
+
+@functools.lru_cache(1024)
+def may_tell_types(code: CodeType) -> bool:
+    """Whether the code mentions `type`, or has an `except`, which could catch a TypeError."""
+    names = [op.name for op in _ops_of(code)]
+    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
+    has_except = has_bare_except or "CHECK_EXC_MATCH" in names or "CHECK_EG_MATCH" in names
+    return has_except or any(use[:2] == (Scope.GLOBAL, "type") for use in uses_in(code))
 
 
 class _Reader:

@@ -1,6 +1,7 @@
 """The graphs that one Python function has been traced into."""
 
 import copy
+import functools
 import itertools
 import numbers
 import threading
@@ -17,7 +18,7 @@ from outboard._src.eager.tensor import EagerTensor
 from outboard._src.tensor import Tensor, name_in
 from outboard._src.trace_cache import enclosing
 from outboard._src.trace_cache.calls import STATIC, Call, TraceKey
-from outboard._src.tracing import trees
+from outboard._src.tracing import lengths, trees
 from outboard._src.tracing.assumptions import Assumptions, History
 from outboard._src.tracing.guards import Guard
 from outboard._src.tracing.source import user_line
@@ -33,6 +34,8 @@ from outboard_protocol.wire import TensorSpec
 _Result = TypeVar("_Result")
 
 _MAX_TRACES = 256
+_MAX_BYTES = 128 << 20  # of a function's graphs with their constants
+_MIN_KEYS = 4  # The traces for the latest few keys stay, however large they are.
 _MAX_VARIANTS = 8  # One key keeps several traces, so that a flag can go back and forth at no cost.
 _MAX_REFUSALS = 3  # A call tries only so many traces that were made for other lengths.
 _MANY_RETRACES = 50
@@ -52,6 +55,10 @@ class Traced:
     guards: list[Guard]
     blob_specs: dict[str, TensorSpec]  # The blobs that it reads had these while it was traced.
     blobs_behind: frozenset[str]  # The results are computed from these blobs.
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return len(self.encoded.serialized) + sum(x.nbytes for x in self.encoded.constants)
 
     @property
     def captured(self) -> list[Held]:
@@ -87,8 +94,12 @@ class _Variants(OrderedDict[Hashable, tuple[Traced, ...]]):
         ]
         self[key] = (traced, *others[: _MAX_VARIANTS - 1])
         self.move_to_end(key)
-        while sum(map(len, self.values())) > _MAX_TRACES:
+        while len(self) > _MIN_KEYS and self._is_overfull():
             self.popitem(last=False)
+
+    def _is_overfull(self) -> bool:
+        traces = [traced for variants in self.values() for traced in variants]
+        return len(traces) > _MAX_TRACES or sum(x.nbytes for x in set(traces)) > _MAX_BYTES
 
 
 class TraceCache:
@@ -190,12 +201,11 @@ class TraceCache:
             return None
         assumptions = Assumptions(self._history)
         try:
-            traced = self._trace(key, assumptions)
-        except Exception:  # Some code in C, such as that of `json.dumps`, takes only a true int.
+            return self._trace(key, assumptions)
+        except Exception:  # Code that no earlier trace has reached may take only a true int.
             if not assumptions.has_given_lengths:
                 raise
             return None
-        return None if assumptions.has_given_lengths and self._history.needs_ints else traced
 
     def _note_retrace(self, earlier: Traced) -> None:
         if guard := next(itertools.filterfalse(Guard.holds, earlier.guards), None):
@@ -213,13 +223,13 @@ class TraceCache:
         trace = Trace(self.remote, self.body, self._tf32)
         trace.assumptions = assumptions
         with trace.active(), modes.changed(tracks_gradients=True):
-            with enclosing.guarded(self.body) as (guards, recording):
-                result = key.record(self.body, trace)
-            self._history.needs_ints |= recording.uses_global("type")  # It sees through a `Length`.
-            leaves, structure = trees.flatten(result)
-            is_output = [_is_output(leaf) for leaf in leaves]
-            outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
-            leaves = [Tensor if is_output[k] else copy.deepcopy(x) for k, x in enumerate(leaves)]
+            try:
+                guards, structure, leaves, outputs = self._record(key, trace)
+            finally:
+                has_stored_lengths = lengths.recall(trace)
+            if has_stored_lengths:  # The code must run for each length, so as to store each.
+                self._history.needs_ints = True
+                trace.assume_all_inputs()
         encoded = trace.finish(outputs)
         graph = RemoteGraph(self.remote, lambda: encoded)
         graph.register()  # A graph that the server refuses must not enter the cache.
@@ -235,6 +245,21 @@ class TraceCache:
             blob_specs=trace.blob_specs(),
             blobs_behind=trace.blobs_behind(outputs),
         )
+
+    def _record(
+        self, key: TraceKey, trace: Trace
+    ) -> tuple[list[Guard], trees.Structure, list[Any], list[str]]:
+        """Run the code, and return its guards, its result in parts, and the graph's outputs."""
+        with enclosing.guarded(self.body) as found:
+            result = key.record(self.body, trace)
+        if found.needs_ints and trace.assumptions.has_given_lengths:
+            raise TypeError("the code needs ints for its lengths")
+        self._history.needs_ints |= found.needs_ints
+        leaves, structure = trees.flatten(result)
+        is_output = [_is_output(leaf) for leaf in leaves]
+        outputs = [name_in(trace, leaf) for leaf in itertools.compress(leaves, is_output)]
+        leaves = [Tensor if is_output[k] else copy.deepcopy(x) for k, x in enumerate(leaves)]
+        return found.guards, structure, leaves, outputs
 
 
 def _is_output(result: Any) -> bool:

@@ -25,7 +25,7 @@ from outboard._src.trace_cache.bytecode import ANY_ITEM, EACH_FIELD, Lookup, Sco
 from outboard._src.trace_cache.frames import Binding, Executed, Recording, closure_of
 from outboard._src.trace_cache.places import Place
 from outboard._src.trace_cache.user_code import UserCode
-from outboard._src.tracing import guards, lengths
+from outboard._src.tracing import guards
 from outboard._src.tracing.guards import MAX_ITEMS, MISSING, ContentsGuard, Guard
 
 _CONTAINERS = (list, dict, set, tuple, deque)
@@ -35,21 +35,29 @@ _MAX_NESTED_ITEMS = 8 * MAX_ITEMS  # in a container and all those within it
 _MAX_NAME = 200  # Without this, the names along a linked list would grow without end.
 
 
+@dataclasses.dataclass
+class Findings:
+    guards: list[Guard] = dataclasses.field(default_factory=list)
+    # Whether the code might act otherwise on a `Length` than on an int, or must not be run twice.
+    needs_ints: bool = False
+
+
 @contextlib.contextmanager
-def guarded(function: Callable[..., Any]) -> Iterator[tuple[list[Guard], Recording]]:
-    """Call the function within this block. The yielded list is filled when the block ends."""
-    found: list[Guard] = []
+def guarded(function: Callable[..., Any]) -> Iterator[Findings]:
+    """Call the function within this block. The findings are filled in when the block ends."""
+    found = Findings()
     user_code = UserCode(function)
     recording = Recording(user_code)
     with guards.tracing() as written:
         with recording.active():
-            yield found, recording
+            yield found
         search = _Search(user_code, recording)
         search.run()
         written |= search.written
+    found.needs_ints = search.needs_ints
     for place, guard in search.guards.items():
         if guard.holds():  # One that fails already reads a value that is made anew each time.
-            found.append(guard)
+            found.guards.append(guard)
             if place in written:
                 guards.note_written(guard, place)
 
@@ -58,6 +66,7 @@ class _Search:
     def __init__(self, user_code: UserCode, recording: Recording) -> None:
         self.guards: dict[Hashable, Guard] = {}  # by the identity of their places
         self.written: set[Hashable] = set()
+        self.needs_ints = False
         self._user_code = user_code
         self._recording = recording
         self._has_unseen_calls = any(f.has_unseen_calls for f in recording.functions.values())
@@ -69,6 +78,7 @@ class _Search:
 
     def run(self) -> None:
         for executed in self._recording.functions.values():
+            self.needs_ints |= bytecode.may_tell_types(executed.code)
             for use in bytecode.uses_in(executed.code):
                 self._from_code(executed, use)
         for binding in self._recording.bindings.values():
@@ -137,6 +147,7 @@ class _Search:
             self._follow(value, name, rest)
         elif not use.is_write:  # This is a method or a property, whose own call may be recorded.
             self._loosen_lookups(rest)
+            self._note_call(value)
             only_writes = lookup.key in bytecode.WRITING_METHODS
             reads_items = isinstance(value, _WITH_CONTENTS) and not only_writes
             if reads_items or (self._has_unseen_calls and not isinstance(value, _CONTAINERS)):
@@ -150,20 +161,23 @@ class _Search:
             for field in dataclasses.fields(value):
                 self._follow(value, name, Use(lookups=(Lookup(field.name), EACH_FIELD)))
 
+    def _note_call(self, value: Any) -> None:
+        """Note that the code may call this value or its methods, or advance it as an iterator."""
+        self.needs_ints |= isinstance(value, Iterator) or self._user_code.is_foreign(value)
+
     def _may_change(self, owner: Any, place: Place) -> bool:
         if inspect.ismodule(owner):
             return self._user_code.includes(vars(owner)) and not inspect.ismodule(place.value())
         return not isinstance(owner, tuple)
 
     def _read(self, place: Place, name: str) -> Any:
-        _fix_lengths(value := place.value())
+        value = place.value()
         if place.identity not in self.guards and not isinstance(value, TracedTensor):
             self.guards[place.identity] = Guard(name, place.read)
             self._owners.append(place.owner)
         return value
 
     def _write(self, place: Place) -> None:
-        _fix_lengths(place.value())
         # `log += [x]` changes the list that the place holds as well.
         self.written |= {place.identity, (id(place.value()), ANY_ITEM)}
 
@@ -190,6 +204,8 @@ class _Search:
                 queue.extend((item, f"{name}[{key!r}]"[-_MAX_NAME:]) for key, item in items)
             elif isinstance(value, MethodType):
                 queue += [(value.__self__, name), (value.__func__, name)]
+            if callable(value) or isinstance(value, Iterator):
+                self._note_call(value)
             self._loose_values[id(value)] = value
             self._unpaired.append((value, name))
 
@@ -232,9 +248,3 @@ class _Search:
             for use in bytecode.uses_in(executed.code):
                 if use.scope is Scope.CLOSURE:
                     self._follow_variable(places.of_cell(closure[use.variable]), use)
-
-
-def _fix_lengths(stored: Any) -> None:
-    """Fix a length or a shape that the code has assigned, so that a new one is assigned as well."""
-    for value in stored if type(stored) is tuple else [stored]:
-        lengths.plain(value)

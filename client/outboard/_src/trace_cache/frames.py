@@ -71,11 +71,6 @@ class Recording:
         while self._drop_temporaries():  # Dropping one may free another.
             pass
 
-    def uses_global(self, name: str) -> bool:
-        """Whether any of the functions that ran mentions this global or builtin."""
-        uses = (use for each in self.functions.values() for use in bytecode.uses_in(each.code))
-        return any(use.scope is Scope.GLOBAL and use.variable == name for use in uses)
-
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
         if not self._user_code.runs_in(frame):

@@ -13,6 +13,11 @@ from typing import Any, TypeVar
 from outboard._src.tracing.source import OUR_FOLDERS
 
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+# The functions of these packages take a `Length` wherever they take an int.
+_TAKE_LENGTHS = frozenset({
+    "abc", "builtins", "collections", "dataclasses", "enum", "functools", "itertools", "math",
+    "ml_dtypes", "numpy", "operator", "outboard", "outboard_protocol", "types", "typing",
+})  # fmt: skip
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _counted_as_users: dict[int, CodeType] = {}  # The keys are ids, since hashing code is slow.
@@ -32,6 +37,19 @@ class UserCode:
         if self.includes(frame.f_globals):  # The flag leaves out class and module bodies.
             return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
         return id(frame.f_code) in _counted_as_users
+
+    def is_foreign(self, value: Any) -> bool:
+        """Whether this function, class or instance is from a library that may need true ints."""
+        while isinstance(value, functools.partial):
+            value = value.func
+        defined = value if inspect.isclass(value) or inspect.isroutine(value) else type(value)
+        origins = getattr(defined, "__mro__", [defined])
+        return any(self._is_foreign_module(str(getattr(x, "__module__", ""))) for x in origins)
+
+    def _is_foreign_module(self, name: str) -> bool:
+        if _package_of(name).lstrip("_") in _TAKE_LENGTHS:
+            return name.startswith("numpy.random")  # Its generators have a state, too.
+        return name in sys.modules and not self.includes(vars(sys.modules[name]))
 
 
 def counts_as_user_code(function: _Function) -> _Function:

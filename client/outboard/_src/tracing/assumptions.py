@@ -4,6 +4,7 @@ Each assumption is a node, which makes the server refuse the graph as stale. One
 the lengths of arguments is a condition as well, which the client checks without a round trip.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ class History:
     # This holds the length of each axis that the code has read, or None once it has had two. An
     # axis is known by the line that read it, by how often that line had read, and by its number.
     lengths: dict[tuple[str, int, int], int | None] = field(default_factory=dict)
-    needs_ints: bool = False  # whether the code can tell a `Length` from an int
+    needs_ints: bool = False  # whether the code may tell a `Length` from an int, or stores one
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Assumptions:
     fixed_blobs: set[str] = field(default_factory=set)  # These must keep their whole specs.
     has_read_shapes: bool = False
     has_given_lengths: bool = False  # whether the user's code has had a `Length` for an int
+    made_lengths: list[weakref.ref[Any]] = field(default_factory=list)
     # Whether it has fixed a varying length that only the server can check. Once such a graph is
     # refused, the function's other graphs would most likely be refused too.
     is_narrow: bool = False

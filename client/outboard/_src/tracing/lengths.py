@@ -6,15 +6,17 @@ other use gets the present number, and the trace then assumes that it will be th
 
 from __future__ import annotations
 
+import gc
 import math
 import numbers
 import operator
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from outboard._src.tracing import trees
+from outboard._src.tracing import references, trees
 from outboard._src.tracing.assumptions import Formula
 from outboard._src.tracing.trace import Trace, current_trace
 
@@ -76,13 +78,24 @@ def plain(value: Any) -> Any:
     return value._fixed() if type(value) is Length else value
 
 
+def recall(trace: Trace) -> bool:
+    """Turn each `Length` that the ended code has stored into its number. Return whether any was."""
+    made = trace.assumptions.made_lengths
+    if not trace.assumptions.has_given_lengths or all(each() is None for each in made):
+        return False
+    gc.collect()  # Those in the code's own cycles of garbage have not been stored.
+    if stored := [length for each in made if (length := each()) is not None]:
+        references.replace_everywhere(stored, [length._value for length in stored])
+    return bool(stored)
+
+
 class Length:
     """An int that stands for the length of an axis, or an int or float that is computed from one.
 
     It is no subclass of int, since code in C would read that one's number unnoticed.
     """
 
-    __slots__ = ("_formula", "_name", "_node", "_terms", "_trace", "_value")
+    __slots__ = ("__weakref__", "_formula", "_name", "_node", "_terms", "_trace", "_value")
 
     def __init__(
         self,
@@ -100,6 +113,7 @@ class Length:
         self._node = operator, operands, attributes
         self._name = ""  # The node joins the graph only when something needs it.
         self._terms: int = 1 + sum(x._terms for x in operands if type(x) is Length)
+        trace.assumptions.made_lengths.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

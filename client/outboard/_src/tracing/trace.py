@@ -169,7 +169,7 @@ class Trace:
         spec, position = self.specs.of(name), self.arguments.get(name)
         if not self.is_in_scope(name):
             if self.is_open:  # No node can check the value, but equal inputs give equal specs.
-                self._assume_all_inputs()
+                self.assume_all_inputs()
             return spec
         shape = tuple(extent if axis in fixed else -1 for axis, extent in enumerate(spec.shape))
         is_in_key = position is not None and not fixed
@@ -183,7 +183,8 @@ class Trace:
             )
         return spec
 
-    def _assume_all_inputs(self) -> None:
+    def assume_all_inputs(self) -> None:
+        """Assume the whole shapes of the arguments and of the blobs that have been read."""
         for name in self.arguments:
             self.assume_spec(name, range(len(self.specs.of(name).shape)))
         self.assumptions.fixed_blobs.update(self._blocks[0].blobs_at_start)

@@ -1,8 +1,9 @@
 """What lets one trace serve many shapes: lengths as numbers, and checks of what it assumed."""
 
 import contextlib
+from collections.abc import Callable
 from operator import add, eq, floordiv, ge, gt, le, lt, mod, mul, ne, sub, truediv
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +15,15 @@ from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Value
 
 _RELATIONS = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
-_OPERATIONS = {"+": add, "-": sub, "*": mul, "/": truediv, "//": floordiv, "%": mod, "**": pow}
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": add,
+    "-": sub,
+    "*": mul,
+    "/": truediv,
+    "//": floordiv,
+    "%": mod,
+    "**": pow,
+}
 
 
 @operator("outboard", "Length")
