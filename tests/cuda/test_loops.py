@@ -7,10 +7,11 @@ import pytest
 
 import outboard as ob
 from outboard_kernels.backend import Requester
-from outboard_kernels.cuda import plan
+from outboard_kernels.cuda import plan, planner
 from outboard_kernels.cuda.backend import CudaBackend
 from support.engine import Engine, blob
 from support.random_loops import RandomLoops, assert_same
+from support.table import node
 
 X = np.arange(300, dtype=np.float32).reshape(100, 3) % 7
 
@@ -57,6 +58,39 @@ def test_a_long_scan_pauses_between_batches_of_trips(emulated, waits, monkeypatc
         waits.clear()
         np.testing.assert_array_equal(engine.run(running_sums, X)[0], X.cumsum(0))
         assert 2 < len(waits) < 10
+
+
+@pytest.mark.parametrize(
+    ("trip", "shape"),
+    [
+        (lambda x: ob.attention(x, x, x), (1, 1, 1 << 16, 64)),
+        (lambda x: ob.grad(ob.attention(x, x, x).sum(), x), (1, 1, 1 << 16, 64)),
+        (lambda x: abs(x - x.T).sum(1, keepdims=True), (1 << 17, 1)),
+    ],
+)
+def test_a_heavy_trip_that_writes_little_makes_its_loop_pause(trip, shape):
+    assert loop_of(trip, shape).trips_at_once < 5
+
+
+def loop_of(trip, shape):
+    """Plan a loop that is too heavy to run."""
+
+    def refuse(program, _):
+        raise LookupError(program)
+
+    engine = Engine()
+    engine.device.backend.compile = refuse
+    with pytest.raises(LookupError) as caught:
+        engine.run(lambda x: ob.scan(lambda y, _: (trip(y), None), x, length=99)[0], np.zeros(shape, np.float16))
+    commands = planner.plan(*caught.value.args).commands
+    return next(command for command in commands if isinstance(command, plan.Repeat))
+
+
+def test_a_trip_counts_the_packed_matrix_that_it_reads():
+    product = node("microsoft.MatMulNBits", K=8192, N=8192, block_size=256)
+    codes, scales = np.zeros((8192, 32, 128), np.uint8), np.ones(8192 * 32, np.float16)
+    loop = loop_of(lambda x: product(x, codes, scales), (1, 8192))
+    assert loop.seconds > codes.nbytes / 1e12 + 1e-5 * (1 + len(loop.body.commands))
 
 
 def test_others_may_use_the_gpu_between_trips(driver):

@@ -91,6 +91,27 @@ def test_lengths_that_only_the_run_knows(ws, queries):
     assert_agrees(ws, attend, operands(queries, 50, batch=3), seen=seen)
 
 
+@pytest.mark.parametrize(("dtype", "queries"), [(FLOAT32, 1), (FLOAT16, 3), (FLOAT32, 520)])
+def test_rows_past_the_lengths_may_hold_anything(ws, dtype, queries):
+    @ws.function
+    def step(lengths, *inputs):
+        y = node("Attention", softcap=2.0)(*inputs, None, None, None, lengths)
+        gradients = ob.grad((y * y).sum(), inputs)
+        return y, *gradients, *(ob.grad(gradients[0].sum(), inputs) if queries == 1 else ())
+
+    lengths, (q, k, v) = np.array([0, 33, 50]), operands(queries, 50, dtype, 3, heads=4, groups=2)
+    counts = np.arange(50)[:, None] < lengths[:, None, None, None]
+    garbage = np.resize(np.array([np.nan, np.inf, -np.inf], dtype), (50, 1))
+    results = step(lengths, q, np.where(counts, k, garbage), np.where(counts, v, garbage))
+    for result, expected in zip(results, step(lengths, q, k, v), strict=True):
+        assert np.isfinite(expected).all()
+        assert not disagreement(result, expected, tolerance_for(dtype))
+    v[1, 0, 32, 5] = np.nan  # One that counts must still show.
+    is_nan = np.isnan(step(lengths, q, k, v)[0])
+    assert is_nan[1, :2, :, 5].all()
+    assert is_nan.sum() == 2 * queries
+
+
 @pytest.mark.parametrize("shape", [(30,), (2, 1, 1, 30), (2, 520, 30), (2, 1, 520, 1)])
 def test_masks_that_broadcast(ws, shape):
     inputs, bias = operands(520, 30), np.random.default_rng(2).normal(size=shape).astype(FLOAT32)

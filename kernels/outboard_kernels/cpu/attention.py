@@ -131,6 +131,8 @@ class _Block:
         self.queries = examples, slice(groups.start * shared, groups.stop * shared), rows
         self.keys = examples, groups, scoring.keys_in_band(rows, self._offset, self._length)
         self.k, self.v = k[self.keys], v[self.keys]
+        if self._length < 1:  # A block has one key even then, and a cache may hold NaN there.
+            self.k, self.v = np.zeros_like(self.k), np.zeros_like(self.v)
         self.scaled_q = np.multiply(x.q[self.queries], scoring.scale, dtype=k.dtype, order="C")
 
     def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ def forward(
     outs, log_sums = [], []
     for block in _blocks(builder, x, scoring):
         weights, log_sum = block.softmax(block.scores())
-        outs.append(block.product(block.dropped(weights, block.kept()), block.v, x.q.dtype))
+        outs.append(block.weighted_values(block.dropped(weights, block.kept())))
         log_sums.append(log_sum)
     return [_joined(builder, results[0], outs), _joined(builder, results[1], log_sums)]
 
@@ -41,6 +41,8 @@ def gradient(
 ) -> list[Expr]:
     dq, sums = [], [_Sum(builder, spec) for spec in results[1:]]
     dk, dv, *dbias = sums
+    if x.lengths:
+        x = x._replace(k=_cleared(builder, x.k, x.lengths), v=_cleared(builder, x.v, x.lengths))
     for block in _blocks(builder, x, scoring):
         apply, scores, kept = block.apply, block.scores(), block.kept()
         kept = kept and builder.computed(kept)
@@ -66,6 +68,13 @@ def gradient(
     return [_joined(builder, results[0], dq), *(total.result() for total in sums)]
 
 
+def _cleared(builder: Builder, x: Expr, lengths: Expr) -> Expr:
+    """Return keys or values with zeros past the lengths, where a cache may hold anything."""
+    keys = View.counting(Spec(INT64, (x.shape[2], 1)))
+    counts = _apply(builder, "less", keys, _reshaped(lengths, (*lengths.shape, 1, 1, 1)))
+    return _apply(builder, "where", counts, x, 0)
+
+
 def _blocks(builder: Builder, x: Operands[Expr], scoring: Scoring) -> Iterator["_Block"]:
     (batch, heads, queries, _), keys = x.q.shape, x.k.shape[2]
     step = _MOST_QUERIES
@@ -86,6 +95,7 @@ class _Block:
         self, builder: Builder, x: Operands[Expr], scoring: Scoring, rows: slice, keys: slice
     ) -> None:
         self._builder, self._x, self._scoring = builder, x, scoring
+        self.apply = functools.partial(_apply, builder)
         self.starts = (0, 0, rows.start, keys.start)  # of its scores among all
         self._shape = (*x.q.shape[:2], rows.stop - rows.start, keys.stop - keys.start)
         self.key_starts = (0, 0, keys.start, 0)
@@ -94,18 +104,6 @@ class _Block:
             _part(y, self.key_starts, (*y.shape[:2], self._shape[3], y.shape[3]))
             for y in (x.k, x.v)
         )
-
-    def apply(
-        self, primitive: str, *operands: Expr | float, dtype: np.dtype | None = None
-    ) -> Apply:
-        """Apply a primitive with broadcasting. A number takes the dtype of the last tensor."""
-        tensors = [x for x in operands if isinstance(x, Apply | View)]
-        shape, like = _broadcast_shape(tensors), tensors[-1].dtype
-        inputs = tuple(
-            rearranged(_as_expr(x, like), lambda view: view.broadcast(shape)) for x in operands
-        )
-        dtype = dtype or (BOOL if primitive in _COMPARISONS else like)
-        return Apply(primitive, inputs, dtype, self._builder.position)
 
     def reduced(self, operation: str, x: Expr, axes: Shape) -> Expr:
         if not (axes := tuple(axis for axis in axes if x.shape[axis] > 1)):
@@ -117,7 +115,7 @@ class _Block:
         """Return the block's part of a tensor that has a row for each query."""
         return _part(x, (*self.starts[:3], 0), (*self._shape[:3], x.shape[3]))
 
-    def by_group(self, x: Expr) -> Expr:
+    def by_group(self, x: Expr) -> View:
         """Return `x` as cuBLAS takes it, with the rows of each group's heads in one matrix."""
         (batch, groups), x = self._x.k.shape[:2], self._builder.cast(x, self._x.q.dtype)
         shape = (batch, groups, math.prod(x.shape[1:3]) // groups, x.shape[3])
@@ -129,6 +127,15 @@ class _Block:
         a = self.by_group(a)
         product = self._builder.matmul(Spec(dtype, (*a.shape[:3], b.shape[3])), a, b)
         return _reshaped(product, (*self._shape[:3], b.shape[3]))
+
+    def weighted_values(self, weights: Expr) -> Expr:
+        """Multiply by the values. Decoding cannot afford to clear a cache, so it mends the sums."""
+        builder, weights = self._builder, self.by_group(weights)
+        out = builder.matmul(Spec(self.v.dtype, (*weights.shape[:3], self.v.shape[3])), weights, self.v)
+        if lengths := self._x.lengths:
+            operands = weights, builder.as_matrices(self.v)[0], builder.dense(lengths)
+            builder.call(fixed.counted_keys(out, *operands, self.starts[3]), out)
+        return _reshaped(out, (*self._shape[:3], self.v.shape[3]))
 
     def sum_over_queries(self, a: Expr, b: Expr) -> Expr:
         """Return `a.mT @ b` for two tensors by group. It is rounded unless it is one of several."""
@@ -224,6 +231,16 @@ class _Sum:
     def result(self) -> Expr:
         assert self._total
         return self._builder.cast(self._total, self.spec.dtype)
+
+
+def _apply(builder: Builder, primitive: str, *operands: Expr | float) -> Apply:
+    """Apply a primitive with broadcasting. A number takes the dtype of the last tensor."""
+    tensors = [x for x in operands if isinstance(x, Apply | View)]
+    shape, like = _broadcast_shape(tensors), tensors[-1].dtype
+    inputs = tuple(
+        rearranged(_as_expr(x, like), lambda view: view.broadcast(shape)) for x in operands
+    )
+    return Apply(primitive, inputs, BOOL if primitive in _COMPARISONS else like, builder.position)
 
 
 def _joined(builder: Builder, spec: Spec, parts: Sequence[Expr]) -> Expr:

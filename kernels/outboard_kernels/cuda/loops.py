@@ -24,7 +24,7 @@ from outboard_kernels.cuda.plan import (
 from outboard_kernels.cuda.views import View, dense_strides
 from outboard_kernels.dtypes import UINT8
 from outboard_kernels.extents import opaque
-from outboard_kernels.program import Program, Spec
+from outboard_kernels.program import Instruction, Program, Spec
 
 # These rough figures of a GPU only decide how many trips are launched at a time.
 _SECONDS_PER_COMMAND, _BYTES_PER_SECOND, _MULTIPLICATIONS_PER_SECOND = 1e-5, 1e12, 2e13
@@ -108,13 +108,27 @@ def _seconds(body: Program, plan: Plan) -> float:
     """Estimate the time of one trip."""
     nbytes, multiplications = sum(label.nbytes for label in plan.labels), 0
     for instruction in body.instructions:
-        if instruction.primitive == "matmul":
-            a, b = (body.instructions[operand].spec for operand in instruction.operands)
-            nbytes += a.nbytes + b.nbytes
-            multiplications += a.size * b.shape[-1]
-        elif instruction.primitive.startswith("conv"):
-            multiplications += instruction.param("conv").multiplications
+        operands = [body.instructions[operand].spec for operand in instruction.operands]
+        if (count := _multiplications(instruction, operands)) is not None:
+            nbytes += sum(operand.nbytes for operand in operands)
+            multiplications += count
     inner = (c.seconds * (c.trips or 1) for c in plan.commands if isinstance(c, Repeat))
     launching = _SECONDS_PER_COMMAND * (1 + len(plan.commands))
     working = nbytes / _BYTES_PER_SECOND + multiplications / _MULTIPLICATIONS_PER_SECOND
     return launching + working + sum(inner)
+
+
+def _multiplications(instruction: Instruction, operands: Sequence[Spec]) -> int | None:
+    """Count them for a primitive that does far more than it writes. For others, return None."""
+    match instruction.primitive:
+        case "matmul" | "packed_matmul":
+            return operands[0].size * instruction.spec.shape[-1]
+        case "conv" | "conv_input_gradient" | "conv_weight_gradient":
+            return instruction.param("conv").multiplications
+        case "attention" | "attention_gradient":
+            q, k, v, *_ = operands[-len(instruction.param("given")) :]
+            forwards = math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3])
+            return forwards if instruction.primitive == "attention" else 3 * forwards
+        case "reduce" | "overlap_add":  # These only add, but may read a huge broadcast.
+            return 0
+    return None

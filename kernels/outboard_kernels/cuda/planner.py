@@ -270,11 +270,13 @@ class _Planner:
         if isinstance(kernel, OpaqueCall):
             (position,) = kernel.positions
             instruction = self._program.instructions[position]
-            call = kernel.command
-            kind = call.problem.library if isinstance(call, LibraryCall) else instruction.primitive
+            if isinstance(call := kernel.command, LibraryCall):  # It may be one part of attention.
+                sizes = (self._builder.scratch_sizes[region.number] for region in kernel.outputs)
+                return Label((position,), call.problem.library, _total(*sizes))
+            results = instruction.results or [instruction.spec]
             if instruction.primitive == "scatter_in_place":  # It writes only its updates.
-                instruction = self._program.instructions[instruction.operands[2]]
-            return Label((position,), kind, instruction.spec.nbytes)
+                results = [self._program.instructions[instruction.operands[2]].spec]
+            return Label((position,), instruction.primitive, _total(*(x.nbytes for x in results)))
         positions = sorted(frozenset().union(*(stmt.positions for stmt in kernel.stmts)))
         is_copy = all(isinstance(t.expr, View) and not t.reduction for t in kernel.stmts)
         kind = "copy" if is_copy else "fused"

@@ -58,7 +58,8 @@ class Attention(NamedTuple):
         return softcap * p.tanh(raw / softcap) if softcap else raw
 
     def masked_scores(self) -> Value:
-        x, scores = self.operands, self.capped_scores()
+        x = self.operands._replace(k=self._cleared(self.operands.k))
+        scores = self._replace(operands=x).capped_scores()
         if x.mask is not None:
             scores = p.where(x.mask, scores, self.scoring.fill)
         if x.bias is not None:
@@ -74,7 +75,13 @@ class Attention(NamedTuple):
         x = self.operands
         if x.draw is not None and x.rate is not None:
             weights = p.where(distributions.uniform(x.draw, weights.shape) > x.rate, weights, 0)
-        return _grouped_product(weights, p.widened(x.v)).astype(self.dtype)
+        return _grouped_product(weights, p.widened(self._cleared(x.v))).astype(self.dtype)
+
+    def _cleared(self, x: Value) -> Value:
+        """Return keys or values with zeros past the lengths, where a cache may hold anything."""
+        if (lengths := self.operands.lengths) is None:
+            return x
+        return p.where(reductions.positions_along(x, 2) < p.expand_dims(lengths, (1, 2, 3)), x, 0)
 
     def _bounds(self, scores: Value) -> list[Value]:
         """Return the conditions on a key's position."""
