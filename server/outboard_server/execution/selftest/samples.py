@@ -56,6 +56,7 @@ def samples() -> Iterator[Sample]:
     yield _attention_sample("fused attention", BFLOAT16, 64, 64)  # if the card has it
     for dtype in (FLOAT16, BFLOAT16):
         yield _attention_sample(f"attention in blocks in {dtype}", dtype, 520, 8)
+    yield _sample("attention over a cache", _cached_attention, FLOAT32, (2, 2, 3, 8), (2, 1, 9, 8))
     yield _sample("loops", _scan, FLOAT32, (5, 3, 7), (7, 7))
     yield _sample("loops that read a condition", _conditional_loop, FLOAT32, (33,))
 
@@ -178,6 +179,12 @@ def _attention_sample(part: str, dtype: np.dtype, queries: int, width: int) -> S
 
     q, k = (1, 2, queries, width), (1, 1, keys, width)
     return _sample(part, with_gradients, dtype, q, k, k, q)
+
+
+def _cached_attention(q: Value, k: Value) -> list[Value]:
+    lengths = p.iota(2) + 5
+    v = p.where(p.expand_dims(p.iota(9), 1) < 6, k, np.nan)
+    return p.attention(Operands(q, k, v, lengths=lengths), Scoring(scale=0.05))[:1]
 
 
 def _product_sample(part: str, dtype: np.dtype, tf32: bool) -> Sample:
