@@ -88,7 +88,7 @@ class Timings:
         )
 
 
-class Form(NamedTuple):
+class Format(NamedTuple):
     """The way in which a kernel takes an operand without converting it first."""
 
     dtype: np.dtype
@@ -162,7 +162,7 @@ class Backend(Protocol):
 
     def compiler_for(self, template: Template) -> TemplateCompiler: ...
 
-    def preferred_form(self, primitive: str, operand: Spec, tf32: bool) -> Form:
+    def preferred_format(self, primitive: str, operand: Spec, tf32: bool) -> Format:
         """Say how to keep an operand for many runs. A program may pass it to `primitive` so."""
 
     def limit_memory(self, nbytes: int | None) -> int:

@@ -23,7 +23,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import numpy as np
 
 # A longer tape, as of a loop that counts up to an extent, is slow to replay and unlikely to hold.
-_MAX_STEPS = 4096
+_MAX_ENTRIES = 4096
 _BARRED = {"extent": (0, 1), "any": ()}  # the values that these two rules refuse
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -32,7 +32,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
-class Step(NamedTuple):
+class Entry(NamedTuple):
     function: Callable[..., Any]
     operands: tuple[int, ...]  # These and the result are slots.
     result: int
@@ -43,14 +43,14 @@ class Step(NamedTuple):
 class Recording(NamedTuple):
     """What a tape had recorded at one time."""
 
-    steps: tuple[Step, ...]
+    entries: tuple[Entry, ...]
     values: tuple[Any, ...]  # by slot
 
     def replay(self, lengths: Sequence[Any]) -> list[Any] | None:
         """Return each slot's value for other lengths, or None if the recording does not hold."""
         values = [*lengths, *self.values[len(lengths) :]]
         try:
-            for function, operands, result, rule in self.steps:
+            for function, operands, result, rule in self.entries:
                 value = function(*[values[slot] for slot in operands])
                 if value != values[result] if rule == "equal" else value in _BARRED[rule]:
                     return None
@@ -65,46 +65,46 @@ class Tape:
 
     def __init__(self, lengths: Sequence[Any]) -> None:
         self.sizes: list[Any] = list(lengths)  # each slot's present value
-        self._steps: list[Step] = []
+        self._entries: list[Entry] = []
         self._constants: dict[Any, int] = {}  # the slot of each plain number
         self._variables: dict[Any, Extent] = {}  # the extent that has each value
         self._opaque: set[int] = set()  # the slots about which nothing is guessed
-        self._results: dict[Hashable, Any] = {}  # what each recorded step gives
+        self._results: dict[Hashable, Any] = {}  # what each recorded entry gives
 
     def length(self, index: int) -> Any:
         """Return the extent for one of the lengths."""
-        return self._step(_same, (index,), False)
+        return self._record(_same, (index,), False)
 
     def apply(self, function: Callable[..., Any], *operands: Any, opaque: bool = False) -> Any:
-        if len(self._steps) >= _MAX_STEPS:
+        if len(self._entries) >= _MAX_ENTRIES:
             return function(*map(present, operands))
         slots = [x.slot if type(x) is Extent else self._constant(x) for x in operands]
-        return self._step(function, tuple(slots), opaque)
+        return self._record(function, tuple(slots), opaque)
 
     def recording(self) -> Recording | None:
         """Return what has been recorded so far, or None if the tape has run out."""
-        is_whole = len(self._steps) < _MAX_STEPS
-        return Recording(tuple(self._steps), tuple(self.sizes)) if is_whole else None
+        is_whole = len(self._entries) < _MAX_ENTRIES
+        return Recording(tuple(self._entries), tuple(self.sizes)) if is_whole else None
 
-    def _step(self, function: Callable[..., Any], operands: tuple[int, ...], opaque: bool) -> Any:
+    def _record(self, function: Callable[..., Any], operands: tuple[int, ...], opaque: bool) -> Any:
         if (result := self._results.get((function, operands))) is None:
             opaque = opaque or not self._opaque.isdisjoint(operands)
             value = function(*[self.sizes[operand] for operand in operands])
             key = type(value), value
             if type(value) is bool if opaque else value in (0, 1):
-                result, step = value, Step(function, operands, self._constant(value), "equal")
+                result, entry = value, Entry(function, operands, self._constant(value), "equal")
             elif not opaque and key in self._variables:
                 result = self._variables[key]
-                step = Step(function, operands, result.slot, "equal")
+                entry = Entry(function, operands, result.slot, "equal")
             else:
                 result = Extent(self, len(self.sizes), value)
-                step = Step(function, operands, result.slot, "any" if opaque else "extent")
+                entry = Entry(function, operands, result.slot, "any" if opaque else "extent")
                 self.sizes.append(value)
                 if opaque:
                     self._opaque.add(result.slot)
                 else:
                     self._variables[key] = result
-            self._steps.append(step)
+            self._entries.append(entry)
             self._results[function, operands] = result
         return result
 
@@ -211,7 +211,7 @@ def derived(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def opaque(function: _Function) -> _Function:
-    """Make a pure function of numbers one step of a tape, which learns nothing from within it.
+    """Make a pure function of numbers one entry of a tape, which learns nothing from within it.
 
     If it returns a bool, the tape checks that. Any other result is an extent that may take any
     value, as may all that is computed from it.

@@ -12,10 +12,9 @@ import numpy as np
 Shape = tuple[int, ...]
 
 ARGUMENTS = frozenset({"feed", "load"})  # the primitives that stand for a program's arguments
+VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows"})  # need only strides
 # The results of these primitives may share memory with their first operand.
-ALIASING = frozenset(
-    {"reshape", "transpose", "broadcast", "slice", "windows", "guard", "scatter_in_place"}
-)
+ALIASING = VIEWS | {"guard", "scatter_in_place"}
 
 
 class Spec(NamedTuple):

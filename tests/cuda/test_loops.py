@@ -51,7 +51,7 @@ def test_a_scan_and_its_gradient_are_one_launch_and_one_wait(emulated, waits):
     assert (emulated.counts, len(waits)) == ({"graph launches": 1}, 1)
 
 
-def test_a_long_scan_pauses_between_batches_of_trips(emulated, waits, monkeypatch):
+def test_a_long_scan_pauses_between_submissions_of_trips(emulated, waits, monkeypatch):
     monkeypatch.setattr(plan, "_SECONDS_AT_ONCE", 1e-3)
     engine = Engine(CudaBackend(emulated))
     for _ in range(3):
@@ -81,7 +81,10 @@ def loop_of(trip, shape):
     engine = Engine()
     engine.device.backend.compile = refuse
     with pytest.raises(LookupError) as caught:
-        engine.run(lambda x: ob.scan(lambda y, _: (trip(y), None), x, length=99)[0], np.zeros(shape, np.float16))
+        engine.run(
+            lambda x: ob.scan(lambda y, _: (trip(y), None), x, length=99)[0],
+            np.zeros(shape, np.float16),
+        )
     commands = planner.plan(*caught.value.args).commands
     return next(command for command in commands if isinstance(command, plan.Repeat))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from outboard_kernels.backend import Buffer, Form, Requester
+from outboard_kernels.backend import Buffer, Format, Requester
 from outboard_kernels.cpu.executable import CpuExecutable
 from outboard_kernels.cpu.kernels import is_arithmetic
 from outboard_kernels.cpu.memory import keep_free_memory, return_free_memory, total_bytes
@@ -39,8 +39,8 @@ class CpuBackend:
     def compiler_for(self, template: Template) -> CpuTemplateCompiler:
         return CpuTemplateCompiler(template)
 
-    def preferred_form(self, primitive: str, operand: Spec, tf32: bool) -> Form:
-        return Form(computed_in(operand.dtype) if is_arithmetic(primitive) else operand.dtype)
+    def preferred_format(self, primitive: str, operand: Spec, tf32: bool) -> Format:
+        return Format(computed_in(operand.dtype) if is_arithmetic(primitive) else operand.dtype)
 
     def limit_memory(self, nbytes: int | None) -> int:
         return nbytes or total_bytes()

@@ -15,14 +15,13 @@ import numpy as np
 from outboard_kernels.cpu import pieces, products
 from outboard_kernels.cpu.kernels import kernel_for, takes_out
 from outboard_kernels.dtypes import HALVES
-from outboard_kernels.program import Instruction, Program
+from outboard_kernels.program import VIEWS, Instruction, Program
 
 _MAX_INSTRUCTIONS = _CALLS_PER_YIELD_POINT = 256
 _MAX_BYTES = 1 << 20  # of all the body's values and arguments, so that they stay in the cache
 _LINE_BYTES = 64  # Products are a fifth faster if their operands start at a cache line.
 # A transpose up to this size is copied, since NumPy starts far sooner on contiguous operands.
 _COPIED_ELEMENTS = 4096
-_VIEWS = ("reshape", "transpose", "broadcast", "slice", "windows")
 
 _Call = Callable[[], object]
 
@@ -95,7 +94,7 @@ def _bind(instruction: Instruction, operands: Sequence[np.ndarray], calls: list[
     primitive, kernel = instruction.primitive, kernel_for(instruction)
     if not operands:
         return kernel()
-    view = kernel(*operands) if primitive in _VIEWS else None
+    view = kernel(*operands) if primitive in VIEWS else None
     is_view = view is not None and np.may_share_memory(view, operands[0])  # A reshape may copy.
     if is_view and (primitive != "transpose" or instruction.spec.size > _COPIED_ELEMENTS):
         return view

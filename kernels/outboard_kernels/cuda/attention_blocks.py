@@ -131,7 +131,9 @@ class _Block:
     def weighted_values(self, weights: Expr) -> Expr:
         """Multiply by the values. Decoding cannot afford to clear a cache, so it mends the sums."""
         builder, weights = self._builder, self.by_group(weights)
-        out = builder.matmul(Spec(self.v.dtype, (*weights.shape[:3], self.v.shape[3])), weights, self.v)
+        out = builder.matmul(
+            Spec(self.v.dtype, (*weights.shape[:3], self.v.shape[3])), weights, self.v
+        )
         if lengths := self._x.lengths:
             operands = weights, builder.as_matrices(self.v)[0], builder.dense(lengths)
             builder.call(fixed.counted_keys(out, *operands, self.starts[3]), out)

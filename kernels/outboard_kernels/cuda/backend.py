@@ -4,20 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from outboard_kernels.backend import Buffer, Form, Requester
+from outboard_kernels.backend import Buffer, Format, Requester
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cuda.context import Context
 from outboard_kernels.cuda.convolutions import wants_channels_last
 from outboard_kernels.cuda.driver import Driver
 from outboard_kernels.cuda.executable import CudaExecutable
-from outboard_kernels.cuda.staging import Staging
+from outboard_kernels.cuda.pinned import PinnedPool
 from outboard_kernels.cuda.templates import CudaTemplateCompiler
 from outboard_kernels.cuda.tuning import Tuner
 from outboard_kernels.cuda.views import channels_last
 from outboard_kernels.program import Program, Shape, Spec
 from outboard_kernels.templates import Template
 
-_STAGING_BYTES = 256 << 20
+_PINNED_BYTES = 256 << 20
 
 
 class CudaBackend:
@@ -32,10 +32,10 @@ class CudaBackend:
         self._context = Context(driver, lambda error: self.on_fatal_error(error))
         self._tuner = Tuner(self._context)
         with self._context.exclusive():
-            self._staging = Staging(driver.pinned(_STAGING_BYTES))
+            self._pinned = PinnedPool(driver.pinned(_PINNED_BYTES))
 
     def empty_feed(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        return self._staging.empty(Spec(dtype, shape))
+        return self._pinned.empty(Spec(dtype, shape))
 
     def upload(self, array: np.ndarray, replaced: Buffer | None = None) -> Buffer:
         with self._context.exclusive():
@@ -58,10 +58,10 @@ class CudaBackend:
     def compiler_for(self, template: Template) -> CudaTemplateCompiler:
         return CudaTemplateCompiler(template, self._context, self._tuner, self._optimize)
 
-    def preferred_form(self, primitive: str, operand: Spec, tf32: bool) -> Form:
+    def preferred_format(self, primitive: str, operand: Spec, tf32: bool) -> Format:
         if primitive.startswith("conv") and wants_channels_last(operand.dtype, tf32):
-            return Form(operand.dtype, channels_last(len(operand.shape)))
-        return Form(operand.dtype)
+            return Format(operand.dtype, channels_last(len(operand.shape)))
+        return Format(operand.dtype)
 
     def limit_memory(self, nbytes: int | None) -> int:
         with self._context.exclusive():

@@ -2,7 +2,7 @@
 
 The first run at a set of addresses enqueues the plan's commands one by one. The second captures
 them as a CUDA graph, and from then on a run is one launch. A plan that pauses does the same for
-each of its batches. At a new length, the sections of a plan that do not vary are captured already.
+each of its submissions. At a new length, the sections that do not vary are captured already.
 """
 
 import functools
@@ -19,12 +19,12 @@ from cachetools import LRUCache
 from outboard_kernels import dtypes
 from outboard_kernels.backend import Buffer, DeviceFailed, GuardFailed, Timing, Timings
 from outboard_kernels.cpu.memory import require_host_memory
-from outboard_kernels.cuda.batches import Addresses, Batch, Step, whole, with_pauses
 from outboard_kernels.cuda.context import READBACK_BYTES, Context
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.fixed import read_source
 from outboard_kernels.cuda.plan import Launch, LibraryCall, Plan, Pointer, Problem, Repeat, aligned
 from outboard_kernels.cuda.sections import Graph, Graphs, Section
+from outboard_kernels.cuda.submissions import Addresses, Dispatch, Submission, whole, with_pauses
 from outboard_kernels.program import Spec
 
 logger = logging.getLogger("outboard")
@@ -93,23 +93,24 @@ class CudaExecutable:
                     loads[index] = store.memory.ptr
             start = arena.memory.ptr if self.pauses else context.arena(self._arena_bytes)
             at = self._addresses(start, loads, stores)
-            batches: Iterable[Batch] = [everything := whole(plan, at)]
+            submissions: Iterable[Submission] = [everything := whole(plan, at)]
             if self.pauses:
-                batches = with_pauses(everything, functools.partial(self._pause, at, yield_point))
+                pause = functools.partial(self._pause, at, yield_point)
+                submissions = with_pauses(everything, pause)
             self._enqueued = 0
             try:
                 if timings is None:
                     self._copy_in(at, arguments)
-                    for batch in batches:
-                        self._launch(batch)
+                    for submission in submissions:
+                        self._launch(submission)
                     self._copy_out(at, results)
                 else:
                     fed = [feed.spec.nbytes for feed in plan.feeds.values()]
                     with self._timed("copy in", fed, timings):
                         self._copy_in(at, arguments)
                     sums = Timings(timings)
-                    for batch in batches:
-                        self._launch_with_clocks(batch, sums)
+                    for submission in submissions:
+                        self._launch_with_clocks(submission, sums)
                     with self._timed("copy out", [result.nbytes for result in results], timings):
                         self._copy_out(at, results)
                 if plan.status:
@@ -162,36 +163,37 @@ class CudaExecutable:
             array = np.asarray(arguments[index], order="C")
             self._driver.write(at.of(self._plan, feed.pointer), array)
 
-    def _launch(self, batch: Batch) -> None:
-        if self._launch_graph(self._graphs, batch[1:], batch):
+    def _launch(self, submission: Submission) -> None:
+        if self._launch_graph(self._graphs, submission[1:], submission):
             self.graph_launches += 1
             return
         self._context.modules.load(self._binaries.values())
-        for section in [Section(batch.numbers)] if self.pauses else self._sections:
-            part, graphs = batch._replace(numbers=section.numbers), section.graphs
+        for section in [Section(submission.numbers)] if self.pauses else self._sections:
+            part, graphs = submission._replace(numbers=section.numbers), section.graphs
             if graphs is None or not self._launch_graph(graphs, section.addresses(part), part):
                 self._enqueue_all(part)
 
-    def _launch_graph(self, graphs: Graphs, addresses: Hashable, batch: Batch) -> bool:
-        """Launch a batch as a CUDA graph, and return whether that was possible.
+    def _launch_graph(self, graphs: Graphs, addresses: Hashable, submission: Submission) -> bool:
+        """Launch a submission as a CUDA graph, and return whether that was possible.
 
         Capture waits for the second time at these addresses, when the libraries are set up.
         """
         key = addresses, self._context.modules.generation  # Its kernels must still be loaded.
         if (graph := graphs.get(key)) is None:
-            graph = graphs[key] = bool(batch.numbers)
+            graph = graphs[key] = bool(submission.numbers)
         elif graph is True:
-            graph = graphs[key] = self._capture(batch)
+            graph = graphs[key] = self._capture(submission)
         if isinstance(graph, bool):
             return False
         graph.launch()
-        self._enqueued = batch.numbers.stop
+        self._enqueued = submission.numbers.stop
         return True
 
-    def _capture(self, batch: Batch) -> Graph | bool:
-        """Return a batch's CUDA graph, or else whether to try again. Either way, nothing runs."""
+    def _capture(self, submission: Submission) -> Graph | bool:
+        """Return a CUDA graph, or else whether to try again. Either way, nothing runs."""
+        enqueue = functools.partial(self._enqueue_all, submission)
         try:
-            return Graph(self._recorded(functools.partial(self._enqueue_all, batch)), self._engines)
+            return Graph(self._recorded(enqueue), self._engines)
         except MemoryError:
             return True
         except DeviceFailed as error:
@@ -210,19 +212,19 @@ class CudaExecutable:
         for transfer, target in zip(self._results, self._readback or results, strict=True):
             self._driver.read(at.of(self._plan, transfer.pointer), target)
         self._driver.synchronize()
-        for result, staged in zip(results, self._readback, strict=False):
-            result[...] = staged
+        for result, received in zip(results, self._readback, strict=False):
+            result[...] = received
 
-    def _enqueue_all(self, batch: Batch) -> None:
-        for step in batch.steps():
-            self._enqueue_step(step)
+    def _enqueue_all(self, submission: Submission) -> None:
+        for dispatch in submission.dispatches():
+            self._enqueue_dispatch(dispatch)
 
-    def _enqueue_step(self, step: Step) -> None:
-        command = step.plan.commands[step.number]
+    def _enqueue_dispatch(self, dispatch: Dispatch) -> None:
+        command = dispatch.plan.commands[dispatch.number]
         assert not isinstance(command, Repeat)
-        self._enqueue(step.plan, command, step.at)
-        if not step.within:
-            self._enqueued = step.number + 1
+        self._enqueue(dispatch.plan, command, dispatch.at)
+        if not dispatch.within:
+            self._enqueued = dispatch.number + 1
 
     def _enqueue(self, plan: Plan, command: Launch | LibraryCall, at: Addresses) -> None:
         locate = functools.partial(at.of, plan)
@@ -263,19 +265,19 @@ class CudaExecutable:
         if sizes:
             timings.append(Timing((), kind, time.perf_counter() - start, sum(sizes), 0))
 
-    def _launch_with_clocks(self, batch: Batch, timings: Timings) -> None:
+    def _launch_with_clocks(self, submission: Submission, timings: Timings) -> None:
         """Time each command on the GPU, in a CUDA graph if it can: Python launches too slowly."""
-        driver, steps = self._driver, list(batch.steps())
+        driver, dispatches = self._driver, list(submission.dispatches())
         self._context.modules.load(self._binaries.values())
-        times = np.empty(len(steps) + 3, np.int64)
+        times = np.empty(len(dispatches) + 3, np.int64)
         stamps = driver.allocate(times.nbytes)
         clock = self._binaries[_CLOCK]
 
         def enqueue() -> None:
             # The first stamp warms up, and the next two measure the cost of a stamp itself.
-            for number, step in enumerate([None, None, None, *steps]):
-                if step:
-                    self._enqueue_step(step)
+            for number, dispatch in enumerate([None, None, None, *dispatches]):
+                if dispatch:
+                    self._enqueue_dispatch(dispatch)
                 self._context.modules[clock](1, [stamps.ptr + number * times.itemsize])
 
         (self._recorded(enqueue) if self._graphs else enqueue)()
@@ -283,7 +285,7 @@ class CudaExecutable:
         driver.read(stamps.ptr, times)
         driver.synchronize()
         _, overhead, *spans = (np.diff(times) / 1e9).tolist()
-        for (plan, within, number, _), span in zip(steps, spans, strict=True):
+        for (plan, within, number, _), span in zip(dispatches, spans, strict=True):
             (positions, kind, nbytes), live = plan.labels[number], plan.layout.live_bytes[number]
             timings.add(
                 Timing(positions, kind, max(span - overhead, 0), nbytes, live, within), number

@@ -52,7 +52,9 @@ def add_to(target: View, part: View) -> Launch:
     return launch(["add_to.cu"], part.spec.size, views, sizes, macros)
 
 
-def counted_keys(result: View, weights: View, values: View, lengths: View, first_key: int) -> Launch:
+def counted_keys(
+    result: View, weights: View, values: View, lengths: View, first_key: int
+) -> Launch:
     """Mend `weights @ values`, which has four axes, where keys past the lengths have made NaN."""
     sizes = [*result.shape[1:], first_key, values.shape[2], *weights.strides, *values.strides]
     views = [result, weights, values, lengths]

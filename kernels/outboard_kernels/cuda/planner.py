@@ -35,11 +35,11 @@ from outboard_kernels.cuda.plan import (
     Undo,
 )
 from outboard_kernels.cuda.statements import Fused, OpaqueCall, Statement
-from outboard_kernels.cuda.uses import VIEWS, Uses
+from outboard_kernels.cuda.uses import Uses
 from outboard_kernels.cuda.views import View
 from outboard_kernels.dtypes import UINT64
 from outboard_kernels.extents import opaque, present
-from outboard_kernels.program import Instruction, Program, Shape, Spec
+from outboard_kernels.program import VIEWS, Instruction, Program, Shape, Spec
 
 _STATUS = Spec(UINT64, (2,))
 

@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
-from outboard_kernels.cuda.batches import Batch
 from outboard_kernels.cuda.driver import Engine
 from outboard_kernels.cuda.plan import Command, Problem
+from outboard_kernels.cuda.submissions import Submission
 from outboard_kernels.cuda.views import pick
 from outboard_kernels.extents import holds
 from outboard_kernels.templates import Blank
@@ -41,9 +41,9 @@ class Section(NamedTuple):
     loads: tuple[int, ...] = ()
     stores: tuple[int, ...] = ()
 
-    def addresses(self, batch: Batch) -> Hashable:
+    def addresses(self, submission: Submission) -> Hashable:
         """Return those of a run's addresses on which the section's graphs depend."""
-        at, offsets = batch.at, batch.plan.layout.offsets
+        at, offsets = submission.at, submission.plan.layout.offsets
         loads, stores = pick(at.loads, self.loads), pick(at.stores, self.stores)
         return at._replace(loads=loads, stores=stores), pick(offsets, self.scratch)
 

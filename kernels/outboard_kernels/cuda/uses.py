@@ -1,9 +1,8 @@
 """Use analysis: how many users each value of a program has, and whether one needs it in memory."""
 
 from outboard_kernels.cuda.c_syntax import C_TEMPLATES
-from outboard_kernels.program import Program
+from outboard_kernels.program import VIEWS, Program
 
-VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "windows"})
 _TAKE_EXPRESSIONS = VIEWS | C_TEMPLATES.keys() | {"reduce", "pad", "concatenate", "clone"}
 
 

@@ -29,7 +29,7 @@ from outboard_server.execution.scheduling.time_slices import TimeSlice
 
 _CACHE_BYTES = 512 << 20
 _BYTES_PER_INSTRUCTION = 1000  # Python's objects take this, in the program and in its executable.
-_BYTES_PER_STEP = 250  # of a recording
+_BYTES_PER_ENTRY = 250  # of a recording
 # A graph needs several templates if it takes another path past some length, say.
 _TEMPLATES_PER_KEY = 8
 # Filling a template again is cheap, so a large graph keeps only its last few lengths.
@@ -78,7 +78,7 @@ class SegmentTemplate:
 
     @property
     def nbytes(self) -> int:
-        recording = _BYTES_PER_STEP * len(self.recording.steps)
+        recording = _BYTES_PER_ENTRY * len(self.recording.entries)
         return _nbytes(self.template.program) + recording + self.compiler.nbytes
 
 

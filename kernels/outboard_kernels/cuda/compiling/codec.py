@@ -21,7 +21,7 @@ _TYPES = (
     plan.ConvolutionProblem, plan.Gemm, plan.Launch, plan.Layout, plan.LibraryCall, plan.Matrices,
     plan.Label, plan.Plan, plan.Pointer, plan.Region, plan.Transfer, plan.Undo, np.dtype,
     plan.Cursor, plan.Repeat,
-    Blank, extents.Recording, extents.Step, plan.Temporaries, plan_templates.PlanTemplate,
+    Blank, extents.Recording, extents.Entry, plan.Temporaries, plan_templates.PlanTemplate,
 )  # fmt: skip
 _RECORDS: dict[str, Callable[..., object]] = {record.__name__: record for record in _TYPES}
 _RECORDS["function"] = extents.FUNCTIONS.__getitem__

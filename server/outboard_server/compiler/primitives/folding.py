@@ -15,7 +15,7 @@ from outboard_kernels.backend import GuardFailed
 from outboard_kernels.cpu import elementwise
 from outboard_kernels.cpu.kernels import kernel_for
 from outboard_kernels.extents import Extent, derived, holds, pinned, present, replaced
-from outboard_kernels.program import Instruction, Spec
+from outboard_kernels.program import VIEWS, Instruction, Spec
 from outboard_server.compiler.primitives.value import ALIASES, BYTES_PER_ARRAY, Value
 
 __all__ = ["constant_of_extents", "fold", "folded_numbers"]
@@ -24,7 +24,7 @@ _FOLDED_ELEMENTS = 1024  # No larger value is folded.
 _BYTES_PER_NUMBER = 100
 
 # The kernels of these primitives move the elements of an array of extents as they do numbers.
-_MOVEMENTS = frozenset({"reshape", "transpose", "broadcast", "slice", "concatenate", "gather"})
+_MOVEMENTS = VIEWS - {"windows"} | {"concatenate", "gather"}
 _ELEMENTWISE = elementwise.PRIMITIVES | {"guard"}
 
 

@@ -10,16 +10,16 @@ import numpy as np
 from outboard_kernels.backend import Backend
 from outboard_kernels.cpu import elementwise
 from outboard_kernels.extents import Extent, holds
-from outboard_kernels.program import Instruction, Program, Shape, Spec
+from outboard_kernels.program import VIEWS, Instruction, Program, Shape, Spec
 from outboard_server.compiler.primitives import Key
 from outboard_server.compiler.segments import Segment
 
 # These primitives read an operand from memory, so its conversion could not be fused with them.
 _READERS = frozenset({"matmul", "conv", "conv_input_gradient", "gather", "loop"})
 # A reader's operand may be such a view of a copy, which then serves a product and its gradient.
-_VIEWS = frozenset({"reshape", "transpose", "broadcast"})
+_WHOLE_VIEWS = VIEWS - {"slice", "windows"}
 # A conversion is made of these. A guard must stay in its run, and a packed matrix must stay packed.
-_FREE = _VIEWS | {"slice", "constant", "iota"}
+_FREE = VIEWS - {"windows"} | {"constant", "iota"}
 _CONVERTING = (
     _FREE | elementwise.PRIMITIVES - {"guard"} | {"reduce", "gather", "concatenate", "pad"}
 )
@@ -96,7 +96,7 @@ def _use(
 ) -> Use | None:
     instructions = segment.program.instructions
     views: list[Instruction] = []
-    while (weight := instructions[position]).primitive in _VIEWS:
+    while (weight := instructions[position]).primitive in _WHOLE_VIEWS:
         views.insert(0, weight)
         (position,) = weight.operands
     if position not in steady or weight.spec.size < _MIN_ELEMENTS:
@@ -106,13 +106,13 @@ def _use(
         return None
 
     # The copy keeps the layout that the weight would have had, and so a product's rounding too.
-    form = backend.preferred_form(reader, weight.spec, segment.program.tf32)
+    preferred = backend.preferred_format(reader, weight.spec, segment.program.tf32)
     natural = _memory_order(segment.program, position)
-    order = form.order if form.order and not views else natural
+    order = preferred.order if preferred.order and not views else natural
     is_free = all(instructions[k].primitive in _FREE | {"load"} for k in behind)
-    if is_free and (form.dtype, order) == (weight.spec.dtype, natural):
+    if is_free and (preferred.dtype, order) == (weight.spec.dtype, natural):
         return None
-    spec = Spec(form.dtype, tuple(weight.spec.shape[axis] for axis in order))
+    spec = Spec(preferred.dtype, tuple(weight.spec.shape[axis] for axis in order))
     if (conversion := _conversion(segment, behind, order, spec)) is None:
         return None
     if list(order) != sorted(order):

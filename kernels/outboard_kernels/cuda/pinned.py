@@ -13,7 +13,7 @@ from outboard_kernels.program import Spec
 _SMALL_BYTES = 64 << 10  # Up to this size, CUDA sends the bytes along with the command anyway.
 
 
-class Staging:
+class PinnedPool:
     """Allocates arrays within one pinned block, since pinning is too slow to do for each."""
 
     def __init__(self, block: np.ndarray) -> None:

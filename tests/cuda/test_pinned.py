@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from outboard_kernels.cuda.staging import Staging
+from outboard_kernels.cuda.pinned import PinnedPool
 from outboard_kernels.program import Spec
 
 THIRD = Spec(np.dtype(np.float32), (300, 100))
@@ -10,11 +10,11 @@ THIRD = Spec(np.dtype(np.float32), (300, 100))
 
 def test_a_part_is_lent_again_only_when_its_last_view_has_gone():
     block = np.empty(3 * THIRD.nbytes + 1000, np.uint8)
-    staging = Staging(block)
-    row = staging.empty(THIRD).T[5]
-    others = [staging.empty(THIRD) for _ in range(3)]
+    pool = PinnedPool(block)
+    row = pool.empty(THIRD).T[5]
+    others = [pool.empty(THIRD) for _ in range(3)]
     assert [np.shares_memory(other, block) for other in others] == [True, True, False]
     assert not any(np.shares_memory(other, row) for other in others)
     del row
-    again = staging.empty(THIRD)
+    again = pool.empty(THIRD)
     assert (again.ctypes.data, again.shape, again.dtype) == (block.ctypes.data, *THIRD[::-1])

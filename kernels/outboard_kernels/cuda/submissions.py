@@ -1,7 +1,7 @@
-"""Cuts a run of a plan into batches, each of which can be launched as one CUDA graph.
+"""Cuts a run of a plan into submissions, each of which can be launched as one CUDA graph.
 
-Most plans are one batch, in which a loop's commands simply occur once for each trip. But the host
-must read a condition, and a long loop must let others have the GPU. The run pauses for those.
+Most plans are one submission, in which a loop's commands simply occur once for each trip. But the
+host must read a condition, and a long loop must let others have the GPU. The run pauses for those.
 """
 
 import itertools
@@ -39,7 +39,7 @@ class Addresses(NamedTuple):
         return self._replace(arena=arena, loads=moved(loop.loads), stores=moved(loop.stores))
 
 
-class Step(NamedTuple):
+class Dispatch(NamedTuple):
     """One launch of a kernel or a library."""
 
     plan: Plan
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     at: Addresses
 
 
-class Batch(NamedTuple):
+class Submission(NamedTuple):
     """Some of a plan's commands in a row. All but its `plan` tells it from the run's others."""
 
     plan: Plan
@@ -57,39 +57,41 @@ class Batch(NamedTuple):
     at: Addresses
     trips: range | None = None  # if it is only these trips of one loop
 
-    def steps(self) -> Iterator[Step]:
+    def dispatches(self) -> Iterator[Dispatch]:
         plan, within, numbers, at, trips = self
         for number in numbers:
             if not isinstance(loop := plan.commands[number], Repeat):
-                yield Step(plan, within, number, at)
+                yield Dispatch(plan, within, number, at)
                 continue
             inside = (*within, *plan.labels[number].positions)
             for trip in trips or range(loop.trips or 0):
-                yield from whole(loop.body, at.on_trip(plan, loop, trip), inside).steps()
+                yield from whole(loop.body, at.on_trip(plan, loop, trip), inside).dispatches()
 
 
-def whole(plan: Plan, at: Addresses, within: tuple[int, ...] = ()) -> Batch:
-    return Batch(plan, within, range(len(plan.commands)), at)
+def whole(plan: Plan, at: Addresses, within: tuple[int, ...] = ()) -> Submission:
+    return Submission(plan, within, range(len(plan.commands)), at)
 
 
-def with_pauses(batch: Batch, pause: Callable[[int | None], bool]) -> Iterator[Batch]:
-    """Cut a batch at its loops that pause.
+def with_pauses(
+    submission: Submission, pause: Callable[[int | None], bool]
+) -> Iterator[Submission]:
+    """Cut a submission at its loops that pause.
 
     `pause` waits for the GPU, and returns the truth at an address there, or True if given None.
     """
-    plan, within, numbers, at, _ = batch
+    plan, within, numbers, at, _ = submission
     start = numbers.start
     for number in numbers:
         if not (isinstance(loop := plan.commands[number], Repeat) and loop.pauses):
             continue
         if start < number:
-            yield batch._replace(numbers=range(start, number))
+            yield submission._replace(numbers=range(start, number))
         start = number + 1
         if loop.trips and not loop.is_conditional and not loop.body.pauses:
             for first in range(0, loop.trips, loop.trips_at_once):
                 pause(None)
                 trips = range(first, min(first + loop.trips_at_once, loop.trips))
-                yield batch._replace(numbers=range(number, start), trips=trips)
+                yield submission._replace(numbers=range(number, start), trips=trips)
             continue
         inside = (*within, *plan.labels[number].positions)
         for trip in itertools.islice(itertools.count(), loop.trips):
@@ -98,4 +100,4 @@ def with_pauses(batch: Batch, pause: Callable[[int | None], bool]) -> Iterator[B
                 break
             yield from with_pauses(whole(loop.body, body, inside), pause)
     if start < numbers.stop:
-        yield batch._replace(numbers=range(start, numbers.stop))
+        yield submission._replace(numbers=range(start, numbers.stop))
