@@ -78,7 +78,7 @@ def test_a_loop_writes_to_a_blob_but_not_to_a_tensor_from_outside(ws):
 
 
 @pytest.mark.parametrize("pos", [-1, 1023, 2**62])
-def test_a_slice_at_a_run_time_offset_must_lie_in_range(ws, pos):
+def test_a_write_at_a_run_time_offset_must_lie_in_range(ws, pos):
     @ws.function
     def step(pos):
         ws["cache"][0, 0, 0] = 77
@@ -88,6 +88,40 @@ def test_a_slice_at_a_run_time_offset_must_lie_in_range(ws, pos):
     with pytest.raises(ob.IndexOutOfRangeError, match=f"length 2 at the offset {pos} is out"):
         step(np.int64(pos))
     np.testing.assert_array_equal(ws.fetch("cache"), CACHE)
+
+
+@pytest.mark.parametrize("size", [3, 5])
+def test_a_read_at_a_run_time_offset_is_clamped_as_it_is_eagerly(ws, size):
+    def reads(x, i):
+        return x[i : i + 4], x[-i : -i + 1], x[i - 4 : i : 2]
+
+    @ws.function
+    def step(x, i):
+        ws["calls"][1] += 1
+        return reads(x, i)
+
+    x, offsets = np.arange(float(size)), np.arange(-2, 7)
+    ws.feed("calls", np.zeros(64))
+    for i in offsets:
+        np.testing.assert_equal(step(x, i), reads(x, i))
+        np.testing.assert_equal([y.numpy() for y in reads(ws.tensor(x), ws.tensor(i))], reads(x, i))
+    assert ws.fetch("calls")[1] == len(offsets)
+
+
+def test_a_read_in_a_loop_is_clamped_and_has_a_gradient(ws):
+    def gradient(x, starts):
+        total, _ = ob.scan(lambda total, i: (total + x[i : i + 4].mean(), None), x[0] * 0, starts)
+        return ob.grad(total, x)
+
+    got = ws.function(gradient)(np.arange(6.0), np.array([0, 4]))
+    np.testing.assert_array_equal(got, [0.25] * 4 + [0.5] * 2)
+
+
+def test_a_read_whose_shape_the_trace_knows_cannot_be_clamped(ws):
+    mean = ws.function(lambda x, i: (part := x[i : i + 4]).sum() / len(part))
+    assert mean(np.arange(6.0), np.int64(1)) == 2.5
+    with pytest.raises(ob.IndexOutOfRangeError, match=r"offset 3 is out .* has read its shape"):
+        mean(np.arange(6.0), np.int64(3))
 
 
 def test_a_slice_whose_length_depends_on_data_is_clamped(ws):

@@ -165,6 +165,16 @@ def test_one_trace_serves_every_length(ws):
         (lambda x: ob.scan(lambda c, x: (c, x), x, (x, x.T)), ob.ShapeError, "extent|differ"),
         (lambda x: ob.scan(lambda c, x: (c, x), x, x, length=4), ob.ShapeError, "extent|differ"),
         (lambda x: ob.scan(x, x, x), ob.InvalidArgumentError, "needs a function"),
+        (
+            lambda xs: ob.scan(lambda c, _: (c, c), xs, length=-1),
+            ob.InvalidArgumentError,
+            "length cannot be negative: -1",
+        ),
+        (
+            lambda xs: ob.scan(lambda c, x: (c, x), 0, xs, length=99),
+            ob.ShapeError,
+            "the length is 99, but an x has",
+        ),
     ],
 )
 def test_mistakes_are_explained(run, scan, error, message):

@@ -89,6 +89,11 @@ class Scope:
         """Whether the run asks which gradients are absent."""
         return self._module.tells_presence
 
+    @property
+    def clamps_windows(self) -> bool:
+        """Whether a slice at a run-time offset may reach beyond its axis."""
+        return self._module.clamps_windows
+
     def is_training(self, flag: bool) -> bool:
         """Return whether a layer trains: its own flag decides unless the call overrides it."""
         return flag if self.training is None else self.training

@@ -11,8 +11,14 @@ import numpy as np
 
 from outboard_kernels.backend import Buffer, GuardFailed
 from outboard_kernels.program import Spec
-from outboard_protocol.errors import BY_REASON, OutOfMemoryError
+from outboard_protocol.errors import (
+    BY_REASON,
+    IndexOutOfRangeError,
+    OutOfMemoryError,
+    StaleGraphError,
+)
 from outboard_server.compiler.graph.module import Module
+from outboard_server.compiler.maths.indexing import Overhang
 from outboard_server.compiler.primitives import Key, RandomStream
 from outboard_server.compiler.segments import Feed, Segment
 from outboard_server.execution.conversions.finding import Conversion
@@ -26,6 +32,8 @@ from outboard_server.execution.quotas.budget import Charge, Kind, Shortage
 from outboard_server.execution.residency import ManagedTensor, Tensor
 from outboard_server.execution.scheduling.callers import current_caller, forget_frames
 from outboard_server.execution.scheduling.time_slices import TimeSlice
+
+_ERRORS = BY_REASON | {Overhang.reason: Overhang}  # what a guard may raise
 
 # The new tensors of blobs, random streams and carried inputs. One that has taken its new value in
 # place is absent.
@@ -77,6 +85,19 @@ class Run:
         self._outputs = self._caller.hold(Outputs([], []))
 
     def execute(self, inputs: Sequence[Tensor]) -> Outputs:
+        """Run as if no window reached beyond its axis. If one does, start again and clamp it."""
+        try:
+            return self._with_copies(inputs)
+        except Overhang as error:
+            cause = str(error)
+        module = self._module.clamping()
+        clamping = Run(self._device, self._time_slice, self._state, module, self._hold)
+        try:
+            return clamping._with_copies(inputs)
+        except StaleGraphError:  # A new trace would learn the same length.
+            raise IndexOutOfRangeError(f"{cause}, and the function has read its shape") from None
+
+    def _with_copies(self, inputs: Sequence[Tensor]) -> Outputs:
         """Run with the copies of converted weights that are due, or else without any."""
         copies, blobs, account = self._device.copies, self._state.blobs, self._caller.account
         signature = self._signature(inputs)
@@ -173,7 +194,7 @@ class Run:
         except GuardFailed as failure:
             guard = failure.instruction
             cause = str(failure.element).join(guard.param("message"))
-            raise BY_REASON[guard.param("reason")](f"{guard.origin}: {cause}") from None
+            raise _ERRORS[guard.param("reason")](f"{guard.origin}: {cause}") from None
         finally:
             charge.release()
 

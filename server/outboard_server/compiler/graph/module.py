@@ -125,6 +125,10 @@ class Module:
     tells_presence: bool  # whether it asks which gradients are absent, as an optimizer does
     nbytes: int  # roughly what it takes in memory
     carried: int = 0  # how many of the first outputs replace the first inputs
+    clamps_windows: bool = False  # whether to read each slice's offset, rather than check it
+
+    def clamping(self) -> Module:
+        return replace(self, handle=f"{self.handle}/clamping", clamps_windows=True)
 
     def carrying(self, count: int) -> Module:
         if count > len(self.graph.outputs):

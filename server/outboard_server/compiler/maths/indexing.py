@@ -13,11 +13,22 @@ from outboard_server.compiler.primitives import Value
 
 
 class Window(NamedTuple):
-    """The slice `start : start + length : step` at a run-time offset. It is never clamped."""
+    """The slice `start : start + length : step` at a run-time offset, within its axis."""
 
     start: Value
     length: int
     step: int
+
+    def as_slice(self) -> slice:
+        """Read the offset, which ends a segment, for a slice that is clamped as any other is."""
+        (start,) = self.start.read_numbers()
+        return slice(start, start + self.length, self.step)
+
+
+class Overhang(IndexOutOfRangeError):
+    """A window that is read does not lie within its axis, so the run must be made with slices."""
+
+    reason = "OVERHANG"  # No client ever gets it.
 
 
 KeyPart: TypeAlias = Value | int | slice | Window | EllipsisType | None
@@ -172,12 +183,13 @@ def _coordinates(part: slice | Value, extent: int) -> Value:
     return p.iota(count) * step + start
 
 
-def index(x: Value, key: Sequence[KeyPart]) -> Value:
-    """Return `x[key]`, exactly as NumPy defines it."""
-    return select(x, key).read(x)
+def index(x: Value, key: Sequence[KeyPart], clamps: bool) -> Value:
+    """Return `x[key]`, as NumPy defines it. Without `clamps`, the run may raise `Overhang`."""
+    key = [part.as_slice() if clamps and isinstance(part, Window) else part for part in key]
+    return select(x, key, is_read=True).read(x)
 
 
-def select(x: Value, key: Sequence[KeyPart]) -> Selection:
+def select(x: Value, key: Sequence[KeyPart], is_read: bool = False) -> Selection:
     has_tensors = any(isinstance(part, Value) for part in key)
     left = list(x.shape)  # the axes that the key has yet to reach
     extents: list[int] = []
@@ -190,6 +202,8 @@ def select(x: Value, key: Sequence[KeyPart]) -> Selection:
     for place, part in enumerate(key if any(part is ... for part in key) else [*key, ...]):
         count = spare_axes if part is ... else _axes_taken(part)
         taken, left = left[:count], left[count:]
+        if is_read and isinstance(part, Window) and part.length > taken[0]:
+            part = part.as_slice()
         if part is None:
             shape.append(1)
         elif part is ...:
@@ -202,7 +216,8 @@ def select(x: Value, key: Sequence[KeyPart]) -> Selection:
             places.append(place)
             taken = [math.prod(taken)]
         elif isinstance(part, Window):
-            span = p.checked_range(part.start, part.length, taken[0])
+            error = Overhang if is_read else IndexOutOfRangeError
+            span = p.checked_range(part.start, part.length, taken[0], error)
             parts.append(coordinates := p.slice_along(span, 0, None, None, part.step))
             shape.append(coordinates.size)
         elif isinstance(part, slice):

@@ -59,7 +59,9 @@ def scatter(x: Value, indices: Value, updates: Value, axis: int, operation: str 
     return emit("scatter", operands, target.spec, axis=axis, operation=operation).astype(x.dtype)
 
 
-def checked_range(start: Value, length: int, extent: int) -> Value:
+def checked_range(
+    start: Value, length: int, extent: int, error: type[IndexOutOfRangeError] = IndexOutOfRangeError
+) -> Value:
     """Return `length` positions from `start` on, or fail the run unless all are in [0, extent)."""
     require_dtype(start, INTEGERS, "an integer offset")
     if start.size != 1:
@@ -71,7 +73,7 @@ def checked_range(start: Value, length: int, extent: int) -> Value:
     if length > extent:
         raise IndexOutOfRangeError(f"a slice of length {length} exceeds an axis of size {extent}")
     valid = (start >= 0) & (start <= extent - length)
-    return guard(start, valid, message, IndexOutOfRangeError).astype(INT64).reshape() + iota(length)
+    return guard(start, valid, message, error).astype(INT64).reshape() + iota(length)
 
 
 def dynamic_slice(x: Value, start: Value, length: int, axis: int) -> Value:

@@ -11,25 +11,29 @@ from outboard_server.compiler.maths.indexing import KeyPart
 from outboard_server.compiler.operators.arguments import read_int
 from outboard_server.compiler.operators.registry import Texts, operator
 from outboard_server.compiler.primitives import Operand, Value
+from outboard_server.compiler.scope import Scope
 
 _BOUND = r"(-?[0-9]{1,20}|tensor)"
 _SLICE = re.compile(f"{_BOUND}?:{_BOUND}?:{_BOUND}?")
 
 
 @operator("outboard", "Index")
-def index(x: Value, *tensors: Value, key: Texts) -> Value:
+def index(x: Value, *tensors: Value, key: Texts, scope: Scope) -> Value:
     """`x[key]`, as in NumPy. A part is "3", "1::2", "...", "None" or "tensor", the next input.
 
-    A slice's bound may be "tensor" too. If only its offset depends on data, it must lie in range.
+    A slice's bound may be "tensor" too.
     """
-    return indexing.index(x, _parse_key(key, tensors))
+    return indexing.index(x, _parse_key(key, tensors), scope.clamps_windows)
 
 
 @operator("outboard", "Scatter")
 def scatter(
     x: Value, values: Operand, *tensors: Value, key: Texts, mode: scattering.Mode = "set"
 ) -> Value:
-    """A copy of `x` with the values written to `x[key]`, or combined with it. See Index's key."""
+    """A copy of `x` with the values written to `x[key]`, or combined with it. See Index's key.
+
+    If only a slice's offset depends on data, the slice must lie in range.
+    """
     return scattering.assign(p.strong(x), _parse_key(key, tensors), p.as_value(values), mode)
 
 
