@@ -96,12 +96,12 @@ def test_writes_in_branches_and_inner_loops_copy_the_table_once(engine, case):
 
     python = Python()
     python.table = TABLE.copy()
-    for _ in range(3):
-        (got,) = engine.run(lambda ids, row: step(Traced(), ids, row), IDS, ROW)
-        np.testing.assert_allclose(got, step(python, IDS, ROW))
+    graph = engine.traced(lambda ids, row: step(Traced(), ids, row), IDS, ROW)
+    for ids in (IDS, IDS, IDS, IDS[:5], IDS[1:]):
+        np.testing.assert_allclose(engine.run(graph, ids, ROW)[0], step(python, ids, ROW))
     assert passes_over_the_table(engine.programs[-1]) == [(0, "copy")]
     with pytest.raises(ob.IndexOutOfRangeError):
-        engine.run(lambda ids, row: step(Traced(), ids, row), [*IDS[1:], -200_000], ROW)
+        engine.run(graph, [*IDS[1:], -200_000], ROW)
     np.testing.assert_allclose(engine.fetch("table"), python.table)
 
 

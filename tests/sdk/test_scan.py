@@ -173,7 +173,7 @@ def test_one_trace_serves_every_length(ws):
         (
             lambda xs: ob.scan(lambda c, x: (c, x), 0, xs, length=99),
             ob.ShapeError,
-            "the length is 99, but an x has",
+            "asks for 99 rows, but one of xs has",
         ),
     ],
 )

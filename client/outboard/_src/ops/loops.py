@@ -102,9 +102,10 @@ def _sequences(xs: list[Tensor], length: int | None) -> list[Tensor]:
             counts.append(shape_of(x)[0])
     for count in counts[1:]:
         if count != counts[0]:
-            first = f"xs has {counts[0]} rows" if length is None else f"the length is {length}"
+            first = "the first of xs has" if length is None else "the length asks for"
             raise ShapeError(
-                f"scan at {user_line()}: the lengths differ: {first}, but an x has {count} rows"
+                f"scan at {user_line()}: the lengths differ: {first} {counts[0]} rows, "
+                f"but one of xs has {count}"
             )
     return sequences
 
