@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from outboard_kernels.backend import Buffer, Timing
-from outboard_kernels.cpu import movement, pieces
-from outboard_kernels.cpu.calls import Call
+from outboard_kernels.cpu import elementwise, movement, pieces
+from outboard_kernels.cpu.calls import Call, make, picker
 from outboard_kernels.cpu.drafts import Draft
 from outboard_kernels.cpu.kernels import Kernel, kernel_for, takes_out
 from outboard_kernels.cpu.lifetimes import Footprint, Lifetimes
 from outboard_kernels.cpu.loops import Loop
 from outboard_kernels.cpu.memory import require_host_memory
 from outboard_kernels.cpu.stopwatch import Stopwatch
-from outboard_kernels.program import ARGUMENTS, Instruction, Program
+from outboard_kernels.program import ARGUMENTS, VIEWS, Instruction, Program
 
 # A result this large overwrites an operand that is no longer needed, whose memory is in the cache.
 _REUSED_BYTES = 1 << 14
 _INSTRUCTIONS_PER_YIELD_POINT = 1024
+_LINEAR = VIEWS | elementwise.PRIMITIVES | {"concatenate"}  # Their result's size bounds their work.
 
 
 def calls_for(
@@ -29,13 +30,14 @@ def calls_for(
     """Return a call for each of these positions, which all do the work of `instruction`."""
     kernel, calls = _kernel(instruction), []
     may_reuse = instruction.spec.nbytes >= _REUSED_BYTES and takes_out(instruction)
+    is_short = instruction.primitive in _LINEAR and instruction.spec.nbytes < _REUSED_BYTES
     for position in positions:
         operands, released = lifetimes.instructions[position].operands, lifetimes.released[position]
         if may_reuse and (spare := lifetimes.spare_operand(position)) is not None:
             into = functools.partial(_into, kernel)
-            calls.append(Call(position, into, (spare, *operands), released))
+            calls.append(Call(position, into, picker((spare, *operands)), released, is_short))
         else:
-            calls.append(Call(position, kernel, operands, released))
+            calls.append(Call(position, kernel, picker(operands), released, is_short))
     return calls
 
 
@@ -106,11 +108,7 @@ class CpuExecutable:
                     require_host_memory(self.peak_bytes + values[chain[0]].nbytes)
                     values[chain[0]] = pieces.copied(values[chain[0]])
             with np.errstate(all="ignore"):
-                for result, kernel, operands, released in calls:
-                    yield_point()
-                    values[result] = kernel(*[values[operand] for operand in operands])
-                    for position in released:
-                        values[position] = None
+                make(calls, values, yield_point)
             for position in (*program.stores, *program.fetches):
                 values[position] = compact(values[position])
         finally:

@@ -33,7 +33,6 @@ _EXACT: dict[str, Kernel] = {
     "cast": elementwise.cast,
     "where": elementwise.where,
     "reshape": pieces.reshaped,
-    "transpose": lambda x, *, axes: x.transpose(axes),
     "broadcast": lambda x, *, shape: np.broadcast_to(x, shape),
     "pad": movement.pad,
     "concatenate": movement.concatenate,
@@ -74,7 +73,12 @@ def _untiled_kernel_for(instruction: Instruction) -> Kernel:
     primitive, params = instruction.primitive, dict(instruction.params)
     if primitive == "guard":
         return functools.partial(_guard, instruction)
-    if primitive == "slice":  # Working out the index would take longer than applying it.
+    # Making a view takes less time than calling a Python function does.
+    if primitive == "transpose":
+        return operator.methodcaller("transpose", params["axes"])
+    if primitive == "reshape" and instruction.spec.size <= pieces.PIECE:
+        return operator.methodcaller("reshape", params["shape"])
+    if primitive == "slice":
         return operator.itemgetter(
             movement.slices(params["starts"], params["steps"], params["shape"])
         )

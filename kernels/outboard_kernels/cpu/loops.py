@@ -1,14 +1,13 @@
 """The kernel of a loop. Each trip makes the calls of its body, as a run does those of a program."""
 
 import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from outboard_kernels.cpu import pieces, small_loops
-from outboard_kernels.cpu.calls import Call
+from outboard_kernels.cpu.calls import Call, make, picker
 from outboard_kernels.program import Instruction, Program
 
 
@@ -22,11 +21,11 @@ class Loop:
         loads = ((k, i) for k, i in enumerate(instructions) if i.primitive == "load")
         self._positions = {load.param("index"): k for k, load in loads}  # of the arguments
         self._in_place = list(self._body.chains())  # the parts of the state that trips write into
-        self._constants = [call for call in calls if not call.operands]
-        self._steps = [
-            (result, kernel, _picker(operands), [k for k in released if instructions[k].operands])
-            for result, kernel, operands, released in calls
-            if operands
+        self._constants = [call for call in calls if not instructions[call.result].operands]
+        self._of_a_trip = [
+            call._replace(released=[k for k in call.released if instructions[k].operands])
+            for call in calls
+            if instructions[call.result].operands
         ]
         self._is_small = small_loops.small_loop_bytes(instruction) is not None
 
@@ -53,7 +52,7 @@ class Loop:
         rows = [(position, operands[k]) for k, position in positions.items() if k in scanned]
         stacks = [np.empty(shape, dtype) for dtype, shape in self._instruction.results[carried:]]
         collected = list(zip(stacks, stores[carried:], strict=True))
-        next_state, yield_point = _picker(stores[:carried]), pieces.current_yield_point.get()
+        next_state, yield_point = picker(stores[:carried]), pieces.current_yield_point.get()
 
         for trip in itertools.count() if length is None else range(length):
             if is_conditional and not state[0]:
@@ -63,11 +62,7 @@ class Loop:
                 values[position] = state[k]
             for position, x in rows:
                 values[position] = x[trip]
-            for result, kernel, pick, released in self._steps:
-                yield_point()
-                values[result] = kernel(*pick(values))
-                for position in released:
-                    values[position] = None
+            make(self._of_a_trip, values, yield_point)
             for stack, position in collected:
                 pieces.assign(stack[trip, ...], values[position])
             state = next_state(values)
@@ -81,13 +76,6 @@ class Loop:
         """Return the state without views of the parts that the next trip will write into."""
         written = [state[k] for k in self._in_place]
         return [x if k in self._in_place else _apart_from(x, written) for k, x in enumerate(state)]
-
-
-def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """Return a function that picks these values. `itemgetter` gives a tuple only for several."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _apart_from(x: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:

@@ -37,7 +37,7 @@ class Stopwatch:
         return [c._replace(kernel=self._timed(instructions[c.result], c, within)) for c in calls]
 
     def _timed(self, instruction: Instruction, call: Call, within: tuple[int, ...]) -> Kernel:
-        position, kernel, _, _ = call
+        position, kernel = call.result, call.kernel
         if instruction.primitive in ("constant", "result"):
             return kernel
         if isinstance(kernel, Loop):
