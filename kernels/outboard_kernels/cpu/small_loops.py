@@ -125,8 +125,6 @@ def _aligned(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 
 def _aligned_copy(x: np.ndarray) -> np.ndarray:
-    """Return a copy with the same order of axes, which is the fastest to make."""
-    order = pieces.memory_order(x)
-    copy = _aligned([x.shape[axis] for axis in order], x.dtype).transpose(np.argsort(order))
+    copy = _aligned(x.shape, x.dtype)
     copy[...] = x
     return copy
