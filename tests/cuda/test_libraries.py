@@ -144,13 +144,14 @@ gemms = [p for s in samples() for p in planner.plan(s.program).problems if type(
 for gemm in gemms:
     with pytest.raises(DeviceFailed, match="NOT_INITIALIZED"):
         next(library.engines(gemm)).launch([256, 512, 768], 0)
-print(len(gemms))
+print(*sorted({"tf32" if gemm.tf32 else str(gemm.dtype) for gemm in gemms}))
 """
 
 
 def test_the_bindings_take_our_arguments_and_their_errors_become_ours(tmp_path):
     environment = servers.with_fake_nvidia_driver(tmp_path, version=13000, status=100)
-    assert servers.run_python(CALLS_WITHOUT_A_HANDLE, env=environment) == "23\n"
+    precisions = servers.run_python(CALLS_WITHOUT_A_HANDLE, env=environment)
+    assert precisions.split() == ["bfloat16", "float16", "float32", "float64", "tf32"]
 
 
 # cuDNN offers an engine for attention only if the driver has all of these.
