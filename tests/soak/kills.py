@@ -104,8 +104,11 @@ class User:
 
         @ws.function
         def add(amount):
-            for blob in SIZES:
+            for blob in sorted(SIZES.keys() - {"weights"}):
                 ws[blob] = ws[blob] + amount
+            # These are written in place, so a snapshot that saw a step half done would be torn.
+            for start in range(0, SIZES["weights"], 30_000):
+                ws["weights"][start : start + 30_000] += amount
 
         self.add = add
 
