@@ -30,7 +30,8 @@ def adding(ws, encodings):
 
 
 def test_graphs_with_one_key_are_encoded_only_when_the_server_lacks_them(ws, adding, encodings):
-    (held,) = adding().run([X, X], hold=1)
+    (held,) = ws._remote.session.new_tensors(1)
+    assert adding().run([X, X], hold=[held]) == []
     assert adding().run([held, X])[0].tolist() == [3, 3]
     assert len(encodings) == 1
     ws._remote.handles["adding"] = UNKNOWN_HANDLE

@@ -194,7 +194,7 @@ def test_folding_one_weight_into_many_convolutions_is_refused(team):
 
 def lower(function, meter):
     segmenter = Segmenter(function, lambda segment: [], meter)
-    Scope(function, {}, segmenter).run([Feed(Spec(X.dtype, X.shape))], hold=False)
+    Scope(function, {}, segmenter).run([Feed(Spec(X.dtype, X.shape))])
 
 
 def softmaxes(count):

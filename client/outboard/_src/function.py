@@ -114,8 +114,8 @@ class Function:
     @outcomes.reporting
     def _run_held(self, traced: Traced, call: Call, arguments: list[Any]) -> Any:
         """Run the graph, and return the function's result with eager tensors in it."""
-        count = sum(leaf is Tensor for leaf in traced.leaves)
-        outputs = traced.graph.run(call.inputs + traced.captured, self._options, hold=count)
+        outputs = self._remote.session.new_tensors(sum(leaf is Tensor for leaf in traced.leaves))
+        traced.graph.run(call.inputs + traced.captured, self._options, hold=outputs)
         tensors = [EagerTensor(self._executor, held) for held in outputs]
         note_untracked_blobs(tensors, [*arguments, *traced.enclosed], traced.blobs_behind)
         return traced.result(tensors)
@@ -155,8 +155,7 @@ class Function:
     def _map_carrying(self, state: list[Tensor], batches: Iterable[tuple[Any, ...]]) -> Steps:
         """Map a function from `(state, *batch)` to `(state, result)`, updating the state in place.
 
-        Nothing else may refer to the state's tensors. After a lost connection the latest steps may
-        run again, so the function must then leave the same state as before.
+        Nothing else may refer to the state's tensors.
         """
         options = self._options._replace(carried=len(state))
         return Steps(self._traces, ((state, *batch) for batch in batches), options)

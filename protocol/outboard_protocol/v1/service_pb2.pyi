@@ -196,7 +196,7 @@ class DescribeGraphResponse(_message.Message):
 class RunRequest(_message.Message):
     __slots__ = ("step", "cancel", "data", "more")
     class Step(_message.Message):
-        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released", "call", "seen", "profile", "carried")
+        __slots__ = ("handle", "feeds", "timeout", "after_success", "owner", "repeats", "dry_run", "held_inputs", "hold_outputs", "released", "call", "seen", "profile", "carried", "fetched")
         class HeldInputsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +218,7 @@ class RunRequest(_message.Message):
         SEEN_FIELD_NUMBER: _ClassVar[int]
         PROFILE_FIELD_NUMBER: _ClassVar[int]
         CARRIED_FIELD_NUMBER: _ClassVar[int]
+        FETCHED_FIELD_NUMBER: _ClassVar[int]
         handle: str
         feeds: _containers.RepeatedCompositeFieldContainer[_graph_pb2.TensorSpec]
         timeout: float
@@ -232,7 +233,8 @@ class RunRequest(_message.Message):
         seen: str
         profile: _profile_pb2.ProfileRequest
         carried: int
-        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ..., dry_run: bool = ..., held_inputs: _Optional[_Mapping[int, HeldTensor]] = ..., hold_outputs: _Optional[_Union[HeldTensor, _Mapping]] = ..., released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[CallId, _Mapping]] = ..., seen: _Optional[str] = ..., profile: _Optional[_Union[_profile_pb2.ProfileRequest, _Mapping]] = ..., carried: _Optional[int] = ...) -> None: ...
+        fetched: int
+        def __init__(self, handle: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., timeout: _Optional[float] = ..., after_success: bool = ..., owner: _Optional[str] = ..., repeats: _Optional[int] = ..., dry_run: bool = ..., held_inputs: _Optional[_Mapping[int, HeldTensor]] = ..., hold_outputs: _Optional[_Union[HeldTensor, _Mapping]] = ..., released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[CallId, _Mapping]] = ..., seen: _Optional[str] = ..., profile: _Optional[_Union[_profile_pb2.ProfileRequest, _Mapping]] = ..., carried: _Optional[int] = ..., fetched: _Optional[int] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]

@@ -98,10 +98,10 @@ class Scope:
         """Return whether a layer trains: its own flag decides unless the call overrides it."""
         return flag if self.training is None else self.training
 
-    def run(self, feeds: Sequence[Feed], hold: bool) -> None:
-        """Lower the module and run all of its segments. With `hold`, the outputs are stored."""
+    def run(self, feeds: Sequence[Feed]) -> None:
+        """Lower the module and run all of its segments."""
         with self._as_current_trace():
-            self._segmenter.finish(self._lower(feeds), hold)
+            self._segmenter.finish(self._lower(feeds))
 
     def output_specs(self, feeds: Sequence[Feed]) -> list[Spec]:
         with self._as_current_trace():

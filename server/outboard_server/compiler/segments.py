@@ -95,18 +95,18 @@ class Segmenter:
         if pending:
             self._cut(pending, [])
 
-    def finish(self, lowered: Lowered, hold: bool) -> list[Any]:
+    def finish(self, lowered: Lowered) -> list[Any]:
         """Run the last segment, which alone writes to blobs and random streams.
 
-        With `hold`, the outputs are its last stores; otherwise they are its first fetches.
+        Carried outputs go to the registers of the first feeds, and held ones to new registers,
+        as its last stores. The other outputs are its first fetches.
         """
         outputs, changes, checks = lowered
-        carried = self._module.carried  # These outputs go to the registers of the first feeds.
-        outputs, changes = outputs[carried:], {**changes, **dict(enumerate(outputs[:carried]))}
+        carried, kept = self._module.carried, self._module.carried + self._module.held
+        changes = {**changes, **dict(enumerate(outputs[:carried]))}
         changes = {key: value for key, value in changes.items() if not _is_held_by(key, value)}
-        stored = changes | {next(self._registers): output for output in outputs if hold}
-        fetched = checks if hold else outputs + checks
-        segment = self._segment(list(stored.values()), tuple(stored), fetched)
+        stored = changes | {next(self._registers): output for output in outputs[carried:kept]}
+        segment = self._segment(list(stored.values()), tuple(stored), outputs[kept:] + checks)
         origins = tuple(value.origin for value in stored.values())
         program = with_updates_in_place(segment.program)
         return self._run(segment._replace(program=program, origins=origins))

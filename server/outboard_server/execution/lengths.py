@@ -45,7 +45,6 @@ class Signature(NamedTuple):
 
     handle: str
     copies: tuple[Hashable, ...]  # the conversions whose copies it reads
-    hold: bool  # whether its outputs are held
     feeds: tuple[Feed, ...]
     blobs: BlobSpecs
     open_blob_axes: Axes

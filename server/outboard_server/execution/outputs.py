@@ -1,20 +1,26 @@
 """A run's outputs, and the charges that last for as long as anything keeps them."""
 
+from collections.abc import Sequence
+
+from outboard_kernels.program import Spec
 from outboard_server.execution.quotas.budget import Charge
 from outboard_server.execution.residency import ManagedTensor, Tensor
 
 
 class Outputs:
-    """A run's outputs, with the charges for them: one for all arrays, or one for each held tensor.
+    """The outputs that a run sends, with the charges for them, and the specs of those it holds.
 
-    The call, a receipt and a session may each own the same outputs, which are charged once.
+    The call and a receipt may both own the same outputs, which are charged once.
     """
 
-    __slots__ = ("_managed", "charges", "tensors")
+    __slots__ = ("_managed", "charges", "held", "tensors")
 
-    def __init__(self, tensors: list[Tensor], charges: list[Charge]) -> None:
+    def __init__(
+        self, tensors: list[Tensor], charges: list[Charge], held: Sequence[Spec] = ()
+    ) -> None:
         self.tensors = tensors
         self.charges = charges
+        self.held = held
         self._managed: list[ManagedTensor] | None = None
 
     @property
@@ -30,7 +36,7 @@ class Outputs:
         return self._managed
 
     def share(self) -> "Outputs":
-        return Outputs(self.tensors, [charge.share() for charge in self.charges])
+        return Outputs(self.tensors, [charge.share() for charge in self.charges], self.held)
 
     def release(self) -> None:
         while self.charges:

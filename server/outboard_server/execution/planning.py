@@ -104,7 +104,7 @@ class Planning:
         metering = self._caller.metering(_LOWERING, self._time_slice.yield_point)
         with metering as meter, phase(LOWERING):
             scope = Scope(self._module, blobs, Segmenter(self._module, run, meter))
-            scope.run(list(signature.feeds), signature.hold)
+            scope.run(list(signature.feeds))
 
     @functools.cached_property
     def _lengths(self) -> Lengths:

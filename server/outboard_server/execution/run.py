@@ -35,8 +35,8 @@ from outboard_server.execution.scheduling.time_slices import TimeSlice
 
 _ERRORS = BY_REASON | {Overhang.reason: Overhang}  # what a guard may raise
 
-# The new tensors of blobs, random streams and carried inputs. One that has taken its new value in
-# place is absent.
+# The new tensors of blobs, random streams, carried inputs and held outputs, in the order of their
+# stores. One that has taken its new value in place is absent.
 Assignments = Mapping[Key, ManagedTensor]
 
 
@@ -65,15 +65,11 @@ class State(Protocol):
 class Run:
     """A run at the expense of the current caller, who owns its outputs."""
 
-    def __init__(
-        self, device: Device, time_slice: TimeSlice, state: State, module: Module, hold: bool
-    ) -> None:
-        """With `hold`, the outputs stay on the device."""
+    def __init__(self, device: Device, time_slice: TimeSlice, state: State, module: Module) -> None:
         self._device = device
         self._time_slice = time_slice
         self._state = state
         self._module = module
-        self._hold = hold
         self._caller = current_caller.get()
         self._series = Series(module.handle, self._caller.account.user, state.identity)
         # Registers hold the inputs, and whatever one segment leaves for a later one. Those with
@@ -91,7 +87,7 @@ class Run:
         except Overhang as error:
             cause = str(error)
         module = self._module.clamping()
-        clamping = Run(self._device, self._time_slice, self._state, module, self._hold)
+        clamping = Run(self._device, self._time_slice, self._state, module)
         try:
             return clamping._with_copies(inputs)
         except StaleGraphError:  # A new trace would learn the same length.
@@ -114,7 +110,7 @@ class Run:
             forget_frames(error)
         finally:
             self._copies = {}
-        plain = Run(self._device, self._time_slice, self._state, self._module, self._hold)
+        plain = Run(self._device, self._time_slice, self._state, self._module)
         outputs = plain._execute(inputs, signature)
         copies.give_up(key, blobs)  # Only now is it known that they were in the way.
         return outputs
@@ -128,7 +124,7 @@ class Run:
         blobs = map(self._state.blobs.get, self._module.blobs_read)
         specs = tuple([blob.spec if blob else None for blob in blobs])
         axes = self._device.plans.patterns.open_blob_axes(self._series, specs, self._caller.account)
-        return Signature(self._module.handle, (), self._hold, feeds, specs, axes)
+        return Signature(self._module.handle, (), feeds, specs, axes)
 
     def _execute(self, inputs: Sequence[Tensor], signature: Signature) -> Outputs:
         copies = dict(zip(self._copies, itertools.count(-len(self._copies))))
@@ -249,7 +245,7 @@ class Run:
                 # On a GPU the launch writes over the blobs, so it is itself a part of the commit.
                 def launch() -> Assignments:
                     stores, fetches = self._timed(compiled, buffers, memory.writable(old), _go_on)
-                    return self._finish(compiled.segment, memory.adopt(stores, old), fetches)
+                    return self._finish(compiled, memory.adopt(stores, old), fetches)
 
                 time_slice.yield_point()
                 state.commit(launch, self._outputs)
@@ -258,7 +254,7 @@ class Run:
                 stores, fetches = self._timed(compiled, buffers, drafts, time_slice.yield_point)
                 if compiled.is_last:
                     state.commit(
-                        lambda: self._finish(compiled.segment, memory.adopt(stores, old), fetches),
+                        lambda: self._finish(compiled, memory.adopt(stores, old), fetches),
                         self._outputs,
                     )
                     return []
@@ -287,26 +283,19 @@ class Run:
         return results
 
     def _finish(
-        self, last: Segment, fresh: Mapping[int, ManagedTensor], fetches: list[np.ndarray]
+        self, last: CompiledSegment, fresh: Mapping[int, ManagedTensor], fetches: list[np.ndarray]
     ) -> Assignments:
         """Sort the last segment's results into outputs and assignments.
 
         The outputs are charged even past the quota, since the run has had room for them.
         """
-        outputs, memory = self._outputs, self._caller.account.memory
-        assignments: dict[Key, ManagedTensor] = {}
-        for position, tensor in fresh.items():
-            if isinstance(key := last.stores[position], int) and key >= self._module.carried:
-                outputs.tensors.append(tensor)
-                outputs.charges.append(memory.charge(tensor.nbytes))
-            else:
-                assignments[key] = tensor
-        if not self._hold:
-            outputs.tensors += fetches[: len(self._module.graph.outputs) - self._module.carried]
-            if nbytes := sum([tensor.nbytes for tensor in outputs.tensors]):
-                charge = memory.charge(nbytes, "", Kind.IN_TRANSIT, self._caller.holder)
-                outputs.charges.append(charge)
-        return assignments
+        module, outputs, caller = self._module, self._outputs, self._caller
+        outputs.held = last.store_specs[len(last.store_specs) - module.held :]
+        outputs.tensors += fetches[: len(module.graph.outputs) - module.carried - module.held]
+        if nbytes := outputs.nbytes:
+            charge = caller.account.memory.charge(nbytes, "", Kind.IN_TRANSIT, caller.holder)
+            outputs.charges.append(charge)
+        return {last.segment.stores[position]: tensor for position, tensor in fresh.items()}
 
     def _keep_in_registers(self, segment: Segment, fresh: Mapping[int, ManagedTensor]) -> None:
         memory, holder = self._caller.account.memory, self._caller.holder

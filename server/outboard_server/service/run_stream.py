@@ -9,7 +9,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from outboard_protocol.errors import CancelledError, Error, InvalidArgumentError
 from outboard_protocol.framing import Frame
 from outboard_protocol.v1.service_pb2 import RunRequest, RunResponse
 from outboard_server.execution.quotas.budget import Charge, Shortage
-from outboard_server.execution.residency import Tensor
 from outboard_server.execution.scheduling.callers import (
     Caller,
     Interrupt,
@@ -93,7 +92,7 @@ class RunStream:
         # The outputs are charged to this scope, and so stay charged until they have been sent.
         with Caller(self._account, request.interrupt, self._caller.holder) as caller:
             try:
-                outputs, revision_id = await self._take(request, caller)
+                answer, arrays = await self._take(request, caller)
             except Stopping:  # The stream ends, so that the client sends the step again.
                 await self._answers.flush()
                 raise
@@ -105,40 +104,37 @@ class RunStream:
                     reason=f"REASON_{error.reason}", message=bounded_message(error)
                 )
                 answer, arrays = RunResponse(failure=failure), []
-            else:
-                # Of an output that the server holds, the client gets only the spec.
-                specs = [x if isinstance(x, np.ndarray) else x.spec for x in outputs]
-                arrays = [x for x in outputs if isinstance(x, np.ndarray)]
-                answer = RunResponse(
-                    outputs=map(wire.encode_spec, specs),
-                    seen=revision_id,
-                    committed=caller.commits > 0,
-                )
             finally:
                 request.feeds.clear()
                 self._caller.release(request.charge)
             await self._answers.send(answer, arrays, request.is_bundled)
         return not answer.HasField("failure")
 
-    async def _take(self, request: _Request, caller: Caller) -> tuple[list[Tensor], str]:
-        """Return the step's outputs, and the workspace's revision id after it."""
+    async def _take(
+        self, request: _Request, caller: Caller
+    ) -> tuple[RunResponse, list[np.ndarray]]:
+        """Return the step's answer, and the arrays that go with it."""
         header, runtime, user = request.header, self._call.runtime, self._call.user
         # The stream may have outlived the user's token, their grant or the workspace.
-        workspace = self._call.principal.workspace("read")
-        hold, call_id = header.HasField("hold_outputs"), self._id_of(header)
-        options = Options(header.owner, hold, header.dry_run, header.repeats, call_id)
+        workspace, call_id = self._call.principal.workspace("read"), self._id_of(header)
+        options = Options(header.owner, header.dry_run, header.repeats, call_id)
         with (
             self._effects.recording(call_id, caller, workspace.lock),
             runtime.activities.tracking(user, workspace.path, request.interrupt),
         ):
             if header.HasField("profile"):
-                return await profiled(runtime, workspace, header, request.feeds)
-            step = Step(runtime, workspace, header, request.feeds, options)
-            outputs, revision_id = await step.take()
-        if hold:
-            session = workspace.sessions.find(user, header.hold_outputs.session)
-            session.hold(header.hold_outputs.number, outputs)
-        return outputs.tensors, revision_id
+                outputs, revision_id = await profiled(runtime, workspace, header, request.feeds)
+            else:
+                step = Step(runtime, workspace, header, request.feeds, options)
+                outputs, revision_id = await step.take()
+        arrays = cast(list[np.ndarray], outputs.tensors)
+        answer = RunResponse(
+            outputs=[*map(wire.encode_spec, outputs.held), *map(wire.encode_spec, arrays)],
+            seen=revision_id,
+            # An earlier copy of the call may be the one that committed.
+            committed=caller.commits > 0 or workspace.receipts.runs_of(call_id) > 0,
+        )
+        return answer, arrays
 
     def _id_of(self, header: RunRequest.Step) -> CallId | None:
         if not (call := header.call).lane:

@@ -33,6 +33,7 @@ class NewReceipt(NamedTuple):
     call: CallId
     runs: int = 1
     outputs: Outputs | None = None
+    is_saved: bool = True  # A call that changed only a session is forgotten with it, at a restart.
 
 
 class Change(NamedTuple):

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class _OpenSequence:
     acknowledged: int
     runs: dict[int, int] = field(default_factory=dict)  # by the call's number
     outputs: dict[int, Outputs] = field(default_factory=dict)
+    unsaved: set[int] = field(default_factory=set)  # the calls that no snapshot records
     used_at: float = field(default_factory=time.monotonic)
 
     def drop_outputs(self, is_unwanted: Callable[[Outputs], bool] = lambda _: True) -> None:
@@ -63,6 +65,7 @@ class _OpenSequence:
         self.acknowledged = max(self.acknowledged, below)
         for number in [number for number in self.runs if number < below]:
             del self.runs[number]
+            self.unsaved.discard(number)
             if outputs := self.outputs.pop(number, None):
                 outputs.release()
 
@@ -106,7 +109,7 @@ class Receipts:
                 return False
             return any(runs for later, runs in sequence.runs.items() if later > call.number)
 
-    def record(self, call: CallId, runs: int, outputs: Outputs | None) -> None:
+    def record(self, call: CallId, runs: int, outputs: Outputs | None, is_saved: bool) -> None:
         with self._lock:
             sequence = self._sequences.pop(call.sequence, None) or _OpenSequence(call.acknowledged)
             self._sequences[call.sequence], sequence.used_at = sequence, time.monotonic()
@@ -114,11 +117,13 @@ class Receipts:
                 if earlier := sequence.outputs.get(call.number):
                     earlier.release()
                 sequence.runs[call.number] = runs
+                if not is_saved:
+                    sequence.unsaved.add(call.number)
                 sequence.outputs[call.number] = outputs.share() if outputs else Outputs([], [])
                 for charge in outputs.charges if outputs else ():
                     charge.holder = None  # Now the stream's next step may reclaim this memory.
             if len(self._sequences) > _MAX_SEQUENCES:
-                self._sequences.pop(next(iter(self._sequences))).acknowledge(_CLOSED)
+                self._sequences.pop(_most_dispensable(self._sequences)).acknowledge(_CLOSED)
 
     def forget(self, prefix: str, for_good: bool) -> None:
         """Drop the outputs of some sequences. Unless `for_good`, a retry is still recognised."""
@@ -147,13 +152,15 @@ class Receipts:
 
     def for_snapshot(self, room: int) -> dict[str, SavedSequence]:
         """Return the receipts, with large outputs only as far as they fit in `room` bytes."""
-        sequences = {}
+        sequences: dict[str, SavedSequence] = {}
         with self._lock:
             for name, sequence in self._sequences.items():
                 if sequence.acknowledged != _CLOSED:
-                    sequences[name] = saved = SavedSequence(sequence.acknowledged)
-                    for number, runs in sequence.runs.items():
-                        outputs = sequence.outputs.get(number)
+                    for number in sorted(sequence.runs.keys() - sequence.unsaved):
+                        saved = sequences.setdefault(name, SavedSequence(sequence.acknowledged))
+                        runs, outputs = sequence.runs[number], sequence.outputs.get(number)
+                        if outputs and outputs.held:  # No session survives a restart.
+                            outputs = None
                         if outputs and _is_large(outputs):
                             room -= outputs.nbytes
                             outputs = outputs if room >= 0 else None
@@ -177,6 +184,12 @@ class Receipts:
                     sequence.runs[number] = runs
                     if tensors is not None:
                         sequence.outputs[number] = charged(tensors)
+
+
+def _most_dispensable(names: Collection[str]) -> str:
+    """Return the oldest sequence of the user who has most, so that nobody crowds others out."""
+    ((user, _),) = Counter(name.partition("/")[0] for name in names).most_common(1)
+    return next(name for name in names if name.startswith(sequence_name(user, "")))
 
 
 def _is_large(outputs: Outputs) -> bool:

@@ -1,11 +1,11 @@
 """Tensors that clients hold on the device between steps, as eager mode does."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from outboard_protocol.errors import TensorNotFoundError
-from outboard_server.execution.outputs import Outputs
-from outboard_server.execution.quotas.budget import Charge
+from outboard_server.execution.quotas.budget import Budget, Charge
 from outboard_server.execution.residency import ManagedTensor
 
 
@@ -18,33 +18,37 @@ class Held:
 
 
 class Session:
-    """One client's held tensors, by number. Only the event loop changes it."""
+    """One client's held tensors, by number."""
 
     def __init__(self) -> None:
         self.attachments = 0  # how many Hold streams have attached to it so far
         self._tensors: dict[int, Held] = {}
         self._has_ended = False
+        self._lock = threading.RLock()  # A step commits on a thread, while the event loop releases.
 
     def get(self, number: int) -> Held:
         if (held := self._tensors.get(number)) is None:
             raise _lost()
         return held
 
-    def hold(self, first_number: int, outputs: Outputs) -> None:
-        if not self._has_ended:  # It may have ended while the step ran.
-            numbers = range(first_number, first_number + len(outputs.tensors))
-            self.release(numbers)
-            held = map(Held, outputs.as_managed(), outputs.share().charges)
-            self._tensors.update(zip(numbers, held, strict=True))
+    def hold(self, first_number: int, payer: Budget, tensors: Sequence[ManagedTensor]) -> None:
+        """Keep a run's outputs. They may pass the quota, since the run has had room for them."""
+        with self._lock:
+            if not self._has_ended:  # It may have ended while the step ran.
+                self.release(range(first_number, first_number + len(tensors)))
+                for number, tensor in enumerate(tensors, first_number):
+                    self._tensors[number] = Held(tensor, payer.charge(tensor.nbytes))
 
     def release(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if held := self._tensors.pop(number, None):
-                held.charge.release()
+        with self._lock:
+            for number in numbers:
+                if held := self._tensors.pop(number, None):
+                    held.charge.release()
 
     def end(self) -> None:
-        self._has_ended = True
-        self.release(list(self._tensors))
+        with self._lock:
+            self._has_ended = True
+            self.release(list(self._tensors))
 
 
 class Sessions:

@@ -21,7 +21,7 @@ from outboard_server.execution.scheduling.time_slices import WouldDelay
 from outboard_server.state.changes import Change, NewReceipt
 from outboard_server.state.receipts import SMALL_OUTPUT_BYTES
 from outboard_server.state.runtime import Runtime
-from outboard_server.state.sessions import Held
+from outboard_server.state.sessions import Held, Session
 from outboard_server.state.transaction import Options, ReadOnlyTransaction, Transaction
 from outboard_server.state.workspace import Workspace
 
@@ -44,13 +44,19 @@ class Step:
         self._header = header
         self._feeds = feeds
         self._options = options
+        self._inputs: list[np.ndarray | Held] = []
         self._caller = current_caller.get()
         self._runs = 0  # how many of its runs have committed
+        if header.fetched and not header.HasField("hold_outputs"):
+            raise InvalidArgumentError("a step with `fetched` must have hold_outputs")
+        if header.carried and (options.dry or options.repeats):
+            raise InvalidArgumentError(
+                "a step that carries can have no repeats, dry_run or profile"
+            )
         # The module is looked up now, since finding memory for the step may empty the cache.
-        self._module = workspace.graphs.get(header.handle)
-        if header.carried and self._module:
-            self._module = self._module.carrying(header.carried)
-            self._options = options._replace(carried=self._carried())
+        module = workspace.graphs.get(header.handle)
+        fetched = header.fetched if options.hold or header.HasField("hold_outputs") else None
+        self._module = module and module.keeping(header.carried, fetched)
 
     async def take(self) -> Result:
         workspace, memory = self._workspace, self._runtime.memory
@@ -59,17 +65,17 @@ class Step:
         return await memory.using(workspace, "read", self._take_as_reader)
 
     async def _take_as_writer(self) -> Result:
-        workers, inputs = self._runtime.workers, self._inputs()
+        self._find_inputs()
+        workers = self._runtime.workers
         if not self._options.repeats and await workers.may_run_inline():
             with contextlib.suppress(WouldDelay):
-                if result := self._advance(inputs, inline=True):
+                if result := self._advance(inline=True):
                     return result
-        advance = functools.partial(self._advance, inputs)
-        while (result := await workers.in_order(self._workspace, advance)) is None:
+        while (result := await workers.in_order(self._workspace, self._advance)) is None:
             pass
         return result
 
-    def _advance(self, inputs: list[Tensor], inline: bool = False) -> Result | None:
+    def _advance(self, inline: bool = False) -> Result | None:
         """Do the runs that are left, or return None after doing as many as it has time for."""
         workspace, options = self._workspace, self._options
         if outputs := self._resume():
@@ -79,7 +85,7 @@ class Step:
         pause_at = time.monotonic() + _REPEAT_SECONDS
         while True:
             transaction = Transaction(workspace, self._module, options, self._add_receipt)
-            outputs = transaction.run(self._runtime.devices, inputs, inline)
+            outputs = transaction.run(self._runtime.devices, self._tensors(), inline)
             self._runs += 1
             if self._runs > options.repeats:
                 return outputs, workspace.history.revision_id
@@ -92,9 +98,13 @@ class Step:
         receipts, options = self._workspace.receipts, self._options
         runs, outputs = receipts.find(options.call) or (0, None)
         if outputs and (runs > options.repeats or not runs):
-            if not options.hold:  # After a restart they come from a snapshot, as managed tensors.
-                outputs.tensors = [tensor.read() for tensor in outputs.as_managed()]
-            return self._caller.hold(outputs)
+            self._caller.hold(outputs)
+            if outputs.held:  # This raises if the session has ended since.
+                first = self._header.hold_outputs
+                self._session(first.session).get(first.number)
+            # After a restart the outputs come from a snapshot, as managed tensors.
+            outputs.tensors = [tensor.read() for tensor in outputs.as_managed()]
+            return outputs
         if outputs:
             outputs.release()
         if runs > options.repeats:
@@ -111,60 +121,79 @@ class Step:
         if change.is_revision:
             kept = outputs if self._runs == options.repeats else None
             return change._replace(receipt=NewReceipt(options.call, self._runs + 1, kept))
+        if options.changes_session:
+            return self._add_session_receipt(change, outputs)
         # The step changed nothing. But if it were run again, it might read what later steps have
         # written, so a small result is kept for it all the same.
-        if options.hold or options.dry or options.repeats or outputs.nbytes > SMALL_OUTPUT_BYTES:
+        if options.dry or options.repeats or outputs.nbytes > SMALL_OUTPUT_BYTES:
             return change
         return change._replace(receipt=NewReceipt(options.call, 0, outputs))
 
+    def _add_session_receipt(self, change: Change, outputs: Outputs) -> Change:
+        """Record a step that has changed at most its session.
+
+        One that only holds outputs has had no effect that a client must know of. It still gets a
+        receipt, since a late copy would replace tensors that later steps have carried.
+        """
+        options = self._options
+        if options.call is None or options.repeats or not options.changes_session:
+            return change
+        runs = 1 if options.carried else 0
+        return change._replace(receipt=NewReceipt(options.call, runs, outputs, is_saved=False))
+
     async def _take_as_reader(self) -> Result:
-        devices, inputs = self._runtime.devices, self._inputs()
+        self._find_inputs()
+        workspace, devices, options = self._workspace, self._runtime.devices, self._options
 
         def read() -> Result:
-            if self._module is None:
+            if outputs := self._resume():
+                return outputs, workspace.history.revision_id
+            if (module := self._module) is None:
                 raise self._not_registered()
-            transaction = ReadOnlyTransaction(self._workspace, self._module, self._options)
+            transaction = ReadOnlyTransaction(workspace, module, options, self._add_session_receipt)
             try:
-                for _ in range(self._options.repeats):
-                    self._caller.release(transaction.run(devices, inputs))
-                return transaction.run(devices, inputs), transaction.revision_id
+                for _ in range(options.repeats):
+                    self._caller.release(transaction.run(devices, self._tensors()))
+                return transaction.run(devices, self._tensors()), transaction.revision_id
             finally:
                 self._caller.release(transaction.lease)
 
-        # One reader's steps go one at a time, since they advance the same random streams.
-        subject = self._workspace, self._caller.account.user
-        return await self._runtime.workers.in_order(subject, read)
+        # One reader's steps go one at a time, since they share random streams and held tensors.
+        return await self._runtime.workers.in_order((workspace, self._caller.account.user), read)
 
-    def _inputs(self) -> list[Tensor]:
-        """Return the feeds and held tensors, or raise if a crash undid what the client has seen."""
-        header, sessions, user = self._header, self._workspace.sessions, self._caller.account.user
+    def _tensors(self) -> list[Tensor]:
+        """Return the inputs as they are now. A step that went first may have carried some."""
+        return [each.tensor if isinstance(each, Held) else each for each in self._inputs]
+
+    def _session(self, name: str) -> Session:
+        return self._workspace.sessions.find(self._caller.account.user, name)
+
+    def _find_inputs(self) -> None:
+        """Look up the step's held tensors, or raise if a crash undid what the client has seen."""
+        header, hold = self._header, self._options.hold
         self._workspace.history.require_includes(header.seen)
-        inputs: list[Tensor] = list(self._feeds)
-        for position in sorted(header.held_inputs):
-            inputs.insert(position, self._held(position).tensor)
         if header.HasField("hold_outputs"):
-            sessions.find(user, header.hold_outputs.session).release(header.released)
-        return inputs
-
-    def _held(self, position: int) -> Held:
-        name = self._header.held_inputs[position]
-        session = self._workspace.sessions.find(self._caller.account.user, name.session)
-        return session.get(name.number)
+            session, first = self._session(header.hold_outputs.session), header.hold_outputs.number
+            session.release(header.released)
+            hold = functools.partial(session.hold, first, self._caller.account.memory)
+        self._inputs, names = list(self._feeds), header.held_inputs
+        for position in sorted(names):
+            name = names[position]
+            self._inputs.insert(position, self._session(name.session).get(name.number))
+        self._options = self._options._replace(carried=self._carried(), hold=hold)
 
     def _carried(self) -> list[Held]:
-        count, options = self._header.carried, self._options
-        if options.hold or options.dry or options.repeats:
-            raise InvalidArgumentError(
-                "a step that carries can have no repeats, dry_run, hold_outputs or profile"
-            )
-        held = {position: self._held(position) for position in self._header.held_inputs}
-        uses = Counter(each.tensor for each in held.values())
+        if not (count := self._header.carried):
+            return []
+        uses, carried = Counter(map(id, self._inputs)), []
         for position in range(count):
-            if position not in held or uses[held[position].tensor] > 1:
+            held = self._inputs[position] if position < len(self._inputs) else None
+            if not isinstance(held, Held) or uses[id(held)] > 1:
                 raise InvalidArgumentError(
                     f"the carried input {position} must be a held tensor that is no other input"
                 )
-        return [held[position] for position in range(count)]
+            carried.append(held)
+        return carried
 
     def _not_registered(self) -> GraphNotFoundError:
         return GraphNotFoundError(f"no graph is registered as {quoted(self._header.handle)}")

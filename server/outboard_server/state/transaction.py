@@ -32,11 +32,15 @@ class Options(NamedTuple):
     """How to run a step. RunRequest.Step in service.proto says more about each."""
 
     owner: str = ""  # whose seeded random streams the step draws from
-    hold: bool = False  # whether the outputs stay on the device
     dry: bool = False  # whether to commit nothing
     repeats: int = 0
     call: CallId | None = None
     carried: Sequence[Held] = ()  # the first inputs, which the first outputs replace
+    hold: Callable[[list[ManagedTensor]], None] | None = None  # It takes over the held outputs.
+
+    @property
+    def changes_session(self) -> bool:
+        return bool(self.carried or self.hold)
 
 
 def time_slice_in(workspace: Workspace, device: Device, inline: bool = False) -> TimeSlice:
@@ -55,6 +59,7 @@ class _Transaction(State):
     _workspace: Workspace
     _module: Module
     _options: Options
+    _complete: Complete
 
     @property
     def identity(self) -> Hashable:
@@ -65,23 +70,49 @@ class _Transaction(State):
         workspace, module = self._workspace, self._module
         device = devices.named(module.device) if module.device else workspace.home
         with time_slice_in(workspace, device, inline) as time_slice:
-            return Run(device, time_slice, self, module, self._options.hold).execute(inputs)
+            return Run(device, time_slice, self, module).execute(inputs)
 
     def _carried_by(self, last: CompiledSegment) -> list[ManagedTensor | None]:
         """Return, for each store, the carried input that it replaces, or None."""
+        carried = self._options.carried
         old: list[ManagedTensor | None] = [None] * len(last.store_specs)
-        for position, key in enumerate(last.segment.stores if self._options.carried else ()):
-            if isinstance(key, int):
-                old[position] = tensor = self._options.carried[key].tensor
+        for position, key in enumerate(last.segment.stores if carried else ()):
+            if isinstance(key, int) and key < len(carried):
+                old[position] = tensor = carried[key].tensor
                 if (new := last.store_specs[position]) != tensor.spec:
                     raise ShapeError(f"the carried input {key} is {tensor.spec}, not {new}")
         return old
 
-    def _carry(self, assignments: Assignments) -> Assignments:
+    def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
+        workspace, options, caller = self._workspace, self._options, current_caller.get()
+        with workspace.lock:  # Settling a call relies on this lock, and on the checks under it.
+            self._admit()
+            if options.changes_session:
+                caller.interrupt.check()
+            assignments = write()  # On a GPU a guard may still fail here.
+            self._update_session(assignments)
+            change = self._complete(self._assign(assignments), outputs)
+            if change is not _NO_CHANGE:
+                workspace.commit(change)
+            if options.carried and not change.is_revision:  # The workspace counts only revisions.
+                caller.commits += 1
+
+    def _admit(self) -> None:
+        """Raise if the run may no longer change the workspace."""
+
+    def _assign(self, assignments: Assignments) -> Change:
+        """Return the change that the run's new blobs and random streams make to the workspace."""
+        raise NotImplementedError
+
+    def _update_session(self, assignments: Assignments) -> None:
+        carried, held = self._options.carried, []
         for key, tensor in assignments.items():
-            if isinstance(key, int):
-                self._options.carried[key].tensor = tensor
-        return assignments
+            if isinstance(key, int) and key < len(carried):
+                carried[key].tensor = tensor
+            elif isinstance(key, int):
+                held.append(tensor)
+        if self._options.hold:
+            self._options.hold(held)
 
 
 class Transaction(_Transaction):
@@ -122,18 +153,16 @@ class Transaction(_Transaction):
             self._workspace.admit(self._growth, "the run", paid)
         return old
 
-    def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
-        workspace, change = self._workspace, _NO_CHANGE
-        with workspace.lock:
-            if self._assigns:
-                workspace.admit(self._growth, "the run", self._paid)
-            assignments = self._carry(write())  # On a GPU a guard may still fail here.
-            if self._assigns:
-                blobs = {name: new for name, new in assignments.items() if isinstance(name, str)}
-                drawn = {key: assignments.get(key[1], old) for key, old in self._drawn.items()}
-                change = Change(blobs, drawn)
-            if (change := self._complete(change, outputs)) is not _NO_CHANGE:
-                workspace.commit(change)
+    def _admit(self) -> None:
+        if self._assigns:
+            self._workspace.admit(self._growth, "the run", self._paid)
+
+    def _assign(self, assignments: Assignments) -> Change:
+        if not self._assigns:
+            return _NO_CHANGE
+        blobs = {name: new for name, new in assignments.items() if isinstance(name, str)}
+        drawn = {key: assignments.get(key[1], old) for key, old in self._drawn.items()}
+        return Change(blobs, drawn)
 
     def _weigh(self, last: CompiledSegment, old: list[ManagedTensor | None]) -> int:
         """Return the bytes that the stores add to the workspace. An alias counts like a copy."""
@@ -151,13 +180,16 @@ class Transaction(_Transaction):
 
 
 class ReadOnlyTransaction(_Transaction):
-    """Runs by a user who may only read. They neither wait for writers nor delay them.
+    """Runs by a user who may only read. They do not join the order of the workspace's writers.
 
     They see the blobs as they were when this was made, and draw from the reader's own streams.
     """
 
-    def __init__(self, workspace: Workspace, module: Module, options: Options) -> None:
+    def __init__(
+        self, workspace: Workspace, module: Module, options: Options, complete: Complete
+    ) -> None:
         self._workspace, self._module, self._options = workspace, module, options
+        self._complete = complete
         self._streams = workspace.readers_streams.setdefault(current_caller.get().account.user, {})
         with workspace.lock:
             workspace.require_current(module)
@@ -189,8 +221,9 @@ class ReadOnlyTransaction(_Transaction):
             for key, carried in zip(keys, self._carried_by(last), strict=True)
         ]
 
-    def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
-        for stream, state in self._carry(write()).items():
+    def _assign(self, assignments: Assignments) -> Change:
+        for stream, state in assignments.items():
             key = isinstance(stream, RandomStream) and streams.key_of(stream, self._options.owner)
             if key and not self._options.dry:
                 streams.keep(self._streams, key, state)
+        return _NO_CHANGE

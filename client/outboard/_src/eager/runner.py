@@ -43,7 +43,7 @@ class Runner:
             return graphs.encode(Graph(inputs, [alone], outputs[:count]), find_nans=find_nans)
 
         inputs = [value for value in values if value is not None]
-        return self._run(key, encode, inputs, hold=len(node.outputs[:count]))
+        return self._hold(key, encode, inputs, len(node.outputs[:count]))
 
     def differentiate(self, request: Record) -> list[Held]:
         """Run a Gradient node on the history of its operands."""
@@ -57,21 +57,32 @@ class Runner:
         graph, inputs = history.replay(request)
         encoded = graphs.encode(graph, find_nans=current_modes.get().find_nans)
         key = None if encoded.constants else hashlib.sha256(encoded.serialized).digest()
-        return self._run(key, lambda: encoded, inputs, hold=len(graph.outputs))
+        return self._hold(key, lambda: encoded, inputs, len(graph.outputs))
 
     def fetch(self, held: Held) -> np.ndarray:
         return self._run("fetch", lambda: graphs.encode(Graph([Input("x")], [], ["x"])), [held])[0]
 
     def read_blobs(self, blobs: Sequence[str]) -> list[Held]:
         graph = Graph([], [], [wire.BLOB_PREFIX + blob for blob in blobs])
-        return self._run(("read", *blobs), lambda: graphs.encode(graph), [], hold=len(blobs))
+        return self._hold(("read", *blobs), lambda: graphs.encode(graph), [], len(blobs))
+
+    def _hold(
+        self,
+        key: Hashable,
+        encode: Callable[[], EncodedGraph],
+        inputs: Sequence[Held | Fed],
+        count: int,
+    ) -> list[Held]:
+        outputs = self._remote.session.new_tensors(count)
+        self._run(key, encode, inputs, outputs)
+        return outputs
 
     def _run(
         self,
         key: Hashable,
         encode: Callable[[], EncodedGraph],
         inputs: Sequence[Held | Fed],
-        hold: int | None = None,
+        hold: Sequence[Held] | None = None,
     ) -> list[Any]:
         values = [value.array if isinstance(value, Fed) else value for value in inputs]
         options = StepOptions(owner=current_modes.get().random_owner)

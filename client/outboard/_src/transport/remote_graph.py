@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class StepOptions(NamedTuple):
     dry_run: bool = False
     profile: ProfileRequest | None = None
     carried: int = 0
+    fetched: int = 0
 
 
 DEFAULT_OPTIONS = StepOptions()
@@ -64,21 +66,28 @@ class RemoteGraph:
         self,
         inputs: Sequence[np.ndarray | Held],
         options: StepOptions = DEFAULT_OPTIONS,
-        hold: int | None = None,
+        hold: Sequence[Held] | None = None,
     ) -> list[Any]:
-        """Run one step, exactly once, and return its outputs as arrays.
+        """Run one step, exactly once, and return the outputs that it sends.
 
-        Given the number of outputs as `hold`, the server keeps them, and each comes as a `Held`.
+        With `hold`, from `Session.new_tensors`, the server keeps the outputs that are neither
+        carried nor fetched under those handles, which get their specs.
+
+        If this raises and the step took effect, the carried inputs have their new values and the
+        handles are valid, though they may lack their specs. Otherwise nothing has changed.
         """
         attempts, may_reopen = itertools.count(1), hold is not None
+        workspace, feeds = self._workspace, [x for x in inputs if not isinstance(x, Held)]
         while True:
             try:
-                return self._run_step(inputs, options, hold)
+                step = self.step(inputs, options)
+                with nullcontext() if hold is None else workspace.session.holding(step, hold):
+                    return self._send(step, feeds, hold or ())
             except Error as error:
                 if may_reopen and isinstance(error, TensorNotFoundError):
                     # Only the session may be missing, as after its workspace was made anew.
                     may_reopen = False
-                    self._workspace.session.reopen()
+                    workspace.session.reopen()
                 elif next(attempts) >= MAX_ATTEMPTS or not self.recover(error):
                     raise
 
@@ -100,25 +109,24 @@ class RemoteGraph:
             dry_run=options.dry_run,
             profile=options.profile,
             carried=options.carried,
+            fetched=options.fetched,
         )
         for position, value in enumerate(inputs):
             if isinstance(value, Held):
                 step.held_inputs[position].CopyFrom(value.message)
         return step
 
-    def _run_step(
-        self, inputs: Sequence[np.ndarray | Held], options: StepOptions, hold: int | None
+    def _send(
+        self, step: RunRequest.Step, feeds: Sequence[np.ndarray], hold: Sequence[Held]
     ) -> list[Any]:
         workspace, connection = self._workspace, self._workspace.connection
-        step, feeds = self.step(inputs, options), [x for x in inputs if not isinstance(x, Held)]
-        held = None if hold is None else workspace.session.hold_outputs(step, hold)
 
         def attempt() -> list[Any]:
             with connection.step_streams.lease(workspace.name) as stream:
                 stream.send(step, feeds)
-                return stream.receive(is_held=held is not None)
+                return stream.receive(len(hold))
 
-        with outcomes.PendingChange(connection.changes, 1 + options.repeats) as change:
+        with outcomes.PendingChange(connection.changes, 1 + step.repeats) as change:
             step.call.CopyFrom(change.sequence.next_call())
             try:
                 outputs = connection.channel.retrying(attempt)
@@ -126,14 +134,12 @@ class RemoteGraph:
                 error = failure.error
                 # A failed step has changed nothing, with two exceptions: its earlier repeats stay,
                 # and so does its first copy if closing the client had the second one refused.
-                if options.repeats or connection.channel.is_closing:
+                if step.repeats or connection.channel.is_closing:
                     change.report(error)
             else:
-                if held is None:
-                    return outputs
-                for tensor, spec in zip(held, outputs, strict=True):
-                    tensor.spec = spec
-                return held
+                for handle, spec in zip(hold, outputs, strict=False):
+                    handle.spec = spec
+                return outputs[len(hold) :]
         try:
             # Raised within the block above, the error would be settled by another round trip.
             raise error

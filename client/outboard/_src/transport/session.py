@@ -8,14 +8,14 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
 
 from outboard._src.transport.channel import Channel
 from outboard_protocol import wire
-from outboard_protocol.errors import Error
+from outboard_protocol.errors import Error, InvalidArgumentError
 from outboard_protocol.v1.service_pb2 import HeldTensor, HoldRequest, RunRequest
 from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 
@@ -26,16 +26,17 @@ _BATCH_SECONDS = 0.05  # In a busy loop, the next step carries the releases befo
 class Held:
     """A tensor on the server. Dropping this object frees it."""
 
-    __slots__ = ("_releases", "_session", "message", "spec")
+    __slots__ = ("_releases", "_session", "message", "number", "spec")
     spec: wire.TensorSpec
 
     def __init__(self, session: "Session", releases: "_Releases", number: int) -> None:
         self._session = session  # The session ends when nothing refers to it.
+        self.number = number
         self.message = HeldTensor(session=releases.session_name, number=number)
         self._releases = releases
 
     def __del__(self) -> None:
-        self._releases.add(self.message.number)
+        self._releases.add(self.number)
 
 
 class _Releases:
@@ -84,15 +85,29 @@ class Session:
         self.start_afresh()
         channel.attach(self)
 
-    def hold_outputs(self, step: RunRequest.Step, count: int) -> list[Held]:
-        """Make the step ask the server to hold its outputs, and return the handles for them."""
-        if self._call is None or self._call is self._ended_call:
-            self.reopen()
+    def new_tensors(self, count: int) -> list[Held]:
+        """Return handles with consecutive numbers, for a step to hold its outputs under."""
         with self._lock:
             first, self._next_number = self._next_number, self._next_number + count
-        step.hold_outputs.session, step.hold_outputs.number = self._releases.session_name, first
-        step.released.extend(self._releases.take())
         return [Held(self, self._releases, number) for number in range(first, first + count)]
+
+    @contextlib.contextmanager
+    def holding(self, step: RunRequest.Step, handles: Sequence[Held]) -> Iterator[None]:
+        """Have a step that the block sends hold its outputs, and free the dropped tensors first."""
+        releases = self._releases
+        first = handles[0].number if handles else self._next_number
+        if any(h._releases is not releases or h.number != n for n, h in enumerate(handles, first)):
+            raise InvalidArgumentError("the handles must be consecutive, and of this session")
+        if self._call is None or self._call is self._ended_call:
+            self.reopen()
+        step.hold_outputs.session, step.hold_outputs.number = releases.session_name, first
+        try:
+            step.released.extend(releases.take())
+            yield
+        except BaseException:  # The step may not have arrived, and releasing twice does no harm.
+            for number in step.released:
+                releases.add(number)
+            raise
 
     def reopen(self) -> None:
         self._channel.retrying(self._open)

@@ -87,8 +87,8 @@ class StepStream:
             messages = RUN_REQUESTS.write(header, feeds)
             self._outbox.put(transfers.upload("arguments", feeds, messages))
 
-    def receive(self, is_held: bool = False) -> list[Any]:
-        """Return the next step's outputs, or only their specs if the server holds them.
+    def receive(self, held: int = 0) -> list[Any]:
+        """Return the next step's outputs: specs for the first `held`, and arrays for the rest.
 
         A failed step raises StepFailure. After any other exception, the stream is of no more use.
         """
@@ -107,11 +107,10 @@ class StepStream:
             outcomes.note_effect()
         self._revisions.note(self.workspace, header.seen)
         specs = [wire.decode_spec(spec) for spec in header.outputs]
-        outputs = specs if is_held else _arrays_in(data, specs)
-        if outputs is None:
-            outputs = transfers.download("outputs", header.outputs, frame, self._call)
+        if (arrays := _arrays_in(data, specs[held:])) is None:
+            arrays = transfers.download("outputs", header.outputs[held:], frame, self._call)
         self._answered += 1
-        return outputs
+        return specs[:held] + arrays
 
     def cancel_steps(self) -> None:
         """Cancel the steps that were sent. The stream ends once each has been answered."""

@@ -125,12 +125,20 @@ class Module:
     tells_presence: bool  # whether it asks which gradients are absent, as an optimizer does
     nbytes: int  # roughly what it takes in memory
     carried: int = 0  # how many of the first outputs replace the first inputs
+    held: int = 0  # how many of the outputs after those stay on the device
     clamps_windows: bool = False  # whether to read each slice's offset, rather than check it
 
     def clamping(self) -> Module:
         return replace(self, handle=f"{self.handle}/clamping", clamps_windows=True)
 
-    def carrying(self, count: int) -> Module:
-        if count > len(self.graph.outputs):
-            raise GraphError(f"a graph with {len(self.graph.outputs)} outputs cannot carry {count}")
-        return replace(self, handle=f"{self.handle}/{count}", carried=count)
+    def keeping(self, carried: int, fetched: int | None) -> Module:
+        """Carry the first outputs, send the last `fetched` (by default all), and hold the rest."""
+        count = len(self.graph.outputs)
+        if carried + (fetched or 0) > count:
+            raise GraphError(
+                f"a graph with {count} outputs cannot carry {carried} and fetch {fetched or 0}"
+            )
+        held = 0 if fetched is None else count - carried - fetched
+        if not (carried or held):
+            return self
+        return replace(self, handle=f"{self.handle}/{carried}/{held}", carried=carried, held=held)

@@ -127,10 +127,7 @@ class Stepper:
         draw: Tensor,
         *sampling: Any,
     ) -> tuple[list[Tensor], Tensor]:
-        """Put the token at `position` into the cache at `slot`, and sample the next.
-
-        A step reads only what earlier steps wrote, so it does no harm if it runs twice.
-        """
+        """Put the token at `position` into the cache at `slot`, and sample the next."""
         history, *cache = state
         inputs = history[position][None], mask, position[None]
         if self.ports.padding == "after":
