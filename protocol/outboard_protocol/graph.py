@@ -1,7 +1,7 @@
 """Graphs as the client and the ONNX importer build them, and their encoding as in graph.proto."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,6 +61,14 @@ class Graph:
         assigned = self.names_assigned()
         read = [name for node in self.nodes for name in node.names_read()] + self.outputs
         return [name for name in read if name not in assigned]
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Yield these nodes and those in their subgraphs, at any depth."""
+    for node in nodes:
+        yield node
+        for graph in node.subgraphs:
+            yield from walk(graph.nodes)
 
 
 class EncodedGraph(NamedTuple):

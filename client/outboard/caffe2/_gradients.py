@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from outboard.caffe2._blobs import BlobReference
-from outboard.caffe2._nodes import flattened, graph_name, may_assign, nested, nodes_by_operator
+from outboard.caffe2._nodes import flattened, graph_name, may_assign, nodes_by_operator
 from outboard.caffe2._operators import CreateOperator
 from outboard.caffe2._paths import HELD_CONSTANT, find_sources
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
 from outboard_protocol import wire
 from outboard_protocol.errors import GraphError, quoted
-from outboard_protocol.graph import Node
+from outboard_protocol.graph import Node, walk
 
 DIFFERENTIATE = "Differentiate"
 
@@ -51,7 +51,8 @@ def shift_skip(op: OperatorDef, offset: int) -> None:
 def with_requests_bound(groups: list[list[Node]]) -> list[Node]:
     """Flatten `nodes_by_operator`, and make each Differentiate ask for values, not blobs."""
     nodes = flattened(groups)
-    if any(inner.operator == DIFFERENTIATE for node in nodes for inner in nested(node)):
+    bodies = (graph for node in nodes for graph in node.subgraphs)
+    if any(node.operator == DIFFERENTIATE for body in bodies for node in walk(body.nodes)):
         raise GraphError("a branch or a loop cannot hold gradients; add them to the outermost net")
     before: defaultdict[int, list[Node]] = defaultdict(list)
     bound = list(nodes)

@@ -6,14 +6,14 @@ outer ones or are local to the run.
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from outboard.caffe2._arguments import arguments_of
 from outboard.caffe2.caffe2_pb2 import NetDef, OperatorDef
 from outboard_protocol import wire
 from outboard_protocol.errors import GraphError, InvalidArgumentError, quoted
-from outboard_protocol.graph import Graph, Node
+from outboard_protocol.graph import Graph, Node, walk
 
 DOMAIN = "caffe2"
 
@@ -35,16 +35,8 @@ def flattened(groups: list[list[Node]]) -> list[Node]:
     return list(itertools.chain.from_iterable(groups))
 
 
-def nested(node: Node) -> Iterator[Node]:
-    """Yield the nodes in a node's subgraphs, at any depth."""
-    for graph in node.subgraphs:
-        for inner in graph.nodes:
-            yield inner
-            yield from nested(inner)
-
-
 def may_assign(node: Node, name: str) -> bool:
-    return any(name in inner.outputs for inner in (node, *nested(node)))
+    return any(name in inner.outputs for inner in walk([node]))
 
 
 class _Converter:

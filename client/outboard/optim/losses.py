@@ -1,6 +1,6 @@
 """Differentiates a loss for an optimizer, traced or eagerly, and inspects how it was computed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,19 +14,15 @@ from outboard._src.tracing.trace import current_trace
 from outboard._src.workspace import Workspace
 from outboard.optim.precision import widened
 from outboard_protocol.errors import AutogradError, InvalidArgumentError, quoted
-from outboard_protocol.graph import Node
+from outboard_protocol.graph import Node, walk
 
 
 def used_float16_autocast(loss: Tensor) -> bool:
-    def used_by(nodes: Iterable[Node]) -> bool:
-        return any(
-            node.autocast == np.float16 or any(used_by(graph.nodes) for graph in node.subgraphs)
-            for node in nodes
-        )
-
     if trace := current_trace():
-        return used_by(trace.specs.nodes_behind(name_in(trace, loss)))
-    return used_by(record.node for record in history.records_behind([_eager(loss)._source]))
+        nodes = trace.specs.nodes_behind(name_in(trace, loss))
+    else:
+        nodes = [record.node for record in history.records_behind([_eager(loss)._source])]
+    return any(node.autocast == np.float16 for node in walk(nodes))
 
 
 def scaled(loss: Tensor, scale: Tensor) -> Tensor:

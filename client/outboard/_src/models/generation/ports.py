@@ -1,6 +1,6 @@
 """Reads from a model's inputs and outputs how to call it as a decoder."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
@@ -9,7 +9,7 @@ from outboard._src import ops
 from outboard._src.models.model import Model
 from outboard._src.tensor import Tensor
 from outboard_protocol.errors import StaleGraphError, UnsupportedError, quoted
-from outboard_protocol.graph import Node
+from outboard_protocol.graph import walk
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _BESIDE_THE_CACHE = (
@@ -51,7 +51,7 @@ class Ports:
         used = definition.inputs_read()
         self.padding: Padding = None
         if "attention_mask" in used:
-            if "GroupQueryAttention" in _operators(definition.graph.nodes):
+            if any(node.operator == "GroupQueryAttention" for node in walk(definition.graph.nodes)):
                 # That operator counts the mask's ones, and itself writes its token into the cache.
                 self.padding = "after"
             elif "position_ids" in used:
@@ -96,10 +96,3 @@ class Ports:
         raise UnsupportedError(
             f"cannot generate with the model {quoted(self._model.name)}: {cause}"
         )
-
-
-def _operators(nodes: Iterable[Node]) -> Iterator[str]:
-    for node in nodes:
-        yield node.operator
-        for graph in node.subgraphs:
-            yield from _operators(graph.nodes)
