@@ -38,10 +38,9 @@ def gather(result: View, x: View, indices: View, axis: int) -> Launch:
 def scatter(target: View, indices: View, updates: View, axis: int, operation: str) -> Launch:
     length, inner = _length_and_inner(target, axis)
     sizes, views = (length, indices.spec.size, inner), [target, updates, indices]
-    if operation == "set":
-        return launch(["put.cu"], updates.spec.size, views, sizes, {"T": _word(target)})
-    types = {"T": target.dtype, "Word": _word(target)}
-    macros = {**types, "COMBINE": operation, "ADDS": operation == "add"}
+    sets, word = operation == "set", _word(target)
+    types = {"T": word if sets else target.dtype, "Word": word}
+    macros = {**types, "COMBINE": operation, "SETS": sets, "ADDS": operation == "add"}
     return launch(["scatter.cu"], updates.spec.size, views, sizes, macros)
 
 

@@ -1,6 +1,9 @@
 // The target is (outer, length, inner), and the updates (outer, picks, inner). Word is the
 // unsigned integer as wide as T.
 template <class Element> INLINE void combine_atomically(Element* address, Element update) {
+#if SETS  // The other branches do not compile for a Word of one byte, even if they are discarded.
+  *address = update;  // Updates for one place are equal, so any thread may write last.
+#else
   if constexpr (ADDS && is_float<Element>) {
     atomicAdd(address, update);
   } else if constexpr (ADDS) {
@@ -13,6 +16,7 @@ template <class Element> INLINE void combine_atomically(Element* address, Elemen
       seen = atomicCAS((Word*)address, expected, combined);
     } while (seen != expected);
   }
+#endif
 }
 
 KERNEL(T* target, const T* updates, const i64* indices, i64 count, i64 length, i64 picks,
