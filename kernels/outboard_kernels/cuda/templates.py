@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -44,13 +44,14 @@ class _Kept:
         return plan._replace(feeds=dict(feeds), layout=self._layouts.for_sizes(sizes))
 
 
-class _Sized(NamedTuple):
+@dataclass
+class _Sized:
     """A plan template with a size for each of its blanks."""
 
     kept: _Kept
     sizes: Sizes
 
-    @property
+    @functools.cached_property
     def problems(self) -> list[Problem]:
         return list(self.kept.problems(self.sizes))
 
@@ -74,11 +75,12 @@ class CudaTemplateCompiler:
         return sum(kept.nbytes for kept in self._kept)
 
     def __call__(self, program: Program, sizes: Sizes, requester: Requester) -> CudaExecutable:
-        (kept, sizes), engines = plan_with_engines(
+        sized, engines = plan_with_engines(
             functools.partial(self._plan, {slot: sizes[slot] for slot in self._slots}, requester),
             lambda problem: self._tuner.engine_for(problem, requester),
         )
-        plan = kept.filled(sizes)
+        kept = sized.kept
+        plan = kept.filled(sized.sizes)
         kept.binaries = kept.binaries or self._load(plan, requester)
         constants = functools.partial(_gather_constants, program, plan)
         return CudaExecutable(self._context, plan, kept.binaries, engines, kept.sections, constants)
