@@ -128,6 +128,12 @@ class Selection(NamedTuple):
     def may_repeat(self) -> bool:
         return any(isinstance(part := self.parts[k], Value) and part.size > 1 for k in self.picked)
 
+    @property
+    def read_shape(self) -> tuple[int, ...]:
+        """The shape of what `read` returns."""
+        start, stop = self.moved.start, self.moved.stop
+        return (*self.shape[start:stop], *self.shape[:start], *self.shape[stop:])
+
     def read(self, x: Value) -> Value:
         selected = p.reshape(self._elements(x), self.shape)
         return p.moveaxis(selected, self.moved, range(len(self.moved)))

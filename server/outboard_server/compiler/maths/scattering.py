@@ -161,8 +161,7 @@ def assign(x: Value, key: Sequence[KeyPart], values: Value, mode: Mode) -> Value
         return p.where(p.expand_dims(mask, range(mask.ndim, x.ndim)), combined(x, values), x)
 
     selection = select(x, key)
-    old = selection.read(x)
-    values, front = _fit(values, old.shape), range(len(selection.moved))
+    values, front = _fit(values, selection.read_shape), range(len(selection.moved))
     rows, positions, axis = selection.located(x)
 
     def as_updates(selected: Value) -> Value:
@@ -173,7 +172,8 @@ def assign(x: Value, key: Sequence[KeyPart], values: Value, mode: Mode) -> Value
         return p.scatter(p.widened(table), at, as_updates(values), axis).astype(x.dtype)
 
     if not selection.may_repeat:
-        rows = p.scatter(rows, positions, as_updates(combined(old, values)), axis, "set")
+        new = values if mode == "set" else combined(selection.read(x), values)
+        rows = p.scatter(rows, positions, as_updates(new), axis, "set")
     elif is_wide:
         rows = update_slices(rows, positions, axis, add_widened)
     else:
