@@ -33,7 +33,8 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: np.dtype | None = None,
-) -> tuple[Value, Value, Value, Value]:
+    output_count: int,
+) -> list[Value]:
     """`softmax(scale * q @ k.mT + mask) @ v`. A query that may see no key gives zeros.
 
     Also returns the keys and values after the past ones, and the scores: raw (mode 0), capped (1),
@@ -69,15 +70,11 @@ def attention(
         offset=offset,
         lengths=lengths,
     )
-    stages = (
-        use.raw_scores,
-        use.capped_scores,
-        use.masked_scores,
-        use.weights,
-    )
+    stages = use.raw_scores, use.capped_scores, use.masked_scores, use.weights
     dtype = p.floating(q).dtype
-    y, scores = use.output().astype(dtype), stages[qk_matmul_output_mode]().astype(dtype)
-    return maths.join_heads(y) if is_packed else y, k, v, scores
+    y = use.output().astype(dtype)
+    scores = [stages[qk_matmul_output_mode]().astype(dtype)] if output_count > 3 else []
+    return [maths.join_heads(y) if is_packed else y, k, v, *scores]
 
 
 def _by_head(x: Value, heads: int | None) -> Value:
