@@ -31,7 +31,7 @@ Blobs = Mapping[Any, ManagedTensor]
 class _Wanted:
     """The conversions that lowering has found in the module of one series."""
 
-    conversions: tuple[Conversion, ...]
+    conversions: dict[Conversion, None]  # an ordered set
     # Each choice of copies needs a plan of its own, so a choice is followed only when it recurs.
     choices: collections.deque[tuple[Conversion, ...]] = field(
         default_factory=lambda: collections.deque(maxlen=_REMEMBERED_CHOICES)
@@ -70,10 +70,10 @@ class Copies:
 
         Runs have the same `key` if they are of one series, and have the same axes of blobs open.
         """
-        earlier = dict.fromkeys(wanted.conversions if (wanted := self._wanted.get(key)) else ())
-        if new := dict.fromkeys(conversion for conversion in found if conversion not in earlier):
-            wanted = _Wanted((*(c for c in earlier if _sources(c, blobs)), *new))
-            wanted.choices.append(wanted.conversions)
+        earlier = wanted.conversions if (wanted := self._wanted.get(key)) else {}
+        if new := [conversion for conversion in found if conversion not in earlier]:
+            wanted = _Wanted(dict.fromkeys([c for c in earlier if _sources(c, blobs)] + new))
+            wanted.choices.append(tuple(wanted.conversions))
             nbytes = _BYTES_PER_CONVERSION * len(wanted.conversions)
             with account.memory.charge(nbytes, "the plan", Kind.CACHED) as charge:
                 self._wanted.put(key, wanted, charge)
