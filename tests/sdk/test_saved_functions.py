@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from outboard._src.tracing.specs import Specs
 from outboard_protocol.v1.graph_pb2 import Graph
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
@@ -87,3 +88,17 @@ def test_no_attribute_of_a_callable_overrides_its_tf32_setting(ws):
     assert step(np.ones(1, np.float32)) == 2
     ((traced,),) = step._traces._traces.values()
     assert Graph.FromString(traced.encoded.serialized).tf32
+
+
+def test_a_loaded_function_asks_for_all_its_blobs_at_once(ws):
+    def requests_for(count):
+        names = [f"w{k}" for k in range(count)]
+        for name in names:
+            ws.feed(name, X)
+        ws.function(lambda: sum(ws[name] for name in names)).save(f"total{count}")
+        loaded = ws.load_function(f"total{count}")
+        with mock.patch.object(Specs, "_ask", autospec=True, side_effect=Specs._ask) as ask:
+            np.testing.assert_array_equal(loaded(), count * X)
+        return ask.call_count
+
+    assert requests_for(8) == requests_for(1)

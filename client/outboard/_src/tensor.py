@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
@@ -18,7 +18,13 @@ from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import wire
-from outboard_protocol.errors import InvalidArgumentError, ShapeError, TracingError, escaped
+from outboard_protocol.errors import (
+    DataDependentError,
+    InvalidArgumentError,
+    ShapeError,
+    TracingError,
+    escaped,
+)
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -303,6 +309,14 @@ def name_in(trace: Trace, operand: Any) -> str:
     if isinstance(operand, Tensor) or lengths.is_varying(operand):
         return operand._name_in(trace)
     return "" if operand is None else trace.literal(operand)
+
+
+def learn_specs(values: Iterable[Any]) -> None:
+    """Ask the server about all the traced tensors among these values in one round trip."""
+    if trace := current_trace():
+        names = [name_in(trace, x) for x in values if isinstance(x, TracedTensor)]
+        with contextlib.suppress(DataDependentError):
+            trace.specs.of_all(names)
 
 
 def apply_many(operator: str, count: int, *operands: Any, **attributes: Any) -> list[Tensor]:

@@ -1,13 +1,11 @@
 """What a model declares of its inputs and outputs, and how a call's arguments must match that."""
 
-import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from outboard._src.tensor import Tensor, TracedTensor, name_in
-from outboard._src.tracing.trace import current_trace
+from outboard._src.tensor import Tensor, learn_specs
 from outboard_protocol import wire
 from outboard_protocol.errors import (
     DataDependentError,
@@ -72,7 +70,7 @@ class Signature:
         bound = {**positional, **kwargs}
         is_each_given_once = len(args) + len(kwargs) == len(bound)
         if is_each_given_once and self.inputs.keys() <= bound.keys() <= self._ports.keys():
-            _learn_specs(bound.values())
+            learn_specs(bound.values())
             return {name: self._checked(name, value) for name, value in bound.items()}
         problems = [
             *([f"got {len(args)} inputs"] if len(args) > len(self.inputs) else []),
@@ -104,14 +102,6 @@ class Signature:
     def _listed_inputs(self) -> str:
         optional = [f"{entry} = ..." for entry in _entries(self.optional_inputs)]
         return ", ".join([*_entries(self.inputs), *optional])
-
-
-def _learn_specs(values: Iterable[Any]) -> None:
-    """Ask the server about all traced inputs in one round trip, since a cache has dozens."""
-    if trace := current_trace():
-        names = [name_in(trace, x) for x in values if isinstance(x, TracedTensor)]
-        with contextlib.suppress(DataDependentError):
-            trace.specs.of_all(names)
 
 
 def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:

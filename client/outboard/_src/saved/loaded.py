@@ -6,7 +6,7 @@ from typing import Any
 
 from outboard._src.blobs import Blobs
 from outboard._src.saved.interface import decode_tree
-from outboard._src.tensor import Tensor, apply, apply_many
+from outboard._src.tensor import Tensor, apply, apply_many, learn_specs
 from outboard._src.tracing import trees
 from outboard._src.tracing.trace import current_trace
 from outboard._src.transport import transfers
@@ -58,8 +58,10 @@ class LoadedFunction:
             for name, expected in self._arguments.items()
             for operand in self._operands(name, expected, given[name])
         ]
+        blobs = self._blobs.read(list(self._reads))
+        learn_specs(blobs.values())
         for blob, spec in self._reads.items():
-            inputs.append(self._checked(f"the blob {quoted(blob)}", spec, self._blobs[blob]))
+            inputs.append(self._checked(f"the blob {quoted(blob)}", spec, blobs[blob]))
         outputs = iter(
             apply_many("outboard.Call", len(self._body.outputs), *inputs, body=self._body)
         )
