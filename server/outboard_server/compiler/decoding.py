@@ -126,7 +126,7 @@ class _Decoder:
         except Error as error:
             raise locate(error, origin) from None
         self.differentiates |= operator.differentiates
-        self.tells_presence |= operator.name == "GradientsPresent" or "tells_presence" in given
+        self.tells_presence |= operator.tells_presence or "tells_presence" in given
         return Node(operator, inputs, outputs, attributes, origin, stream, autocast)
 
     def _stream(self, seed: object) -> RandomStream:

@@ -48,6 +48,7 @@ class Operator:
         *,
         doc: str = "",
         differentiates: bool = False,
+        tells_presence: bool = False,
         random: bool = False,
         aliases: bool = False,
         takes_sequences: bool = False,
@@ -57,6 +58,7 @@ class Operator:
         self.name = name
         self.documentation = doc or inspect.getdoc(lower) or ""
         self.differentiates = differentiates
+        self.tells_presence = tells_presence  # If true, it says which gradients are absent.
         self.is_random = random
         self.aliases = aliases  # If true, its results are its inputs themselves, not copies.
         self._lower = lower

@@ -46,7 +46,7 @@ def _named(inputs: tuple[Operand | None, ...]) -> list[Value]:
     return present
 
 
-@operator("outboard", "GradientsPresent")
+@operator("outboard", "GradientsPresent", tells_presence=True)
 def gradients_present(*results: Value) -> list[Value]:
     """For each result of Gradient, whether its targets depend on its source, as a constant."""
     return [p.constant(is_present, BOOL) for is_present in _presence(results)]
