@@ -16,7 +16,7 @@ def resolve(
     insecure: bool | None,
 ) -> Credentials:
     """Take each setting from the arguments, else the environment, else the address's login."""
-    address = address or os.environ.get("OUTBOARD_ADDRESS") or _current_address()
+    address = address or default_address()
     token = token or os.environ.get("OUTBOARD_TOKEN")
     if trust is None and insecure is None:
         trust = os.environ.get("OUTBOARD_TRUST")
@@ -41,7 +41,9 @@ def read_trusted(file: str | os.PathLike[str]) -> str:
     return pem.read_certificates(file, "the certificate to trust")
 
 
-def _current_address() -> str | None:
+def default_address() -> str | None:
+    if address := os.environ.get("OUTBOARD_ADDRESS"):
+        return address
     if current := login.current():
         return current.address
     if names := login.by_name():

@@ -1,0 +1,1 @@
+"""Takes each call that PyTorch makes on the device, and records it."""

@@ -1,0 +1,98 @@
+"""Operators that are recorded by a recipe. A warm call costs a key, a lookup and an instruction."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from outboard.torch._dispatch import metas, recipes
+from outboard.torch._dispatch.recipes import Operand, Recipe
+from outboard.torch._lazy import lines
+from outboard.torch._lazy.sending import NeedsContents
+from outboard.torch._ops.lowering import Lowering
+from outboard.torch._tensors import access
+from outboard.torch._tensors.tensor import DEVICE, RemoteTensor
+
+_MAX_RECIPES = 4096  # for one operator
+_NUMBERS = frozenset({bool, int, float})
+_NUMERIC_TYPES = frozenset({"number", "Optional[number]", "Tensor"})
+
+
+class Lowered:
+    def __init__(self, op: OpOverload, lowering: Lowering) -> None:
+        self._op = op
+        self._name = op.overloadpacket.__name__
+        self._lower = lowering.function
+        parameters = list(enumerate(op._schema.arguments))
+        numeric = [(k, p.name) for k, p in parameters if str(p.type) in _NUMERIC_TYPES]
+        # A call gives each argument in a place, which is a position or a name.
+        self._takes_number = frozenset(itertools.chain(*numeric) if lowering.takes_numbers else ())
+        self._is_written = frozenset(k for k, p in parameters if p.is_write)
+        self._recipes: dict[Hashable, Recipe] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        key: list[Any] = [torch.get_default_dtype(), *kwargs]
+        operands: list[Operand] = []
+        for place, x in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
+            if isinstance(x, RemoteTensor):
+                key.append(x._layout)
+                operands.append(x)
+            elif type(x) in _NUMBERS and place in self._takes_number:
+                key.append(type(x))
+                # An int beyond int64 is meant for a uint64, and the cast to that restores it.
+                operands.append(x if type(x) is not int or x < 2**63 else x - 2**64)
+            else:
+                key.append(self._key_of(x, place, operands))
+        if (recipe := self._recipes.get(signature := tuple(key))) is None:
+            try:
+                recipe = self._make(operands, args, kwargs)
+            except NeedsContents:  # PyTorch's decomposition reads a value, so it runs each time.
+                return self._call_with(iter(operands), args, kwargs)
+            if len(self._recipes) >= _MAX_RECIPES:
+                self._recipes.clear()
+            self._recipes[signature] = recipe
+        return recipe if recipe is NotImplemented else recipe.follow(operands)
+
+    def _key_of(self, x: Any, place: object, operands: list[Operand]) -> Any:
+        if isinstance(x, list | tuple):
+            return tuple([self._key_of(item, place, operands) for item in x])
+        if not isinstance(x, torch.Tensor):
+            return type(x), x
+        if not isinstance(x, RemoteTensor):
+            x = self._brought_over(x, place)
+        operands.append(x)
+        return x._layout
+
+    def _brought_over(self, x: torch.Tensor, place: object) -> RemoteTensor:
+        """Return a CPU scalar on the device. PyTorch lets no other tensor mix with a device's."""
+        if x.ndim or not x.is_cpu or place in self._is_written:
+            raise RuntimeError(
+                f"{self._name} at {lines.current()}: expected all tensors to be on the same "
+                f"device, but found {DEVICE} and {x.device}"
+            )
+        return access.as_tensor(access.from_cpu(x), x.dtype, ())
+
+    def _make(self, operands: list[Operand], args: Any, kwargs: Any) -> Recipe:
+        try:
+            results = metas.run(self._op, args, kwargs)
+        except NotImplementedError:  # There is no meta kernel, or the shape depends on contents.
+            results = None
+
+        def lower(stand_ins: list[Any]) -> Any:
+            return self._call_with(iter(stand_ins), args, kwargs)
+
+        return recipes.make(self._name, lower, operands, results)
+
+    def _call_with(self, operands: Iterator[Any], args: Any, kwargs: Any) -> Any:
+        """Call the lowering with these operands in place of the call's own."""
+
+        def replaced(x: Any, place: object) -> Any:
+            if isinstance(x, list | tuple):
+                return [replaced(item, None) for item in x]
+            is_number = type(x) in _NUMBERS and place in self._takes_number
+            return next(operands) if is_number or isinstance(x, torch.Tensor) else x
+
+        positional = [replaced(x, place) for place, x in enumerate(args)]
+        return self._lower(*positional, **{name: replaced(x, name) for name, x in kwargs.items()})

@@ -1,0 +1,90 @@
+"""Chooses, once for each of PyTorch's operators, how the device takes it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
+
+from outboard.torch._dispatch import derived
+from outboard.torch._dispatch.lowered import Lowered
+from outboard.torch._dispatch.views import View, ViewInPlace
+from outboard.torch._lazy import record
+from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, Lowering, aten, unsupported
+
+Handler = Callable[..., Any]
+
+# Their schemas do not say so, but these share their argument's memory.
+_ALSO_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+# These make an empty tensor and fill it, on whichever device they are asked to.
+_FACTORIES_LIKE = (
+    aten.empty_like, aten.full_like, aten.new_empty, aten.new_empty_strided, aten.new_full,
+    aten.new_ones, aten.new_zeros, aten.ones_like, aten.rand_like, aten.randint_like,
+    aten.randn_like, aten.zeros_like,
+)  # fmt: skip
+
+_handlers: dict[OpOverload, list[Handler]] = {}
+
+
+def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Record a call. This is the `__torch_dispatch__` of the device's tensors."""
+    with record.lock:
+        if (handlers := _handlers.get(op)) is None:
+            handlers = _handlers[op] = list(_handlers_for(op))
+        for handler in handlers:
+            result = handler(*args, **kwargs) if kwargs else handler(*args)
+            if result is not NotImplemented:
+                return result
+    raise unsupported(op.overloadpacket.__name__)
+
+
+def _handlers_for(op: OpOverload) -> Iterator[Handler]:
+    """Yield the ways to take an operator, the best first."""
+    packet, schema = op.overloadpacket, op._schema
+    if op in PERFORMED:
+        yield PERFORMED[op]
+    if op in LOWERINGS:
+        yield Lowered(op, LOWERINGS[op])
+    # A primitive's own kernel would only call the operator that it came from.
+    explicit = op.namespace != "prims" and _kernel(op, DispatchKey.CompositeExplicitAutograd)
+    # Autograd takes these apart itself, so they come whole only in inference mode and in lowerings.
+    if implicit := _kernel(op, DispatchKey.CompositeImplicitAutograd):
+        yield implicit
+    elif torch.Tag.inplace_view in op.tags:
+        yield ViewInPlace(op)
+    elif op.is_view or packet in _ALSO_VIEWS:
+        yield View(op)
+    elif explicit and (packet in _FACTORIES_LIKE or packet.__name__.startswith("_foreach_")):
+        yield explicit
+    elif schema.is_mutable and (pure := derived.pure_form(op)):
+        has_out = any(parameter.is_out for parameter in schema.arguments)
+        yield derived.with_out(op, pure) if has_out else Lowered(op, derived.in_place(pure))
+    elif compose := decomposition_table.get(op) or explicit:
+        yield Lowered(op, Lowering(_once(op, compose)))
+
+
+def _kernel(op: OpOverload, key: DispatchKey) -> Handler | None:
+    """Return PyTorch's own kernel that is written in other operators, if it has one."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return functools.partial(op._op_dk, key) if has_kernel else None
+
+
+def _once(op: OpOverload, compose: Handler) -> Handler:
+    """Return a decomposition that refuses the operator if it only leads back to the same call."""
+    under_way: list[str] = []
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        call = repr(tree_map_only(torch.Tensor, lambda x: (x.dtype, x.shape), (args, kwargs)))
+        if call in under_way:
+            raise unsupported(op.overloadpacket.__name__)
+        under_way.append(call)
+        try:
+            return compose(*args, **kwargs)
+        finally:
+            under_way.pop()
+
+    return lower

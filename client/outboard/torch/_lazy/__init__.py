@@ -1,0 +1,1 @@
+"""Records operators, and sends them to the server together. It knows nothing of PyTorch's own."""

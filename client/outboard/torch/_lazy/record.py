@@ -1,0 +1,98 @@
+"""The instructions that have been recorded and not yet sent."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from outboard.torch._lazy import dtypes, lines
+from outboard.torch._lazy.fragments import (
+    SIZES,
+    Fragment,
+    Instruction,
+    Length,
+    Operand,
+    Step,
+    skeleton_of,
+)
+from outboard.torch._lazy.values import Value
+from outboard_protocol.errors import Error
+
+# The device has one record, as a GPU has one default stream. Whoever uses it holds this lock.
+lock = threading.RLock()
+
+
+class Record:
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+
+
+_records = [Record()]  # The first is the device's. Each later one is of a fragment in the making.
+
+
+def current() -> Record:
+    return _records[-1]
+
+
+def is_nested() -> bool:
+    """Whether a fragment is in the making, whose values stand for any and have no contents."""
+    return len(_records) > 1
+
+
+@contextlib.contextmanager
+def nested() -> Iterator[Record]:
+    _records.append(Record())
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
+
+
+def add(fragment: Fragment, operands: Sequence[Operand]) -> list[Value]:
+    """Record an instruction, and return its results."""
+    for operand in operands:
+        if type(operand) is Value and isinstance(operand.place, Error):
+            raise lost(operand.place)
+    results = [Value() for _ in fragment.skeleton.outputs]
+    _records[-1].instructions.append(Instruction(fragment, operands, results, lines.current()))
+    return results
+
+
+def lost(cause: Error) -> Error:
+    return type(cause)(f"at {lines.current()}: this tensor has no value, because of: {cause}")
+
+
+def nodes(operator: str, count: int, /, *inputs: Any, **attributes: Any) -> list[Value]:
+    """Record one of the server's operators, such as "onnx.Split", with `count` outputs.
+
+    An input is a value, None, or a Python number, which is a float64, int64 or bool scalar. A list
+    or a tuple of ints is a vector that is fixed, as axes are. A `torch.Size` is a vector of
+    lengths, which may differ between the runs of one graph.
+    """
+    operands = [_as_operand(x) for x in inputs if x is not None]
+    positions = iter(range(len(operands)))
+    wiring = tuple(None if x is None else next(positions) for x in inputs)
+    settings = tuple((name, _as_attribute(value)) for name, value in attributes.items())
+    results = tuple(range(len(operands), len(operands) + count))
+    skeleton = skeleton_of(len(operands), (), (Step(operator, wiring, count, settings),), results)
+    return add(Fragment(operator.rpartition(".")[2], skeleton), operands)
+
+
+def node(operator: str, /, *inputs: Any, **attributes: Any) -> Value:
+    return nodes(operator, 1, *inputs, **attributes)[0]
+
+
+def _as_operand(x: Any) -> Operand:
+    if isinstance(x, torch.Size):
+        return node(SIZES, *map(Length, x))
+    if isinstance(x, list | tuple):
+        return node("onnx.Constant", value_ints=x)
+    return x
+
+
+def _as_attribute(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return dtypes.to_numpy(value)
+    return tuple(value) if isinstance(value, list | torch.Size) else value

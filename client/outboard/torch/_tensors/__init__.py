@@ -1,0 +1,1 @@
+"""The device's tensors: PyTorch's metadata around a storage of ours."""

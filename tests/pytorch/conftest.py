@@ -1,0 +1,13 @@
+import pytest
+
+pytest.importorskip("torch")
+# Autograd counts the devices at a process's first backward, so this is imported while collecting.
+outboard_torch = pytest.importorskip("outboard.torch")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def box(client):
+    """The workspace of the device "outboard"."""
+    workspace = client.workspace("pytorch")
+    outboard_torch.use(workspace)
+    return workspace
