@@ -64,7 +64,10 @@ def gradient(
         block.apply_mask(slopes, 0)
         dq[block.queries] = block.product(slopes, block.k) * scoring.scale
         dk[block.keys] += block.sum_over_queries(slopes, block.scaled_q)
-    return [pieces.converted(y, spec.dtype) for y, spec in zip(sums, results, strict=True)]
+    return [
+        y if y.dtype == dtype else pieces.converted(y, dtype)
+        for y, (dtype, _) in zip(sums, results, strict=True)
+    ]
 
 
 def scratch_bytes(
@@ -83,7 +86,7 @@ def scratch_bytes(
         size += 2 * rows * k.shape[2]
     if instruction.primitive == "attention_gradient":
         size += examples * groups * k.shape[2] * widths
-        size += sum(result.size for result in instruction.results)
+        size += 0 if wide == q.dtype else sum(result.size for result in instruction.results)
     return size * wide.itemsize
 
 
