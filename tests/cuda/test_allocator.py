@@ -1,6 +1,7 @@
 """The allocator of device memory, over a device that only counts."""
 
 import itertools
+import random
 import threading
 
 import pytest
@@ -52,6 +53,16 @@ def test_blocks_of_ever_new_sizes_do_not_pile_up(card, allocator):
         block = allocator.allocate(length << 20)
         assert sum(card.sizes.values()) == allocator.held_bytes < GB
     assert card.sizes[block.ptr] == 400 << 20  # whole pages
+
+
+def test_requests_get_the_same_addresses_in_whatever_order_blocks_were_freed(allocator):
+    rng, rounds = random.Random(0), set()
+    for _ in range(5):
+        blocks = [allocator.allocate(1000 << number % 3) for number in range(30)]
+        rounds.add(tuple(block.ptr for block in blocks))
+        rng.shuffle(blocks)
+        blocks.clear()
+    assert len(rounds) == 1
 
 
 def test_a_request_that_repeats_gets_the_same_address(allocator):

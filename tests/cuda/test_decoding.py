@@ -8,26 +8,11 @@ import outboard as ob
 from support import decoders, servers
 from support.onnx_models import save
 
-COUNTING_GPU = """
-import json, pathlib, sys
-from outboard_kernels.cuda.backend import CudaBackend
-from outboard_server.commands.embedded import serve_parent
-from outboard_server.execution.device import Device, Devices
-from support.host_gpu import HostDriver
-
-class Counting(HostDriver):
-    def synchronize(self):
-        super().synchronize()
-        pathlib.Path(sys.argv[1]).write_text(json.dumps(self.counts))
-
-serve_parent(Devices([Device(CudaBackend(Counting()))]))
-"""
-
 
 @pytest.mark.parametrize("model", [decoders.decoder, decoders.grouped_decoder])
 def test_a_token_is_one_launch_of_one_cuda_graph(tmp_path, model):
     with (
-        servers.scripted(COUNTING_GPU, tmp_path / "counts") as server,
+        servers.scripted(servers.COUNTING_GPU, tmp_path / "counts") as server,
         ob.connect(server.address, server.token) as client,
     ):
         loaded = client.workspace("w").load_onnx(save(model(), tmp_path / "m.onnx"))

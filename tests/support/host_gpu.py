@@ -8,6 +8,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import heapq
 import sys
 import weakref
 
@@ -47,7 +48,7 @@ class HostDriver:
 
     def __init__(self):
         self.counts = collections.Counter()
-        self._pool = collections.defaultdict(list)
+        self._pool = collections.defaultdict(list)  # As on a GPU, the lowest address goes first.
         self._captured = None
 
     def current(self):
@@ -64,7 +65,7 @@ class HostDriver:
         assert self._captured is None
         require_host_memory(nbytes)
         spare = self._pool[nbytes]
-        block = spare.pop() if spare else np.empty(nbytes + 3 * ALIGNMENT, np.uint8)
+        block = heapq.heappop(spare)[1] if spare else np.empty(nbytes + 3 * ALIGNMENT, np.uint8)
         block[:] = 0xFF
         start = ALIGNMENT + -block.ctypes.data % ALIGNMENT
         allocation = Allocation(block, start)
@@ -75,7 +76,7 @@ class HostDriver:
         if not ((block[:start] == 0xFF).all() and (block[start + nbytes :] == 0xFF).all()):
             self.counts["stray writes"] += 1
         if nbytes <= _POOLED_BYTES:
-            self._pool[nbytes].append(block)
+            heapq.heappush(self._pool[nbytes], (block.ctypes.data, block))
 
     def pinned(self, nbytes):
         return np.empty(nbytes, np.uint8)

@@ -3,8 +3,12 @@
 CuPy's pool splits a freed block to serve smaller requests, and can then release none of it: one
 small blob would pin 30 GB that a teammate needs. Here no block is ever split. A run's temporaries
 lie in one arena and blobs keep their memory, so requests are few, and they repeat.
+
+The lowest spare address goes first, in whatever order the blocks were freed. So requests that
+repeat get the same addresses, and a step that makes new tensors can replay its CUDA graph.
 """
 
+import heapq
 import math
 import weakref
 from collections import defaultdict, deque
@@ -36,7 +40,7 @@ class Allocator:
         self.held_bytes = 0  # in use or spare
         self._malloc = malloc
         self._free = free
-        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # heaps of addresses, by size
         self._spare_bytes = 0
         self._dropped: deque[tuple[int, int]] = deque()  # filled by finalizers, which cannot lock
 
@@ -45,7 +49,7 @@ class Allocator:
         size = aligned(max(nbytes, 1), _PAGE if nbytes > _PAGE // 2 else step)
         self._collect_dropped()
         if spare := self._spare.get(size):
-            address = spare.pop()
+            address = heapq.heappop(spare)
             self._spare_bytes -= size
         else:
             if self._spare_bytes > _SPARE_BYTES:
@@ -72,7 +76,7 @@ class Allocator:
     def _collect_dropped(self) -> None:
         while self._dropped:
             size, address = self._dropped.popleft()
-            self._spare[size].append(address)
+            heapq.heappush(self._spare[size], address)
             self._spare_bytes += size
 
     def _take_from_device(self, size: int) -> int:

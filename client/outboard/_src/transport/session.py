@@ -46,24 +46,35 @@ class _Releases:
         self.session_name = secrets.token_hex(16)
         self.signals: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._numbers: deque[int] = deque()
+        self._last_batch: list[int] = []  # that went on the stream `Hold`
+        self._taking = threading.Lock()
 
     def add(self, number: int) -> None:
         self._numbers.append(number)
         if self.signals.empty():
             self.signals.put("release")
 
-    def take(self) -> list[int]:
-        taken: list[int] = []
-        with contextlib.suppress(IndexError):  # Another thread has taken the last.
-            while self._numbers and len(taken) < _RELEASES_PER_MESSAGE:
-                taken.append(self._numbers.popleft())
-        return taken
+    def take_for_step(self) -> list[int]:
+        """Return what a step frees first. That includes the last batch, which it may overtake."""
+        with self._taking:
+            batch, self._last_batch = self._last_batch, []
+            return batch + self._take()
+
+    def _take_batch(self) -> list[int]:
+        with self._taking:
+            if batch := self._take():
+                self._last_batch = batch
+            return batch
+
+    def _take(self) -> list[int]:
+        count = min(len(self._numbers), _RELEASES_PER_MESSAGE)
+        return [self._numbers.popleft() for _ in range(count)]
 
     def requests(self, signals: queue.SimpleQueue[str]) -> Iterator[HoldRequest]:
         yield HoldRequest(session=self.session_name)
         while (signal := signals.get()) == "release":
             time.sleep(_BATCH_SECONDS)
-            while released := self.take():
+            while released := self._take_batch():
                 yield HoldRequest(released=released)
         if signal == "end":
             yield HoldRequest(end=True)
@@ -102,7 +113,7 @@ class Session:
             self.reopen()
         step.hold_outputs.session, step.hold_outputs.number = releases.session_name, first
         try:
-            step.released.extend(releases.take())
+            step.released.extend(releases.take_for_step())
             yield
         except BaseException:  # The step may not have arrived, and releasing twice does no harm.
             for number in step.released:
