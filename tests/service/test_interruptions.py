@@ -23,30 +23,10 @@ from outboard_protocol.v1 import service_pb2
 from outboard_protocol.v1.clients_pb2 import Settlement, SettleRequest
 from support import onnx_models, servers
 from support.graphs import endless_loop, registered
-from support.proxy import Proxy
+from support.proxy import Ambush
 from support.raw_calls import RawCalls
 
 _names = (f"w{number}" for number in itertools.count())
-
-
-class Ambush(Proxy):
-    """Once `condition` holds, it calls `strike` before the client can hear from the server."""
-
-    condition = strike = None
-
-    def _write(self, source, sink, in_transit):
-        is_to_client = source.getpeername() == self._target
-
-        class Watched:
-            @staticmethod
-            def get():
-                item = in_transit.get()
-                if is_to_client and self.strike and self.condition():
-                    strike, self.strike = self.strike, None
-                    strike()
-                return item
-
-        super()._write(source, sink, Watched)
 
 
 class Scene(NamedTuple):

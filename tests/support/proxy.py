@@ -67,6 +67,28 @@ class Proxy:
         _close(sink)
 
 
+class Ambush(Proxy):
+    """Once `condition` holds, it calls `strike` before the client can hear from the server."""
+
+    condition = strike = None
+
+    def _write(self, source, sink, in_transit):
+        is_to_client = False
+        with contextlib.suppress(OSError):  # The connection may have been cut already.
+            is_to_client = source.getpeername() == self._target
+
+        class Watched:
+            @staticmethod
+            def get():
+                item = in_transit.get()
+                if is_to_client and self.strike and self.condition():
+                    strike, self.strike = self.strike, None
+                    strike()
+                return item
+
+        super()._write(source, sink, Watched)
+
+
 def _start(work, *arguments):
     threading.Thread(target=work, args=arguments, daemon=True).start()
 
