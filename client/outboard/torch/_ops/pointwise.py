@@ -1,6 +1,7 @@
 """Arithmetic, comparison and logic, element by element."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -162,3 +163,40 @@ for _name, _operator in _COMPARISONS.items():
 @lowers(aten.ne, prims.ne, numbers=True)
 def not_equal(a: Tensor, b: Tensor | Number) -> Value:
     return node("onnx.Not", _compare("onnx.Equal", a, b))
+
+
+def _logical(operator: str, *operands: Tensor) -> Value:
+    return node(operator, *(x.bool() for x in operands))
+
+
+for _name in ("and", "not", "or", "xor"):
+    lowers(getattr(aten, f"logical_{_name}"))(functools.partial(_logical, f"onnx.{_name.title()}"))
+
+lowers(aten.isnan)(functools.partial(node, "onnx.IsNaN"))
+lowers(aten.isinf)(functools.partial(node, "onnx.IsInf"))
+
+
+@lowers(prims.isfinite)
+def is_finite(x: Tensor) -> Tensor:
+    return x.abs() < math.inf
+
+
+@pointwise(aten.sign, aten.sgn, prims.sign)
+def sign(x: Tensor) -> Tensor:
+    # PyTorch gives 0 for NaN, where the server's operator gives NaN.
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@pointwise(aten.round.default, prims.round)
+def round_to_even(x: Tensor) -> Value:
+    return node("onnx.Round", x)
+
+
+@pointwise(aten.round.decimals)
+def round_to_decimals(x: Tensor, *, decimals: int) -> Value:
+    return node("outboard.RoundDecimals", x, decimals=decimals)
+
+
+@pointwise(aten.fmod, prims.fmod)
+def truncated_remainder(a: Tensor, b: Tensor) -> Value:
+    return node("onnx.Mod", a, b, fmod=True)
