@@ -100,11 +100,16 @@ def tensor(value: Value, like: Tensor, *, dtype: Any = None, shape: Any = None) 
     return access.as_tensor(value, dtype or like.dtype, like.shape if shape is None else shape)
 
 
-def cast(x: Tensor | Number | float, dtype: torch.dtype) -> Tensor:
+def cast(x: Tensor | Value | Number | float, dtype: torch.dtype) -> Tensor:
     """Return a tensor or a number as a tensor of this dtype."""
     if isinstance(x, torch.Tensor):
         return x.to(dtype)
     return access.as_tensor(node("onnx.Cast", x, to=dtype), dtype, ())
+
+
+def common_dtype(a: Tensor, b: Tensor | Number) -> torch.dtype:
+    """Return the dtype in which PyTorch compares two operands."""
+    return torch.result_type(a, b.example if isinstance(b, Number) else b)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

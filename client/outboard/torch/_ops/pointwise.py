@@ -13,6 +13,7 @@ from outboard.torch._ops.lowering import (
     Tensor,
     aten,
     cast,
+    common_dtype,
     expects,
     lowers,
     node,
@@ -148,7 +149,7 @@ def masked_fill(x: Tensor, mask: Tensor, value: Tensor | Number) -> Value:
 
 
 def _compare(operator: str, a: Tensor, b: Tensor | Number) -> Value:
-    dtype = torch.result_type(a, b.example if isinstance(b, Number) else b)
+    dtype = common_dtype(a, b)
     return node(operator, cast(a, dtype), cast(b, dtype))
 
 
