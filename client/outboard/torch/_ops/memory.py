@@ -38,7 +38,7 @@ def _on_meta(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"device": "meta", "pin_memory": None}
 
 
-@performs(aten.copy_.default)
+@performs(aten.copy_.default, prims.copy_to.default)
 def copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, RemoteTensor):
         return target.copy_(access.to_cpu(source))

@@ -49,6 +49,12 @@ def dynamic_update_slice(x: Value, update: Value, start: Value, *, axis: int = 0
     return p.dynamic_update_slice(x, update, start, axis)
 
 
+@operator("outboard", "CheckIndices")
+def check_indices(indices: Value, length: Value) -> Value:
+    """The indices as int64. The run fails unless each is from 0 to `length - 1`."""
+    return p.checked_indices(indices, read_int(length, "the length"), wrap=False)
+
+
 def _parse_key(key: Texts, tensors: Sequence[Value]) -> list[KeyPart]:
     if len(key) > 2 * limits.MAX_RANK:
         raise LimitError(f"an index of {len(key)} parts is more than any tensor can take")
