@@ -1,6 +1,7 @@
 """Sends the record to the server, in one round trip."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +21,20 @@ class NeedsContents(Exception):
 
 def fetch(value: Value) -> np.ndarray:
     """Return a value's contents, which the caller must not change."""
+    return fetch_all([value])[0]
+
+
+def fetch_all(values: Sequence[Value]) -> list[np.ndarray]:
     if record.is_nested():
         raise NeedsContents
-    if isinstance(value.place, Error):
-        raise record.lost(value.place)
-    at_hand = value.place if isinstance(value.place, np.ndarray) else value.copy
-    return send([value])[0] if at_hand is None else at_hand
+    arrays: dict[Value, Any] = {}
+    for value in values:
+        if isinstance(value.place, Error):
+            raise record.lost(value.place)
+        arrays[value] = value.place if isinstance(value.place, np.ndarray) else value.copy
+    if missing := [value for value, array in arrays.items() if array is None]:
+        arrays.update(zip(missing, send(missing), strict=True))
+    return [arrays[value] for value in values]
 
 
 def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:

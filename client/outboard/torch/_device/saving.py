@@ -1,0 +1,211 @@
+"""Storages as PyTorch knows them, through which tensors are copied, saved and loaded.
+
+A file says that its tensors were on the CPU, so it opens without Outboard.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+
+from outboard.torch._lazy import dtypes, record, sending
+from outboard.torch._lazy.values import Layout, Storage, Value
+from outboard.torch._ops.lowering import aten, performs, unsupported
+from outboard.torch._tensors import access
+from outboard.torch._tensors.tensor import (
+    DEVICE,
+    NAME,
+    RemoteTensor,
+    attributes_of,
+    method,
+    view_of,
+)
+
+_BATCH_BYTES = 256 << 20  # Saving fetches storages together, up to about this much.
+
+# Libraries tell by addresses which tensors share memory. Ours lie far apart, and nothing is there.
+_free_addresses = itertools.count(1 << 60, 1 << 38)
+_addresses: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
+_handles: weakref.WeakValueDictionary[Storage, RemoteStorage] = weakref.WeakValueDictionary()
+_being_saved: weakref.WeakKeyDictionary[RemoteStorage, None] = weakref.WeakKeyDictionary()
+
+
+class RemoteStorage(torch.UntypedStorage):
+    """Stands for one of our storages.
+
+    To PyTorch's C++ it is on the meta device, so that nothing there reaches for its memory.
+    """
+
+    device = DEVICE
+    remote: Storage
+    fetched: np.ndarray | None = None  # These contents came with another's, and wait to be saved.
+    loaded: torch.UntypedStorage | None = None  # These bytes wait for a tensor to give their dtype.
+    unread: torch.UntypedStorage
+
+    def data_ptr(self) -> int:
+        return _addresses.setdefault(self.remote, next(_free_addresses)) if self.nbytes() else 0
+
+    def cpu(self) -> torch.UntypedStorage:
+        if self.loaded is not None:
+            return self.loaded
+        with record.lock:
+            if self.fetched is None:
+                _fetch(self)
+            array, self.fetched = self.fetched, None
+        assert array is not None
+        in_memory_order = np.array(array.transpose(self.remote.layout.order), order="C")
+        return dtypes.as_cpu_tensor(in_memory_order).untyped_storage()
+
+    def clone(self) -> RemoteStorage:
+        with record.lock:
+            twin = Storage(self.remote.layout)
+            twin.assign(record.node("onnx.Identity", _value_of(self.remote)))
+        return _handle(twin)
+
+    def __reduce__(self) -> Any:
+        return self.cpu().__reduce__()
+
+    def _write_file(self, *args: Any) -> None:
+        self.cpu()._write_file(*args)
+
+    def _set_from_file(self, *args: Any) -> None:
+        """The old format's tensors are made first, and their shared bytes are read afterwards."""
+        self.unread._set_from_file(*args)
+
+    def share_memory_(self) -> RemoteStorage:
+        return self  # As for CUDA, this does nothing.
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise unsupported("an operation on a storage's bytes")
+
+    copy_ = fill_ = resize_ = __getitem__ = __setitem__ = _refuse
+
+
+def _handle(storage: Storage) -> RemoteStorage:
+    size = storage.layout.size * storage.layout.dtype.itemsize
+    if (handle := _handles.get(storage)) is None or handle.nbytes() != size:
+        handle = _handles[storage] = RemoteStorage(size, device="meta")
+        handle.remote = storage
+    return handle
+
+
+def _value_of(storage: Storage) -> Value:
+    return access.read(view_of(storage, storage.layout))
+
+
+def _fetch(handle: RemoteStorage) -> None:
+    """Fetch a storage. If it is being saved, those that follow it come in the same round trip."""
+    batch, room = [handle], _BATCH_BYTES - handle.nbytes()
+    if handle in _being_saved:
+        del _being_saved[handle]
+        for other in list(_being_saved):
+            if (room := room - other.nbytes()) < 0:
+                break
+            batch.append(other)
+            del _being_saved[other]
+    arrays = sending.fetch_all([_value_of(each.remote) for each in batch])
+    for each, array in zip(batch, arrays, strict=True):
+        each.fetched = array
+
+
+@method
+def untyped_storage(self: RemoteTensor) -> RemoteStorage:
+    return _handle(self._storage)
+
+
+@method
+def data_ptr(self: RemoteTensor) -> int:
+    return self.untyped_storage().data_ptr() + self._offset * self.itemsize if self.numel() else 0
+
+
+@performs(aten.is_set_to.default)
+def is_set_to(x: torch.Tensor, other: torch.Tensor) -> bool:
+    places = [(t.data_ptr(), t.shape, t.stride()) for t in (x, other)]
+    return x.device == other.device and places[0] == places[1]
+
+
+@performs(aten.set_.source_Storage_storage_offset)
+def set_(x: RemoteTensor, source: Any, offset: int, size: Any, stride: Any = ()) -> RemoteTensor:
+    if not isinstance(source, RemoteStorage):
+        raise RuntimeError(f"a tensor on {DEVICE} cannot be set to a storage on {source.device}")
+    layout = Layout.contiguous(x.dtype, tuple(size))
+    layout = layout._replace(strides=tuple(stride) or layout.strides)
+    if source.loaded is not None:
+        _give_dtype(source, layout)
+    x.data = view_of(source.remote, layout, offset)
+    return x
+
+
+def _give_dtype(handle: RemoteStorage, first: Layout) -> None:
+    """Make loaded bytes a storage's value. Usually the first tensor on them is all of them."""
+    count = handle.nbytes() // first.dtype.itemsize
+    is_all = first.is_dense and first.size == count
+    whole = handle.remote.layout = first if is_all else Layout.contiguous(first.dtype, (count,))
+    tensor = torch.empty(0, dtype=whole.dtype, device="cpu")
+    tensor.set_(handle.loaded, 0, whole.shape, whole.strides)
+    handle.remote.assign(Value(dtypes.as_array(tensor)))
+    handle.loaded = None
+
+
+@method
+def __deepcopy__(self: RemoteTensor, memo: dict[int, Any]) -> RemoteTensor:
+    if not self.is_leaf:
+        return torch.Tensor.__deepcopy__(self, memo)  # This raises PyTorch's usual error.
+    twin = view_of(copy.deepcopy(self.untyped_storage(), memo).remote, self._layout, self._offset)
+    if isinstance(self, torch.nn.Parameter):
+        twin = torch.nn.Parameter(twin, self.requires_grad)
+    else:
+        twin.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
+    memo[id(self)] = twin
+    twin.__dict__.update(copy.deepcopy(attributes_of(self), memo))
+    return twin
+
+
+@method
+def __reduce_ex__(self: RemoteTensor, protocol: int) -> Any:
+    attributes = attributes_of(self)
+    hooks: dict[int, Any] = OrderedDict()  # PyTorch saves none either.
+    if isinstance(self, torch.nn.Parameter):
+        parts = self.data, self.requires_grad, hooks, attributes
+        return torch._utils._rebuild_parameter_with_state, parts
+    is_new = self.dtype in torch.storage._new_dtypes()  # Such a dtype has no class of storages.
+    rebuild = torch._utils._rebuild_tensor_v3 if is_new else torch._utils._rebuild_tensor_v2
+    storage = torch.TypedStorage(
+        wrap_storage=self.untyped_storage(),
+        dtype=torch.uint8 if is_new else self.dtype,
+        _internal=True,
+    )
+    place = self._offset, tuple(self.shape), self.stride()
+    arguments = storage, *place, self.requires_grad, hooks, *([self.dtype] if is_new else [])
+    if attributes:
+        return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, arguments, attributes)
+    return rebuild, arguments
+
+
+def _tag(storage: Any) -> str | None:
+    if not isinstance(storage, RemoteStorage):
+        return None
+    storage.fetched, _being_saved[storage] = None, None
+    return "cpu"
+
+
+def _restore(storage: torch.UntypedStorage, location: str) -> RemoteStorage | None:
+    if not location.startswith(NAME):
+        return None
+    torch.empty(0, device=location)  # This refuses a device that does not exist.
+    handle = _handle(Storage(Layout.contiguous(torch.uint8, (storage.nbytes(),))))
+    if getattr(storage, "_torch_load_uninitialized", False):
+        handle.loaded = handle.unread = storage
+    else:
+        handle.loaded = storage.clone()  # The bytes may be mapped from a file, which may change.
+    return handle
+
+
+def install() -> None:
+    torch.serialization.register_package(1, _tag, _restore)
