@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from outboard.torch._lazy import pacing
+
 
 class _Taken(threading.local):
     error: BaseException | None = None
@@ -35,8 +37,10 @@ def run_backward(*args: Any, **kwargs: Any) -> Any:
     try:
         # The engine's own thread could not share the record's lock, and may abort the exit.
         with torch.autograd.set_multithreading_enabled(False):
-            return _run_engine(*args, **kwargs)
+            gradients = _run_engine(*args, **kwargs)
     finally:
         error, _taken.error = _taken.error, None
         if error:
             raise error from error.__cause__
+    pacing.after_backward()
+    return gradients

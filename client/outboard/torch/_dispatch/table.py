@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from outboard.torch._dispatch import derived
 from outboard.torch._dispatch.lowered import Lowered
 from outboard.torch._dispatch.views import View, ViewInPlace
-from outboard.torch._lazy import record
+from outboard.torch._lazy import pacing, record
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, Lowering, aten, unsupported
 
 Handler = Callable[..., Any]
@@ -32,6 +32,7 @@ _handlers: dict[OpOverload, list[Handler]] = {}
 
 def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Record a call. This is the `__torch_dispatch__` of the device's tensors."""
+    pacing.before_operator()
     with record.lock:
         if (handlers := _handlers.get(op)) is None:
             handlers = _handlers[op] = list(_handlers_for(op))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from outboard.torch._lazy import dtypes, lines
@@ -27,9 +28,23 @@ lock = threading.RLock()
 class Record:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
+        self.weight = 0  # This is about a unit for each node, and for each 4 KiB to upload.
+        self.uploads: set[Value] = set()
+        self.sends = 0
+
+    def start_again(self, instructions: list[Instruction]) -> None:
+        """Keep only these instructions, now that the record has been sent."""
+        self.instructions, self.weight, self.uploads = instructions, 0, set()
+        self.sends += 1
 
 
-_records = [Record()]  # The first is the device's. Each later one is of a fragment in the making.
+main = Record()
+_records = [main]  # Each record after the device's own is of a fragment in the making.
+
+
+def is_in_use() -> bool:
+    """Whether this thread holds the lock, as it does within any operator."""
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
 
 
 def current() -> Record:
@@ -52,11 +67,17 @@ def nested() -> Iterator[Record]:
 
 def add(fragment: Fragment, operands: Sequence[Operand]) -> list[Value]:
     """Record an instruction, and return its results."""
+    pending = _records[-1]
     for operand in operands:
-        if type(operand) is Value and isinstance(operand.place, Error):
-            raise lost(operand.place)
+        if type(operand) is Value and (place := operand.place) is not None:
+            if isinstance(place, Error):
+                raise lost(place)
+            if type(place) is np.ndarray and operand not in pending.uploads:
+                pending.uploads.add(operand)
+                pending.weight += 16 + place.nbytes // 4096
     results = [Value() for _ in fragment.skeleton.outputs]
-    _records[-1].instructions.append(Instruction(fragment, operands, results, lines.current()))
+    pending.instructions.append(Instruction(fragment, operands, results, lines.current()))
+    pending.weight += len(fragment.skeleton.steps)
     return results
 
 

@@ -45,7 +45,8 @@ def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:
         outline = Outline(instructions)
         ends = _ends(instructions, outline.inputs, wanted)
         if not ends.outputs:
-            pending.instructions = []
+            if instructions:
+                pending.start_again([])
             return []
         remote = box.workspace()._remote
         held = remote.session.new_tensors(len(ends.held))
@@ -55,13 +56,13 @@ def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:
             arrays = dict(zip(ends.fetched, graph.run(inputs, options, hold=held), strict=True))
         except BaseException as error:
             if outcomes.took_effect(error):
-                pending.instructions = []
+                pending.start_again([])
                 _settle(ends, held, {})
             elif isinstance(error, Error) and not isinstance(error, UnavailableError):
                 culprit = failures.blame(error, instructions)
-                pending.instructions = failures.without(culprit, error, instructions)
+                pending.start_again(failures.without(culprit, error, instructions))
             raise
-        pending.instructions = []
+        pending.start_again([])
         _settle(ends, held, arrays)
         return [arrays[value] for value in wanted]
 

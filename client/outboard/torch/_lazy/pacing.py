@@ -1,0 +1,107 @@
+"""Decides when the record is sent although nothing is read.
+
+A loop's records are equal, and so share one graph, only if each ends at the same point of the loop.
+That is the optimizer's step if there is one, or else the end of a backward. A record with neither
+ends when it has grown, after a whole number of the loop's iterations.
+
+All of this happens between the program's own operators. Whoever holds the record's lock may hold
+values that no storage has, and those would not outlast a send.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from outboard.torch._lazy import record, sending
+from outboard.torch._lazy.fragments import Instruction
+from outboard.torch._lazy.values import Value
+
+# These are weights of a record. Twice the last is still well within the limits on a graph.
+_SHORT, _LONG = 2_000, 60_000
+
+
+class _Pace:
+    """Each moment is told by how often the record had been sent until then."""
+
+    looked_at = 0
+    next_look = _SHORT  # A lighter record needs no thought.
+    length = 0  # The record ends with this many instructions, once that is decided.
+    backward_at: int | None = None
+    stepped_at = 0
+    reads_in_last_step = 1
+
+
+def before_operator() -> None:
+    if record.main.weight >= _SHORT and not record.is_in_use():
+        with record.lock:
+            if _is_due(record.main):
+                sending.send()
+
+
+def after_backward() -> None:
+    """Send the record, unless it has been sent since the backward before."""
+    if not (record.is_in_use() or _is_in_backward()):
+        if _Pace.backward_at == record.main.sends:
+            sending.send()
+        _Pace.backward_at = record.main.sends
+
+
+def after_step(*_: object) -> None:
+    """Send the record, unless the loop's own reads send it twice in each step anyway."""
+    if record.is_in_use() or _is_in_backward():
+        return
+    with record.lock:
+        reads = record.main.sends - _Pace.stepped_at
+        is_read_soon = 2 <= reads <= _Pace.reads_in_last_step + 1
+        try:
+            if not is_read_soon or _assigns_blobs(record.main.instructions):
+                sending.send()
+        finally:
+            _Pace.stepped_at, _Pace.reads_in_last_step = record.main.sends, reads
+
+
+def _is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def _assigns_blobs(instructions: Sequence[Instruction]) -> bool:
+    storages = (value.storage for instruction in instructions for value in instruction.results)
+    return any(storage and storage.blob for storage in storages)
+
+
+def _is_due(pending: record.Record) -> bool:
+    if _Pace.looked_at != pending.sends:
+        _Pace.looked_at, _Pace.next_look, _Pace.length = pending.sends, _SHORT, 0
+    count = len(pending.instructions)
+    if not _Pace.length and pending.weight >= _Pace.next_look:
+        is_long = pending.weight >= _LONG
+        if period := _period(pending.instructions) if is_long else _iteration(pending.instructions):
+            _Pace.length = count + -count % period
+        _Pace.next_look = min(2 * pending.weight, 2 * _LONG if is_long else _LONG)
+    return pending.weight >= 2 * _LONG or 0 < _Pace.length <= count
+
+
+def _iteration(instructions: Sequence[Instruction]) -> int:
+    """Return the length of an iteration if these are a loop of inference, and otherwise 0.
+
+    A model's layers repeat too, but each has weights of its own.
+    """
+    if torch.is_grad_enabled() or _is_in_backward() or not (period := _period(instructions)):
+        return 0
+    last, before = _inputs(instructions[-period:]), _inputs(instructions[-2 * period : -period])
+    return period if 2 * len(last & before) >= len(last) else 0
+
+
+def _inputs(instructions: Sequence[Instruction]) -> set[Value]:
+    operands = (x for instruction in instructions for x in instruction.operands)
+    return {x for x in operands if type(x) is Value and x.place is not None}
+
+
+def _period(instructions: Sequence[Instruction]) -> int:
+    """Return how far back the last third of these has occurred before, or 0 if it has not."""
+    letters: dict[Hashable, str] = {}
+    kinds = [(x.fragment.skeleton, x.line) for x in instructions]
+    text = "".join([letters.setdefault(kind, chr(len(letters))) for kind in kinds])
+    start = len(text) * 2 // 3
+    earlier = text.rfind(text[start:], 0, -1)
+    return 0 if earlier < 0 else start - earlier
