@@ -73,6 +73,7 @@ class Layer:
     betas: Floats
     input_product: Product = _product
     hidden_product: Product = _product
+    projection: Value | None = None  # It maps an LSTM's cells to fewer hidden values.
 
     @property
     def directions(self) -> int:
@@ -120,7 +121,7 @@ class Layer:
     ) -> list[Value]:
         self._check(gates=4)
         gate, activation, output = self._activations("Sigmoid", "Tanh", "Tanh")
-        size = self.r.shape[2]
+        size = self.r.shape[1] // 4
         views = []
         if peepholes is not None:
             require_shape(peepholes, (self.directions, 3 * size), "P")
@@ -142,7 +143,8 @@ class Layer:
             admitted = opened(0, memory)
             retained = 1 - admitted if input_forget else opened(2, memory)
             memory = retained * memory + admitted * candidate
-            return [opened(1, memory) * output(memory), memory]
+            shown = opened(1, memory) * output(memory)
+            return [shown if self.projection is None else _product(shown, self.projection), memory]
 
         return self._run(step, self._biases(), [initial_h, initial_c])
 
@@ -164,7 +166,8 @@ class Layer:
             projected = projected + sum(biases[1:], biases[0])
         projected = projected.reshape(self.directions, length, batch, self.r.shape[1])
         masks = [p.stack(self._in_each_direction(mask), 1) for mask in active]
-        states = [self._initial(state, x) for state in initial]
+        widths = self.r.shape[2], self.r.shape[1] // 4  # of the hidden values, and an LSTM's cells
+        states = [self._initial(state, x, n) for state, n in zip(initial, widths, strict=False)]
 
         loop = p.Loop()
         with loop.trip():
@@ -225,7 +228,10 @@ class Layer:
         hidden = self.r.shape[2] if self.hidden_size is None else self.hidden_size
         if hidden < 1:
             raise InvalidArgumentError(f"the hidden size must be positive, not {hidden}")
-        require_shape(self.r, (self.directions, gates * hidden, hidden), "R")
+        outputs = hidden if self.projection is None else self.r.shape[2]
+        require_shape(self.r, (self.directions, gates * hidden, outputs), "R")
+        if self.projection is not None:
+            require_shape(self.projection, (self.directions, outputs, hidden), "the projection")
         require_shape(self.w, (self.directions, gates * hidden, self.x.shape[2]), "W")
         if self.b is not None:
             require_shape(self.b, (self.directions, 2 * gates * hidden), "B")
@@ -236,8 +242,8 @@ class Layer:
         """Convert between the layer's layout and the one with the batch second."""
         return x.transpose(1, 0, 2) if self.batch_first else x
 
-    def _initial(self, state: Value | None, x: Value) -> Value:
-        directions, batch, hidden = self.directions, x.shape[1], self.r.shape[2]
+    def _initial(self, state: Value | None, x: Value, hidden: int) -> Value:
+        directions, batch = self.directions, x.shape[1]
         if state is None:
             return p.full((directions, batch, hidden), 0, x.dtype)
         leading = (batch, directions) if self.batch_first else (directions, batch)
