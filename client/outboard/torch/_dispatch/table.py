@@ -8,13 +8,13 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
 from outboard.torch._dispatch import derived
 from outboard.torch._dispatch.lowered import Lowered
 from outboard.torch._dispatch.views import View, ViewInPlace
 from outboard.torch._lazy import pacing, record
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, Lowering, aten, unsupported
+from outboard_protocol.errors import UnsupportedError
 
 Handler = Callable[..., Any]
 
@@ -27,7 +27,11 @@ _FACTORIES_LIKE = (
     aten.randn_like, aten.zeros_like,
 )  # fmt: skip
 
+# Decompositions that nest deeper than this go round in a circle, for lack of one of their operators.
+_MAX_DEPTH = 24
+
 _handlers: dict[OpOverload, list[Handler]] = {}
+_under_way: list[OpOverload] = []  # Each is called by the one before.
 
 
 def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -36,11 +40,25 @@ def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> 
     with record.lock:
         if (handlers := _handlers.get(op)) is None:
             handlers = _handlers[op] = list(_handlers_for(op))
-        for handler in handlers:
-            result = handler(*args, **kwargs) if kwargs else handler(*args)
-            if result is not NotImplemented:
-                return result
-    raise unsupported(op.overloadpacket.__name__)
+        _under_way.append(op)
+        try:
+            for handler in handlers if len(_under_way) <= _MAX_DEPTH else ():
+                result = handler(*args, **kwargs) if kwargs else handler(*args)
+                if result is not NotImplemented:
+                    return result
+            raise unsupported(op.overloadpacket.__name__)
+        except UnsupportedError as error:
+            _name_first_call(error)
+            raise
+        finally:
+            _under_way.pop()
+
+
+def _name_first_call(error: UnsupportedError) -> None:
+    """Start a refusal with the operator that the program called, which may have needed another."""
+    if str(error).startswith("at "):
+        name, node = _under_way[0].overloadpacket.__name__, torch._C._current_autograd_node()
+        error.args = (f"{name} in {node.name()} {error}" if node else f"{name} {error}",)
 
 
 def _handlers_for(op: OpOverload) -> Iterator[Handler]:
@@ -50,8 +68,10 @@ def _handlers_for(op: OpOverload) -> Iterator[Handler]:
         yield PERFORMED[op]
     if op in LOWERINGS:
         yield Lowered(op, LOWERINGS[op])
-    # A primitive's own kernel would only call the operator that it came from.
-    explicit = op.namespace != "prims" and _kernel(op, DispatchKey.CompositeExplicitAutograd)
+    # A primitive's own kernel would only call the operator that it came from, and that of an
+    # operator for devices to override would only raise.
+    is_basic = op.namespace == "prims" or packet.__name__.endswith("_overrideable")
+    explicit = not is_basic and _kernel(op, DispatchKey.CompositeExplicitAutograd)
     # Autograd takes these apart itself, so they come whole only in inference mode and in lowerings.
     if implicit := _kernel(op, DispatchKey.CompositeImplicitAutograd):
         yield implicit
@@ -65,27 +85,10 @@ def _handlers_for(op: OpOverload) -> Iterator[Handler]:
         has_out = any(parameter.is_out for parameter in schema.arguments)
         yield derived.with_out(op, pure) if has_out else Lowered(op, derived.in_place(pure))
     elif compose := decomposition_table.get(op) or explicit:
-        yield Lowered(op, Lowering(_once(op, compose)))
+        yield Lowered(op, Lowering(compose))
 
 
 def _kernel(op: OpOverload, key: DispatchKey) -> Handler | None:
     """Return PyTorch's own kernel that is written in other operators, if it has one."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
     return functools.partial(op._op_dk, key) if has_kernel else None
-
-
-def _once(op: OpOverload, compose: Handler) -> Handler:
-    """Return a decomposition that refuses the operator if it only leads back to the same call."""
-    under_way: list[str] = []
-
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        call = repr(tree_map_only(torch.Tensor, lambda x: (x.dtype, x.shape), (args, kwargs)))
-        if call in under_way:
-            raise unsupported(op.overloadpacket.__name__)
-        under_way.append(call)
-        try:
-            return compose(*args, **kwargs)
-        finally:
-            under_way.pop()
-
-    return lower

@@ -17,6 +17,7 @@ from outboard.torch._ops.lowering import (
     expects,
     lowers,
     node,
+    performs,
     prims,
     tensor,
     widened,
@@ -118,13 +119,29 @@ def power(base: Tensor, exponent: Tensor) -> Value:
     return node("outboard.Power", base, exponent)
 
 
+_CHEAP_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    0: torch.ones_like,
+    1: torch.clone,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: torch.sqrt,
+    -0.5: torch.rsqrt,
+    -1: torch.reciprocal,
+    -2: lambda x: (x * x).reciprocal(),
+}
+
+
+@performs(aten.pow.Tensor_Scalar)
+def changing_power(base: Tensor, exponent: float) -> Any:
+    """Keep a float exponent out of the recipe, as it may be another at each call."""
+    is_general = type(exponent) is float and exponent not in _CHEAP_POWERS
+    return prims.pow(base, exponent) if is_general and base.is_floating_point() else NotImplemented
+
+
 @pointwise(aten.pow.Tensor_Scalar, numbers=False)
 def fixed_power(base: Tensor, exponent: float) -> Value | Tensor:
-    if exponent in (1, 2, 3):  # Products are far cheaper than a power.
-        return functools.reduce(torch.mul, [base] * int(exponent))
-    if exponent in (0.5, -0.5):
-        return base.sqrt() if exponent > 0 else base.rsqrt()
-    return power(base, cast(exponent, base.dtype))
+    cheap = _CHEAP_POWERS.get(exponent)
+    return cheap(base) if cheap else power(base, cast(exponent, base.dtype))
 
 
 @pointwise(aten.trunc, prims.trunc)
@@ -201,3 +218,34 @@ def round_to_decimals(x: Tensor, *, decimals: int) -> Value:
 @pointwise(aten.fmod, prims.fmod)
 def truncated_remainder(a: Tensor, b: Tensor) -> Value:
     return node("onnx.Mod", a, b, fmod=True)
+
+
+@pointwise(aten.fmax, prims.fmax)
+def larger_number(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a >= b) | b.isnan(), a, b)
+
+
+@pointwise(aten.fmin, prims.fmin)
+def smaller_number(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a <= b) | b.isnan(), a, b)
+
+
+@pointwise(aten.exp2, prims.exp2)
+def power_of_two(x: Tensor) -> Value:
+    return power(cast(2, x.dtype), x)
+
+
+def _logarithm(base: int, x: Tensor) -> Tensor:
+    """Take the whole part out first, so that a power of the base has an exact logarithm."""
+    limit = int(-math.log(torch.finfo(x.dtype).tiny, base))
+    whole = (x.log() / math.log(base)).round().clamp(-limit, limit)
+    return whole + (x / base**whole).log() / math.log(base)
+
+
+pointwise(aten.log2, prims.log2)(functools.partial(_logarithm, 2))
+pointwise(aten.log10, prims.log10)(functools.partial(_logarithm, 10))
+
+
+@pointwise(aten.angle)
+def angle(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)

@@ -1,9 +1,13 @@
 """Sorting, and what is found by it. Ties keep their order, and NaN is above every number."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
 from outboard.torch._ops.lowering import (
     Number,
@@ -16,6 +20,7 @@ from outboard.torch._ops.lowering import (
     node,
     nodes,
     tensor,
+    widened,
 )
 
 
@@ -82,3 +87,86 @@ def search(
 @lowers(aten.bucketize, numbers=True)
 def bucketize(values: Tensor | Number, boundaries: Tensor, **options: Any) -> Tensor:
     return search(boundaries, values, **options)
+
+
+def _ranked(
+    x: Tensor, dim: int, keepdim: bool, rank: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return one element of each row along `dim`, and its position.
+
+    `rank` says which: it is given the sorted rows along the last axis, and keeps that axis.
+    """
+    if not x.ndim:
+        return _only_element(x)
+    if not x.shape[dim]:
+        raise IndexError(f"at {lines.current()}: expected the axis {dim} to have an element")
+    rows, order = sort(x.movedim(dim, -1))
+    chosen = rank(rows).expand(*rows.shape[:-1], 1)
+    value, position = (take(found, chosen).movedim(-1, dim) for found in (rows, order))
+    return (value, position) if keepdim else (value.squeeze(dim), position.squeeze(dim))
+
+
+@lowers(aten.kthvalue.default)
+def kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _ranked(x, dim, keepdim, lambda rows: cast(k - 1, torch.int64))
+
+
+def _median(skips_nans: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    def rank(rows: Tensor) -> Tensor:
+        numbers = (rows == rows).sum(-1, keepdim=True)
+        middle = (numbers - 1).relu() // 2
+        return middle if skips_nans else torch.where(rows[..., -1:].isnan(), numbers, middle)
+
+    if dim is not None:
+        return _ranked(x, dim, keepdim, rank)
+    return _ranked(x.flatten(), 0, False, rank)[0] if x.numel() else cast(math.nan, x.dtype)
+
+
+lowers(aten.median.default, aten.median.dim)(functools.partial(_median, False))
+lowers(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median, True))
+
+
+@lowers(aten.mode.default)
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    def end_of_longest_run(rows: Tensor) -> Tensor:
+        places = torch.arange(rows.shape[-1], device=x.device)
+        starts = torch.where(rows == rows.roll(1, -1), 0, places).cummax(-1).values
+        return (places - starts).argmax(-1, keepdim=True)
+
+    return _ranked(x, dim, keepdim, end_of_longest_run)
+
+
+def _running_extreme(beats: Callable[..., Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return each prefix's last extreme and its position. Each round doubles how far back it looks."""
+    if not x.ndim:
+        return _only_element(x)
+    x = x.movedim(dim, -1)
+    places = torch.arange(x.shape[-1], device=x.device)
+    positions = places.expand(x.shape)
+    for bit in range((x.shape[-1] - 1).bit_length()):
+        back = (places - 2**bit).relu()
+        earlier = x.index_select(-1, back)
+        stays = beats(x, earlier) | x.isnan()
+        x, positions = (
+            x.where(stays, earlier),
+            positions.where(stays, positions.index_select(-1, back)),
+        )
+    return x.movedim(-1, dim), positions.movedim(-1, dim)
+
+
+lowers(aten.cummax.default)(functools.partial(_running_extreme, torch.ge))
+lowers(aten.cummin.default)(functools.partial(_running_extreme, torch.le))
+
+
+@lowers(aten.histc)
+def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    x = x.flatten().to(widened(x.dtype) if x.is_floating_point() else torch.float64)
+    start, stop = (
+        x.aminmax() if low == high and x.numel() else (cast(k, x.dtype) for k in (low, high))
+    )
+    node("outboard.Check", start.isfinite() & stop.isfinite(), message="the range is not finite")
+    margin = (start == stop).to(x.dtype)
+    start, stop = start - margin, stop + margin
+    place = ((x - start) * bins / (stop - start)).long().clamp(0, bins - 1)
+    is_inside = (x >= start) & (x <= stop)
+    return place.new_zeros(bins).index_add(0, place, is_inside.long())
