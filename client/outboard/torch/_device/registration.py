@@ -11,10 +11,16 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from outboard.torch._device import backward, contents, module, moving, saving  # noqa: F401
 from outboard.torch._dispatch.table import dispatch
 from outboard.torch._lazy import pacing
-from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, aten
+from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, aten, unsupported
 from outboard.torch._tensors.tensor import NAME, RemoteTensor
 
-_kernels = torch.library.Library("aten", "IMPL")  # They last only as long as this object.
+_kernels = torch.library.Library("aten", "IMPL")  # They last only as long as these objects.
+_fallbacks = torch.library.Library("_", "IMPL")
+
+# PyTorch has a dispatch key for each of these kinds of tensor on the device, and we have none.
+_OTHER_KINDS = {
+    "Sparse": "sparse", "SparseCsr": "sparse", "Quantized": "quantized", "NestedTensor": "nested",
+}  # fmt: skip
 
 
 def register() -> None:
@@ -27,6 +33,9 @@ def register() -> None:
     # A call reaches `__torch_dispatch__` only through a tensor, and `torch.tensor` bypasses it.
     for op in [*filter(_is_factory, PERFORMED | LOWERINGS), aten._copy_from.default]:
         _kernels.impl(op, functools.partial(_kernel, op), "PrivateUse1")
+    _fallbacks.fallback(_kernel, "PrivateUse1")  # This loses to any kernel that PyTorch composes.
+    for key, kind in _OTHER_KINDS.items():
+        _fallbacks.fallback(functools.partial(_refuse, kind), f"{key}PrivateUse1")
 
 
 def _is_factory(op: OpOverload) -> bool:
@@ -36,3 +45,7 @@ def _is_factory(op: OpOverload) -> bool:
 
 def _kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return dispatch(op, (), args, kwargs)
+
+
+def _refuse(kind: str, op: OpOverload, /, *args: Any, **kwargs: Any) -> None:
+    raise unsupported(op.overloadpacket.__name__, f"with a {kind} tensor")

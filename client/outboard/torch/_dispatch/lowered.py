@@ -11,7 +11,7 @@ from outboard.torch._dispatch import metas, recipes
 from outboard.torch._dispatch.recipes import Operand, Recipe
 from outboard.torch._lazy import lines
 from outboard.torch._lazy.sending import NeedsContents
-from outboard.torch._ops.lowering import Lowering
+from outboard.torch._ops.lowering import Lowering, unsupported
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor
 
@@ -58,6 +58,8 @@ class Lowered:
     def _key_of(self, x: Any, place: object, operands: list[Operand]) -> Any:
         if isinstance(x, list | tuple):
             return tuple([self._key_of(item, place, operands) for item in x])
+        if type(x) is complex:
+            raise unsupported(self._name, "with a complex number")
         if not isinstance(x, torch.Tensor):
             return type(x), x
         if not isinstance(x, RemoteTensor):

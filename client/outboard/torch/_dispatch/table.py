@@ -27,7 +27,7 @@ _FACTORIES_LIKE = (
     aten.randn_like, aten.zeros_like,
 )  # fmt: skip
 
-# Decompositions that nest deeper than this go round in a circle, for lack of one of their operators.
+# Decompositions that nest deeper than this go in a circle, for lack of one of their operators.
 _MAX_DEPTH = 24
 
 _handlers: dict[OpOverload, list[Handler]] = {}

@@ -140,6 +140,8 @@ def changing_power(base: Tensor, exponent: float) -> Any:
 
 @pointwise(aten.pow.Tensor_Scalar, numbers=False)
 def fixed_power(base: Tensor, exponent: float) -> Value | Tensor:
+    if exponent < 0 and not base.is_floating_point():
+        raise RuntimeError("Integers to negative integer powers are not allowed.")
     cheap = _CHEAP_POWERS.get(exponent)
     return cheap(base) if cheap else power(base, cast(exponent, base.dtype))
 

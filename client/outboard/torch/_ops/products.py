@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 
+from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
 from outboard.torch._ops.lowering import Tensor, aten, expects, lowers, node
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def multiply(a: Tensor, b: Tensor) -> Value:
+    if a.dtype != b.dtype:  # The meta kernel lets this pass.
+        raise RuntimeError(
+            f"at {lines.current()}: expected both matrices to have the same dtype, but got "
+            f"{a.dtype} and {b.dtype}"
+        )
     return node("onnx.MatMul", a, b)
 
 

@@ -13,6 +13,7 @@ from outboard.torch._ops.lowering import (
     expects,
     lowers,
     node,
+    nodes,
     performs,
     prims,
     tensor,
@@ -121,6 +122,11 @@ def equal(a: Tensor, b: Tensor) -> bool:
 @performs(aten.allclose.default)
 def all_close(*args: Any) -> bool:
     return bool(torch.isclose(*args).all())
+
+
+@lowers(aten._assert_async)
+def check(condition: Tensor, message: str = "an assertion failed") -> None:
+    nodes("outboard.Check", 0, condition.bool(), message=message)
 
 
 def _scan(operator: str, x: Tensor, dim: int, **_: Any) -> Tensor:

@@ -137,7 +137,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tenso
 
 
 def _running_extreme(beats: Callable[..., Tensor], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Return each prefix's last extreme and its position. Each round doubles how far back it looks."""
+    """Return each prefix's last extreme and its position. Each round looks twice as far back."""
     if not x.ndim:
         return _only_element(x)
     x = x.movedim(dim, -1)
@@ -164,7 +164,7 @@ def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Te
     start, stop = (
         x.aminmax() if low == high and x.numel() else (cast(k, x.dtype) for k in (low, high))
     )
-    node("outboard.Check", start.isfinite() & stop.isfinite(), message="the range is not finite")
+    aten._assert_async(start.isfinite() & stop.isfinite(), "the range is not finite")
     margin = (start == stop).to(x.dtype)
     start, stop = start - margin, stop + margin
     place = ((x - start) * bins / (stop - start)).long().clamp(0, bins - 1)
