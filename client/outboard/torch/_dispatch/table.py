@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from outboard.torch._dispatch import derived
 from outboard.torch._dispatch.lowered import Lowered
+from outboard.torch._dispatch.seeded import with_own_generator
 from outboard.torch._dispatch.views import View, ViewInPlace
 from outboard.torch._lazy import pacing, record
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, Lowering, aten, unsupported
@@ -64,6 +65,8 @@ def _name_first_call(error: UnsupportedError) -> None:
 def _handlers_for(op: OpOverload) -> Iterator[Handler]:
     """Yield the ways to take an operator, the best first."""
     packet, schema = op.overloadpacket, op._schema
+    if any(parameter.name == "generator" for parameter in schema.arguments):
+        yield functools.partial(with_own_generator, op)
     if op in PERFORMED:
         yield PERFORMED[op]
     if op in LOWERINGS:

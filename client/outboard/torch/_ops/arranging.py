@@ -1,13 +1,27 @@
 """Operators that join, pad, repeat and reorder elements."""
 
 import functools
-from collections.abc import Callable
+import itertools
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverloadPacket
 
+from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Tensor, aten, cast, expects, lowers, node, prims
+from outboard.torch._ops.lowering import (
+    Tensor,
+    aten,
+    cast,
+    expects,
+    gradients,
+    lowers,
+    node,
+    performs,
+    prims,
+)
+from outboard.torch._tensors.tensor import RemoteTensor
 
 
 @lowers(aten.cat.default, prims.cat)
@@ -42,22 +56,49 @@ def pad(x: Tensor, widths: list[int], value: float = 0) -> Value:
     return node("onnx.Pad", x, node("onnx.Sub", added, cropped), cast(value, x.dtype))
 
 
-def _with_view_replaced(view: Callable[..., Tensor], x: Tensor, part: Tensor, *args: Any) -> Tensor:
+def _unpadded(op: OpOverloadPacket, grad: Tensor, x: Tensor, widths: list[int]) -> Value:
+    return gradients(lambda x: op(x, widths), [x], grad)[0]
+
+
+for _mode, _rank in itertools.product(("reflection", "replication"), (1, 2, 3)):
+    _name = f"{_mode}_pad{_rank}d"
+    lowers(getattr(aten, f"{_name}_backward"))(functools.partial(_unpadded, getattr(aten, _name)))
+
+
+def _with_view_replaced(view: OpOverloadPacket, x: Tensor, part: Tensor, *args: Any) -> Tensor:
     result = x.clone()
     if (selected := view(result, *args)).shape != part.shape:
         raise RuntimeError(
-            f"expected src to have a size equal to the slice of self. src size = {part.shape}, "
-            f"slice size = {selected.shape}"
+            f"at {lines.current()}: a source of the shape {list(part.shape)} cannot replace a "
+            f"{view.__name__} of the shape {list(selected.shape)}"
         )
     selected.copy_(part)
     return result
 
 
-def _view_gradient(view: Callable[..., Tensor], grad: Tensor, shape: list[int], *args: Any) -> Any:
-    return _with_view_replaced(view, grad.new_zeros(shape), grad, *args)
+def _view_gradient(view: OpOverloadPacket, grad: Tensor, shape: list[int], *args: Any) -> Value:
+    """The server pads with zeros, which fuses with its neighbours, unlike a write to a view."""
+    return gradients(lambda x: view(x, *args), [grad.new_empty(shape)], grad)[0]
 
 
 for _name in ("diagonal", "select", "slice"):
     _view = getattr(aten, _name)
     lowers(getattr(aten, f"{_name}_scatter"))(functools.partial(_with_view_replaced, _view))
     lowers(getattr(aten, f"{_name}_backward"))(functools.partial(_view_gradient, _view))
+
+
+@performs(aten.as_strided_scatter.default)
+def as_strided_scatter(x: RemoteTensor, part: Tensor, *placement: Any) -> Tensor:
+    memory = x.as_strided([x._storage.layout.size], [1], 0).clone()
+    result = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+    result.as_strided(*placement).copy_(part)
+    return result
+
+
+# PyTorch's kernels for these take a view and clone it. `as_strided` needs the real storage.
+for _op in (
+    aten._reshape_alias_copy.default, aten.as_strided_copy.default, aten.detach_copy.default,
+    aten.lift_fresh_copy.default, aten.select_copy.int, aten.slice_copy.Tensor,
+    aten.split_copy.Tensor,
+):  # fmt: skip
+    performs(_op)(functools.partial(_op._op_dk, DispatchKey.CompositeExplicitAutogradNonFunctional))

@@ -3,10 +3,20 @@
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from outboard.torch._lazy.fragments import Length
-from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Number, Tensor, aten, cast, expects, lowers, node, prims
+from outboard.torch._ops.lowering import (
+    Number,
+    Tensor,
+    aten,
+    cast,
+    expects,
+    lowers,
+    node,
+    prims,
+    tensor,
+)
 from outboard.torch._tensors import access
 
 
@@ -15,12 +25,7 @@ def iota(count: int) -> Tensor:
     return access.as_tensor(node("onnx.Range", 0, Length(count), 1), torch.int64, (count,))
 
 
-def length(count: int) -> Tensor:
-    """Return a length as a scalar that the server knows when it plans."""
-    return access.as_tensor(node("onnx.Cast", Length(count), to=torch.int64), torch.int64, ())
-
-
-@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
+@lowers(aten.arange.default, aten.arange.start, aten.arange.start_step, aten.range.step)
 def arange(*bounds: float, **_: Any) -> Tensor:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     exact = torch.float64 if expects().is_floating_point() else torch.int64
@@ -43,9 +48,34 @@ def eye(*_: int, **__: Any) -> Tensor:
     return iota(rows)[:, None] == iota(columns)
 
 
-@lowers(aten.linspace.default)
-def linspace(start: float, end: float, count: int, **_: Any) -> Value:
-    if not expects().is_floating_point():
-        start, end = int(start), int(end)
+@lowers(aten.linspace, numbers=True)
+def linspace(start: Tensor | Number, end: Tensor | Number, count: int, **_: Any) -> Tensor:
+    exact = torch.float64 if expects().is_floating_point() else torch.int64
+    return _spaced(cast(start, exact), cast(end, exact), count)
+
+
+@lowers(aten.logspace, numbers=True)
+def logspace(
+    start: Tensor | Number, end: Tensor | Number, count: int, base: float = 10, **_: Any
+) -> Tensor:
+    return base ** _spaced(start, end, count)
+
+
+def _spaced(start: Tensor | Number, end: Tensor | Number, count: int) -> Tensor:
     points = node("outboard.Linspace", start, end, Length(count), dtype=torch.float64)
-    return node("onnx.Cast", points, to=expects().dtype)
+    return tensor(points, expects(), dtype=torch.float64)
+
+
+@lowers(aten.fft_rfftfreq)
+def real_frequencies(count: int, spacing: float = 1, **_: Any) -> Tensor:
+    return iota(count // 2 + 1).double() / (count * spacing)
+
+
+@lowers(aten.fft_fftfreq)
+def frequencies(count: int, spacing: float = 1, **_: Any) -> Tensor:
+    return ((iota(count) + count // 2) % count - count // 2).double() / (count * spacing)
+
+
+# These have decompositions, but a factory reaches the device only if it is registered.
+for _op in (aten.tril_indices.default, aten.triu_indices.default):
+    lowers(_op)(decomposition_table[_op])

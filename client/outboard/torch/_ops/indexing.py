@@ -1,9 +1,14 @@
 """Operators that read or write the elements that tensors of indices name."""
 
+import functools
+import math
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
 
+from outboard.torch._lazy import lines
 from outboard.torch._lazy.fragments import Length
 from outboard.torch._lazy.values import Value
 from outboard.torch._ops.lowering import (
@@ -16,16 +21,27 @@ from outboard.torch._ops.lowering import (
     node,
     performs,
     tensor,
+    widened,
 )
 from outboard.torch._tensors.tensor import DEVICE
 
 _Indices = list[Tensor | None]
 _MASKS = (torch.bool, torch.uint8)
+# For each of PyTorch's reductions, this has ONNX's name and the element that changes nothing.
+_REDUCTIONS = {
+    "sum": ("add", 0), "mean": ("add", 0), "prod": ("mul", 1), "amax": ("max", -math.inf),
+    "amin": ("min", math.inf),
+}  # fmt: skip
 
 
 def checked(index: Tensor, extent: int) -> Tensor:
     """Return indices that fail the run unless they are from 0 to `extent` - 1."""
     return tensor(node("outboard.CheckIndices", index, Length(extent)), index, dtype=torch.int64)
+
+
+def _along(dim: int, x: Tensor, index: Tensor) -> _Indices:
+    """Return the indices that apply a vector along one axis."""
+    return [*[None] * (dim % x.ndim), index.reshape(-1)]
 
 
 def _key(indices: _Indices) -> list[str]:
@@ -44,21 +60,23 @@ def _plain(x: Tensor, indices: _Indices) -> _Indices:
     """Return the indices as integers on the device. A mask gives some for each of its axes."""
     plain: _Indices = []
     for index in indices:
-        if index is None or index.dtype not in _MASKS:
-            plain.append(index)
-        elif index.shape == x.shape[len(plain) : len(plain) + index.ndim]:
-            plain += index.nonzero().unbind(1)
-        else:
-            raise IndexError(
-                f"The shape of the mask {list(index.shape)} does not match the shape of the "
-                f"indexed tensor {list(x.shape)} at index {len(plain)}"
-            )
+        is_mask = index is not None and index.dtype in _MASKS
+        plain += _fitted(index, x, len(plain)).nonzero().unbind(1) if is_mask else [index]
     return [None if index is None else index.to(DEVICE) for index in plain]
+
+
+def _fitted(mask: Tensor, x: Tensor, dim: int) -> Tensor:
+    if mask.shape != x.shape[dim : dim + mask.ndim]:
+        raise IndexError(
+            f"at {lines.current()}: a mask of the shape {list(mask.shape)} does not match a tensor "
+            f"of the shape {list(x.shape)} from axis {dim} on"
+        )
+    return mask.bool()
 
 
 @performs(aten.index.Tensor)
 def index_by_any(x: Tensor, indices: _Indices) -> Any:
-    return NotImplemented if _are_plain(indices) else aten.index(x, _plain(x, indices))
+    return NotImplemented if _are_plain(indices) else aten.index.Tensor(x, _plain(x, indices))
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
@@ -66,31 +84,70 @@ def index(x: Tensor, indices: _Indices) -> Value:
     return node("outboard.Index", x, *_given(indices), key=_key(indices))
 
 
-@performs(aten.index_put_.default, aten._index_put_impl_.default)
-def put_by_any(
-    x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False
-) -> Any:
-    if _are_plain(indices):
-        return x.copy_(aten.index_put(x, indices, values, accumulate))
-    return put_by_any(x, _plain(x, indices), values, accumulate)
-
-
 @performs(aten.index_put.default)
-def copy_and_put_by_any(x: Tensor, indices: _Indices, *args: Any) -> Any:
-    return NotImplemented if _are_plain(indices) else put_by_any(x.clone(), indices, *args)
+def put_by_any(x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = False) -> Any:
+    if _are_plain(indices):
+        return NotImplemented
+    (mask, *others), dim = _given(indices), _key(indices).index("tensor")
+    if not others and mask.dtype in _MASKS:
+        inner = x.ndim - dim - _fitted(mask, x, dim).ndim
+        if math.prod(values.shape[: max(0, values.ndim - inner)]) == 1:
+            # All places that the mask marks get the same, so their number need not be read.
+            marks = mask.to(DEVICE, torch.bool).view(*mask.shape, *[1] * inner)
+            return torch.where(marks, x + values if accumulate else values, x).reshape(x.shape)
+    return x.index_put(_plain(x, indices), values, accumulate)
+
+
+@performs(aten.index_put_.default, aten._index_put_impl_.default)
+def put_in_place(
+    x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Tensor:
+    return x.copy_(aten.index_put.default(x, indices, values, accumulate))
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put)
-def put(x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = False) -> Value:
+def index_put(x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = False) -> Value:
     mode = "add" if accumulate else "set"
     return node("outboard.Scatter", x, values, *_given(indices), key=_key(indices), mode=mode)
 
 
+@lowers(aten.put.default)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put([index], source.reshape(index.shape), accumulate).view(x.shape)
+
+
 @lowers(aten.index_select.default)
-def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+def index_select(x: Tensor, dim: int, index: Tensor) -> Value:
     x = torch.atleast_1d(x)
     selected = node("onnx.Gather", x, checked(index.reshape(-1), x.shape[dim]), axis=dim)
-    return tensor(node("onnx.Reshape", selected, expects().shape, allowzero=True), expects())
+    return node("onnx.Reshape", selected, expects().shape, allowzero=True)
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, numbers=True)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
+    target = torch.atleast_1d(x)
+    return aten.index_put(target, _along(dim, target, index), cast(value, x.dtype)).view(x.shape)
+
+
+def _with_checked_index(
+    op: OpOverload, x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any
+) -> Tensor:
+    """PyTorch's kernels refuse a negative index, but its decompositions count it from the end."""
+    index = checked(index, torch.atleast_1d(x).shape[dim])
+    return decomposition_table[op](x, dim, index, source, **options)
+
+
+for _op in (aten.index_add.default, aten.index_copy.default):
+    lowers(_op)(functools.partial(_with_checked_index, _op))
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any
+) -> Tensor:
+    source = torch.atleast_1d(source)
+    index = index.reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand(source.shape)
+    return scatter_reduce(x, dim, index, source, reduce, **options)
 
 
 @lowers(aten.gather.default)
@@ -104,7 +161,7 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: str) -> Tensor:
     if not index.numel():
-        return x.clone()
+        return x
     target, index = torch.atleast_1d(x, index)
     corner = source[tuple(map(slice, index.shape))] if source.ndim else source.expand(index.shape)
     index = checked(index, target.shape[dim])
@@ -122,3 +179,19 @@ def scatter(
 @lowers(aten.scatter_add.default)
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _scatter(x, dim, index, source, "add")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    reduction, neutral = _REDUCTIONS[reduce]
+    if not include_self:  # The cast takes an infinity to an integer dtype's limit.
+        start = cast(neutral if x.dtype != torch.bool else neutral > 0, x.dtype)
+        x = _scatter(x, dim, index, start, "none")
+    if reduce != "mean":
+        return _scatter(x, dim, index, source, reduction)
+    wide, counts = widened(x.dtype), torch.full_like(x, include_self, dtype=torch.int64)
+    totals = _scatter(x.to(wide), dim, index, source.to(wide), "add")
+    counts = _scatter(counts, dim, index, counts.new_ones(()), "add").clamp(min=1)
+    return totals / counts if x.is_floating_point() else totals // counts

@@ -129,6 +129,17 @@ def gradients(
     return nodes("outboard.Gradient", len(copies), function(*copies), seed, *copies)
 
 
+def refuse_unless(holds: bool, name: str, need: str) -> None:
+    """Check an operator's arguments where no meta kernel does."""
+    if not holds:
+        raise RuntimeError(f"{name} at {lines.current()}: expected {need}")
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Make the run fail unless the condition holds throughout. This reads nothing."""
+    nodes("outboard.Check", 0, condition, message=message)
+
+
 def unsupported(name: str, reason: str = "") -> UnsupportedError:
     """Return the error for an operator or, with a `reason` such as "with a mask", a use of it."""
     what = f"{name} {reason}".strip()

@@ -51,6 +51,11 @@ def copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Ten
     return target
 
 
+@performs(aten.copy.default)
+def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return torch.empty_like(target).copy_(source)
+
+
 @performs(aten._copy_from.default)
 def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     return copy_into(target, source)
