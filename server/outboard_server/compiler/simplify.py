@@ -1,6 +1,7 @@
 """Builds a program from values: rewritten, without dead code or copies, and with no repeats."""
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -52,6 +53,23 @@ def _body(body: Body, carried: int, tf32: bool, meter: Meter) -> Program:
     return with_updates_in_place(program._replace(overwrites=overwrites), is_body=True)
 
 
+def _extends(loop: Value, earlier: Instruction, tf32: bool, meter: Meter) -> bool:
+    """Whether a loop's first results are those of an earlier loop, which has the same operands.
+
+    That is so if a gradient is asked of a repeat of the earlier loop, and adds its state's history.
+    """
+    params, count = dict(earlier.params), len(earlier.results)
+    if any(loop.params[name] != params[name] for name in params.keys() - {"body", "results"}):
+        return False
+    body = dataclasses.replace(loop.params["body"], outputs=loop.params["body"].outputs[:count])
+    return _anonymous(_body(body, params["carried"], tf32, meter)) == _anonymous(params["body"])
+
+
+def _anonymous(program: Program) -> Program:
+    instructions = (instruction._replace(origin="") for instruction in program.instructions)
+    return program._replace(instructions=tuple(instructions))
+
+
 def _rewrite(
     results: Sequence[Value], yield_point: Callable[[], None]
 ) -> tuple[list[Value], dict[Value, Value]]:
@@ -98,6 +116,7 @@ def _program(
     arguments = {x.place: index for index, x in enumerate(inputs) if x.place}
     positions: dict[Value, int] = {}
     computed: dict[tuple[object, ...], int] = {}
+    loops: dict[tuple[int, ...], int] = {}  # the position of the last loop over these operands
 
     def add(
         primitive: str,
@@ -123,6 +142,15 @@ def _program(
         whole = Spec(known.dtype, known.shape)
         return add("broadcast", (position,), {"shape": whole.shape}, whole, origin)
 
+    def add_loop(loop: Value, operands: tuple[int, ...]) -> int:
+        body = _body(loop.params["body"], loop.params["carried"], tf32, meter)
+        params, position = loop.params | {"body": body}, loops.get(operands)
+        if position is not None and _extends(loop, earlier := instructions[position], tf32, meter):
+            instructions[position] = earlier._replace(params=tuple(params.items()))
+        else:
+            loops[operands] = add("loop", operands, params, loop.spec, loop.origin)
+        return loops[operands]
+
     for value in needed:
         meter.yield_point()
         if value.place is not None:
@@ -138,10 +166,10 @@ def _program(
             position = positions[value.operands[0]]
         else:
             operands = tuple(positions[operand] for operand in value.operands)
-            params = value.params
             if value.primitive == "loop":
-                params = params | {"body": _body(params["body"], params["carried"], tf32, meter)}
-            position = add(value.primitive, operands, params, value.spec, value.origin)
+                position = add_loop(value, operands)
+            else:
+                position = add(value.primitive, operands, value.params, value.spec, value.origin)
         positions[value] = position
     stored = tuple(positions[value] for value in stores)
     fetched = tuple(positions[value] for value in fetches)
