@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKeySet
 from torch._ops import OpOverload
 
 from outboard.torch._ops.lowering import aten
@@ -40,13 +40,14 @@ _IN_THE_WIDEST = """
 
 _Policy = Callable[[Any], torch.dtype]  # It chooses the dtype from a call's arguments.
 
-_KEY = DispatchKey.AutocastPrivateUse1
+_KEY = "AutocastPrivateUse1"
+_AUTOCAST = DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
 # Kernels last only as long as these objects.
 _fallback, _kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
 
-def register() -> None:
-    _fallback.fallback(torch.library.fallthrough_kernel, _KEY.name)
+def install() -> None:
+    _fallback.fallback(torch.library.fallthrough_kernel, _KEY)
     policies: dict[str, _Policy] = {
         _IN_16_BITS: lambda _: torch.get_autocast_dtype(NAME),
         _IN_32_BITS: lambda _: torch.float32,
@@ -56,11 +57,11 @@ def register() -> None:
         for packet in (getattr(aten, name) for name in names.split()):
             for op in (getattr(packet, overload) for overload in packet.overloads()):
                 if torch._C._dispatch_has_kernel(op.name()) and not op._schema.is_mutable:
-                    _kernels.impl(op, functools.partial(_call, op, policy), _KEY.name)
+                    _kernels.impl(op, functools.partial(_call, op, policy), _KEY)
 
 
 def _call(op: OpOverload, policy: _Policy, /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_KEY)):
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
         # A call that names its result's dtype is left as it is.
         return op(*(args if kwargs.get("dtype") else _cast(args, policy(args))), **kwargs)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from outboard.torch._lazy import pacing
+from outboard.torch._lazy import pacing, record
 
 
 class _Taken(threading.local):
@@ -36,7 +36,7 @@ class Guard(torch._C._acc.DeviceGuard):
 def run_backward(*args: Any, **kwargs: Any) -> Any:
     try:
         # The engine's own thread could not share the record's lock, and may abort the exit.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), record.in_backward():
             gradients = _run_engine(*args, **kwargs)
     finally:
         error, _taken.error = _taken.error, None

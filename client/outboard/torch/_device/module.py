@@ -1,11 +1,14 @@
 """This module is `torch.outboard`, which PyTorch asks as it would ask `torch.cuda`."""
 
+import contextlib
 from typing import Any
 
 import torch
 
 from outboard.torch._lazy import sending
 from outboard.torch._tensors import generator
+
+_initialized = True  # Without this, a checkpoint would not restore the random generator.
 
 
 def is_available() -> bool:
@@ -22,6 +25,15 @@ def device_count() -> int:
 
 def current_device() -> int:
     return 0
+
+
+def device(index: Any) -> contextlib.AbstractContextManager[None]:
+    """Select a device for a block. There is only one."""
+    return contextlib.nullcontext()
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
 
 
 def synchronize(device: Any = None) -> None:

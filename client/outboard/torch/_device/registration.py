@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from outboard.torch._device import backward, contents, module, moving, saving  # noqa: F401
+from outboard.torch._device import autocast, backward, contents, module, moving, saving  # noqa: F401
 from outboard.torch._dispatch.table import dispatch
 from outboard.torch._lazy import pacing
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, aten, unsupported
@@ -26,7 +26,11 @@ _OTHER_KINDS = {
 def register() -> None:
     _setup_privateuseone_for_python_backend(NAME, module, device_guard=backward.Guard())
     torch.autograd._engine_run_backward = backward.run_backward
+    # In evaluation, `nn.Transformer` and `nn.MultiheadAttention` would take the device of this name
+    # to have nested tensors and fused kernels. Their plain path gives the server better graphs.
+    torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"
     register_optimizer_step_post_hook(pacing.after_step)
+    autocast.install()
     moving.install()
     saving.install()
     RemoteTensor.__torch_dispatch__ = staticmethod(dispatch)

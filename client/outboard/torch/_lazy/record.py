@@ -24,6 +24,10 @@ from outboard_protocol.errors import Error
 # The device has one record, as a GPU has one default stream. Whoever uses it holds this lock.
 lock = threading.RLock()
 
+_DISTINCT = Fragment(
+    "checkpoint", skeleton_of(1, (), (Step("outboard.Distinct", (0,), 1, ()),), (1,))
+)
+
 
 class Record:
     def __init__(self) -> None:
@@ -31,6 +35,8 @@ class Record:
         self.weight = 0  # This is about a unit for each node, and for each 4 KiB to upload.
         self.uploads: set[Value] = set()
         self.sends = 0
+        # During a backward, this has the results of the checkpoint that is being computed again.
+        self.recomputed: set[Value] | None = None
 
     def start_again(self, instructions: list[Instruction]) -> None:
         """Keep only these instructions, now that the record has been sent."""
@@ -65,9 +71,35 @@ def nested() -> Iterator[Record]:
         _records.pop()
 
 
+@contextlib.contextmanager
+def in_backward() -> Iterator[None]:
+    """Take whatever runs with gradients enabled as the recomputation of a checkpoint."""
+    pending = current()
+    outer, pending.recomputed = pending.recomputed, set()
+    try:
+        yield
+    finally:
+        pending.recomputed = outer
+
+
 def add(fragment: Fragment, operands: Sequence[Operand]) -> list[Value]:
     """Record an instruction, and return its results."""
     pending = _records[-1]
+    if (recomputed := pending.recomputed) is None:
+        return _append(pending, fragment, operands)
+    if not torch.is_grad_enabled():
+        recomputed.clear()
+        return _append(pending, fragment, operands)
+    # The server would merge a recomputation with the forward, and so keep the forward's results.
+    operands = [
+        _append(pending, _DISTINCT, [x])[0] if type(x) is Value and x not in recomputed else x
+        for x in operands
+    ]
+    recomputed.update(results := _append(pending, fragment, operands))
+    return results
+
+
+def _append(pending: Record, fragment: Fragment, operands: Sequence[Operand]) -> list[Value]:
     for operand in operands:
         if type(operand) is Value and (place := operand.place) is not None:
             if isinstance(place, Error):

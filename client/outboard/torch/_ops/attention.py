@@ -5,7 +5,7 @@ import math
 import torch
 
 from outboard.torch._lazy import record
-from outboard.torch._ops.lowering import Tensor, aten, node, tensor
+from outboard.torch._ops.lowering import Tensor, aten, node, performs, tensor
 from outboard.torch._ops.whole import composes, whole
 from outboard.torch._tensors import access, generator
 
@@ -62,6 +62,12 @@ def scaled_dot_product_attention(
     else:
         y = node("outboard.AttentionWithDropout", draw, rate, q, k, v, mask, **settings)
     return [tensor(y, q, shape=(*q.shape[:3], v.shape[3])).view(shape[-rank:])]
+
+
+@performs(aten._nested_tensor_from_mask_left_aligned.default)
+def can_nest(x: Tensor, mask: Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this before it makes a nested tensor, which the device lacks."""
+    return False
 
 
 def _check(

@@ -78,10 +78,11 @@ def likelihood_loss_backward(seed: Tensor, logs: Tensor, *rest: Any) -> Value:
 
 
 @lowers(aten.multi_margin_loss_backward)
-def margin_loss_backward(seed: Tensor, x: Tensor, *rest: Any) -> Value:
-    return gradients(lambda x: aten.multi_margin_loss(x, *rest), [x], seed)[0]
+def margin_loss_backward(seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    return tensor(gradients(lambda x: aten.multi_margin_loss(x, *rest), [x], seed)[0], x)
 
 
 @lowers(aten.multilabel_margin_loss_backward)
-def multilabel_loss_backward(seed: Tensor, x: Tensor, *rest: Any) -> Value:
-    return gradients(lambda x: aten.multilabel_margin_loss_forward(x, *rest[:-1])[0], [x], seed)[0]
+def multilabel_loss_backward(seed: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    found = gradients(lambda x: aten.multilabel_margin_loss_forward(x, *rest[:-1])[0], [x], seed)
+    return tensor(found[0], x)

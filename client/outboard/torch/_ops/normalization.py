@@ -55,6 +55,11 @@ def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | No
     return [tensor(node("onnx.RMSNormalization", x, weight, axis=-len(shape), epsilon=eps), x)]
 
 
+@composes(aten._weight_norm.default, always=True)
+def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
 def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
     return [
         x.new_ones(x.shape[1]) if weight is None else weight,
@@ -96,7 +101,8 @@ def batch_norm(
     """In training this moves the running statistics, although the schema may not say so."""
     operands = x, *_scale_and_shift(x, weight, bias)
     if not training:
-        assert running_mean is not None and running_variance is not None
+        if running_mean is None or running_variance is None:
+            raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
         y = node("onnx.BatchNormalization", *operands, running_mean, running_variance, epsilon=eps)
         return [y, running_mean.clone(), (running_variance.to(widened(x.dtype)) + eps).rsqrt()]
     # With a momentum of 0, the server's running statistics are the batch's own.

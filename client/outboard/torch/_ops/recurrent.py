@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from outboard.torch._ops.lowering import Tensor, aten, nodes, tensor
+from outboard.torch._ops.lowering import Tensor, aten, node, nodes, tensor
 from outboard.torch._ops.whole import composes, whole
 
 
@@ -46,10 +46,12 @@ def recurrent_layer(
     if len(dtypes := {t.dtype for t in (x, *state, input_weights, hidden_weights)}) > 1:
         raise RuntimeError(f"{kind}: input, state and weights must have one dtype, not {dtypes}")
 
-    def reordered(*parameters: Any) -> Tensor:
-        return torch.cat([each.chunk(len(gates), 1)[k] for each in parameters for k in gates], 1)
+    def reordered(parameter: Tensor) -> Tensor:
+        by_gate = parameter.unflatten(1, (len(gates), -1))
+        return tensor(node("onnx.Gather", by_gate, gates, axis=1), by_gate).flatten(1, 2)
 
-    bias = None if input_bias is None else reordered(input_bias, hidden_bias)
+    biases = [reordered(bias) for bias in (input_bias, hidden_bias) if bias is not None]
+    bias = torch.cat(biases, 1) if biases else None
     inputs = [x, reordered(input_weights), reordered(hidden_weights), bias, lengths, *state]
     if projection is not None:
         operator, inputs = "outboard.ProjectedLSTM", [projection, *inputs]
@@ -121,7 +123,9 @@ def unpack(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, length: int
 ) -> tuple[Tensor, Tensor]:
     count, positions = len(data), torch.arange(len(data), device="cpu")
-    positions, lengths = aten._pad_packed_sequence(positions, batch_sizes, batch_first, count, length)
+    positions, lengths = aten._pad_packed_sequence(
+        positions, batch_sizes, batch_first, count, length
+    )
     rows = torch.cat([data, data.new_full((1, *data.shape[1:]), fill)])
     padded = rows.index_select(0, positions.flatten().to(data.device))
     return padded.unflatten(0, positions.shape), lengths
@@ -137,7 +141,9 @@ def _swapped(x: Tensor, batch_first: bool) -> Tensor:
 def _gates(x: Tensor, hidden: Tensor, *parameters: Any) -> tuple[Tensor, Tensor]:
     """Return what the input and the hidden values contribute to a cell's gates."""
     if len(x) != len(hidden):
-        raise RuntimeError(f"input batch size {len(x)} doesn't match hidden batch size {len(hidden)}")
+        raise RuntimeError(
+            f"input batch size {len(x)} doesn't match hidden batch size {len(hidden)}"
+        )
     return functional.linear(x, *parameters[::2]), functional.linear(hidden, *parameters[1::2])
 
 

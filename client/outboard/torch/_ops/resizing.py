@@ -30,7 +30,7 @@ _RESIZINGS: dict[str, dict[str, Any]] = {
 
 
 def resize(settings: dict[str, Any], x: Tensor, sizes: list[int], *rest: Any) -> Value:
-    """`rest` has `align_corners`, unless the mode is nearest, and then perhaps each axis's scale."""
+    """`rest` has `align_corners`, unless the mode is nearest, and then any scales."""
     aligns_corners, *scales = (False, *rest) if settings["mode"] == "nearest" else rest
     if aligns_corners:
         settings, scales = settings | {"coordinate_transformation_mode": "align_corners"}, []

@@ -64,7 +64,7 @@ class Whole:
         return self.op(*args)
 
     def backward(self, count: int) -> "Whole":
-        """Return the operator from (positions of sources, `count` seeds, arguments) to gradients."""
+        """Return the operator from sources' positions, `count` seeds and these to gradients."""
         return _backward_of(self, count)
 
 
@@ -98,14 +98,18 @@ class _Differentiated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operator: Whole, *args: Any) -> tuple[Tensor, ...]:
-        ctx.operator, ctx.settings = operator, [None if isinstance(x, Tensor) else x for x in args]
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in args])
+        ctx.operator, ctx.settings = (
+            operator,
+            [None if isinstance(x, torch.Tensor) else x for x in args],
+        )
+        ctx.save_for_backward(*[x if isinstance(x, torch.Tensor) else None for x in args])
         ctx.set_materialize_grads(False)
         return tuple(operator.op(*args))
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        args = [x if x is not None else y for x, y in zip(ctx.saved_tensors, ctx.settings)]  # noqa: B905
+        pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+        args = [setting if x is None else x for x, setting in pairs]
         positions = [k for k, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed]
         found = {}
         if any(seed is not None for seed in seeds):

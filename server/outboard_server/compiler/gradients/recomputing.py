@@ -44,7 +44,7 @@ class Recomputation:
                 copy = p.reapplied(x, [self._copies[operand, calls] for operand in x.operands])
                 copy.recomputed_in = ()
             else:
-                copy = _distinct_view(self._copy(x, calls[:-1]))
+                copy = distinct_view(self._copy(x, calls[:-1]))
             self._copies[x, calls] = copy
         return self._copies[value, calls]
 
@@ -58,6 +58,6 @@ def _is_within(value: Value, calls: Calls) -> bool:
     return value.is_pending and _calls_of(value)[: len(calls)] == calls
 
 
-def _distinct_view(x: Value) -> Value:
+def distinct_view(x: Value) -> Value:
     """Return a free view of an input, so that its users are not merged with the originals."""
     return x if x.known is not None else p.emit("reshape", (x,), x.spec, shape=x.shape)

@@ -89,6 +89,7 @@ operator(
     "outboard.Recompute",
     Sample(ob.recompute(lambda x: ob.sin(ob.sin(x))), lambda x: np.sin(np.sin(x)), T(3)),
 )
+operator("outboard.Distinct", Sample(node("outboard.Distinct"), np.copy, T(3)))
 operator(
     "outboard.Check",
     Sample(lambda x: (ob.check(x < 9), -x)[1], np.negative, T(3)),

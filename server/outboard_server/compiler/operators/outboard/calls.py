@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from outboard_kernels.dtypes import UINT64
 from outboard_protocol.errors import GraphError
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.gradients.recomputing import mark_recomputed
+from outboard_server.compiler.gradients.recomputing import distinct_view, mark_recomputed
 from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators.registry import operator
 from outboard_server.compiler.primitives import Operand, Value
@@ -49,6 +49,12 @@ def recompute(*, body: Graph, scope: Scope) -> list[Value]:
     outputs = scope.call(body, [])
     mark_recomputed(start, outputs)
     return outputs
+
+
+@operator("outboard", "Distinct")
+def distinct(x: Value) -> Value:
+    """The same tensor. Work on it is done anew, and is not merged with equal work on `x`."""
+    return distinct_view(x)
 
 
 @operator("outboard", "Check")
