@@ -117,8 +117,8 @@ def start(
     request = pb.StartJobRequest(
         id=secrets.token_hex(6),
         function=name[: limits.MAX_NAME_LENGTH],
-        steps=_count(steps, "steps"),
-        every=_count(every, "every"),
+        steps=count_of(steps, "steps"),
+        every=count_of(every, "every"),
         results=encode_tree(traced.structure, map(encode_result, traced.leaves)),
         feeds=step.feeds,
         held_inputs=step.held_inputs,
@@ -129,7 +129,7 @@ def start(
     return Job(remote, remote.upload_graph(JobsStub, "StartJob", request, traced.encoded, feeds))
 
 
-def _count(value: Any, name: str) -> int:
+def count_of(value: Any, name: str) -> int:
     count = integer(value, name)
     if not 0 < count < 2**63:
         raise InvalidArgumentError(f"{name} must be at least 1 and below 2**63, not {count}")

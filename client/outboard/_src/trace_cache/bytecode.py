@@ -53,6 +53,8 @@ class Use(NamedTuple):
     lookups: tuple[Lookup, ...] = ()
     is_write: bool = False
     is_optional: bool = False  # The value need not exist, as with `getattr` and `get`.
+    is_update: bool = False  # The variable is read only to be changed, as in `n += 1`.
+    follows_read: bool = False  # It is a write such as that in `if m.k is None: m.k = 2`.
 
 
 class _Op(NamedTuple):
@@ -71,7 +73,6 @@ class _Expression:
 
 @functools.lru_cache(1024)
 def uses_in(code: CodeType) -> tuple[Use, ...]:
-    """Return the code's uses, except writes that follow a read: `if m.k is None: m.k = 2`."""
     expressions = _Reader(code).expressions()
     first_read: dict[tuple[str, tuple[Lookup, ...]], int] = {}
     for each in expressions:
@@ -82,8 +83,11 @@ def uses_in(code: CodeType) -> tuple[Use, ...]:
         container = use.lookups[:-1] if use.lookups and use.lookups[-1].is_item else use.lookups
         return any(first_read.get((use.variable, s), line) < line for s in (use.lookups, container))
 
-    kept = (e.use for e in expressions if not (e.use.is_write and follows_a_read(e.use, e.line)))
-    return tuple(dict.fromkeys(kept))
+    uses = (
+        e.use._replace(follows_read=e.use.is_write and follows_a_read(e.use, e.line))
+        for e in expressions
+    )
+    return tuple(dict.fromkeys(uses))
 
 
 @functools.lru_cache(1024)
@@ -147,6 +151,9 @@ class _Reader:
                 return self._extend(1, key)
             case "STORE_SUBSCR" if before != "SWAP":
                 self._extend(1, self._key_at(0) or ANY_ITEM, is_write=True)
+            case "UPDATE" if isinstance(target := self._stack.get(self._depth - 1), _Expression):
+                is_outer = target.use.scope in (Scope.GLOBAL, Scope.CLOSURE)
+                target.use = target.use._replace(is_update=is_outer and not target.use.lookups)
             case "PRECALL" | "CALL" if before != "PRECALL":
                 return self._call(op.argument)
             case "CALL" | "PUSH_NULL":
@@ -211,7 +218,9 @@ def _ops_of(code: CodeType) -> Iterator[_Op]:
             for verb, variable in zip(verbs, variables, strict=False):
                 yield _Op(f"{verb}_FAST", variable, 1 if verb == "LOAD" else -1, line, is_target)
         else:
-            name = "BINARY_SUBSCR" if (op.opname, op.argrepr) == ("BINARY_OP", "[]") else op.opname
+            name = op.opname
+            if name == "BINARY_OP" and op.argrepr.endswith(("[]", "=")):
+                name = "BINARY_SUBSCR" if op.argrepr == "[]" else "UPDATE"
             effect = dis.stack_effect(op.opcode, op.arg, jump=False)
             yield _Op(name, op.argval, effect, line, is_target)
         is_target = False

@@ -15,7 +15,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,38 +35,63 @@ _MAX_NESTED_ITEMS = 8 * MAX_ITEMS  # in a container and all those within it
 _MAX_NAME = 200  # Without this, the names along a linked list would grow without end.
 
 
+class Read(NamedTuple):
+    """A place whose value the code may have used, for more than to update it."""
+
+    owner: Any
+    lookup: Lookup
+    guard: Guard
+    is_written: bool  # The code may have changed it too.
+
+
 @dataclasses.dataclass
 class Findings:
     guards: list[Guard] = dataclasses.field(default_factory=list)
+    # These two are by the identity of their places. A write has its name and what it has left.
+    reads: dict[Hashable, Read] = dataclasses.field(default_factory=dict)
+    writes: dict[Hashable, tuple[str, Any]] = dataclasses.field(default_factory=dict)
+    # The code may have called these or their methods. Each has its name.
+    called: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
     # Whether the code might act otherwise on a `Length` than on an int, or must not be run twice.
     needs_ints: bool = False
 
 
 @contextlib.contextmanager
-def guarded(function: Callable[..., Any]) -> Iterator[Findings]:
-    """Call the function within this block. The findings are filled in when the block ends."""
+def guarded(function: Callable[..., Any], any_size: bool = False) -> Iterator[Findings]:
+    """Call the function within this block. The findings are filled in when the block ends.
+
+    With `any_size`, even a large array is compared at each call.
+    """
     found = Findings()
     user_code = UserCode(function)
     recording = Recording(user_code)
     with guards.tracing() as written:
         with recording.active():
             yield found
-        search = _Search(user_code, recording)
+        search = _Search(user_code, recording, found, any_size)
         search.run()
         written |= search.written
-    found.needs_ints = search.needs_ints
     for place, guard in search.guards.items():
         if guard.holds():  # One that fails already reads a value that is made anew each time.
             found.guards.append(guard)
             if place in written:
                 guards.note_written(guard, place)
+            if place in search.used:
+                owner, lookup = search.used[place]
+                has_new_items = lookup.is_item and (id(owner), ANY_ITEM) in found.writes
+                is_written = has_new_items or place in found.writes
+                found.reads[place] = Read(owner, lookup, guard, is_written)
 
 
 class _Search:
-    def __init__(self, user_code: UserCode, recording: Recording) -> None:
+    def __init__(
+        self, user_code: UserCode, recording: Recording, found: Findings, any_size: bool
+    ) -> None:
         self.guards: dict[Hashable, Guard] = {}  # by the identity of their places
-        self.written: set[Hashable] = set()
-        self.needs_ints = False
+        self.used: dict[Hashable, tuple[Any, Lookup]] = {}
+        self.written: set[Hashable] = set()  # whatever they held before
+        self._found = found
+        self._any_size = any_size
         self._user_code = user_code
         self._recording = recording
         self._has_unseen_calls = any(f.has_unseen_calls for f in recording.functions.values())
@@ -78,7 +103,7 @@ class _Search:
 
     def run(self) -> None:
         for executed in self._recording.functions.values():
-            self.needs_ints |= bytecode.may_tell_types(executed.code)
+            self._found.needs_ints |= bytecode.may_tell_types(executed.code)
             for use in bytecode.uses_in(executed.code):
                 self._from_code(executed, use)
         for binding in self._recording.bindings.values():
@@ -115,13 +140,14 @@ class _Search:
 
     def _follow_variable(self, place: Place, use: Use) -> None:
         if use.is_write and not use.lookups:
-            self._write(place)
+            self._write(place, use.variable, use)
         elif use.scope is Scope.GLOBAL and (
             place.value() is MISSING or inspect.ismodule(place.value())  # a builtin or a module
         ):
             self._follow(place.value(), use.variable, use)
         else:
-            self._follow(self._read(place, use.variable), use.variable, use)
+            value = self._read(place, use.variable, is_used=not use.is_update)
+            self._follow(value, use.variable, use)
 
     def _follow(self, value: Any, name: str, use: Use) -> None:
         """Guard a chain of lookups. The code may do anything with the value at its end."""
@@ -136,9 +162,9 @@ class _Search:
         place = None if isinstance(value, np.ndarray) else places.after(value, lookup)
         if use.is_write and not rest.lookups:
             if lookup.is_item or isinstance(value, Mapping):
-                self.written.add((id(value), ANY_ITEM))
+                self._write_items(value, name, use)
             if place:
-                self._write(place)
+                self._write(place, f"{name}{lookup}", use)
         elif lookup == EACH_FIELD:
             self._follow_fields(value, name)
         elif place:
@@ -147,7 +173,7 @@ class _Search:
             self._follow(value, name, rest)
         elif not use.is_write:  # This is a method or a property, whose own call may be recorded.
             self._loosen_lookups(rest)
-            self._note_call(value)
+            self._note_call(value, name)
             only_writes = lookup.key in bytecode.WRITING_METHODS
             reads_items = isinstance(value, _WITH_CONTENTS) and not only_writes
             if reads_items or (self._has_unseen_calls and not isinstance(value, _CONTAINERS)):
@@ -161,25 +187,36 @@ class _Search:
             for field in dataclasses.fields(value):
                 self._follow(value, name, Use(lookups=(Lookup(field.name), EACH_FIELD)))
 
-    def _note_call(self, value: Any) -> None:
+    def _note_call(self, value: Any, name: str) -> None:
         """Note that the code may call this value or its methods, or advance it as an iterator."""
-        self.needs_ints |= isinstance(value, Iterator) or self._user_code.is_foreign(value)
+        self._found.needs_ints |= isinstance(value, Iterator) or self._user_code.is_foreign(value)
+        self._found.called.append((name, value))
 
     def _may_change(self, owner: Any, place: Place) -> bool:
         if inspect.ismodule(owner):
             return self._user_code.includes(vars(owner)) and not inspect.ismodule(place.value())
         return not isinstance(owner, tuple)
 
-    def _read(self, place: Place, name: str) -> Any:
+    def _read(self, place: Place, name: str, is_used: bool = True) -> Any:
         value = place.value()
+        if is_used:
+            self.used[place.identity] = place.owner, place.lookup
         if place.identity not in self.guards and not isinstance(value, TracedTensor):
             self.guards[place.identity] = Guard(name, place.read)
             self._owners.append(place.owner)
         return value
 
-    def _write(self, place: Place) -> None:
-        # `log += [x]` changes the list that the place holds as well.
-        self.written |= {place.identity, (id(place.value()), ANY_ITEM)}
+    def _write(self, place: Place, name: str, use: Use) -> None:
+        self._note_write(place.identity, name, place.value(), use)
+        self._write_items(place.value(), name, use)  # `log += [x]` changes the list as well.
+
+    def _write_items(self, container: Any, name: str, use: Use) -> None:
+        self._note_write((id(container), ANY_ITEM), name, container, use)
+
+    def _note_write(self, identity: Hashable, name: str, value: Any, use: Use) -> None:
+        self._found.writes.setdefault(identity, (name, value))
+        if not use.follows_read:
+            self.written.add(identity)
 
     def _loosen_lookups(self, use: Use) -> None:
         """Make the lookups loose, and each of their tails, since the first owners may be gone."""
@@ -205,7 +242,7 @@ class _Search:
             elif isinstance(value, MethodType):
                 queue += [(value.__self__, name), (value.__func__, name)]
             if callable(value) or isinstance(value, Iterator):
-                self._note_call(value)
+                self._note_call(value, name)
             self._loose_values[id(value)] = value
             self._unpaired.append((value, name))
 
@@ -214,9 +251,12 @@ class _Search:
         is_array, items = isinstance(value, np.ndarray), []
         if size <= MAX_ITEMS and not is_array:
             items = list(value.items() if isinstance(value, dict) else enumerate(value))
-        is_fixed = isinstance(value, tuple) or (is_array and size > MAX_ITEMS)
+        is_fixed = isinstance(value, tuple) or (
+            is_array and size > MAX_ITEMS and not self._any_size
+        )
         if not (is_fixed or any(isinstance(item, TracedTensor) for _, item in items)):
             self.guards[id(value), ANY_ITEM] = ContentsGuard(name, value)
+            self.used[id(value), ANY_ITEM] = value, ANY_ITEM
         return items
 
     def _pair(self, value: Any, name: str) -> None:

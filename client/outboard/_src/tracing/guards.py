@@ -56,7 +56,7 @@ class Guard:
             value = MISSING
         if self._reference:
             return value is self._reference() and value is not None
-        return value is self._seen or _is_same(value, self._seen)
+        return value is self._seen or is_same(value, self._seen)
 
 
 class ContentsGuard(Guard):
@@ -76,12 +76,12 @@ def _contents(container: Any) -> Any:
     return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any) -> bool:
     """Compare strictly, since 1, 1.0 and True make different graphs, as do 0.0 and -0.0."""
     if type(a) is not type(b):
         return False
     if isinstance(a, tuple):
-        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_is_same, a, b)))
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
     if isinstance(a, float | np.floating) and not (a and a == b):
         return repr(a) == repr(b)
     return a is b or (isinstance(a, _PLAIN) and bool(a == b))
