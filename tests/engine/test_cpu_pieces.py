@@ -69,6 +69,8 @@ def cases(n):
         "half elementwise": (lambda x: x * x, half),
         "over its own transpose": (lambda x: (y := x * 2) + y.T, square),
         "where": (lambda x, y: np.where(x < 0, x, y), square, draw(n, 1)),
+        "where, all from one": (lambda x, c: np.where(c, x.T, x * 2) + x, square, np.True_),
+        "where, all from a row": (np.where, np.False_, square, draw(n)),
         "cast": (lambda x: x.astype(np.int16), half),
         "sum": (np.sum, square),
         "sum of columns": (lambda x: x.sum(0), square),

@@ -99,6 +99,10 @@ def in_tiles(
 
 def where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Select by arithmetic on the bits, since np.where branches and a mask is hard to predict."""
+    if condition.ndim == 0 and a.size >= _MANY:  # One choice holds for all, as in a lerp.
+        whole, unused = (a, b) if condition else (b, a)
+        if _covers(whole, unused):
+            return whole.copy("K")
     if condition.size < _MANY or a.dtype == BOOL:
         return np.where(condition, a, b)
     word = f"u{a.itemsize}"
