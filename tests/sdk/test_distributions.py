@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import outboard as ob
+from support import philox
 
 COUNT = 100_000
 SIGNIFICANCE = 1e-3
@@ -144,3 +145,11 @@ def test_every_order_is_as_likely(ws):
     _, counts = np.unique(np.concatenate([orders() for _ in range(60)]), axis=0, return_counts=True)
     assert len(counts) == 24
     assert stats.chisquare(counts).pvalue > SIGNIFICANCE
+
+
+def test_bernoulli_is_a_uniform_draw_at_most_the_probability(ws):
+    drawn = philox.uniform(999, digits=53)
+    below, above = np.nextafter(drawn, 0), np.nextafter(drawn, 1)
+    for probability in (drawn, below, above, drawn.astype(np.float16), 0 * drawn, 0 * drawn + 1):
+        outcomes = ws.function(lambda p: ob.random.bernoulli(p, seed=philox.SEED))(probability)
+        np.testing.assert_array_equal(outcomes, drawn <= probability)

@@ -89,8 +89,14 @@ def normal_around(
 
 
 def bernoulli(draw: Value, shape: Sequence[int], probability: Operand) -> Value:
-    """Return bools that are true with this probability."""
-    return uniform(draw, shape, FLOAT64) <= probability_parameter(probability, "a probability")
+    """Return bools that are true where a float64 `uniform` would be at most the probability.
+
+    The comparison counts steps of that grid, which spares each element the arithmetic in float64.
+    """
+    digits = _DIGITS[FLOAT64.name]
+    probability = probability_parameter(probability, "a probability").astype(FLOAT64)
+    steps = (probability * 2.0**digits).astype(UINT64)
+    return p.right_shift(random_words(draw, shape), 64 - digits) < steps
 
 
 def integers(
