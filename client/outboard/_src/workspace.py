@@ -26,6 +26,7 @@ from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import current_trace
 from outboard._src.transport import outcomes
 from outboard._src.transport.remote import RemoteWorkspace
+from outboard._src.transport.watchers import watchers
 from outboard_protocol import limits, wire
 from outboard_protocol.disk import PathLike, as_path
 from outboard_protocol.errors import (
@@ -272,6 +273,8 @@ class Workspace:
         """Replace all blobs, functions, models and random streams with a checkpoint's."""
         self._require_untraced("restore")
         self._remote.call(SnapshotsStub, "RestoreCheckpoint", _checkpoint_name(name), waits=True)
+        for watcher in watchers:
+            watcher.after_restore(self._remote)
 
     def delete_checkpoint(self, name: str) -> None:
         self._require_untraced("delete_checkpoint")

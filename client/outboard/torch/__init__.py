@@ -1,9 +1,18 @@
 """Importing this registers the PyTorch device "outboard"."""
 
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "outboard.torch needs PyTorch, for which a CPU-only build is enough: install Outboard "
+        "with its 'torch' extra",
+        name="torch",
+    )
+
 from outboard.torch._device import registration
 from outboard.torch._device.module import synchronize
-from outboard.torch._lazy.box import use
+from outboard.torch._persist.keeping import Persisted, persist, use
 
-__all__ = ["synchronize", "use"]
+__all__ = ["Persisted", "persist", "synchronize", "use"]
 
 registration.register()

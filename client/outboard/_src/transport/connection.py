@@ -9,6 +9,7 @@ from outboard._src.transport.outcomes import Changes
 from outboard._src.transport.presence import Presence
 from outboard._src.transport.session import Session
 from outboard._src.transport.steps import StepStreams
+from outboard._src.transport.watchers import watchers
 from outboard_protocol.credentials import Credentials
 
 
@@ -23,6 +24,10 @@ class Connection:
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._take_new_id()
         forking.watch(self)
+
+    @property
+    def is_embedded(self) -> bool:
+        return self._server is not None
 
     def new_session(self, workspace: str) -> Session:
         with forking.lock:
@@ -54,6 +59,13 @@ class Connection:
             presence.leave()
 
     def close(self) -> None:
+        try:
+            for watcher in watchers:
+                watcher.before_close(self)
+        finally:
+            self._close()
+
+    def _close(self) -> None:
         self.channel.is_closing = True
         try:
             if not forking.is_broken:

@@ -18,6 +18,7 @@ from outboard._src.transport.channel import PROMPT_SECONDS, Metadata, descriptor
 from outboard._src.transport.connection import Connection
 from outboard._src.transport.session import Session
 from outboard._src.transport.transfers import FramedStub
+from outboard._src.transport.watchers import watchers
 from outboard_protocol import framing, limits, wire
 from outboard_protocol.errors import (
     CancelledError,
@@ -123,6 +124,10 @@ class RemoteWorkspace:
         header = pb.GraphUpload(inputs=map(wire.encode_spec, inputs))
         outputs = self.upload_graph(OutboardStub, "DescribeGraph", header, graph).outputs
         return [wire.decode_spec(spec) for spec in outputs]
+
+    def announce_call(self) -> None:
+        for watcher in watchers:
+            watcher.before_call(self)
 
     # The kinds of call. All of them go through `send`.
 
@@ -231,6 +236,7 @@ class RemoteWorkspace:
         applies it once. If it takes effect but is cut short, as by its deadline, `lost_result`
         answers for it.
         """
+        self.announce_call()
         level = descriptor_of(service, method).GetOptions().idempotency_level
         if level == MethodOptions.NO_SIDE_EFFECTS:
             return self._channel.retrying(lambda: attempt(self.metadata))

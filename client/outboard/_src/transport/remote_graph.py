@@ -100,6 +100,7 @@ class RemoteGraph:
 
     def step(self, inputs: Sequence[wire.HasSpec | Held], options: StepOptions) -> RunRequest.Step:
         """Return the header of a step. It still lacks a call id."""
+        self._workspace.announce_call()
         step = RunRequest.Step(
             handle=self._handle or self.register(),
             feeds=[wire.encode_spec(x) for x in inputs if not isinstance(x, Held)],

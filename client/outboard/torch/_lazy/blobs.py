@@ -5,6 +5,7 @@ import weakref
 from outboard.torch._lazy import dtypes, record
 from outboard.torch._lazy.values import Blob, Layout, Storage, Value
 from outboard_protocol import limits, wire
+from outboard_protocol.errors import Error
 
 bound: weakref.WeakSet[Storage] = weakref.WeakSet()
 
@@ -37,3 +38,10 @@ def release(storage: Storage) -> None:
     bound.discard(storage)
     if storage.value and type(storage.value.place) is Blob:
         storage.assign(record.node("onnx.Identity", storage.value))
+
+
+def lose(storage: Storage, error: Error) -> None:
+    """Unbind a storage whose blob is gone."""
+    storage.value = None
+    storage.assign(Value(type(error)(*error.args)))
+    release(storage)

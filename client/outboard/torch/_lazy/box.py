@@ -1,34 +1,67 @@
 """The workspace in which the device's tensors live."""
 
+import contextlib
 import sys
+from collections.abc import Callable
 
-from outboard._src import client
+from outboard._src.client import Client, connect, embedded
 from outboard._src.transport import settings
 from outboard._src.workspace import Workspace
+from outboard_protocol import server_extra
+from outboard_protocol.errors import Error, UnavailableError
+
+# The layers above add to these. Each is called with the record's lock held.
+before_send: list[Callable[[], None]] = []
+after_loss: list[Callable[[], None]] = []  # Values on the server have been found to be gone.
 
 
 class _Box:
     workspace: Workspace | None = None
+    client: Client | None = None  # There is one only if the program has given no workspace.
 
 
 def workspace() -> Workspace:
     """Return the device's workspace. Unless one has been given, it is private to this process."""
     if _Box.workspace is None:
-        _Box.workspace, _ = _connect()._private_workspace("torch-", _Box)
+        _Box.client = _Box.client or _connect()
+        _Box.workspace, _ = _Box.client._private_workspace("torch-", _Box)
     return _Box.workspace
 
 
-def use(workspace: Workspace) -> None:
-    _Box.workspace = workspace
+def present() -> Workspace | None:
+    """Return the device's workspace if it has one yet. This never connects."""
+    return _Box.workspace
 
 
-def _connect() -> client.Client:
+def is_private() -> bool:
+    return _Box.client is not None
+
+
+def replace(workspace: Workspace | None) -> None:
+    """Leave the present workspace, and end it if it is private."""
+    client, _Box.workspace, _Box.client = _Box.client, workspace, None
+    if client:
+        with contextlib.suppress(Error):  # Its server may have gone first.
+            client.close()
+
+
+def tell_of_loss() -> None:
+    for callback in after_loss:
+        callback()
+
+
+def _connect() -> Client:
     if settings.default_address():
-        return client.connect()
-    embedded = client.embedded()
+        return connect()
+    if server_extra.missing_modules():
+        raise UnavailableError(
+            "the device 'outboard' needs a server: run `outboard login` with an invitation to a "
+            "box, or install Outboard with its 'server' extra for a private one on this machine"
+        )
+    client = embedded()
     print(
-        f"Outboard: you are not logged in, so the device 'outboard' is a private server on this "
-        f"machine ({embedded.device_description}). To use a shared box, run `outboard login`.",
+        f"Outboard: you are not logged in, so the device 'outboard' is an embedded server on this "
+        f"machine ({client.device_description}). To use a shared box, run `outboard login`.",
         file=sys.stderr,
     )
-    return embedded
+    return client

@@ -21,6 +21,10 @@ def to_numpy(dtype: torch.dtype) -> np.dtype:
     return _TO_NUMPY[dtype]
 
 
+def from_numpy(dtype: np.dtype) -> torch.dtype:
+    return as_cpu_tensor(np.empty(0, dtype)).dtype
+
+
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """Return an array that shares a contiguous CPU tensor's memory."""
     dtype = to_numpy(tensor.dtype)

@@ -8,11 +8,11 @@ import numpy as np
 from outboard._src.transport import outcomes
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.session import Held
-from outboard.torch._lazy import box, failures, record, steps
+from outboard.torch._lazy import box, failures, leaving, record, steps
 from outboard.torch._lazy.fragments import Instruction, Outline
 from outboard.torch._lazy.steps import Ends
 from outboard.torch._lazy.values import Value
-from outboard_protocol.errors import Error, UnavailableError
+from outboard_protocol.errors import Error
 
 
 class NeedsContents(Exception):
@@ -40,31 +40,42 @@ def fetch_all(values: Sequence[Value]) -> list[np.ndarray]:
 def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:
     """Run all that has been recorded, and return the contents of the wanted values."""
     with record.lock:
-        pending = record.current()
-        instructions = pending.instructions
-        outline = Outline(instructions)
-        ends = _ends(instructions, outline.inputs, wanted)
-        if not ends.outputs:
-            if instructions:
-                pending.start_again([])
-            return []
-        remote = box.workspace()._remote
-        held = remote.session.new_tensors(len(ends.held))
-        options = StepOptions(carried=len(ends.carried), fetched=len(ends.fetched))
         try:
-            graph, inputs = steps.prepare(remote, instructions, outline, ends)
-            arrays = dict(zip(ends.fetched, graph.run(inputs, options, hold=held), strict=True))
-        except BaseException as error:
-            if outcomes.took_effect(error):
-                pending.start_again([])
-                _settle(ends, held, {})
-            elif isinstance(error, Error) and not isinstance(error, UnavailableError):
-                culprit = failures.blame(error, instructions)
-                pending.start_again(failures.without(culprit, error, instructions))
-            raise
-        pending.start_again([])
-        _settle(ends, held, arrays)
-        return [arrays[value] for value in wanted]
+            return _send(wanted)
+        except leaving.OUTAGES as error:
+            if not leaving.recover(error, wanted):
+                raise
+        return _send(wanted)
+
+
+def _send(wanted: Sequence[Value]) -> list[np.ndarray]:
+    for callback in box.before_send:
+        callback()
+    pending = record.current()
+    instructions = pending.instructions
+    outline = Outline(instructions)
+    ends = _ends(instructions, outline.inputs, wanted)
+    if not ends.outputs:
+        if instructions:
+            pending.start_again([])
+        return []
+    remote = box.workspace()._remote
+    held = remote.session.new_tensors(len(ends.held))
+    options = StepOptions(carried=len(ends.carried), fetched=len(ends.fetched))
+    try:
+        graph, inputs = steps.prepare(remote, instructions, outline, ends)
+        arrays = dict(zip(ends.fetched, graph.run(inputs, options, hold=held), strict=True))
+    except BaseException as error:
+        if outcomes.took_effect(error):
+            pending.start_again([])
+            _settle(ends, held, {})
+        elif isinstance(error, Error) and not isinstance(error, leaving.OUTAGES):
+            culprit = failures.blame(error, instructions)
+            pending.start_again(failures.without(culprit, error, instructions))
+        raise
+    pending.start_again([])
+    _settle(ends, held, arrays)
+    return [arrays[value] for value in wanted]
 
 
 def _ends(

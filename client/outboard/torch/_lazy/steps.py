@@ -108,4 +108,4 @@ def _encode(
     graph.outputs += outputs[:count]
     for name, blob in zip(outputs[count:], ends.assigned.values(), strict=True):
         graph.nodes.append(Node("outboard", "Assign", [name], [wire.BLOB_PREFIX + blob.name], {}))
-    return graphs.encode(graph, dict(blobs.values()), tf32=tf32)
+    return graphs.encode(graph, dict(blobs.values()), tf32=tf32, may_change_dtypes=True)

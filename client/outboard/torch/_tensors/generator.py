@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import secrets
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from outboard.torch._lazy import record
+from outboard.torch._lazy import box, record
 from outboard.torch._lazy.values import Layout, Value
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import RemoteTensor, empty
+from outboard_protocol.errors import Error
 
 _LAYOUT = Layout(torch.uint64, (4,), (1,))  # Philox has two words of key and two of counter.
 _replacements: list[RemoteTensor] = []
@@ -52,3 +54,11 @@ def next_draw() -> Value:
     one = record.node("onnx.Cast", [0, 0, 1, 0], to=torch.uint64)
     access.write(state(), record.node("onnx.Add", draw, one))
     return draw
+
+
+def _go_on_after_loss() -> None:
+    if isinstance(access.read(state()).place, Error):
+        seed(secrets.randbits(64))  # The old seed would give the same numbers over again.
+
+
+box.after_loss.append(_go_on_after_loss)

@@ -1,0 +1,1 @@
+"""Keeps the state of modules, optimizers and the like in named blobs."""
