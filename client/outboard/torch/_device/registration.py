@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from outboard.torch._device import autocast, backward, contents, module, moving, saving  # noqa: F401
+from outboard.torch._device import autocast, backward, contents, module, moving, reshaping, saving  # noqa: F401
 from outboard.torch._dispatch.table import dispatch
 from outboard.torch._lazy import pacing
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, aten, unsupported
@@ -32,6 +32,7 @@ def register() -> None:
     register_optimizer_step_post_hook(pacing.after_step)
     autocast.install()
     moving.install()
+    reshaping.install()
     saving.install()
     RemoteTensor.__torch_dispatch__ = staticmethod(dispatch)
     # A call reaches `__torch_dispatch__` only through a tensor, and `torch.tensor` bypasses it.

@@ -11,7 +11,7 @@ from outboard._src.modes import assigned
 from outboard.torch._dispatch import metas
 from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import LOWERINGS, Lowering, Number, expected, tensor
+from outboard.torch._ops.lowering import LOWERINGS, Lowering, Number, aten, expected, tensor
 
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
@@ -71,4 +71,6 @@ def _fill(op: OpOverload, out: Any, result: Any) -> Any:
             f"{op.overloadpacket.__name__} at {lines.current()}: a result of {result.dtype} on "
             f"{result.device} cannot be written to a tensor of {out.dtype} on {out.device}"
         )
-    return out.resize_(result.shape).copy_(result)
+    if out.shape != result.shape:
+        aten.as_strided_(out.resize_(result.shape), result.shape, result.stride())
+    return out.copy_(result)

@@ -12,9 +12,10 @@ from torch._ops import OpOverload
 from outboard.torch._dispatch import derived
 from outboard.torch._dispatch.lowered import Lowered
 from outboard.torch._dispatch.seeded import with_own_generator
-from outboard.torch._dispatch.views import View, ViewInPlace
+from outboard.torch._dispatch.views import View, ViewInPlace, refuse_overlap
 from outboard.torch._lazy import pacing, record
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, Lowering, aten, unsupported
+from outboard.torch._tensors.tensor import tracked
 from outboard_protocol.errors import UnsupportedError
 
 Handler = Callable[..., Any]
@@ -67,6 +68,8 @@ def _handlers_for(op: OpOverload) -> Iterator[Handler]:
     packet, schema = op.overloadpacket, op._schema
     if any(parameter.name == "generator" for parameter in schema.arguments):
         yield functools.partial(with_own_generator, op)
+    if op is aten.copy_.default or (schema.is_mutable and torch.Tag.pointwise in op.tags):
+        yield functools.partial(refuse_overlap, op)
     if op in PERFORMED:
         yield PERFORMED[op]
     if op in LOWERINGS:
@@ -77,7 +80,8 @@ def _handlers_for(op: OpOverload) -> Iterator[Handler]:
     explicit = not is_basic and _kernel(op, DispatchKey.CompositeExplicitAutograd)
     # Autograd takes these apart itself, so they come whole only in inference mode and in lowerings.
     if implicit := _kernel(op, DispatchKey.CompositeImplicitAutograd):
-        yield implicit
+        is_untracked = op.is_view and not _kernel(op, DispatchKey.ADInplaceOrView)
+        yield functools.partial(tracked, implicit) if is_untracked else implicit
     elif torch.Tag.inplace_view in op.tags:
         yield ViewInPlace(op)
     elif op.is_view or packet in _ALSO_VIEWS:

@@ -1,6 +1,5 @@
-"""Operators that only change metadata. They record nothing."""
+"""Operators that only change metadata, and so record nothing, and the rules of shared memory."""
 
-import contextlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,11 +7,12 @@ import torch
 from torch._ops import OpOverload
 
 from outboard.torch._dispatch import metas
+from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Layout
-from outboard.torch._tensors.tensor import RemoteTensor, view_of
+from outboard.torch._ops.lowering import unsupported
+from outboard.torch._tensors.tensor import RemoteTensor, mode_of, view_of
 
 _MAX_CACHED = 4096
-_SAME_MODE = contextlib.nullcontext()
 
 _Placed = tuple[Layout, int]  # a view's layout and offset
 
@@ -24,14 +24,16 @@ class View:
 
     def __call__(self, base: RemoteTensor, /, *args: Any, **kwargs: Any) -> Any:
         settings = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.items())]
-        key = base._layout, base._offset, *settings
+        whole = base._storage.layout
+        key = whole, base._layout, base._offset, *settings
         if (found := self._known.get(key)) is None:
             if len(self._known) >= _MAX_CACHED:
                 self._known.clear()
             result = metas.run(self._op, (base, *args), kwargs, with_offsets=True)
             is_one = isinstance(result, torch.Tensor)
-            found = self._known[key] = _placed(result) if is_one else list(map(_placed, result))
-        with _mode_of(base):
+            found = _placed(result, whole) if is_one else [_placed(x, whole) for x in result]
+            self._known[key] = found
+        with mode_of(base):
             if isinstance(found, list):
                 return [view_of(base._storage, *placed) for placed in found]
             return view_of(base._storage, *found)
@@ -45,12 +47,39 @@ class ViewInPlace(View):
         return base
 
 
-def _mode_of(base: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Return the mode in which to make a view, which is an inference tensor only if its base is."""
-    is_inference = base.is_inference()
-    is_same = is_inference == torch.is_inference_mode_enabled()
-    return _SAME_MODE if is_same else torch.inference_mode(is_inference)
+def _placed(view: torch.Tensor, whole: Layout) -> _Placed:
+    layout, offset = Layout.of(view), view.storage_offset()
+    if layout.dtype != whole.dtype and not _are_alike(layout.dtype, whole.dtype):
+        raise unsupported("view", f"of {whole.dtype} as {layout.dtype}")
+    if layout.size and offset + layout.span > whole.size:
+        raise RuntimeError(
+            f"at {lines.current()}: a view of the shape {list(layout.shape)} with the strides "
+            f"{list(layout.strides)} at the offset {offset} exceeds {whole.size} stored elements"
+        )
+    return layout, offset
 
 
-def _placed(view: torch.Tensor) -> _Placed:
-    return Layout.of(view), view.storage_offset()
+def _are_alike(a: torch.dtype, b: torch.dtype) -> bool:
+    """Whether the server's BitCast takes one to the other. It has no way to a float's bits."""
+    return a.itemsize == b.itemsize and not any(t.is_floating_point or t.is_complex for t in (a, b))
+
+
+def refuse_overlap(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Refuse a write that PyTorch can tell would change elements before it has read them."""
+    target = kwargs.get("out", args[0]) if kwargs else args[0]
+    for x in args:
+        if x is not target and type(x) is type(target) is RemoteTensor and _overlap(x, target):
+            raise RuntimeError(
+                f"{op.overloadpacket.__name__} at {lines.current()}: some elements of an input and "
+                "of the tensor that is written to share a place in memory; clone() the input first"
+            )
+    return NotImplemented
+
+
+def _overlap(a: RemoteTensor, b: RemoteTensor) -> bool:
+    if a._storage is not b._storage or not (a._layout.is_dense and b._layout.is_dense):
+        return False
+    (start, end), (other_start, other_end) = ((x._offset, x._offset + x.numel()) for x in (a, b))
+    if (start, end) == (other_start, other_end):
+        return start < end and a.stride() != b.stride()
+    return max(start, other_start) < min(end, other_end)

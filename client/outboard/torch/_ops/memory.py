@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Layout, Value
@@ -17,8 +18,9 @@ from outboard.torch._ops.lowering import (
     performs,
     prims,
 )
+from outboard.torch._ops.whole import composes
 from outboard.torch._tensors import access
-from outboard.torch._tensors.tensor import DEVICE, RemoteTensor, empty, view_of
+from outboard.torch._tensors.tensor import DEVICE, RemoteTensor, empty, tracked, view_of
 from outboard_protocol.errors import InvalidArgumentError
 
 
@@ -79,6 +81,17 @@ def fill(x: Tensor, value: Tensor | Number) -> Value:
     return node("outboard.BroadcastTo", cast(value, x.dtype), x.shape)
 
 
+@performs(aten.fill_.Scalar, aten.fill_.Tensor)
+def fill_expanded(x: RemoteTensor, value: Any) -> Any:
+    """Of all writes, PyTorch lets only this one go to a tensor whose elements share places."""
+    _, shape, strides = x._layout
+    distinct = [n if stride else min(n, 1) for n, stride in zip(shape, strides, strict=True)]
+    if tuple(distinct) == shape:
+        return NotImplemented
+    x.as_strided(distinct, strides).fill_(value)
+    return x
+
+
 @performs(aten.zero_.default)
 def zero_(x: Tensor) -> Tensor:
     return x.fill_(0)
@@ -106,6 +119,25 @@ def resize_(x: RemoteTensor, size: list[int], *, memory_format: Any = None) -> T
             storage.assign(node("onnx.Pad", old, torch.Size([0, missing])))
     x.data = view_of(storage, layout, x._offset)
     return x
+
+
+@performs(aten.resize_as_.default)
+def resize_as_(x: RemoteTensor, other: Tensor, *, memory_format: Any = None) -> Tensor:
+    if memory_format == torch.preserve_format:
+        memory_format = suggest_memory_format(other)
+    return resize_(x, list(other.shape), memory_format=memory_format)
+
+
+@performs(aten.set_.default)
+def set_to_nothing(x: Tensor) -> Tensor:
+    return set_(x, x.new_empty(0))
+
+
+@composes(aten.set_.source_Tensor_storage_offset, always=True)
+def set_to_place(x: Tensor, source: Tensor, offset: int, size: Any, stride: Any = ()) -> Tensor:
+    """PyTorch's own would pass on the storage of the wrapper, which is not ours."""
+    stride = stride or Layout.contiguous(x.dtype, tuple(size)).strides
+    return tracked(x.set_, source.as_strided(size, stride, source.storage_offset() + offset))
 
 
 @performs(aten.set_.source_Tensor)

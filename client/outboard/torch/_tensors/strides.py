@@ -15,7 +15,6 @@ from outboard.torch._lazy import lines, record
 from outboard.torch._lazy.fragments import Fragment, Length, fuse
 from outboard.torch._lazy.record import node
 from outboard.torch._lazy.values import Layout, Value
-from outboard_protocol.errors import UnsupportedError
 
 _CACHED_VIEWS = 8192
 
@@ -88,11 +87,6 @@ def _fragment(function: Callable[..., Value], arity: int) -> Fragment:
 
 
 def _region(whole: Layout, view: Layout, offset: int) -> _Region:
-    if offset + view.span > whole.size:
-        raise RuntimeError(
-            f"at {lines.current()}: a view of the shape {list(view.shape)} with the strides "
-            f"{list(view.strides)} at the offset {offset} exceeds its {whole.size} stored elements"
-        )
     axes = [_Axis(view.shape[axis], view.strides[axis]) for axis in _order(view)]
     return _as_slice(axes, offset, whole.size) or _by_positions(axes, offset, whole.size)
 
@@ -148,9 +142,4 @@ def _reshape(x: Value, before: tuple[int, ...], after: tuple[int, ...]) -> Value
 
 
 def _reinterpret(x: Value, before: torch.dtype, after: torch.dtype) -> Value:
-    if before.itemsize != after.itemsize:
-        raise UnsupportedError(
-            f"view at {lines.current()}: the device 'outboard' cannot view {before} as {after}, "
-            "whose elements have another size"
-        )
     return x if before == after else node("onnx.BitCast", x, to=after)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ torch.utils.rename_privateuse1_backend(NAME)
 DEVICE = torch.device(NAME, 0)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_SAME_MODE = contextlib.nullcontext()
 _OURS = ("_storage", "_layout", "_offset")
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -63,6 +65,9 @@ def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
     if isinstance(other, torch.Tensor) and isinstance(tensor, RemoteTensor) != is_remote:
         _change_device(tensor, other)
         return
+    if is_remote and other.is_inference() != tensor.is_inference():
+        with mode_of(tensor):  # Only for its own devices does PyTorch let the two kinds mix.
+            other = view_of(other._storage, other._layout, other._offset)
     _data.__set__(tensor, other)  # This copies only the metadata.
     if is_remote:
         tensor._storage, tensor._layout = other._storage, other._layout
@@ -101,6 +106,19 @@ def view_of(storage: Storage, layout: Layout, offset: int = 0) -> RemoteTensor:
     tensor = _wrap(RemoteTensor, shape, strides, offset, None, dtype, torch.strided, DEVICE)
     tensor._storage, tensor._layout, tensor._offset = storage, layout, offset
     return tensor
+
+
+def mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Return the mode in which a new tensor is an inference tensor only if this one is."""
+    is_inference = tensor.is_inference()
+    is_same = is_inference == torch.is_inference_mode_enabled()
+    return _SAME_MODE if is_same else torch.inference_mode(is_inference)
+
+
+def tracked(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the parts of an operator that has come whole, so that they share and count versions."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return function(*args, **kwargs)
 
 
 def empty(layout: Layout) -> RemoteTensor:
