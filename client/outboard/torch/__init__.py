@@ -11,8 +11,9 @@ if importlib.util.find_spec("torch") is None:
 
 from outboard.torch._device import registration
 from outboard.torch._device.module import synchronize
+from outboard.torch._function.function import Function, function
 from outboard.torch._persist.keeping import Persisted, persist, use
 
-__all__ = ["Persisted", "persist", "synchronize", "use"]
+__all__ = ["Function", "Persisted", "function", "persist", "synchronize", "use"]
 
 registration.register()

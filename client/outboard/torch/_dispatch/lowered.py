@@ -8,9 +8,10 @@ import torch
 from torch._ops import OpOverload
 
 from outboard.torch._dispatch import metas, recipes
+from outboard.torch._dispatch.metas import SYMBOLIC
 from outboard.torch._dispatch.recipes import Operand, Recipe
 from outboard.torch._lazy import lines
-from outboard.torch._lazy.sending import NeedsContents
+from outboard.torch._lazy.record import NeedsContents
 from outboard.torch._ops.lowering import Lowering, unsupported
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor
@@ -43,6 +44,9 @@ class Lowered:
                 key.append(type(x))
                 # An int beyond int64 is meant for a uint64, and the cast to that restores it.
                 operands.append(x if type(x) is not int or x < 2**63 else x - 2**64)
+            elif isinstance(x, SYMBOLIC) and place in self._takes_number:
+                key.append(x.node.kind)
+                operands.append(x)
             else:
                 key.append(self._key_of(x, place, operands))
         if (recipe := self._recipes.get(signature := tuple(key))) is None:
@@ -61,7 +65,7 @@ class Lowered:
         if type(x) is complex:
             raise unsupported(self._name, "with a complex number")
         if not isinstance(x, torch.Tensor):
-            return type(x), x
+            return type(x := metas.plain(x)), x
         if not isinstance(x, RemoteTensor):
             x = self._brought_over(x, place)
         operands.append(x)
@@ -78,7 +82,7 @@ class Lowered:
 
     def _make(self, operands: list[Operand], args: Any, kwargs: Any) -> Recipe:
         try:
-            results = metas.run(self._op, args, kwargs)
+            results = metas.run(self._op, *self._examples(args, kwargs))
         except NotImplementedError:  # There is no meta kernel, or the shape depends on contents.
             results = None
 
@@ -87,14 +91,24 @@ class Lowered:
 
         return recipes.make(self._name, lower, operands, results)
 
+    def _examples(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Return the arguments with any number in place of each symbolic operand."""
+
+        def example(place: object, x: Any) -> Any:
+            return x.node.kind(1) if isinstance(x, SYMBOLIC) and place in self._takes_number else x
+
+        positional = list(itertools.starmap(example, enumerate(args)))
+        return positional, {name: example(name, x) for name, x in kwargs.items()}
+
     def _call_with(self, operands: Iterator[Any], args: Any, kwargs: Any) -> Any:
         """Call the lowering with these operands in place of the call's own."""
 
         def replaced(x: Any, place: object) -> Any:
             if isinstance(x, list | tuple):
                 return [replaced(item, None) for item in x]
-            is_number = type(x) in _NUMBERS and place in self._takes_number
-            return next(operands) if is_number or isinstance(x, torch.Tensor) else x
+            is_number = type(x) in _NUMBERS or isinstance(x, SYMBOLIC)
+            is_operand = isinstance(x, torch.Tensor) or (is_number and place in self._takes_number)
+            return next(operands) if is_operand else metas.plain(x)
 
         positional = [replaced(x, place) for place, x in enumerate(args)]
         return self._lower(*positional, **{name: replaced(x, name) for name, x in kwargs.items()})

@@ -12,6 +12,14 @@ from torch.utils._pytree import tree_map
 from outboard.torch._lazy.values import Layout
 from outboard.torch._tensors.tensor import NAME
 
+# A recorded function has these for numbers that differ between its calls. Each one's `node` has
+# its `kind` and its `value` on the device, and can give the `plain` number for a price.
+SYMBOLIC = (torch.SymFloat, torch.SymInt)
+
+
+def plain(x: Any) -> Any:
+    return x.node.plain() if isinstance(x, SYMBOLIC) else x
+
 
 def as_meta(layout: Layout, offset: int = 0) -> torch.Tensor:
     memory = torch.empty(offset + layout.span, dtype=layout.dtype, device="meta")
@@ -31,7 +39,9 @@ def run(op: OpOverload, args: Any, kwargs: Any, with_offsets: bool = False) -> A
         def stand_in(x: Any) -> Any:
             if isinstance(x, torch.Tensor):
                 return make(Layout.of(x), x.storage_offset() if with_offsets else 0)
-            return torch.device(device) if isinstance(x, torch.device) and x.type == NAME else x
+            return (
+                torch.device(device) if isinstance(x, torch.device) and x.type == NAME else plain(x)
+            )
 
         return op(*tree_map(stand_in, args), **tree_map(stand_in, kwargs))
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from outboard._src.modes import assigned
+from outboard.torch._dispatch.metas import SYMBOLIC
 from outboard.torch._lazy import dtypes, record
 from outboard.torch._lazy.fragments import Fragment, Outline, fuse
 from outboard.torch._lazy.values import Layout, Storage, Value
@@ -14,7 +15,7 @@ from outboard.torch._ops.lowering import Number, expected
 from outboard.torch._tensors import access, generator
 from outboard.torch._tensors.tensor import RemoteTensor, empty, view_of
 
-Operand = RemoteTensor | bool | int | float
+Operand: TypeAlias = RemoteTensor | bool | int | float | torch.SymFloat | torch.SymInt
 
 
 class Recipe(NamedTuple):
@@ -31,7 +32,8 @@ class Recipe(NamedTuple):
         fragment, reads, constants, writes, results, collect = self
         operands.append(generator.state())
         inputs = [
-            access.read(x) if isinstance(x := operands[k], RemoteTensor) else x for k in reads
+            access.read(x) if isinstance(x := operands[k], RemoteTensor) else _number(x)
+            for k in reads
         ]
         values = iter(record.add(fragment, inputs + constants))
         for position in writes:
@@ -88,7 +90,13 @@ def as_expected(name: str, result: Value | RemoteTensor, meta: torch.Tensor) -> 
     return access.read(result.to(meta.dtype))
 
 
+def _number(x: Any) -> Any:
+    return x.node.value if isinstance(x, SYMBOLIC) else x
+
+
 def _stand_in(operand: Operand) -> RemoteTensor | Number:
+    if isinstance(operand, SYMBOLIC):
+        return Number(Value(), operand.node.kind(1))
     if not isinstance(operand, RemoteTensor):
         return Number(Value(), operand)
     tensor = empty(Layout.contiguous(operand.dtype, operand._layout.shape))

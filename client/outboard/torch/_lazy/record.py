@@ -29,6 +29,10 @@ _DISTINCT = Fragment(
 )
 
 
+class NeedsContents(Exception):
+    """An operator has read a value while its fragment was made, so no fragment can stand for it."""
+
+
 class Record:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
@@ -42,6 +46,10 @@ class Record:
         """Keep only these instructions, now that the record has been sent."""
         self.instructions, self.weight, self.uploads = instructions, 0, set()
         self.sends += 1
+
+    def contents(self, value: Value) -> np.ndarray:
+        """Answer a read while this is the current record, and is not the device's own."""
+        raise NeedsContents
 
 
 main = Record()
@@ -63,8 +71,9 @@ def is_nested() -> bool:
 
 
 @contextlib.contextmanager
-def nested() -> Iterator[Record]:
-    _records.append(Record())
+def nested(record: Record | None = None) -> Iterator[Record]:
+    """Make another record the current one within the block, by default a new one."""
+    _records.append(record or Record())
     try:
         yield _records[-1]
     finally:

@@ -15,18 +15,14 @@ from outboard.torch._lazy.values import Value
 from outboard_protocol.errors import Error
 
 
-class NeedsContents(Exception):
-    """An operator has read a value while its fragment was made, so no fragment can stand for it."""
-
-
 def fetch(value: Value) -> np.ndarray:
     """Return a value's contents, which the caller must not change."""
     return fetch_all([value])[0]
 
 
 def fetch_all(values: Sequence[Value]) -> list[np.ndarray]:
-    if record.is_nested():
-        raise NeedsContents
+    if record.current() is not record.main:
+        return send(values)
     arrays: dict[Value, Any] = {}
     for value in values:
         if isinstance(value.place, Error):
@@ -40,6 +36,8 @@ def fetch_all(values: Sequence[Value]) -> list[np.ndarray]:
 def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:
     """Run all that has been recorded, and return the contents of the wanted values."""
     with record.lock:
+        if (pending := record.current()) is not record.main:  # Such a record is never sent.
+            return list(map(pending.contents, wanted))
         try:
             return _send(wanted)
         except leaving.OUTAGES as error:

@@ -1,0 +1,235 @@
+"""What is kept of a step: one fragment, when it applies, and what becomes of its outputs."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from outboard._src.tracing.trees import Structure
+from outboard._src.transport import outcomes
+from outboard.torch._function import slots, trees
+from outboard.torch._function.calls import Call
+from outboard.torch._function.capture import Formula, cannot_follow
+from outboard.torch._function.guards import Condition, Guard
+from outboard.torch._function.slots import Slot
+from outboard.torch._lazy import dtypes, failures, lines, record, sending
+from outboard.torch._lazy.fragments import Fragment, Instruction, Operand
+from outboard.torch._lazy.values import Layout, Storage, Value
+from outboard.torch._tensors import access
+from outboard.torch._tensors.tensor import RemoteTensor, view_of
+from outboard_protocol.errors import CancelledError
+
+# An argument of up to this size is sent at each call. Keeping it would take another graph.
+_MAX_FED_BYTES = 1 << 20
+
+
+class Form(NamedTuple):
+    """What an output becomes: a tensor on the device or the CPU, or without a layout, a number."""
+
+    layout: Layout | None = None
+    is_on_cpu: bool = True
+    requires_grad: bool = False
+
+    def from_value(self, value: Value) -> torch.Tensor:
+        assert self.layout
+        (storage := Storage(self.layout)).assign(value)
+        tensor = view_of(storage, self.layout)
+        return without_gradient(tensor, _THROUGH_A_RESULT) if self.requires_grad else tensor
+
+    def from_array(self, array: np.ndarray) -> Any:
+        if not self.layout:
+            return array.item()
+        return dtypes.as_cpu_tensor(array) if self.is_on_cpu else self.from_value(Value(array))
+
+
+_THROUGH_A_RESULT = "go through a result of outboard.torch.function; call backward within the step"
+
+
+class _Barrier(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: Any, hidden: list[torch.Tensor], what: str) -> torch.Tensor:
+        context.what = what
+        return hidden[0]
+
+    @staticmethod
+    def backward(context: Any, *_: Any) -> Any:
+        raise cannot_follow(f"let a gradient {context.what}")
+
+
+def without_gradient(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """Make a tensor require a gradient, as PyTorch's would. Asking for that is an error."""
+    with torch.enable_grad():
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        return _Barrier.apply(anchor, [tensor], what)
+
+
+class Output(NamedTuple):
+    number: int  # among the recording's forms
+
+
+class Given(NamedTuple):
+    position: int  # among a call's inputs
+
+
+class Computed(NamedTuple):
+    formula: Formula
+
+
+class Template(NamedTuple):
+    """A tree, in which an `Output`, a `Given` or a `Computed` stands for each leaf that varies."""
+
+    leaves: list[Any]
+    structure: Structure
+
+    def build(self, inputs: Sequence[Any], outputs: Mapping[int, Any] | Sequence[Any]) -> Any:
+        def filled(leaf: Any) -> Any:
+            if type(leaf) is Output:
+                return outputs[leaf.number]
+            if type(leaf) is Given:
+                return inputs[leaf.position]
+            if type(leaf) is Computed:
+                return leaf.formula(inputs)
+            return leaf() if type(leaf) is Copied else leaf
+
+        return trees.unflatten(self.structure, map(filled, self.leaves))
+
+    @property
+    def outputs(self) -> list[int]:
+        return [leaf.number for leaf in self.leaves if type(leaf) is Output]
+
+
+class Copied(functools.partial[Any]):
+    """Makes a leaf that is the same at each call, but that its receiver may change."""
+
+
+@dataclass(eq=False)
+class Recording:
+    """A call's *inputs* are the tensors and numbers among its arguments, and then in its slots."""
+
+    # When it applies
+    reads: dict[Slot, tuple[Structure, tuple[Hashable, ...]]]
+    guards: list[Guard]
+    conditions: list[Condition]
+    has_guessed: bool  # If so, the server has the last word.
+    is_reusable: bool  # If not, it serves only the call that made it.
+    # The fragment takes the `used` inputs and the `state`. It gives the new values of the
+    # `written_state` and of the `written_inputs`, and then an output for each of the `forms`.
+    fragment: Fragment
+    used: list[int]
+    state: dict[Storage, str]  # Each has a name, if a module has given it one.
+    written_state: list[Storage]
+    written_inputs: list[int]
+    forms: list[Form]
+    # What a call does in Python
+    result: Template
+    rebound: dict[Slot, Template]
+    edited: dict[int, Template]  # the containers among the arguments, by their order
+    deferred: list[tuple[Any, Template]]  # each scheduler that steps, with the arguments for that
+    versioned: list[torch.Tensor]  # Autograd must learn that these have been written.
+    kept: list[Any]  # These are known by their ids.
+
+    def inputs_for(self, call: Call) -> list[Any] | None:
+        """Return the call's inputs, or None if those do not suit this recording."""
+        inputs = call.inputs
+        for slot, (structure, descriptions) in self.reads.items():
+            leaves, *found = slots.take_apart(slot.get(inputs))
+            if found != [structure, descriptions]:
+                return None
+            inputs += [
+                x for x, kind in zip(leaves, descriptions, strict=True) if trees.varies(kind)
+            ]
+        return inputs if all(x.holds(inputs) for x in self.conditions) else None
+
+    def broken_guard(self) -> Guard | None:
+        return next((guard for guard in self.guards if not guard.holds()), None)
+
+    def run(self, call: Call, inputs: list[Any]) -> Any:
+        """Take the step in one round trip, all or nothing, and return its result."""
+        self.require_no_aliases(inputs)
+        operands = _operands([inputs[position] for position in self.used])
+        operands += [storage.value for storage in self.state]  # type: ignore[misc]
+        values = iter(record.add(self.fragment, operands))
+        instruction = record.main.instructions[-1]
+        for storage in self.written_state:
+            storage.assign(next(values))
+        on_cpu: dict[int, Value] = {}
+        for position in self.written_inputs:
+            if isinstance(inputs[position], RemoteTensor):
+                access.write(inputs[position], next(values))
+            else:
+                on_cpu[position] = next(values)
+        outputs = [
+            x if form.is_on_cpu else form.from_value(x) for form, x in zip(self.forms, values)
+        ]  # noqa: B905
+        wanted = [*on_cpu.values(), *[x for x in outputs if type(x) is Value]]
+        try:
+            arrays = dict(zip(wanted, sending.send(wanted), strict=True))
+        except BaseException as error:
+            if not outcomes.took_effect(error):
+                _withdraw(instruction)
+            elif not wanted:
+                self._finish(call, inputs, outputs)
+            raise
+        for position, value in on_cpu.items():
+            inputs[position].detach().copy_(dtypes.as_cpu_tensor(arrays[value]))
+        for number, (form, x) in enumerate(zip(self.forms, outputs, strict=True)):
+            outputs[number] = form.from_array(arrays[x]) if form.is_on_cpu else x
+        self._finish(call, inputs, outputs)
+        return self.result.build(inputs, outputs)
+
+    def require_no_aliases(self, inputs: Sequence[Any]) -> None:
+        storages = [x._storage for x in inputs if isinstance(x, RemoteTensor)]
+        written = [inputs[position] for position in self.written_inputs]
+        mine = {x._storage for x in written if isinstance(x, RemoteTensor)}
+        reaches = [storage for storage in storages if storage in mine]
+        is_shared = len(reaches) > len(mine) or not mine.isdisjoint(self.state)
+        if is_shared or not set(storages).isdisjoint(self.written_state):
+            raise cannot_follow(
+                "write to memory that an argument shares with another tensor that the step uses; "
+                "pass a clone"
+            )
+
+    def _finish(self, call: Call, inputs: list[Any], outputs: list[Any]) -> None:
+        """Do in Python what the step would have done."""
+        written = [inputs[position] for position in self.written_inputs]
+        torch.autograd.graph.increment_version(self.versioned + written)
+        containers = list(trees.containers(call.arguments)) if self.edited else []
+        for index, template in self.edited.items():
+            container, contents = containers[index], template.build(inputs, outputs)
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        self.advance(inputs, outputs, self.rebound)
+
+    def advance(self, inputs: list[Any], outputs: Any, rebound: Mapping[Slot, Template]) -> None:
+        for slot, template in rebound.items():
+            slot.set(inputs, template.build(inputs, outputs))
+        for scheduler, template in self.deferred:
+            args, kwargs = template.build(inputs, outputs)
+            scheduler.step(*args, **kwargs)
+
+
+def _operands(inputs: list[Any]) -> list[Operand]:
+    operands = list(map(operand_of, inputs))
+    small = {x for x in operands if type(x) is Value and is_small_upload(x.place)}
+    fed = {value: Value(value.place) for value in small}  # No storage has these, so none is kept.
+    return [fed.get(x, x) if type(x) is Value else x for x in operands]
+
+
+def is_small_upload(place: object) -> bool:
+    return isinstance(place, np.ndarray) and place.nbytes <= _MAX_FED_BYTES
+
+
+def operand_of(x: Any) -> Operand:
+    if isinstance(x, torch.Tensor):
+        return access.read(x) if isinstance(x, RemoteTensor) else access.from_cpu(x)
+    return float(x) if isinstance(x, float) else int(x)
+
+
+def _withdraw(instruction: Instruction) -> None:
+    """Undo an instruction that a failed send has left in the record."""
+    if any(other is instruction for other in record.main.instructions):
+        cause = CancelledError(f"the call at {lines.current()} failed")
+        record.main.start_again(failures.without(instruction, cause, record.main.instructions))
