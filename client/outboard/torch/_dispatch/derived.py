@@ -53,8 +53,9 @@ def with_out(op: OpOverload, pure: OpOverload) -> Callable[..., Any]:
 
     def perform(*args: Any, **kwargs: Any) -> Any:
         outs = [kwargs.pop(name) for name in names]
-        if "device" in options:  # A factory takes these from the tensor that it fills.
-            kwargs |= {"dtype": outs[0].dtype, "device": outs[0].device}
+        # A factory or a reduction takes these from the tensor that it fills.
+        for option in options & {"dtype", "device"}:
+            kwargs[option] = kwargs.get(option) or getattr(outs[0], option)
         results = pure(*args, **kwargs)
         results = results if isinstance(results, tuple) else (results,)
         filled = tuple(map(functools.partial(_fill, op), outs, results))

@@ -82,6 +82,8 @@ def _handlers_for(op: OpOverload) -> Iterator[Handler]:
     if implicit := _kernel(op, DispatchKey.CompositeImplicitAutograd):
         is_untracked = op.is_view and not _kernel(op, DispatchKey.ADInplaceOrView)
         yield functools.partial(tracked, implicit) if is_untracked else implicit
+    elif explicit and op.namespace != "aten":  # A program's own code may do more than a recipe.
+        yield explicit
     elif torch.Tag.inplace_view in op.tags:
         yield ViewInPlace(op)
     elif op.is_view or packet in _ALSO_VIEWS:

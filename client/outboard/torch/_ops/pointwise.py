@@ -115,8 +115,13 @@ def reciprocal_root(x: Tensor) -> Tensor:
 
 
 @pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow)
-def power(base: Tensor, exponent: Tensor) -> Value:
-    return node("outboard.Power", base, exponent)
+def power(base: Tensor, exponent: Tensor) -> Value | Tensor:
+    if base.is_floating_point():
+        return node("outboard.Power", base, exponent)
+    # A negative power of an integer is rounded to 0, except those of 1 and -1.
+    is_negative = exponent < 0
+    result = node("outboard.Power", base, torch.where(is_negative, exponent & 1, exponent))
+    return node("onnx.Where", is_negative & (base.abs() != 1), cast(0, base.dtype), result)
 
 
 _CHEAP_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
@@ -233,7 +238,7 @@ def smaller_number(a: Tensor, b: Tensor) -> Tensor:
 
 
 @pointwise(aten.exp2, prims.exp2)
-def power_of_two(x: Tensor) -> Value:
+def power_of_two(x: Tensor) -> Value | Tensor:
     return power(cast(2, x.dtype), x)
 
 

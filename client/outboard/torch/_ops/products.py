@@ -9,6 +9,7 @@ import torch
 from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
 from outboard.torch._ops.lowering import Tensor, aten, expects, lowers, node
+from outboard.torch._ops.whole import composes
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
@@ -21,8 +22,17 @@ def multiply(a: Tensor, b: Tensor) -> Value:
     return node("onnx.MatMul", a, b)
 
 
+@composes(aten.matmul.out, always=True)
+def multiply_into(a: Tensor, b: Tensor, *, out: Tensor) -> Tensor:
+    # PyTorch's own asks whether two tensors share memory, which C++ cannot tell of ours.
+    product = a @ b
+    return out.resize_(product.shape).copy_(product)
+
+
 @lowers(aten.addmm.default)
 def add_product(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if not a.is_floating_point():
+        alpha, beta = int(alpha), int(beta)
     product = a @ b if alpha == 1 else alpha * (a @ b)
     return product if beta == 0 else product + (x if beta == 1 else beta * x)
 
@@ -61,9 +71,8 @@ def distances_backward(
     differences = _differences(a, b)
     shares = differences.abs() / norms.unsqueeze(-1)
     slopes = (shares == 1 if order == math.inf else shares ** (order - 1)) * differences.sign()
-    return (
-        (gradient.unsqueeze(-1) * slopes).masked_fill((differences == 0) | (order == 0), 0).sum(-2)
-    )
+    terms = (gradient.unsqueeze(-1) * slopes).masked_fill((differences == 0) | (order == 0), 0)
+    return terms.sum(-2).sum_to_size(expects().shape)
 
 
 def _pairs(x: Tensor) -> tuple[Tensor, ...]:
@@ -79,4 +88,4 @@ def pair_distances(x: Tensor, order: float = 2) -> Tensor:
 def pair_distances_backward(gradient: Tensor, x: Tensor, order: float, norms: Tensor) -> Tensor:
     upper = (x.new_zeros(len(x), len(x)).index_put(_pairs(x), each) for each in (gradient, norms))
     gradient, norms = (triangle + triangle.T for triangle in upper)
-    return distances_backward(gradient, x, x, order, norms)
+    return aten._cdist_backward(gradient, x, x, order, norms)
