@@ -80,7 +80,7 @@ def persist(workspace: Workspace, /, **things: Any) -> Persisted:
 def _preparing(workspace: Workspace) -> Iterator[None]:
     if not isinstance(workspace, Workspace):
         raise InvalidArgumentError(
-            f"expected a workspace, as from client.workspace(name), not a {type(workspace).__name__}"
+            f"expected a workspace, from client.workspace(name), not a {type(workspace).__name__}"
         )
     with record.lock:
         if record.is_nested():

@@ -134,6 +134,7 @@ class KeptOptimizer(KeptState):
             self._generator = torch.zeros(4, dtype=torch.uint64, device="cpu").to(DEVICE)
         self._cpu_generator = torch.get_rng_state()
         self._counted: Value | None = None
+        self._has_run = False  # Recording a function runs a step, which writes nothing yet.
         self._hooks: list[Any] = []
 
     def fixed(self) -> dict[str, torch.Tensor]:
@@ -159,6 +160,9 @@ class KeptOptimizer(KeptState):
         self.thing.load_state_dict(self.thing.state_dict())  # This moves it to its parameters.
         self._watch()
 
+    def has_changed(self) -> bool:
+        return self._has_run or super().has_changed()
+
     def has_stepped(self) -> bool:
         """Whether the record has a step since the last commit."""
         value = access.read(self.steps)
@@ -166,7 +170,7 @@ class KeptOptimizer(KeptState):
 
     def commit(self, contents: Mapping[str, torch.Tensor | bytes]) -> None:
         super().commit(contents)
-        self._counted = access.read(self.steps)
+        self._counted, self._has_run = access.read(self.steps), False
 
     def note(self, stepped: Collection[Any]) -> None:
         if self.thing in stepped:
@@ -195,7 +199,7 @@ class KeptOptimizer(KeptState):
         if self.is_changing:  # A subclass's step may call its parent's, which runs the hooks too.
             self.steps.add_(1)
             self._generator.copy_(generator.state())
-            self.is_changing = False
+            self.is_changing, self._has_run = False, True
 
 
 class KeptScheduler(KeptState):

@@ -1,0 +1,124 @@
+"""Which workspace the device uses, and what becomes of tensors when that changes or goes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.servers import TeamServer, run_python
+
+import outboard as ob
+from outboard.torch import use
+
+
+@pytest.fixture(autouse=True)
+def back_to_the_box(box, ws):
+    yield
+    use(box)
+
+
+@pytest.fixture
+def logged_out(tmp_path):
+    ours = {name: x for name, x in os.environ.items() if not name.startswith("OUTBOARD_")}
+    return ours | {"HOME": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path)}
+
+
+def test_tensors_and_the_generator_move_to_another_workspace(ws):
+    torch.manual_seed(0)
+    expected = [torch.rand(2, device="outboard").tolist() for _ in range(2)]
+    torch.manual_seed(0)
+    held = torch.rand(2, device="outboard")
+    torch.outboard.synchronize()
+    recorded = held * 2
+    use(ws)
+    assert [held.tolist(), torch.rand(2, device="outboard").tolist()] == expected
+    assert recorded.tolist() == [2 * x for x in expected[0]]
+
+
+def test_a_closed_client_costs_only_its_tensors(server, ws):
+    with ob.connect(server.address, server.token) as other:
+        use(other.workspace(ws.name))
+        lost, at_hand = torch.rand(2, device="outboard"), torch.ones(2).to("outboard")
+        torch.outboard.synchronize()
+    use(ws)
+    with pytest.raises(ob.UnavailableError, match=r"has no value.*closed.*persist"):
+        lost.tolist()
+    assert (at_hand + torch.rand(2, device="outboard")).floor().tolist() == [1, 1]
+
+
+def test_the_logins_private_workspace_is_made_anew_after_its_server_is_killed(tmp_path):
+    script = """if True:
+        import torch, outboard as ob, outboard.torch
+        old = torch.rand(2, device="outboard")
+        print(len(old.tolist()), flush=True)
+        input()
+        new = torch.ones(2, device="outboard") + 1
+        print(new.tolist())
+        try:
+            old.tolist()
+        except ob.Error as error:
+            print("persist" in str(error), (new + torch.rand(2, device="outboard")).floor().tolist())
+    """
+    with TeamServer(tmp_path) as team:
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        command = [sys.executable, "-c", script]
+        with subprocess.Popen(command, env=team.environment("alice"), **options) as process:
+            assert process.stdout.readline() == "2\n"
+            team.kill()
+            team.start()
+            assert process.communicate("\n")[0] == "[2.0, 2.0]\nTrue [2.0, 2.0]\n"
+        assert team.connect("alice").workspaces() == []
+
+
+def test_without_a_login_a_server_starts_only_when_needed_and_is_announced_once(logged_out):
+    script = """if True:
+        import contextlib, io, torch, outboard as ob, outboard.torch
+        from outboard_protocol import server_extra
+
+        with contextlib.redirect_stderr(said := io.StringIO()):
+            for seed in range(3000):
+                torch.default_generator.manual_seed(seed), torch.outboard.manual_seed(seed)
+                with torch.random.fork_rng(device_type="outboard"):
+                    torch.accelerator.synchronize()
+            x = torch.ones(2).to("outboard")
+            assert not said.getvalue()
+
+            installed, server_extra._MODULES = server_extra._MODULES, ("absent",)
+            try:
+                (x + 1).tolist()
+            except ob.UnavailableError as error:
+                print("outboard login" in str(error))
+            server_extra._MODULES = installed
+            print((x + 1).tolist(), (x + 2).tolist())
+        print(said.getvalue().count("embedded server"))
+    """
+    assert run_python(script, env=logged_out) == "True\n[2.0, 2.0] [3.0, 3.0]\n1\n"
+
+
+def test_importing_after_a_backward_is_an_error_that_says_so():
+    script = """if True:
+        import torch
+        torch.ones(1, requires_grad=True).sum().backward()
+        import outboard.torch
+        try:
+            torch.ones(1, device="outboard", requires_grad=True).sum().backward()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "import outboard.torch before" in run_python(script)
+
+
+def test_nothing_else_imports_pytorch():
+    script = """if True:
+        import importlib, pkgutil, sys
+        sys.modules["torch"] = None
+        for package in map(importlib.import_module, sys.argv[1:]):
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.", bool):
+                try:
+                    module.name.endswith("__main__") or importlib.import_module(module.name)
+                except ImportError as error:
+                    error.name == "torch" and print(module.name, "'torch' extra" in str(error))
+    """
+    packages = "outboard", "outboard_kernels", "outboard_protocol", "outboard_server"
+    assert run_python(script, *packages) == "outboard.torch True\n"
