@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 
 import outboard as ob
 from outboard.torch import persist, use
+from outboard.torch._lazy import record
 from support.proxy import Proxy
 from support.servers import TeamServer, need_module, run_python
 
@@ -106,6 +107,35 @@ def test_a_step_that_is_cut_short_is_never_committed(ws):
     np.testing.assert_array_equal(ws.fetch("model/weight"), before + 1 + 1)
 
 
+def test_a_step_that_fails_on_the_server_leaves_no_count_in_the_blobs(ws):
+    model = nn.Embedding(3, 2)
+    persist(ws, model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+
+    def step(index):
+        optimizer.zero_grad()
+        model(torch.tensor([index]).to("outboard")).sum().backward()
+        optimizer.step()
+
+    def stored():
+        return {name: ws.fetch(name).tolist() for name in ws.blobs()}
+
+    step(0)
+    before = stored()
+    with pytest.raises(ob.IndexOutOfRangeError):
+        step(7)
+    assert stored() == before
+    step(1)
+    assert stored()["model/weight"] == model.weight.tolist() != before["model/weight"]
+
+
+def test_a_warm_step_is_one_round_trip_of_a_known_graph(ws):
+    script = Script(ws)
+    script.run(4)
+    sends, graphs = record.main.sends, len(ws._remote.handles)
+    script.run(5)
+    assert (record.main.sends, len(ws._remote.handles)) == (sends + 5, graphs)
+
+
 @pytest.mark.parametrize("start", [0, 2])
 def test_a_restore_takes_back_the_weights_the_counters_and_the_generators(team, start):
     script = Script(ws := team.connect("alice").workspace(f"restored-{start}"))
@@ -181,7 +211,7 @@ def test_a_mismatch_is_an_error_that_changes_nothing(ws, other, message):
 def test_what_cannot_be_kept_is_refused(ws):
     with pytest.raises(ob.InvalidArgumentError, match="'step' is a int"):
         persist(ws, step=3)
-    with pytest.raises(ob.InvalidArgumentError, match="no blob 'model/weight'.*meta"):
+    with pytest.raises(ob.InvalidArgumentError, match=r"no blob 'model/weight'.*meta"):
         persist(ws, model=nn.Linear(1, 1, device="meta"))
     with pytest.raises(ob.InvalidArgumentError, match="not on the device"):
         persist(ws, optimizer=torch.optim.SGD(nn.Linear(1, 1).parameters()))
@@ -223,11 +253,12 @@ def test_a_teammates_base_model_serves_inference_and_lora_with_no_transfer(team)
         shared, tokens = bob.workspace("alice/base"), tokens.to("outboard")
         with torch.device("meta"):
             hollow = llama()
-        for model in (hollow, llama(), llama().to("outboard", torch.float16).float()):
+        for make in (lambda: hollow, llama, lambda: llama().to("outboard").half().float()):
+            model = make()
             assert persist(shared, model=model).resumed
             torch.testing.assert_close(model(tokens).logits[..., :9].cpu(), expected)
             assert model.lm_head.weight is model.model.embed_tokens.weight
-        del hollow
+        hollow = None
         mine, losses = shared.fork("mine"), []
         for keyword in ("adapter", "adapter", "model"):
             persist(mine, model=model)

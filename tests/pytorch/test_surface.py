@@ -10,6 +10,9 @@ import pytest
 import torch
 from torch import nn
 
+from outboard.torch._lazy import record
+from support.servers import need_module
+
 PRINTED = {
     "floats": lambda: torch.linspace(-1, 1, 6).view(2, 3),
     "scalar": lambda: torch.tensor(2.5),
@@ -132,3 +135,72 @@ def test_a_lazy_module_gets_its_parameters_on_the_device():
     layer(torch.ones(1, 3, device="outboard")).sum().backward()
     assert weight is layer.weight
     assert (weight.device.type, weight.grad.tolist()) == ("outboard", [[1, 1, 1]] * 2)
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        np.from_dlpack,
+        torch.from_dlpack,
+        lambda x: torch.utils.dlpack.to_dlpack(x),
+        lambda x: x.untyped_storage().byteswap(x.dtype),
+        lambda x: x.untyped_storage().fill_(0),
+        lambda x: torch.UntypedStorage(8).copy_(x.untyped_storage()),
+        lambda x: torch.UntypedStorage(8).to(device=x.device),
+    ],
+)
+def test_reaching_for_a_tensors_memory_is_an_error(reach):
+    with pytest.raises((BufferError, RuntimeError), match=r"outboard|no data"):
+        reach(torch.ones(2, device="outboard"))
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_a_tensor_can_be_made_of_the_devices_scalars():
+    x = torch.arange(2.0, device="outboard")
+    assert torch.tensor([x[1], x.storage()[0]]).tolist() == [1, 0]
+
+
+def test_programs_that_ask_the_accelerator_work():
+    x = torch.ones(2, device="outboard") + 1
+    loader = torch.utils.data.DataLoader(torch.ones(4, 2), 2, pin_memory=True, num_workers=2)
+    with torch.accelerator.device_index(0), torch.device("outboard"):
+        y = torch.ones(2)
+    assert [(x + y + b.to("outboard", non_blocking=True)).sum().item() for b in loader] == [16, 16]
+    for module in (torch.accelerator, torch.outboard):
+        module.synchronize()
+        module.empty_cache()
+    with torch.random.fork_rng(device_type="outboard"):
+        drawn = torch.rand(2, device="outboard")
+    assert drawn.tolist() == torch.rand(2, device="outboard").tolist()
+
+
+def test_a_state_dict_is_saved_in_one_round_trip_and_names_nothing_of_ours():
+    model = tied().to("outboard").double()
+    sends = record.main.sends
+    file = saved(model.state_dict())
+    assert record.main.sends == sends + 1
+    assert b"outboard" not in file.getvalue()
+    state = torch.load(file)
+    assert state["0.weight"].data_ptr() == state["1.weight"].data_ptr()
+    assert state["1.bias"].tolist() == model[1].bias.tolist()
+
+
+def test_transformers_and_peft_save_and_load(tmp_path):
+    transformers, peft = need_module("transformers"), need_module("peft")
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2)
+    original, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.arange(3)[None]
+    expected = original(tokens).logits
+    original.to("outboard").save_pretrained(tmp_path / "base")
+    load = transformers.GPT2LMHeadModel.from_pretrained
+    model = load(tmp_path / "base", device_map="outboard")
+    assert model.lm_head.weight is model.transformer.wte.weight
+    torch.testing.assert_close(model(tokens.to("outboard")).logits.cpu(), expected)
+    lora = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
+    tuned = peft.get_peft_model(model, lora).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    expected = tuned(tokens.to("outboard")).logits.cpu()
+    for device in ("cpu", "outboard"):
+        again = peft.PeftModel.from_pretrained(
+            load(tmp_path / "base").to(device), tmp_path / "adapter"
+        )
+        torch.testing.assert_close(again(tokens.to(device)).logits.cpu(), expected)

@@ -6,6 +6,7 @@ import torch
 from torch import _tensor_str as printing
 
 from outboard.torch._lazy import record
+from outboard.torch._ops.lowering import aten, performs
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor, method
 
@@ -29,6 +30,26 @@ def numpy(self: RemoteTensor, *, force: bool = False) -> Any:
 @method
 def __dlpack__(self: RemoteTensor, **_: Any) -> Any:
     raise BufferError(f"a tensor on {DEVICE} has no memory here to export; copy it with .cpu()")
+
+
+@method
+def __dlpack_device__(self: RemoteTensor) -> Any:
+    return self.__dlpack__()
+
+
+def _to_dlpack(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own would export a null pointer."""
+    is_remote = isinstance(tensor, RemoteTensor)
+    return tensor.__dlpack__() if is_remote else torch._C._to_dlpack(tensor, *args, **kwargs)
+
+
+def install() -> None:
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _to_dlpack
+
+
+@performs(aten.is_pinned.default)
+def is_pinned(tensor: RemoteTensor, device: Any = None) -> bool:
+    return False
 
 
 @method

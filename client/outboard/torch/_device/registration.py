@@ -1,6 +1,7 @@
 """Registers the device "outboard" with PyTorch."""
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -8,7 +9,16 @@ from torch._ops import OpOverload
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from outboard.torch._device import autocast, backward, contents, module, moving, reshaping, saving  # noqa: F401
+from outboard.torch._device import (
+    accelerator,
+    autocast,
+    backward,
+    contents,
+    module,
+    moving,
+    reshaping,
+    saving,
+)
 from outboard.torch._dispatch.table import dispatch
 from outboard.torch._lazy import pacing
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, aten, unsupported
@@ -22,6 +32,8 @@ _OTHER_KINDS = {
     "Sparse": "sparse", "SparseCsr": "sparse", "Quantized": "quantized", "NestedTensor": "nested",
 }  # fmt: skip
 
+_BYPASSING = (aten._copy_from.default, aten._local_scalar_dense.default)
+
 
 def register() -> None:
     _setup_privateuseone_for_python_backend(NAME, module, device_guard=backward.Guard())
@@ -30,13 +42,18 @@ def register() -> None:
     # to have nested tensors and fused kernels. Their plain path gives the server better graphs.
     torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"
     register_optimizer_step_post_hook(pacing.after_step)
+    # With this on, transformers looks for a device's compiled kernels whenever a model is loaded or
+    # changes its mode, and refuses a device that it does not know.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    accelerator.install()
     autocast.install()
+    contents.install()
     moving.install()
     reshaping.install()
     saving.install()
     RemoteTensor.__torch_dispatch__ = staticmethod(dispatch)
     # A call reaches `__torch_dispatch__` only through a tensor, and `torch.tensor` bypasses it.
-    for op in [*filter(_is_factory, PERFORMED | LOWERINGS), aten._copy_from.default]:
+    for op in [*filter(_is_factory, PERFORMED | LOWERINGS), *_BYPASSING]:
         _kernels.impl(op, functools.partial(_kernel, op), "PrivateUse1")
     _fallbacks.fallback(_kernel, "PrivateUse1")  # This loses to any kernel that PyTorch composes.
     for key, kind in _OTHER_KINDS.items():

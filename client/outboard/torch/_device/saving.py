@@ -84,7 +84,10 @@ class RemoteStorage(torch.UntypedStorage):
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise unsupported("an operation on a storage's bytes")
 
-    copy_ = fill_ = resize_ = __getitem__ = __setitem__ = _refuse
+    copy_ = fill_ = resize_ = _byteswap = __getitem__ = __setitem__ = _refuse
+
+    def __repr__(self) -> str:
+        return f"[torch.storage.UntypedStorage(device={DEVICE}) of size {self.nbytes()}]"
 
 
 def _handle(storage: Storage) -> RemoteStorage:
@@ -130,14 +133,17 @@ def is_set_to(x: torch.Tensor, other: torch.Tensor) -> bool:
     return x.device == other.device and places[0] == places[1]
 
 
-@performs(aten.set_.source_Storage_storage_offset)
-def set_(x: RemoteTensor, source: Any, offset: int, size: Any, stride: Any = ()) -> RemoteTensor:
+@performs(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
+def set_(x: RemoteTensor, source: Any, offset: int = 0, size: Any = None, stride: Any = ()) -> Any:
     if not isinstance(source, RemoteStorage):
         raise RuntimeError(f"a tensor on {DEVICE} cannot be set to a storage on {source.device}")
-    layout = Layout.contiguous(x.dtype, tuple(size))
+    shape = (source.nbytes() // x.itemsize,) if size is None else tuple(size)
+    layout = Layout.contiguous(x.dtype, shape)
     layout = layout._replace(strides=tuple(stride) or layout.strides)
     if source.loaded is not None:
         _give_dtype(source, layout)
+    if x.itemsize != source.remote.layout.dtype.itemsize:
+        raise unsupported("set_", "with a storage whose elements have another size")
     x.data = view_of(source.remote, layout, offset)
     return x
 
@@ -207,5 +213,13 @@ def _restore(storage: torch.UntypedStorage, location: str) -> RemoteStorage | No
     return handle
 
 
+def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own would crash, since the device has no allocator."""
+    if str(kwargs.get("device")).startswith(NAME):
+        raise unsupported("UntypedStorage", "without a tensor")
+    return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+
+
 def install() -> None:
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.serialization.register_package(1, _tag, _restore)

@@ -41,7 +41,7 @@ def release(storage: Storage) -> None:
 
 
 def lose(storage: Storage, error: Error) -> None:
-    """Unbind a storage whose blob is gone."""
+    """Leave a storage with no blob, and with an error in place of its value."""
     storage.value = None
     storage.assign(Value(type(error)(*error.args)))
     release(storage)

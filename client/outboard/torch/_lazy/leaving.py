@@ -16,14 +16,13 @@ from outboard_protocol import graph as graphs
 from outboard_protocol import wire
 from outboard_protocol.errors import (
     BlobNotFoundError,
+    CancelledError,
     Error,
-    InvalidArgumentError,
     PermissionDeniedError,
     RolledBackError,
     TensorNotFoundError,
     UnavailableError,
     WorkspaceNotFoundError,
-    quoted,
 )
 from outboard_protocol.graph import Graph, Input
 
@@ -31,22 +30,27 @@ OUTAGES = (RolledBackError, TensorNotFoundError, UnavailableError, WorkspaceNotF
 GONE = (*OUTAGES, BlobNotFoundError, PermissionDeniedError)
 
 
-def move(workspace: Workspace, with_blobs: bool, unwanted: Collection[Storage] = ()) -> bool:
-    """Go to another workspace, by way of this machine. Return whether any value is lost.
+def abandon(storages: Collection[Storage]) -> None:
+    """Drop the values of these storages and what only they need, so that none of it travels."""
+    cause = CancelledError("persist was interrupted before it gave the tensor its blob's value")
+    for storage in storages:
+        blobs.lose(storage, cause)
+    needed: set[object] = set()
+    kept = []
+    for instruction in reversed(record.main.instructions):
+        if any(value.storage or value in needed for value in instruction.results):
+            kept.append(instruction)
+            needed.update(instruction.operands, (value.previous for value in instruction.results))
+    record.main.start_again(kept[::-1])
 
-    The values of the `unwanted` storages stay behind.
-    """
+
+def move(workspace: Workspace, with_blobs: bool) -> bool:
+    """Go to another workspace, by way of this machine. Return whether any value is lost."""
     is_whole = True
     if present := box.present():
-        kinds = (Held, Blob) if with_blobs else (Held,)
-        read = {x for instruction in record.main.instructions for x in instruction.operands}
-        values = _values_at(*kinds)
-        wanted = [value for value in values if value in read or value.storage not in unwanted]
-        for kind in kinds:
-            is_whole &= _bring_back(present._remote, [x for x in wanted if type(x.place) is kind])
-        for value in values:
-            if type(value.place) in kinds:
-                value.place = InvalidArgumentError(f"it stayed in {quoted(present.name)}")
+        values = _values_at(Held, Blob)
+        for kind in (Held, Blob) if with_blobs else (Held,):
+            is_whole &= _bring_back(present._remote, [x for x in values if type(x.place) is kind])
     box.replace(workspace)
     return not is_whole
 

@@ -3,7 +3,7 @@
 import atexit
 import contextlib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from outboard._src.transport.connection import Connection
@@ -11,7 +11,7 @@ from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.watchers import watchers
 from outboard._src.workspace import Workspace
 from outboard.torch._lazy import blobs, box, leaving, record, sending
-from outboard.torch._lazy.values import Blob, Storage, Value
+from outboard.torch._lazy.values import Blob, Value
 from outboard.torch._persist.kept import Found, Kept, whole_storage
 from outboard.torch._persist.kinds import KeptOptimizer, kept_as
 from outboard.torch._tensors.tensor import RemoteTensor
@@ -42,7 +42,7 @@ class Persisted:
 def use(workspace: Workspace) -> None:
     """Have the device compute in this workspace. The tensors that exist move there."""
     with _preparing(workspace):
-        _move_to(workspace, ())
+        _move_to(workspace)
 
 
 def persist(workspace: Workspace, /, **things: Any) -> Persisted:
@@ -57,7 +57,8 @@ def persist(workspace: Workspace, /, **things: Any) -> Persisted:
         found = {kept: kept.find(workspace, specs) for kept in new}
         _require_contents(found)
         replaced = [x for kept in new if found[kept] for x in kept.fixed().values()]
-        _move_to(workspace, set(filter(None, map(whole_storage, replaced))))
+        leaving.abandon(set(filter(None, map(whole_storage, replaced))))
+        _move_to(workspace)
         for kept in new:
             if earlier := _kept.pop(kept.prefix, None):
                 earlier.end()
@@ -99,7 +100,7 @@ def _tie(things: dict[str, Any], staying: dict[str, Kept]) -> list[Kept]:
         while (inner := staying.get(prefix)) and _is_wrapped(inner.thing, thing):
             prefix += "+"
         others = (kept for name, kept in staying.items() if name != prefix)
-        new.append(kept_as(prefix, thing, {x for kept in others for x in kept.storages.values()}))
+        new.append(kept_as(prefix, thing, {x for kept in others for x in kept.taken()}))
     return sorted(new, key=lambda kept: isinstance(kept, KeptOptimizer))
 
 
@@ -137,11 +138,11 @@ def _token(remote: RemoteWorkspace) -> str:
     return remote.connection.channel.credentials.token
 
 
-def _move_to(workspace: Workspace, unwanted: Collection[Storage]) -> None:
+def _move_to(workspace: Workspace) -> None:
     present, stays = box.present(), _is_here(workspace._remote)
     if present and stays and present._remote.connection is workspace._remote.connection:
         return
-    has_lost = leaving.move(workspace, with_blobs=not stays, unwanted=unwanted)
+    has_lost = leaving.move(workspace, with_blobs=not stays)
     if not stays:
         _end_all()
         for storage in list(blobs.bound):
@@ -189,7 +190,7 @@ def _commit(thorough: bool = False) -> None:
     all_kept = list(_kept.values())
     if record.is_nested() or not (thorough or any(kept.has_changed() for kept in all_kept)):
         return
-    if not any(kept.is_changing for kept in all_kept):
+    if all(kept.is_whole() for kept in all_kept):
         stepped = [x.thing for x in all_kept if isinstance(x, KeptOptimizer) and x.has_stepped()]
         for kept in all_kept:
             kept.note(stepped)

@@ -33,8 +33,6 @@ class Found(NamedTuple):
 class Kept:
     """Each subclass says what the fixed tensors and the state of one kind of object are."""
 
-    is_changing = False  # While this is true, the object's state is not whole.
-
     def __init__(self, prefix: str, thing: Any) -> None:
         self.prefix = prefix
         self.thing = thing
@@ -46,6 +44,14 @@ class Kept:
     def fixed(self) -> dict[str, torch.Tensor]:
         """Return the fixed tensors, by the names of their blobs."""
         return {}
+
+    def taken(self) -> set[Storage]:
+        """Return the storages that another module should leave to this object."""
+        return set(self.storages.values())
+
+    def is_whole(self) -> bool:
+        """Whether the object is in a state from which a program could resume."""
+        return True
 
     def state(self) -> Any:
         return None
@@ -195,8 +201,8 @@ class Kept:
         self.storages[name] = storage
 
     def _release(self, name: str) -> None:
-        copy = self._copies.pop(name, None)
-        if _is_free_for(storage := self.storages.pop(name), name) and not copy:
+        is_copy = self._copies.pop(name, None)  # Nothing else refers to a copy's storage.
+        if _is_free_for(storage := self.storages.pop(name), name) and not is_copy:
             blobs.release(storage)
 
     def _see(self, fixed: Mapping[str, torch.Tensor]) -> None:

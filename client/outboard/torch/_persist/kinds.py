@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from outboard.torch._lazy import blobs
+from outboard.torch._lazy import blobs, record
 from outboard.torch._lazy.values import Blob, Layout, Storage, Value
 from outboard.torch._persist.kept import Found, Kept, Specs, copy_of
 from outboard.torch._tensors import access, generator
@@ -53,6 +53,7 @@ class KeptModule(Kept):
         self._aliases: dict[str, str] = {}  # A tied tensor has one blob, under any of its names.
         self._derived: dict[str, tuple[dict[str, Any], str]] = {}  # buffers outside `state_dict`
         self._with_extras: dict[str, Module] = {}
+        self._snapshots: dict[str, Storage] = {}
         names: dict[Any, str] = {}
         for path, owner in module.named_modules(remove_duplicate=False):
             if type(owner).get_extra_state is not Module.get_extra_state:
@@ -71,6 +72,10 @@ class KeptModule(Kept):
 
     def fixed(self) -> dict[str, torch.Tensor]:
         return _tensors_at(self._places)
+
+    def taken(self) -> set[Storage]:
+        derived = _tensors_at(self._derived).values()
+        return super().taken() | {x._storage for x in derived if isinstance(x, RemoteTensor)}
 
     def state(self) -> Any:
         return {path: part.get_extra_state() for path, part in self._with_extras.items()} or None
@@ -133,7 +138,10 @@ class KeptOptimizer(KeptState):
             self.steps = torch.tensor(0).to(DEVICE)
             self._generator = torch.zeros(4, dtype=torch.uint64, device="cpu").to(DEVICE)
         self._cpu_generator = torch.get_rng_state()
+        self._is_stepping = False
+        # These are the count's value at the last commit, and how many sends had come before.
         self._counted: Value | None = None
+        self._counted_at = 0
         self._has_run = False  # Recording a function runs a step, which writes nothing yet.
         self._hooks: list[Any] = []
 
@@ -160,6 +168,12 @@ class KeptOptimizer(KeptState):
         self.thing.load_state_dict(self.thing.state_dict())  # This moves it to its parameters.
         self._watch()
 
+    def is_whole(self) -> bool:
+        """Return False within a step, and from a step that has failed until the next."""
+        is_sent = self._counted and record.main.sends > self._counted_at
+        has_failed = is_sent and type(self._counted.place) is not Blob  # type: ignore[union-attr]
+        return not self._is_stepping and (not has_failed or self.has_stepped())
+
     def has_changed(self) -> bool:
         return self._has_run or super().has_changed()
 
@@ -170,7 +184,8 @@ class KeptOptimizer(KeptState):
 
     def commit(self, contents: Mapping[str, torch.Tensor | bytes]) -> None:
         super().commit(contents)
-        self._counted, self._has_run = access.read(self.steps), False
+        self._counted, self._counted_at = access.read(self.steps), record.main.sends
+        self._has_run = False
 
     def note(self, stepped: Collection[Any]) -> None:
         if self.thing in stepped:
@@ -186,20 +201,24 @@ class KeptOptimizer(KeptState):
         return [["x".join(map(str, x.shape)) for x in group["params"]] for group in groups]
 
     def _watch(self) -> None:
-        self.is_changing = False
+        self._after_load()
         self._hooks = self._hooks or [
             self.thing.register_step_pre_hook(self._before_step),
             self.thing.register_step_post_hook(self._after_step),
+            self.thing.register_load_state_dict_post_hook(self._after_load),
         ]
 
+    def _after_load(self, *_: object) -> None:
+        self._is_stepping, self._counted = False, None
+
     def _before_step(self, *_: object) -> None:
-        self.is_changing = True
+        self._is_stepping = True
 
     def _after_step(self, *_: object) -> None:
-        if self.is_changing:  # A subclass's step may call its parent's, which runs the hooks too.
+        if self._is_stepping:  # A subclass's step may call its parent's, which runs the hooks too.
             self.steps.add_(1)
             self._generator.copy_(generator.state())
-            self.is_changing, self._has_run = False, True
+            self._is_stepping, self._has_run = False, True
 
 
 class KeptScheduler(KeptState):

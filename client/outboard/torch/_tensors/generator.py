@@ -12,7 +12,7 @@ from outboard.torch._lazy import box, record
 from outboard.torch._lazy.values import Layout, Value
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import RemoteTensor, empty
-from outboard_protocol.errors import Error
+from outboard_protocol.errors import Error, InvalidArgumentError
 
 _LAYOUT = Layout(torch.uint64, (4,), (1,))  # Philox has two words of key and two of counter.
 _replacements: list[RemoteTensor] = []
@@ -44,8 +44,37 @@ def replaced_by(other: RemoteTensor) -> Iterator[None]:
 
 
 def seed(number: int) -> None:
+    _start_from(state_for(number))
+
+
+def save() -> RemoteTensor:
     with record.lock:
-        access.overwrite(state(), state_for(number))
+        if (contents := _at_hand(state())) is None:
+            return state().clone()
+        return access.as_tensor(Value(contents), _LAYOUT.dtype, _LAYOUT.shape)
+
+
+def restore(saved: torch.Tensor) -> None:
+    if saved.dtype != _LAYOUT.dtype or saved.shape != _LAYOUT.shape:
+        raise InvalidArgumentError("expected a state from torch.outboard.get_rng_state()")
+    with record.lock:
+        if isinstance(saved, RemoteTensor) and (contents := _at_hand(saved)) is not None:
+            _start_from(Value(contents))
+        else:
+            state().copy_(saved)
+
+
+def _start_from(upload: Value) -> None:
+    """Record nothing if possible, so that a program that only seeds never needs a server."""
+    with record.lock:
+        if _at_hand(state()) is not None:
+            state()._storage.value = None
+        access.overwrite(state(), upload)
+
+
+def _at_hand(tensor: RemoteTensor) -> np.ndarray | None:
+    place = access.read(tensor).place
+    return place if isinstance(place, np.ndarray) and not record.is_nested() else None
 
 
 def next_draw() -> Value:
