@@ -5,7 +5,7 @@ import itertools
 import signal
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # Programs raise exceptions from these signals' handlers, to stop or to limit a call's time.
@@ -14,20 +14,28 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
+def deferred(unless: Callable[[Any], bool] | None = None) -> Iterator[None]:
     """Hold back signals during this block, which should start a call and not wait for it.
 
     gRPC would lose count of a call that is half started, and then never close its channel.
+    A signal is handled at once if `unless` is true of the frame that it has interrupted.
     """
     is_main = threading.current_thread() is threading.main_thread()  # Only it runs handlers.
     found = ((number, signal.getsignal(number)) for number in _SIGNALS if is_main)
     handlers = {number: handler for number, handler in found if callable(handler)}
     caught: list[tuple[Any, Any]] = []
+
+    def catch(number: Any, frame: Any) -> None:
+        if unless and unless(frame):
+            handlers[number](number, frame)
+        else:
+            caught.append((number, frame))
+
     try:
         with contextlib.ExitStack() as restoring:
             for number, handler in handlers.items():
                 restoring.callback(signal.signal, number, handler)
-                signal.signal(number, lambda number, frame: caught.append((number, frame)))
+                signal.signal(number, catch)
             yield
     finally:
         for number, frame in caught:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from outboard.torch._device import (
@@ -16,11 +15,12 @@ from outboard.torch._device import (
     contents,
     module,
     moving,
+    optimizers,
     reshaping,
     saving,
 )
 from outboard.torch._dispatch.table import dispatch
-from outboard.torch._lazy import pacing
+from outboard.torch._lazy import idling
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, aten, unsupported
 from outboard.torch._tensors.tensor import NAME, RemoteTensor
 
@@ -41,14 +41,15 @@ def register() -> None:
     # In evaluation, `nn.Transformer` and `nn.MultiheadAttention` would take the device of this name
     # to have nested tensors and fused kernels. Their plain path gives the server better graphs.
     torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"
-    register_optimizer_step_post_hook(pacing.after_step)
     # With this on, transformers looks for a device's compiled kernels whenever a model is loaded or
     # changes its mode, and refuses a device that it does not know.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
     accelerator.install()
     autocast.install()
     contents.install()
+    idling.watch()
     moving.install()
+    optimizers.install()
     reshaping.install()
     saving.install()
     RemoteTensor.__torch_dispatch__ = staticmethod(dispatch)

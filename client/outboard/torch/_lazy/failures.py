@@ -1,10 +1,20 @@
-"""What becomes of a record when the server refuses it or fails to run it."""
+"""What becomes of a record when the server refuses it or fails to run it.
+
+Eager PyTorch would have raised at the operator that is to blame, and would not have run what
+depends on it. So all that is undone: a storage that it has written gets its earlier value back, and
+one that has none is left with the error.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+import torch
+
+from outboard._src.transport import interruptions
+from outboard.torch._lazy import record
 from outboard.torch._lazy.fragments import Instruction
 from outboard.torch._lazy.values import Value
+from outboard_protocol import errors
 from outboard_protocol.errors import Error
 
 # A node's source is its instruction's index, so a graph serves the same program at any line. The
@@ -12,39 +22,86 @@ from outboard_protocol.errors import Error
 _ORIGIN = re.compile(r"(?P<operator>\S+) at #(?P<index>\d+)#(?P<line>.*?:\d+)?: ")
 
 
+# A program may catch these by our classes, or by those that PyTorch raises.
+
+
+class IndexOutOfRangeError(errors.IndexOutOfRangeError, IndexError):
+    pass
+
+
+class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):
+    pass
+
+
+class QuotaError(errors.QuotaError, OutOfMemoryError):
+    pass
+
+
+_CLASSES = {c.__bases__[0]: c for c in (IndexOutOfRangeError, OutOfMemoryError, QuotaError)}
+
+
 def label(index: int) -> str:
     return f"#{index}#"
 
 
-def blame(error: Error, instructions: Sequence[Instruction]) -> Instruction | None:
-    """Return the instruction that the error is about, and put its line into the message."""
+def blame(error: Error, instructions: Sequence[Instruction]) -> int | None:
+    """Return the index of the instruction that the error is about, and put its line into it."""
     if not (origin := _ORIGIN.match(message := str(error))):
         return None
-    culprit = instructions[int(origin["index"])]
+    culprit = instructions[index := int(origin["index"])]
     name = origin["operator"] if origin["line"] else culprit.fragment.name
     error.args = (f"{name} at {origin['line'] or culprit.line}: {message[origin.end() :]}",)
-    return culprit
+    return index
 
 
-def without(
-    culprit: Instruction | None, error: Error, instructions: Sequence[Instruction]
-) -> list[Instruction]:
-    """Undo the culprit and all that depends on it, or else everything. Return what is left.
+def accuse(error: Error, index: int) -> None:
+    """Make an error that is about no instruction be about this one."""
+    if not _ORIGIN.match(str(error)):
+        error.args = (f"it at {label(index)}: {error}",)
 
-    Eager PyTorch would have raised before it ran those. So a storage that they have written gets
-    its earlier value back, and only one that has none is left with the error.
-    """
+
+def deeper_than(limit: int, instructions: Sequence[Instruction]) -> set[int]:
+    """Return the indices of the instructions that end a chain of more than `limit`."""
+    depths: dict[object, int] = {}
+    deep = set()
+    for index, (_, operands, results, _) in enumerate(instructions):
+        depth = 1 + max((depths.get(x, 0) for x in operands), default=0)
+        depths |= dict.fromkeys(results, depth)
+        if depth > limit:
+            deep.add(index)
+    return deep
+
+
+def undo(culprits: Collection[int], error: Error) -> None:
+    """Take these instructions off the record, with all that depend on them, because of an error."""
+    pending = record.main
+    # A traceback would keep the failed step's tensors alive.
+    cause = _CLASSES.get(type(error), type(error))(*error.args)
     failed: dict[Value, None] = {}
-    kept = []
-    cause = type(error)(*error.args)  # A traceback would keep the failed step's tensors alive.
-    for instruction in instructions:
-        depends = any(type(x) is Value and x in failed for x in instruction.operands)
-        if depends or culprit is None or instruction is culprit:
-            failed |= dict.fromkeys(instruction.results)
+    kept: list[Instruction] = []
+    undone = []
+    for span, update in pending.units():
+        unit = pending.instructions[span.start : span.stop]
+        operands = (x for instruction in unit for x in instruction.operands)
+        if any(k in culprits for k in span) or any(x in failed for x in operands):
+            failed |= {value: None for instruction in unit for value in instruction.results}
+            undone += [update] if update else []
         else:
-            kept.append(instruction)
-    for value in reversed(failed):
-        value.place = cause
-        if (storage := value.storage) and value.previous:
-            storage.value = value.previous
-    return kept
+            kept += unit
+    with interruptions.deferred():
+        for value in failed:
+            value.place = cause
+        for value in failed:
+            if (storage := value.storage) and (earlier := _last_good(value)):
+                storage.value = earlier
+        for update in reversed(undone):
+            update.undo()
+        pending.start_again(kept)
+        pending.error = pending.error or type(cause)(*cause.args)
+
+
+def _last_good(value: Value) -> Value | None:
+    earlier = value.previous
+    while earlier and isinstance(earlier.place, Error):
+        earlier = earlier.previous
+    return earlier

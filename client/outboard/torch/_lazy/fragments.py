@@ -108,6 +108,11 @@ class Outline:
             self.inputs.append(value)
         return self._ids[value]
 
+    def unused(self, outputs: Sequence[Value]) -> list[Value]:
+        """Return the results that are neither operands nor among these outputs."""
+        used = {*self._wiring, *map(self.id_of, outputs)}
+        return [value for value, id in self._ids.items() if id >= 0 and id not in used]
+
     def joined(
         self, outputs: Sequence[Value], label: Callable[[int], str] | None = None
     ) -> Skeleton:

@@ -46,7 +46,7 @@ def after_backward() -> None:
         _Pace.backward_at = record.main.sends
 
 
-def after_step(*_: object) -> None:
+def after_step() -> None:
     """Send the record, unless the loop's own reads send it twice in each step anyway."""
     if record.is_in_use() or _is_in_backward():
         return

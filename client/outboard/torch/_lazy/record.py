@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,18 +33,42 @@ class NeedsContents(Exception):
     """An operator has read a value while its fragment was made, so no fragment can stand for it."""
 
 
+class Update(NamedTuple):
+    """Consecutive instructions that fail together, as those of an optimizer's step do."""
+
+    first: Instruction
+    length: int
+    undo: Callable[[], None]  # It takes back what the program has changed on this machine.
+
+
 class Record:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.weight = 0  # This is about a unit for each node, and for each 4 KiB to upload.
         self.uploads: set[Value] = set()
+        self.updates: list[Update] = []
         self.sends = 0
         # During a backward, this has the results of the checkpoint that is being computed again.
         self.recomputed: set[Value] | None = None
+        self.error: Error | None = None  # The program has yet to hear of this failure.
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """How often the record has been sent, and how many instructions it has had since."""
+        return self.sends, len(self.instructions)
+
+    def units(self) -> Iterator[tuple[range, Update | None]]:
+        """Yield the indices of each update, and of each instruction that is in none."""
+        updates, start = {id(update.first): update for update in self.updates}, 0
+        while start < len(self.instructions):
+            update = updates.get(id(self.instructions[start]))
+            yield (span := range(start, start + (update.length if update else 1))), update
+            start = span.stop
 
     def start_again(self, instructions: list[Instruction]) -> None:
         """Keep only these instructions, now that the record has been sent."""
         self.instructions, self.weight, self.uploads = instructions, 0, set()
+        self.updates = [update for _, update in self.units() if update]
         self.sends += 1
 
     def contents(self, value: Value) -> np.ndarray:

@@ -1,18 +1,31 @@
-"""Sends the record to the server, in one round trip."""
+"""Sends the record to the server, in one round trip unless something in it fails."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from outboard._src.transport import outcomes
-from outboard._src.transport.remote_graph import StepOptions
-from outboard._src.transport.session import Held
-from outboard.torch._lazy import box, failures, leaving, record, steps
-from outboard.torch._lazy.fragments import Instruction, Outline
-from outboard.torch._lazy.steps import Ends
+from outboard.torch._lazy import box, failures, leaving, record, running
 from outboard.torch._lazy.values import Value
-from outboard_protocol.errors import Error
+from outboard_protocol.errors import (
+    CancelledError,
+    DeadlineError,
+    Error,
+    LimitError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+
+_MAX_ATTEMPTS = 4  # Each compiles a graph. If the last one fails, all that is left is undone.
+_LIGHT_DEPTH = 4  # Making, filling and converting a tensor take no longer a chain than this.
+_SHORTAGES = OutOfMemoryError, LimitError
+
+
+class _Sender:
+    process: int | None = None  # This process has tensors on the server.
 
 
 def fetch(value: Value) -> np.ndarray:
@@ -23,6 +36,7 @@ def fetch(value: Value) -> np.ndarray:
 def fetch_all(values: Sequence[Value]) -> list[np.ndarray]:
     if record.current() is not record.main:
         return send(values)
+    _report()
     arrays: dict[Value, Any] = {}
     for value in values:
         if isinstance(value.place, Error):
@@ -38,83 +52,93 @@ def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:
     with record.lock:
         if (pending := record.current()) is not record.main:  # Such a record is never sent.
             return list(map(pending.contents, wanted))
+        _report()
+        sends = record.main.sends
         try:
-            return _send(wanted)
+            arrays = _send(wanted)
         except leaving.OUTAGES as error:
-            if not leaving.recover(error, wanted):
+            is_intact = record.main.sends == sends
+            if not (leaving.recover(error, wanted) and is_intact):
                 raise
-        return _send(wanted)
+            arrays = _send(wanted)
+        _report()
+        return arrays
+
+
+def send_quietly() -> None:
+    """Run all that has been recorded, and leave any error for the program's next read."""
+    with record.lock, contextlib.suppress(Error):
+        _send(())
+
+
+def _report() -> None:
+    if record.main.error:
+        try:
+            raise record.main.error
+        finally:
+            record.main.error = None
 
 
 def _send(wanted: Sequence[Value]) -> list[np.ndarray]:
-    for callback in box.before_send:
-        callback()
-    pending = record.current()
-    instructions = pending.instructions
-    outline = Outline(instructions)
-    ends = _ends(instructions, outline.inputs, wanted)
-    if not ends.outputs:
-        if instructions:
-            pending.start_again([])
-        return []
-    remote = box.workspace()._remote
-    held = remote.session.new_tensors(len(ends.held))
-    options = StepOptions(carried=len(ends.carried), fetched=len(ends.fetched))
+    """Run the record. If some of it fails, undo that and run the rest, which may fail as well."""
+    pending = record.main
+    for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+        for callback in box.before_send:
+            callback()
+        if not (pending.instructions or wanted):
+            break
+        _require_own_process()
+        try:
+            try:
+                return running.run(len(pending.instructions), wanted)
+            except _SHORTAGES:
+                if not (attempts_left and pending.instructions):
+                    raise
+            _run_up_to_shortage(wanted)
+        except Error as error:
+            is_unrelated = isinstance(error, (*leaving.OUTAGES, CancelledError))
+            if is_unrelated or outcomes.took_effect(error) is not False:
+                raise
+            culprits = _culprits(error)
+            failures.undo(culprits if attempts_left else range(len(pending.instructions)), error)
+            wanted = ()
+    return []
+
+
+def _culprits(error: Error) -> set[int]:
+    instructions = record.main.instructions
+    if (culprit := failures.blame(error, instructions)) is not None:
+        return {culprit}
+    # A search would take a timeout for each try. So this spares only work that is likely light.
+    deep = isinstance(error, DeadlineError) and failures.deeper_than(_LIGHT_DEPTH, instructions)
+    return deep or set(range(len(instructions)))
+
+
+def _run_up_to_shortage(wanted: Sequence[Value]) -> None:
+    """Run the record in ever smaller pieces, so as to raise for the one operator that is too much.
+
+    If that fits after all, as when only the whole was past a limit, the rest is left on the record.
+    """
+    sizes = [len(span) for span, _ in record.main.units()]
+    while len(sizes) > 1:
+        first, second = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+        try:
+            running.run(sum(first), spared=wanted)
+            sizes = second
+        except _SHORTAGES:
+            sizes = first
     try:
-        graph, inputs = steps.prepare(remote, instructions, outline, ends)
-        arrays = dict(zip(ends.fetched, graph.run(inputs, options, hold=held), strict=True))
-    except BaseException as error:
-        if outcomes.took_effect(error):
-            pending.start_again([])
-            _settle(ends, held, {})
-        elif isinstance(error, Error) and not isinstance(error, leaving.OUTAGES):
-            culprit = failures.blame(error, instructions)
-            pending.start_again(failures.without(culprit, error, instructions))
+        running.run(sizes[0], spared=wanted)
+    except _SHORTAGES as error:
+        failures.accuse(error, 0)
         raise
-    pending.start_again([])
-    _settle(ends, held, arrays)
-    return [arrays[value] for value in wanted]
 
 
-def _ends(
-    instructions: Sequence[Instruction], inputs: list[Value], wanted: Sequence[Value]
-) -> Ends:
-    """Choose what the server keeps: the values of storages that the program still has."""
-    ends = Ends({}, [], [], {})
-    for _, _, results, _ in instructions:
-        for value in results:
-            if not (value.owner and (storage := value.storage)):
-                continue
-            if storage.blob:
-                ends.assigned[value] = storage.blob
-            elif (oldest := _oldest(value)) and type(oldest.place) is Held:
-                ends.carried[value] = oldest
-            else:
-                ends.held.append(value)
-                if storage.layout.size == 1:  # It is likely to be read next, as a loss is.
-                    ends.fetched.append(value)
-    ends.held.extend(x for x in inputs if type(x.place) is np.ndarray and x.storage)
-    ends.fetched.extend(value for value in wanted if value not in ends.fetched)
-    return ends
-
-
-def _oldest(value: Value) -> Value | None:
-    """Return the value that the storage had when the record began."""
-    earlier = value.previous
-    while earlier and earlier.previous:
-        earlier = earlier.previous
-    return earlier
-
-
-def _settle(ends: Ends, held: list[Held], arrays: dict[Value, np.ndarray]) -> None:
-    for value, older in ends.carried.items():
-        value.place, older.place = older.place, None
-    for value, tensor in zip(ends.held, held, strict=True):
-        value.place = tensor
-    for value, blob in ends.assigned.items():
-        value.place = blob
-    for value in ends.outputs:
-        value.previous = None
-    for value, array in arrays.items():
-        if array.size == 1 and type(value.place) is Held:
-            value.copy = array
+def _require_own_process() -> None:
+    """Refuse a forked child, whose writes would change its parent's tensors."""
+    _Sender.process = _Sender.process or os.getpid()
+    if _Sender.process != os.getpid():
+        raise UnsupportedError(
+            "this process was forked from one that had used the device 'outboard', and cannot use "
+            "it too; use multiprocessing's 'spawn' or 'forkserver' method"
+        )

@@ -3,7 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,13 @@ from outboard.torch._lazy.fragments import Instruction, Outline
 from outboard.torch._lazy.graphs import Speller
 from outboard.torch._lazy.values import Blob, Value
 from outboard_protocol import graph as graphs
-from outboard_protocol import wire
+from outboard_protocol import limits, wire
 from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
 
 _MAX_OUTLINES = 256
+_MAX_BYTES = 128 << 20
+_BYTES_PER_NODE = 300  # This covers a node's encoding, and its share of the key and the numbers.
+_MAX_ARGUMENTS = limits.MAX_FEEDS // 4  # The rest of a call's arrays are for uploads.
 
 
 class Ends(NamedTuple):
@@ -39,6 +42,8 @@ class Ends(NamedTuple):
 class _Variant(NamedTuple):
     arguments: Arguments
     encoded: EncodedGraph
+    nbytes: int
+    name: object  # The workspace knows the graph's handle by this, which keeps nothing else alive.
 
 
 # An outline keeps its first variant, whose shapes are fixed, and the one that has served all since.
@@ -47,8 +52,8 @@ _variants: OrderedDict[Hashable, tuple[_Variant, ...]] = OrderedDict()
 
 def prepare(
     remote: RemoteWorkspace, instructions: Sequence[Instruction], outline: Outline, ends: Ends
-) -> tuple[RemoteGraph, list[np.ndarray | Held]]:
-    """Return the graph that computes the ends, and its inputs."""
+) -> tuple[RemoteGraph, list[np.ndarray | Held], bool]:
+    """Return the graph that computes the ends, its inputs, and whether the graph is new."""
     outputs = tuple(map(outline.id_of, ends.outputs))
     reused = tuple(map(outline.id_of, ends.carried.values()))
     blobs = tuple([x.place if type(x.place) is Blob else None for x in outline.inputs])
@@ -58,19 +63,28 @@ def prepare(
     fed = [value for value in fed if type(value.place) is not Blob]
 
     variants = _variants.pop(key, ())
-    if not (variant := next((v for v in variants if v.arguments.fit(outline.numbers)), None)):
+    known = next((v for v in variants if v.arguments.fit(outline.numbers)), None)
+    if not (variant := known):
         if variants:
             arguments = variants[-1].arguments.widened(outline.numbers)
         else:
             arguments = _first_arguments(instructions, outline)
-        variant = _Variant(arguments, _encode(outline, ends, fed, arguments, tf32))
+        if len(arguments.positions) > _MAX_ARGUMENTS:
+            arguments = Arguments(outline.numbers, [None] * len(outline.numbers))
+        variant = _variant(outline, ends, fed, arguments, tf32)
         variants = (*variants[:1], variant)
     _variants[key] = variants
-    if len(_variants) > _MAX_OUTLINES:
+    while not known and len(_variants) > 1 and _is_full():
         _variants.popitem(last=False)
 
-    graph = RemoteGraph(remote, functools.partial(getattr, variant, "encoded"), variant.arguments)
-    return graph, [value.place for value in fed] + variant.arguments.feeds(outline.numbers)  # type: ignore[return-value]
+    graph = RemoteGraph(remote, functools.partial(getattr, variant, "encoded"), variant.name)
+    inputs: list[Any] = [value.place for value in fed]
+    return graph, inputs + variant.arguments.feeds(outline.numbers), not known
+
+
+def _is_full() -> bool:
+    nbytes = sum(variant.nbytes for variants in _variants.values() for variant in variants)
+    return nbytes > _MAX_BYTES or len(_variants) > _MAX_OUTLINES
 
 
 def _first_arguments(instructions: Sequence[Instruction], outline: Outline) -> Arguments:
@@ -88,9 +102,9 @@ def _first_arguments(instructions: Sequence[Instruction], outline: Outline) -> A
     return Arguments(outline.numbers, groups)
 
 
-def _encode(
+def _variant(
     outline: Outline, ends: Ends, fed: list[Value], arguments: Arguments, tf32: bool
-) -> EncodedGraph:
+) -> _Variant:
     graph = Graph()
     speller = Speller(graph)
     blobs = {value: value.place for value in outline.inputs if isinstance(value.place, Blob)}
@@ -102,10 +116,16 @@ def _encode(
     given = {k: speller.number_from(feed, type(outline.numbers[k])) for k, feed in feeds.items()}
     varying = {k: given[leader] for k, leader in enumerate(arguments.leaders) if leader in given}
 
-    skeleton = outline.joined(ends.outputs, failures.label)
+    dropped = outline.unused(ends.outputs)
+    skeleton = outline.joined(ends.outputs + dropped, failures.label)
     outputs = speller.spell(skeleton, [names[x] for x in outline.inputs], outline.numbers, varying)
+    if dropped:
+        used = len(outputs) - len(dropped)
+        speller.add("outboard.CheckUnused", outputs, {"used": used}, count=0)
+        outputs = outputs[:used]
     count = len(outputs) - len(ends.assigned)
     graph.outputs += outputs[:count]
     for name, blob in zip(outputs[count:], ends.assigned.values(), strict=True):
         graph.nodes.append(Node("outboard", "Assign", [name], [wire.BLOB_PREFIX + blob.name], {}))
-    return graphs.encode(graph, dict(blobs.values()), tf32=tf32, may_change_dtypes=True)
+    encoded = graphs.encode(graph, dict(blobs.values()), tf32=tf32, may_change_dtypes=True)
+    return _Variant(arguments, encoded, _BYTES_PER_NODE * len(graph.nodes), object())

@@ -1,0 +1,124 @@
+"""Runs the record, or its beginning, as one step, and gives its values their new places."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from outboard._src.transport import interruptions, outcomes
+from outboard._src.transport.remote_graph import StepOptions
+from outboard._src.transport.session import Held
+from outboard.torch._lazy import box, churn, failures, record, steps
+from outboard.torch._lazy.fragments import Instruction, Outline
+from outboard.torch._lazy.steps import Ends
+from outboard.torch._lazy.values import Value
+from outboard_protocol.errors import UnavailableError
+
+
+def run(count: int, wanted: Sequence[Value] = (), spared: Sequence[Value] = ()) -> list[np.ndarray]:
+    """Run the first `count` instructions, and return the contents of the wanted values.
+
+    The server keeps what the other instructions need, and the `spared` values.
+    """
+    pending = record.main
+    instructions, rest = pending.instructions[:count], pending.instructions[count:]
+    outline = Outline(instructions)
+    ends = _ends(instructions, outline.inputs, rest, spared)
+    ends.fetched.extend(value for value in wanted if value not in ends.fetched)
+    remote = box.workspace()._remote
+    held = remote.session.new_tensors(len(ends.held))
+    options = StepOptions(carried=len(ends.carried), fetched=len(ends.fetched))
+    graph, inputs, is_new = steps.prepare(remote, instructions, outline, ends)
+    if not (rest or pending.error):  # The pieces of a record that has failed are no loop's fault.
+        churn.note(instructions, outline, ends.outputs, is_new)
+    interruptible = [True]
+
+    @outcomes.reporting
+    def call() -> list[np.ndarray]:
+        try:
+            interruptible[0] = True
+            return graph.run(inputs, options, hold=held)
+        finally:
+            interruptible[0] = False
+
+    def is_first_during_call(_: object) -> bool:
+        is_it, interruptible[0] = interruptible[0], False
+        return is_it
+
+    # Ctrl-C may end the wait. Nothing may end the work that then makes the record agree with it.
+    interruptible[0] = False
+    with interruptions.deferred(unless=is_first_during_call):
+        try:
+            arrays = dict(zip(ends.fetched, call(), strict=True))
+        except BaseException as error:
+            if effect := outcomes.took_effect(error):
+                _settle(ends, held, {}, rest)
+            elif effect is None and (ends.carried or ends.assigned):
+                _abandon(ends, count)
+            raise
+        _settle(ends, held, arrays, rest)
+    return [arrays[value] for value in wanted]
+
+
+def _ends(
+    instructions: list[Instruction],
+    inputs: list[Value],
+    rest: list[Instruction],
+    spared: Sequence[Value],
+) -> Ends:
+    """Choose what the server keeps: mostly, the values of storages that the program still has."""
+    needed = {*spared, *(x for later in rest for x in later.operands if type(x) is Value)}
+    replaced = {value.previous for later in rest for value in later.results}
+    ends = Ends({}, [], [], {})
+    for _, _, results, _ in instructions:
+        for value in results:
+            storage = value.owner and value.owner()
+            if not (storage and (storage.value is value or value in replaced)):
+                if value in needed:
+                    ends.held.append(value)
+            elif storage.blob:
+                ends.assigned[value] = storage.blob
+            elif (oldest := _oldest(value)) and type(oldest.place) is Held and oldest not in needed:
+                ends.carried[value] = oldest
+            else:
+                ends.held.append(value)
+                if storage.layout.size == 1:  # It is likely to be read next, as a loss is.
+                    ends.fetched.append(value)
+    ends.held.extend(x for x in inputs if type(x.place) is np.ndarray and x.storage)
+    return ends
+
+
+def _oldest(value: Value) -> Value | None:
+    """Return the value that the storage had when the record began."""
+    earlier = value.previous
+    while earlier and earlier.previous:
+        earlier = earlier.previous
+    return earlier
+
+
+def _settle(
+    ends: Ends, held: list[Held], arrays: dict[Value, np.ndarray], rest: list[Instruction]
+) -> None:
+    for value, older in ends.carried.items():
+        value.place, older.place = older.place, None
+    for value, tensor in zip(ends.held, held, strict=True):
+        value.place = tensor
+    for value, blob in ends.assigned.items():
+        value.place = blob
+    for value in ends.outputs:
+        value.previous = None
+    for value, array in arrays.items():
+        if array.size == 1 and type(value.place) is Held:
+            value.copy = array
+    record.main.start_again(rest)
+
+
+def _abandon(ends: Ends, count: int) -> None:
+    """Give up instructions that may have run, since running them again might update twice.
+
+    The tensors that they change keep their places, where all of them are new or all are old.
+    """
+    for older in ends.carried.values():
+        older.copy = None
+    unreported = record.main.error
+    failures.undo(range(count), UnavailableError("the server's answer to its operator was lost"))
+    record.main.error = unreported  # The caller gets the error that has ended the call.
