@@ -20,6 +20,12 @@ from outboard.torch._ops.lowering import (
 )
 
 
+def as_asked(*results: Tensor) -> list[Tensor]:
+    """Return the results. One that the caller has not asked for is expected as an empty vector."""
+    pairs = zip(results, expects(), strict=True)
+    return [x if x.shape == like.shape else x.new_empty(0) for x, like in pairs]
+
+
 def _identity_like(x: Tensor) -> Tensor:
     return torch.eye(*x.shape[-2:], dtype=x.dtype, device=x.device).expand(x.shape)
 
@@ -123,11 +129,7 @@ def unpack(packed: Tensor, pivots: Tensor, *_: bool) -> list[Tensor]:
         _order(packed, pivots).unsqueeze(-2) == torch.arange(rows, device=packed.device)[:, None]
     )
     lower = (packed.tril(-1) + _identity_like(packed))[..., :count]
-    parts = permutation, lower, packed[..., :count, :].triu()
-    # A part that the caller has not asked for is expected as an empty vector.
-    return [
-        x if like.ndim > 1 else x.new_empty(0) for x, like in zip(parts, expects(), strict=True)
-    ]
+    return as_asked(permutation, lower, packed[..., :count, :].triu())
 
 
 @lowers(aten.linalg_lu)
