@@ -69,6 +69,8 @@ class Capture(record.Record):
         try:
             with record.nested(record.main), _disable_current_modes():
                 yield
+                if record.main.instructions:  # The step may replace what these have written.
+                    sending.send()
         finally:
             self._thread = thread
 

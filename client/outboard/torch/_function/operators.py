@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from outboard.torch._function import symbols
 from outboard.torch._function.capture import Capture, cannot_follow
@@ -16,6 +16,7 @@ from outboard.torch._lazy import lines
 from outboard.torch._ops.lowering import aten
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor
+from outboard_protocol.errors import UnsupportedError
 
 # PyTorch lets these take tensors from both the CPU and a device.
 _MIXING = (
@@ -88,12 +89,11 @@ class Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             return self._fresh(args[0])
-        if (
-            op.overloadpacket is aten.lt
-            and id(args[0]) in self._draws
-            and _is_not_positive(args[1])
-        ):
-            return self._made(torch.tensor(False))  # LayerDrop does this when its rate is 0.
+        if args and (draw := self._draws.get(id(args[0]))):
+            if op is aten.detach.default:
+                return self._draw(op(args[0]), draw[1])
+            if op is aten.lt.Scalar and args[1] <= 0:  # LayerDrop does this when its rate is 0.
+                return self._made(torch.tensor(False))
         operands = list(_leaves([args, list(kwargs.values())]))
         tensors = [self.meet(x) for x in operands if isinstance(x, torch.Tensor)]
         device = kwargs.get("device")
@@ -109,7 +109,12 @@ class Operators(TorchDispatchMode):
                 args, kwargs = tree_map(lambda x: self._beside_the_device(op, x), (args, kwargs))
             return self._made(op(*args, **kwargs), tensors)
         if (varies or (is_remote and is_moved)) and (not target or target.type == "cpu"):
-            return self._through_twins(op, args, kwargs)
+            try:
+                return self._through_twins(op, args, kwargs)
+            except UnsupportedError:  # The step asks for the CPU, so the CPU may do it.
+                if is_remote or _written(op, args, kwargs):
+                    raise
+                args, kwargs = tree_map_only(OnCpu, OnCpu.contents, (args, kwargs))
         return self._on_cpu(op, args, kwargs)
 
     def _item(self, tensor: torch.Tensor) -> Any:
@@ -165,12 +170,14 @@ class Operators(TorchDispatchMode):
         if any(map(self.is_enclosed_on_cpu, _written(op, args, kwargs))):
             raise cannot_follow("change a CPU tensor from outside; move that to the device")
         if op is aten.rand.default and not args[0]:  # Only its use tells whether it matters.
-            draw = torch.zeros((), **kwargs)
-            self._draws[id(draw)] = draw, lines.current()
-            return draw
+            return self._draw(torch.zeros((), **kwargs), lines.current())
         if _draws(op, args, kwargs):
             raise cannot_follow(_DRAW)
         return self._made(op(*args, **kwargs), list(_leaves(args)))
+
+    def _draw(self, tensor: torch.Tensor, line: lines.Line) -> torch.Tensor:
+        self._draws[id(tensor)] = tensor, line
+        return tensor
 
     def _made(self, results: Any, operands: Any = ()) -> Any:
         """Note an operator's results, and return them."""
@@ -204,10 +211,6 @@ def _leaves(x: Any) -> Iterator[Any]:
 def _has_memory(x: Any) -> bool:
     is_plain = isinstance(x, torch.Tensor) and not isinstance(x, OnCpu)
     return is_plain and x.is_cpu and x.layout == torch.strided and x.numel() > 0
-
-
-def _is_not_positive(x: Any) -> bool:
-    return isinstance(x, int | float) and x <= 0
 
 
 def _given(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -59,7 +59,8 @@ class Recorder:
         self._body, self._call, self._history = body, call, history
         # The package of this function counts as the user's, which that of a library's model is not.
         is_module = isinstance(getattr(body, "__self__", body), torch.nn.Module)
-        self._origin = Recorder if is_module else body
+        is_torchs = str(getattr(body, "__module__", "")).partition(".")[0] == "torch"
+        self._origin = Recorder if is_module or is_torchs else body
         self._capture = capture = Capture()
         self._operators = Operators(capture)
         self._scope = Scope(capture, self._operators, UserCode(self._origin))

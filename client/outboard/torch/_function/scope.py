@@ -86,7 +86,7 @@ class Scope:
         for key, x in itertools.chain(*[attributes.get(kind, {}).items() for kind in _MEMBERS]):
             if isinstance(x, Module):
                 self.watch_module(x, f"{name}{key}.", root)
-            elif isinstance(x, RemoteTensor):
+            elif isinstance(x, RemoteTensor) and self._operators.is_from_outside(x):
                 self.names.setdefault(x._storage, name + key)
 
     def watch(

@@ -20,7 +20,7 @@ _EQUAL_BY_VALUE = (
     types.MethodType, torch.dtype, torch.device, torch.Size, np.dtype,
 )  # fmt: skip
 _WHOLE = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, *_EQUAL_BY_VALUE)
-_LEAVES = (torch.Tensor, float, *_WHOLE)
+_LEAVES = (torch.Tensor, float, torch.SymFloat, torch.SymInt, *_WHOLE)
 _MAX_DEPTH = 4  # Tensors are sought this deep within other objects than containers.
 
 
