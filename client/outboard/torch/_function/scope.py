@@ -245,11 +245,7 @@ class Scope:
         keys += [(k, key) for k in self.owners for key in self.watched[k].seen]
         places = {(self.owners.get(k, k), key) for k, key in keys if isinstance(key, str)}
 
-        def is_covered(owner: Any, lookup: Lookup) -> bool:
-            is_watched = isinstance(owner, dict) and id(owner) in self.watched
-            return is_watched or (id(owner), lookup.key) in places
-
-        return is_covered
+        return lambda owner, lookup: id(owner) in self.watched or (id(owner), lookup.key) in places
 
 
 def _changed_keys(watched: Watched) -> list[Any]:
