@@ -17,6 +17,7 @@ _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
     f"{sysconfig.get_path('stdlib')}{os.sep}",
     "<frozen ",
+    "<eval_with_key>",  # the code of a graph that Dynamo has made
 )
 
 

@@ -1,0 +1,1 @@
+"""The back end "outboard" of `torch.compile`. Each of Dynamo's graphs is one instruction."""
