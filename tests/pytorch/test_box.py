@@ -1,15 +1,17 @@
 """Which workspace the device uses, and what becomes of tensors when that changes or goes."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from support.servers import TeamServer, run_python
 
 import outboard as ob
 from outboard.torch import use
+from support.servers import TeamServer, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -96,29 +98,35 @@ def test_without_a_login_a_server_starts_only_when_needed_and_is_announced_once(
     assert run_python(script, env=logged_out) == "True\n[2.0, 2.0] [3.0, 3.0]\n1\n"
 
 
-def test_importing_after_a_backward_is_an_error_that_says_so():
+def test_the_device_can_be_imported_after_a_backward(server):
     script = """if True:
         import torch
         torch.ones(1, requires_grad=True).sum().backward()
         import outboard.torch
-        try:
-            torch.ones(1, device="outboard", requires_grad=True).sum().backward()
-        except RuntimeError as error:
-            print(error)
+        (x := torch.ones(1, device="outboard", requires_grad=True)).mul(3).sum().backward()
+        print(x.grad.item())
     """
-    assert "import outboard.torch before" in run_python(script)
+    assert run_python(script, env=server.environment) == "3.0\n"
 
 
 def test_nothing_else_imports_pytorch():
+    root = Path(ob.__file__).parents[2]
+    importing = re.compile(r"^\s*(import|from) (outboard\.)?torch\b|import_module\(.torch", re.M)
+    packages = ("client", "kernels", "protocol", "server")
+    sources = [path for package in packages for path in (root / package).rglob("*.py")]
+    importers = {path for path in sources if importing.search(path.read_text())}
+    assert importers
+    assert all(path.is_relative_to(root / "client/outboard/torch") for path in importers)
+
+
+def test_without_pytorch_only_the_device_is_missing():
     script = """if True:
-        import importlib, pkgutil, sys
+        import sys
         sys.modules["torch"] = None
-        for package in map(importlib.import_module, sys.argv[1:]):
-            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.", bool):
-                try:
-                    module.name.endswith("__main__") or importlib.import_module(module.name)
-                except ImportError as error:
-                    error.name == "torch" and print(module.name, "'torch' extra" in str(error))
+        import outboard.cli, outboard.nn, outboard.optim
+        try:
+            import outboard.torch
+        except ModuleNotFoundError as error:
+            print(error)
     """
-    packages = "outboard", "outboard_kernels", "outboard_protocol", "outboard_server"
-    assert run_python(script, *packages) == "outboard.torch True\n"
+    assert "its 'torch' extra" in run_python(script)

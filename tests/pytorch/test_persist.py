@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import outboard as ob
-from outboard.torch import persist, use
+from outboard.torch import function, persist, use
 from outboard.torch._lazy import record
 from support.proxy import Proxy
 from support.servers import TeamServer, need_module, run_python
@@ -75,6 +75,23 @@ def test_a_script_that_runs_again_has_the_losses_of_an_unbroken_run(ws, optimize
     second = Script(ws, optimizer, seed=1)
     assert (first.state.resumed, second.state.resumed, second.step) == (False, True, 3)
     assert losses + second.run(3) == expected
+
+
+def test_a_recorded_step_resumes_too(ws):
+    def run(script, steps):
+        @function
+        def step(x):
+            script.optimizer.zero_grad()
+            (loss := script.model(x).square().mean()).backward()
+            script.optimizer.step()
+            script.scheduler.step()
+            return loss
+
+        return [step(torch.randn(8, 4).to("outboard")).item() for _ in range(steps)]
+
+    expected = run(Script(), 6)
+    losses = run(Script(ws), 2) + run(Script(ws, seed=1), 2) + Script(ws, seed=2).run(2)
+    assert losses == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(("period", "last"), [(1, 3), (2, 3), (2, 4)])

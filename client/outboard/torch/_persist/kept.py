@@ -98,7 +98,9 @@ class Kept:
         self.check(state, others)
         for name, tensor in self.fixed().items():
             if (spec := specs.get(name)) != (wanted := blobs.spec_of(Layout.of(tensor))):
-                found = f"is {spec}, and the tensor is {wanted}" if spec else "is missing"
+                found = (
+                    f"is {_text(spec)}, and the tensor {_text(wanted)}" if spec else "is missing"
+                )
                 raise self.mismatch(f"{quoted(name)} {found}")
         return Found(specs, text)
 
@@ -222,3 +224,7 @@ def copy_of(tensor: RemoteTensor) -> Storage:
 
 def _is_free_for(storage: Storage, name: str) -> bool:
     return storage.blob is None or storage.blob.name == name
+
+
+def _text(spec: wire.TensorSpec) -> str:
+    return f"{spec.dtype}{list(spec.shape)}"

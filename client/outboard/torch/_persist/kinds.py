@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils._pytree import tree_leaves
 
 from outboard.torch._lazy import blobs, record
 from outboard.torch._lazy.values import Blob, Layout, Storage, Value
@@ -165,7 +166,9 @@ class KeptOptimizer(KeptState):
 
     def start(self) -> None:
         self._generator.copy_(generator.state())
-        self.thing.load_state_dict(self.thing.state_dict())  # This moves it to its parameters.
+        state = tree_leaves(list(self.thing.state.values()))
+        if any(isinstance(x, torch.Tensor) and x.ndim and x.is_cpu for x in state):
+            self.thing.load_state_dict(self.thing.state_dict())  # It follows its parameters.
         self._watch()
 
     def is_whole(self) -> bool:
