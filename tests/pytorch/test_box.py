@@ -60,7 +60,7 @@ def test_the_logins_private_workspace_is_made_anew_after_its_server_is_killed(tm
         try:
             old.tolist()
         except ob.Error as error:
-            print("persist" in str(error), (new + torch.rand(2, device="outboard")).floor().tolist())
+            print("persist" in str(error), (new + torch.rand_like(new)).floor().tolist())
     """
     with TeamServer(tmp_path) as team:
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

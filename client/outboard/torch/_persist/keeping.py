@@ -188,7 +188,7 @@ def _reload() -> None:
 def _commit(thorough: bool = False) -> None:
     """Have the next send assign all that has changed, in one step, or else nothing."""
     all_kept = list(_kept.values())
-    if record.is_nested() or not (thorough or any(kept.has_changed() for kept in all_kept)):
+    if not (thorough or any(kept.has_changed() for kept in all_kept)):
         return
     if all(kept.is_whole() for kept in all_kept):
         stepped = [x.thing for x in all_kept if isinstance(x, KeptOptimizer) and x.has_stepped()]
@@ -224,7 +224,9 @@ def _flush() -> None:
 def _flush_last() -> None:
     try:
         _flush()
-    except InvalidArgumentError:  # One bad operator should not take the other writes with it.
+    except leaving.OUTAGES:
+        raise
+    except Error:  # One bad operator should not take the other writes with it.
         _flush()
         raise
 
@@ -233,23 +235,18 @@ class _Watcher:
     """Whoever reaches the workspace by other means finds it as the program has left it."""
 
     def before_call(self, remote: RemoteWorkspace) -> None:
-        if blobs.bound and not record.is_in_use() and _may_be_here(remote):
+        if blobs.bound and not record.is_in_use() and _is_here(remote):
             _flush()
 
     def after_restore(self, remote: RemoteWorkspace) -> None:
         with record.lock:
-            if _may_be_here(remote):
+            if _is_here(remote):
                 _reload()
 
     def before_close(self, connection: Connection) -> None:
         present = box.present()
         if blobs.bound and present and present._remote.connection is connection:
             _flush_last()
-
-
-def _may_be_here(remote: RemoteWorkspace) -> bool:
-    ours = (present := box.present()) and present._remote
-    return bool(ours and ours.is_same(remote))
 
 
 def _disown() -> None:
