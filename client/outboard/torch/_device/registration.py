@@ -1,7 +1,6 @@
 """Registers the device "outboard" with PyTorch."""
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from outboard.torch._device import (
     autocast,
     backward,
     contents,
+    libraries,
     module,
     moving,
     optimizers,
@@ -41,13 +41,11 @@ def register() -> None:
     # In evaluation, `nn.Transformer` and `nn.MultiheadAttention` would take the device of this name
     # to have nested tensors and fused kernels. Their plain path gives the server better graphs.
     torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"
-    # With this on, transformers looks for a device's compiled kernels whenever a model is loaded or
-    # changes its mode, and refuses a device that it does not know.
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     accelerator.install()
     autocast.install()
     contents.install()
     idling.watch()
+    libraries.install()
     moving.install()
     optimizers.install()
     reshaping.install()

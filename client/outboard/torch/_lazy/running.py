@@ -14,10 +14,13 @@ from outboard.torch._lazy.values import Value
 from outboard_protocol.errors import UnavailableError
 
 
-def run(count: int, wanted: Sequence[Value] = (), spared: Sequence[Value] = ()) -> list[np.ndarray]:
+def run(
+    count: int, wanted: Sequence[Value] = (), spared: Sequence[Value] | None = None
+) -> list[np.ndarray]:
     """Run the first `count` instructions, and return the contents of the wanted values.
 
-    The server keeps what the other instructions need, and the `spared` values.
+    The server keeps what the other instructions need. With `spared`, it also keeps those values,
+    and this is only a piece of a step. So it assigns no blob, which would leave them torn.
     """
     pending = record.main
     instructions, rest = pending.instructions[:count], pending.instructions[count:]
@@ -63,10 +66,10 @@ def _ends(
     instructions: list[Instruction],
     inputs: list[Value],
     rest: list[Instruction],
-    spared: Sequence[Value],
+    spared: Sequence[Value] | None,
 ) -> Ends:
     """Choose what the server keeps: mostly, the values of storages that the program still has."""
-    needed = {*spared, *(x for later in rest for x in later.operands if type(x) is Value)}
+    needed = {*(spared or ()), *(x for later in rest for x in later.operands if type(x) is Value)}
     replaced = {value.previous for later in rest for value in later.results}
     ends = Ends({}, [], [], {})
     for _, _, results, _ in instructions:
@@ -75,7 +78,7 @@ def _ends(
             if not (storage and (storage.value is value or value in replaced)):
                 if value in needed:
                     ends.held.append(value)
-            elif storage.blob:
+            elif storage.blob and spared is None:
                 ends.assigned[value] = storage.blob
             elif (oldest := _oldest(value)) and type(oldest.place) is Held and oldest not in needed:
                 ends.carried[value] = oldest

@@ -15,7 +15,7 @@ from outboard.torch._lazy.values import Blob, Layout, Storage, Value
 from outboard.torch._persist.kept import Found, Kept, Specs, copy_of
 from outboard.torch._tensors import access, generator
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor, set_data
-from outboard_protocol.errors import InvalidArgumentError, quoted
+from outboard_protocol.errors import Error, InvalidArgumentError, quoted
 
 
 def kept_as(prefix: str, thing: Any, taken: Collection[Storage]) -> Kept:
@@ -139,10 +139,8 @@ class KeptOptimizer(KeptState):
             self.steps = torch.tensor(0).to(DEVICE)
             self._generator = torch.zeros(4, dtype=torch.uint64, device="cpu").to(DEVICE)
         self._cpu_generator = torch.get_rng_state()
-        self._is_stepping = False
-        # These are the count's value at the last commit, and how many sends had come before.
-        self._counted: Value | None = None
-        self._counted_at = 0
+        self._is_stepping = self._has_failed = False
+        self._counted: Value | None = None  # It is the count's value at the last commit.
         self._has_run = False  # Recording a function runs a step, which writes nothing yet.
         self._hooks: list[Any] = []
 
@@ -173,9 +171,9 @@ class KeptOptimizer(KeptState):
 
     def is_whole(self) -> bool:
         """Return False within a step, and from a step that has failed until the next."""
-        is_sent = self._counted and record.main.sends > self._counted_at
-        has_failed = is_sent and type(self._counted.place) is not Blob  # type: ignore[union-attr]
-        return not self._is_stepping and (not has_failed or self.has_stepped())
+        if self._counted and type(place := self._counted.place) is not Blob:
+            self._has_failed |= bool(record.main.error) or isinstance(place, Error)
+        return not self._is_stepping and (not self._has_failed or self.has_stepped())
 
     def has_changed(self) -> bool:
         return self._has_run or super().has_changed()
@@ -187,8 +185,8 @@ class KeptOptimizer(KeptState):
 
     def commit(self, contents: Mapping[str, torch.Tensor | bytes]) -> None:
         super().commit(contents)
-        self._counted, self._counted_at = access.read(self.steps), record.main.sends
-        self._has_run = False
+        self._counted = access.read(self.steps)
+        self._has_run = self._has_failed = False
 
     def note(self, stepped: Collection[Any]) -> None:
         if self.thing in stepped:
@@ -212,7 +210,7 @@ class KeptOptimizer(KeptState):
         ]
 
     def _after_load(self, *_: object) -> None:
-        self._is_stepping, self._counted = False, None
+        self._is_stepping, self._has_failed, self._counted = False, False, None
 
     def _before_step(self, *_: object) -> None:
         self._is_stepping = True
