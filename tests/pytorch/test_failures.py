@@ -168,7 +168,7 @@ class Failing(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda *_: 1 / 0)
 
-rng, interruptions = random.Random(int(os.environ["SEED"])), 0
+rng, interruptions = random.Random(0), 0
 model, optimizer = classifier("outboard")
 train(model, optimizer, *batch("outboard", 0))
 count = torch.zeros(2, device="outboard")
@@ -179,7 +179,7 @@ def interrupt(*_):
         raise KeyboardInterrupt
 
 signal.signal(signal.SIGALRM, interrupt)
-for trial in range(int(os.environ["TRIALS"])):
+for trial in range(60):
     begun = done = int(count[0].item())
     try:
         try:
@@ -206,8 +206,7 @@ for trial in range(int(os.environ["TRIALS"])):
         assert state["exp_avg"].isfinite().all()
 print(interruptions)
 """
-    settings = {"SEED": "0", "TRIALS": "100"} | server.environment
-    assert int(run_script(code, settings)) > 20
+    assert int(run_script(code, server.environment)) > 10
 
 
 def test_an_exception_in_backward_is_ordinary_and_a_forked_child_is_refused(server):

@@ -1,13 +1,15 @@
 """Operators that are recorded by a recipe. A warm call costs a key, a lookup and an instruction."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from outboard._src.transport import interruptions
 from outboard.torch._dispatch import metas, recipes
+from outboard.torch._dispatch.memos import Memo
 from outboard.torch._dispatch.metas import SYMBOLIC
 from outboard.torch._dispatch.recipes import Operand, Recipe
 from outboard.torch._lazy import lines
@@ -16,7 +18,6 @@ from outboard.torch._ops.lowering import Lowering, unsupported
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor
 
-_MAX_RECIPES = 4096  # for one operator
 _NUMBERS = frozenset({bool, int, float})
 _NUMERIC_TYPES = frozenset({"number", "Optional[number]", "Tensor"})
 
@@ -31,7 +32,7 @@ class Lowered:
         # A call gives each argument in a place, which is a position or a name.
         self._takes_number = frozenset(itertools.chain(*numeric) if lowering.takes_numbers else ())
         self._is_written = frozenset(k for k, p in parameters if p.is_write)
-        self._recipes: dict[Hashable, Recipe] = {}
+        self._recipes = Memo()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key: list[Any] = [torch.get_default_dtype(), *kwargs]
@@ -54,9 +55,8 @@ class Lowered:
                 recipe = self._make(operands, args, kwargs)
             except NeedsContents:  # PyTorch's decomposition reads a value, so it runs each time.
                 return self._call_with(iter(operands), args, kwargs)
-            if len(self._recipes) >= _MAX_RECIPES:
-                self._recipes.clear()
-            self._recipes[signature] = recipe
+            numbers = () if recipe is NotImplemented else recipe.fragment.numbers
+            self._recipes.remember(signature, recipe, len(operands) + len(numbers))
         return recipe if recipe is NotImplemented else recipe.follow(operands)
 
     def _key_of(self, x: Any, place: object, operands: list[Operand]) -> Any:
@@ -89,7 +89,8 @@ class Lowered:
         def lower(stand_ins: list[Any]) -> Any:
             return self._call_with(iter(stand_ins), args, kwargs)
 
-        return recipes.make(self._name, lower, operands, results)
+        with interruptions.deferred():  # Ctrl-C could leave the recipe's record the current one.
+            return recipes.make(self._name, lower, operands, results)
 
     def _examples(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
         """Return the arguments with any number in place of each symbolic operand."""

@@ -30,7 +30,8 @@ class Recipe(NamedTuple):
 
     def follow(self, operands: list[Any]) -> Any:
         fragment, reads, constants, writes, results, collect = self
-        operands.append(generator.state())
+        if reads and reads[-1] == len(operands):
+            operands.append(generator.state())
         inputs = [
             access.read(x) if isinstance(x := operands[k], RemoteTensor) else _number(x)
             for k in reads

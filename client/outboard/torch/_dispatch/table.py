@@ -42,9 +42,10 @@ def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> 
     with record.lock:
         if (handlers := _handlers.get(op)) is None:
             handlers = _handlers[op] = list(_handlers_for(op))
-        _under_way.append(op)
+        depth = len(_under_way)
         try:
-            for handler in handlers if len(_under_way) <= _MAX_DEPTH else ():
+            _under_way.append(op)
+            for handler in handlers if depth < _MAX_DEPTH else ():
                 result = handler(*args, **kwargs) if kwargs else handler(*args)
                 if result is not NotImplemented:
                     return result
@@ -53,7 +54,7 @@ def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> 
             _name_first_call(error)
             raise
         finally:
-            _under_way.pop()
+            del _under_way[depth:]
 
 
 def _name_first_call(error: UnsupportedError) -> None:

@@ -1,18 +1,16 @@
 """Operators that only change metadata, and so record nothing, and the rules of shared memory."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from outboard.torch._dispatch import metas
+from outboard.torch._dispatch.memos import Memo
 from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Layout
 from outboard.torch._ops.lowering import unsupported
 from outboard.torch._tensors.tensor import RemoteTensor, mode_of, view_of
-
-_MAX_CACHED = 4096
 
 _Placed = tuple[Layout, int]  # a view's layout and offset
 
@@ -20,19 +18,17 @@ _Placed = tuple[Layout, int]  # a view's layout and offset
 class View:
     def __init__(self, op: OpOverload) -> None:
         self._op = op
-        self._known: dict[Hashable, _Placed | list[_Placed]] = {}
+        self._known = Memo()  # Each entry is a placed view, or a list of them.
 
     def __call__(self, base: RemoteTensor, /, *args: Any, **kwargs: Any) -> Any:
         settings = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.items())]
         whole = base._storage.layout
         key = whole, base._layout, base._offset, *settings
         if (found := self._known.get(key)) is None:
-            if len(self._known) >= _MAX_CACHED:
-                self._known.clear()
             result = metas.run(self._op, (base, *args), kwargs, with_offsets=True)
             is_one = isinstance(result, torch.Tensor)
             found = _placed(result, whole) if is_one else [_placed(x, whole) for x in result]
-            self._known[key] = found
+            self._known.remember(key, found, len(found))
         with mode_of(base):
             if isinstance(found, list):
                 return [view_of(base._storage, *placed) for placed in found]

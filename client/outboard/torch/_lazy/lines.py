@@ -31,12 +31,16 @@ class Line(NamedTuple):
         return f"{name.encode(errors='replace').decode()}:{self.number}"
 
 
+# An object for each instruction would be more work for the garbage collector.
+_shared_line = functools.lru_cache(4096)(Line)
+
+
 def current() -> Line:
     """Return the innermost line that is in no installed library, or else the outermost of all."""
     frame: FrameType = sys._getframe(1)
     while _is_library(path := frame.f_code.co_filename) and (caller := frame.f_back):
         frame = caller
-    return Line(path, frame.f_lineno)
+    return _shared_line(path, frame.f_lineno)
 
 
 @functools.lru_cache(4096)

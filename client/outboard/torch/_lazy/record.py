@@ -141,7 +141,9 @@ def _append(pending: Record, fragment: Fragment, operands: Sequence[Operand]) ->
                 pending.uploads.add(operand)
                 pending.weight += 16 + place.nbytes // 4096
     results = [Value() for _ in fragment.skeleton.outputs]
-    pending.instructions.append(Instruction(fragment, operands, results, lines.current()))
+    # A named tuple's own constructor is written in Python, and takes twice as long as this.
+    fields = fragment, operands, results, lines.current()
+    pending.instructions.append(tuple.__new__(Instruction, fields))
     pending.weight += len(fragment.skeleton.steps)
     return results
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from outboard._src.transport import interruptions
 from outboard.torch._lazy import lines, record
 from outboard.torch._lazy.fragments import Fragment, Length, fuse
 from outboard.torch._lazy.record import node
@@ -81,7 +82,7 @@ def writer(whole: Layout, view: Layout, offset: int) -> Fragment:
 
 def _fragment(function: Callable[..., Value], arity: int) -> Fragment:
     inputs = [Value() for _ in range(arity)]
-    with record.nested() as inner:
+    with interruptions.deferred(), record.nested() as inner:
         result = function(*inputs)
     return fuse("a view", inner.instructions, [result], inputs)[0]
 
