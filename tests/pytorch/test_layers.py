@@ -100,6 +100,27 @@ def test_a_label_out_of_range_is_an_error(loss, label):
         loss(torch.randn(2, 3).to(DEVICE), torch.tensor([0, label]).to(DEVICE)).item()
 
 
+@pytest.mark.parametrize("labels", [[[1, 2, 2], [3, 0, 0], [1, 1, 1]], [1, 2, 2, 3, 1, 1, 1]])
+def test_ctc_of_padded_or_joined_labels(labels):
+    def loss(logs, labels):
+        return functional.ctc_loss(logs, labels, [6, 2, 4], [3, 1, 3], zero_infinity=True)
+
+    agrees(loss, torch.randn(6, 3, 4).log_softmax(2), torch.tensor(labels))
+
+
+@pytest.mark.parametrize("ends", [[0, 9, 9, 12], [1, 2, 3, 12], [3, 6, 9, 12]])
+def test_products_in_groups(ends):
+    ends = torch.tensor(ends, dtype=torch.int32)
+    agrees(torch._grouped_mm, torch.randn(12, 8), torch.randn(4, 8, 4), ends)
+
+
+@pytest.mark.parametrize("size", [(2, 3), (3, 2, 2)])
+def test_fractional_pooling_at_given_samples(size):
+    pool = getattr(functional, f"fractional_max_pool{len(size)}d")
+    x, samples = torch.randn(2, 3, *[7] * len(size)), torch.rand(2, 3, len(size))
+    agrees(lambda x, at: pool(x, size, 4, None, True, at.detach()), x, samples)
+
+
 def test_dropout_keeps_its_share_and_passes_the_gradient_through_it():
     x = torch.ones(10_000, device=DEVICE, requires_grad=True)
     y = functional.dropout(x, 0.2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import outboard.torch
 from support import torch_models
 
 
@@ -12,10 +13,12 @@ def seed():
 
 
 @pytest.mark.parametrize("make", torch_models.TASKS)
-def test_training_gives_the_losses_of_the_cpu(make):
+def test_training_gives_the_losses_of_the_cpu_directly_and_recorded(make):
     task = make()
     expected = torch_models.losses(task, "cpu")
     assert torch_models.losses(task, "outboard") == pytest.approx(expected, abs=1e-3)
+    recorded = torch_models.losses(task, "outboard", outboard.torch.function)
+    assert recorded == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -120,4 +120,52 @@ def llama():
     return language_model("LlamaForCausalLM", **settings)
 
 
-TASKS = [resnet18, lstm_tagger, bert, gpt2, llama]
+def mixtral():
+    settings = {"intermediate_size": 16, "num_key_value_heads": 2, "num_local_experts": 4}
+    return language_model("MixtralForCausalLM", **settings)
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fine = nn.Sequential(nn.Conv2d(3, 8, 3, padding="same"), nn.GroupNorm(2, 8), nn.SiLU())
+        self.coarse = nn.Sequential(
+            nn.AvgPool2d(4),
+            nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"),
+            nn.ConvTranspose2d(8, 4, 2, 2),
+            nn.Upsample(scale_factor=2, mode="bilinear"),
+        )
+        self.head = nn.Conv2d(12, 1, 1)
+
+    def forward(self, x):
+        fine = self.fine(x)
+        return self.head(torch.cat([fine, self.coarse(fine)], 1))
+
+
+def unet():
+    return Task(
+        UNet(),
+        lambda: (torch.randn(2, 3, 16, 16), torch.rand(2, 1, 16, 16)),
+        lambda model, x, masks: functional.binary_cross_entropy_with_logits(model(x), masks),
+    )
+
+
+def critic():
+    """A Wasserstein GAN's critic, whose loss has a penalty on its gradient."""
+    first = nn.utils.parametrizations.spectral_norm(nn.Conv2d(1, 4, 4, 2, 1))
+    layers = first, nn.LeakyReLU(0.2), nn.InstanceNorm2d(4, affine=True), nn.MaxPool2d(2)
+
+    def loss(model, real, fake):
+        mixed = (0.3 * real + 0.7 * fake).requires_grad_()
+        (slopes,) = torch.autograd.grad(model(mixed).sum(), mixed, create_graph=True)
+        penalty = (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+        return model(fake).mean() - model(real).mean() + penalty
+
+    return Task(
+        nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 1)),
+        lambda: (torch.randn(4, 1, 8, 8), torch.rand(4, 1, 8, 8)),
+        loss,
+    )
+
+
+TASKS = [resnet18, lstm_tagger, bert, gpt2, llama, mixtral, unet, critic]

@@ -15,7 +15,7 @@ from outboard.torch._ops.lowering import aten
 from outboard.torch._tensors.tensor import NAME
 
 # The lists are those of ATen/autocast_mode.h. Beside them stand the operators that CUDA casts only
-# after it has taken them apart: the recurrent layers and cross entropy.
+# after it has taken them apart: the recurrent layers, cross entropy and CTC.
 _IN_16_BITS = """
     _convolution addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc
     conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru gru_cell
@@ -26,7 +26,7 @@ _IN_32_BITS = """
     _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d acos asin binary_cross_entropy
     binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss cosine_similarity
-    cross_entropy_loss cumprod cumsum dist erfinv exp expm1 frobenius_norm group_norm
+    cross_entropy_loss ctc_loss cumprod cumsum dist erfinv exp expm1 frobenius_norm group_norm
     hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_matrix_norm linalg_vector_norm
     log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss multi_margin_loss
     multilabel_margin_loss native_layer_norm nll_loss nll_loss2d norm nuclear_norm pdist

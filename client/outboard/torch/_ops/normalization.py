@@ -1,11 +1,22 @@
 """Softmax and the normalisation layers. Backward is PyTorch's formula, from what forward saved."""
 
 import math
+from typing import Any
 
 import torch
 
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Tensor, aten, expects, lowers, node, nodes, tensor, widened
+from outboard.torch._ops.lowering import (
+    Tensor,
+    aten,
+    expects,
+    lowers,
+    node,
+    nodes,
+    performs,
+    tensor,
+    widened,
+)
 from outboard.torch._ops.whole import composes, whole
 
 
@@ -87,8 +98,33 @@ def group_norm(
     return [y, *(tensor(m, x, dtype=wide, shape=(batch, groups, 1)).squeeze(2) for m in moments)]
 
 
+@performs(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def evaluate_batch_norm(x: Tensor, *settings: Any) -> Any:
+    """Evaluation saves no moments, although the meta kernel expects some."""
+    *parameters, training, momentum, eps = settings
+    if training:
+        return NotImplemented
+    y, mean, _ = aten._native_batch_norm_legit_no_training(x, *parameters, momentum, eps)
+    return y, mean.new_empty(0), mean.new_empty(0)
+
+
+@lowers(aten._native_batch_norm_legit_no_training)
+def batch_norm_by_statistics(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> list[Value | Tensor]:
+    parameters = _scale_and_shift(x, weight, bias)
+    y = node("onnx.BatchNormalization", x, *parameters, mean, variance, epsilon=eps)
+    return [y, mean.clone(), (variance + eps).rsqrt()]
+
+
 @lowers(aten.native_batch_norm, aten._native_batch_norm_legit.default)
-def batch_norm(
+def train_batch_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -98,13 +134,8 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> list[Value | Tensor]:
-    """In training this moves the running statistics, although the schema may not say so."""
+    """This moves the running statistics, although the schema may not say so."""
     operands = x, *_scale_and_shift(x, weight, bias)
-    if not training:
-        if running_mean is None or running_variance is None:
-            raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
-        y = node("onnx.BatchNormalization", *operands, running_mean, running_variance, epsilon=eps)
-        return [y, running_mean.clone(), (running_variance.to(widened(x.dtype)) + eps).rsqrt()]
     # With a momentum of 0, the server's running statistics are the batch's own.
     zeros = x.new_zeros(x.shape[1], dtype=widened(x.dtype))
     settings = {"epsilon": eps, "momentum": 0.0, "training_mode": True}

@@ -1,61 +1,71 @@
 """Reading images between their pixels: `interpolate` and `grid_sample`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Tensor, aten, gradients, lowers, node
-
-_NEAREST = {"mode": "nearest", "nearest_mode": "floor"}
-_SMOOTHED = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
-_RESIZINGS: dict[str, dict[str, Any]] = {
-    **{
-        f"upsample_nearest{rank}d": _NEAREST | {"coordinate_transformation_mode": "asymmetric"}
-        for rank in (1, 2, 3)
-    },
-    **{
-        f"_upsample_nearest_exact{rank}d": _NEAREST
-        | {"coordinate_transformation_mode": "tf_half_pixel_for_nn"}
-        for rank in (1, 2, 3)
-    },
-    "upsample_linear1d": {"mode": "linear"},
-    "upsample_bilinear2d": {"mode": "linear"},
-    "upsample_trilinear3d": {"mode": "linear"},
-    "upsample_bicubic2d": {"mode": "cubic"},
-    "_upsample_bilinear2d_aa": _SMOOTHED | {"mode": "linear"},
-    "_upsample_bicubic2d_aa": _SMOOTHED | {"mode": "cubic"},
-}
+from outboard.torch._ops.lowering import Tensor, aten, gradients, lowers, node, tensor, widened
 
 
-def resize(settings: dict[str, Any], x: Tensor, sizes: list[int], *rest: Any) -> Value:
-    """`rest` has `align_corners`, unless the mode is nearest, and then any scales."""
-    aligns_corners, *scales = (False, *rest) if settings["mode"] == "nearest" else rest
-    if aligns_corners:
-        settings, scales = settings | {"coordinate_transformation_mode": "align_corners"}, []
-    y: Any = x
-    for axis, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True), 2):
-        scale = scales[axis - 2] if axis - 2 < len(scales) else None
-        if not scale or new in (old, old * scale):
-            y = node("onnx.Resize", y, None, None, torch.Size([new]), axes=[axis], **settings)
-        else:  # The scale that places the samples is not the ratio of the extents.
-            factor = node("onnx.Unsqueeze", scale, [0])
-            y = node("onnx.Resize", y, None, factor, axes=[axis], **settings)
-            y = node("outboard.DynamicSlice", y, 0, torch.Size([new]), axis=axis)
+def _steps(x: Tensor, sizes: list[int], scales: Any) -> list[tuple[int, int, float]]:
+    """Return each axis that changes, with its new extent and the distance between its samples."""
+    axes = zip(range(2, x.ndim), sizes, [*scales, None, None, None], strict=False)
+    return [
+        (axis, new, 1 / scale if scale else x.shape[axis] / new)
+        for axis, new, scale in axes
+        if new != x.shape[axis]
+    ]
+
+
+def _positions(x: Tensor, count: int, shift: float, step: float) -> Tensor:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return (torch.arange(count, dtype=dtype, device=x.device) + shift) * step
+
+
+def pick_nearest(shift: float, x: Tensor, sizes: list[int], *scales: float | None) -> Tensor:
+    y = x.clone()
+    for axis, new, step in _steps(x, sizes, scales):
+        y = y.index_select(axis, _positions(x, new, shift, step).long().clamp(max=x.size(axis) - 1))
     return y
 
 
+def interpolate(
+    mode: str, smooths: bool, x: Tensor, sizes: list[int], align_corners: bool, *scales: Any
+) -> Tensor:
+    y = x.to(widened(x.dtype), copy=True)
+    for axis, new, step in _steps(x, sizes, scales):
+        if align_corners:
+            step = (x.shape[axis] - 1) / (new - 1) if new > 1 else 0.0
+        shift = 0.0 if align_corners and not smooths else 0.5
+        inputs = y, _positions(x, new, shift, step) - shift, max(1.0, step) if smooths else None
+        settings = {"axis": axis, "mode": mode, "cubic_coeff_a": -0.5 if smooths else -0.75}
+        shape = *y.shape[:axis], new, *y.shape[axis + 1 :]
+        y = tensor(node("outboard.Resample", *inputs, **settings), y, shape=shape)
+    return y.to(x.dtype)
+
+
 def resize_backward(
-    settings: dict[str, Any], seed: Tensor, sizes: list[int], shape: list[int], *rest: Any
+    resize: Callable[..., Tensor], seed: Tensor, sizes: list[int], shape: list[int], *rest: Any
 ) -> Value:
     # Resizing is linear, so its gradient is the same for any input.
-    return gradients(lambda x: resize(settings, x, sizes, *rest), [seed.new_zeros(shape)], seed)[0]
+    return gradients(lambda x: resize(x, sizes, *rest), [seed.new_zeros(shape)], seed)[0]
 
 
-for _name, _settings in _RESIZINGS.items():
-    lowers(getattr(aten, _name).default)(functools.partial(resize, _settings))
-    lowers(getattr(aten, f"{_name}_backward"))(functools.partial(resize_backward, _settings))
+def _register(name: str, *call: Any) -> None:
+    resize = lowers(getattr(aten, name).default)(functools.partial(*call))
+    lowers(getattr(aten, f"{name}_backward"))(functools.partial(resize_backward, resize))
+
+
+for _rank, _prefix in enumerate(["", "bi", "tri"], 1):
+    _register(f"upsample_nearest{_rank}d", pick_nearest, 0.0)
+    _register(f"_upsample_nearest_exact{_rank}d", pick_nearest, 0.5)
+    _register(f"upsample_{_prefix}linear{_rank}d", interpolate, "linear", False)
+_register("upsample_bicubic2d", interpolate, "cubic", False)
+_register("_upsample_bilinear2d_aa", interpolate, "linear", True)
+_register("_upsample_bicubic2d_aa", interpolate, "cubic", True)
 
 
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
