@@ -2,11 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch._prims_common import is_expandable_to
 
 from outboard.torch._lazy import lines
 from outboard.torch._lazy.fragments import Length
@@ -20,6 +22,7 @@ from outboard.torch._ops.lowering import (
     lowers,
     node,
     performs,
+    refuse_unless,
     tensor,
     widened,
 )
@@ -93,9 +96,10 @@ def put_by_any(x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = 
         inner = x.ndim - dim - _fitted(mask, x, dim).ndim
         if math.prod(values.shape[: max(0, values.ndim - inner)]) == 1:
             # All places that the mask marks get the same, so their number need not be read.
+            _check_values(values, x.dtype, (*x.shape[:dim], 1, *x.shape[x.ndim - inner :]))
             marks = mask.to(DEVICE, torch.bool).view(*mask.shape, *[1] * inner)
             return torch.where(marks, x + values if accumulate else values, x).reshape(x.shape)
-    return x.index_put(_plain(x, indices), values, accumulate)
+    return aten.index_put.default(x, _plain(x, indices), values, accumulate)
 
 
 @performs(aten.index_put_.default, aten._index_put_impl_.default)
@@ -107,8 +111,18 @@ def put_in_place(
 
 @lowers(aten.index_put.default, aten._unsafe_index_put)
 def index_put(x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = False) -> Value:
+    # The meta kernel of `index_put` checks nothing, whereas that of `index` does.
+    shape = aten.index.Tensor(
+        x.to("meta"), [i if i is None else i.to("meta") for i in indices]
+    ).shape
+    _check_values(values, x.dtype, shape)
     mode = "add" if accumulate else "set"
     return node("outboard.Scatter", x, values, *_given(indices), key=_key(indices), mode=mode)
+
+
+def _check_values(values: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> None:
+    fits = values.dtype == dtype and is_expandable_to(values.shape, tuple(shape))
+    refuse_unless(fits, "index_put", f"values of {dtype} that broadcast to {list(shape)}")
 
 
 @lowers(aten.put.default)
@@ -132,9 +146,11 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Te
 def _with_checked_index(
     op: OpOverload, x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any
 ) -> Tensor:
-    """PyTorch's kernels refuse a negative index, but its decompositions count it from the end."""
-    index = checked(index, torch.atleast_1d(x).shape[dim])
-    return decomposition_table[op](x, dim, index, source, **options)
+    """PyTorch's decompositions take a negative index and broadcast, unlike its kernels."""
+    ours, theirs = (list(torch.atleast_1d(t).shape) for t in (x, source))
+    extent, ours[dim] = ours[dim], index.numel()
+    refuse_unless(ours == theirs, op.overloadpacket.__name__, f"a source of the shape {ours}")
+    return decomposition_table[op](x, dim, checked(index, extent), source, **options)
 
 
 for _op in (aten.index_add.default, aten.index_copy.default):
