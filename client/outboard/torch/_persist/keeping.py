@@ -187,6 +187,8 @@ def _reload() -> None:
 
 def _commit(thorough: bool = False) -> None:
     """Have the next send assign all that has changed, in one step, or else nothing."""
+    if record.is_nested():  # While a function is recorded, the objects hold stand-ins.
+        return
     all_kept = list(_kept.values())
     if not (thorough or any(kept.has_changed() for kept in all_kept)):
         return
