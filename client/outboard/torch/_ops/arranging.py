@@ -99,6 +99,6 @@ def as_strided_scatter(x: RemoteTensor, part: Tensor, *placement: Any) -> Tensor
 for _op in (
     aten._reshape_alias_copy.default, aten.as_strided_copy.default, aten.detach_copy.default,
     aten.lift_fresh_copy.default, aten.select_copy.int, aten.slice_copy.Tensor,
-    aten.split_copy.Tensor,
+    aten.split_copy.Tensor, aten.view_copy.default,
 ):  # fmt: skip
     performs(_op)(functools.partial(_op._op_dk, DispatchKey.CompositeExplicitAutogradNonFunctional))

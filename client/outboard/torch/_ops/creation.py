@@ -42,6 +42,11 @@ def scalar_tensor(value: Number, **_: Any) -> Tensor:
     return cast(value, expects().dtype)
 
 
+@lowers(aten._efficientzerotensor)
+def known_zeros(shape: list[int], **options: Any) -> Tensor:
+    return torch.zeros(shape, **options)
+
+
 @lowers(aten.eye)
 def eye(*_: int, **__: Any) -> Tensor:
     rows, columns = expects().shape
