@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.figures import Row
 
-_LINE = "{:<46} {:<9} {:>11}  {:<16} {:>11} {:>6}  {:<13} {:<6}  {}"
+_LINE = "{:<46} {:<9} {:>11}  {:<16} {:>11} {:>6}  {:<15} {:<6}  {}"
 _HEADINGS = (
     "What", "Precision", "Outboard", "Peer", "", "Ratio", "Target", "", "First call (peer's)",
 )  # fmt: skip
@@ -52,7 +52,6 @@ class Report:
 
 
 def _cells(row: Row) -> list[str]:
-    target = row.target and f"{row.target.relation} {row.target.bound:g}"
     first_calls = _amount(row.ours.first_call, "s")
     if row.theirs.first_call:
         first_calls += f" ({_amount(row.theirs.first_call, 's')})"
@@ -63,10 +62,17 @@ def _cells(row: Row) -> list[str]:
         row.peer or "",
         _amount(row.theirs.value, row.unit),
         "" if row.ratio is None else f"{row.ratio:.2f}",
-        (target if row.peer else f"{target} {row.unit}") if target else "",
+        _target(row),
         row.verdict or "",
         first_calls,
     ]
+
+
+def _target(row: Row) -> str:
+    if row.target is None:
+        return ""
+    relation, bound = row.target
+    return f"{relation} {bound:g}" if row.peer else f"{relation} {_amount(bound, row.unit)}"
 
 
 def _amount(value: float | None, unit: str) -> str:

@@ -3,14 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
 from benchmarks import machine
 from benchmarks.bench import Bench
 from benchmarks.cases.training import Training
 from benchmarks.figures import Row, Target
 from benchmarks.models.small import LeNet, Mlp
-from benchmarks.peers import rpc
+from benchmarks.peers import pytorch, rpc
 from benchmarks.precisions import FLOAT32, TF32
 
 
@@ -38,19 +36,9 @@ def on_the_device(bench: Bench) -> Iterator[Row]:
 def on_two_cores(bench: Bench) -> Iterator[Row]:
     """PyTorch has both cores to itself. Our client and our server share them."""
     target = Target("at most", 2.5)
-    with machine.confined_to(2), _pytorch_threads(2), bench.fresh_server("cpu") as server:
+    with machine.confined_to(2), pytorch.threads(2), bench.fresh_server("cpu") as server:
         for model in (Mlp(), LeNet()):
             training = Training(bench, model, FLOAT32, "cpu")
             eager = training.eager()
             for how, ours in zip(("map", "one call"), training.ours(server), strict=True):
                 yield training.row(f"two cores, {how}", ours, "PyTorch eager", eager, target)
-
-
-@contextlib.contextmanager
-def _pytorch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -21,7 +21,7 @@ class Training:
     def __init__(self, bench: Bench, model: Model, precision: Precision, device: str) -> None:
         self._bench, self._model, self._precision, self._device = bench, model, precision, device
         self._batches = model.training_batches()
-        self._agreement = Agreement(self._batches, precision)
+        self.agreement = Agreement(self._batches, precision)
 
     def eager(self) -> Figure:
         """The reference, so it comes first. On a GPU, its notes have its memory once it is warm."""
@@ -29,7 +29,7 @@ class Training:
             pytorch.release_memory(self._device)
             others = torch.cuda.memory_allocated() if self._device == "cuda" else 0
             step = pytorch.training_step(self._model, self._device, self._precision)
-            self._agreement.set_reference(step, figure)
+            self.agreement.set_reference(step, figure)
             if self._device == "cuda":
                 torch.cuda.reset_peak_memory_stats()  # to leave out cuDNN's trials
             figure.value = self._bench.call_seconds(step, self._batches)
@@ -46,7 +46,7 @@ class Training:
     def peer(self, make_step: Callable[[Model, str, Precision], Any]) -> Figure:
         with self._bench.attempt() as figure:
             step = make_step(self._model, self._device, self._precision)
-            self._agreement.check(step, figure)
+            self.agreement.check(step, figure)
             figure.value = self._bench.call_seconds(step, self._batches)
         return figure
 
@@ -56,7 +56,7 @@ class Training:
         with self._bench.attempt() as figure, server.workspace() as ws:
             idle = peak_bytes(server)
             step = self._model.training_step(ws, self._precision)
-            self._agreement.check(step, figure)
+            self.agreement.check(step, figure)
             figure.value = self._bench.map_seconds(step, self._batches)
             figure.notes["peak_bytes"] = peak_bytes(server) - idle
             if singly:

@@ -1,4 +1,4 @@
-"""BERT-base from transformers, without dropout. Outboard runs and fine-tunes its ONNX export."""
+"""BERT-base from transformers."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,27 +8,19 @@ import torch
 import transformers
 
 import outboard as ob
-from benchmarks.models.model import Batch, ExportedModel, feed_weights
+from benchmarks.models.model import Batch, ExportedModel, Model, feed_weights
 from benchmarks.sizes import Sizes
 
 
 class Bert(ExportedModel):
+    """Without dropout. Outboard runs and fine-tunes its ONNX export."""
+
     name, classes, learning_rate = "BERT-base", 3, 1e-5
 
     def __init__(self, sizes: Sizes, onnx_file: Callable[[], str]) -> None:
         super().__init__(onnx_file)
         self.batch_size, self._tokens = sizes.bert_batch, sizes.tokens
-        self._config = transformers.BertConfig(
-            vocab_size=sizes.vocabulary,
-            hidden_size=sizes.bert_width,
-            num_hidden_layers=sizes.bert_layers,
-            num_attention_heads=sizes.bert_width // 64,
-            intermediate_size=4 * sizes.bert_width,
-            hidden_dropout_prob=0.0,
-            attention_probs_dropout_prob=0.0,
-            use_cache=False,
-            attn_implementation="sdpa",
-        )
+        self._config = _config(sizes, self.classes)
 
     def in_pytorch(self) -> torch.nn.Module:
         return _TorchClassifier(self._config, self.classes)
@@ -39,11 +31,7 @@ class Bert(ExportedModel):
         return _Classifier(ws.load_onnx(self.onnx_file()), head)
 
     def inputs(self, random: np.random.Generator, count: int) -> Batch:
-        """Token ids and an attention mask, in which the last row ends with padding."""
-        ids = random.integers(1, self._config.vocab_size, (count, self._tokens))
-        mask = np.ones_like(ids)
-        mask[-1, -2:] = 0
-        return ids, mask
+        return _inputs(random, (count, self._tokens), self._config)
 
     def pytorch_optimizer(self, weights: Iterable[Any], capturable: bool) -> torch.optim.Optimizer:
         return torch.optim.AdamW(weights, self.learning_rate, capturable=capturable)
@@ -67,6 +55,59 @@ class Bert(ExportedModel):
             optimize=False,
             verbose=False,
         )
+
+
+class StockBert(Model):
+    """transformers' own classifier, which only PyTorch runs, on a device of its own or on ours."""
+
+    classes, learning_rate, batch_size = 3, 1e-5, 8
+
+    def __init__(self, sizes: Sizes, dropout: float = 0.0) -> None:
+        self.name = "BERT-base (dropout)" if dropout else "BERT-base"
+        self._tokens, self._config = sizes.tokens, _config(sizes, self.classes, dropout)
+
+    def in_pytorch(self) -> torch.nn.Module:
+        return _Logits(transformers.BertForSequenceClassification(self._config))
+
+    def inputs(self, random: np.random.Generator, count: int) -> Batch:
+        return _inputs(random, (count, self._tokens), self._config)
+
+    def pytorch_optimizer(self, weights: Iterable[Any], capturable: bool) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(weights, self.learning_rate, capturable=capturable)
+
+
+def _config(sizes: Sizes, classes: int, dropout: float = 0.0) -> transformers.BertConfig:
+    return transformers.BertConfig(
+        vocab_size=sizes.vocabulary,
+        hidden_size=sizes.bert_width,
+        num_hidden_layers=sizes.bert_layers,
+        num_attention_heads=sizes.bert_width // 64,
+        intermediate_size=4 * sizes.bert_width,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+        num_labels=classes,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+
+
+def _inputs(
+    random: np.random.Generator, shape: tuple[int, int], config: transformers.BertConfig
+) -> Batch:
+    """Token ids and an attention mask, in which the last row ends with padding."""
+    ids = random.integers(1, config.vocab_size, shape)
+    mask = np.ones_like(ids)
+    mask[-1, -2:] = 0
+    return ids, mask
+
+
+class _Logits(torch.nn.Module):
+    def __init__(self, classifier: torch.nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return self.classifier(input_ids=ids, attention_mask=mask).logits
 
 
 class _TorchBody(torch.nn.Module):

@@ -5,9 +5,10 @@ Images keep the default layout. A step runs eagerly, is replayed as a CUDA graph
 and its loss go through `torch.compile(mode="reduce-overhead")`.
 """
 
+import contextlib
 import copy
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -26,6 +27,12 @@ _STEPS_BEFORE_CAPTURE = 2
 
 
 def training_step(model: Model, device: str, precision: Precision, mode: Mode = "eager") -> Step:
+    step = step_on_tensors(model, device, precision, mode)
+    return _Replayed(step) if mode == "cuda-graph" else with_copies(step, device)
+
+
+def step_on_tensors(model: Model, device: str, precision: Precision, mode: Mode = "eager") -> Step:
+    """A training step whose batch and loss are on the device."""
     _configure(precision)
     module = copy.deepcopy(model.module).to(device).train()
     optimizer = model.pytorch_optimizer(module.parameters(), capturable=mode == "cuda-graph")
@@ -45,7 +52,7 @@ def training_step(model: Model, device: str, precision: Precision, mode: Mode = 
         optimizer.step()
         return loss.detach()
 
-    return _Replayed(step) if mode == "cuda-graph" else _with_copies(step, device)
+    return step
 
 
 def inference_step(
@@ -59,13 +66,23 @@ def inference_step(
         with torch.inference_mode():
             return forward(*inputs)
 
-    return _Replayed(step) if mode == "cuda-graph" else _with_copies(step, device)
+    return _Replayed(step) if mode == "cuda-graph" else with_copies(step, device)
 
 
 def release_memory(device: str) -> None:
     gc.collect()
     if device == "cuda":
         torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _configure(precision: Precision) -> None:
@@ -86,7 +103,7 @@ def _compiled(function: Step) -> Step:
     return call
 
 
-def _with_copies(step: Step, device: str) -> Step:
+def with_copies(step: Step, device: str) -> Step:
     return lambda *batch: _to_host(step(*[torch.from_numpy(x).to(device) for x in batch]))
 
 

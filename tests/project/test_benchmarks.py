@@ -45,7 +45,8 @@ def test_every_case_runs_and_agrees_with_its_peers(tmp_path):
         assert row["verdict"] in (("met", "missed") if row["target"] else (None,))
         if row["theirs"]["value"]:
             assert row["ratio"] == row["ours"]["value"] / row["theirs"]["value"]
-        if row["peer"] == "PyTorch eager" and row["unit"] == "s":
+        is_checked = row["peer"] in ("PyTorch eager", "our SDK") and "dropout" not in row["name"]
+        if is_checked and row["unit"] == "s":
             assert row["ours"]["notes"]["difference"] < 1e-4
             assert row["ours"]["first_call"] > 0
 
