@@ -196,6 +196,7 @@ for trial in range(60):
                     pass
         finally:
             is_armed = False
+            count.detach()  # An interruption may have been postponed until the next operator.
     except KeyboardInterrupt:
         interruptions += 1
     signal.setitimer(signal.ITIMER_REAL, 0)

@@ -3,7 +3,6 @@
 import gc
 import json
 import time
-import warnings
 
 import grpc
 import pytest
@@ -141,7 +140,7 @@ def test_an_idle_program_frees_what_only_its_record_refers_to(server):
     assert total.item() == 1 << 22
 
 
-def test_lengths_that_keep_changing_settle_on_a_few_graphs(server):
+def test_lengths_that_keep_changing_settle_on_a_few_graphs():
     model, optimizer = classifier("outboard")
     for size in range(2, 6):
         train(model, optimizer, *batch("outboard", size, size))
@@ -176,10 +175,8 @@ def pools(x, step, _):
 )
 def test_a_loop_that_keeps_compiling_is_told_once_why(change, words):
     x, history = torch.ones(3).to("outboard"), []
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        with pytest.warns(RuntimeWarning, match=words) as caught:
-            _ = [change(x, step, history).sum().item() for step in range(1, 26)]
+    with pytest.warns(RuntimeWarning, match=words) as caught:
+        _ = [change(x, step, history).sum().item() for step in range(1, 26)]
     assert len(caught) == 1
     assert caught[0].filename == __file__
 

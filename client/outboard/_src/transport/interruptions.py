@@ -14,11 +14,11 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
-def deferred(unless: Callable[[Any], bool] | None = None) -> Iterator[None]:
+def deferred(unless: Callable[[], bool] | None = None) -> Iterator[None]:
     """Hold back signals during this block, which should start a call and not wait for it.
 
     gRPC would lose count of a call that is half started, and then never close its channel.
-    A signal is handled at once if `unless` is true of the frame that it has interrupted.
+    A signal is handled at once if `unless` returns true.
     """
     is_main = threading.current_thread() is threading.main_thread()  # Only it runs handlers.
     found = ((number, signal.getsignal(number)) for number in _SIGNALS if is_main)
@@ -26,7 +26,7 @@ def deferred(unless: Callable[[Any], bool] | None = None) -> Iterator[None]:
     caught: list[tuple[Any, Any]] = []
 
     def catch(number: Any, frame: Any) -> None:
-        if unless and unless(frame):
+        if unless and unless():
             handlers[number](number, frame)
         else:
             caught.append((number, frame))

@@ -12,6 +12,7 @@ from outboard.torch._device import (
     autocast,
     backward,
     contents,
+    guard,
     libraries,
     module,
     moving,
@@ -36,7 +37,7 @@ _BYPASSING = (aten._copy_from.default, aten._local_scalar_dense.default)
 
 
 def register() -> None:
-    _setup_privateuseone_for_python_backend(NAME, module, device_guard=backward.Guard())
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=guard.Guard())
     torch.autograd._engine_run_backward = backward.run_backward
     # In evaluation, `nn.Transformer` and `nn.MultiheadAttention` would take the device of this name
     # to have nested tensors and fused kernels. Their plain path gives the server better graphs.

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from outboard.torch._lazy import record, sending
+from outboard.torch._lazy import postponed, record, sending
 from outboard.torch._lazy.fragments import Instruction
 from outboard.torch._lazy.values import Value
 
@@ -32,6 +32,8 @@ class _Pace:
 
 
 def before_operator() -> None:
+    if postponed.errors:
+        postponed.raise_any()
     if record.main.weight >= _SHORT and not record.is_in_use():
         with record.lock:
             if _is_due(record.main):

@@ -33,23 +33,24 @@ def run(
     graph, inputs, is_new = steps.prepare(remote, instructions, outline, ends)
     if not (rest or pending.error):  # The pieces of a record that has failed are no loop's fault.
         churn.note(instructions, outline, ends.outputs, is_new)
-    interruptible = [True]
+    is_interruptible = False
 
     @outcomes.reporting
     def call() -> list[np.ndarray]:
+        nonlocal is_interruptible
         try:
-            interruptible[0] = True
+            is_interruptible = True
             return graph.run(inputs, options, hold=held)
         finally:
-            interruptible[0] = False
+            is_interruptible = False
 
-    def is_first_during_call(_: object) -> bool:
-        is_it, interruptible[0] = interruptible[0], False
-        return is_it
+    def is_first_signal_in_call() -> bool:
+        nonlocal is_interruptible
+        was, is_interruptible = is_interruptible, False
+        return was
 
     # Ctrl-C may end the wait. Nothing may end the work that then makes the record agree with it.
-    interruptible[0] = False
-    with interruptions.deferred(unless=is_first_during_call):
+    with interruptions.deferred(unless=is_first_signal_in_call):
         try:
             arrays = dict(zip(ends.fetched, call(), strict=True))
         except BaseException as error:
