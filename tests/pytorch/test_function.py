@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import functools
 import gc
+import json
 import math
 import weakref
 from collections import UserDict
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +18,9 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import outboard as ob
+from outboard._src.transport.remote_graph import RemoteGraph
 from outboard.torch import function
-from support import torch_models
+from support import servers, torch_models
 from support.torch_functions import compare, snapshot
 from support.torch_loops import assert_same_weights, batch, classifier, counting, train
 
@@ -368,3 +371,44 @@ def test_a_failed_call_changes_nothing_and_names_the_line():
         step(x, y + 7)
     torch.testing.assert_close(state(), before, atol=0, rtol=0)
     assert scheduler.last_epoch == 1
+
+
+def test_a_call_that_is_interrupted_before_it_is_sent_never_runs():
+    total = torch.zeros(1, device="outboard")
+    step = function(lambda: total.add_(1))
+    step()
+    with mock.patch.object(RemoteGraph, "run", side_effect=KeyboardInterrupt):
+        pytest.raises(KeyboardInterrupt, step)
+    assert total.item() == 1
+
+
+def test_a_call_beside_an_operator_that_fails_is_whole():
+    (model, optimizer), (x, y) = classifier("outboard"), batch("outboard", 0)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = function(lambda: (train(model, optimizer, x, y), scheduler.step()))
+    step()
+    _kept = x[y + 9]
+    with pytest.raises(IndexError, match="took effect"):
+        step()
+    assert optimizer.state[model[0].weight]["step"].item() == scheduler.last_epoch == 2
+
+
+def test_a_warm_call_is_one_cuda_graph_launch(tmp_path):
+    code = """
+from support.torch_loops import *
+from outboard._src.transport.remote_graph import RemoteGraph
+from outboard.torch import function
+(model, optimizer), theirs = classifier("outboard"), classifier("cpu")
+step = function(lambda x, y: train(model, optimizer, x, y) if (y >= 0).all() else None)
+for number in range(40):
+    for each in (optimizer, theirs[1]):
+        each.param_groups[0]["lr"] *= 0.9
+    step(*batch("outboard", number)).item(), train(*theirs, *batch("cpu", number))
+assert_same_weights(model, theirs[0])
+"""
+    with servers.scripted(servers.COUNTING_GPU, tmp_path / "counts") as server:
+        servers.run_python(code, env=server.environment, cwd=servers.TESTS)
+    counts = json.loads((tmp_path / "counts").read_text())
+    assert counts["captures"] <= 2
+    assert 34 <= counts["graph launches"] <= 40
+    assert counts["launches"] < 250  # All of these are in the first few calls.

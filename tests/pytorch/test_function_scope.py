@@ -60,6 +60,23 @@ def test_modes_go_back_and_forth_without_recording_again():
     compare(program, 3)
 
 
+def test_a_step_that_freezes_parameters_does_so_at_each_call():
+    def program(device, wrap):
+        model, optimizer = classifier(device)
+
+        @wrap
+        def step(x, y):
+            train(model, optimizer, x, y)
+            model[0].requires_grad_(False)
+
+        for number in range(4):
+            model.requires_grad_(True) if number % 2 else None
+            step(*batch(device, number))
+            yield list(model.parameters()), model[0].weight.requires_grad
+
+    compare(program)
+
+
 def test_variables_arrays_and_cpu_tensors_are_followed():
     def program(device, wrap):
         config, scale = types.SimpleNamespace(shift=1.0), torch.tensor(2.0)

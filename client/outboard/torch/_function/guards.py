@@ -1,5 +1,6 @@
 """Checks that a call finds what its recording found. They are quick for thousands of values."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -27,18 +28,20 @@ placement = operator.attrgetter("_storage", "_layout", "_offset")
 _autograd = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
+def flags_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Return a copy of what decides how autograd treats a tensor."""
+    return tuple(map(copy.copy, _autograd(tensor)))
+
+
 class TensorsGuard:
     """The device's tensors from outside the step must keep their storages, flags and hooks."""
 
     name = "a tensor's storage, requires_grad or hooks"
 
-    def __init__(self, tensors: Sequence[RemoteTensor]) -> None:
+    def __init__(self, tensors: Sequence[RemoteTensor], flags: list[Any]) -> None:
         self._tensors = tensors
         self._placements = list(map(placement, tensors))
-        self._autograd = [
-            (flag, *[None if hooks is None else hooks.copy() for hooks in both])
-            for flag, *both in map(_autograd, tensors)
-        ]
+        self._autograd = flags
 
     def holds(self) -> bool:
         try:

@@ -47,7 +47,7 @@ class OnCpu(torch.Tensor):
         return format(self.twin, spec)
 
 
-def on_device(tensor: torch.Tensor) -> RemoteTensor | None:
+def on_device(tensor: object) -> RemoteTensor | None:
     """Return the device's tensor that this is, or that it stands for."""
     if isinstance(tensor, OnCpu):
         return tensor.twin

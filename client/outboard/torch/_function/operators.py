@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from outboard.torch._function import symbols
 from outboard.torch._function.capture import Capture, cannot_follow
-from outboard.torch._function.guards import CpuTensorGuard, placement
+from outboard.torch._function.guards import CpuTensorGuard, flags_of, placement
 from outboard.torch._function.on_cpu import OnCpu, on_device
 from outboard.torch._lazy import lines
 from outboard.torch._ops.lowering import aten
@@ -34,6 +34,7 @@ class Operators(TorchDispatchMode):
         self._capture = capture
         # These are the tensors from outside, by id, with their placements when they were first met.
         self.enclosed: dict[int, tuple[RemoteTensor, Any]] = {}
+        self.flags: list[Any] = []  # and what autograd knew of them then
         self.enclosed_on_cpu: dict[int, CpuTensorGuard] = {}
         # What the step has made is kept until `forget`, so that no id or address is used twice.
         self._views: dict[int, RemoteTensor] = {}  # of the tensors from outside
@@ -42,23 +43,30 @@ class Operators(TorchDispatchMode):
 
     def install(self) -> None:
         """Take over the methods of tensors that reach no operator, or would lose a symbol."""
-        capture, data = self._capture, vars(RemoteTensor)["data"]
-
-        def set_data(tensor: RemoteTensor, other: torch.Tensor) -> None:
-            if capture.is_active:
-                self.meet(tensor)
-                self.meet(other)
-            data.fset(tensor, other)
-
-        capture.replace(RemoteTensor, "data", property(data.fget, set_data))
+        capture = self._capture
+        for name in ("data", "requires_grad"):
+            capture.replace(RemoteTensor, name, self._watched(getattr(RemoteTensor, name)))
+        for name in ("requires_grad_", "register_hook", "tolist"):
+            capture.wrap(RemoteTensor, name, self._meeting)
+        for name in ("numpy", "tolist"):
+            capture.wrap(torch.Tensor, name, self._meeting)
         for kind in (RemoteTensor, OnCpu):
             capture.wrap(kind, "item", lambda _, tensor: self._item(tensor))
             capture.wrap(kind, "__bool__", lambda _, tensor: bool(self._item(tensor)))
             capture.wrap(kind, "__format__", capture.printing)
             capture.wrap(kind, "__repr__", capture.printing)
-        capture.wrap(RemoteTensor, "tolist", lambda tolist, tensor: tolist(self.meet(tensor)))
-        for name in ("tolist", "numpy"):
-            capture.wrap(torch.Tensor, name, lambda read, x, **how: read(self.meet(x), **how))
+
+    def _meeting(self, method: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return method(self.meet(tensor), *args, **kwargs)
+
+    def _watched(self, attribute: Any) -> property:
+        def assign(tensor: RemoteTensor, value: Any) -> None:
+            if self._capture.is_active:
+                self.meet(tensor)
+                self.meet(value)
+            attribute.__set__(tensor, value)
+
+        return property(attribute.__get__, assign)
 
     def forget(self) -> None:
         self._views.clear()
@@ -73,6 +81,7 @@ class Operators(TorchDispatchMode):
         if isinstance(tensor, RemoteTensor):
             if id(tensor) not in self.enclosed and self.is_from_outside(tensor):
                 self.enclosed[id(tensor)] = tensor, placement(tensor)
+                self.flags.append(flags_of(tensor))
                 if (storage := tensor._storage).value is None:
                     with self._capture.outside():
                         access.read(tensor)  # This initialises it.

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import gc
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,7 @@ class Recorder:
         self._operators = Operators(capture)
         self._scope = Scope(capture, self._operators, UserCode(self._origin))
         self._optimizers = Optimizers(capture, self._scope)
-        self._outputs: dict[Hashable, tuple[Output, Value, Form]] = {}
+        self._outputs: dict[int, tuple[Output, Value, Form]] = {}
         self._written_inputs: dict[int, Value] = {}
         self._written_state: dict[Storage, Value] = {}
         self._rebound: dict[Slot, Template] = {}
@@ -146,20 +146,10 @@ class Recorder:
         for storage, before in capture.before.items():
             if storage.value and storage.value is not before:
                 self._written_state[storage] = storage.value
-        if capture.has_guessed and not (self._outputs or self._written_state):
-            self._output(None, record.node("onnx.Identity", True), Form())  # The checks must run.
         return template
 
     def _template(self, tree: Any, kept: list[Any], is_result: bool = False) -> Template:
         """A result has copies of the inputs and the state, which later steps may change."""
-
-        def is_new(x: Any) -> bool:
-            tensor = on_device(x) if isinstance(x, torch.Tensor) else None
-            return (
-                tensor._storage in self._capture.made
-                if tensor is not None
-                else bool(symbols.symbol_of(x))
-            )
 
         def leaf_for(x: Any) -> Any:
             if not is_result and (position := self._scope.position_of(x)) is not None:
@@ -174,16 +164,25 @@ class Recorder:
                 return x if self._operators.is_enclosed_on_cpu(x) else Copied(x.detach().clone)
             if not is_result and self._operators.is_from_outside(tensor):
                 return x
-            if is_parameter(x) and is_new(x):
+            if is_parameter(x) and self._is_new(x):
                 raise cannot_follow("make parameters; call a lazy module once before")
             form = Form(trees.Spec.of(tensor).layout, isinstance(x, OnCpu), x.requires_grad)
             return self._output(id(x), access.read(tensor), form)
 
-        leaves, structure = trees.flatten(tree, lambda x: trees.holds(x, is_new))
+        leaves, structure = trees.flatten(tree, lambda x: trees.holds(x, self._is_new))
         kept += leaves
         return Template(list(map(leaf_for, leaves)), structure)
 
-    def _output(self, identity: Hashable, value: Value, form: Form) -> Output:
+    def _is_new(self, x: Any) -> bool:
+        """Whether this is a tensor or a number that lives only as long as the capture."""
+        if (tensor := on_device(x)) is not None:
+            return tensor._storage in self._capture.made
+        return bool(symbols.symbol_of(x))
+
+    def _is_or_holds_new(self, x: Any) -> bool:
+        return trees.holds(x, self._is_new, 2 if isinstance(x, Collection) else 0)
+
+    def _output(self, identity: int, value: Value, form: Form) -> Output:
         return self._outputs.setdefault(identity, (Output(len(self._outputs)), value, form))[0]
 
     def _adopt_slots(self, found: enclosing.Findings) -> bool:
@@ -193,7 +192,7 @@ class Recorder:
             template, scope = self._rebound[slot], self._scope
             place = scope.owners.get(id(slot.items)), Lookup(slot.key)
             if type(original) is int and place in found.writes and place not in found.reads:
-                slot.set((), self._rebound.pop(slot).build(self._capture.inputs, ()))
+                slot.set((), self._rebound.pop(slot).build(self._capture.inputs, {}))
                 scope.counters.append(slot)
                 continue
             _, structure, descriptions = slots.take_apart(original)
@@ -207,7 +206,7 @@ class Recorder:
     def _settle_escapes(self, found: enclosing.Findings, is_settled: bool) -> bool:
         """Return whether the step has kept nothing. It may make state once, as a cache does."""
         capture, creating, key = self._capture, self._history.creating, self._call.key
-        holders = [name for name, x in found.writes.values() if trees.holds(x, _is_remote)]
+        holders = [name for name, x in found.writes.values() if self._is_or_holds_new(x)]
         for seen in (found.reads, found.writes, found.called, found.guards):
             seen.clear()  # These may have what is left of the step's own variables.
         if capture.made or capture.numbers:
@@ -217,13 +216,11 @@ class Recorder:
         if not (values or capture.numbers):
             creating.discard(key)
             return True
-        behind = capture.behind(values)
-        sources = {*values, *[x for instruction in behind for x in instruction.operands]}
-        varies = not sources.isdisjoint([*capture.placeholders, *capture.before.values()])
-        if capture.numbers or key in creating or (varies and is_settled):
+        # Code that makes state lazily first looks whether that is there, and so is not settled.
+        if capture.numbers or key in creating or (holders and is_settled):
             what = "a number" if capture.numbers else "a tensor"
             where = f" in `{holders[0]}`" if holders else ""
-            made_at = [x.line for x in [*capture.numbers, *behind[-1:]]]
+            made_at = [x.line for x in [*capture.numbers, *capture.behind(values)[-1:]]]
             raise cannot_follow(
                 f"keep {what}{where} for later, since its Python code runs only once; return that, "
                 "or write it into a tensor that was made before",
@@ -251,13 +248,15 @@ class Recorder:
         small = [x for x in given if x.value and is_small_upload(x.value.place)]
         _upload([*state, *self._written_state, *small])
         tensors = [tensor for tensor, _ in operators.enclosed.values()]
+        # A call could not set a flag or add a hook, as the step has.
+        is_reusable &= (tensors_guard := TensorsGuard(tensors, operators.flags)).holds()
         return Recording(
             reads=scope.reads,
             guards=[
                 *guards,
                 *self._optimizers.guards,
                 scope.guard(),
-                TensorsGuard(tensors),
+                tensors_guard,
                 *operators.enclosed_on_cpu.values(),
             ],
             conditions=[Condition(formula, *rest) for formula, rest in capture.conditions.items()],
@@ -301,10 +300,6 @@ def _upload(storages: Iterable[Storage]) -> None:
 
 def _items_of(container: Any) -> tuple[Any, ...]:
     return tuple(container) if isinstance(container, list) else (*container, *container.values())
-
-
-def _is_remote(x: Any) -> bool:
-    return bool(symbols.symbol_of(x)) or (isinstance(x, torch.Tensor) and on_device(x) is not None)
 
 
 def _has_objects(descriptions: Iterable[Hashable]) -> bool:

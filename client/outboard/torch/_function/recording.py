@@ -1,5 +1,6 @@
 """What is kept of a step: one fragment, when it applies, and what becomes of its outputs."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,12 @@ from outboard.torch._function.calls import Call
 from outboard.torch._function.capture import Formula, cannot_follow
 from outboard.torch._function.guards import Condition, Guard
 from outboard.torch._function.slots import Slot
-from outboard.torch._lazy import dtypes, failures, lines, record, sending
+from outboard.torch._lazy import dtypes, failures, record, sending
 from outboard.torch._lazy.fragments import Fragment, Instruction, Operand
 from outboard.torch._lazy.values import Layout, Storage, Value
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import RemoteTensor, view_of
-from outboard_protocol.errors import CancelledError
+from outboard_protocol.errors import CancelledError, Error
 
 # An argument of up to this size is sent at each call. Keeping it would take another graph.
 _MAX_FED_BYTES = 1 << 20
@@ -84,7 +85,7 @@ class Template(NamedTuple):
     leaves: list[Any]
     structure: Structure
 
-    def build(self, inputs: Sequence[Any], outputs: Mapping[int, Any] | Sequence[Any]) -> Any:
+    def build(self, inputs: Sequence[Any], outputs: Mapping[int, Any]) -> Any:
         def filled(leaf: Any) -> Any:
             if type(leaf) is Output:
                 return outputs[leaf.number]
@@ -94,6 +95,8 @@ class Template(NamedTuple):
                 return leaf.formula(inputs)
             return leaf() if type(leaf) is Copied else leaf
 
+        if self.structure is None:  # This is quicker for the many gradients.
+            return filled(self.leaves[0])
         return trees.unflatten(self.structure, map(filled, self.leaves))
 
     @property
@@ -149,6 +152,8 @@ class Recording:
     def run(self, call: Call, inputs: list[Any]) -> Any:
         """Take the step in one round trip, all or nothing, and return its result."""
         self.require_no_aliases(inputs)
+        if record.main.error:  # An earlier operator has failed, and this raises its error.
+            sending.send()
         operands = _operands([inputs[position] for position in self.used])
         operands += [storage.value for storage in self.state]  # type: ignore[misc]
         values = iter(record.add(self.fragment, operands))
@@ -161,22 +166,24 @@ class Recording:
                 access.write(inputs[position], next(values))
             else:
                 on_cpu[position] = next(values)
-        outputs = [
-            x if form.is_on_cpu else form.from_value(x) for form, x in zip(self.forms, values)
-        ]  # noqa: B905
-        wanted = [*on_cpu.values(), *[x for x in outputs if type(x) is Value]]
+        outputs: dict[int, Any] = {}
+        fetched: dict[int, Value] = {}
+        for number, (form, value) in enumerate(zip(self.forms, values, strict=True)):
+            if form.is_on_cpu:
+                fetched[number] = value
+            else:
+                outputs[number] = form.from_value(value)
         try:
-            arrays = dict(zip(wanted, sending.send(wanted), strict=True))
+            arrays = iter(sending.send([*on_cpu.values(), *fetched.values()]))
         except BaseException as error:
-            if not outcomes.took_effect(error):
-                _withdraw(instruction)
-            elif not wanted:
-                self._finish(call, inputs, outputs)
+            if _has_run(instruction):  # The error is another operator's, or Ctrl-C came late.
+                with contextlib.suppress(KeyError):  # What was to be fetched is lost.
+                    self._finish(call, inputs, outputs)
+                _raise_as_late(error)
             raise
-        for position, value in on_cpu.items():
-            inputs[position].detach().copy_(dtypes.as_cpu_tensor(arrays[value]))
-        for number, (form, x) in enumerate(zip(self.forms, outputs, strict=True)):
-            outputs[number] = form.from_array(arrays[x]) if form.is_on_cpu else x
+        for position in on_cpu:
+            inputs[position].detach().copy_(dtypes.as_cpu_tensor(next(arrays)))
+        outputs |= {number: self.forms[number].from_array(next(arrays)) for number in fetched}
         self._finish(call, inputs, outputs)
         return self.result.build(inputs, outputs)
 
@@ -192,7 +199,7 @@ class Recording:
                 "pass a clone"
             )
 
-    def _finish(self, call: Call, inputs: list[Any], outputs: list[Any]) -> None:
+    def _finish(self, call: Call, inputs: list[Any], outputs: Mapping[int, Any]) -> None:
         """Do in Python what the step would have done."""
         written = [inputs[position] for position in self.written_inputs]
         torch.autograd.graph.increment_version(self.versioned + written)
@@ -228,8 +235,20 @@ def operand_of(x: Any) -> Operand:
     return float(x) if isinstance(x, float) else int(x)
 
 
-def _withdraw(instruction: Instruction) -> None:
-    """Undo an instruction that a failed send has left in the record."""
-    if any(other is instruction for other in record.main.instructions):
-        cause = CancelledError(f"the call at {lines.current()} failed")
-        record.main.start_again(failures.without(instruction, cause, record.main.instructions))
+def _has_run(instruction: Instruction) -> bool:
+    """Return whether it has, after a failed send. If it is still to run, take it off the record."""
+    pending = record.main
+    for index, other in enumerate(pending.instructions):
+        if other is instruction:
+            unreported = pending.error
+            failures.undo({index}, CancelledError(f"the call at {instruction.line} failed"))
+            pending.error = unreported
+            break
+    return not any(isinstance(value.place, Error) for value in instruction.results)
+
+
+@outcomes.reporting
+def _raise_as_late(error: BaseException) -> None:
+    """Raise an error, which then says that the call took effect all the same."""
+    outcomes.note_effect()
+    raise error

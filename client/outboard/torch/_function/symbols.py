@@ -173,6 +173,8 @@ for _function in _OPERATORS | _COMPARISONS:
     setattr(_Number, f"__{_function.__name__}__", _method(_function))
 for _function in _OPERATORS:
     setattr(_Number, f"__r{_function.__name__}__", _method(_function, is_reflected=True))
+for _function in _MATHS:  # NumPy's functions call these.
+    setattr(_Number, _function.__name__, lambda x, function=_function: apply(function, x))
 
 
 class Float(_Number, torch.SymFloat):
