@@ -9,7 +9,7 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
-from outboard.torch._compile import hook
+from outboard.torch import _compile
 from outboard.torch._device import registration
 from outboard.torch._device.module import synchronize
 from outboard.torch._function.function import Function, function
@@ -18,4 +18,4 @@ from outboard.torch._persist.keeping import Persisted, persist, use
 __all__ = ["Function", "Persisted", "function", "persist", "synchronize", "use"]
 
 registration.register()
-hook.install()
+_compile.install()
