@@ -100,6 +100,12 @@ def test_a_label_out_of_range_is_an_error(loss, label):
         loss(torch.randn(2, 3).to(DEVICE), torch.tensor([0, label]).to(DEVICE)).item()
 
 
+def test_a_probability_out_of_range_is_an_error():
+    x = torch.tensor([0.5, 1.5]).to(DEVICE)
+    with pytest.raises(ob.Error, match="input should be between 0 and 1"):
+        functional.binary_cross_entropy(x, x / 2).item()
+
+
 @pytest.mark.parametrize("labels", [[[1, 2, 2], [3, 0, 0], [1, 1, 1]], [1, 2, 2, 3, 1, 1, 1]])
 def test_ctc_of_padded_or_joined_labels(labels):
     def loss(logs, labels):
@@ -154,11 +160,20 @@ def test_attention_drops_the_same_weights_in_backward():
     assert_close(torch.autograd.grad(weights, v, v.detach())[0].cpu(), weights.mT.cpu())
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_attention_under_the_transforms_of_torch_func():
+    def transformed(x):
+        slopes = torch.vmap(torch.func.grad(lambda x: attend(x, x, x).sum()))(x)
+        return slopes, torch.func.jvp(lambda x: attend(x, x, x), (x,), (slopes,))
+
+    agrees(transformed, torch.randn(2, 3, 4), order=0)
+
+
 def test_attention_refuses_operands_that_do_not_fit():
     q = torch.randn(2, 3, 4).to(DEVICE)
     with pytest.raises(RuntimeError, match="same floating dtype"):
         attend(q, q.double(), q)
-    with pytest.raises(RuntimeError, match=r"but got \[2, 3, 4\], \[2, 4, 3\]"):
+    with pytest.raises(RuntimeError, match=r"but got \[\[2, 3, 4\], \[2, 4, 3\]"):
         attend(q, q.mT, q)
 
 

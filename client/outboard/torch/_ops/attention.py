@@ -1,11 +1,12 @@
 """Scaled dot-product attention, which the server computes without holding all the scores."""
 
+import functools
 import math
 
 import torch
 
 from outboard.torch._lazy import record
-from outboard.torch._ops.lowering import Tensor, aten, node, performs, tensor
+from outboard.torch._ops.lowering import Tensor, aten, node, performs, refuse_unless, tensor
 from outboard.torch._ops.whole import composes, whole
 from outboard.torch._tensors import access, generator
 
@@ -41,7 +42,7 @@ def scaled_dot_product_attention(
     scale: float | None,
     shares_heads: bool,
 ) -> list[Tensor]:
-    _check(q, k, v, mask, rate, is_causal)
+    _check(q, k, v, mask, rate)
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (_with_rank(x, max(rank, 4)) for x in (q, k, v))
     batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
@@ -70,23 +71,16 @@ def can_nest(x: Tensor, mask: Tensor) -> bool:
     return False
 
 
-def _check(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float, is_causal: bool
-) -> None:
-    if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
-        problem = f"the same floating dtype, but got {q.dtype}, {k.dtype} and {v.dtype}"
-    elif min(q.ndim, k.ndim, v.ndim) < 2 or (q.shape[-1], v.shape[-2]) != (k.size(-1), k.size(-2)):
-        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
-        problem = f"the shapes (..., L, E), (..., S, E) and (..., S, Ev), but got {shapes}"
-    elif mask is not None and mask.dtype not in (torch.bool, torch.float32, q.dtype):
-        problem = f"an attn_mask of bool, float32 or their own dtype, but got {mask.dtype}"
-    elif mask is not None and is_causal:
-        problem = "no attn_mask when is_causal=True"
-    elif not 0 <= rate <= 1:
-        problem = f"a dropout probability between 0 and 1, but got {rate}"
-    else:
-        return
-    raise RuntimeError(f"attention expects query, key and value to have {problem}")
+def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> None:
+    expect = functools.partial(refuse_unless, name="scaled_dot_product_attention")
+    dtypes, shapes = [x.dtype for x in (q, k, v)], [list(x.shape) for x in (q, k, v)]
+    is_one_float = q.is_floating_point() and len(set(dtypes)) == 1
+    expect(is_one_float, need=f"query, key and value of the same floating dtype, but got {dtypes}")
+    fit = min(map(len, shapes)) >= 2 and (v.shape[-2], q.shape[-1]) == k.shape[-2:]
+    expect(fit, need=f"the shapes (..., L, E), (..., S, E) and (..., S, Ev), but got {shapes}")
+    is_mask = mask is None or mask.dtype in (torch.bool, torch.float32, q.dtype)
+    expect(is_mask, need="an attn_mask of bool, float32 or the query's dtype")
+    expect(0 <= rate <= 1, need=f"a dropout probability between 0 and 1, but got {rate}")
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:

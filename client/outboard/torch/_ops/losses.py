@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Tensor, aten, gradients, lowers, node, tensor
+from outboard.torch._ops.lowering import Tensor, aten, gradients, lowers, node, require, tensor
 from outboard.torch._ops.whole import composes, whole
 
 _REDUCTIONS = ("none", "mean", "sum")  # PyTorch passes a position in this list.
@@ -75,6 +76,14 @@ def likelihood_loss(
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
 def likelihood_loss_backward(seed: Tensor, logs: Tensor, *rest: Any) -> Value:
     return gradients(lambda logs: _likelihood_loss(logs, *rest[:-1]), [logs], seed)[0]
+
+
+@lowers(aten.binary_cross_entropy.default)
+def binary_cross_entropy(x: Tensor, targets: Tensor, *rest: Any) -> Tensor:
+    """PyTorch's decomposition would make NaN of what its kernels refuse."""
+    for name, values in ("input", x), ("target", targets):
+        require((values >= 0) & (values <= 1), f"all elements of {name} should be between 0 and 1")
+    return decomposition_table[aten.binary_cross_entropy.default](x, targets, *rest)
 
 
 @lowers(aten.multi_margin_loss_backward)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from outboard.torch._ops.lowering import Tensor, aten, node, nodes, tensor
+from outboard.torch._ops.lowering import Tensor, aten, node, nodes, refuse_unless, tensor
 from outboard.torch._ops.whole import composes, whole
 
 
@@ -41,10 +41,9 @@ def recurrent_layer(
     operator, gates, settings = _KINDS[kind]
     (length, batch, _), (directions, _, width) = x.shape, hidden.shape
     state = [hidden] if memory is None else [hidden, memory]
-    if not length:
-        raise RuntimeError(f"{kind}: expected the sequence's length to be larger than 0")
-    if len(dtypes := {t.dtype for t in (x, *state, input_weights, hidden_weights)}) > 1:
-        raise RuntimeError(f"{kind}: input, state and weights must have one dtype, not {dtypes}")
+    refuse_unless(length > 0, kind, "the sequence's length to be larger than 0")
+    dtypes = {each.dtype for each in (x, *state, input_weights, hidden_weights)}
+    refuse_unless(len(dtypes) == 1, kind, f"input, state and weights of one dtype, not {dtypes}")
 
     def reordered(parameter: Tensor) -> Tensor:
         by_gate = parameter.unflatten(1, (len(gates), -1))
