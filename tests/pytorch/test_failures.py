@@ -11,6 +11,7 @@ import torch
 import outboard as ob
 from outboard._src.transport import outcomes
 from outboard._src.transport.remote_graph import RemoteGraph
+from outboard.torch._lazy import sending
 from support import servers
 from support.torch_loops import assert_same_weights, batch, classifier, train
 
@@ -56,6 +57,15 @@ def test_a_bad_index_is_reported_once_even_if_its_result_is_not_needed(fate):
     with pytest.raises(IndexError, match="index 7 is out of range"):
         torch.outboard.synchronize()
     assert (x + 1).sum().item() == 8
+
+
+def test_an_error_that_an_idle_program_has_met_waits_for_its_next_read():
+    x = torch.ones(4, device="outboard")
+    x += x[torch.tensor([4], device="outboard")]
+    sending.send_quietly()
+    with pytest.raises(IndexError, match="index 4 is out of range"):
+        x.cpu()
+    assert x.tolist() == [1] * 4
 
 
 @pytest.mark.parametrize("bad_step", [0, 3])

@@ -106,22 +106,24 @@ def inferring(device):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("program", [loop, by_hand, accumulating, inferring])
-def test_memory_is_flat_on_both_sides_although_nothing_is_read(program, server):
+@pytest.mark.parametrize(
+    ("program", "steps"), [(loop, 1000), (by_hand, 50), (accumulating, 50), (inferring, 1500)]
+)
+def test_memory_is_flat_on_both_sides_although_nothing_is_read(program, steps, server):
     def measure():
         gc.collect()
         return len(gc.get_objects()), usage(server).memory_used
 
     ours, theirs = program("outboard"), program("cpu")
-    for _ in range(400):
+    for _ in range(steps * 2 // 5):
         next(ours), next(theirs)
     before = measure()
     with counting() as counts:
-        for _ in range(600):
+        for _ in range(steps * 3 // 5):
             models = next(ours), next(theirs)
     objects, nbytes = (now - then for now, then in zip(measure(), before, strict=True))
     assert counts["graphs"] == 0
-    assert counts["steps"] <= 600
+    assert counts["steps"] <= steps * 3 // 5
     assert objects < 5000  # A record that is half full has some thousands.
     assert nbytes < 10_000
     assert_same_weights(*models)

@@ -50,7 +50,8 @@ def _lookups() -> Iterator[Callable[[], Any]]:
     threads = iter(threading.get_ident, None)
     fetches = iter(functools.partial(_fetch, *places), None)
     notes = map(operator.setitem, repeat(_fetched), threads, map(bytes, repeat(slots)))
-    methods = map(next, map(defaultdict(_postponing).__getitem__, threads))
+    generators: dict[int, Iterator[Callable[[], Any]]] = defaultdict(_postponing)
+    methods = map(next, map(generators.__getitem__, threads))
     return map(operator.itemgetter(-1), zip(fetches, notes, methods, strict=False))
 
 

@@ -240,9 +240,7 @@ def _has_run(instruction: Instruction) -> bool:
     pending = record.main
     for index, other in enumerate(pending.instructions):
         if other is instruction:
-            unreported = pending.error
             failures.undo({index}, CancelledError(f"the call at {instruction.line} failed"))
-            pending.error = unreported
             break
     return not any(isinstance(value.place, Error) for value in instruction.results)
 

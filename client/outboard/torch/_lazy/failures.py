@@ -72,8 +72,11 @@ def deeper_than(limit: int, instructions: Sequence[Instruction]) -> set[int]:
     return deep
 
 
-def undo(culprits: Collection[int], error: Error) -> None:
-    """Take these instructions off the record, with all that depend on them, because of an error."""
+def undo(culprits: Collection[int], error: Error, is_news: bool = False) -> None:
+    """Take these instructions off the record, with all that depend on them, because of an error.
+
+    If the error `is_news` to the program, the record keeps it until it has been raised.
+    """
     pending = record.main
     # A traceback would keep the failed step's tensors alive.
     cause = _CLASSES.get(type(error), type(error))(*error.args)
@@ -97,7 +100,8 @@ def undo(culprits: Collection[int], error: Error) -> None:
         for update in reversed(undone):
             update.undo()
         pending.start_again(kept)
-        pending.error = pending.error or type(cause)(*cause.args)
+        if is_news and not pending.error:
+            pending.error = type(cause)(*cause.args)
 
 
 def _last_good(value: Value) -> Value | None:

@@ -33,7 +33,7 @@ def _watch(stop: threading.Event) -> None:
     while not stop.wait(_IDLE_SECONDS):
         with record.lock:
             is_idle, seen = seen == pending.position and not stop.is_set(), pending.position
-            if is_idle and _pinned_bytes(pending) >= _WORTHWHILE_BYTES:
+            if is_idle and not pending.error and _pinned_bytes(pending) >= _WORTHWHILE_BYTES:
                 sending.send_quietly()
 
 

@@ -123,6 +123,4 @@ def _abandon(ends: Ends, count: int) -> None:
     """
     for older in ends.carried.values():
         older.copy = None
-    unreported = record.main.error
     failures.undo(range(count), UnavailableError("the server's answer to its operator was lost"))
-    record.main.error = unreported  # The caller gets the error that has ended the call.

@@ -1,6 +1,5 @@
 """Sends the record to the server, in one round trip unless something in it fails."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -67,8 +66,11 @@ def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:
 
 def send_quietly() -> None:
     """Run all that has been recorded, and leave any error for the program's next read."""
-    with record.lock, contextlib.suppress(Error):
-        _send(())
+    with record.lock:
+        try:
+            send()
+        except Error as error:
+            record.main.error = error.with_traceback(None)
 
 
 def _report() -> None:
@@ -100,7 +102,8 @@ def _send(wanted: Sequence[Value]) -> list[np.ndarray]:
             if is_unrelated or outcomes.took_effect(error) is not False:
                 raise
             culprits = _culprits(error)
-            failures.undo(culprits if attempts_left else range(len(pending.instructions)), error)
+            everything = range(len(pending.instructions))
+            failures.undo(culprits if attempts_left else everything, error, is_news=True)
             wanted = ()
     return []
 
