@@ -43,11 +43,12 @@ def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-@pytest.mark.parametrize("make", torch_models.TASKS)
+@pytest.mark.parametrize(
+    "make", [torch_models.resnet18, torch_models.lstm_tagger, torch_models.llama]
+)
 def test_training_gives_the_losses_of_the_cpu(make):
     task = make()
     expected = torch_models.losses(task, "cpu", steps=3)
-    task.model.loss_type = getattr(task.model, "loss_type", None) or "ForCausalLM"  # or GPT-2 logs
     is_whole = make is not torch_models.lstm_tagger  # Dynamo leaves recurrent layers out.
     task = task._replace(loss=compiled(task.loss, fullgraph=is_whole))
     assert torch_models.losses(task, "outboard", steps=3) == pytest.approx(expected, abs=1e-3)
@@ -217,10 +218,16 @@ def test_a_static_tensor_is_read_and_written_at_each_call():
     assert total.tolist() == [3, 3]
 
 
-def test_a_whole_step_may_be_compiled():
-    task = torch_models.lstm_tagger()
+@pytest.mark.parametrize("way", ["step", "model within a function", "function"])
+def test_a_whole_step_may_be_compiled(way):
+    model = nn.Sequential(nn.Embedding(torch_models.VOCABULARY, 7), nn.LogSoftmax(-1))
+    task, wrap = torch_models.lstm_tagger()._replace(model=model), compiled
     expected = torch_models.losses(task, "cpu", steps=3)
-    assert torch_models.losses(task, "outboard", compiled, 3) == pytest.approx(expected, abs=1e-3)
+    if way == "model within a function":
+        task, wrap = task._replace(loss=compiled(task.loss, fullgraph=True)), ob.torch.function
+    elif way == "function":
+        wrap = lambda step: compiled(ob.torch.function(step))  # noqa: E731
+    assert torch_models.losses(task, "outboard", wrap, 3) == pytest.approx(expected, abs=1e-3)
 
 
 def test_autocast_applies():

@@ -6,6 +6,5 @@ from outboard.torch._imports import after_import
 
 
 def install() -> None:
-    after_import(
-        "torch._dynamo", lambda _: importlib.import_module(f"{__name__}.backend").register()
-    )
+    backend = f"{__name__}.backend"  # It imports Dynamo.
+    after_import("torch._dynamo", lambda _: importlib.import_module(backend).register())

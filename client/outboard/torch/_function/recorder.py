@@ -96,7 +96,8 @@ class Recorder:
         torch.clear_autocast_cache()  # What it has cast before would count as state.
         operators.meet(generator.state())
         try:
-            with capture.active():
+            # A model that has been through `torch.compile` is recorded like any other.
+            with torch.compiler.set_stance("force_eager"), capture.active():
                 for part in (operators, scope, self._optimizers):
                     part.install()
                 symbols.install(capture)
