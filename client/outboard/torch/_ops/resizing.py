@@ -54,8 +54,8 @@ def resize_backward(
     return gradients(lambda x: resize(x, sizes, *rest), [seed.new_zeros(shape)], seed)[0]
 
 
-def _register(name: str, *call: Any) -> None:
-    resize = lowers(getattr(aten, name).default)(functools.partial(*call))
+def _register(name: str, method: Callable[..., Tensor], *settings: Any) -> None:
+    resize = lowers(getattr(aten, name).default)(functools.partial(method, *settings))
     lowers(getattr(aten, f"{name}_backward"))(functools.partial(resize_backward, resize))
 
 
