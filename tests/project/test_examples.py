@@ -36,6 +36,8 @@ WITH_EXAMPLES = [page for page in PAGES if python_in(page) and page.name != "tut
 def test_the_examples_in_the_docs_run(page, tmp_path):
     """A page's blocks are one script. A comment such as `# prints: 3` is checked."""
     script = python_in(page)
+    if "import torch" in script:
+        servers.need_module("torch")
     with servers.TeamServer(tmp_path / "data") as server:
         printed = servers.run_python(script, env=server.environment("ada"), cwd=tmp_path)
     assert printed.splitlines() == re.findall(r"# prints: (.*)", script)
