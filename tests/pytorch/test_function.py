@@ -168,7 +168,8 @@ def test_a_float_argument_sets_the_rate_and_chooses_a_branch():
 
 
 @pytest.mark.parametrize(
-    ("zeroing", "recordings"), [("first", 1), ("last", 1), ("never", 2), ("in place", 2), ("out", 2)]
+    ("zeroing", "recordings"),
+    [("first", 1), ("last", 1), ("never", 2), ("in place", 2), ("out", 2)],
 )
 def test_gradients_are_left_as_eager_pytorch_leaves_them(zeroing, recordings):
     def program(device, wrap):
@@ -377,8 +378,11 @@ def test_a_call_that_is_interrupted_before_it_is_sent_never_runs():
     total = torch.zeros(1, device="outboard")
     step = function(lambda: total.add_(1))
     step()
-    with mock.patch.object(RemoteGraph, "run", side_effect=KeyboardInterrupt):
-        pytest.raises(KeyboardInterrupt, step)
+    with (
+        mock.patch.object(RemoteGraph, "run", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        step()
     assert total.item() == 1
 
 

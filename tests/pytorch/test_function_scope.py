@@ -217,7 +217,8 @@ def drawing_step():
 
 
 @pytest.mark.parametrize(
-    ("make", "name"), [(counting_step, "count"), (averaging_step, "box.mean"), (drawing_step, "rng")]
+    ("make", "name"),
+    [(counting_step, "count"), (averaging_step, "box.mean"), (drawing_step, "rng")],
 )
 def test_a_variable_that_keeps_changing_is_refused_before_it_goes_stale(make, name):
     step, x = function(make()), torch.ones(1, device="outboard")

@@ -28,8 +28,10 @@ class Trainer:
     def assert_like(self, other):
         assert_same_weights(self.model, other.model)
         assert self.scheduler.state_dict() == other.scheduler.state_dict()
-        steps = [[float(x["step"]) for x in each.optimizer.state.values()] for each in (self, other)]
-        assert steps[0] == steps[1]
+        assert self.counts() == other.counts()
+
+    def counts(self):
+        return [float(state["step"]) for state in self.optimizer.state.values()]
 
 
 def losses(results):
@@ -61,6 +63,31 @@ def test_map_runs_ahead_and_gives_what_a_loop_does(source, odd):
     assert results == losses(theirs.run(*pair) for pair in batches("cpu", 50, odd))
     ours.assert_like(theirs)
     torch.testing.assert_close(ours.model[0].weight.grad.cpu(), theirs.model[0].weight.grad)
+
+
+class Delay(torch.nn.Module):
+    def forward(self, x):
+        earlier, self.last = getattr(self, "last", x), x
+        self.total, self.count = getattr(self, "total", 0) + x, getattr(self, "count", 0) + 1
+        return earlier + self.total / self.count
+
+
+def test_map_follows_what_a_module_rebinds():
+    ours, theirs = function(Delay()), Delay()
+    given = [torch.full([1], float(number)) for number in range(12)]
+    results = [x.item() for x in ours.map(x.to("outboard") for x in given)]
+    assert results == pytest.approx([theirs(x).item() for x in given])
+
+
+def test_map_assigns_the_blobs_of_persisted_state(named):
+    ours, theirs = Trainer("outboard", schedules=False), Trainer("cpu", schedules=False)
+    state = persist(named, model=ours.model, optimizer=ours.optimizer)
+    with counting() as counts:
+        results = [result["loss"].item() for result in ours.run.map(batches("outboard", 30))]
+    assert counts["steps"] < 10
+    assert results == losses(theirs.run(*pair) for pair in batches("cpu", 30))
+    assert state.steps == 30
+    ours.assert_like(theirs)
 
 
 def test_a_map_that_is_left_says_how_far_it_came():
@@ -152,6 +179,8 @@ def test_what_needs_python_is_neither_saved_nor_started(named):
         Trainer("outboard").run.save("train", *batch("outboard", 0))
     with pytest.raises(ob.TracingError, match="writes to an argument"):
         function(torch.relu_).start(torch.ones(1, device="outboard"), steps=2)
+    with pytest.raises(ob.TracingError, match="as a branch does"):
+        function(lambda x, a: x if a > 0 else -x).save("f", torch.ones(1, device="outboard"), 1.0)
     assert not named.blobs()
 
 

@@ -87,7 +87,7 @@ class Recordings:
             warnings.warn(
                 f"at {lines.current()}: {getattr(body, '__name__', 'a step')} has been recorded "
                 f"{_MANY_RECORDINGS} times because {cause or _NEW_ARGUMENTS} keeps changing. That "
-                "is slow: pass what changes as a float or a tensor, and pad batches to a few shapes",
+                "is slow: pass what changes as a float or a tensor, and pad to a few shapes",
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -101,8 +101,7 @@ def _cause(recording: Recording, call: Call) -> str:
     if guard := recording.broken_guard():
         return f"`{guard.name}`"
     if recording.inputs_for(call) is None:
-        lines_ = [condition.name for condition in recording.conditions]
-        return lines_[0] if lines_ else "what the step rebinds"
+        return "a number that the step needs as a plain one, or a value that it rebinds,"
     return "a tensor that the step reads as a plain value"
 
 

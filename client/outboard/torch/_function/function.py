@@ -18,7 +18,7 @@ from outboard_protocol.errors import InvalidArgumentError
 
 
 class Function:
-    """A step that is recorded once, with its backward and its optimizer. A call is one round trip."""
+    """A step that is recorded once, backward and optimizer included. A call is one round trip."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
         if not callable(step):

@@ -151,12 +151,23 @@ class Condition(NamedTuple):
     expected: Any
     line: lines.Line
 
-    @property
-    def name(self) -> str:
-        return f"a number that is needed as a plain one at {self.line}"
-
     def holds(self, inputs: Sequence[Any]) -> bool:
         try:
             return is_same(self.formula(inputs), self.expected)
         except (ArithmeticError, ValueError):  # The step's own code is to raise this.
             return False
+
+    def positions(self, inputs: Sequence[Any]) -> Collection[int]:
+        """Return the positions of the inputs on which it depends."""
+        self.formula(noting := _Noting(inputs))
+        return noting.positions
+
+
+class _Noting(list[Any]):
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        super().__init__(inputs)
+        self.positions: set[int] = set()
+
+    def __getitem__(self, position: Any) -> Any:
+        self.positions.add(position)
+        return super().__getitem__(position)

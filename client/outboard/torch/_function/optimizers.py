@@ -1,4 +1,4 @@
-"""Makes optimizers and schedulers recordable: their numbers vary, and their state is on the device."""
+"""Makes optimizers recordable: their numbers may vary, and all their state is on the device."""
 
 import functools
 import inspect

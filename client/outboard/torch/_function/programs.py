@@ -35,6 +35,8 @@ class Loop:
     """
 
     def __init__(self, recording: Recording, call: Call, keeps_grads: bool) -> None:
+        if (inputs := recording.inputs_for(call)) is None:
+            raise cannot_follow("repeat on the server if its next call needs another recording")
         self.recording, self.arity = recording, len(call.inputs)
         self.rebound: dict[Slot, Template] = {}
         self._carried: dict[int, RemoteTensor] = {}  # by the output that each takes
@@ -46,7 +48,7 @@ class Loop:
             if isinstance(slot, Grad) and isinstance(slot.owner, int):
                 raise cannot_follow("repeat on the server if it gives an argument a gradient")
             if keeps_grads or slot in recording.reads:
-                self._require_steady(slot, template)
+                self._require_steady(slot, template, inputs)
                 self.rebound[slot] = template
         for slot, template in self.rebound.items():
             leaves, structure, _ = slots.take_apart(slot.get(()))
@@ -55,8 +57,8 @@ class Loop:
                     leaves[index] = self._carried[leaf.number] = leaves[index].detach().clone()
             slot.set((), trees.unflatten(structure, iter(leaves)))
 
-        inputs = recording.inputs_for(call)
-        if inputs is None or not all(map(_is_whole, inputs[self.arity :])):
+        inputs = recording.inputs_for(call) or []
+        if not all(map(_is_whole, inputs[self.arity :])):
             raise cannot_follow("repeat on the server while it has state on the CPU or in a view")
         # These are the slots' tensors, by their positions among the inputs.
         self.storages = {
@@ -74,7 +76,7 @@ class Loop:
     @property
     def changes_numbers(self) -> bool:
         leaves = (leaf for template in self.rebound.values() for leaf in template.leaves)
-        return bool(self.recording.deferred) or Computed in map(type, leaves)
+        return bool(self.recording.deferred) or any(isinstance(x, Computed | Given) for x in leaves)
 
     def advance(self, inputs: list[Any]) -> None:
         """Do in Python what a step does there."""
@@ -83,7 +85,7 @@ class Loop:
         }
         self.recording.advance(inputs, self._carried, rebound)
 
-    def _require_steady(self, slot: Slot, template: Template) -> None:
+    def _require_steady(self, slot: Slot, template: Template, inputs: list[Any]) -> None:
         """Raise unless a call leaves the slot with what the next call needs to find there."""
         leaves, structure, descriptions = slots.take_apart(slot.get(()))
 
@@ -92,15 +94,16 @@ class Loop:
                 form = self.recording.forms[new.number]
                 is_tensor = isinstance(old, RemoteTensor) and not old.requires_grad
                 return is_tensor and not form.is_on_cpu and form.layout == description.layout
+            if type(new) is Given and isinstance(old, torch.Tensor):
+                return new.position >= self.arity and inputs[new.position] is old
             if isinstance(new, Given | Computed):
-                return type(new) is Given or description in (int, float)
+                return description in (int, float)
             return slots.take_apart(new)[2] == (description,)
 
-        if structure != template.structure or not all(
-            map(is_alike, template.leaves, leaves, descriptions)
-        ):
+        are_alike = map(is_alike, template.leaves, leaves, descriptions)
+        if structure != template.structure or not all(are_alike):
             raise cannot_follow(
-                f"repeat on the server while a call gives {slot.name} another kind of value; if "
+                f"repeat on the server while a call puts something else in {slot.name}; if "
                 "only the first call does, make that call before"
             )
 
@@ -169,6 +172,11 @@ class Program:
             else:
                 self.graph.outputs.append(outputs[index])
         return outputs[len(outputs) - len(recording.forms) :]
+
+    def step_of(self, loop: Loop, inputs: Mapping[int, str]) -> list[str]:
+        """Add a loop's step, and return the names of the outputs that make its result."""
+        outputs = self.step({**inputs, **loop.storages}, loop.written)
+        return [outputs[number] for number in self._recording.result.outputs]
 
     def finish(
         self, outputs: Sequence[str], result: Template | None = None, key: Any = None

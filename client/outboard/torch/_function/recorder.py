@@ -187,7 +187,7 @@ class Recorder:
         return self._outputs.setdefault(identity, (Output(len(self._outputs)), value, form))[0]
 
     def _adopt_slots(self, found: enclosing.Findings) -> bool:
-        """Take on the slots that the step has rebound. Return whether it read none as a constant."""
+        """Take on the slots that the step has rebound. Return whether it took none as fixed."""
         is_general = True
         for slot, original in self._originals.items():
             template, scope = self._rebound[slot], self._scope

@@ -187,6 +187,11 @@ class Recording:
         self._finish(call, inputs, outputs)
         return self.result.build(inputs, outputs)
 
+    def result_from(self, arrays: Sequence[np.ndarray]) -> Any:
+        """Return a step's result, given an array for each of `result.outputs`."""
+        pairs = zip(self.result.outputs, arrays, strict=True)
+        return self.result.build((), {k: self.forms[k].from_array(array) for k, array in pairs})
+
     def require_no_aliases(self, inputs: Sequence[Any]) -> None:
         storages = [x._storage for x in inputs if isinstance(x, RemoteTensor)]
         written = [inputs[position] for position in self.written_inputs]

@@ -83,7 +83,7 @@ class Settings:
 
 
 def as_feeds(inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray | Held]]:
-    """Return copies of a call's inputs, which nothing can change, and those as a step takes them."""
+    """Return copies of a call's inputs, and the same as a step takes them."""
     copies = list(map(_copy, inputs))
     values = {k: access.read(x) for k, x in enumerate(copies) if isinstance(x, RemoteTensor)}
     if any(value.place is None for value in values.values()):
@@ -166,41 +166,34 @@ class _Series:
                 return
             in_flight: deque[tuple[Call, Settings]] = deque()
             self._ahead = ahead = self._pipeline(loop, example, in_flight)
-        answered, failure = 0, None
+        answered, has_guessed_wrong, count = 0, False, len(recording.result.outputs)
         try:
             for arrays in ahead:
                 in_flight.popleft()
                 answered += 1
-                pairs = zip(
-                    recording.result.outputs,
-                    arrays[len(arrays) - len(recording.result.outputs) :],
-                    strict=True,
-                )
-                result = recording.result.build(
-                    (), {k: recording.forms[k].from_array(x) for k, x in pairs}
-                )
+                result = recording.result_from(arrays[len(arrays) - count :])
                 before = _moment(recording)
                 yield result
                 if in_flight and _moment(recording) != before:
                     raise cannot_follow(
-                        "follow a change that the loop over `map` makes to a rate or the model, since "
-                        "later steps have been sent; make it in the step or in the source of batches"
+                        "follow a change that the loop over `map` makes to a rate or the model, "
+                        "since later steps have been sent; make it in the source of batches"
                     )
         except Error as error:
             if WRONG_GUESS not in str(error):
                 raise
-            failure = error
+            has_guessed_wrong = True
         finally:
             ahead.close()
             self._done, self._ahead = self.committed, None
             undone = list(in_flight)[ahead.committed - answered :]
             if undone and loop.changes_numbers:
                 undone[0][1].restore()
-        if failure:
+        if has_guessed_wrong:
             yield from self._again(loop, undone)
 
     def _again(self, loop: Loop, undone: list[tuple[Call, Settings]]) -> Iterator[Any]:
-        """Make the calls that a wrong guess has stopped. Their source may have changed the rates."""
+        """Make the calls that a wrong guess has stopped. Their source may have set the rates."""
         latest = Settings(loop.recording)
         for call, settings in undone:
             if not loop.changes_numbers:
@@ -212,11 +205,8 @@ class _Series:
     def _pipeline(
         self, loop: Loop, example: Call, in_flight: deque[tuple[Call, Settings]]
     ) -> pipeline.Steps:
-        recording, program, executor = (
-            loop.recording,
-            Program(loop.recording),
-            box.workspace()._executor,
-        )
+        recording, program = loop.recording, Program(loop.recording)
+        executor = box.workspace()._executor
         positions = [*range(loop.arity), *loop.numbers]
 
         def as_arguments(feeds: list[np.ndarray | Held]) -> list[Any]:
@@ -224,9 +214,9 @@ class _Series:
 
         state = as_arguments(program.add_state(loop.state))
         inputs = {position: program.feed() for position in positions}
-        outputs = program.step(inputs | loop.storages, loop.written)
+        outputs = program.step_of(loop, inputs)
         options = StepOptions(carried=len(program.graph.outputs))
-        traced = program.finish([outputs[k] for k in recording.result.outputs])
+        traced = program.finish(outputs)
         values = [storage.value for storage in loop.state]
 
         def batches() -> Iterator[tuple[Any, ...]]:

@@ -29,21 +29,22 @@ from outboard.torch._lazy import blobs, box, lines, sending
 from outboard.torch._lazy.values import Blob
 from outboard_protocol import limits, wire
 
+_MAX_RECORDINGS = 3  # The first of a step may only find out which state it has.
+_FLOAT = np.dtype(np.float64)
+_NO_KEY: Any = None  # `Only` needs none.
+
 
 class Job(jobs.Job):
     """A job whose results are what the step returns, with tensors."""
 
-    _recording: Recording
+    def __init__(self, job: jobs.Job, recording: Recording) -> None:
+        super().__init__(job._remote, job._seen)
+        self._recording = recording
 
     def results(self) -> list[Any]:
-        forms, template = self._recording.forms, self._recording.result
-
-        def rebuilt(result: Any) -> Any:
-            arrays = [x for x in plain_trees.flatten(result)[0] if isinstance(x, np.ndarray)]
-            pairs = zip(template.outputs, arrays, strict=True)
-            return template.build((), {k: forms[k].from_array(array) for k, array in pairs})
-
-        return list(map(rebuilt, super().results()))
+        leaves = (plain_trees.flatten(result)[0] for result in super().results())
+        arrays = ([x for x in each if isinstance(x, np.ndarray)] for each in leaves)
+        return list(map(self._recording.result_from, arrays))
 
 
 class Served:
@@ -51,15 +52,17 @@ class Served:
 
     def __init__(self, body: Callable[..., Any], recordings: Recordings, call: Call) -> None:
         self._body, self._call, self._name = body, call, getattr(body, "__name__", "step")
-        start, match = time.perf_counter(), recordings.find(call)
+        self._seconds, start, match = 0.0, time.perf_counter(), recordings.find(call)
         # Only a new recording is sure to have guessed right for these arguments.
-        while not match or not match[0].is_reusable or (match[0].has_guessed and not self._is_new):
-            match, self._is_new = recordings.record(body, call), True
+        if not match or match[0].has_guessed:
+            attempts = (recordings.record(body, call) for _ in range(_MAX_RECORDINGS))
+            if not (match := next((x for x in attempts if x[0].is_reusable), None)):
+                raise cannot_follow(
+                    "run on the server alone if each call changes the model's setup"
+                )
+            self._seconds = time.perf_counter() - start
         self._recording, self._inputs = match
         self._recording.require_no_aliases(self._inputs)
-        self._seconds = time.perf_counter() - start if self._is_new else 0.0
-
-    _is_new = False
 
     def profile(self) -> Profile:
         recording, program = self._recording, Program(self._recording)
@@ -75,50 +78,41 @@ class Served:
     def start(self, steps: int, every: int) -> Job:
         recording, program = self._recording, Program(self._recording)
         steps, every = jobs.count_of(steps, "steps"), jobs.count_of(every, "every")
-        loop, remote = self._loop("the job"), box.workspace()._remote
-        _, feeds = as_feeds(self._call.inputs)
+        loop = Loop(recording, self._call, keeps_grads=False)
+        self._keep_in_blobs(loop, "the job")
+        call = plain.Call(_NO_KEY, as_feeds(self._call.inputs)[1])
         inputs = {position: program.feed() for position in range(loop.arity)}
         program.add_state(loop.state)
         settings = Settings(recording)
         try:
-            inputs |= self._numbers(program, loop, steps)
-            outputs = program.step(inputs | loop.storages, loop.written)
-            traced = program.finish(
-                [outputs[k] for k in recording.result.outputs], recording.result
-            )
-            started = jobs.start(
-                remote, self._name, plain.Call(_NO_KEY, feeds), StepOptions(), steps, every, traced
-            )
+            inputs |= _by_step(program, self._numbers(loop, steps))
+            traced = program.finish(program.step_of(loop, inputs), recording.result)
+            remote = box.workspace()._remote
+            job = jobs.start(remote, self._name, call, StepOptions(), steps, every, traced)
         except BaseException:
             settings.restore()
             raise
         for slot in recording.rebound:
             if isinstance(slot, Grad) and slot not in loop.rebound:
-                slot.set((), None)  # Keeping them would double what the job saves.
-        job = Job(remote, started._seen)
-        job._recording = recording
-        return job
+                slot.set((), None)  # Keeping them would add much to what the job saves.
+        return Job(job, recording)
 
     def save(self, name: str) -> None:
-        recording, program, call = self._recording, Program(self._recording), self._call
+        recording, program = self._recording, Program(self._recording)
         limits.check_name(name, "function")
-        key = self._interface()
-        loop = self._loop("the saved function")
+        loop, key = Loop(recording, self._call, keeps_grads=False), self._interface()
+        numbers = self._fixed_numbers(loop)
+        self._keep_in_blobs(loop, "the saved function")
         inputs = {}
-        for position, x in enumerate(call.inputs):
+        for position, x in enumerate(self._call.inputs):
             if isinstance(x, float):
-                weak = program.feed(wire.Weakness.FLOAT64)
-                (inputs[position],) = program.speller.add(
-                    "onnx.Cast", [weak], {"to": np.dtype(float)}
-                )
+                weak = [program.feed(wire.Weakness.FLOAT64)]
+                inputs[position] = program.speller.add("onnx.Cast", weak, {"to": _FLOAT})[0]
             else:
                 inputs[position] = program.feed()
         program.add_state(loop.state)
-        inputs |= self._numbers(program, loop, steps=None)
-        outputs = program.step(inputs | loop.storages, loop.written)
-        traced = program.finish(
-            [outputs[k] for k in recording.result.outputs], recording.result, key
-        )
+        inputs |= _by_step(program, numbers)
+        traced = program.finish(program.step_of(loop, inputs), recording.result, key)
         saved.save(box.workspace()._executor, name, key.names(self._body), traced)
 
     def _interface(self) -> plain.TraceKey:
@@ -133,23 +127,21 @@ class Served:
             if isinstance(description, trees.Spec):
                 return plain.Fed(blobs.spec_of(description.layout), wire.Weakness.NONE)
             if description is float:
-                return plain.Fed(wire.TensorSpec(np.dtype(float), ()), wire.Weakness.FLOAT64)
+                return plain.Fed(wire.TensorSpec(_FLOAT, ()), wire.Weakness.FLOAT64)
             return plain.Static(type(x), x)
 
         leaves = tuple(map(leaf, self._call.leaves, key.leaves))
         names: Any = kwargs.keys
         return plain.TraceKey(names, args.children + kwargs.children, leaves, current_modes.get())
 
-    def _loop(self, what: str) -> Loop:
-        """Return the step as a loop whose state is in blobs. Its tensors then show what those hold."""
-        loop, workspace = Loop(self._recording, self._call, keeps_grads=False), box.workspace()
-        if what == "the saved function" and loop.changes_numbers:
-            raise cannot_follow("be saved if it steps a scheduler or counts in Python")
+    def _keep_in_blobs(self, loop: Loop, what: str) -> None:
+        """Put the state into blobs. The model's tensors then show whatever those hold."""
+        workspace = box.workspace()
         if box.is_private():
             warnings.warn(
-                f"at {lines.current()}: {what} and the model are in the device's private workspace, "
-                "which ends with this process. To keep them, first call outboard.torch.persist or "
-                "outboard.torch.use with a workspace of yours",
+                f"at {lines.current()}: {what} and the model are in the device's private "
+                "workspace, which ends with this process. To keep them, first call "
+                "outboard.torch.persist or outboard.torch.use with a workspace of yours",
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -164,32 +156,49 @@ class Served:
                 names.add(name := name if name and name not in names else f"state/{index}")
                 blobs.bind(storage, f"{prefix}/{name}")
             sending.send()
-        return loop
 
-    def _numbers(self, program: Program, loop: Loop, steps: int | None) -> dict[int, str]:
-        """Add the slots' numbers. Those that change are worked out now, for all the steps."""
+    def _numbers(self, loop: Loop, steps: int) -> dict[int, np.ndarray]:
+        """Do the Python part of the steps now. Return each slot's number at each, by position."""
         rows = []
-        for step in range(steps if steps and loop.changes_numbers else 1):
+        for step in range(steps if loop.changes_numbers else 1):
             if (inputs := self._recording.inputs_for(self._call)) is None:
-                raise cannot_follow(
-                    f"be a job, since its code would take another way at step {step}"
-                )
+                raise cannot_follow(f"repeat on the server, as step {step} would take another way")
             rows.append([inputs[position] for position in loop.numbers])
-            if steps:
-                loop.advance(inputs)
-        columns = dict(zip(loop.numbers, map(np.array, zip(*rows, strict=True)), strict=True))
-        names = {k: program.constant(x[0]) for k, x in columns.items() if (x == x[0]).all()}
-        if changing := [position for position in columns if position not in names]:
-            add, zero = program.speller.add, np.array(0)
-            counter = Blob(f"jobs/{secrets.token_hex(6)}/step", wire.TensorSpec(zero.dtype, ()))
-            box.workspace().feed(counter.name, zero)
-            index = program.read_blob(counter)
-            for position in changing:
-                (names[position],) = add(
-                    "onnx.Gather", [program.constant(columns[position]), index], {}
-                )
-            program.assign(counter, add("onnx.Add", [index, program.constant(1)], {})[0])
-        return names
+            loop.advance(inputs)
+        return dict(zip(loop.numbers, map(np.array, zip(*rows, strict=True)), strict=True))
+
+    def _fixed_numbers(self, loop: Loop) -> dict[int, np.ndarray]:
+        """Return the slots' numbers, and raise unless all calls can do without Python."""
+        recording, settings = self._recording, Settings(self._recording)
+        for condition in recording.conditions:
+            if min(condition.positions(self._inputs)) < loop.arity:
+                what = "be saved if it needs a float argument as a plain number, as a branch does"
+                raise cannot_follow(what, condition.line)
+        if recording.deferred:
+            raise cannot_follow("be saved if it steps a scheduler; pass the rate as an argument")
+        try:
+            numbers = self._numbers(loop, steps=2)
+        finally:
+            settings.restore()
+        if not all(map(_is_fixed, numbers.values())):
+            raise cannot_follow("be saved if it counts in Python; count in a tensor")
+        return numbers
 
 
-_NO_KEY: Any = None
+def _by_step(program: Program, numbers: dict[int, np.ndarray]) -> dict[int, str]:
+    """Add numbers to a program. One that changes is looked up by a blob that counts the steps."""
+    names = {k: program.constant(x[0]) for k, x in numbers.items() if _is_fixed(x)}
+    if changing := [position for position in numbers if position not in names]:
+        add, zero = program.speller.add, np.array(0)
+        counter = Blob(f"jobs/{secrets.token_hex(6)}/step", wire.TensorSpec(zero.dtype, ()))
+        box.workspace().feed(counter.name, zero)
+        index = program.read_blob(counter)
+        for position in changing:
+            table = program.constant(numbers[position])
+            names[position] = add("onnx.Gather", [table, index], {})[0]
+        program.assign(counter, add("onnx.Add", [index, program.constant(1)], {})[0])
+    return names
+
+
+def _is_fixed(by_step: np.ndarray) -> bool:
+    return bool((by_step == by_step[0]).all())

@@ -54,7 +54,7 @@ _FUNCTIONS = _OPERATORS | _COMPARISONS | _MATHS | {
 
 
 class Symbol:
-    """What PyTorch calls a symbolic number's node. It has a formula unless a tensor is behind it."""
+    """A symbolic number's `node`. It has a formula unless it is computed from a tensor."""
 
     def __init__(self, capture: Capture, kind: type, value: Value, formula: Formula | None) -> None:
         self.capture, self.kind, self.value, self.formula = capture, kind, value, formula

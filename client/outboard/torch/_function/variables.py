@@ -47,8 +47,8 @@ class Variables:
                     self._suspects[identity], is_settled = copy.copy(guard), False
                 elif is_written and not self._suspects[identity].holds():
                     raise cannot_follow(
-                        f"both change and use `{guard.name}`, since its Python code runs only once; "
-                        "pass that as an argument, or keep it in a tensor and write in place"
+                        f"both change and use `{guard.name}`, since its Python code runs only "
+                        "once; pass that as an argument, or keep it in a tensor and write in place"
                     )
             return guards, is_settled
 
@@ -63,9 +63,9 @@ class Variables:
         for generator, state in states.items():
             if _state_of(generator) != state:
                 raise cannot_follow(
-                    f"draw from {self._generators.get(generator) or _GLOBAL[generator]}, since each "
-                    "call would get the same numbers; draw with PyTorch on the device, or pass the "
-                    "numbers as an argument"
+                    f"draw from {self._generators.get(generator) or _GLOBAL[generator]}, since "
+                    "each call would get the same numbers; draw with PyTorch on the device, or "
+                    "pass the numbers as an argument"
                 )
         return self._generators.keys() <= states.keys()
 
