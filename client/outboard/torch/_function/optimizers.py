@@ -204,7 +204,7 @@ def _either(function: Callable[..., Any], *numbers: Any) -> Any:
     return symbols.apply(function, *numbers) if is_symbolic else function(*numbers)
 
 
-def _with_subclasses(kind: type) -> Iterator[type]:
+def _with_subclasses(kind: Any) -> Iterator[type]:
     yield kind
-    for subclass in type.__subclasses__(kind):
+    for subclass in kind.__subclasses__():
         yield from _with_subclasses(subclass)
