@@ -82,8 +82,9 @@ def test_map_follows_what_a_module_rebinds():
 def test_map_assigns_the_blobs_of_persisted_state(named):
     ours, theirs = Trainer("outboard", schedules=False), Trainer("cpu", schedules=False)
     state = persist(named, model=ours.model, optimizer=ours.optimizer)
+    given = ([x.to("outboard") for x in pair] for pair in batches("cpu", 30))
     with counting() as counts:
-        results = [result["loss"].item() for result in ours.run.map(batches("outboard", 30))]
+        results = [result["loss"].item() for result in ours.run.map(given)]
     assert counts["steps"] < 10
     assert results == losses(theirs.run(*pair) for pair in batches("cpu", 30))
     assert state.steps == 30
