@@ -59,7 +59,7 @@ class CompiledGraph:
             outputs = torch.func.functional_call(self._graph, own, tuple(args[:count]))
             # A recipe could not repeat what the graph does on this machine.
             _require(modes == _modes() and state.equal(torch.get_rng_state()))
-            _require(not any(isinstance(x, Tensor) and x.is_cpu and x._version for x in args))
+            _require(not any(isinstance(x, torch.Tensor) and x.is_cpu and x._version for x in args))
             return outputs
 
         with contextlib.suppress(_NoRecipe, NeedsContents, UnsupportedError), _unobserved():
@@ -81,7 +81,7 @@ class _Trace:
         args = self._args = list(map(_made_like, tensors, stand_ins))
         values, places = list(map(access.read, args)), [(x._storage, x._layout) for x in args]
         self._returned = call(args)
-        outputs = self._outputs = [y for y in self._returned if isinstance(y, Tensor)]
+        outputs = self._outputs = [y for y in self._returned if isinstance(y, torch.Tensor)]
         # Results are new tensors. None can be a view of another, or give an input a new history.
         _require(all(type(y) is RemoteTensor for y in outputs))
         _require(len({x._storage for x in args + outputs}) == len(args + outputs))
@@ -126,7 +126,7 @@ class _Trace:
             saved = [tensors[k] for k in self._saved_inputs] + results[count:]
             results = _Tracked.apply(self, results[:count], saved, *tensors)
         outputs = iter(results)
-        return [next(outputs) if isinstance(y, Tensor) else y for y in self._returned]
+        return [next(outputs) if isinstance(y, torch.Tensor) else y for y in self._returned]
 
     def backward(self, seeds: Sequence[Tensor | None], saved: Sequence[Any]) -> list[Tensor | None]:
         given = [seed for seed in seeds if seed is not None]
@@ -184,12 +184,12 @@ def _modes() -> Hashable:
 def _key_of(x: Any) -> Hashable:
     if type(x) is RemoteTensor:
         return x._layout, x.requires_grad, x.is_leaf
-    return repr(x.item()) if _is_number(x) else None if isinstance(x, Tensor) else x
+    return repr(x.item()) if _is_number(x) else None if isinstance(x, torch.Tensor) else x
 
 
 def _is_number(x: Any) -> bool:
     """Dynamo passes a float that may change as a CPU scalar."""
-    return isinstance(x, Tensor) and x.is_cpu and not x.ndim and not x.requires_grad
+    return isinstance(x, torch.Tensor) and x.is_cpu and not x.ndim and not x.requires_grad
 
 
 def _copy_of(x: Any) -> Any:
