@@ -9,7 +9,6 @@ import torch
 from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
 from outboard.torch._ops.lowering import Tensor, aten, expects, lowers, node
-from outboard.torch._ops.whole import composes
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
@@ -20,13 +19,6 @@ def multiply(a: Tensor, b: Tensor) -> Value:
             f"{a.dtype} and {b.dtype}"
         )
     return node("onnx.MatMul", a, b)
-
-
-@composes(aten.matmul.out, always=True)
-def multiply_into(a: Tensor, b: Tensor, *, out: Tensor) -> Tensor:
-    # PyTorch's own asks whether two tensors share memory, which C++ cannot tell of ours.
-    product = a @ b
-    return out.resize_(product.shape).copy_(product)
 
 
 @lowers(aten.addmm.default)
