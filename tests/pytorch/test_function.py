@@ -143,6 +143,7 @@ def test_a_scheduler_steps_within_the_step(name):
             loss = train(model, optimizer, x, y).item()
             rates = optimizer.param_groups[0]["lr"], scheduler.get_last_lr()
             scheduler.step(*[loss] * (name == "plateau"))
+            optimizer.zero_grad()
             return loss, rates
 
         for number in range(7):

@@ -170,7 +170,8 @@ REFUSALS = {
     "CPU tensor": (lambda box, loss: box.count.add_(1), HERE + "CPU tensor"),
     "data": (lambda box, loss: setattr(box.bias, "data", box.bias.data + 1), r"0\.bias"),
     "LBFGS": (lambda box, loss: box.lbfgs.step(lambda: loss), "LBFGS"),
-    "late rate": (lambda box, loss: (box.scheduler.step(), box.optimizer.step()), "put that last"),
+    "late step": (lambda box, loss: (box.scheduler.step(), box.optimizer.step()), "put that last"),
+    "late rate": (lambda box, loss: box.scheduler.step() or box.optimizer.param_groups, "a rate"),
 }
 
 

@@ -28,19 +28,21 @@ _COUNTERS = ("step", "mu_product")  # PyTorch keeps these on the CPU, and reads 
 # While an optimizer steps directly, this has the device's counters: each with its dict and its key.
 _set_aside: weakref.WeakKeyDictionary[Optimizer, list[tuple[dict[str, Any], str, RemoteTensor]]]
 _set_aside = weakref.WeakKeyDictionary()
+_with_moved_state: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def _counters_to_cpu(optimizer: Optimizer, *_: object) -> None:
     """Spare a direct step a round trip for each counter that a recorded step has moved."""
-    if captures.current() or any(
-        g.get("capturable") or g.get("fused") for g in optimizer.param_groups
-    ):
+    if captures.current():
+        return
+    is_capturable = any(x.get("capturable") or x.get("fused") for x in optimizer.param_groups)
+    is_known = hasattr(optimizer, "_init_group") or optimizer in _with_moved_state
+    if is_capturable or not is_known:
         return
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     entries = [(state, key, state.get(key)) for state in states for key in _COUNTERS]
-    if found := [
-        (s, key, x) for s, key, x in entries if isinstance(x, RemoteTensor) and not x.ndim
-    ]:
+    found = [(s, key, x) for s, key, x in entries if isinstance(x, RemoteTensor) and not x.ndim]
+    if found:
         with record.lock:
             arrays = sending.fetch_all([access.read(counter) for _, _, counter in found])
         for (state, key, _), array in zip(found, arrays, strict=True):
@@ -66,6 +68,7 @@ class Optimizers:
         self.guards: list[Guard] = []
         self.deferred: list[tuple[Any, tuple[Any, Any]]] = []
         self._made: set[Optimizer] = set()  # These last only as long as the step.
+        self._is_zeroing = False  # Only `zero_grad` may see the groups after a scheduler's step.
         self._overridden: list[list[dict[str, Any]]] = []  # for each step that is under way
 
     def install(self) -> None:
@@ -87,6 +90,8 @@ class Optimizers:
         if "param_groups" not in attributes:
             raise AttributeError("param_groups")
         groups = attributes["param_groups"]
+        if self._is_recorded(optimizer) and not self._is_zeroing:
+            self._require_rates(optimizer)
         if self._is_recorded(optimizer) and optimizer not in self.found:
             self.found[optimizer] = [group.copy() for group in groups]
             for key in ("state", "param_groups"):
@@ -112,19 +117,22 @@ class Optimizers:
         return self._capture.is_active and optimizer not in self._made
 
     def _zero_grad(self, method: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        self._is_zeroing = True
         parameters = (x for group in optimizer.param_groups for x in group["params"])
-        return self._scope.zero_grad(parameters, method, optimizer, *args, **kwargs)
+        try:
+            return self._scope.zero_grad(parameters, method, optimizer, *args, **kwargs)
+        finally:
+            self._is_zeroing = False
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if not self._is_recorded(optimizer):
             return None
         if isinstance(optimizer, LBFGS):
             raise cannot_follow("use LBFGS, which decides in Python how to go on; call it directly")
-        self._require_rates(optimizer)
-        # These ways give the same results, but would need the plain numbers.
-        ways = {"foreach": False, "fused": False} | (
-            {"capturable": True} if isinstance(optimizer, ASGD) else {}
-        )
+        # These settings give the same results as the others, which would need plain numbers.
+        ways = {"foreach": False, "fused": False}
+        if isinstance(optimizer, ASGD):
+            ways["capturable"] = True
         groups = optimizer.param_groups
         self._overridden.append(
             [{key: group[key] for key in ways if key in group} for group in groups]
@@ -167,6 +175,7 @@ class Optimizers:
                 for key, x in state.items() if isinstance(state, dict) else ():
                     if type(x) is torch.Tensor and x.is_cpu and not x.ndim:
                         scope.put(state, key, x.to(DEVICE))
+                        _with_moved_state.add(optimizer)
         scope.watch(states, name, depth=2)
 
     def _require_rates(self, optimizer: Optimizer) -> None:
