@@ -34,7 +34,11 @@ def scattered(x):
 
 
 def definite(op, results):
-    """Drops the signs of singular vectors and eigenvectors, which are right with either."""
+    """Drops what is right in many ways: vectors' signs, and the vectors that complete a basis."""
+    if op.name.endswith("svd"):
+        left, values, right = results
+        count, columns = values.shape[-1], right if op.name == "svd" else right.mT
+        results = left[..., :count], values, columns[..., :count]
     return tree_map(torch.abs, results) if op.name.endswith(("svd", "eigh")) else results
 
 
