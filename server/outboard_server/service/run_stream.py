@@ -119,7 +119,7 @@ class RunStream:
         workspace, call_id = self._call.principal.workspace("read"), self._id_of(header)
         options = Options(header.owner, header.dry_run, header.repeats, call_id)
         with (
-            self._effects.recording(call_id, caller, workspace.lock),
+            self._effects.recording(call_id, caller, caller.commit_lock),
             runtime.activities.tracking(user, workspace.path, request.interrupt),
         ):
             if header.HasField("profile"):

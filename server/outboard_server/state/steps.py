@@ -65,7 +65,7 @@ class Step:
         return await memory.using(workspace, "read", self._take_as_reader)
 
     async def _take_as_writer(self) -> Result:
-        self._find_inputs()
+        self._find_held()
         workers = self._runtime.workers
         if not self._options.repeats and await workers.may_run_inline():
             with contextlib.suppress(WouldDelay):
@@ -114,35 +114,27 @@ class Step:
         self._runs = max(self._runs, runs)
         return None
 
-    def _add_receipt(self, change: Change, outputs: Outputs) -> Change:
+    def _add_receipt(self, change: Change, outputs: Outputs, is_writer: bool = True) -> Change:
         options = self._options
-        if options.call is None:
+        if options.call is None or (options.repeats and not change.is_revision):
             return change
         if change.is_revision:
             kept = outputs if self._runs == options.repeats else None
-            return change._replace(receipt=NewReceipt(options.call, self._runs + 1, kept))
-        if options.changes_session:
-            return self._add_session_receipt(change, outputs)
-        # The step changed nothing. But if it were run again, it might read what later steps have
-        # written, so a small result is kept for it all the same.
-        if options.dry or options.repeats or outputs.nbytes > SMALL_OUTPUT_BYTES:
+            receipt = NewReceipt(options.call, self._runs + 1, kept)
+        elif options.changes_session:
+            # A step that only holds outputs has had no effect that a client must know of. It needs
+            # a receipt even so, since a late copy would replace tensors that later steps carried.
+            receipt = NewReceipt(options.call, 1 if options.carried else 0, outputs, is_saved=False)
+        elif is_writer and not options.dry and outputs.nbytes <= SMALL_OUTPUT_BYTES:
+            # The step changed nothing. But if it were run again, it might read what later steps
+            # have written, so a small result is kept for it all the same.
+            receipt = NewReceipt(options.call, 0, outputs)
+        else:
             return change
-        return change._replace(receipt=NewReceipt(options.call, 0, outputs))
-
-    def _add_session_receipt(self, change: Change, outputs: Outputs) -> Change:
-        """Record a step that has changed at most its session.
-
-        One that only holds outputs has had no effect that a client must know of. It still gets a
-        receipt, since a late copy would replace tensors that later steps have carried.
-        """
-        options = self._options
-        if options.call is None or options.repeats or not options.changes_session:
-            return change
-        runs = 1 if options.carried else 0
-        return change._replace(receipt=NewReceipt(options.call, runs, outputs, is_saved=False))
+        return change._replace(receipt=receipt)
 
     async def _take_as_reader(self) -> Result:
-        self._find_inputs()
+        self._find_held()
         workspace, devices, options = self._workspace, self._runtime.devices, self._options
 
         def read() -> Result:
@@ -150,7 +142,8 @@ class Step:
                 return outputs, workspace.history.revision_id
             if (module := self._module) is None:
                 raise self._not_registered()
-            transaction = ReadOnlyTransaction(workspace, module, options, self._add_session_receipt)
+            add_receipt = functools.partial(self._add_receipt, is_writer=False)
+            transaction = ReadOnlyTransaction(workspace, module, options, add_receipt)
             try:
                 for _ in range(options.repeats):
                     self._caller.release(transaction.run(devices, self._tensors()))
@@ -168,8 +161,12 @@ class Step:
     def _session(self, name: str) -> Session:
         return self._workspace.sessions.find(self._caller.account.user, name)
 
-    def _find_inputs(self) -> None:
-        """Look up the step's held tensors, or raise if a crash undid what the client has seen."""
+    def _find_held(self) -> None:
+        """Look up the held inputs, and complete the options with what is carried and held.
+
+        This has to wait until the workspace is loaded, since it first checks that no crash has
+        undone what the client has seen.
+        """
         header, hold = self._header, self._options.hold
         self._workspace.history.require_includes(header.seen)
         if header.HasField("hold_outputs"):

@@ -85,7 +85,7 @@ class _Transaction(State):
 
     def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
         workspace, options, caller = self._workspace, self._options, current_caller.get()
-        with workspace.lock:  # Settling a call relies on this lock, and on the checks under it.
+        with caller.commit_lock:  # Settling a call relies on this lock, and on the checks under it.
             self._admit()
             if options.changes_session:
                 caller.interrupt.check()
@@ -153,6 +153,10 @@ class Transaction(_Transaction):
             self._workspace.admit(self._growth, "the run", paid)
         return old
 
+    def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
+        with self._workspace.lock:
+            super().commit(write, outputs)
+
     def _admit(self) -> None:
         if self._assigns:
             self._workspace.admit(self._growth, "the run", self._paid)
@@ -182,7 +186,8 @@ class Transaction(_Transaction):
 class ReadOnlyTransaction(_Transaction):
     """Runs by a user who may only read. They do not join the order of the workspace's writers.
 
-    They see the blobs as they were when this was made, and draw from the reader's own streams.
+    They see the blobs as they were when this was made, and draw from the reader's own streams. So
+    they need the workspace's lock only for a moment, and never while the device works.
     """
 
     def __init__(

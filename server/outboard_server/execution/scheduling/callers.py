@@ -5,6 +5,7 @@ import contextlib
 import copy
 import itertools
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -80,6 +81,7 @@ class Caller:
         # share one, since a step that waited for those behind it would wait for ever.
         self.holder = holder or self.interrupt
         self.commits = 0  # how many changes it has made
+        self.commit_lock = threading.RLock()  # A run checks its interrupt and commits under this.
         self.waiting = ""  # why it is waiting for memory, if it is
         self._held: list[Releasable] = []
 

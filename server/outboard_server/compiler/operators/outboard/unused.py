@@ -18,6 +18,8 @@ def check_unused(*values: Value, used: int, scope: Scope) -> list[Value]:
     dropped = needed_for(values[used:], scope.yield_point) - computed
     guards = [x for x in dropped if x.is_pending and x.primitive == "guard" and x.size]
     for guard in sorted(guards, key=lambda value: value.serial):
+        # A guard fails the run by being computed, whatever it gives. This is always true, but it
+        # depends on the guard, so the simplifier must not know that `x == x`.
         truth = guard.astype(BOOL).max()
         scope.checks.passed &= p.equal(truth, truth)
     return []
