@@ -8,11 +8,12 @@ import torch
 from torch._ops import OpOverload
 
 from outboard._src.transport import interruptions
-from outboard.torch._dispatch import metas, recipes
+from outboard.torch._dispatch import metas, overflow, recipes
 from outboard.torch._dispatch.memos import Memo
 from outboard.torch._dispatch.metas import SYMBOLIC
 from outboard.torch._dispatch.recipes import Operand, Recipe
 from outboard.torch._lazy import lines
+from outboard.torch._lazy.fragments import Unsigned
 from outboard.torch._lazy.record import NeedsContents
 from outboard.torch._ops.lowering import Lowering, unsupported
 from outboard.torch._tensors import access
@@ -32,6 +33,7 @@ class Lowered:
         # A call gives each argument in a place, which is a position or a name.
         self._takes_number = frozenset(itertools.chain(*numeric) if lowering.takes_numbers else ())
         self._is_written = frozenset(k for k, p in parameters if p.is_write)
+        self._check_range = overflow.check_for(op)
         self._recipes = Memo()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -42,9 +44,8 @@ class Lowered:
                 key.append(x._layout)
                 operands.append(x)
             elif type(x) in _NUMBERS and place in self._takes_number:
-                key.append(type(x))
-                # An int beyond int64 is meant for a uint64, and the cast to that restores it.
-                operands.append(x if type(x) is not int or x < 2**63 else x - 2**64)
+                operands.append(x if type(x) is not int or x < 2**63 else Unsigned(x))
+                key.append(type(operands[-1]))
             elif isinstance(x, SYMBOLIC) and place in self._takes_number:
                 key.append(x.node.kind)
                 operands.append(x)
@@ -57,7 +58,11 @@ class Lowered:
                 return self._call_with(iter(operands), args, kwargs)
             numbers = () if recipe is NotImplemented else recipe.fragment.numbers
             self._recipes.remember(signature, recipe, len(operands) + len(numbers))
-        return recipe if recipe is NotImplemented else recipe.follow(operands)
+        if recipe is NotImplemented:
+            return recipe
+        if self._check_range:
+            self._check_range(recipe, operands)
+        return recipe.follow(operands)
 
     def _key_of(self, x: Any, place: object, operands: list[Operand]) -> Any:
         if isinstance(x, list | tuple):

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from outboard.torch._lazy.fragments import Length, Number
+from outboard.torch._lazy.fragments import Length, Number, Unsigned
 
 _CONSTANT = -1
+_FORMATS: dict[type, str] = {float: "d", Unsigned: "Q"}  # Any other number is packed as an int64.
 
 
 class Arguments:
@@ -23,7 +24,7 @@ class Arguments:
 
     def __init__(self, numbers: Sequence[Number], groups: Sequence[Any]) -> None:
         """Numbers with equal `groups` and bits share an argument. The group None is constant."""
-        self._packing = struct.Struct("".join("d" if type(n) is float else "q" for n in numbers))
+        self._packing = struct.Struct("".join(_FORMATS.get(type(n), "q") for n in numbers))
         self._bits = self._bits_of(numbers)
         leaders: dict[Any, int] = {}
         # For each number, this has the position of the first that shares its argument.

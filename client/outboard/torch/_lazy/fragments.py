@@ -24,6 +24,12 @@ class Length(int):
     __slots__ = ()
 
 
+class Unsigned(int):
+    """A number that is too large for an int64, and so travels as a uint64."""
+
+    __slots__ = ()
+
+
 Number = bool | int | float
 Operand = Value | Number
 
@@ -80,6 +86,7 @@ class Outline:
         self.operand_numbers: list[int] = []  # the positions of those that are no fragment's own
         # Results count up from 0, and inputs down from -1.
         self._ids = {value: ~k for k, value in enumerate(inputs)}
+        # This runs for each instruction of each send, and an index is faster than a field's name.
         self._skeletons = tuple([instruction[0][1] for instruction in instructions])
         ids, numbers, made = self._ids, self.numbers, 0
         wiring: list[int | type] = []  # For each operand this has its id, or a number's kind.
