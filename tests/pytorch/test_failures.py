@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch
 import outboard as ob
 from outboard._src.transport import outcomes
 from outboard._src.transport.remote_graph import RemoteGraph
-from outboard.torch._lazy import sending
+from outboard.torch._lazy import record, sending
 from support import servers
 from support.torch_loops import assert_same_weights, batch, classifier, train
 
@@ -244,3 +245,43 @@ assert os.waitpid(child, 0)[1] == 0
 assert x.grad.tolist() == [3, 3]
 """
     run_script(code, server.environment)
+
+
+@pytest.mark.parametrize("good_before", [0, 1])
+def test_a_backward_after_a_bad_index_adds_to_no_gradient(good_before):
+    def gradients(device):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 1)).to(device)
+
+        def accumulate(index):
+            model(torch.tensor([index], device=device)).sum().backward()
+            torch.outboard.synchronize()
+
+        for _ in range(good_before):
+            accumulate(0)
+        with pytest.raises(IndexError):
+            accumulate(9)
+        assert [p.grad is not None for p in model.parameters()] == [good_before] * 3
+        accumulate(1)
+        return [p.grad.cpu() for p in model.parameters()]
+
+    torch.testing.assert_close(gradients("outboard"), gradients("cpu"))
+
+
+def test_backwards_that_overlap_on_threads_leave_no_recomputation_behind():
+    began, ended = threading.Barrier(2, timeout=30), threading.Event()
+
+    def backward(hook):
+        (y := torch.ones(1, requires_grad=True) * 2).register_hook(lambda _: hook() and None)
+        y.backward()
+
+    def second():
+        began.wait()
+        backward(lambda: (began.wait(), ended.wait(30)))
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(second)
+        backward(lambda: (began.wait(), began.wait()))
+        ended.set()
+        future.result()
+    assert not record.main.recomputed

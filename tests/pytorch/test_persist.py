@@ -148,9 +148,9 @@ def test_a_step_that_fails_on_the_server_leaves_no_count_in_the_blobs(ws):
 def test_a_warm_step_is_one_round_trip_of_a_known_graph(ws):
     script = Script(ws)
     script.run(4)
-    sends, graphs = record.main.sends, len(ws._remote.handles)
+    sends, graphs = record.main.round, len(ws._remote.handles)
     script.run(5)
-    assert (record.main.sends, len(ws._remote.handles)) == (sends + 5, graphs)
+    assert (record.main.round, len(ws._remote.handles)) == (sends + 5, graphs)
 
 
 @pytest.mark.parametrize("start", [0, 2])

@@ -176,9 +176,9 @@ def test_programs_that_ask_the_accelerator_work():
 
 def test_a_state_dict_is_saved_in_one_round_trip_and_names_nothing_of_ours():
     model = tied().to("outboard").double()
-    sends = record.main.sends
+    sends = record.main.round
     file = saved(model.state_dict())
-    assert record.main.sends == sends + 1
+    assert record.main.round == sends + 1
     assert b"outboard" not in file.getvalue()
     state = torch.load(file)
     assert state["0.weight"].data_ptr() == state["1.weight"].data_ptr()

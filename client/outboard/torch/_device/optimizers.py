@@ -16,8 +16,7 @@ from outboard.torch._tensors.tensor import RemoteTensor
 
 
 class _Beginning(NamedTuple):
-    sends: int
-    start: int
+    position: tuple[int, int]
     restore: Callable[[], None]
 
 
@@ -34,16 +33,14 @@ def _before_step(stepping: Optimizer, *_: Any) -> None:
     parameters = [p for group in groups for p in group["params"] if isinstance(p, RemoteTensor)]
     if parameters and not record.is_in_use():
         restore = _note(stepping.state, parameters)
-        _under_way[stepping] = _Beginning(*record.main.position, restore)
+        _under_way[stepping] = _Beginning(record.main.position, restore)
 
 
 def _after_step(stepping: Optimizer, *_: Any) -> None:
     if not (began := _under_way.pop(stepping, None)):
         return
     with record.lock:
-        pending = record.main
-        if began.sends == pending.sends and (step := pending.instructions[began.start :]):
-            pending.updates.append(record.Update(step[0], len(step), began.restore))
+        record.main.join(began.position, began.restore)
     pacing.after_step()
 
 

@@ -5,6 +5,7 @@ depends on it. So all that is undone: a storage that it has written gets its ear
 one that has none is left with the error.
 """
 
+import copy
 import re
 from collections.abc import Collection, Sequence
 
@@ -54,10 +55,9 @@ def blame(error: Error, instructions: Sequence[Instruction]) -> int | None:
     return index
 
 
-def accuse(error: Error, index: int) -> None:
-    """Make an error that is about no instruction be about this one."""
-    if not _ORIGIN.match(str(error)):
-        error.args = (f"it at {label(index)}: {error}",)
+def accuse(error: Error, suspect: Instruction) -> None:
+    """Put an instruction's name and line into an error that is about none."""
+    error.args = (f"{suspect.fragment.name} at {suspect.line}: {error}",)
 
 
 def deeper_than(limit: int, instructions: Sequence[Instruction]) -> set[int]:
@@ -82,13 +82,11 @@ def undo(culprits: Collection[int], error: Error, is_news: bool = False) -> None
     cause = _CLASSES.get(type(error), type(error))(*error.args)
     failed: dict[Value, None] = {}
     kept: list[Instruction] = []
-    undone = []
-    for span, update in pending.units():
+    for span in pending.units():
         unit = pending.instructions[span.start : span.stop]
         operands = (x for instruction in unit for x in instruction.operands)
         if any(k in culprits for k in span) or any(x in failed for x in operands):
             failed |= {value: None for instruction in unit for value in instruction.results}
-            undone += [update] if update else []
         else:
             kept += unit
     with interruptions.deferred():
@@ -97,11 +95,10 @@ def undo(culprits: Collection[int], error: Error, is_news: bool = False) -> None
         for value in failed:
             if (storage := value.storage) and (earlier := _last_good(value)):
                 storage.value = earlier
-        for update in reversed(undone):
+        for update in reversed(pending.start_again(kept)):
             update.undo()
-        pending.start_again(kept)
         if is_news and not pending.error:
-            pending.error = type(cause)(*cause.args)
+            pending.error = copy.copy(cause)
 
 
 def _last_good(value: Value) -> Value | None:

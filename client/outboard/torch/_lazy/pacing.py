@@ -21,7 +21,7 @@ _SHORT, _LONG = 2_000, 60_000
 
 
 class _Pace:
-    """Each moment is told by how often the record had been sent until then."""
+    """Each moment is told by the round that the record was in."""
 
     looked_at = 0
     next_look = _SHORT  # A lighter record needs no thought.
@@ -43,9 +43,9 @@ def before_operator() -> None:
 def after_backward() -> None:
     """Send the record, unless it has been sent since the backward before."""
     if not (record.is_in_use() or _is_in_backward()):
-        if _Pace.backward_at == record.main.sends:
+        if _Pace.backward_at == record.main.round:
             sending.send()
-        _Pace.backward_at = record.main.sends
+        _Pace.backward_at = record.main.round
 
 
 def after_step() -> None:
@@ -53,13 +53,13 @@ def after_step() -> None:
     if record.is_in_use() or _is_in_backward():
         return
     with record.lock:
-        reads = record.main.sends - _Pace.stepped_at
+        reads = record.main.round - _Pace.stepped_at
         is_read_soon = 2 <= reads <= _Pace.reads_in_last_step + 1
         try:
             if not is_read_soon or _assigns_blobs(record.main.instructions):
                 sending.send()
         finally:
-            _Pace.stepped_at, _Pace.reads_in_last_step = record.main.sends, reads
+            _Pace.stepped_at, _Pace.reads_in_last_step = record.main.round, reads
 
 
 def _is_in_backward() -> bool:
@@ -72,8 +72,8 @@ def _assigns_blobs(instructions: Sequence[Instruction]) -> bool:
 
 
 def _is_due(pending: record.Record) -> bool:
-    if _Pace.looked_at != pending.sends:
-        _Pace.looked_at, _Pace.next_look, _Pace.length = pending.sends, _SHORT, 0
+    if _Pace.looked_at != pending.round:
+        _Pace.looked_at, _Pace.next_look, _Pace.length = pending.round, _SHORT, 0
     count = len(pending.instructions)
     if not _Pace.length and pending.weight >= _Pace.next_look:
         is_long = pending.weight >= _LONG

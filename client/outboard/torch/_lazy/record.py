@@ -34,7 +34,7 @@ class NeedsContents(Exception):
 
 
 class Update(NamedTuple):
-    """Consecutive instructions that fail together, as those of an optimizer's step do."""
+    """Consecutive instructions that fail together, as those of a backward or an optimizer do."""
 
     first: Instruction
     length: int
@@ -44,32 +44,40 @@ class Update(NamedTuple):
 class Record:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
-        self.weight = 0  # This is about a unit for each node, and for each 4 KiB to upload.
+        # This is about a unit for each node that this round has added, and each 4 KiB to upload.
+        self.weight = 0
         self.uploads: set[Value] = set()
-        self.updates: list[Update] = []
-        self.sends = 0
-        # During a backward, this has the results of the checkpoint that is being computed again.
-        self.recomputed: set[Value] | None = None
+        self.updates: list[Update] = []  # One that is a part of another comes before it.
+        self.round = 0  # A round ends whenever instructions are taken off, usually by a send.
+        # For each thread in a backward, these are the results of the checkpoint that it recomputes.
+        self.recomputed: dict[int, set[Value]] = {}
         self.error: Error | None = None  # The program has yet to hear of this failure.
 
     @property
     def position(self) -> tuple[int, int]:
-        """How often the record has been sent, and how many instructions it has had since."""
-        return self.sends, len(self.instructions)
+        """The round, and the number of instructions. No two states of the record share both."""
+        return self.round, len(self.instructions)
 
-    def units(self) -> Iterator[tuple[range, Update | None]]:
-        """Yield the indices of each update, and of each instruction that is in none."""
-        updates, start = {id(update.first): update for update in self.updates}, 0
+    def join(self, since: tuple[int, int], undo: Callable[[], None]) -> None:
+        """Make one update of the instructions after a position, unless some have been sent."""
+        then, start = since
+        if then == self.round and (length := len(self.instructions) - start):
+            self.updates.append(Update(self.instructions[start], length, undo))
+
+    def units(self) -> Iterator[range]:
+        """Yield the indices of each outermost update, and of each instruction that is in none."""
+        lengths, start = {id(update.first): update.length for update in self.updates}, 0
         while start < len(self.instructions):
-            update = updates.get(id(self.instructions[start]))
-            yield (span := range(start, start + (update.length if update else 1))), update
+            yield (span := range(start, start + lengths.get(id(self.instructions[start]), 1)))
             start = span.stop
 
-    def start_again(self, instructions: list[Instruction]) -> None:
-        """Keep only these instructions, now that the record has been sent."""
+    def start_again(self, instructions: list[Instruction]) -> list[Update]:
+        """Begin a round with only these instructions, and return the updates that are now gone."""
+        kept, updates = set(map(id, instructions)), self.updates
         self.instructions, self.weight, self.uploads = instructions, 0, set()
-        self.updates = [update for _, update in self.units() if update]
-        self.sends += 1
+        self.updates = [update for update in updates if id(update.first) in kept]
+        self.round += 1
+        return [update for update in updates if id(update.first) not in kept]
 
     def contents(self, value: Value) -> np.ndarray:
         """Answer a read while this is the current record, and is not the device's own."""
@@ -107,18 +115,22 @@ def nested(record: Record | None = None) -> Iterator[Record]:
 @contextlib.contextmanager
 def in_backward() -> Iterator[None]:
     """Take whatever runs with gradients enabled as the recomputation of a checkpoint."""
-    pending = current()
-    outer, pending.recomputed = pending.recomputed, set()
+    # Without the lock, a nested record would be another thread's.
+    recomputed, thread = (current() if is_in_use() else main).recomputed, threading.get_ident()
+    is_outermost = thread not in recomputed
     try:
+        recomputed[thread] = set()
         yield
     finally:
-        pending.recomputed = outer
+        if is_outermost:
+            recomputed.pop(thread, None)
 
 
 def add(fragment: Fragment, operands: Sequence[Operand]) -> list[Value]:
     """Record an instruction, and return its results."""
     pending = _records[-1]
-    if (recomputed := pending.recomputed) is None:
+    recomputed = pending.recomputed.get(threading.get_ident()) if pending.recomputed else None
+    if recomputed is None:
         return _append(pending, fragment, operands)
     if not torch.is_grad_enabled():
         recomputed.clear()

@@ -52,11 +52,11 @@ def send(wanted: Sequence[Value] = ()) -> list[np.ndarray]:
         if (pending := record.current()) is not record.main:  # Such a record is never sent.
             return list(map(pending.contents, wanted))
         _report()
-        sends = record.main.sends
+        before = record.main.round
         try:
             arrays = _send(wanted)
         except leaving.OUTAGES as error:
-            is_intact = record.main.sends == sends
+            is_intact = record.main.round == before
             if not (leaving.recover(error, wanted) and is_intact):
                 raise
             arrays = _send(wanted)
@@ -104,6 +104,7 @@ def _send(wanted: Sequence[Value]) -> list[np.ndarray]:
             culprits = _culprits(error)
             everything = range(len(pending.instructions))
             failures.undo(culprits if attempts_left else everything, error, is_news=True)
+        if pending.error:
             wanted = ()
     return []
 
@@ -118,11 +119,11 @@ def _culprits(error: Error) -> set[int]:
 
 
 def _run_up_to_shortage(wanted: Sequence[Value]) -> None:
-    """Run the record in ever smaller pieces, so as to raise for the one operator that is too much.
+    """Run the record in ever smaller pieces, so as to undo only the operator that is too much.
 
-    If that fits after all, as when only the whole was past a limit, the rest is left on the record.
+    That may fit after all, as when only the whole was past a limit. The rest stays on the record.
     """
-    sizes = [len(span) for span, _ in record.main.units()]
+    sizes = [len(span) for span in record.main.units()]
     while len(sizes) > 1:
         first, second = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
         try:
@@ -133,8 +134,9 @@ def _run_up_to_shortage(wanted: Sequence[Value]) -> None:
     try:
         running.run(sizes[0], spared=wanted)
     except _SHORTAGES as error:
-        failures.accuse(error, 0)
-        raise
+        if failures.blame(error, instructions := record.main.instructions) is None:
+            failures.accuse(error, instructions[0])
+        failures.undo({0}, error, is_news=True)
 
 
 def _require_own_process() -> None:
