@@ -34,6 +34,8 @@ from outboard_server.execution.scheduling.callers import current_caller, forget_
 from outboard_server.execution.scheduling.time_slices import TimeSlice
 
 _ERRORS = BY_REASON | {Overhang.reason: Overhang}  # what a guard may raise
+# A step may carry hundreds of tensors. Feeds that are shared are quick to make and to compare.
+_feed_on_device = functools.lru_cache(4096)(functools.partial(Feed, on_host=False))
 
 # The new tensors of blobs, random streams, carried inputs and held outputs, in the order of their
 # stores. One that has taken its new value in place is absent.
@@ -118,7 +120,7 @@ class Run:
     def _signature(self, inputs: Sequence[Tensor]) -> Signature:
         """Return the run's signature, as it is without copies."""
         feeds = tuple([
-            Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else Feed(x.spec, False)
+            Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else _feed_on_device(x.spec)
             for x in inputs
         ])  # fmt: skip
         blobs = map(self._state.blobs.get, self._module.blobs_read)

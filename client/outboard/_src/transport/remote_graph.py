@@ -1,5 +1,6 @@
 """A graph on the server, and how to run it. Every step that the client makes is built here."""
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
@@ -112,9 +113,9 @@ class RemoteGraph:
             carried=options.carried,
             fetched=options.fetched,
         )
-        for position, value in enumerate(inputs):
-            if isinstance(value, Held):
-                step.held_inputs[position].CopyFrom(value.message)
+        if len(step.feeds) < len(inputs):
+            names = tuple([x.name if isinstance(x, Held) else None for x in inputs])
+            step.MergeFrom(_with_held_inputs(names))
         return step
 
     def _send(
@@ -146,3 +147,14 @@ class RemoteGraph:
             raise error
         finally:
             del error  # Its traceback has this frame, and that cycle would keep the inputs alive.
+
+
+@functools.lru_cache(8)
+def _with_held_inputs(names: tuple[tuple[str, int] | None, ...]) -> RunRequest.Step:
+    """Return a step that has no other field. A loop carries the same hundreds of tensors."""
+    step = RunRequest.Step()
+    for position, name in enumerate(names):
+        if name:
+            held = step.held_inputs[position]
+            held.session, held.number = name
+    return step

@@ -16,7 +16,7 @@ import grpc
 from outboard._src.transport.channel import Channel
 from outboard_protocol import wire
 from outboard_protocol.errors import Error, InvalidArgumentError
-from outboard_protocol.v1.service_pb2 import HeldTensor, HoldRequest, RunRequest
+from outboard_protocol.v1.service_pb2 import HoldRequest, RunRequest
 from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 
 _RELEASES_PER_MESSAGE = 100_000
@@ -26,13 +26,13 @@ _BATCH_SECONDS = 0.05  # In a busy loop, the next step carries the releases befo
 class Held:
     """A tensor on the server. Dropping this object frees it."""
 
-    __slots__ = ("_releases", "_session", "message", "number", "spec")
+    __slots__ = ("_releases", "_session", "name", "number", "spec")
     spec: wire.TensorSpec
 
     def __init__(self, session: "Session", releases: "_Releases", number: int) -> None:
         self._session = session  # The session ends when nothing refers to it.
         self.number = number
-        self.message = HeldTensor(session=releases.session_name, number=number)
+        self.name = releases.session_name, number
         self._releases = releases
 
     def __del__(self) -> None:

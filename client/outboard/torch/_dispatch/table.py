@@ -32,7 +32,8 @@ _FACTORIES_LIKE = (
 # Decompositions that nest deeper than this go in a circle, for lack of one of their operators.
 _MAX_DEPTH = 24
 
-_handlers: dict[OpOverload, list[Handler]] = {}
+# An operator's own hash is written in Python, so the key is the function that it wraps.
+_handlers: dict[Handler, list[Handler]] = {}
 _under_way: list[OpOverload] = []  # Each is called by the one before.
 
 
@@ -40,8 +41,8 @@ def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> 
     """Record a call. This is the `__torch_dispatch__` of the device's tensors."""
     pacing.before_operator()
     with record.lock:
-        if (handlers := _handlers.get(op)) is None:
-            handlers = _handlers[op] = list(_handlers_for(op))
+        if (handlers := _handlers.get(op._op)) is None:
+            handlers = _handlers[op._op] = list(_handlers_for(op))
         depth = len(_under_way)
         try:
             _under_way.append(op)

@@ -21,18 +21,21 @@ class View:
         self._known = Memo()  # Each entry is a placed view, or a list of them.
 
     def __call__(self, base: RemoteTensor, /, *args: Any, **kwargs: Any) -> Any:
-        settings = [tuple(x) if type(x) is list else x for x in (*args, *kwargs.items())]
+        if base.is_inference() != torch.is_inference_mode_enabled():
+            with mode_of(base):
+                return View.__call__(self, base, *args, **kwargs)
         whole = base._storage.layout
-        key = whole, base._layout, base._offset, *settings
-        if (found := self._known.get(key)) is None:
+        parts = [whole, base._layout, base._offset]
+        for x in (*args, *kwargs.items()) if kwargs else args:
+            parts.append(tuple(x) if type(x) is list else x)
+        if (found := self._known.get(key := tuple(parts))) is None:
             result = metas.run(self._op, (base, *args), kwargs, with_offsets=True)
             is_one = isinstance(result, torch.Tensor)
             found = _placed(result, whole) if is_one else [_placed(x, whole) for x in result]
             self._known.remember(key, found, len(found))
-        with mode_of(base):
-            if isinstance(found, list):
-                return [view_of(base._storage, *placed) for placed in found]
-            return view_of(base._storage, *found)
+        if isinstance(found, list):
+            return [view_of(base._storage, *placed) for placed in found]
+        return view_of(base._storage, *found)
 
 
 class ViewInPlace(View):
@@ -64,7 +67,8 @@ def refuse_overlap(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Refuse a write that PyTorch can tell would change elements before it has read them."""
     target = kwargs.get("out", args[0]) if kwargs else args[0]
     for x in args:
-        if x is not target and type(x) is type(target) is RemoteTensor and _overlap(x, target):
+        is_other = x is not target and type(x) is type(target) is RemoteTensor
+        if is_other and x._storage is target._storage and _overlap(x, target):
             raise RuntimeError(
                 f"{op.overloadpacket.__name__} at {lines.current()}: some elements of an input and "
                 "of the tensor that is written to share a place in memory; clone() the input first"
@@ -73,7 +77,7 @@ def refuse_overlap(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _overlap(a: RemoteTensor, b: RemoteTensor) -> bool:
-    if a._storage is not b._storage or not (a._layout.is_dense and b._layout.is_dense):
+    if not (a._layout.is_dense and b._layout.is_dense):
         return False
     (start, end), (other_start, other_end) = ((x._offset, x._offset + x.numel()) for x in (a, b))
     if (start, end) == (other_start, other_end):

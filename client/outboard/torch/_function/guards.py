@@ -25,12 +25,13 @@ class Guard(Protocol):
 
 
 placement = operator.attrgetter("_storage", "_layout", "_offset")
-_autograd = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_requires_grad = operator.attrgetter("requires_grad")
+_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def flags_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Return a copy of what decides how autograd treats a tensor."""
-    return tuple(map(copy.copy, _autograd(tensor)))
+    return tensor.requires_grad, tuple(map(copy.copy, _hooks(tensor)))
 
 
 class TensorsGuard:
@@ -41,14 +42,22 @@ class TensorsGuard:
     def __init__(self, tensors: Sequence[RemoteTensor], flags: list[Any]) -> None:
         self._tensors = tensors
         self._placements = list(map(placement, tensors))
-        self._autograd = flags
+        self._requires_grad = [requires_grad for requires_grad, _ in flags]
+        # No other tensor's hooks can run.
+        self._trained = list(itertools.compress(tensors, self._requires_grad))
+        self._hooks = [hooks for requires_grad, hooks in flags if requires_grad]
 
     def holds(self) -> bool:
         try:
             placements = list(map(placement, self._tensors))
         except AttributeError:  # A parameter has moved to another device.
             return False
-        return placements == self._placements and self._autograd == [*map(_autograd, self._tensors)]
+        with torch._C.DisableTorchFunctionSubclass():  # Each attribute would first look for that.
+            return (
+                placements == self._placements
+                and list(map(_requires_grad, self._tensors)) == self._requires_grad
+                and list(map(_hooks, self._trained)) == self._hooks
+            )
 
     def may_hold_again(self) -> bool:
         """Whether the storages are still the same. A flag or a hook often changes back."""

@@ -35,9 +35,12 @@ class Line(NamedTuple):
 _shared_line = functools.lru_cache(4096)(Line)
 
 
-def current() -> Line:
-    """Return the innermost line that is in no installed library, or else the outermost of all."""
-    frame: FrameType = sys._getframe(1)
+def current(skipped: int = 1) -> Line:
+    """Return the innermost line that is in no installed library, or else the outermost of all.
+
+    Looking at a frame makes an object of it, so a caller may have our innermost ones `skipped`.
+    """
+    frame: FrameType = sys._getframe(skipped)
     while _is_library(path := frame.f_code.co_filename) and (caller := frame.f_back):
         frame = caller
     return _shared_line(path, frame.f_lineno)
