@@ -84,6 +84,24 @@ def test_a_softmax_of_an_infinite_maximum_is_nan(function):
     agrees(function, torch.tensor([[-torch.inf] * 2, [torch.inf, 0], [-torch.inf, 0]]), 1, order=0)
 
 
+def test_cross_entropy_of_an_infinite_maximum_is_nan_and_so_is_its_gradient():
+    scores = torch.tensor([[-torch.inf] * 2, [torch.inf, 0], [-torch.inf, 0]])
+    agrees(nn.CrossEntropyLoss(reduction="none"), scores, torch.tensor([0, 0, 1]))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_sampling_at_coordinates_that_are_not_finite(mode, padding):
+    values = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.1])
+    grid = torch.cartesian_prod(values, values).view(1, 4, 4, 2)
+    agrees(functional.grid_sample, torch.randn(1, 2, 3, 5), grid, mode, padding, False, order=0)
+
+
+def test_exponentials_of_small_and_large_matrices():
+    x = torch.randn(3, 4, 4, dtype=torch.float64) * torch.tensor([1e-3, 1, 300]).view(3, 1, 1)
+    agrees(lambda x: (x - x.mT).matrix_exp(), x, tolerance=1e-10)
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_cross_entropy_with_all_of_its_options(reduction):
     def loss(scores, labels, weights):

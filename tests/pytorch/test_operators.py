@@ -32,7 +32,7 @@ NOT_COMPARABLE = re.compile(
 # These raise UnsupportedError, for some arguments or for all.
 REFUSED = re.compile(
     r"^fft\.(?!i?fftshift)|stft|complex|^c(half|float|double)$|polar|linalg\.eig(vals)?$"
-    r"|ldl_|lstsq|matrix_exp|igamma|airy|bessel_[jyk]|_polynomial_|histogram|hash_tensor"
+    r"|ldl_|lstsq|igamma|airy|bessel_[jyk]|_polynomial_|histogram|hash_tensor"
     r"|_segment_reduce"
 )
 # For these dtypes, or for all if none is given, the result is not the CPU's.

@@ -14,11 +14,17 @@ _library.impl("first", lambda x: torch.ops.circle.second(x), "CompositeExplicitA
 _library.impl("second", lambda x: torch.ops.circle.first(x), "CompositeExplicitAutograd")
 
 REFUSED = {
-    "cannot run linalg_matrix_exp": torch.matrix_exp,
+    "cannot run igamma": lambda x: x.igamma(x),
     "special_bessel_j0 at .* cannot run bessel_j0": torch.special.bessel_j0,
     "first at .* cannot run (first|second)": torch.ops.circle.first,
     "_to_copy at .* has no torch.complex64": lambda x: x.to(torch.complex64),
-    "cannot run mul with a complex number": lambda x: x.mul(1j),
+    "cannot run mul with a complex number": lambda x: x * 1j,
+    "cannot run eq with a complex number": lambda x: x == 1j,
+    "from_tensor_list at .* torch.nested": lambda x: torch.nested.nested_tensor([x, x[:1]]),
+    "from_buffer at .* torch.nested": torch.nested.as_nested_tensor,
+    "from_jagged at .* torch.nested": lambda x: torch.nested.nested_tensor(
+        [x, x[:1]], layout=torch.jagged
+    ),
     "cannot run _to_sparse": lambda x: x.to_sparse(),
     "cannot run _sparse_coo": lambda x: torch.sparse_coo_tensor(size=[2], device=x.device),
     "with a quantized tensor": lambda x: torch.quantize_per_tensor(x.cpu(), 1, 0, torch.qint8).to(
@@ -33,6 +39,7 @@ MISTAKES = {
     "empty maximum": lambda x: x[:0].amax(0),
     "negative power": lambda x: x.long() ** -1,
     "not definite": torch.linalg.cholesky,
+    "dtype of out": lambda x: torch.gather(x, 0, x.long(), out=x.double()),
     "singular": torch.linalg.inv,
 }
 

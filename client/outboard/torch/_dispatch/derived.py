@@ -1,11 +1,13 @@
 """Operators in place and with `out=`, as derived from those that return new tensors."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from outboard._src.modes import assigned
 from outboard.torch._dispatch import metas
@@ -52,12 +54,19 @@ def with_out(op: OpOverload, pure: OpOverload) -> Callable[..., Any]:
     options = {parameter.name for parameter in pure._schema.arguments if parameter.kwarg_only}
 
     def perform(*args: Any, **kwargs: Any) -> Any:
-        outs = [kwargs.pop(name) for name in names]
+        given, outs = dict(kwargs), [kwargs.pop(name) for name in names]
         # A factory or a reduction takes these from the tensor that it fills.
         for option in options & {"dtype", "device"}:
             kwargs[option] = kwargs.get(option) or getattr(outs[0], option)
         results = pure(*args, **kwargs)
         results = results if isinstance(results, tuple) else (results,)
+        if any(
+            a.dtype != b.dtype for a, b in zip(*map(tree_leaves, (outs, results)), strict=False)
+        ):
+            with contextlib.suppress(NotImplementedError):
+                metas.run(
+                    op, args, given
+                )  # Only some operators convert, as their meta kernels know.
         filled = tuple(map(functools.partial(_fill, op), outs, results))
         return filled if len(filled) > 1 else filled[0] if op._schema.returns else None
 

@@ -52,17 +52,26 @@ def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> 
                     return result
             raise unsupported(op.overloadpacket.__name__)
         except UnsupportedError as error:
-            _name_first_call(error)
-            raise
+            raise _Refusal(_with_first_call(str(error))) from None
         finally:
             del _under_way[depth:]
 
 
-def _name_first_call(error: UnsupportedError) -> None:
+class _WithoutTypeError(type):
+    def mro(cls) -> list[type]:
+        return [base for base in super().mro() if base is not TypeError]
+
+
+class _Refusal(UnsupportedError, metaclass=_WithoutTypeError):
+    """A tensor's Python operators swallow any TypeError, so `x == 1j` would just be False."""
+
+
+def _with_first_call(message: str) -> str:
     """Start a refusal with the operator that the program called, which may have needed another."""
-    if str(error).startswith("at "):
-        name, node = _under_way[0].overloadpacket.__name__, torch._C._current_autograd_node()
-        error.args = (f"{name} in {node.name()} {error}" if node else f"{name} {error}",)
+    if not message.startswith("at "):
+        return message
+    name, node = _under_way[0].overloadpacket.__name__, torch._C._current_autograd_node()
+    return f"{name} in {node.name()} {message}" if node else f"{name} {message}"
 
 
 def _handlers_for(op: OpOverload) -> Iterator[Handler]:

@@ -2,11 +2,20 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 
 from outboard.torch._lazy import record
-from outboard.torch._ops.lowering import Tensor, aten, node, performs, refuse_unless, tensor
+from outboard.torch._ops.lowering import (
+    Tensor,
+    aten,
+    node,
+    performs,
+    refuse_unless,
+    tensor,
+    unsupported,
+)
 from outboard.torch._ops.whole import composes, whole
 from outboard.torch._tensors import access, generator
 
@@ -69,6 +78,12 @@ def scaled_dot_product_attention(
 def can_nest(x: Tensor, mask: Tensor) -> bool:
     """`nn.TransformerEncoder` asks this before it makes a nested tensor, which the device lacks."""
     return False
+
+
+@performs(aten._nested_tensor_from_tensor_list, aten._nested_view_from_buffer)
+@performs(aten._nested_tensor_from_mask, aten._nested_view_from_jagged)
+def nest(*_: Any, **__: Any) -> Tensor:
+    raise unsupported("torch.nested")
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> None:

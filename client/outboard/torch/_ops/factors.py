@@ -15,6 +15,7 @@ from outboard.torch._ops.lowering import (
     node,
     nodes,
     performs,
+    refuse_unless,
     tensor,
     unsupported,
 )
@@ -188,3 +189,24 @@ def determinant(x: Tensor) -> tuple[Tensor, ...]:
 def log_determinant(x: Tensor) -> tuple[Tensor, ...]:
     terms, *factors = _terms_and_factors(x)
     return terms.sign().prod(-1), terms.abs().log().sum(-1), *factors
+
+
+@performs(aten.linalg_matrix_exp.default)
+def matrix_exponential(x: Tensor) -> Tensor:
+    """Halve each matrix until Taylor's series is short, and square the sum as often.
+
+    The largest number of halvings is read, since it decides the number of products.
+    """
+    is_square = x.is_floating_point() and x.ndim >= 2 and x.shape[-1] == x.shape[-2]
+    refuse_unless(is_square, "matrix_exp", f"square matrices of floats, not {list(x.shape)}")
+    if not x.numel():
+        return x.clone()
+    size = x.double().abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
+    halvings = size.log2().ceil().nan_to_num(0, 0, 0).relu()
+    small = x * 0.5**halvings
+    y = identity = _identity_like(small)
+    for k in range(18, 0, -1):  # The first term that is left out is below float64's precision.
+        y = identity + small @ y / k
+    for k in range(int(halvings.max())):
+        y = torch.where(k < halvings, y @ y, y)
+    return y.to(x.dtype)

@@ -38,6 +38,7 @@ def cross_entropy(
     expected = aten.cross_entropy_loss(*on_meta, reduction, ignored, smoothing)
     settings: dict[str, Any] = {
         "axis": min(1, scores.ndim - 1),
+        "finite_peak": True,  # `GradScaler` finds an overflow by the NaN that it makes.
         "reduction": _REDUCTIONS[reduction],
     }
     if targets.shape != scores.shape or not targets.is_floating_point():

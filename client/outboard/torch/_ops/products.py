@@ -51,7 +51,7 @@ def _differences(a: Tensor, b: Tensor) -> Tensor:
 
 @lowers(aten._cdist_forward)
 def distances(a: Tensor, b: Tensor, order: float, mode: int | None = None) -> Tensor:
-    if not a.shape[-1]:  # PyTorch has no norm of nothing for every order.
+    if not (a.numel() and b.numel()):  # PyTorch has no norm of nothing for every order.
         return a.new_zeros(expects().shape)
     return torch.linalg.vector_norm(_differences(a, b), order, -1)
 

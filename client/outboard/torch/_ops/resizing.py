@@ -1,6 +1,7 @@
 """Reading images between their pixels: `interpolate` and `grid_sample`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -68,16 +69,21 @@ _register("_upsample_bilinear2d_aa", interpolate, "linear", True)
 _register("_upsample_bicubic2d_aa", interpolate, "cubic", True)
 
 
+_OUTSIDE = 1e4
+# For each kind of padding, this has where PyTorch reads a coordinate of NaN, inf and -inf.
+_PADDINGS = {"zeros": [_OUTSIDE] * 3, "border": [-1, _OUTSIDE, -1], "reflection": [-1] * 3}
+
+
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
-def sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Value:
-    return node(
-        "onnx.GridSample",
-        x,
-        grid,
-        mode=("linear", "nearest", "cubic")[mode],
-        padding_mode=("zeros", "border", "reflection")[padding],
-        align_corners=align_corners,
-    )
+def sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    method, outside = ("linear", "nearest", "cubic")[mode], list(_PADDINGS)[padding]
+    settings = {"mode": method, "padding_mode": outside, "align_corners": align_corners}
+    sampled = node("onnx.GridSample", x, grid.nan_to_num(*_PADDINGS[outside]), **settings)
+    y = tensor(sampled, x, shape=(*x.shape[:2], *grid.shape[1:-1]))
+    if method == "cubic" or (method, outside) == ("linear", "zeros"):
+        # PyTorch works out these weights before it has moved the coordinate.
+        return y.where(grid.isfinite().all(-1).unsqueeze(1), math.nan)
+    return y
 
 
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)

@@ -49,9 +49,13 @@ def softmax(x: Value, axes: Axes) -> Value:
 
 
 @in_wide_floats
-def log_softmax(x: Value, axes: Axes) -> Value:
-    """Return the logarithm of the softmax. A row that is all -inf stays so."""
-    shifted, _ = shifted_by_peak(x, axes)
+def log_softmax(x: Value, axes: Axes, finite_peak: bool = False) -> Value:
+    """Return the logarithm of the softmax.
+
+    A row that is all -inf stays so. With `finite_peak`, one whose maximum is infinite is NaN.
+    """
+    shifted, peak = shifted_by_peak(x, axes)
+    shifted = x - peak if finite_peak else shifted
     weights = p.exp(shifted)
     # Each maximum weighs 1, which would swallow small weights and round a small loss to 0.
     ones = p.floor(weights)

@@ -17,16 +17,18 @@ def cross_entropy(
     smoothing: Operand | None = None,
     *,
     axis: int = -1,
+    finite_peak: bool = False,
     ignore_index: int | None = None,
     reduction: losses.Reduction = "mean",
 ) -> Value:
     """The loss of scores for integer labels, or for probabilities in the shape of the scores.
 
-    `smoothing` is the share of each label that is spread evenly over all classes.
+    `smoothing` is the share of each label that is spread evenly over all classes. With
+    `finite_peak`, a row whose largest score is infinite has a loss and a gradient of NaN.
     """
     axis = p.axis_of(logits, axis)
     class_count = logits.shape[axis]
-    logs = activations.log_softmax(p.widened(logits), axis)
+    logs = activations.log_softmax(p.widened(logits), axis, finite_peak)
     if weights is not None:
         require_shape(weights, (class_count,), "the class weights")
         weights = weights.astype(logs.dtype)
