@@ -32,11 +32,14 @@ class Recipe(NamedTuple):
         fragment, reads, constants, writes, results, collect = self
         if reads and reads[-1] == len(operands):
             operands.append(generator.state())
-        inputs = [
-            access.read(x) if isinstance(x := operands[k], RemoteTensor) else _number(x)
-            for k in reads
-        ]
-        values = iter(record.add(fragment, inputs + constants))
+        inputs = []
+        for position in reads:
+            if isinstance(x := operands[position], RemoteTensor):
+                inputs.append(access.read(x))
+            else:
+                inputs.append(x.node.value if isinstance(x, SYMBOLIC) else x)
+        inputs += constants
+        values = iter(record.add(fragment, inputs))
         for position in writes:
             access.write(operands[position], next(values))
         tensors: list[Any] = []
@@ -89,10 +92,6 @@ def as_expected(name: str, result: Value | RemoteTensor, meta: torch.Tensor) -> 
         return result
     assert result.shape == meta.shape, f"{name} gave {result.shape} for {meta.shape}"
     return access.read(result.to(meta.dtype))
-
-
-def _number(x: Any) -> Any:
-    return x.node.value if isinstance(x, SYMBOLIC) else x
 
 
 def _stand_in(operand: Operand) -> RemoteTensor | Number:

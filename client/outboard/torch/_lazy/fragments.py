@@ -77,6 +77,19 @@ class Instruction(NamedTuple):
     line: Line
 
 
+class _Ids(dict[Value, int]):
+    """Results count up from 0, and inputs down from -1. A value that is new becomes an input."""
+
+    def __init__(self, inputs: list[Value]) -> None:
+        super().__init__((value, ~k) for k, value in enumerate(inputs))
+        self._inputs = inputs
+
+    def __missing__(self, value: Value) -> int:
+        self[value] = id = ~len(self._inputs)
+        self._inputs.append(value)
+        return id
+
+
 class Outline:
     """Instructions with their values and numbers taken out. What is left is hashable."""
 
@@ -84,8 +97,8 @@ class Outline:
         self.inputs = list(inputs)  # These are followed by all others that no instruction makes.
         self.numbers: list[Number] = []
         self.operand_numbers: list[int] = []  # the positions of those that are no fragment's own
-        # Results count up from 0, and inputs down from -1.
-        self._ids = {value: ~k for k, value in enumerate(inputs)}
+        self._ids = _Ids(self.inputs)
+        self.id_of = self._ids.__getitem__
         # This runs for each instruction of each send, and an index is faster than a field's name.
         self._skeletons = tuple([instruction[0][1] for instruction in instructions])
         ids, numbers, made = self._ids, self.numbers, 0
@@ -93,7 +106,7 @@ class Outline:
         for fragment, operands, results, _ in instructions:
             for operand in operands:
                 if type(operand) is Value:
-                    wiring.append(ids[operand] if operand in ids else self.id_of(operand))
+                    wiring.append(ids[operand])
                 else:
                     wiring.append(type(operand))
                     self.operand_numbers.append(len(numbers))
@@ -107,13 +120,6 @@ class Outline:
     @property
     def key(self) -> Hashable:
         return self._skeletons, self._wiring
-
-    def id_of(self, value: Value) -> int:
-        """Return the number that stands for a value. One that is new here becomes an input."""
-        if value not in self._ids:
-            self._ids[value] = ~len(self.inputs)
-            self.inputs.append(value)
-        return self._ids[value]
 
     def unused(self, outputs: Sequence[Value]) -> list[Value]:
         """Return the results that are neither operands nor among these outputs."""

@@ -38,7 +38,7 @@ _shared_line = functools.lru_cache(4096)(Line)
 def current(skipped: int = 1) -> Line:
     """Return the innermost line that is in no installed library, or else the outermost of all.
 
-    Looking at a frame makes an object of it, so a caller may have our innermost ones `skipped`.
+    Looking at a frame takes time, so those that are known to be ours may be `skipped`.
     """
     frame: FrameType = sys._getframe(skipped)
     while _is_library(path := frame.f_code.co_filename) and (caller := frame.f_back):

@@ -34,9 +34,12 @@ class _Pace:
 def before_operator() -> None:
     if postponed.errors:
         postponed.raise_any()
-    if record.main.weight >= _SHORT and not record.is_in_use():
+    pending = record.main
+    if _Pace.looked_at != pending.round:
+        _Pace.looked_at, _Pace.next_look, _Pace.length = pending.round, _SHORT, 0
+    if pending.weight >= _Pace.next_look and not record.is_in_use():
         with record.lock:
-            if _is_due(record.main):
+            if _Pace.looked_at == pending.round and _is_due(pending):
                 sending.send()
 
 
@@ -72,14 +75,12 @@ def _assigns_blobs(instructions: Sequence[Instruction]) -> bool:
 
 
 def _is_due(pending: record.Record) -> bool:
-    if _Pace.looked_at != pending.round:
-        _Pace.looked_at, _Pace.next_look, _Pace.length = pending.round, _SHORT, 0
-    count = len(pending.instructions)
-    if not _Pace.length and pending.weight >= _Pace.next_look:
-        is_long = pending.weight >= _LONG
+    count, is_long = len(pending.instructions), pending.weight >= _LONG
+    if not _Pace.length:
         if period := _period(pending.instructions) if is_long else _iteration(pending.instructions):
             _Pace.length = count + -count % period
-        _Pace.next_look = min(2 * pending.weight, 2 * _LONG if is_long else _LONG)
+        else:
+            _Pace.next_look = min(2 * pending.weight, 2 * _LONG if is_long else _LONG)
     return pending.weight >= 2 * _LONG or 0 < _Pace.length <= count
 
 
@@ -88,7 +89,8 @@ def _iteration(instructions: Sequence[Instruction]) -> int:
 
     A model's layers repeat too, but each has weights of its own.
     """
-    if torch.is_grad_enabled() or _is_in_backward() or not (period := _period(instructions)):
+    is_training = _is_in_backward() or _Pace.backward_at == record.main.round
+    if is_training or torch.is_grad_enabled() or not (period := _period(instructions)):
         return 0
     last, before = _inputs(instructions[-period:]), _inputs(instructions[-2 * period : -period])
     return period if 2 * len(last & before) >= len(last) else 0

@@ -152,11 +152,12 @@ def _append(pending: Record, fragment: Fragment, operands: Sequence[Operand]) ->
             if type(place) is np.ndarray and operand not in pending.uploads:
                 pending.uploads.add(operand)
                 pending.weight += 16 + place.nbytes // 4096
-    results = [Value() for _ in fragment.skeleton.outputs]
+    skeleton = fragment.skeleton
+    results = [Value()] if len(skeleton.outputs) == 1 else [Value() for _ in skeleton.outputs]
     # A named tuple's own constructor is written in Python, and takes twice as long as this.
-    fields = fragment, operands, results, lines.current()
+    fields = fragment, operands, results, lines.current(skipped=4)
     pending.instructions.append(tuple.__new__(Instruction, fields))
-    pending.weight += len(fragment.skeleton.steps)
+    pending.weight += len(skeleton.steps)
     return results
 
 
