@@ -221,6 +221,15 @@ print(interruptions)
     assert int(run_script(code, server.environment)) > 10
 
 
+def test_dropping_a_tensor_runs_no_python_in_which_ctrl_c_would_be_swallowed():
+    x, calls = torch.ones(2, device="outboard"), []
+    torch.outboard.synchronize()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    del x
+    sys.setprofile(None)
+    assert not calls
+
+
 def test_an_exception_in_backward_is_ordinary_and_a_forked_child_is_refused(server):
     code = """
 import pytest, traceback

@@ -5,7 +5,6 @@ import functools
 import queue
 import secrets
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,13 +19,13 @@ from outboard_protocol.v1.service_pb2 import HoldRequest, RunRequest
 from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 
 _RELEASES_PER_MESSAGE = 100_000
-_BATCH_SECONDS = 0.05  # In a busy loop, the next step carries the releases before this time is up.
+_BATCH_SECONDS = 0.05  # Releases go this often. In a busy loop, the steps carry most of them.
 
 
 class Held:
     """A tensor on the server. Dropping this object frees it."""
 
-    __slots__ = ("_releases", "_session", "name", "number", "spec")
+    __slots__ = ("__del__", "_releases", "_session", "name", "number", "spec")
     spec: wire.TensorSpec
 
     def __init__(self, session: "Session", releases: "_Releases", number: int) -> None:
@@ -34,9 +33,8 @@ class Held:
         self.number = number
         self.name = releases.session_name, number
         self._releases = releases
-
-    def __del__(self) -> None:
-        self._releases.add(self.number)
+        # Python would swallow a Ctrl-C that came during a method, so this runs no Python at all.
+        self.__del__ = functools.partial(releases.add, number)
 
 
 class _Releases:
@@ -46,13 +44,9 @@ class _Releases:
         self.session_name = secrets.token_hex(16)
         self.signals: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._numbers: deque[int] = deque()
+        self.add = self._numbers.append
         self._last_batch: list[int] = []  # that went on the stream `Hold`
         self._taking = threading.Lock()
-
-    def add(self, number: int) -> None:
-        self._numbers.append(number)
-        if self.signals.empty():
-            self.signals.put("release")
 
     def take_for_step(self) -> list[int]:
         """Return what a step frees first. That includes the last batch, which it may overtake."""
@@ -72,10 +66,13 @@ class _Releases:
 
     def requests(self, signals: queue.SimpleQueue[str]) -> Iterator[HoldRequest]:
         yield HoldRequest(session=self.session_name)
-        while (signal := signals.get()) == "release":
-            time.sleep(_BATCH_SECONDS)
-            while released := self._take_batch():
-                yield HoldRequest(released=released)
+        signal = None
+        while not signal:
+            try:
+                signal = signals.get(timeout=_BATCH_SECONDS)
+            except queue.Empty:
+                while released := self._take_batch():
+                    yield HoldRequest(released=released)
         if signal == "end":
             yield HoldRequest(end=True)
 
@@ -154,7 +151,6 @@ class Session:
         with self._channel.stub(OutboardStub) as stub, self._lock:
             self._releases.signal("pause")  # This ends the previous stream's thread.
             self._releases.signals = queue.SimpleQueue()
-            self._releases.signal("release")
             requests = self._releases.requests(self._releases.signals)
             call = stub.Hold(requests, metadata=self._channel.metadata(self._workspace))
             next(call)
