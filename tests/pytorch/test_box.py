@@ -1,5 +1,6 @@
 """Which workspace the device uses, and what becomes of tensors when that changes or goes."""
 
+import gc
 import os
 import re
 import subprocess
@@ -36,6 +37,14 @@ def test_tensors_and_the_generator_move_to_another_workspace(ws):
     use(ws)
     assert [held.tolist(), torch.rand(2, device="outboard").tolist()] == expected
     assert recorded.tolist() == [2 * x for x in expected[0]]
+
+
+def test_tensors_move_even_if_the_collector_has_frozen_them(ws):
+    x = torch.arange(2, device="outboard")
+    torch.outboard.synchronize()
+    gc.freeze()
+    use(ws)
+    assert (x + 1).tolist() == [1, 2]
 
 
 def test_a_closed_client_costs_only_its_tensors(server, ws):

@@ -2,7 +2,7 @@
 
 import weakref
 
-from outboard.torch._lazy import dtypes, record
+from outboard.torch._lazy import dtypes, failures, record
 from outboard.torch._lazy.values import Blob, Layout, Storage, Value
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import Error
@@ -43,5 +43,5 @@ def release(storage: Storage) -> None:
 def lose(storage: Storage, error: Error) -> None:
     """Leave a storage with no blob, and with an error in place of its value."""
     storage.value = None
-    storage.assign(Value(type(error)(*error.args)))
+    storage.assign(Value(failures.for_keeping(error)))
     release(storage)

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from outboard._src.client import Client, connect, embedded
 from outboard._src.transport import settings
@@ -15,31 +16,35 @@ before_send: list[Callable[[], None]] = []
 after_loss: list[Callable[[], None]] = []  # Values on the server have been found to be gone.
 
 
+@dataclass(eq=False)
 class _Box:
     workspace: Workspace | None = None
     client: Client | None = None  # There is one only if the program has given no workspace.
 
 
+_box = _Box()
+
+
 def workspace() -> Workspace:
     """Return the device's workspace. Unless one has been given, it is private to this process."""
-    if _Box.workspace is None:
-        _Box.client = _Box.client or _connect()
-        _Box.workspace, _ = _Box.client._private_workspace("torch-", _Box)
-    return _Box.workspace
+    if _box.workspace is None:
+        _box.client = _box.client or _connect()
+        _box.workspace, _ = _box.client._private_workspace("torch-", _box)
+    return _box.workspace
 
 
 def present() -> Workspace | None:
     """Return the device's workspace if it has one yet. This never connects."""
-    return _Box.workspace
+    return _box.workspace
 
 
 def is_private() -> bool:
-    return _Box.client is not None
+    return _box.client is not None
 
 
 def replace(workspace: Workspace | None) -> None:
     """Leave the present workspace, and end it if it is private."""
-    client, _Box.workspace, _Box.client = _Box.client, workspace, None
+    client, _box.workspace, _box.client = _box.client, workspace, None
     if client:
         with contextlib.suppress(Error):  # Its server may have gone first.
             client.close()

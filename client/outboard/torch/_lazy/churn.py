@@ -22,6 +22,10 @@ class _Call(NamedTuple):
     inputs: list[int | type]
     kept: list[bool]
 
+    @property
+    def origin(self) -> tuple[str, Line]:
+        return self.name, self.line
+
 
 class _Loop(NamedTuple):
     excess: int
@@ -36,7 +40,7 @@ def note(
     instructions: Sequence[Instruction], outline: Outline, kept: Sequence[Value], is_new: bool
 ) -> None:
     """Count a record, which `is_new` if it has needed a new graph."""
-    lines = frozenset([instruction[3] for instruction in instructions])
+    lines = frozenset([line for _, _, _, line in instructions])
     if not lines or not lines.isdisjoint(_told):
         return
     excess, before = _loops.pop(lines, (0, []))
@@ -75,13 +79,16 @@ def _calls(instructions: Sequence[Instruction], outline: Outline, kept: set[Valu
 
 def _first_change(before: list[_Call], now: list[_Call]) -> tuple[_Call, str] | None:
     """Return the likeliest cause. Each kind of change here brings about the later kinds too."""
-    had, has = (Counter(call[:2] for call in calls) for calls in (before, now))
+    had, has = (Counter(call.origin for call in calls) for calls in (before, now))
     for call in (*now, *before):
-        if (count := has[call[:2]]) != had[call[:2]]:
-            return call, f"ran {count} time(s) in this iteration, and {had[call[:2]]} in the last"
+        if (count := has[call.origin]) != (last := had[call.origin]):
+            return (
+                call,
+                f"ran {count} time(s) in this iteration, and {last} in the last",
+            )
     pairs = [(old, new) for old, new in zip(before, now, strict=True) if old != new]
     for old, new in pairs:
-        if old[:2] != new[:2]:
+        if old.origin != new.origin:
             return new, f"has taken the place of {old.name} at {old.line}"
         if old.skeleton is not new.skeleton:
             return new, _difference(old.skeleton, new.skeleton)

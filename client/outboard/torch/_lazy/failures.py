@@ -5,7 +5,6 @@ depends on it. So all that is undone: a storage that it has written gets its ear
 one that has none is left with the error.
 """
 
-import copy
 import re
 from collections.abc import Collection, Sequence
 
@@ -39,6 +38,11 @@ class QuotaError(errors.QuotaError, OutOfMemoryError):
 
 
 _CLASSES = {c.__bases__[0]: c for c in (IndexOutOfRangeError, OutOfMemoryError, QuotaError)}
+
+
+def for_keeping(error: Error) -> Error:
+    """Return the error in PyTorch's class, and without the traceback that keeps tensors alive."""
+    return _CLASSES.get(type(error), type(error))(*error.args)
 
 
 def label(index: int) -> str:
@@ -78,8 +82,7 @@ def undo(culprits: Collection[int], error: Error, is_news: bool = False) -> None
     If the error `is_news` to the program, the record keeps it until it has been raised.
     """
     pending = record.main
-    # A traceback would keep the failed step's tensors alive.
-    cause = _CLASSES.get(type(error), type(error))(*error.args)
+    cause = for_keeping(error)
     failed: dict[Value, None] = {}
     kept: list[Instruction] = []
     for span in pending.units():
@@ -98,7 +101,7 @@ def undo(culprits: Collection[int], error: Error, is_news: bool = False) -> None
         for update in reversed(pending.start_again(kept)):
             update.undo()
         if is_news and not pending.error:
-            pending.error = copy.copy(cause)
+            pending.error = for_keeping(cause)
 
 
 def _last_good(value: Value) -> Value | None:

@@ -10,7 +10,7 @@ from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.remote_graph import RemoteGraph
 from outboard._src.transport.session import Held
 from outboard._src.workspace import Workspace
-from outboard.torch._lazy import blobs, box, record
+from outboard.torch._lazy import blobs, box, failures, record
 from outboard.torch._lazy.values import Blob, Storage, Value
 from outboard_protocol import graph as graphs
 from outboard_protocol import wire
@@ -87,20 +87,23 @@ def recover(error: Error, wanted: Sequence[Value]) -> bool:
         _lose(_values_at(Held, Blob), error)
         if box.is_private():
             box.replace(None)
-    is_spared = not any(isinstance(value.place, Error) for value in wanted)
-    is_spared &= bool(wanted) or count == len(record.main.instructions)
+    if wanted:
+        has_lost_work = any(isinstance(value.place, Error) for value in wanted)
+    else:  # The send is for the whole record.
+        has_lost_work = len(record.main.instructions) < count
     for storage in bound:  # What was on its way to a blob is a part of the step that is lost.
         if storage.blob:
             blobs.adopt(storage, storage.blob.name)
     box.tell_of_loss()
-    is_homeless = box.present() and isinstance(error, WorkspaceNotFoundError)
-    return is_spared and not bound and not is_homeless
+    # A private workspace is made anew, but not one that the program has given.
+    lacks_workspace = box.present() and isinstance(error, WorkspaceNotFoundError)
+    return not (has_lost_work or bound or lacks_workspace)
 
 
 def _lose(values: Iterable[Value], error: Error) -> None:
     """Give the error to these values, and to all that the record would compute from them."""
     _explain(error, "the device 'outboard' has lost the tensors that were on its server")
-    cause, kept = type(error)(*error.args), []
+    cause, kept = failures.for_keeping(error), []
     for value in values:
         value.place = cause if value.copy is None else value.copy
     for instruction in record.main.instructions:
@@ -121,6 +124,7 @@ def _explain(error: Error, what: str) -> None:
 
 def _values_at(*kinds: type) -> list[Value]:
     """Return the live values with such a place. A register of them would slow every operator."""
+    gc.unfreeze()  # The search would miss all that the program has frozen.
     gc.collect()
     return [x for x in gc.get_objects() if type(x) is Value and type(x.place) in kinds]
 

@@ -1,5 +1,6 @@
 """Sends the record to the server, in one round trip unless something in it fails."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -23,8 +24,10 @@ _LIGHT_DEPTH = 4  # Making, filling and converting a tensor take no longer a cha
 _SHORTAGES = OutOfMemoryError, LimitError
 
 
-class _Sender:
-    process: int | None = None  # This process has tensors on the server.
+@functools.cache
+def _owner() -> int:
+    """Return the process that has sent first. A forked child inherits the answer."""
+    return os.getpid()
 
 
 def fetch(value: Value) -> np.ndarray:
@@ -141,8 +144,7 @@ def _run_up_to_shortage(wanted: Sequence[Value]) -> None:
 
 def _require_own_process() -> None:
     """Refuse a forked child, whose writes would change its parent's tensors."""
-    _Sender.process = _Sender.process or os.getpid()
-    if _Sender.process != os.getpid():
+    if _owner() != os.getpid():
         raise UnsupportedError(
             "this process was forked from one that had used the device 'outboard', and cannot use "
             "it too; use multiprocessing's 'spawn' or 'forkserver' method"

@@ -9,9 +9,14 @@ from outboard.torch._tensors import strides
 from outboard.torch._tensors.tensor import RemoteTensor, empty
 
 
+def is_whole(tensor: RemoteTensor) -> bool:
+    """Whether the tensor's value is just its storage's."""
+    return tensor._layout == tensor._storage.layout and not tensor._offset
+
+
 def read(tensor: RemoteTensor) -> Value:
     storage, layout = tensor._storage, tensor._layout
-    if layout == storage.layout and not tensor._offset:
+    if is_whole(tensor):
         return storage.value or _initialise(storage)
     if 0 in layout.shape:
         return _zeros(layout)
@@ -22,7 +27,7 @@ def read(tensor: RemoteTensor) -> Value:
 def write(tensor: RemoteTensor, value: Value) -> None:
     """Give a tensor the result of an instruction, which has its dtype and shape and no owner."""
     storage, layout = tensor._storage, tensor._layout
-    if layout == storage.layout and not tensor._offset:
+    if is_whole(tensor):
         storage.assign(value)
     elif 0 not in layout.shape:
         writer = strides.writer(storage.layout, layout, tensor._offset)

@@ -70,7 +70,7 @@ def writer(whole: Layout, view: Layout, offset: int) -> Fragment:
     def write(new: Value, old: Value | None = None) -> Value:
         region, x = _region(whole, view, offset), _reinterpret(new, view.dtype, whole.dtype)
         x = _reshape(x, view.shape, tuple(view.shape[axis] for axis in sorted(order)))
-        x = _transpose(x, _inverse(_inverse(order)))
+        x = _transpose(x, _ranks(order))
         x = _reshape(x, tuple(view.shape[axis] for axis in order), region.shape)
         if old:
             old = _reshape(_in_memory_order(old, whole), _memory_shape(whole), region.grid)
@@ -123,7 +123,13 @@ def _order(view: Layout) -> list[int]:
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
+    """Return the permutation that takes axes in this order back to their own."""
     return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _ranks(order: Sequence[int]) -> list[int]:
+    """Return the axes' numbers as they are once all other axes have been dropped."""
+    return [sorted(order).index(axis) for axis in order]
 
 
 def _memory_shape(whole: Layout) -> tuple[int, ...]:
