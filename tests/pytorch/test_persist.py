@@ -118,10 +118,61 @@ def test_a_step_that_is_cut_short_is_never_committed(ws):
     completes = False
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
-    np.testing.assert_array_equal(ws.fetch("model/weight"), before)
+    with pytest.warns(RuntimeWarning, match="cut short"):
+        np.testing.assert_array_equal(ws.fetch("model/weight"), before)
     completes = True
     optimizer.step()
     np.testing.assert_array_equal(ws.fetch("model/weight"), before + 1 + 1)
+
+
+@pytest.mark.parametrize("sets_data", [False, True])
+def test_an_interrupted_step_is_undone_and_later_work_is_kept(ws, sets_data):
+    class Projected(torch.optim.Adam):
+        def step(self):
+            super().step()
+            if sets_data:
+                model.bias.data = model.bias.data + 1
+            if not completes:
+                raise KeyboardInterrupt
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(1, device="outboard")).sum().backward()
+        optimizer.step()
+
+    model, other, completes = nn.Linear(1, 1), torch.zeros(1), True
+    torch.optim.Adam(model.parameters())  # Now the parent's step runs the hooks too.
+    state = persist(ws, model=model, opt=(optimizer := Projected(model.parameters())), other=other)
+    step()
+    before, completes = model.bias.item(), False
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    other.add_(7)
+    assert [ws.fetch(x).item() for x in ("model/bias", "opt/steps", "other")] == [before, 1, 7]
+    assert (model.bias.item(), optimizer.state[model.bias]["step"]) == (before, 1)
+    completes = True
+    (step if sets_data else function(step))()
+    assert ws.fetch("opt/steps") == state.steps == 2
+    assert ws.fetch("model/bias").item() == model.bias.item() != before
+
+
+def test_writes_after_a_failed_step_are_kept_and_the_scheduler_keeps_its_place(ws):
+    def start():
+        model = nn.Embedding(3, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        persist(ws, model=model, optimizer=optimizer, scheduler=scheduler)
+        return model, optimizer, scheduler
+
+    model, optimizer, scheduler = start()
+    with pytest.raises(IndexError):  # noqa: PT012
+        for index in (0, 1, 7):
+            model(torch.tensor([index]).to("outboard")).sum().backward()
+            optimizer.step()
+            scheduler.step()
+    model.weight.data.fill_(5)
+    model, _, scheduler = start()
+    assert (model.weight.tolist(), scheduler.last_epoch) == ([[5, 5]] * 3, 2)
 
 
 def test_a_step_that_fails_on_the_server_leaves_no_count_in_the_blobs(ws):

@@ -1,61 +1,27 @@
-"""Makes an optimizer's step all or nothing, and a point at which the record is sent.
+"""Puts `stepping.as_whole` around the step of every optimizer, where PyTorch puts its hooks."""
 
-A step may turn out to have failed long after its Python has run, as with a bad label. None of its
-operators then counts, not even a decay that needs no gradient, and the state is as it was before.
-"""
-
-import weakref
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch.optim import Optimizer, optimizer
+from torch.optim import Optimizer
 
-from outboard.torch._lazy import pacing, record
-from outboard.torch._tensors.tensor import RemoteTensor
-
-
-class _Beginning(NamedTuple):
-    position: tuple[int, int]
-    restore: Callable[[], None]
-
-
-_under_way: weakref.WeakKeyDictionary[Optimizer, _Beginning] = weakref.WeakKeyDictionary()
+from outboard.torch._tensors import stepping
 
 
 def install() -> None:
-    optimizer.register_optimizer_step_pre_hook(_before_step)
-    optimizer.register_optimizer_step_post_hook(_after_step)
+    add_hooks = Optimizer.profile_hook_step
+    Optimizer.profile_hook_step = staticmethod(lambda step: _as_whole(add_hooks(step)))
+    kinds = [Optimizer]
+    for kind in kinds:  # A class that has had an instance has its hooks already.
+        kinds += kind.__subclasses__()
+        if getattr(vars(kind).get("step"), "hooked", False):
+            kind.step = _as_whole(kind.step)
 
 
-def _before_step(stepping: Optimizer, *_: Any) -> None:
-    groups = stepping.param_groups
-    parameters = [p for group in groups for p in group["params"] if isinstance(p, RemoteTensor)]
-    if parameters and not record.is_in_use():
-        restore = _note(stepping.state, parameters)
-        _under_way[stepping] = _Beginning(record.main.position, restore)
+def _as_whole(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        return stepping.as_whole(optimizer, method, optimizer, *args, **kwargs)
 
-
-def _after_step(stepping: Optimizer, *_: Any) -> None:
-    if not (began := _under_way.pop(stepping, None)):
-        return
-    with record.lock:
-        record.main.join(began.position, began.restore)
-    pacing.after_step()
-
-
-def _note(state: dict[Any, Any], parameters: list[RemoteTensor]) -> Callable[[], None]:
-    """Return a function that restores the part of an optimizer's state that is on this machine."""
-    entries = [(parameter, dict(state.get(parameter, ()))) for parameter in parameters]
-    values = (x for _, entry in entries for x in entry.values())
-    counters = [(x, x.item()) for x in values if type(x) is torch.Tensor and not x.ndim]
-
-    def restore() -> None:
-        state.update(entries)
-        for parameter, entry in entries:
-            if not entry:
-                del state[parameter]
-        for counter, number in counters:
-            counter.data.fill_(number)
-
-    return restore
+    return step

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from outboard.torch._lazy import blobs, box, leaving, record, sending
 from outboard.torch._lazy.values import Blob, Value
 from outboard.torch._persist.kept import Found, Kept, whole_storage
 from outboard.torch._persist.kinds import KeptOptimizer, kept_as
+from outboard.torch._tensors import stepping
 from outboard.torch._tensors.tensor import RemoteTensor
 from outboard_protocol.errors import Error, InvalidArgumentError, TracingError, quoted
 
@@ -192,17 +194,30 @@ def _commit(thorough: bool = False) -> None:
     all_kept = list(_kept.values())
     if not (thorough or any(kept.has_changed() for kept in all_kept)):
         return
-    if all(kept.is_whole() for kept in all_kept):
-        stepped = [x.thing for x in all_kept if isinstance(x, KeptOptimizer) and x.has_stepped()]
-        for kept in all_kept:
-            kept.note(stepped)
-        contents = [kept.contents() for kept in all_kept]
-        if not any(_is_lost(x) for each in contents for x in each.values()):
-            for kept, each in zip(all_kept, contents, strict=True):
-                kept.commit(each)
-            return
+    optimizers = [kept for kept in all_kept if isinstance(kept, KeptOptimizer)]
+    if any(stepping.is_under_way(kept.thing) for kept in optimizers):
+        _hold_back()
+        return
+    if any(x.is_torn() for x in optimizers) and not any(x.has_stepped() for x in optimizers):
+        _hold_back("an optimizer's step was cut short, until another step or load_state_dict")
+        return
+    steps = {kept.thing: kept.has_stepped() - kept.is_undone() for kept in optimizers}
     for kept in all_kept:
+        kept.note(steps)
+    contents = {kept: kept.contents() for kept in all_kept}
+    if lost := [name for each in contents.values() for name, x in each.items() if _is_lost(x)]:
+        _hold_back(f"{quoted(lost[0])} has no value, until it gets one")
+        return
+    for kept, each in contents.items():
+        kept.commit(each)
+
+
+def _hold_back(reason: str | None = None) -> None:
+    for kept in _kept.values():
         kept.hold_back()
+    if reason and any(kept.has_changed() for kept in _kept.values()):
+        message = f"persist leaves the blobs at their last whole state because {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _is_lost(x: object) -> bool:

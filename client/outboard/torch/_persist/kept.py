@@ -5,7 +5,7 @@ place. It may also have a *state*, such as an optimizer's, which is loaded as a 
 state but its tensors on the device is JSON in one more blob, the *description*.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,10 +49,6 @@ class Kept:
         """Return the storages that another module should leave to this object."""
         return set(self.storages.values())
 
-    def is_whole(self) -> bool:
-        """Whether the object is in a state from which a program could resume."""
-        return True
-
     def state(self) -> Any:
         return None
 
@@ -68,8 +64,8 @@ class Kept:
     def catch_up(self) -> None:
         """Do what is left to do once all objects have taken their blobs' values."""
 
-    def note(self, stepped: Collection[Any]) -> None:
-        """Take note before a commit, with which these optimizers have taken a step."""
+    def note(self, steps: Mapping[Any, int]) -> None:
+        """Take note before a commit, with which each optimizer's count changes by so much."""
 
     def end(self) -> None:
         for name in list(self.storages):

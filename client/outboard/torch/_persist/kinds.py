@@ -1,5 +1,6 @@
 """The kinds of object that can be kept."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from outboard.torch._lazy import blobs, record
 from outboard.torch._lazy.values import Blob, Layout, Storage, Value
 from outboard.torch._persist.kept import Found, Kept, Specs, copy_of
-from outboard.torch._tensors import access, generator
+from outboard.torch._tensors import access, generator, stepping
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor, set_data
-from outboard_protocol.errors import Error, InvalidArgumentError, quoted
+from outboard_protocol.errors import Error, InvalidArgumentError, UnavailableError, quoted
 
 
 def kept_as(prefix: str, thing: Any, taken: Collection[Storage]) -> Kept:
@@ -139,9 +140,9 @@ class KeptOptimizer(KeptState):
             self.steps = torch.tensor(0).to(DEVICE)
             self._generator = torch.zeros(4, dtype=torch.uint64, device="cpu").to(DEVICE)
         self._cpu_generator = torch.get_rng_state()
-        self._is_stepping = self._has_failed = False
         self._counted: Value | None = None  # It is the count's value at the last commit.
-        self._has_run = False  # Recording a function runs a step, which writes nothing yet.
+        # Recording a function runs a step that writes nothing yet, but may make state to commit.
+        self._has_run = False
         self._hooks: list[Any] = []
 
     def fixed(self) -> dict[str, torch.Tensor]:
@@ -169,11 +170,10 @@ class KeptOptimizer(KeptState):
             self.thing.load_state_dict(self.thing.state_dict())  # It follows its parameters.
         self._watch()
 
-    def is_whole(self) -> bool:
-        """Return False within a step, and from a step that has failed until the next."""
-        if self._counted and type(place := self._counted.place) is not Blob:
-            self._has_failed |= bool(record.main.error) or isinstance(place, Error)
-        return not self._is_stepping and (not self._has_failed or self.has_stepped())
+    def is_torn(self) -> bool:
+        """Whether its last step was cut short for good, or may have run with no answer."""
+        is_unanswered = self._counted and isinstance(self._counted.place, UnavailableError)
+        return bool(is_unanswered) or self.thing in stepping.torn
 
     def has_changed(self) -> bool:
         return self._has_run or super().has_changed()
@@ -183,13 +183,18 @@ class KeptOptimizer(KeptState):
         value = access.read(self.steps)
         return value.place is None and value is not self._counted
 
+    def is_undone(self) -> bool:
+        """Whether the step of the last commit has failed on the server."""
+        return bool(self._counted and isinstance(self._counted.place, Error))
+
     def commit(self, contents: Mapping[str, torch.Tensor | bytes]) -> None:
         super().commit(contents)
         self._counted = access.read(self.steps)
-        self._has_run = self._has_failed = False
+        self._has_run = False
+        stepping.torn.discard(self.thing)
 
-    def note(self, stepped: Collection[Any]) -> None:
-        if self.thing in stepped:
+    def note(self, steps: Mapping[Any, int]) -> None:
+        if steps[self.thing] > 0:
             self._cpu_generator = torch.get_rng_state()
 
     def end(self) -> None:
@@ -203,23 +208,25 @@ class KeptOptimizer(KeptState):
 
     def _watch(self) -> None:
         self._after_load()
-        self._hooks = self._hooks or [
-            self.thing.register_step_pre_hook(self._before_step),
-            self.thing.register_step_post_hook(self._after_step),
+        if self._hooks:
+            return
+        self._hooks = [
+            self.thing.register_step_post_hook(lambda *_: stepping.at_end(self._count)),
             self.thing.register_load_state_dict_post_hook(self._after_load),
         ]
+        # A scheduler gives its optimizer a `step` of its own, which may be older than our import.
+        if step := vars(self.thing).get("step"):
+            whole = functools.partial(stepping.as_whole, self.thing, step)
+            self.thing.step = functools.update_wrapper(whole, step)
 
     def _after_load(self, *_: object) -> None:
-        self._is_stepping, self._has_failed, self._counted = False, False, None
+        self._counted = None
+        stepping.torn.discard(self.thing)
 
-    def _before_step(self, *_: object) -> None:
-        self._is_stepping = True
-
-    def _after_step(self, *_: object) -> None:
-        if self._is_stepping:  # A subclass's step may call its parent's, which runs the hooks too.
-            self.steps.add_(1)
-            self._generator.copy_(generator.state())
-            self._is_stepping, self._has_run = False, True
+    def _count(self) -> None:
+        self.steps.add_(1)
+        self._generator.copy_(generator.state())
+        self._has_run = True
 
 
 class KeptScheduler(KeptState):
@@ -244,10 +251,10 @@ class KeptScheduler(KeptState):
         if 0 < self._period == self._since:
             self.thing.step()
 
-    def note(self, stepped: Collection[Any]) -> None:
+    def note(self, steps: Mapping[Any, int]) -> None:
         if self._epoch != self.thing.last_epoch:
             self._epoch, self._period, self._since = self.thing.last_epoch, self._since, 0
-        self._since += self.thing.optimizer in stepped
+        self._since += steps.get(self.thing.optimizer, 0)
 
 
 def _identity(x: torch.Tensor) -> Any:
