@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import warnings
 
 import numpy as np
 import pytest
@@ -274,6 +275,17 @@ def test_a_mismatch_is_an_error_that_changes_nothing(ws, other, message):
     model.bias.data.fill_(7)
     assert (list(ws.blobs()), extra.device.type) == (["model/bias", "model/weight"], "cpu")
     assert ws.fetch("model/bias").tolist() == [7] * 3
+
+
+def test_training_a_layer_that_came_after_persist_gives_a_warning_until_it_is_kept(ws):
+    persist(ws, model=(model := nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))))
+    model[1] = nn.Linear(1, 2).to("outboard")
+    with pytest.warns(RuntimeWarning, match="'model/1.weight' is being trained but is not kept"):
+        torch.optim.SGD(model.parameters()).step()
+    persist(ws, tuned=model)
+    with warnings.catch_warnings(action="error"):
+        torch.optim.SGD(model.parameters()).step()
+    assert [x for x in ws.blobs() if x.startswith("tuned")] == ["tuned/1.bias", "tuned/1.weight"]
 
 
 def test_what_cannot_be_kept_is_refused(ws):

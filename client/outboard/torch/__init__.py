@@ -13,7 +13,8 @@ from outboard.torch import _compile
 from outboard.torch._device import registration
 from outboard.torch._device.module import synchronize
 from outboard.torch._function.function import Function, function
-from outboard.torch._persist.keeping import Persisted, persist, use
+from outboard.torch._persist.keeping import Persisted, persist
+from outboard.torch._persist.using import use
 
 __all__ = ["Function", "Persisted", "function", "persist", "synchronize", "use"]
 

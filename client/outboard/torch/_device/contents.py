@@ -6,7 +6,7 @@ import torch
 from torch import _tensor_str as printing
 
 from outboard.torch._lazy import record
-from outboard.torch._ops.lowering import aten, performs
+from outboard.torch._ops.lowering import aten, performs, unsupported
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import DEVICE, RemoteTensor, method
 
@@ -45,6 +45,14 @@ def _to_dlpack(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _to_dlpack
+
+
+@method
+def as_subclass(self: RemoteTensor, cls: type) -> RemoteTensor:
+    """The device's tensors have one class, which stands for `torch.Tensor` too."""
+    if cls not in (torch.Tensor, RemoteTensor):
+        raise unsupported("as_subclass", f"with {cls.__name__}")
+    return aten.alias(self)
 
 
 @performs(aten.is_pinned.default)

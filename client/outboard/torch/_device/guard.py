@@ -47,11 +47,14 @@ def _lookups() -> Iterator[Callable[[], Any]]:
     """Return an iterator that fetches any pending exception, and resumes its thread's generator."""
     slots = (ctypes.c_void_p * 3)()
     places = [ctypes.byref(slots, k * ctypes.sizeof(ctypes.c_void_p)) for k in range(3)]
-    threads = iter(threading.get_ident, None)
+    threads = iter(threading.get_ident, None)  # It gives whichever thread asks it.
+    # First, the pending exception moves into the slots, and from there into `_fetched`.
     fetches = iter(functools.partial(_fetch, *places), None)
     notes = map(operator.setitem, repeat(_fetched), threads, map(bytes, repeat(slots)))
+    # Then the thread's generator raises it again within its `try`, and yields the method.
     generators: dict[int, Iterator[Callable[[], Any]]] = defaultdict(_postponing)
     methods = map(next, map(generators.__getitem__, threads))
+    # `zip` runs the stages in that order, and only the last one's result is wanted.
     return map(operator.itemgetter(-1), zip(fetches, notes, methods, strict=False))
 
 

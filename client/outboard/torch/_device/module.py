@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from outboard.torch._lazy import sending
+from outboard.torch._lazy import box, sending
 from outboard.torch._tensors import generator
 from outboard.torch._tensors.tensor import NAME
 
@@ -31,6 +31,11 @@ def current_device() -> int:
 def set_device(index: Any) -> None:
     """Select a device. There is only one, and any other is refused."""
     torch.empty(0, device=torch.device(NAME, index) if isinstance(index, int) else index)
+
+
+def get_device_name(device: Any = None) -> str:
+    """Return the server's description of what it computes on."""
+    return box.workspace()._remote.connection.device_description
 
 
 def is_bf16_supported() -> bool:

@@ -4,12 +4,13 @@ PyTorch does that by assigning to `.data`, but only among its built-in devices. 
 `Module.to` makes new parameters, which unties weights and leaves an optimizer with the old ones.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from outboard.torch._tensors.tensor import RemoteTensor, set_data
 
@@ -19,6 +20,8 @@ _apply = Module._apply
 def install() -> None:
     Parameter.data = property(torch._C.TensorBase.data.__get__, set_data)
     Module._apply = _apply_in_place
+    for kind in (UninitializedParameter, UninitializedBuffer):
+        kind.__new__ = staticmethod(_taking_the_device(kind.__new__))
 
 
 def _apply_in_place(
@@ -36,6 +39,19 @@ def _apply_in_place(
     for child in module.children() if recurse else ():
         child._apply(fn)
     return _apply(module, convert, recurse=False)
+
+
+def _taking_the_device(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Let the constructor of a lazy module's tensor take the device."""
+
+    def new(*args: Any, **kwargs: Any) -> torch.Tensor:
+        given = inspect.signature(usual).bind(*args, **kwargs).arguments
+        example = torch.empty(0, device=given.get("device"), dtype=given.get("dtype"))
+        if not isinstance(example, RemoteTensor):
+            return usual(*args, **kwargs)
+        return _materialising_like(example, usual(**given | {"device": "cpu"}))
+
+    return new
 
 
 def _materialising_like(example: RemoteTensor, lazy: torch.Tensor) -> torch.Tensor:

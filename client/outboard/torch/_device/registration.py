@@ -11,7 +11,7 @@ from outboard.torch._device import (
     accelerator,
     autocast,
     backward,
-    contents,
+    first_use,
     guard,
     libraries,
     module,
@@ -19,9 +19,9 @@ from outboard.torch._device import (
     optimizers,
     reshaping,
     saving,
+    storages,
 )
 from outboard.torch._dispatch.table import dispatch
-from outboard.torch._lazy import idling
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, aten, unsupported
 from outboard.torch._tensors.tensor import NAME, RemoteTensor
 
@@ -44,13 +44,12 @@ def register() -> None:
     torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"
     accelerator.install()
     autocast.install()
-    contents.install()
-    idling.watch()
     libraries.install()
     moving.install()
     optimizers.install()
     reshaping.install()
     saving.install()
+    storages.install()
     RemoteTensor.__torch_dispatch__ = staticmethod(dispatch)
     # A call reaches `__torch_dispatch__` only through a tensor, and `torch.tensor` bypasses it.
     for op in [*filter(_is_factory, PERFORMED | LOWERINGS), *_BYPASSING]:
@@ -66,6 +65,7 @@ def _is_factory(op: OpOverload) -> bool:
 
 
 def _kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    first_use.note()  # The first tensor comes from one of these kernels.
     return dispatch(op, (), args, kwargs)
 
 

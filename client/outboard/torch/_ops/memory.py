@@ -65,7 +65,7 @@ def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Ten
 
 @performs(aten._to_copy.default)
 def move(x: Tensor, *, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
-    if device is None or device.type == DEVICE.type:
+    if device is None or (device.type == DEVICE.type and not device.index):
         return NotImplemented
     moved = torch.empty_like(x, device=device, **options)
     return moved if moved.is_meta else moved.copy_(x)

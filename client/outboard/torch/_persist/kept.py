@@ -55,6 +55,9 @@ class Kept:
     def load(self, state: Any) -> None:
         pass
 
+    def prefer_names(self, specs: Specs) -> None:
+        """Of a tied tensor's names, take the one that has a blob."""
+
     def check(self, state: Any, specs: Specs) -> None:
         """Raise unless the object can take this state. `specs` are of its other blobs."""
 
@@ -80,7 +83,7 @@ class Kept:
     # From the blobs to the object
 
     def find(self, workspace: Workspace, all_specs: Specs) -> Found | None:
-        """Return its blobs if there are any, and raise unless they fit. This changes nothing."""
+        """Return its blobs if there are any, and raise unless they fit. Its object is left alone."""
         specs = {n: s for n, s in all_specs.items() if n.partition("/")[0] == self.prefix}
         if not specs:
             return None
@@ -91,6 +94,7 @@ class Kept:
                 state = trees.decode(text, others.pop)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise self.mismatch(f"their description is damaged ({error!r})") from None
+        self.prefer_names(others)
         self.check(state, others)
         for name, tensor in self.fixed().items():
             if (spec := specs.get(name)) != (wanted := blobs.spec_of(Layout.of(tensor))):

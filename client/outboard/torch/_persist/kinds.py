@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils._pytree import tree_leaves
 
-from outboard.torch._lazy import blobs, record
+from outboard.torch._lazy import blobs
 from outboard.torch._lazy.values import Blob, Layout, Storage, Value
 from outboard.torch._persist.kept import Found, Kept, Specs, copy_of
 from outboard.torch._tensors import access, generator, stepping
@@ -86,14 +86,16 @@ class KeptModule(Kept):
         for path, part in self._with_extras.items():
             part.set_extra_state(state[path])
 
+    def prefer_names(self, specs: Specs) -> None:
+        for name, first in self._aliases.items():
+            if name in specs and first not in specs and first in self._places:
+                self._places[name] = self._places.pop(first)
+
     def check(self, state: Any, specs: Specs) -> None:
         if unknown := [n for n in specs if n not in self._aliases and n not in self._derived]:
             raise self.mismatch(f"it has no tensor for {quoted(unknown[0])}")
         if set(state or ()) != set(self._with_extras):
             raise self.mismatch("other parts of it have extra state")
-        for name, first in self._aliases.items():
-            if name in specs and first not in specs and first in self._places:
-                self._places[name] = self._places.pop(first)
         for name, buffer in _tensors_at(self._derived).items():
             if buffer.is_meta and specs.get(name) != blobs.spec_of(Layout.of(buffer)):
                 raise self.mismatch(f"none fits {quoted(name)}, which is on the meta device")
