@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 
+import outboard as ob
 from outboard.torch._lazy import record
-from support.servers import need_module
+from support.servers import need_module, run_python
 
 PRINTED = {
     "floats": lambda: torch.linspace(-1, 1, 6).view(2, 3),
@@ -127,6 +128,37 @@ def test_addresses_tell_which_tensors_share_memory():
     assert x[1].untyped_storage().data_ptr() == x.data_ptr() != other.data_ptr()
     assert x[1].untyped_storage().nbytes() == 24
     assert [x.is_set_to(y) for y in (x.detach(), x.t(), other)] == [True, False, False]
+
+
+def test_the_address_of_a_dropped_storage_is_used_again():
+    addresses = {torch.empty(1, device="outboard").data_ptr() for _ in range(50)}
+    assert len(addresses) < 5
+
+
+@pytest.mark.parametrize("make", [lambda k, d: k(device=d), lambda k, d: k().to(d)])
+def test_a_lazy_module_with_buffers_works_as_on_the_cpu(make):
+    x, layer = torch.randn(5, 4), make(nn.LazyBatchNorm1d, "outboard")
+    torch.testing.assert_close(layer(x.to("outboard")).cpu(), nn.LazyBatchNorm1d()(x))
+    torch.testing.assert_close(layer.running_mean.cpu(), x.mean(0) / 10)
+
+
+def test_another_index_and_another_class_are_refused():
+    x = torch.ones(1, device="outboard")
+    with pytest.raises(ob.InvalidArgumentError, match="there is no outboard:1"):
+        x.to("outboard:1")
+    with pytest.raises(ob.UnsupportedError, match="cannot run as_subclass with Image"):
+        x.as_subclass(type("Image", (torch.Tensor,), {}))
+
+
+def test_a_program_that_stays_on_the_cpu_keeps_autograds_threads_and_gets_none_of_ours():
+    run_python(
+        "import threading, torch, outboard.torch\n"
+        "x, seen = torch.ones(1, requires_grad=True), []\n"
+        "x.register_hook(lambda _: seen.append(torch._C._is_multithreading_enabled()))\n"
+        "x.sum().backward()\n"
+        "torch.optim.SGD([x], 1).step()\n"
+        "assert (seen, x.item(), threading.active_count()) == ([True], 0, 1)"
+    )
 
 
 def test_a_lazy_module_gets_its_parameters_on_the_device():

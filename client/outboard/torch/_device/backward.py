@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from outboard.torch._device import first_use
 from outboard.torch._lazy import pacing, postponed, record
 from outboard.torch._tensors.tensor import RemoteTensor
 from outboard_protocol.errors import Error
@@ -19,9 +20,10 @@ _run_engine = torch.autograd._engine_run_backward
 
 def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     before = record.main.position
+    # The engine's own thread could not share the record's lock, and may abort the exit.
+    has_threads = torch._C._is_multithreading_enabled() and not first_use.has_happened
     try:
-        # The engine's own thread could not share the record's lock, and may abort the exit.
-        with torch.autograd.set_multithreading_enabled(False), record.in_backward():
+        with torch.autograd.set_multithreading_enabled(has_threads), record.in_backward():
             gradients = _run_engine(roots, *args, **kwargs)
     finally:
         postponed.raise_any()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from outboard.torch._lazy import box, sending
+from outboard.torch._lazy import sending
 from outboard.torch._tensors import generator
 from outboard.torch._tensors.tensor import NAME
 
@@ -34,8 +34,7 @@ def set_device(index: Any) -> None:
 
 
 def get_device_name(device: Any = None) -> str:
-    """Return the server's description of what it computes on."""
-    return box.workspace()._remote.connection.device_description
+    return "Outboard"
 
 
 def is_bf16_supported() -> bool:

@@ -28,8 +28,11 @@ def _apply_in_place(
     module: Module, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
 ) -> Module:
     def convert(tensor: torch.Tensor) -> torch.Tensor:
-        if is_lazy(tensor) and isinstance(example := fn(tensor.data), RemoteTensor):
-            return _materialising_like(example, tensor)
+        if is_lazy(tensor):
+            with torch._C.DisableTorchFunctionSubclass():  # A buffer's results would get its class.
+                example = fn(tensor.data)
+            if isinstance(example, RemoteTensor):
+                return _materialising_like(example, tensor)
         converted = fn(tensor)
         is_plain = isinstance(tensor, Parameter) and type(tensor) in (Parameter, RemoteTensor)
         if is_plain and isinstance(tensor, RemoteTensor) != isinstance(converted, RemoteTensor):

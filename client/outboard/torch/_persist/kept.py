@@ -83,7 +83,7 @@ class Kept:
     # From the blobs to the object
 
     def find(self, workspace: Workspace, all_specs: Specs) -> Found | None:
-        """Return its blobs if there are any, and raise unless they fit. Its object is left alone."""
+        """Return its blobs if there are any, and raise unless they fit. The object is unchanged."""
         specs = {n: s for n, s in all_specs.items() if n.partition("/")[0] == self.prefix}
         if not specs:
             return None

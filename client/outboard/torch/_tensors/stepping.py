@@ -31,7 +31,7 @@ def is_under_way(optimizer: Optimizer) -> bool:
 
 
 def at_end(action: Callable[[], None]) -> None:
-    """Make an action the last part of this thread's step. It runs once, however often it is given."""
+    """Make an action the last part of this thread's step. It runs once, even if given twice."""
     if step := _under_way.get(threading.get_ident()):
         step.last_actions[action] = None
     else:
@@ -90,12 +90,10 @@ class _Step:
         """Have all of the step that is still on the record fail together, if any of it does."""
         for action in self.last_actions:
             action()
-        with record.lock:
-            pending, (sends, start) = record.main, self._began
-            rest = pending.instructions[start if sends == pending.sends else 0 :]
-            if rest and self._is_direct:
-                undo = functools.partial(_call_all, list(self.restorers.values()))
-                pending.updates.append(record.Update(rest[0], len(rest), undo))
+        if self._is_direct:
+            undo = functools.partial(_call_all, list(self.restorers.values()))
+            with record.lock:  # If the step has sent the record, all that is on it is the step's.
+                record.main.join(max(self._began, (record.main.round, 0)), undo)
 
     def take_back(self) -> None:
         """Undo the step, unless it has sent a write. Then all stays as PyTorch would leave it."""
