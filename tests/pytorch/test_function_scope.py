@@ -1,8 +1,12 @@
 """What a recorded step uses from around it is followed, or refused. It never goes stale."""
 
 import functools
+import numbers
+import queue
 import random
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -150,8 +154,10 @@ def test_counters_and_prints_run_only_while_recording(capsys):
         print(f"{x.sum().item():.1f} {x.sum():.1f}", x)
         return x if torch.rand([]) < 0.0 else model(x)
 
-    for number in range(3):
-        assert step(torch.full([1], 1.0 + number).to("outboard")).item() < 1
+    with pytest.warns(RuntimeWarning, match="counts only while the step is recorded") as caught:
+        results = [step(torch.full([1], 1.0 + k).to("outboard")).item() for k in range(3)]
+    assert results == pytest.approx(torch.arange(1.0, 4).tanh().tolist())
+    assert {str(x.message).split("`")[1] for x in caught} == {"calls", "model.calls"}
     assert (calls, model.calls) == (1, 1)
     assert capsys.readouterr().out == "1.0 1.0 tensor([1.], device='outboard:0')\n"
 
@@ -166,6 +172,11 @@ REFUSALS = {
     "np.random": (lambda box, loss: np.random.rand(), "`np.random.rand`"),
     "torch.randn": (lambda box, loss: torch.randn(2), HERE + "CPU generator"),
     "LayerDrop": (lambda box, loss: torch.rand([]) < 0.1, HERE + "CPU generator"),
+    "new generator": (lambda box, loss: np.random.default_rng().random(), HERE + "new generator"),
+    "text": (lambda box, loss: {"loss": f"loss {loss.item():.1f}"}, "format it outside"),
+    "kept text": (lambda box, loss: box.losses.append(f"{loss:.3f}"), "format it outside"),
+    "queue": (lambda box, loss: box.queue.get(), HERE + "a queue"),
+    "thread": (lambda box, loss: box.pool.submit(torch.ones, 1, device=loss.device).result(), HERE),
     "iterator": (lambda box, loss: next(box.numbers), r"`box\.numbers`"),
     "CPU tensor": (lambda box, loss: box.count.add_(1), HERE + "CPU tensor"),
     "data": (lambda box, loss: setattr(box.bias, "data", box.bias.data + 1), r"0\.bias"),
@@ -181,9 +192,10 @@ def test_what_cannot_be_followed_is_refused_and_leaves_the_model_as_it_was(deed,
     box = types.SimpleNamespace(losses=[], total=0.0, numbers=iter(range(9)), count=torch.zeros(1))
     box.bias, box.lbfgs = model[0].bias, torch.optim.LBFGS(model.parameters())
     box.optimizer, box.scheduler = optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    box.queue, box.pool = queue.Queue(), ThreadPoolExecutor(1)
     before = snapshot(model.state_dict())
     step = function(lambda x, y: deed(box, train(model, optimizer, x, y)))
-    with pytest.raises(ob.TracingError, match=message):
+    with box.pool, pytest.raises(ob.TracingError, match=message):
         step(*batch("outboard", 0))
     torch.testing.assert_close(snapshot(model.state_dict()), before, atol=0, rtol=0)
     assert model[0].weight.grad is None
@@ -233,6 +245,67 @@ def test_a_write_to_memory_that_an_argument_shares_is_refused():
     assert step(x.clone(), x).tolist() == [3, 3]
     with pytest.raises(ob.TracingError, match="pass a clone"):
         step(x, x)
+    with pytest.raises(ob.TracingError, match="pass a clone"):
+        step(*[torch.ones(2)] * 2)
+
+
+def test_a_gradient_that_an_argument_shares_or_hooks_is_refused():
+    x, y, w, hooked = (torch.ones(1, device="outboard", requires_grad=True) for _ in range(4))
+    hooked.register_hook(lambda grad: grad * 10)
+    step = function(lambda a, b: (2 * a + 3 * b + w).sum().backward())
+    for a, b in [(x, x), (x, w), (x, hooked)]:
+        with pytest.raises(ob.TracingError, match="gradient of an argument"):
+            step(a, b)
+    step(x, y)
+    assert [leaf.grad.item() for leaf in (x, y, w)] == [2, 3, 1]
+    assert function(torch.add)(x, x).item() == 2
+
+
+def test_a_number_is_an_instance_of_its_type():
+    def program(device, wrap):
+        @wrap
+        def step(x, scale):
+            total, count = x.sum().item(), (x > 0).sum().item()
+            kinds = [(scale, float), (scale, int), (total, numbers.Real), (count, int)]
+            return x * scale, [isinstance(*pair) for pair in kinds]
+
+        for scale in (0.5, 3.0):
+            yield step(batch(device, 0)[0], scale)
+
+    compare(program, 1)
+
+
+def test_attributes_of_tensors_and_keys_of_dicts_are_followed():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            x = x * 2 if self.flags.get("double") else x
+            return x * sum(getattr(p, "scale", 1) for p in self.parameters()) * self.bias.sum()
+
+    def program(device, wrap):
+        torch.manual_seed(0)
+        model, shift = Scaled(1, 1).to(device), torch.ones(1, device=device)
+        model.flags, model.bias.scale, shift.times = {"double": True}, 2, 2
+        step, x = wrap(lambda x: model(x) + shift * shift.times), batch(device, 0)[0]
+        yield step(x)
+        model.bias.scale = 5
+        yield step(x)
+        shift.times = 3
+        yield step(x)
+        model.flags["other"] = model.flags.pop("double")
+        yield step(x), step(x)
+
+    compare(program, 4)
+
+
+def test_another_thread_may_draw_while_a_step_is_recorded():
+    asked, drawn = threading.Event(), threading.Event()
+
+    def draw():
+        asked.wait(), random.random(), np.random.rand(), drawn.set()
+
+    threading.Thread(target=draw).start()
+    step = function(lambda x: asked.set() or (drawn.wait() and x + 1))
+    assert step(torch.ones(1, device="outboard")).item() == 2
 
 
 def test_a_step_that_is_recorded_again_and_again_says_why():

@@ -79,6 +79,7 @@ def test_map_follows_what_a_module_rebinds():
     assert results == pytest.approx([theirs(x).item() for x in given])
 
 
+@pytest.mark.filterwarnings("error:persist")
 def test_map_assigns_the_blobs_of_persisted_state(named):
     ours, theirs = Trainer("outboard", schedules=False), Trainer("cpu", schedules=False)
     state = persist(named, model=ours.model, optimizer=ours.optimizer)
@@ -89,6 +90,27 @@ def test_map_assigns_the_blobs_of_persisted_state(named):
     assert results == losses(theirs.run(*pair) for pair in batches("cpu", 30))
     assert state.steps == 30
     ours.assert_like(theirs)
+
+
+@pytest.mark.parametrize("look", [torch.Tensor.item, torch.clone], ids=["read", "recorded"])
+def test_a_loop_over_map_sees_the_state_of_its_step_or_an_error(look):
+    total = torch.zeros((), device="outboard")
+    step, ones = function(lambda x: total.add_(x) * 2), [torch.ones(())] * 60
+    assert [float(x) for x in [look(total) for _ in step.map(ones[:9])]] == list(range(1, 10))
+    with step.map(ones) as steps:
+        assert [next(steps).item() for _ in range(5)] == [20, 22, 24, 26, 28]
+        with pytest.raises(ob.TracingError, match="run ahead of their loop"):
+            look(total)
+    assert float(look(total)) == 9 + steps.committed
+
+
+def test_a_loop_that_uses_only_results_lets_map_run_ahead():
+    total, seen = torch.zeros(2, device="outboard"), []
+    with counting() as counts:
+        for result in function(lambda x: total.add_(x) * 2).map([torch.ones(())] * 40):
+            seen.append(result.tolist())
+    assert counts["steps"] < 10
+    assert seen == [[2 * k] * 2 for k in range(1, 41)]
 
 
 def test_a_map_that_is_left_says_how_far_it_came():
@@ -153,6 +175,35 @@ def test_a_job_trains_the_model_and_calls_go_on_from_there(named, persists):
         ours, _ = Trainer("outboard"), [theirs.run(*pair) for _ in range(3)]
         assert persist(named, model=ours.model, optimizer=ours.optimizer, scheduler=ours.scheduler)
     ours.assert_like(theirs)
+
+
+@pytest.mark.parametrize("ends_by", ["failure", "cancel"])
+def test_a_job_that_ends_early_leaves_the_scheduler_at_its_last_step(named, ends_by):
+    def make():
+        model, optimizer = classifier("outboard")
+        scheduler = lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=5000)
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    state = persist(named, **(things := make()))
+    model, optimizer, scheduler = things.values()
+    index, rate = torch.zeros(1, dtype=torch.int64, device="outboard"), scheduler.get_last_lr()[0]
+
+    @function
+    def step(x, y):
+        train(model, optimizer, x[index], y[index]), scheduler.step()
+        index.add_(int(ends_by == "failure"))
+
+    job = step.start(*batch("outboard", 0, 6), steps=5000)
+    if ends_by == "cancel":
+        job.cancel()
+    else:
+        with pytest.raises(ob.IndexOutOfRangeError, match="step 6"):
+            job.wait()
+    assert state.steps == scheduler.last_epoch == job.steps_done < 5000
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(rate * (1 - job.steps_done / 5000))
+    assert not [name for name in named.blobs() if name.startswith("jobs/")]
+    persist(named, **(again := make()))
+    assert again["scheduler"].last_epoch == job.steps_done
 
 
 def test_a_client_without_pytorch_calls_a_saved_step(named, server):

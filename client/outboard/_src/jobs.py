@@ -83,13 +83,13 @@ class Job:
 
     def cancel(self) -> None:
         """Stop the job. The steps that it has committed stay, and so do their results."""
-        self._seen = self._remote.call(JobsStub, "CancelJob", pb.JobId(id=self.id), waits=True)
+        self._see(self._remote.call(JobsStub, "CancelJob", pb.JobId(id=self.id), waits=True))
 
     def delete(self) -> None:
         """Stop the job if need be, and forget it and its results."""
         deleted = self._remote.call(JobsStub, "DeleteJob", pb.JobId(id=self.id), waits=True)
         if deleted.HasField("job"):
-            self._seen = deleted.job
+            self._see(deleted.job)
 
     def __repr__(self) -> str:
         progress = f"{self._seen.steps_done:,} of {self.steps:,} steps"
@@ -100,8 +100,16 @@ class Job:
     def _refreshed(self, wait: float = 0) -> pb.Job:
         if _status(self._seen) == "running":
             request = pb.GetJobRequest(id=self.id, wait=wait)
-            self._seen = self._remote.call(JobsStub, "GetJob", request)
+            self._see(self._remote.call(JobsStub, "GetJob", request))
         return self._seen
+
+    def _see(self, message: pb.Job) -> None:
+        was_running, self._seen = _status(self._seen) == "running", message
+        if was_running and _status(message) != "running":
+            self._after_end(message.steps_done)
+
+    def _after_end(self, steps_done: int) -> None:
+        """A subclass may act when this process first hears that the job has ended."""
 
 
 def start(
@@ -112,10 +120,11 @@ def start(
     steps: int,
     every: int,
     traced: Traced,
+    id: str | None = None,
 ) -> Job:
     step = traced.graph.step(call.inputs + traced.captured, options)
     request = pb.StartJobRequest(
-        id=secrets.token_hex(6),
+        id=id or new_id(),
         function=name[: limits.MAX_NAME_LENGTH],
         steps=count_of(steps, "steps"),
         every=count_of(every, "every"),
@@ -127,6 +136,10 @@ def start(
     )
     feeds = [x for x in call.inputs if isinstance(x, np.ndarray)]
     return Job(remote, remote.upload_graph(JobsStub, "StartJob", request, traced.encoded, feeds))
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
 
 
 def count_of(value: Any, name: str) -> int:

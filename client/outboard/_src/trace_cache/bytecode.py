@@ -53,7 +53,7 @@ class Use(NamedTuple):
     lookups: tuple[Lookup, ...] = ()
     is_write: bool = False
     is_optional: bool = False  # The value need not exist, as with `getattr` and `get`.
-    is_update: bool = False  # The variable is read only to be changed, as in `n += 1`.
+    is_update: bool = False  # Its end is read only to be changed, as in `n += 1` or `m.k += 1`.
     follows_read: bool = False  # It is a write such as that in `if m.k is None: m.k = 2`.
 
 
@@ -138,7 +138,7 @@ class _Reader:
             case "IMPORT_FROM":
                 self._add(Use(Scope.MODULE, self._module, (Lookup(op.argument),)))
             case "LOAD_ATTR" if before == "COPY":
-                self._extend(1, Lookup(op.argument), is_write=True)
+                self._extend(1, Lookup(op.argument), is_write=True, is_update=True)
             case "LOAD_ATTR" | "LOAD_METHOD":
                 if op.argument in _CHANGING_METHODS and (owner := self._use_at(0)):
                     self._add(owner._replace(lookups=(*owner.lookups, ANY_ITEM), is_write=True))
@@ -146,7 +146,7 @@ class _Reader:
             case "STORE_ATTR" if before != "SWAP":
                 self._extend(0, Lookup(op.argument), is_write=True)
             case "BINARY_SUBSCR" if before == "COPY":
-                self._extend(3, self._key_at(2) or ANY_ITEM, is_write=True)
+                self._extend(3, self._key_at(2) or ANY_ITEM, is_write=True, is_update=True)
             case "BINARY_SUBSCR" if key := self._key_at(0):
                 return self._extend(1, key)
             case "STORE_SUBSCR" if before != "SWAP":

@@ -50,6 +50,7 @@ class Findings:
     # These two are by the identity of their places. A write has its name and what it has left.
     reads: dict[Hashable, Read] = dataclasses.field(default_factory=dict)
     writes: dict[Hashable, tuple[str, Any]] = dataclasses.field(default_factory=dict)
+    updates: set[Hashable] = dataclasses.field(default_factory=set)  # those writes like `n += 1`
     # The code may have called these or their methods. Each has its name.
     called: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
     # Whether the code might act otherwise on a `Length` than on an int, or must not be run twice.
@@ -146,7 +147,9 @@ class _Search:
         ):
             self._follow(place.value(), use.variable, use)
         else:
-            value = self._read(place, use.variable, is_used=not use.is_update)
+            if is_updated := use.is_update and not use.lookups:
+                self._found.updates.add(place.identity)
+            value = self._read(place, use.variable, is_used=not is_updated)
             self._follow(value, use.variable, use)
 
     def _follow(self, value: Any, name: str, use: Use) -> None:
@@ -208,6 +211,8 @@ class _Search:
 
     def _write(self, place: Place, name: str, use: Use) -> None:
         self._note_write(place.identity, name, place.value(), use)
+        if use.is_update:
+            self._found.updates.add(place.identity)
         self._write_items(place.value(), name, use)  # `log += [x]` changes the list as well.
 
     def _write_items(self, container: Any, name: str, use: Use) -> None:

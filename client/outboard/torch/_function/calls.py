@@ -25,6 +25,7 @@ class Call(NamedTuple):
     key: Key
     leaves: list[Any]
     arguments: tuple[Sequence[Any], Mapping[str, Any]]
+    fetches_result: bool = False  # If so, the result's tensors come back with the answer.
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":

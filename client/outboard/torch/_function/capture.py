@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from outboard.torch._lazy import lines, record, sending
@@ -42,7 +41,9 @@ class Capture(record.Record):
         self.symbols: dict[Hashable, Any] = {}  # Equal arithmetic on numbers is recorded once.
         self.conditions: dict[Formula, tuple[Any, lines.Line]] = {}  # Each must give that again.
         self.has_guessed = False
+        self.drawn: set[Any] = set()  # the global generators of Python and NumPy that it has called
         self._is_printing = False
+        self._printed: set[str] = set()
         self._thread: int | None = None
         self._patches = contextlib.ExitStack()
 
@@ -100,9 +101,14 @@ class Capture(record.Record):
         """Call a function that makes text for people. The step does not depend on what it reads."""
         before, self._is_printing = self._is_printing, True
         try:
-            return show(*args, **kwargs)
+            self._printed.add(text := show(*args, **kwargs))
+            return text
         finally:
             self._is_printing = before
+
+    def is_printed(self, x: Any) -> bool:
+        """Whether this is text with something in it that `printing` has made."""
+        return isinstance(x, str) and any(text in x for text in self._printed)
 
     def contents(self, value: Value) -> np.ndarray:
         """Guess that a value is the same at each call, and have the server check that."""
@@ -111,8 +117,8 @@ class Capture(record.Record):
             return array
         if array.dtype.kind not in "biu":
             raise cannot_follow(
-                "turn a tensor of floats into a plain number, list or array, which would go stale; "
-                "return the tensor, or use .item(), with which the step can go on computing"
+                "turn floats from a tensor into a plain number, list or array, as float, round and "
+                "tolist do, since that would go stale; return them, or do arithmetic with .item()"
             )
         self.expect(node("onnx.Equal", value, Value(array) if array.ndim else array.item()))
         return array
@@ -153,7 +159,3 @@ def current() -> Capture | None:
     """Return the capture within which this thread runs, if there is one."""
     pending = record.current()
     return pending if isinstance(pending, Capture) and pending.is_active else None
-
-
-def is_parameter(x: Any) -> bool:
-    return isinstance(x, torch.nn.Parameter)

@@ -37,10 +37,8 @@ class Function:
             weakref.finalize(instance, self._by_instance.pop, key, None).atexit = False
             self._by_instance[key] = Recordings()
         bound = copy.copy(self)
-        bound._body, bound._recordings = (
-            types.MethodType(self._body, instance),
-            self._by_instance[key],
-        )
+        bound._body = types.MethodType(self._body, instance)
+        bound._recordings = self._by_instance[key]
         functools.update_wrapper(bound, bound._body, updated=())
         return bound
 

@@ -122,6 +122,10 @@ class ContentsGuard:
         self._filled = [view for view in self._views if len(view)]
         seen = [self._values(x.seen, x) for x in self._watched]
         self._sizes, self._seen = list(map(len, seen)), list(itertools.chain(*seen))
+        # A dict of data may get other keys for the same values.
+        data = [x for x in self._watched if isinstance(x.seen, dict) and not x.name.endswith(".")]
+        self._keyed = [x.container for x in data if x.seen and id(x.container) not in skipped]
+        self._keys = list(itertools.chain(*self._keyed))
 
     @property
     def name(self) -> str:
@@ -132,13 +136,12 @@ class ContentsGuard:
                 keys = [key for key in keys if key not in self._skipped.get(id(now), ())]
                 changed = [key for key in keys if not is_same(now.get(key), seen.get(key))]
                 return watched.name_of(changed[0]) if changed else watched.name
-        return ""
+        return "a dict's keys"
 
     def holds(self) -> bool:
         if list(map(len, self._views)) != self._sizes:
             return False
-        now = list(itertools.chain.from_iterable(self._filled))
-        return all(map(operator.is_, now, self._seen)) or all(map(is_same, now, self._seen))
+        return _are_same(self._filled, self._seen) and _are_same(self._keyed, self._keys)
 
     def may_hold_again(self) -> bool:
         """Whether no tensor or module has been replaced."""
@@ -151,6 +154,11 @@ class ContentsGuard:
         if keys := self._skipped.get(id(watched.container)):
             return _Except(container, keys)
         return container.values() if isinstance(container, dict) else container
+
+
+def _are_same(containers: Iterable[Iterable[Any]], seen: list[Any]) -> bool:
+    now = list(itertools.chain.from_iterable(containers))
+    return all(map(operator.is_, now, seen)) or all(map(is_same, now, seen))
 
 
 class Condition(NamedTuple):

@@ -176,8 +176,12 @@ class Operators(TorchDispatchMode):
 
     def _on_cpu(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Run an operator whose results are the same at each call."""
-        if any(map(self.is_enclosed_on_cpu, _written(op, args, kwargs))):
-            raise cannot_follow("change a CPU tensor from outside; move that to the device")
+        for tensor in filter(self.is_enclosed_on_cpu, _written(op, args, kwargs)):
+            raise cannot_follow(
+                f"change a CPU tensor from outside, as {op.overloadpacket.__name__} does to one of "
+                f"{tensor.dtype} and shape {tuple(tensor.shape)}; move it to the device, and if it "
+                "is a buffer, as the count of an AveragedModel is, move its module"
+            )
         if op is aten.rand.default and not args[0]:  # Only its use tells whether it matters.
             return self._draw(torch.zeros((), **kwargs), lines.current())
         if _draws(op, args, kwargs):

@@ -14,9 +14,9 @@ from outboard._src.trace_cache import enclosing
 from outboard._src.trace_cache.bytecode import Lookup
 from outboard._src.trace_cache.user_code import UserCode
 from outboard._src.tracing.guards import is_same
-from outboard.torch._function import slots, symbols, trees
+from outboard.torch._function import slots, sources, symbols, trees
 from outboard.torch._function.calls import Call
-from outboard.torch._function.capture import Capture, cannot_follow, is_parameter
+from outboard.torch._function.capture import Capture, cannot_follow
 from outboard.torch._function.guards import Condition, TensorsGuard, placement
 from outboard.torch._function.on_cpu import OnCpu, on_device
 from outboard.torch._function.operators import Operators
@@ -38,8 +38,13 @@ from outboard.torch._lazy import dtypes, record, sending
 from outboard.torch._lazy.fragments import fuse
 from outboard.torch._lazy.values import Layout, Storage, Value
 from outboard.torch._tensors import access, generator
-from outboard.torch._tensors.tensor import RemoteTensor, view_of
+from outboard.torch._tensors.tensor import RemoteTensor, attributes_of, view_of
 from outboard_protocol.errors import TracingError
+
+_STALE_TEXT = (
+    "return or keep text that shows a tensor or a number, since that would go stale; return the "
+    "number, and format it outside"
+)
 
 
 @dataclasses.dataclass
@@ -81,7 +86,7 @@ class Recorder:
                 with enclosing.guarded(self._origin, any_size=True) as found:
                     result = self._run()
                 is_reusable = self._adopt_slots(found)
-                guards, is_settled = check(found, self._scope.coverage())
+                guards, is_settled = check(found, self._scope.coverage(), self._capture.drawn)
             is_reusable &= self._settle_escapes(found, is_settled) and is_settled
         except BaseException as error:
             cause = TracingError(f"it was made by a step whose recording failed: {error}")
@@ -101,6 +106,7 @@ class Recorder:
                 for part in (operators, scope, self._optimizers):
                     part.install()
                 symbols.install(capture)
+                sources.install(capture)
                 leaves = list(map(scope.stand_in, self._call.leaves, self._call.key.leaves))
                 args, kwargs = arguments = trees.unflatten(self._call.key.structure, iter(leaves))
                 containers = [(x, _items_of(x)) for x in trees.containers(arguments)]
@@ -159,29 +165,31 @@ class Recorder:
                 if symbol.formula and not is_result:
                     return Computed(symbol.formula)
                 return self._output(id(x), symbol.value, Form())
+            if self._capture.is_printed(x):
+                raise cannot_follow(_STALE_TEXT)
             if not isinstance(x, torch.Tensor):
                 return Copied(copy.copy, x) if isinstance(x, np.ndarray | set) else x
             if (tensor := on_device(self._operators.meet(x))) is None:
                 return x if self._operators.is_enclosed_on_cpu(x) else Copied(x.detach().clone)
             if not is_result and self._operators.is_from_outside(tensor):
                 return x
-            if is_parameter(x) and self._is_new(x):
+            if isinstance(x, torch.nn.Parameter) and self._is_new(x):
                 raise cannot_follow("make parameters; call a lazy module once before")
             form = Form(trees.Spec.of(tensor).layout, isinstance(x, OnCpu), x.requires_grad)
             return self._output(id(x), access.read(tensor), form)
 
-        leaves, structure = trees.flatten(tree, lambda x: trees.holds(x, self._is_new))
+        leaves, structure = trees.flatten(tree, lambda x: trees.holds(x, self._varies))
         kept += leaves
         return Template(list(map(leaf_for, leaves)), structure)
+
+    def _varies(self, x: Any) -> bool:
+        return self._is_new(x) or self._capture.is_printed(x)
 
     def _is_new(self, x: Any) -> bool:
         """Whether this is a tensor or a number that lives only as long as the capture."""
         if (tensor := on_device(x)) is not None:
             return tensor._storage in self._capture.made
         return bool(symbols.symbol_of(x))
-
-    def _is_or_holds_new(self, x: Any) -> bool:
-        return trees.holds(x, self._is_new, 2 if isinstance(x, Collection) else 0)
 
     def _output(self, identity: int, value: Value, form: Form) -> Output:
         return self._outputs.setdefault(identity, (Output(len(self._outputs)), value, form))[0]
@@ -207,7 +215,9 @@ class Recorder:
     def _settle_escapes(self, found: enclosing.Findings, is_settled: bool) -> bool:
         """Return whether the step has kept nothing. It may make state once, as a cache does."""
         capture, creating, key = self._capture, self._history.creating, self._call.key
-        holders = [name for name, x in found.writes.values() if self._is_or_holds_new(x)]
+        holders = _holders(found, self._is_new)
+        if _holders(found, capture.is_printed):
+            raise cannot_follow(_STALE_TEXT)
         for seen in (found.reads, found.writes, found.called, found.guards):
             seen.clear()  # These may have what is left of the step's own variables.
         if capture.made or capture.numbers:
@@ -251,6 +261,9 @@ class Recorder:
         tensors = [tensor for tensor, _ in operators.enclosed.values()]
         # A call could not set a flag or add a hook, as the step has.
         is_reusable &= (tensors_guard := TensorsGuard(tensors, operators.flags)).holds()
+        for tensor in filter(attributes_of, tensors):
+            scope.watch(vars(tensor), f"{scope.names.get(tensor._storage, 'a tensor')}.")
+        leaves = list(scope.differentiated.values())
         return Recording(
             reads=scope.reads,
             guards=[
@@ -263,6 +276,7 @@ class Recorder:
             conditions=[Condition(formula, *rest) for formula, rest in capture.conditions.items()],
             has_guessed=capture.has_guessed,
             is_reusable=is_reusable,
+            differentiated=leaves if any(x.is_of_argument for x in leaves) else [],
             fragment=fragment,
             used=list(used),
             state={storage: scope.names.get(storage, "") for storage in state},
@@ -297,6 +311,15 @@ def _upload(storages: Iterable[Storage]) -> None:
         if storage.value and isinstance(storage.value.place, np.ndarray):
             storage.assign(record.node("onnx.Identity", storage.value))
     sending.send()
+
+
+def _holders(found: enclosing.Findings, is_sought: Callable[[Any], bool]) -> list[str]:
+    """Return the names of the variables in which the step has left something that is sought."""
+    return [
+        name
+        for name, x in found.writes.values()
+        if trees.holds(x, is_sought, depth=2 if isinstance(x, Collection) else 0)
+    ]
 
 
 def _items_of(container: Any) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from outboard.torch._function import slots, trees
 from outboard.torch._function.calls import Call
 from outboard.torch._function.capture import Formula, cannot_follow
 from outboard.torch._function.guards import Condition, Guard
-from outboard.torch._function.slots import Slot
+from outboard.torch._function.slots import Grad, Slot
 from outboard.torch._lazy import dtypes, failures, record, sending
 from outboard.torch._lazy.fragments import Fragment, Instruction, Operand
 from outboard.torch._lazy.values import Layout, Storage, Value
@@ -118,6 +118,7 @@ class Recording:
     conditions: list[Condition]
     has_guessed: bool  # If so, the server has the last word.
     is_reusable: bool  # If not, it serves only the call that made it.
+    differentiated: list[Grad]  # the leaves that backward reaches, if an argument is among them
     # The fragment takes the `used` inputs and the `state`. It gives the new values of the
     # `written_state` and of the `written_inputs`, and then an output for each of the `forms`.
     fragment: Fragment
@@ -168,8 +169,9 @@ class Recording:
                 on_cpu[position] = next(values)
         outputs: dict[int, Any] = {}
         fetched: dict[int, Value] = {}
+        wanted = self.result.outputs if call.fetches_result else ()
         for number, (form, value) in enumerate(zip(self.forms, values, strict=True)):
-            if form.is_on_cpu:
+            if form.is_on_cpu or number in wanted:
                 fetched[number] = value
             else:
                 outputs[number] = form.from_value(value)
@@ -193,15 +195,21 @@ class Recording:
         return self.result.build((), {k: self.forms[k].from_array(array) for k, array in pairs})
 
     def require_no_aliases(self, inputs: Sequence[Any]) -> None:
-        storages = [x._storage for x in inputs if isinstance(x, RemoteTensor)]
-        written = [inputs[position] for position in self.written_inputs]
-        mine = {x._storage for x in written if isinstance(x, RemoteTensor)}
-        reaches = [storage for storage in storages if storage in mine]
-        is_shared = len(reaches) > len(mine) or not mine.isdisjoint(self.state)
-        if is_shared or not set(storages).isdisjoint(self.written_state):
+        """Raise if the inputs are tied to other tensors in a way that their stand-ins were not."""
+        memories = [_memory_of(x) for x in inputs]
+        written = [memories[position] for position in self.written_inputs]
+        is_shared = any(memories.count(x) > 1 or x in self.state for x in written if x)
+        if is_shared or not set(memories).isdisjoint(self.written_state):
             raise cannot_follow(
                 "write to memory that an argument shares with another tensor that the step uses; "
                 "pass a clone"
+            )
+        leaves = [slot.tensor(inputs) for slot in self.differentiated]
+        arguments = [slot.tensor(inputs) for slot in self.differentiated if slot.is_of_argument]
+        if len(set(map(id, leaves))) < len(leaves) or any(map(_has_hooks, arguments)):
+            raise cannot_follow(
+                "find the gradient of an argument that has hooks, or that the step also reaches "
+                "in another way; let the step take that tensor from its enclosing scope alone"
             )
 
     def _finish(self, call: Call, inputs: list[Any], outputs: Mapping[int, Any]) -> None:
@@ -221,6 +229,16 @@ class Recording:
         for scheduler, template in self.deferred:
             args, kwargs = template.build(inputs, outputs)
             scheduler.step(*args, **kwargs)
+
+
+def _memory_of(x: Any) -> Storage | int | None:
+    if isinstance(x, RemoteTensor):
+        return x._storage
+    return x.untyped_storage().data_ptr() if isinstance(x, torch.Tensor) else None
+
+
+def _has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def _operands(inputs: list[Any]) -> list[Operand]:

@@ -44,6 +44,7 @@ class Scope:
         self.placed: dict[int, tuple[RemoteTensor, Any]] = {}
         self.counters: list[Item] = []  # The step only ever adds to these.
         self.reads: dict[Slot, tuple[Structure, tuple[Hashable, ...]]] = {}
+        self.differentiated: dict[int, Grad] = {}  # by the ids of the leaves that backward reaches
         self._given: dict[Slot, tuple[list[Any], Structure]] = {}
         self._originals: dict[Item, Any] = {}
         self._stand_ins: dict[int, tuple[Any, int]] = {}  # by id, each with its input's position
@@ -182,18 +183,26 @@ class Scope:
     def _first_use_of_grad(self, tensor: RemoteTensor) -> Grad | None:
         if not self._capture.is_active or id(tensor) in self._grads or not tensor.is_leaf:
             return None
-        position = self.position_of(tensor)
-        if position is None and not self._operators.is_from_outside(tensor):
-            return None
-        slot = Grad(self._operators.meet(tensor) if position is None else position)
-        self._grads[id(tensor)] = slot, tensor, _grad.__get__(tensor)
+        if slot := self._grad_of(tensor):
+            self._grads[id(tensor)] = slot, tensor, _grad.__get__(tensor)
         return slot
 
+    def _grad_of(self, tensor: RemoteTensor) -> Grad | None:
+        """Return the slot of a tensor's gradient, unless the step has made that tensor."""
+        if (position := self.position_of(tensor)) is not None:
+            return Grad(position)
+        operators = self._operators
+        return Grad(operators.meet(tensor)) if operators.is_from_outside(tensor) else None
+
     def _run_backward(self, run: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        for leaf in _leaves_behind(roots) if kwargs.get("accumulate_grad") else ():
+        accumulates = kwargs.get("accumulate_grad")
+        for leaf in _leaves_behind(roots):
             if isinstance(leaf, RemoteTensor):
-                self._get_grad(leaf)
-            elif leaf.numel():
+                if slot := self._grad_of(leaf):
+                    self.differentiated[id(leaf)] = slot
+                if accumulates:
+                    self._get_grad(leaf)
+            elif accumulates and leaf.numel():
                 raise cannot_follow("give a gradient to a tensor on the CPU; move it to the device")
         return run(roots, *args, **kwargs)
 
@@ -207,9 +216,8 @@ class Scope:
                 del now[slot]
         for watched in self.watched.values():
             for key in _changed_keys(watched):
-                if (
-                    slot := Item.of(watched.container, key, watched.name_of(key))
-                ) not in self.reads:
+                slot = Item.of(watched.container, key, watched.name_of(key))
+                if slot not in self.reads:
                     now[slot] = slot.get(())
         return now
 
@@ -251,7 +259,12 @@ class Scope:
 def _changed_keys(watched: Watched) -> list[Any]:
     _, now, seen = watched
     keys = now | seen if isinstance(now, dict) else ()
-    return [key for key in keys if not is_same(now.get(key, MISSING), seen.get(key, MISSING))]
+    return [key for key in keys if _differ(now.get(key, MISSING), seen.get(key, MISSING))]
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Compare a symbol by identity. Comparing its number would be a condition of the recording."""
+    return a is not b if symbols.symbol_of(a) or symbols.symbol_of(b) else not is_same(a, b)
 
 
 def _reader(leaf: Any) -> Callable[[], Any]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -16,23 +16,27 @@ from outboard._src.transport.session import Held
 from outboard.torch._function import trees
 from outboard.torch._function.calls import Call
 from outboard.torch._function.capture import WRONG_GUESS, cannot_follow
-from outboard.torch._function.programs import Loop, Only, Program
+from outboard.torch._function.loops import Loop, Settings
+from outboard.torch._function.programs import Only, Program, as_feeds
 from outboard.torch._function.recording import Recording
-from outboard.torch._function.slots import Item
 from outboard.torch._lazy import box, record, sending
-from outboard.torch._lazy.values import Value
-from outboard.torch._tensors import access
-from outboard.torch._tensors.tensor import RemoteTensor, empty
+from outboard.torch._lazy.values import InFluxError, Storage, Value
+from outboard.torch._tensors.tensor import RemoteTensor
 from outboard_protocol.errors import Error, TracingError
 
 _Run = Callable[[Call], tuple[Any, Recording]]
+_IN_FLUX = (
+    "the steps of `map` run ahead of their loop, and are changing it. Return it from the step, or "
+    "use it once the map has ended or been closed, as between maps over parts of the batches"
+)
 
 
 class Steps:
     """The results of `Function.map`, in order.
 
     Steps run ahead of the loop that takes their results. Leaving that loop, or `close`, cancels
-    the rest, and `committed` then tells exactly how many took effect.
+    the rest, and `committed` then tells exactly how many took effect. Until then, the loop cannot
+    use the tensors that those steps write.
     """
 
     def __init__(self, run: _Run, batches: Iterable[Any]) -> None:
@@ -60,48 +64,6 @@ class Steps:
         self.close()
 
 
-class Settings:
-    """What a recording's slots and schedulers hold at one moment."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._slots = {slot: slot.get(()) for slot in recording.reads if isinstance(slot, Item)}
-        schedulers = [scheduler for scheduler, _ in recording.deferred]
-        for scheduler in schedulers:
-            schedulers += getattr(scheduler, "_schedulers", ())
-        dicts = [x for each in schedulers for x in (vars(each), *each.optimizer.param_groups)]
-        self._dicts = [(x, x.copy()) for x in dicts]
-
-    def restore(self) -> None:
-        for slot, contents in self._slots.items():
-            slot.set((), contents)
-        for items, before in self._dicts:
-            items.update(before)
-
-    def numbers(self) -> list[Any]:
-        leaves = trees.flatten(list(self._slots.values()))[0]
-        return [id(x) if isinstance(x, torch.Tensor) else x for x in leaves]
-
-
-def as_feeds(inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray | Held]]:
-    """Return copies of a call's inputs, and the same as a step takes them."""
-    copies = list(map(_copy, inputs))
-    values = {k: access.read(x) for k, x in enumerate(copies) if isinstance(x, RemoteTensor)}
-    if any(value.place is None for value in values.values()):
-        sending.send()
-    places = [
-        values.get(k) or (access.from_cpu(x) if torch.is_tensor(x) else Value(np.array(x)))
-        for k, x in enumerate(copies)
-    ]
-    return copies, [value.place for value in places]  # type: ignore[misc]
-
-
-def _copy(x: Any) -> Any:
-    if isinstance(x, RemoteTensor) and isinstance(place := access.read(x).place, np.ndarray):
-        access.write(copy := empty(x._layout), Value(place))
-        return copy
-    return x.detach().clone() if isinstance(x, torch.Tensor) else x
-
-
 class _Series:
     def __init__(self, run: _Run, batches: Iterator[Any]) -> None:
         self._run, self._batches = run, batches
@@ -123,17 +85,21 @@ class _Series:
     def _all(self) -> Iterator[Any]:
         """Make plain calls until they have become alike. Running ahead costs another graph."""
         last, streak, patience = None, 0, 0
-        while call := self._take():
-            result, recording = self._call(call)
-            before = _moment(recording)
+        call = self._take()
+        while call:
+            result, recording = self._call(call._replace(fetches_result=True))
+            before, is_used = _moment(recording), _watch_use(recording)
             yield result
+            is_undisturbed = _moment(recording) == before
+            example, call = call, self._take()
             patience += recording is not last
-            streak = (streak + 1 if recording is last else 1) if _moment(recording) == before else 0
-            last = recording
-            if streak >= patience and recording.is_reusable:
-                done = self._done
+            streak = streak + 1 if recording is last else 1
+            streak, last = streak if is_undisturbed and not is_used() else 0, recording
+            if call and call.key == example.key and streak >= patience:
+                done, self._next = self._done, call
                 yield from self._run_ahead(recording, call)
                 streak, patience = 0, patience * (2 if self._done == done else 1)
+                call = self._take()
 
     def _take(self) -> Call | None:
         call, self._next = self._next, None
@@ -152,12 +118,11 @@ class _Series:
         return outcome
 
     def _run_ahead(self, recording: Recording, example: Call) -> Iterator[Any]:
-        self._next = self._take()
-        if not self._next or self._next.key != example.key or recording.edited:
+        if recording.edited or not recording.is_reusable:
             return
         with record.lock:
             try:
-                loop = Loop(recording, self._next, keeps_grads=True)
+                loop = Loop(recording, example, keeps_grads=True)
             except TracingError:
                 return
             sending.send()
@@ -166,6 +131,7 @@ class _Series:
                 return
             in_flight: deque[tuple[Call, Settings]] = deque()
             self._ahead = ahead = self._pipeline(loop, example, in_flight)
+            values = _withdraw(loop.written)
         answered, has_guessed_wrong, count = 0, False, len(recording.result.outputs)
         try:
             for arrays in ahead:
@@ -184,7 +150,10 @@ class _Series:
                 raise
             has_guessed_wrong = True
         finally:
-            ahead.close()
+            try:
+                ahead.close()
+            finally:
+                _give_back(values)
             self._done, self._ahead = self.committed, None
             undone = list(in_flight)[ahead.committed - answered :]
             if undone and loop.changes_numbers:
@@ -217,9 +186,9 @@ class _Series:
         outputs = program.step_of(loop, inputs)
         options = StepOptions(carried=len(program.graph.outputs))
         traced = program.finish(outputs)
-        values = [storage.value for storage in loop.state]
 
         def batches() -> Iterator[tuple[Any, ...]]:
+            values = [storage.value for storage in loop.state]
             while call := self._take():
                 with record.lock:
                     inputs = recording.inputs_for(call) if call.key == example.key else None
@@ -238,11 +207,49 @@ class _Series:
                     loop.advance(inputs)
                 yield *state, *as_arguments(feeds)
 
-        for storage in loop.written:
-            assert storage.value
-            storage.value.copy = None
         torch.autograd.graph.increment_version(recording.versioned)
         return pipeline.Steps(Only(traced), batches(), options)
+
+
+def _withdraw(storages: Iterable[Storage]) -> dict[Value, Value]:
+    """Make it an error to use these. Return each one's value, by the error that stands for it.
+
+    Steps in flight write their tensors in place, so no value can say what those hold meanwhile.
+    """
+    values = {}
+    for storage in storages:
+        value, storage.value = storage.value, None
+        assert value
+        storage.assign(stand_in := Value(InFluxError(_IN_FLUX)))
+        values[stand_in] = value
+    return values
+
+
+def _give_back(values: dict[Value, Value]) -> None:
+    """Give each storage a new value in its old place, unless the program has overwritten it."""
+    with record.lock:
+        for stand_in, value in values.items():
+            if storage := stand_in.storage:
+                storage.value = None
+                storage.assign(Value(value.place))
+
+
+def _watch_use(recording: Recording) -> Callable[[], bool]:
+    """Return what tells whether the program may since have used a tensor that the step writes."""
+    rebound = [slot.get(()) for slot in recording.rebound if not slot.is_of_argument]
+    tensors = [x for x in trees.flatten(rebound)[0] if isinstance(x, RemoteTensor)]
+    storages = [*recording.written_state, *[x._storage for x in tensors]]
+    values = {storage.value for storage in storages if storage.value}
+    for value in values:
+        value.copy = None  # Now any read takes a send.
+    began = record.main.round
+
+    def is_used() -> bool:
+        operands = (x for instruction in record.main.instructions for x in instruction.operands)
+        has_sent = record.main.round != began
+        return bool(values) and (has_sent or not values.isdisjoint(operands))
+
+    return is_used
 
 
 def _moment(recording: Recording) -> Any:

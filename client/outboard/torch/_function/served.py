@@ -1,8 +1,8 @@
 """Jobs, saved functions and profiles of a step. They build on those of `ws.function`."""
 
+import contextlib
 import dataclasses
 import itertools
-import secrets
 import time
 import warnings
 from collections.abc import Callable
@@ -17,17 +17,19 @@ from outboard._src.profiling.profile import Profile
 from outboard._src.trace_cache import calls as plain
 from outboard._src.tracing import trees as plain_trees
 from outboard._src.transport.remote_graph import StepOptions
+from outboard._src.workspace import Workspace
 from outboard.torch._function import trees
 from outboard.torch._function.cache import Recordings
 from outboard.torch._function.calls import Call
 from outboard.torch._function.capture import cannot_follow
-from outboard.torch._function.programs import Loop, Only, Program
+from outboard.torch._function.loops import Loop, Settings
+from outboard.torch._function.programs import Only, Program, as_feeds
 from outboard.torch._function.recording import Recording
-from outboard.torch._function.series import Settings, as_feeds
 from outboard.torch._function.slots import Grad
-from outboard.torch._lazy import blobs, box, lines, sending
+from outboard.torch._lazy import blobs, box, lines, record, sending
 from outboard.torch._lazy.values import Blob
 from outboard_protocol import limits, wire
+from outboard_protocol.errors import NotFoundError
 
 _MAX_RECORDINGS = 3  # The first of a step may only find out which state it has.
 _FLOAT = np.dtype(np.float64)
@@ -37,9 +39,16 @@ _NO_KEY: Any = None  # `Only` needs none.
 class Job(jobs.Job):
     """A job whose results are what the step returns, with tensors."""
 
-    def __init__(self, job: jobs.Job, recording: Recording) -> None:
+    def __init__(self, job: jobs.Job, recording: Recording, rewind: Callable[[int], None]) -> None:
         super().__init__(job._remote, job._seen)
-        self._recording = recording
+        self._recording, self._rewind = recording, rewind
+
+    def _after_end(self, steps_done: int) -> None:
+        with record.lock:
+            if steps_done < self.steps:
+                self._rewind(steps_done)
+            if (workspace := box.present()) and workspace._remote.is_same(self._remote):
+                _drop_counters(workspace, self.id)
 
     def results(self) -> list[Any]:
         leaves = (plain_trees.flatten(result)[0] for result in super().results())
@@ -83,19 +92,28 @@ class Served:
         call = plain.Call(_NO_KEY, as_feeds(self._call.inputs)[1])
         inputs = {position: program.feed() for position in range(loop.arity)}
         program.add_state(loop.state)
-        settings = Settings(recording)
+        _drop_counters(workspace := box.workspace())
+        settings, job_id = Settings(recording), jobs.new_id()
         try:
-            inputs |= _by_step(program, self._numbers(loop, steps))
+            inputs |= _by_step(program, self._numbers(loop, steps), _counter_of(job_id))
             traced = program.finish(program.step_of(loop, inputs), recording.result)
-            remote = box.workspace()._remote
-            job = jobs.start(remote, self._name, call, StepOptions(), steps, every, traced)
+            remote, options = workspace._remote, StepOptions()
+            job = jobs.start(remote, self._name, call, options, steps, every, traced, job_id)
         except BaseException:
             settings.restore()
             raise
         for slot in recording.rebound:
             if isinstance(slot, Grad) and slot not in loop.rebound:
                 slot.set((), None)  # Keeping them would add much to what the job saves.
-        return Job(job, recording)
+        planned = Settings(recording)
+
+        def rewind(steps_done: int) -> None:
+            """Take back the Python part of the steps that never ran, unless it has gone on."""
+            if loop.changes_numbers and planned.are_current():
+                settings.restore()
+                self._numbers(loop, steps_done)
+
+        return Job(job, recording, rewind)
 
     def save(self, name: str) -> None:
         recording, program = self._recording, Program(self._recording)
@@ -111,17 +129,15 @@ class Served:
             else:
                 inputs[position] = program.feed()
         program.add_state(loop.state)
-        inputs |= _by_step(program, numbers)
+        inputs |= {position: program.constant(x[0]) for position, x in numbers.items()}
         traced = program.finish(program.step_of(loop, inputs), recording.result, key)
         saved.save(box.workspace()._executor, name, key.names(self._body), traced)
 
     def _interface(self) -> plain.TraceKey:
         """Return the arguments as a client without PyTorch would give them."""
         key = self._call.key
-        assert key.structure
-        args, kwargs = key.structure.children
-        assert args
-        assert kwargs
+        structure: Any = key.structure
+        args, kwargs = structure.children
 
         def leaf(x: Any, description: Any) -> Any:
             if isinstance(description, trees.Spec):
@@ -131,8 +147,8 @@ class Served:
             return plain.Static(type(x), x)
 
         leaves = tuple(map(leaf, self._call.leaves, key.leaves))
-        names: Any = kwargs.keys
-        return plain.TraceKey(names, args.children + kwargs.children, leaves, current_modes.get())
+        children = args.children + kwargs.children
+        return plain.TraceKey(kwargs.keys, children, leaves, current_modes.get())
 
     def _keep_in_blobs(self, loop: Loop, what: str) -> None:
         """Put the state into blobs. The model's tensors then show whatever those hold."""
@@ -185,12 +201,12 @@ class Served:
         return numbers
 
 
-def _by_step(program: Program, numbers: dict[int, np.ndarray]) -> dict[int, str]:
+def _by_step(program: Program, numbers: dict[int, np.ndarray], blob: str) -> dict[int, str]:
     """Add numbers to a program. One that changes is looked up by a blob that counts the steps."""
     names = {k: program.constant(x[0]) for k, x in numbers.items() if _is_fixed(x)}
     if changing := [position for position in numbers if position not in names]:
         add, zero = program.speller.add, np.array(0)
-        counter = Blob(f"jobs/{secrets.token_hex(6)}/step", wire.TensorSpec(zero.dtype, ()))
+        counter = Blob(blob, wire.TensorSpec(zero.dtype, ()))
         box.workspace().feed(counter.name, zero)
         index = program.read_blob(counter)
         for position in changing:
@@ -198,6 +214,22 @@ def _by_step(program: Program, numbers: dict[int, np.ndarray]) -> dict[int, str]
             names[position] = add("onnx.Gather", [table, index], {})[0]
         program.assign(counter, add("onnx.Add", [index, program.constant(1)], {})[0])
     return names
+
+
+def _counter_of(job_id: str) -> str:
+    return f"jobs/{job_id}/step"
+
+
+def _drop_counters(workspace: Workspace, *ended: str) -> None:
+    """Delete the blobs in which jobs that have ended counted their steps.
+
+    A job that has been deleted is not listed, so its id must be given.
+    """
+    if names := {name for name in workspace.blobs() if name.startswith("jobs/")}:
+        ended += tuple(job.id for job in workspace.jobs() if job.status != "running")
+        for name in names.intersection(map(_counter_of, ended)):
+            with contextlib.suppress(NotFoundError):  # Another client has been quicker.
+                workspace.delete(name)
 
 
 def _is_fixed(by_step: np.ndarray) -> bool:

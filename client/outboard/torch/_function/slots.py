@@ -22,6 +22,7 @@ class Item:
     items: dict[Any, Any] = field(compare=False)
     key: Any = field(compare=False)
     name: str = field(compare=False)
+    is_of_argument = False
 
     @classmethod
     def of(cls, items: dict[Any, Any], key: Any, name: str) -> "Item":
@@ -44,13 +45,17 @@ class Grad:
     owner: torch.Tensor | int
     name = "a gradient"
 
+    @property
+    def is_of_argument(self) -> bool:
+        return type(self.owner) is int
+
     def get(self, inputs: Sequence[Any]) -> Any:
-        return self._tensor(inputs).grad
+        return self.tensor(inputs).grad
 
     def set(self, inputs: Sequence[Any], value: Any) -> None:
-        self._tensor(inputs).grad = value
+        self.tensor(inputs).grad = value
 
-    def _tensor(self, inputs: Sequence[Any]) -> Any:
+    def tensor(self, inputs: Sequence[Any]) -> Any:
         return inputs[self.owner] if type(self.owner) is int else self.owner
 
 

@@ -113,6 +113,11 @@ class _Number:
 
     node: Symbol
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """With this, `isinstance` in the step takes the number for the one that it stands for."""
+        return self.node.kind if self.node.capture.is_active else type(self)
+
     def __bool__(self) -> bool:
         return bool(apply(operator.ne, self, 0))
 
@@ -240,12 +245,9 @@ def install(capture: Capture) -> None:
     """Let the common functions of `math` take symbolic numbers, as optimizers need them to."""
 
     def call(function: Callable[..., Any], /, *operands: Any) -> Any:
-        has_base = function is _LOG and len(operands) > 1
+        has_base = function.__name__ == "log" and len(operands) > 1
         is_symbolic = any(map(symbol_of, operands)) and not has_base
         return apply(function, *operands) if is_symbolic else function(*operands)
 
     for function in _MATHS:
         capture.wrap(math, function.__name__, call)
-
-
-_LOG = math.log

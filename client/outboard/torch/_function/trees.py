@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from outboard._src.tracing.trees import Branch, Structure
-from outboard.torch._function.capture import is_parameter
 from outboard.torch._lazy.values import Layout
 from outboard.torch._tensors.tensor import RemoteTensor
 
@@ -57,7 +56,7 @@ class Identity(NamedTuple):
 def describe(leaf: Any, numbers: type | types.UnionType = float) -> Hashable:
     """Return all that a recording assumes of a leaf. Of the `numbers`, that is only their type."""
     if isinstance(leaf, torch.Tensor):
-        return Identity(id(leaf)) if is_parameter(leaf) else Spec.of(leaf)
+        return Identity(id(leaf)) if isinstance(leaf, torch.nn.Parameter) else Spec.of(leaf)
     if isinstance(leaf, numbers) and type(leaf) is not bool:
         return float if isinstance(leaf, float) else int
     return Fixed(type(leaf), leaf) if isinstance(leaf, _EQUAL_BY_VALUE) else Identity(id(leaf))

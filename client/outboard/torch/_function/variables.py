@@ -7,6 +7,7 @@ first recording just once, and the next recording watches them. That lets it cre
 import contextlib
 import copy
 import random
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -15,8 +16,12 @@ import numpy as np
 from outboard._src.trace_cache.bytecode import Lookup
 from outboard._src.trace_cache.enclosing import Findings
 from outboard._src.tracing.guards import Guard
+from outboard.torch._function import sources
 from outboard.torch._function.capture import cannot_follow
 from outboard.torch._function.on_cpu import on_device
+from outboard.torch._function.sources import GLOBAL_GENERATORS
+from outboard.torch._lazy import lines
+from outboard.torch._tensors.tensor import attributes_of
 
 _IsCovered = Callable[[Any, Lookup], bool]
 
@@ -27,20 +32,22 @@ class Variables:
         self._generators: dict[Any, str] = {}  # with the names by which the step knows them
 
     @contextlib.contextmanager
-    def checking(self) -> Iterator[Callable[[Findings, _IsCovered], tuple[list[Guard], bool]]]:
+    def checking(self) -> Iterator[Callable[..., tuple[list[Guard], bool]]]:
         """Record within this block, and then call what it yields.
 
         That returns the guards, and whether the step is known to have changed nothing.
         """
         for guard in self._suspects.values():
             guard.renew()
-        states = {x: _state_of(x) for x in (*_GLOBAL, *self._generators)}
+        states = {x: _state_of(x) for x in (*GLOBAL_GENERATORS, *self._generators)}
 
-        def check(found: Findings, is_covered: _IsCovered) -> tuple[list[Guard], bool]:
-            is_settled = self._check_generators(found, states)
+        def check(
+            found: Findings, is_covered: _IsCovered, drawn: set[Any]
+        ) -> tuple[list[Guard], bool]:
+            is_settled = self._check_generators(found, states, drawn)
             guards = []
             for identity, (owner, lookup, guard, is_written) in found.reads.items():
-                if is_covered(owner, lookup) or on_device(owner) is not None:
+                if is_covered(owner, lookup) or _is_of_pytorch(owner, lookup):
                     continue
                 guards.append(guard)
                 if is_written and identity not in self._suspects:
@@ -50,31 +57,43 @@ class Variables:
                         f"both change and use `{guard.name}`, since its Python code runs only "
                         "once; pass that as an argument, or keep it in a tensor and write in place"
                     )
+            _warn_of_counters(found)
             return guards, is_settled
 
         yield check
 
-    def _check_generators(self, found: Findings, states: dict[Any, Any]) -> bool:
+    def _check_generators(self, found: Findings, states: dict[Any, Any], drawn: set[Any]) -> bool:
         for name, used in found.called:
-            if isinstance(used, Iterator):
-                raise cannot_follow(f"advance the iterator `{name}`; pass its items as arguments")
+            sources.require_repeatable(name, used)
             if isinstance(owner := getattr(used, "__self__", used), _GENERATORS):
                 self._generators.setdefault(owner, f"`{name}`")
-        for generator, state in states.items():
-            if _state_of(generator) != state:
-                raise cannot_follow(
-                    f"draw from {self._generators.get(generator) or _GLOBAL[generator]}, since "
-                    "each call would get the same numbers; draw with PyTorch on the device, or "
-                    "pass the numbers as an argument"
-                )
+        # Other threads may draw from a global generator that the step does not call.
+        suspects = {x: f"`{GLOBAL_GENERATORS[x].__name__}`" for x in drawn} | self._generators
+        for generator, name in suspects.items():
+            if generator in states and _state_of(generator) != states[generator]:
+                raise sources.cannot_draw(name)
         return self._generators.keys() <= states.keys()
 
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_GLOBAL: dict[Any, str] = {
-    random.random.__self__: "Python's `random`",  # type: ignore[attr-defined]
-    np.random.rand.__self__: "`numpy.random`",  # type: ignore[attr-defined]
-}
+
+
+def _warn_of_counters(found: Findings) -> None:
+    """A count that the step never uses does it no harm, but the loop around it may rely on that."""
+    for identity, (name, value) in found.writes.items():
+        is_unused = identity in found.updates and identity not in found.reads
+        if is_unused and type(value) in (int, float):
+            warnings.warn(
+                f"at {lines.current()}: `{name}` counts only while the step is recorded, and not "
+                "at each call; count outside the step, or in a tensor",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _is_of_pytorch(owner: Any, lookup: Lookup) -> bool:
+    """Whether this looks up one of a tensor's own properties, which the recording follows."""
+    return on_device(owner) is not None and lookup.key not in attributes_of(owner)
 
 
 def _state_of(generator: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from outboard._src.transport.session import Held
 from outboard_protocol import wire
-from outboard_protocol.errors import Error
+from outboard_protocol.errors import Error, TracingError
 
 
 class Layout(NamedTuple):
@@ -58,6 +58,10 @@ class Layout(NamedTuple):
 class Blob(NamedTuple):
     name: str
     spec: wire.TensorSpec
+
+
+class InFluxError(TracingError):
+    """It is the place of a storage's value while steps in flight write that storage."""
 
 
 class Value:

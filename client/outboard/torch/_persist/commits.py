@@ -8,7 +8,7 @@ from outboard._src.transport.connection import Connection
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.watchers import watchers
 from outboard.torch._lazy import blobs, box, leaving, record, sending
-from outboard.torch._lazy.values import Blob, Value
+from outboard.torch._lazy.values import Blob, InFluxError, Value
 from outboard.torch._persist.kept import Found, Kept
 from outboard.torch._persist.kinds import KeptOptimizer
 from outboard.torch._tensors import stepping
@@ -73,7 +73,9 @@ def _commit(thorough: bool = False) -> None:
     if not (thorough or any(kept.has_changed() for kept in all_kept)):
         return
     optimizers = [kept for kept in all_kept if isinstance(kept, KeptOptimizer)]
-    if any(stepping.is_under_way(kept.thing) for kept in optimizers):
+    values = (storage.value for kept in all_kept for storage in kept.storages.values())
+    is_in_flux = any(value and type(value.place) is InFluxError for value in values)
+    if is_in_flux or any(stepping.is_under_way(kept.thing) for kept in optimizers):
         _hold_back()
         return
     if any(x.is_torn() for x in optimizers) and not any(x.has_stepped() for x in optimizers):
