@@ -60,17 +60,17 @@ def with_out(op: OpOverload, pure: OpOverload) -> Callable[..., Any]:
             kwargs[option] = kwargs.get(option) or getattr(outs[0], option)
         results = pure(*args, **kwargs)
         results = results if isinstance(results, tuple) else (results,)
-        if any(
-            a.dtype != b.dtype for a, b in zip(*map(tree_leaves, (outs, results)), strict=False)
-        ):
+        if _dtypes(outs) != _dtypes(results):  # The meta kernel knows if this operator converts.
             with contextlib.suppress(NotImplementedError):
-                metas.run(
-                    op, args, given
-                )  # Only some operators convert, as their meta kernels know.
+                metas.run(op, args, given)
         filled = tuple(map(functools.partial(_fill, op), outs, results))
         return filled if len(filled) > 1 else filled[0] if op._schema.returns else None
 
     return perform
+
+
+def _dtypes(tensors: Any) -> list[torch.dtype]:
+    return [x.dtype for x in tree_leaves(tensors)]
 
 
 def _fill(op: OpOverload, out: Any, result: Any) -> Any:

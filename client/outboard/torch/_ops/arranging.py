@@ -8,7 +8,6 @@ import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverloadPacket
 
-from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
 from outboard.torch._ops.lowering import (
     Tensor,
@@ -20,6 +19,7 @@ from outboard.torch._ops.lowering import (
     node,
     performs,
     prims,
+    refuse_unless,
 )
 from outboard.torch._tensors.tensor import RemoteTensor
 
@@ -67,11 +67,9 @@ for _mode, _rank in itertools.product(("reflection", "replication"), (1, 2, 3)):
 
 def _with_view_replaced(view: OpOverloadPacket, x: Tensor, part: Tensor, *args: Any) -> Tensor:
     result = x.clone()
-    if (selected := view(result, *args)).shape != part.shape:
-        raise RuntimeError(
-            f"at {lines.current()}: a source of the shape {list(part.shape)} cannot replace a "
-            f"{view.__name__} of the shape {list(selected.shape)}"
-        )
+    selected = view(result, *args)
+    need = f"a source of the shape {list(selected.shape)}, not {list(part.shape)}"
+    refuse_unless(selected.shape == part.shape, f"{view.__name__}_scatter", need)
     selected.copy_(part)
     return result
 

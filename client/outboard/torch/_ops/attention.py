@@ -19,6 +19,8 @@ from outboard.torch._ops.lowering import (
 from outboard.torch._ops.whole import composes, whole
 from outboard.torch._tensors import access, generator
 
+_expect = functools.partial(refuse_unless, name="scaled_dot_product_attention")
+
 
 @composes(aten.scaled_dot_product_attention.default)
 def attend(
@@ -58,8 +60,8 @@ def scaled_dot_product_attention(
     heads = [x.shape[-3] for x in (q, k, v)]
     if not shares_heads:
         heads[:1] = torch.broadcast_shapes(*zip(heads))
-    if not all(n and heads[0] % n == 0 for n in heads[1:]):
-        raise RuntimeError(f"the heads of key and value must divide the query's, but got {heads}")
+    divide = all(n and heads[0] % n == 0 for n in heads[1:])
+    _expect(divide, need=f"heads of key and value that divide the query's, but got {heads}")
     heads[1:] = [math.lcm(*heads[1:])] * 2
     shape = (*batch, heads[0], q.shape[-2], v.shape[-1])
     q, k, v = (_as_batch(_with_heads(x, n), batch) for x, n in zip((q, k, v), heads, strict=True))
@@ -87,15 +89,14 @@ def nest(*_: Any, **__: Any) -> Tensor:
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> None:
-    expect = functools.partial(refuse_unless, name="scaled_dot_product_attention")
     dtypes, shapes = [x.dtype for x in (q, k, v)], [list(x.shape) for x in (q, k, v)]
     is_one_float = q.is_floating_point() and len(set(dtypes)) == 1
-    expect(is_one_float, need=f"query, key and value of the same floating dtype, but got {dtypes}")
+    _expect(is_one_float, need=f"query, key and value of the same floating dtype, but got {dtypes}")
     fit = min(map(len, shapes)) >= 2 and (v.shape[-2], q.shape[-1]) == k.shape[-2:]
-    expect(fit, need=f"the shapes (..., L, E), (..., S, E) and (..., S, Ev), but got {shapes}")
+    _expect(fit, need=f"the shapes (..., L, E), (..., S, E) and (..., S, Ev), but got {shapes}")
     is_mask = mask is None or mask.dtype in (torch.bool, torch.float32, q.dtype)
-    expect(is_mask, need="an attn_mask of bool, float32 or the query's dtype")
-    expect(0 <= rate <= 1, need=f"a dropout probability between 0 and 1, but got {rate}")
+    _expect(is_mask, need="an attn_mask of bool, float32 or the query's dtype")
+    _expect(0 <= rate <= 1, need=f"a dropout probability between 0 and 1, but got {rate}")
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:

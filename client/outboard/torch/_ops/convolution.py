@@ -3,7 +3,7 @@
 from typing import Any
 
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Tensor, aten, gradients, lowers, node
+from outboard.torch._ops.lowering import Tensor, aten, gradients, lowers, node, refuse_unless
 
 
 def per_axis(setting: list[int], rank: int) -> list[int]:
@@ -24,12 +24,9 @@ def convolve(
     groups: int,
     *_: bool,
 ) -> Value:
-    for parameter in (weight, bias):
-        if parameter is not None and parameter.dtype != x.dtype:
-            raise RuntimeError(
-                f"convolution: the input's type ({x.dtype}) and that of the weight and bias "
-                f"({parameter.dtype}) should be the same"
-            )
+    dtypes = [each.dtype for each in (x, weight, bias) if each is not None]
+    need = f"input, weight and bias of the same dtype, not {dtypes}"
+    refuse_unless(len(set(dtypes)) == 1, "convolution", need)
     rank = weight.ndim - 2
     settings: dict[str, Any] = {
         "strides": per_axis(stride, rank),

@@ -1,13 +1,12 @@
 """Looking up rows of a table, and reducing them by bags or segments."""
 
-import math
 from typing import Any
 
 import torch
 
 from outboard.torch._lazy.values import Value
 from outboard.torch._ops.creation import iota
-from outboard.torch._ops.indexing import checked
+from outboard.torch._ops.indexing import REDUCTIONS, checked
 from outboard.torch._ops.lowering import (
     Tensor,
     aten,
@@ -133,13 +132,6 @@ def sample_weights_backward(
     return (_for_each_index(grad, bags) * table[indices]).sum(1)
 
 
-# For each of its reductions, this has `scatter_reduce`'s name and the value of an empty segment.
-_OF_SEGMENTS = {
-    "sum": ("sum", 0), "mean": ("sum", 0), "prod": ("prod", 1), "max": ("amax", -math.inf),
-    "min": ("amin", math.inf),
-}  # fmt: skip
-
-
 @lowers(aten.segment_reduce.default)
 def segment_reduce(
     x: Tensor,
@@ -158,7 +150,8 @@ def segment_reduce(
     require((lengths := offsets.diff()) >= 0, "a segment's length cannot be negative")
     axis, inner = axis % x.ndim, [1] * (x.ndim - offsets.ndim)
     ids = segment_ids(offsets, x.shape[axis])  # The first and last are of what no segment has.
-    reduction, neutral = _OF_SEGMENTS[reduce]
+    reduction = {"mean": "sum", "max": "amax", "min": "amin"}.get(reduce, reduce)
+    _, neutral = REDUCTIONS[reduction]
     shape = (*x.shape[:axis], offsets.shape[-1] + 1, *x.shape[axis + 1 :])
     result = x.new_full(shape, neutral if initial is None else initial)
     result = result.scatter_reduce(axis, ids.view(*ids.shape, *inner).expand(x.shape), x, reduction)

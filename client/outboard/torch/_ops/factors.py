@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from outboard.torch._lazy import lines
 from outboard.torch._ops.lowering import (
     Tensor,
     aten,
@@ -167,13 +166,17 @@ def inverse(x: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return lu_solve(packed, pivots, _identity_like(x)), info
 
 
+def _require_squares(name: str, x: Tensor) -> None:
+    holds = x.is_floating_point() and x.ndim >= 2 and x.shape[-1] == x.shape[-2]
+    refuse_unless(holds, name, f"square matrices of floats, not {x.dtype} {list(x.shape)}")
+
+
 def _terms_and_factors(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the numbers whose product is the determinant, and what its backward is given.
 
     That backward expects the factors of a contiguous matrix's transpose, so it needs the real `x`.
     """
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise RuntimeError(f"at {lines.current()}: expected square matrices, but got {x.shape}")
+    _require_squares("det", x)
     packed, pivots, _ = torch.linalg.lu_factor_ex(x.mT if x.is_contiguous() else x)
     is_swapped = pivots != torch.arange(1, x.shape[-1] + 1, device=x.device)
     return torch.where(is_swapped, -_diagonal(packed), _diagonal(packed)), packed, pivots
@@ -197,8 +200,7 @@ def matrix_exponential(x: Tensor) -> Tensor:
 
     The largest number of halvings is read, since it decides the number of products.
     """
-    is_square = x.is_floating_point() and x.ndim >= 2 and x.shape[-1] == x.shape[-2]
-    refuse_unless(is_square, "matrix_exp", f"square matrices of floats, not {list(x.shape)}")
+    _require_squares("matrix_exp", x)
     if not x.numel():
         return x.clone()
     size = x.double().abs().sum(-1, keepdim=True).amax(-2, keepdim=True)

@@ -6,7 +6,7 @@ nothing is read, any routing has the same graph, and the work is at most twice w
 
 import torch
 
-from outboard.torch._ops.lowering import Tensor, aten, performs, unsupported
+from outboard.torch._ops.lowering import Tensor, aten, performs, refuse_unless, unsupported
 from outboard.torch._ops.whole import whole
 
 
@@ -29,13 +29,9 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor | None) -> list[Tensor]:
     if ends is None:
         return [torch.bmm(a, b)]
     stacks = [x for x in (a, b) if x.ndim != 2]
-    if (
-        len(stacks) > 1
-        or any(x.shape[:-2] != ends.shape for x in stacks)
-        or a.size(-1) != b.size(-2)
-    ):
-        shapes = f"{list(a.shape)} by {list(b.shape)} in {len(ends)} groups"
-        raise RuntimeError(f"grouped_mm cannot multiply {shapes}")
+    are_groups = len(stacks) <= 1 and all(x.shape[:-2] == ends.shape for x in stacks)
+    need = f"operands that fit {len(ends)} groups, not {list(a.shape)} and {list(b.shape)}"
+    refuse_unless(are_groups and a.size(-1) == b.size(-2), "grouped_mm", need)
     if a.ndim == 3:
         return [grouped_mm(b.mT, a.mT, ends)[0].mT.contiguous()]
     if b.ndim == 2:

@@ -31,7 +31,7 @@ from outboard.torch._tensors.tensor import DEVICE
 _Indices = list[Tensor | None]
 _MASKS = (torch.bool, torch.uint8)
 # For each of PyTorch's reductions, this has ONNX's name and the element that changes nothing.
-_REDUCTIONS = {
+REDUCTIONS = {
     "sum": ("add", 0), "mean": ("add", 0), "prod": ("mul", 1), "amax": ("max", -math.inf),
     "amin": ("min", math.inf),
 }  # fmt: skip
@@ -201,7 +201,7 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    reduction, neutral = _REDUCTIONS[reduce]
+    reduction, neutral = REDUCTIONS[reduce]
     if not include_self:  # The cast takes an infinity to an integer dtype's limit.
         start = cast(neutral if x.dtype != torch.bool else neutral > 0, x.dtype)
         x = _scatter(x, dim, index, start, "none")

@@ -6,7 +6,16 @@ import torch
 from torch._decomp import decomposition_table
 
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Tensor, aten, gradients, lowers, node, require, tensor
+from outboard.torch._ops.lowering import (
+    Tensor,
+    aten,
+    gradients,
+    lowers,
+    node,
+    refuse_unless,
+    require,
+    tensor,
+)
 from outboard.torch._ops.whole import composes, whole
 
 _REDUCTIONS = ("none", "mean", "sum")  # PyTorch passes a position in this list.
@@ -33,6 +42,8 @@ def cross_entropy(
     ignored: int,
     smoothing: float,
 ) -> list[Tensor]:
+    has_labels = targets.shape != scores.shape or not targets.is_floating_point()
+    targets = _labels(targets) if has_labels else targets
     operands = (scores, targets, weights)
     on_meta = [None if x is None else torch.empty_like(x, device="meta") for x in operands]
     expected = aten.cross_entropy_loss(*on_meta, reduction, ignored, smoothing)
@@ -41,16 +52,16 @@ def cross_entropy(
         "finite_peak": True,  # `GradScaler` finds an overflow by the NaN that it makes.
         "reduction": _REDUCTIONS[reduction],
     }
-    if targets.shape != scores.shape or not targets.is_floating_point():
-        targets = _labels(targets).view(()) if scores.ndim == 1 else _labels(targets)
+    if has_labels:
+        targets = targets.view(()) if scores.ndim == 1 else targets
         settings["ignore_index"] = ignored
     loss = node("outboard.CrossEntropy", scores, targets, weights, smoothing or None, **settings)
     return [tensor(loss, expected, dtype=scores.dtype).to(expected.dtype)]
 
 
 def _labels(targets: Tensor) -> Tensor:
-    if targets.dtype not in (torch.int64, torch.uint8):
-        raise RuntimeError(f"expected labels of dtype Long or Byte, but found {targets.dtype}")
+    are_labels = targets.dtype in (torch.int64, torch.uint8)
+    refuse_unless(are_labels, "the loss", f"labels of dtype Long or Byte, not {targets.dtype}")
     return targets.long()
 
 

@@ -6,18 +6,14 @@ from typing import Any
 
 import torch
 
-from outboard.torch._lazy import lines
 from outboard.torch._lazy.values import Value
-from outboard.torch._ops.lowering import Tensor, aten, expects, lowers, node
+from outboard.torch._ops.lowering import Tensor, aten, expects, lowers, node, refuse_unless
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def multiply(a: Tensor, b: Tensor) -> Value:
-    if a.dtype != b.dtype:  # The meta kernel lets this pass.
-        raise RuntimeError(
-            f"at {lines.current()}: expected both matrices to have the same dtype, but got "
-            f"{a.dtype} and {b.dtype}"
-        )
+    need = f"both operands to have the same dtype, not {a.dtype} and {b.dtype}"
+    refuse_unless(a.dtype == b.dtype, "matmul", need)  # The meta kernel lets this pass.
     return node("onnx.MatMul", a, b)
 
 

@@ -79,11 +79,12 @@ def _stack(
     last = []
     for layer, state in enumerate(zip(*parts, strict=True)):
         own = parameters[layer * directions * count :][: directions * count]
-        stacked: list[Tensor | None] = [torch.stack(own[k::count]) for k in range(count)]
-        if not has_biases:
-            stacked[2:2] = None, None
+        stacked = [torch.stack(own[k::count]) for k in range(count)]
+        weights, biases = stacked[:2], stacked[2:4] if has_biases else [None, None]
+        projection = stacked[-1] if count % 2 else None
+        hidden, memory = state if kind == "lstm" else (*state, None)
         x = functional.dropout(x, dropout, train) if layer else x
-        x, *ends = recurrent_layer(kind, x, lengths, *[*state, None][:2], *[*stacked, None][:5])
+        x, *ends = recurrent_layer(kind, x, lengths, hidden, memory, *weights, *biases, projection)
         last.append(ends)
     return [x, *map(torch.cat, zip(*last, strict=True))]
 
@@ -139,10 +140,8 @@ def _swapped(x: Tensor, batch_first: bool) -> Tensor:
 
 def _gates(x: Tensor, hidden: Tensor, *parameters: Any) -> tuple[Tensor, Tensor]:
     """Return what the input and the hidden values contribute to a cell's gates."""
-    if len(x) != len(hidden):
-        raise RuntimeError(
-            f"input batch size {len(x)} doesn't match hidden batch size {len(hidden)}"
-        )
+    need = f"one batch size for the input and the state, not {len(x)} and {len(hidden)}"
+    refuse_unless(len(x) == len(hidden), "a recurrent cell", need)
     return functional.linear(x, *parameters[::2]), functional.linear(hidden, *parameters[1::2])
 
 

@@ -222,7 +222,8 @@ def _round(length: int, _: Value, rows: Value, has_moved: Value) -> list[Value]:
     cos, sin = p.cos(angle), p.sin(angle)
     turned = p.concatenate([cos * first - sin * second, sin * first + cos * second], -2)
     # As in a tournament, the first stays and the others move round a ring, until all have met.
-    ring = [*range(1, half), *reversed(range(half, 2 * half))]
-    source = dict(zip(ring, ring[-1:] + ring[:-1], strict=True))
-    order = p.constant([source.get(k, k) for k in range(2 * half)], INT64)
+    # The ring runs up the first half from 1, and down the second.
+    k = p.iota(2 * half)
+    order = p.where(k < half, p.maximum(k - 1, 0), p.where(k < 2 * half - 1, k + 1, half - 1))
+    order = p.where(p.equal(k, 1), half, order)
     return [p.gather(turned, order, -2), has_moved | must_turn.max()]
