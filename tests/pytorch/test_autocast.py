@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from outboard.torch._lazy import graphs
 from support import torch_models
 
 DEVICE = "outboard"
@@ -68,3 +69,13 @@ def test_a_scaler_grows_backs_off_and_skips_as_on_the_cpu():
         return scales, model.weight.cpu()
 
     torch.testing.assert_close(train(DEVICE), train("cpu"))
+
+
+def test_tf32_may_be_allowed_through_the_setting_of_a_back_end():
+    x, matmul = torch.eye(2, device=DEVICE), torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert (x @ x).tolist() == [[1, 0], [0, 1]]
+        assert graphs.allows_tf32()
+    finally:
+        matmul.fp32_precision = before

@@ -5,10 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from outboard.torch._lazy.fragments import SIZES, Length, Number, Skeleton
+from outboard.torch._lazy.values import Blob
 from outboard_protocol import wire
 from outboard_protocol.graph import Graph, Node
+
+
+def allows_tf32() -> bool:
+    """Every way to allow it sets this, whereas the older getter raises after the newer setter."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 class Speller:
@@ -40,6 +47,13 @@ class Speller:
     def number_from(self, feed: str, kind: type) -> str:
         """Return the name of the number that an argument brings."""
         return self.add("outboard.Length", [feed], {"axis": 0})[0] if kind is Length else feed
+
+    def read(self, blob: Blob) -> str:
+        return self.add("outboard.Read", [wire.BLOB_PREFIX + blob.name], {})[0]
+
+    def assign(self, blob: Blob, name: str) -> None:
+        target = wire.BLOB_PREFIX + blob.name
+        self._graph.nodes.append(Node("outboard", "Assign", [name], [target], {}))
 
     def add(
         self,

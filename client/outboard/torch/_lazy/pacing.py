@@ -9,6 +9,7 @@ values that no storage has, and those would not outlast a send.
 """
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -20,35 +21,39 @@ from outboard.torch._lazy.values import Value
 _SHORT, _LONG = 2_000, 60_000
 
 
+@dataclass(slots=True)
 class _Pace:
     """Each moment is told by the round that the record was in."""
 
-    looked_at = 0
-    next_look = _SHORT  # A lighter record needs no thought.
-    length = 0  # The record ends with this many instructions, once that is decided.
+    looked_at: int = 0
+    next_look: int = _SHORT  # A lighter record needs no thought.
+    length: int = 0  # The record ends with this many instructions, once that is decided.
     backward_at: int | None = None
-    stepped_at = 0
-    reads_in_last_step = 1
+    stepped_at: int = 0
+    reads_in_last_step: int = 1
+
+
+_pace = _Pace()
 
 
 def before_operator() -> None:
     if postponed.errors:
         postponed.raise_any()
     pending = record.main
-    if _Pace.looked_at != pending.round:
-        _Pace.looked_at, _Pace.next_look, _Pace.length = pending.round, _SHORT, 0
-    if pending.weight >= _Pace.next_look and not record.is_in_use():
+    if _pace.looked_at != pending.round:
+        _pace.looked_at, _pace.next_look, _pace.length = pending.round, _SHORT, 0
+    if pending.weight >= _pace.next_look and not record.is_in_use():
         with record.lock:
-            if _Pace.looked_at == pending.round and _is_due(pending):
+            if _pace.looked_at == pending.round and _is_due(pending):
                 sending.send()
 
 
 def after_backward() -> None:
     """Send the record, unless it has been sent since the backward before."""
     if not (record.is_in_use() or _is_in_backward()):
-        if _Pace.backward_at == record.main.round:
+        if _pace.backward_at == record.main.round:
             sending.send()
-        _Pace.backward_at = record.main.round
+        _pace.backward_at = record.main.round
 
 
 def after_step() -> None:
@@ -56,32 +61,29 @@ def after_step() -> None:
     if record.is_in_use() or _is_in_backward():
         return
     with record.lock:
-        reads = record.main.round - _Pace.stepped_at
-        is_read_soon = 2 <= reads <= _Pace.reads_in_last_step + 1
+        reads = record.main.round - _pace.stepped_at
+        # Reads that are far more than the last step's are no habit, but likely an evaluation.
+        is_habit = reads <= _pace.reads_in_last_step + 1
+        is_read_soon = reads >= 2 and is_habit
         try:
-            if not is_read_soon or _assigns_blobs(record.main.instructions):
+            if not is_read_soon or record.main.assigns_blobs():
                 sending.send()
         finally:
-            _Pace.stepped_at, _Pace.reads_in_last_step = record.main.round, reads
+            _pace.stepped_at, _pace.reads_in_last_step = record.main.round, reads
 
 
 def _is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() >= 0)
 
 
-def _assigns_blobs(instructions: Sequence[Instruction]) -> bool:
-    storages = (value.storage for instruction in instructions for value in instruction.results)
-    return any(storage and storage.blob for storage in storages)
-
-
 def _is_due(pending: record.Record) -> bool:
     count, is_long = len(pending.instructions), pending.weight >= _LONG
-    if not _Pace.length:
+    if not _pace.length:
         if period := _period(pending.instructions) if is_long else _iteration(pending.instructions):
-            _Pace.length = count + -count % period
+            _pace.length = count + -count % period
         else:
-            _Pace.next_look = min(2 * pending.weight, 2 * _LONG if is_long else _LONG)
-    return pending.weight >= 2 * _LONG or 0 < _Pace.length <= count
+            _pace.next_look = min(2 * pending.weight, 2 * _LONG if is_long else _LONG)
+    return pending.weight >= 2 * _LONG or 0 < _pace.length <= count
 
 
 def _iteration(instructions: Sequence[Instruction]) -> int:
@@ -89,7 +91,7 @@ def _iteration(instructions: Sequence[Instruction]) -> int:
 
     A model's layers repeat too, but each has weights of its own.
     """
-    is_training = _is_in_backward() or _Pace.backward_at == record.main.round
+    is_training = _is_in_backward() or _pace.backward_at == record.main.round
     if is_training or torch.is_grad_enabled() or not (period := _period(instructions)):
         return 0
     last, before = _inputs(instructions[-period:]), _inputs(instructions[-2 * period : -period])

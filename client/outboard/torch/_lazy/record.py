@@ -58,6 +58,10 @@ class Record:
         """The round, and the number of instructions. No two states of the record share both."""
         return self.round, len(self.instructions)
 
+    def assigns_blobs(self) -> bool:
+        storages = (x.storage for instruction in self.instructions for x in instruction.results)
+        return any(storage and storage.blob for storage in storages)
+
     def join(self, since: tuple[int, int], undo: Callable[[], None]) -> None:
         """Make one update of the instructions after a position, unless some have been sent."""
         then, start = since

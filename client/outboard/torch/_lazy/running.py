@@ -1,6 +1,6 @@
 """Runs the record, or its beginning, as one step, and gives its values their new places."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -14,24 +14,38 @@ from outboard.torch._lazy.values import Value
 from outboard_protocol.errors import UnavailableError
 
 
-def run(
-    count: int, wanted: Sequence[Value] = (), spared: Sequence[Value] | None = None
-) -> list[np.ndarray]:
-    """Run the first `count` instructions, and return the contents of the wanted values.
-
-    The server keeps what the other instructions need. With `spared`, it also keeps those values,
-    and this is only a piece of a step. So it assigns no blob, which would leave them torn.
-    """
-    pending = record.main
-    instructions, rest = pending.instructions[:count], pending.instructions[count:]
+def run(wanted: Sequence[Value]) -> list[np.ndarray]:
+    """Run the whole record, and return the contents of the wanted values."""
+    instructions = record.main.instructions[:]
     outline = Outline(instructions)
-    ends = _ends(instructions, outline.inputs, rest, spared)
+    ends = _ends(instructions, outline.inputs)
     ends.fetched.extend(value for value in wanted if value not in ends.fetched)
+    arrays = _run(instructions, outline, ends, [])
+    return [arrays[value] for value in wanted]
+
+
+def run_first(count: int, wanted: Sequence[Value]) -> None:
+    """Run the first instructions. The server keeps what the others need, and what will be wanted.
+
+    These are only a piece of a step, so they assign no blob, which would leave the blobs torn.
+    """
+    instructions, rest = record.main.instructions[:count], record.main.instructions[count:]
+    outline = Outline(instructions)
+    needed = {*wanted, *(x for later in rest for x in later.operands if type(x) is Value)}
+    # If the rest fails, its storages go back to the values that it has replaced.
+    replaced = {value.previous for later in rest for value in later.results}
+    ends = _ends(instructions, outline.inputs, needed, replaced, may_assign=False)
+    _run(instructions, outline, ends, rest)
+
+
+def _run(
+    instructions: list[Instruction], outline: Outline, ends: Ends, rest: list[Instruction]
+) -> dict[Value, np.ndarray]:
     remote = box.workspace()._remote
     held = remote.session.new_tensors(len(ends.held))
     options = StepOptions(carried=len(ends.carried), fetched=len(ends.fetched))
     graph, inputs, is_new = steps.prepare(remote, instructions, outline, ends)
-    if not (rest or pending.error):  # The pieces of a record that has failed are no loop's fault.
+    if not (rest or record.main.error):  # The pieces of a failed record are no loop's fault.
         churn.note(instructions, outline, ends.outputs, is_new)
     is_interruptible = False
 
@@ -57,21 +71,20 @@ def run(
             if effect := outcomes.took_effect(error):
                 _settle(ends, held, {}, rest)
             elif effect is None and (ends.carried or ends.assigned):
-                _abandon(ends, count)
+                _abandon(ends, len(instructions))
             raise
         _settle(ends, held, arrays, rest)
-    return [arrays[value] for value in wanted]
+    return arrays
 
 
 def _ends(
     instructions: list[Instruction],
     inputs: list[Value],
-    rest: list[Instruction],
-    spared: Sequence[Value] | None,
+    needed: Container[Value] = (),
+    replaced: Container[Value | None] = (),
+    may_assign: bool = True,
 ) -> Ends:
-    """Choose what the server keeps: mostly, the values of storages that the program still has."""
-    needed = {*(spared or ()), *(x for later in rest for x in later.operands if type(x) is Value)}
-    replaced = {value.previous for later in rest for value in later.results}
+    """Choose what the server keeps: the values of live storages, and any that are `needed`."""
     ends = Ends({}, [], [], {})
     for _, _, results, _ in instructions:
         for value in results:
@@ -79,14 +92,15 @@ def _ends(
             if not (storage and (storage.value is value or value in replaced)):
                 if value in needed:
                     ends.held.append(value)
-            elif storage.blob and spared is None:
+            elif storage.blob and may_assign:
                 ends.assigned[value] = storage.blob
             elif (oldest := _oldest(value)) and type(oldest.place) is Held and oldest not in needed:
-                ends.carried[value] = oldest
+                ends.carried[value] = oldest  # Nothing can read that again, so its memory is free.
             else:
                 ends.held.append(value)
                 if storage.layout.size == 1:  # It is likely to be read next, as a loss is.
                     ends.fetched.append(value)
+    # An upload that a storage still has is kept too, so that it travels only once.
     ends.held.extend(x for x in inputs if type(x.place) is np.ndarray and x.storage)
     return ends
 

@@ -95,7 +95,7 @@ def _send(wanted: Sequence[Value]) -> list[np.ndarray]:
         _require_own_process()
         try:
             try:
-                return running.run(len(pending.instructions), wanted)
+                return running.run(wanted)
             except _SHORTAGES:
                 if not (attempts_left and pending.instructions):
                     raise
@@ -130,12 +130,12 @@ def _run_up_to_shortage(wanted: Sequence[Value]) -> None:
     while len(sizes) > 1:
         first, second = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
         try:
-            running.run(sum(first), spared=wanted)
+            running.run_first(sum(first), wanted)
             sizes = second
         except _SHORTAGES:
             sizes = first
     try:
-        running.run(sizes[0], spared=wanted)
+        running.run_first(sizes[0], wanted)
     except _SHORTAGES as error:
         if failures.blame(error, instructions := record.main.instructions) is None:
             failures.accuse(error, instructions[0])

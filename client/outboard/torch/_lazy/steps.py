@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.remote_graph import RemoteGraph
@@ -14,11 +13,11 @@ from outboard._src.transport.session import Held
 from outboard.torch._lazy import failures
 from outboard.torch._lazy.arguments import Arguments
 from outboard.torch._lazy.fragments import Instruction, Outline
-from outboard.torch._lazy.graphs import Speller
+from outboard.torch._lazy.graphs import Speller, allows_tf32
 from outboard.torch._lazy.values import Blob, Value
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
-from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
+from outboard_protocol.graph import EncodedGraph, Graph, Input
 
 _MAX_OUTLINES = 256
 _MAX_BYTES = 128 << 20
@@ -57,7 +56,7 @@ def prepare(
     outputs = tuple(map(outline.id_of, ends.outputs))
     reused = tuple(map(outline.id_of, ends.carried.values()))
     blobs = tuple([x.place if type(x.place) is Blob else None for x in outline.inputs])
-    tf32 = torch.get_float32_matmul_precision() != "highest"
+    tf32 = allows_tf32()
     key = outline.key, outputs, reused, blobs, tuple(ends.assigned.values()), tf32
     fed = [*dict.fromkeys([*ends.carried.values(), *outline.inputs])]
     fed = [value for value in fed if type(value.place) is not Blob]
@@ -111,8 +110,7 @@ def _variant(
     names = {value: f"{wire.UNNAMED_PREFIX}input{k}" for k, value in enumerate(fed)}
     feeds = {k: f"{wire.UNNAMED_PREFIX}number{k}" for k in arguments.positions}
     graph.inputs += map(Input, [*names.values(), *feeds.values()])
-    for value, blob in blobs.items():
-        (names[value],) = speller.add("outboard.Read", [wire.BLOB_PREFIX + blob.name], {})
+    names |= {value: speller.read(blob) for value, blob in blobs.items()}
     given = {k: speller.number_from(feed, type(outline.numbers[k])) for k, feed in feeds.items()}
     varying = {k: given[leader] for k, leader in enumerate(arguments.leaders) if leader in given}
 
@@ -126,6 +124,6 @@ def _variant(
     count = len(outputs) - len(ends.assigned)
     graph.outputs += outputs[:count]
     for name, blob in zip(outputs[count:], ends.assigned.values(), strict=True):
-        graph.nodes.append(Node("outboard", "Assign", [name], [wire.BLOB_PREFIX + blob.name], {}))
+        speller.assign(blob, name)
     encoded = graphs.encode(graph, dict(blobs.values()), tf32=tf32, may_change_dtypes=True)
     return _Variant(arguments, encoded, _BYTES_PER_NODE * len(graph.nodes), object())
