@@ -266,3 +266,11 @@ import sys, outboard.torch, torch
 assert "torch._dynamo" not in sys.modules
 torch.compile(torch.sin, backend="outboard")
 """)
+
+
+def test_the_step_of_an_optimizer_on_the_cpu_is_still_compiled():
+    x, graphs = torch.ones(2, requires_grad=True), []
+    optimizer = torch.optim.SGD([x], 1)
+    x.sum().backward()
+    torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert (len(graphs), x.tolist()) == (1, [0, 0])

@@ -86,4 +86,6 @@ def _keep_out_of_our_code() -> None:
     skip, folder = eval_frame._FrameAction.SKIP, str(Path(__file__).parents[1])
     for x in gc.get_objects():
         if type(x) is FunctionType and x.__code__.co_filename.startswith(folder):
-            eval_frame.set_code_exec_strategy(x.__code__, eval_frame._FrameExecStrategy(skip, skip))
+            callees = eval_frame._FrameAction.DEFAULT if hasattr(x, "calls_the_program") else skip
+            strategy = eval_frame._FrameExecStrategy(skip, callees)
+            eval_frame.set_code_exec_strategy(x.__code__, strategy)

@@ -1,6 +1,5 @@
 """The kinds of object that can be kept."""
 
-import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -218,8 +217,7 @@ class KeptOptimizer(KeptState):
         ]
         # A scheduler gives its optimizer a `step` of its own, which may be older than our import.
         if step := vars(self.thing).get("step"):
-            whole = functools.partial(stepping.as_whole, self.thing, step)
-            self.thing.step = functools.update_wrapper(whole, step)
+            self.thing.step = stepping.as_whole(step, self.thing)
 
     def _after_load(self, *_: object) -> None:
         self._counted = None

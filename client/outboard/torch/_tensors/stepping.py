@@ -38,11 +38,20 @@ def at_end(action: Callable[[], None]) -> None:
         action()
 
 
-def as_whole(optimizer: Optimizer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an optimizer's `step`. PyTorch's hooks would not do, since an exception skips them."""
-    if not _parameters(optimizer):
+def as_whole(method: Callable[..., Any], owner: Optimizer | None = None) -> Callable[..., Any]:
+    """Wrap a class's `step`, or one that is bound to its `owner`.
+
+    PyTorch's hooks would not do, since an exception skips them.
+    """
+
+    @functools.wraps(method)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if _parameters(optimizer := owner or args[0]):
+            return _run(optimizer, functools.partial(method, *args, **kwargs))
         return method(*args, **kwargs)
-    return _run(optimizer, functools.partial(method, *args, **kwargs))
+
+    vars(step)["calls_the_program"] = True  # `torch.compile` must still find a step on the CPU.
+    return step
 
 
 @torch._disable_dynamo  # The record makes one graph of the step anyway.
