@@ -195,6 +195,7 @@ class KeptOptimizer(KeptState):
         stepping.torn.discard(self.thing)
 
     def note(self, steps: Mapping[Any, int]) -> None:
+        self._counted = access.read(self.steps)  # The commit may yet be held back.
         if steps[self.thing] > 0:
             self._cpu_generator = torch.get_rng_state()
 
