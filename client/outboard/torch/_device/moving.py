@@ -21,7 +21,7 @@ def install() -> None:
     Parameter.data = property(torch._C.TensorBase.data.__get__, set_data)
     Module._apply = _apply_in_place
     for kind in (UninitializedParameter, UninitializedBuffer):
-        kind.__new__ = staticmethod(_taking_the_device(kind.__new__))
+        kind.__new__ = staticmethod(_taking_the_device(kind.__new__))  # type: ignore[method-assign]
 
 
 def _apply_in_place(

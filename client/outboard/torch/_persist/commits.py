@@ -111,11 +111,10 @@ def flush() -> None:
         if not (present := box.present()) or present._remote.connection.channel.is_closing:
             return
         _commit(thorough=True)
-        for instruction in record.main.instructions:
-            reads = (type(x) is Value and type(x.place) is Blob for x in instruction.operands)
-            if any(reads) or any(x.storage and x.storage.blob for x in instruction.results):
-                sending.send()
-                return
+        operands = (x for instruction in record.main.instructions for x in instruction.operands)
+        reads_blobs = any(type(x) is Value and type(x.place) is Blob for x in operands)
+        if reads_blobs or record.main.assigns_blobs():
+            sending.send()
 
 
 def flush_at_exit() -> None:

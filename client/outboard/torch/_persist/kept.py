@@ -213,8 +213,7 @@ class Kept:
 
 def whole_storage(x: object) -> Storage | None:
     """Return a tensor's storage if the storage's value is the tensor's."""
-    is_whole = isinstance(x, RemoteTensor) and x._layout == x._storage.layout and not x._offset
-    return x._storage if is_whole else None  # type: ignore[attr-defined]
+    return x._storage if isinstance(x, RemoteTensor) and access.is_whole(x) else None
 
 
 def copy_of(tensor: RemoteTensor) -> Storage:
