@@ -16,7 +16,7 @@ from outboard.torch._dispatch.views import View, ViewInPlace, refuse_overlap
 from outboard.torch._lazy import pacing, record
 from outboard.torch._ops.lowering import LOWERINGS, PERFORMED, Lowering, aten, unsupported
 from outboard.torch._tensors.tensor import tracked
-from outboard_protocol.errors import UnsupportedError
+from outboard_protocol import errors
 
 Handler = Callable[..., Any]
 
@@ -51,8 +51,8 @@ def dispatch(op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> 
                 if result is not NotImplemented:
                     return result
             raise unsupported(op.overloadpacket.__name__)
-        except UnsupportedError as error:
-            raise _Refusal(_with_first_call(str(error))) from None
+        except errors.UnsupportedError as error:
+            raise UnsupportedError(_with_first_call(str(error))) from None
         finally:
             del _under_way[depth:]
 
@@ -62,7 +62,7 @@ class _WithoutTypeError(type):
         return [base for base in super().mro() if base is not TypeError]
 
 
-class _Refusal(UnsupportedError, metaclass=_WithoutTypeError):
+class UnsupportedError(errors.UnsupportedError, metaclass=_WithoutTypeError):
     """A tensor's Python operators swallow any TypeError, so `x == 1j` would just be False."""
 
 

@@ -125,6 +125,13 @@ def _check_values(values: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> N
     refuse_unless(fits, "index_put", f"values of {dtype} that broadcast to {list(shape)}")
 
 
+@lowers(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """PyTorch's decomposition would read an index that has no axes."""
+    refuse_unless(index.dtype == torch.int64, "take", f"int64 indices, not {index.dtype}")
+    return aten.index.Tensor(x.flatten(), [index])
+
+
 @lowers(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return x.flatten().index_put([index], source.reshape(index.shape), accumulate).view(x.shape)
