@@ -32,9 +32,17 @@ class Steps:
     the rest, and `committed` then tells exactly how many took effect.
     """
 
-    def __init__(self, traces: TraceCache, batches: Iterable[Any], options: StepOptions) -> None:
+    def __init__(
+        self,
+        traces: TraceCache,
+        batches: Iterable[Any],
+        options: StepOptions,
+        *,
+        numbers_errors: bool = True,
+    ) -> None:
+        """With `numbers_errors`, an error says at which step it arose."""
         self._pipeline = _Pipeline(traces, batches, options)
-        self._results = self._pipeline.results()
+        self._results = self._pipeline.results(numbers_errors)
 
     @property
     def committed(self) -> int:
@@ -86,13 +94,14 @@ class _Pipeline:
     def committed(self) -> int:
         return max(self._tally.committed, self._settled)
 
-    def results(self) -> Generator[Any, None, None]:
+    def results(self, numbers_errors: bool) -> Generator[Any, None, None]:
         try:
             yield from self._in_one_sequence()
         except Error as error:
-            error.args = (f"step {self.committed}: {error}",)
+            if numbers_errors:
+                error.args = (f"step {self.committed}: {error}",)
             raise
-        if isinstance(self._input_failure, Error):
+        if numbers_errors and isinstance(self._input_failure, Error):
             failure = self._input_failure
             raise type(failure)(f"step {self.committed}: {failure}")
         if self._input_failure:

@@ -12,6 +12,7 @@ if importlib.util.find_spec("torch") is None:
 from outboard.torch import _compile
 from outboard.torch._device import registration
 from outboard.torch._device.module import synchronize
+from outboard.torch._function import counters
 from outboard.torch._function.function import Function, function
 from outboard.torch._persist.keeping import Persisted, persist
 from outboard.torch._persist.using import use
@@ -20,3 +21,4 @@ __all__ = ["Function", "Persisted", "function", "persist", "synchronize", "use"]
 
 registration.register()
 _compile.install()
+counters.install()

@@ -16,7 +16,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from outboard.torch._dispatch import recipes
+from outboard.torch._dispatch import modes, recipes
 from outboard.torch._dispatch.recipes import Recipe
 from outboard.torch._lazy import pacing, record
 from outboard.torch._lazy.record import NeedsContents
@@ -39,7 +39,7 @@ class CompiledGraph:
     def __call__(self, *args: Any) -> Sequence[Any]:
         inputs = (*args, *self._own.values())
         tensors = [x for x in inputs if type(x) is RemoteTensor]
-        key = _modes(), *map(_key_of, inputs)
+        key = modes.current(), *map(_key_of, inputs)
         pacing.before_operator()
         with record.lock:
             if key not in self._traces:
@@ -54,11 +54,11 @@ class CompiledGraph:
         def call(stand_ins: list[Tensor]) -> Sequence[Any]:
             given, state = iter(stand_ins), torch.get_rng_state()
             args = [next(given) if type(x) is RemoteTensor else _copy_of(x) for x in inputs]
-            count, modes = len(args) - len(self._own), _modes()
+            count, before = len(args) - len(self._own), modes.current()
             own = dict(zip(self._own, args[count:], strict=True))
             outputs = torch.func.functional_call(self._graph, own, tuple(args[:count]))
             # A recipe could not repeat what the graph does on this machine.
-            _require(modes == _modes() and state.equal(torch.get_rng_state()))
+            _require(before == modes.current() and state.equal(torch.get_rng_state()))
             _require(not any(isinstance(x, torch.Tensor) and x.is_cpu and x._version for x in args))
             return outputs
 
@@ -174,11 +174,6 @@ def _with_plain_checkpoints(graph: GraphModule) -> GraphModule:
             node.target, node.kwargs = checkpoint, {"use_reentrant": False}
         module.recompile()
     return graph
-
-
-def _modes() -> Hashable:
-    autocast = torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME)
-    return torch.is_grad_enabled(), autocast, torch.get_default_dtype()
 
 
 def _key_of(x: Any) -> Hashable:

@@ -7,9 +7,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any
 
-from outboard.torch._function import optimizers, trees
+from outboard.torch._function import counters, trees
 from outboard.torch._function.calls import Call, Key
-from outboard.torch._function.capture import WRONG_GUESS
+from outboard.torch._function.capture import is_wrong_guess
 from outboard.torch._function.recorder import History, Recorder
 from outboard.torch._function.recording import Recording
 from outboard.torch._lazy import lines, record
@@ -40,7 +40,7 @@ class Recordings:
             except Error as error:
                 # After a wrong guess, a run may fail before it comes to the check.
                 is_suspect = is_alone and isinstance(error, InvalidArgumentError)
-                if not (recording.has_guessed and (is_suspect or WRONG_GUESS in str(error))):
+                if not (recording.has_guessed and (is_suspect or is_wrong_guess(error))):
                     raise
                 refused.append(recording)
         recording, inputs = self.record(body, call)
@@ -48,7 +48,7 @@ class Recordings:
 
     def find(self, call: Call, refused: Collection[Recording] = ()) -> Match | None:
         for optimizer in self._history.optimizers:
-            optimizers.counters_to_device(optimizer)
+            counters.to_device(optimizer)
         variants = self._variants.get(call.key, [])
         for recording in variants:
             if recording in refused or recording.broken_guard():

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from outboard._src.tracing.trees import Structure
+from outboard.torch._dispatch import modes
 from outboard.torch._function import trees
 from outboard.torch._lazy import dtypes, lines
-from outboard.torch._tensors.tensor import NAME, RemoteTensor
+from outboard.torch._tensors.tensor import RemoteTensor
 from outboard_protocol.errors import InvalidArgumentError
 
 
@@ -31,7 +32,9 @@ class Call(NamedTuple):
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
         given, structure = trees.flatten(arguments := (tuple(args), dict(kwargs)))
         leaves = list(map(_as_leaf, given))
-        return cls(Key(structure, tuple(map(trees.describe, leaves)), _modes()), leaves, arguments)
+        return cls(
+            Key(structure, tuple(map(trees.describe, leaves)), modes.current()), leaves, arguments
+        )
 
     @property
     def inputs(self) -> list[Any]:
@@ -47,9 +50,3 @@ def _as_leaf(x: Any) -> Any:
     if isinstance(x, torch.Tensor) and not (isinstance(x, RemoteTensor) or x.is_cpu):
         raise InvalidArgumentError(f"at {lines.current()}: an argument is on {x.device}")
     return float(x) if isinstance(x, np.floating) else x
-
-
-def _modes() -> Hashable:
-    autocast = torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME)
-    gradients = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    return gradients, autocast, torch.get_default_dtype(), torch.get_default_device()

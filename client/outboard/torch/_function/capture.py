@@ -14,9 +14,9 @@ from outboard.torch._lazy import lines, record, sending
 from outboard.torch._lazy.fragments import Instruction, Operand, fuse
 from outboard.torch._lazy.record import node
 from outboard.torch._lazy.values import Storage, Value
-from outboard_protocol.errors import TracingError
+from outboard_protocol.errors import Error, TracingError
 
-WRONG_GUESS = "the step was recorded for another value of the tensor that it reads here"
+_WRONG_GUESS = "the step was recorded for another value of the tensor that it reads here"
 
 # A formula computes a number on this machine, from the inputs of a call.
 Formula = Callable[[Sequence[Any]], Any]
@@ -26,6 +26,11 @@ _ABSENT = object()
 
 def cannot_follow(what: str, line: object = None) -> TracingError:
     return TracingError(f"at {line or lines.current()}: a recorded step cannot {what}")
+
+
+def is_wrong_guess(error: Error) -> bool:
+    """Whether a check of `Capture.expect` has failed. The server tells those by their messages."""
+    return _WRONG_GUESS in str(error)
 
 
 class Capture(record.Record):
@@ -124,7 +129,7 @@ class Capture(record.Record):
         return array
 
     def expect(self, condition: Value) -> None:
-        record.nodes("outboard.Check", 0, condition, message=WRONG_GUESS)
+        record.nodes("outboard.Check", 0, condition, message=_WRONG_GUESS)
         self.has_guessed = True
 
     def evaluate(self, value: Value) -> np.ndarray:

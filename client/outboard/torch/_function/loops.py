@@ -8,8 +8,10 @@ from outboard._src.tracing.guards import is_same
 from outboard.torch._function import slots, trees
 from outboard.torch._function.calls import Call
 from outboard.torch._function.capture import cannot_follow
-from outboard.torch._function.recording import Computed, Given, Output, Recording, Template
+from outboard.torch._function.recording import Recording
 from outboard.torch._function.slots import Item, Slot
+from outboard.torch._function.templates import Computed, Given, Output, Template
+from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import RemoteTensor
 
 
@@ -95,7 +97,7 @@ class Loop:
 
 def _is_whole(x: Any) -> bool:
     if isinstance(x, RemoteTensor):
-        return x._layout == x._storage.layout and not x._offset
+        return access.is_whole(x)
     return not isinstance(x, torch.Tensor)
 
 

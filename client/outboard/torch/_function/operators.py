@@ -39,7 +39,9 @@ class Operators(TorchDispatchMode):
         # What the step has made is kept until `forget`, so that no id or address is used twice.
         self._views: dict[int, RemoteTensor] = {}  # of the tensors from outside
         self._cpu_storages: dict[int, torch.UntypedStorage] = {}
-        self._draws: dict[int, tuple[torch.Tensor, lines.Line]] = {}
+        # LayerDrop asks `torch.rand(()) < rate` even at a rate of 0, when the number is of no
+        # account. So such a draw gives a dummy, with its line, and only another use is refused.
+        self._dummies: dict[int, tuple[torch.Tensor, lines.Line]] = {}
 
     def install(self) -> None:
         """Take over the methods of tensors that reach no operator, or would lose a symbol."""
@@ -71,7 +73,7 @@ class Operators(TorchDispatchMode):
     def forget(self) -> None:
         self._views.clear()
         self._cpu_storages.clear()
-        self._draws.clear()
+        self._dummies.clear()
 
     def is_from_outside(self, tensor: RemoteTensor) -> bool:
         return tensor._storage not in self._capture.made and id(tensor) not in self._views
@@ -87,8 +89,8 @@ class Operators(TorchDispatchMode):
                         access.read(tensor)  # This initialises it.
                 if storage.value:
                     self._capture.before.setdefault(storage, storage.value)
-        elif id(tensor) in self._draws:
-            raise cannot_follow(_DRAW, self._draws[id(tensor)][1])
+        elif id(tensor) in self._dummies:
+            raise cannot_follow(_DRAW, self._dummies[id(tensor)][1])
         elif self.is_enclosed_on_cpu(tensor) and id(tensor) not in self.enclosed_on_cpu:
             with self._capture.outside():
                 self.enclosed_on_cpu[id(tensor)] = CpuTensorGuard(tensor)
@@ -98,10 +100,10 @@ class Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is aten.lift_fresh.default:
             return self._fresh(args[0])
-        if args and (draw := self._draws.get(id(args[0]))):
+        if args and (dummy := self._dummies.get(id(args[0]))):
             if op is aten.detach.default:
-                return self._draw(op(args[0]), draw[1])
-            if op is aten.lt.Scalar and args[1] <= 0:  # LayerDrop does this when its rate is 0.
+                return self._dummy(op(args[0]), dummy[1])
+            if op is aten.lt.Scalar and args[1] <= 0:
                 return self._made(torch.tensor(False))
         operands = list(_leaves([args, list(kwargs.values())]))
         tensors = [self.meet(x) for x in operands if isinstance(x, torch.Tensor)]
@@ -152,7 +154,7 @@ class Operators(TorchDispatchMode):
 
     def _through_twins(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Record an operator of the CPU whose operands differ between calls."""
-        if _draws(op, args, kwargs):
+        if _is_random(op, args, kwargs):
             raise cannot_follow(_DRAW)
         if not all(isinstance(x, OnCpu) for x in _written(op, args, kwargs)):
             raise cannot_follow("write what differs between calls to a tensor on the CPU")
@@ -182,14 +184,14 @@ class Operators(TorchDispatchMode):
                 f"{tensor.dtype} and shape {tuple(tensor.shape)}; move it to the device, and if it "
                 "is a buffer, as the count of an AveragedModel is, move its module"
             )
-        if op is aten.rand.default and not args[0]:  # Only its use tells whether it matters.
-            return self._draw(torch.zeros((), **kwargs), lines.current())
-        if _draws(op, args, kwargs):
+        if op is aten.rand.default and not args[0]:
+            return self._dummy(torch.zeros((), **kwargs), lines.current())
+        if _is_random(op, args, kwargs):
             raise cannot_follow(_DRAW)
         return self._made(op(*args, **kwargs), list(_leaves(args)))
 
-    def _draw(self, tensor: torch.Tensor, line: lines.Line) -> torch.Tensor:
-        self._draws[id(tensor)] = tensor, line
+    def _dummy(self, tensor: torch.Tensor, line: lines.Line) -> torch.Tensor:
+        self._dummies[id(tensor)] = tensor, line
         return tensor
 
     def _made(self, results: Any, operands: Any = ()) -> Any:
@@ -235,6 +237,6 @@ def _written(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
     return list(_leaves([given[p.name] for p in op._schema.arguments if p.is_write]))
 
 
-def _draws(op: OpOverload, args: Any, kwargs: Any) -> bool:
+def _is_random(op: OpOverload, args: Any, kwargs: Any) -> bool:
     is_dropout_off = _given(op, args, kwargs).get("train") is False
     return torch.Tag.nondeterministic_seeded in op.tags and not is_dropout_off

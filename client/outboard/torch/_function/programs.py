@@ -14,16 +14,17 @@ from outboard._src.tracing.assumptions import Assumptions
 from outboard._src.transport.remote_graph import RemoteGraph
 from outboard._src.transport.session import Held
 from outboard.torch._function.loops import Loop
-from outboard.torch._function.recording import Output, Recording, Template
+from outboard.torch._function.recording import Recording
+from outboard.torch._function.templates import Output, Template
 from outboard.torch._lazy import box, sending
-from outboard.torch._lazy.graphs import Speller
+from outboard.torch._lazy.graphs import Speller, allows_tf32
 from outboard.torch._lazy.values import Blob, Storage, Value
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import RemoteTensor, empty
 from outboard_protocol import graph as graphs
 from outboard_protocol import wire
 from outboard_protocol.errors import Error
-from outboard_protocol.graph import Graph, Input, Node
+from outboard_protocol.graph import Graph, Input
 
 
 def as_feeds(inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray | Held]]:
@@ -66,12 +67,7 @@ class Program:
 
     def read_blob(self, blob: Blob) -> str:
         self.blobs[blob.name] = blob.spec
-        return self.speller.add("outboard.Read", [wire.BLOB_PREFIX + blob.name], {})[0]
-
-    def assign(self, blob: Blob, name: str) -> None:
-        self.graph.nodes.append(
-            Node("outboard", "Assign", [name], [wire.BLOB_PREFIX + blob.name], {})
-        )
+        return self.speller.read(blob)
 
     def add_state(self, storages: Collection[Storage]) -> list[np.ndarray | Held]:
         """Read each storage from its blob or from a new input. Return those inputs' values."""
@@ -100,7 +96,7 @@ class Program:
         outputs = self.speller.spell(skeleton, names, numbers, {})
         for storage, index in written.items():
             if storage.blob:
-                self.assign(storage.blob, outputs[index])
+                self.speller.assign(storage.blob, outputs[index])
             else:
                 self.graph.outputs.append(outputs[index])
         return outputs[len(outputs) - len(recording.forms) :]
@@ -115,8 +111,7 @@ class Program:
     ) -> Traced:
         """Return the program as `ws.function` keeps its own. By default its result is a tuple."""
         self.graph.outputs += outputs
-        tf32 = torch.get_float32_matmul_precision() != "highest"
-        encoded = graphs.encode(self.graph, self.blobs, tf32=tf32)
+        encoded = graphs.encode(self.graph, self.blobs, tf32=allows_tf32())
         leaves, structure = plain_trees.flatten((Tensor,) * len(self.graph.outputs))
         if result:
             leaves = [Tensor if type(leaf) is Output else leaf for leaf in result.leaves]

@@ -17,22 +17,16 @@ from outboard._src.tracing.guards import is_same
 from outboard.torch._function import slots, sources, symbols, trees
 from outboard.torch._function.calls import Call
 from outboard.torch._function.capture import Capture, cannot_follow
+from outboard.torch._function.gradients import Gradients
 from outboard.torch._function.guards import Condition, TensorsGuard, placement
+from outboard.torch._function.inputs import Inputs
 from outboard.torch._function.on_cpu import OnCpu, on_device
 from outboard.torch._function.operators import Operators
 from outboard.torch._function.optimizers import Optimizers
-from outboard.torch._function.recording import (
-    Computed,
-    Copied,
-    Form,
-    Given,
-    Output,
-    Recording,
-    Template,
-    is_small_upload,
-)
+from outboard.torch._function.recording import Recording, is_small_upload
 from outboard.torch._function.scope import Scope
 from outboard.torch._function.slots import Item, Slot
+from outboard.torch._function.templates import Computed, Copied, Form, Given, Output, Template
 from outboard.torch._function.variables import Variables
 from outboard.torch._lazy import dtypes, record, sending
 from outboard.torch._lazy.fragments import fuse
@@ -68,7 +62,9 @@ class Recorder:
         self._origin = Recorder if is_module or is_torchs else body
         self._capture = capture = Capture()
         self._operators = Operators(capture)
-        self._scope = Scope(capture, self._operators, UserCode(self._origin))
+        self._inputs = Inputs(capture)
+        self._gradients = Gradients(capture, self._operators, self._inputs)
+        self._scope = Scope(capture, self._operators, self._inputs, UserCode(self._origin))
         self._optimizers = Optimizers(capture, self._scope)
         self._outputs: dict[int, tuple[Output, Value, Form]] = {}
         self._written_inputs: dict[int, Value] = {}
@@ -98,16 +94,17 @@ class Recorder:
 
     def _run(self) -> Template:
         capture, scope, operators = self._capture, self._scope, self._operators
+        gradients, optimizers = self._gradients, self._optimizers
         torch.clear_autocast_cache()  # What it has cast before would count as state.
         operators.meet(generator.state())
         try:
             # A model that has been through `torch.compile` is recorded like any other.
             with torch.compiler.set_stance("force_eager"), capture.active():
-                for part in (operators, scope, self._optimizers):
+                for part in (operators, scope, gradients, optimizers, optimizers.schedulers):
                     part.install()
                 symbols.install(capture)
                 sources.install(capture)
-                leaves = list(map(scope.stand_in, self._call.leaves, self._call.key.leaves))
+                leaves = list(map(self._inputs.stand_in, self._call.leaves, self._call.key.leaves))
                 args, kwargs = arguments = trees.unflatten(self._call.key.structure, iter(leaves))
                 containers = [(x, _items_of(x)) for x in trees.containers(arguments)]
                 for slot in self._history.slots:
@@ -119,16 +116,18 @@ class Recorder:
             for tensor, before in operators.enclosed.values():
                 if placement(tensor) != before:
                     tensor.data = view_of(*before)
+            gradients.restore()
             scope.restore()
+            self._inputs.forget()
             operators.forget()
             capture.symbols.clear()
-            self._optimizers.deferred.clear()
+            optimizers.schedulers.deferred.clear()
             torch.clear_autocast_cache()
 
     def _collect(self, result: Any, containers: list[tuple[Any, Any]]) -> Template:
         """Find all that the step has changed or made, while its values are still there."""
         scope, capture = self._scope, self._capture
-        placed = [*self._operators.enclosed.values(), *scope.placed.values()]
+        placed = [*self._operators.enclosed.values(), *self._inputs.placed.values()]
         if moved := [before[0] for x, before in placed if placement(x) != before]:
             name = scope.names.get(moved[0], "a tensor")
             raise cannot_follow(
@@ -136,18 +135,18 @@ class Recorder:
                 "it in place, as with copy_"
             )
         kept: list[Any] = []  # The outputs are known by the ids of these.
-        for slot, contents in scope.changes().items():
+        for slot, contents in [*self._gradients.changes().items(), *scope.changes().items()]:
             self._rebound[slot] = self._template(contents, kept)
-            if isinstance(slot, Item) and slot not in scope.reads:
+            if isinstance(slot, Item) and slot not in self._inputs.reads:
                 self._originals[slot] = scope.original(slot)
         for index, (container, before) in enumerate(containers):
             if not is_same(_items_of(container), before):
                 contents = list(container) if isinstance(container, list) else dict(container)
                 self._edited[index] = self._template(contents, kept)
-        for scheduler, arguments in self._optimizers.deferred:
+        for scheduler, arguments in self._optimizers.schedulers.deferred:
             self._deferred.append((scheduler, self._template(arguments, kept)))
         template = self._template(result, kept, is_result=True)
-        for position, (tensor, (storage, *_)) in scope.placed.items():
+        for position, (tensor, (storage, *_)) in self._inputs.placed.items():
             if storage.value not in capture.placeholders:
                 self._written_inputs[position] = access.read(tensor)
         for storage, before in capture.before.items():
@@ -159,7 +158,7 @@ class Recorder:
         """A result has copies of the inputs and the state, which later steps may change."""
 
         def leaf_for(x: Any) -> Any:
-            if not is_result and (position := self._scope.position_of(x)) is not None:
+            if not is_result and (position := self._inputs.position_of(x)) is not None:
                 return Given(position)
             if symbol := symbols.symbol_of(x):
                 if symbol.formula and not is_result:
@@ -208,7 +207,7 @@ class Recorder:
             was_input = any(map(trees.varies, descriptions))
             if was_input or any(isinstance(x, Output | Given | Computed) for x in template.leaves):
                 self._history.slots[slot] = None
-            scope.reads[slot] = structure, descriptions
+            self._inputs.reads[slot] = structure, descriptions
             is_general &= not was_input
         return is_general
 
@@ -263,9 +262,10 @@ class Recorder:
         is_reusable &= (tensors_guard := TensorsGuard(tensors, operators.flags)).holds()
         for tensor in filter(attributes_of, tensors):
             scope.watch(vars(tensor), f"{scope.names.get(tensor._storage, 'a tensor')}.")
-        leaves = list(scope.differentiated.values())
+        reads = self._inputs.reads
+        leaves = list(self._gradients.differentiated.values())
         return Recording(
-            reads=scope.reads,
+            reads=reads,
             guards=[
                 *guards,
                 *self._optimizers.guards,
@@ -288,11 +288,7 @@ class Recorder:
             edited=self._edited,
             deferred=self._deferred,
             versioned=[x for x in tensors if x._storage in self._written_state],
-            kept=[
-                slots.take_apart(x.get(()))[0]
-                for x in scope.reads
-                if _has_objects(scope.reads[x][1])
-            ],
+            kept=[slots.take_apart(x.get(()))[0] for x in reads if _has_objects(reads[x][1])],
         )
 
     def _storage_of(self, value: Value) -> Storage:

@@ -1,6 +1,5 @@
 """`Function.map`. While one recording serves the batches, its steps run ahead of their results."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
@@ -13,22 +12,16 @@ from outboard._src.eager.tensor import EagerTensor
 from outboard._src.transport import outcomes
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.session import Held
-from outboard.torch._function import trees
+from outboard.torch._function import flux, trees
 from outboard.torch._function.calls import Call
-from outboard.torch._function.capture import WRONG_GUESS, cannot_follow
+from outboard.torch._function.capture import cannot_follow, is_wrong_guess
 from outboard.torch._function.loops import Loop, Settings
 from outboard.torch._function.programs import Only, Program, as_feeds
 from outboard.torch._function.recording import Recording
 from outboard.torch._lazy import box, record, sending
-from outboard.torch._lazy.values import InFluxError, Storage, Value
-from outboard.torch._tensors.tensor import RemoteTensor
 from outboard_protocol.errors import Error, TracingError
 
 _Run = Callable[[Call], tuple[Any, Recording]]
-_IN_FLUX = (
-    "the steps of `map` run ahead of their loop, and are changing it. Return it from the step, or "
-    "use it once the map has ended or been closed, as between maps over parts of the batches"
-)
 
 
 class Steps:
@@ -79,7 +72,7 @@ class _Series:
         try:
             yield from self._all()
         except Error as error:
-            error.args = (f"step {self.committed}: {re.sub(r'^step [0-9]+: ', '', str(error))}",)
+            error.args = (f"step {self.committed}: {error}",)
             raise
 
     def _all(self) -> Iterator[Any]:
@@ -88,7 +81,7 @@ class _Series:
         call = self._take()
         while call:
             result, recording = self._call(call._replace(fetches_result=True))
-            before, is_used = _moment(recording), _watch_use(recording)
+            before, is_used = _moment(recording), flux.watch_use(recording)
             yield result
             is_undisturbed = _moment(recording) == before
             example, call = call, self._take()
@@ -131,7 +124,7 @@ class _Series:
                 return
             in_flight: deque[tuple[Call, Settings]] = deque()
             self._ahead = ahead = self._pipeline(loop, example, in_flight)
-            values = _withdraw(loop.written)
+            values = flux.withdraw(loop.written)
         answered, has_guessed_wrong, count = 0, False, len(recording.result.outputs)
         try:
             for arrays in ahead:
@@ -146,14 +139,14 @@ class _Series:
                         "since later steps have been sent; make it in the source of batches"
                     )
         except Error as error:
-            if WRONG_GUESS not in str(error):
+            if not is_wrong_guess(error):
                 raise
             has_guessed_wrong = True
         finally:
             try:
                 ahead.close()
             finally:
-                _give_back(values)
+                flux.give_back(values)
             self._done, self._ahead = self.committed, None
             undone = list(in_flight)[ahead.committed - answered :]
             if undone and loop.changes_numbers:
@@ -208,48 +201,7 @@ class _Series:
                 yield *state, *as_arguments(feeds)
 
         torch.autograd.graph.increment_version(recording.versioned)
-        return pipeline.Steps(Only(traced), batches(), options)
-
-
-def _withdraw(storages: Iterable[Storage]) -> dict[Value, Value]:
-    """Make it an error to use these. Return each one's value, by the error that stands for it.
-
-    Steps in flight write their tensors in place, so no value can say what those hold meanwhile.
-    """
-    values = {}
-    for storage in storages:
-        value, storage.value = storage.value, None
-        assert value
-        storage.assign(stand_in := Value(InFluxError(_IN_FLUX)))
-        values[stand_in] = value
-    return values
-
-
-def _give_back(values: dict[Value, Value]) -> None:
-    """Give each storage a new value in its old place, unless the program has overwritten it."""
-    with record.lock:
-        for stand_in, value in values.items():
-            if storage := stand_in.storage:
-                storage.value = None
-                storage.assign(Value(value.place))
-
-
-def _watch_use(recording: Recording) -> Callable[[], bool]:
-    """Return what tells whether the program may since have used a tensor that the step writes."""
-    rebound = [slot.get(()) for slot in recording.rebound if not slot.is_of_argument]
-    tensors = [x for x in trees.flatten(rebound)[0] if isinstance(x, RemoteTensor)]
-    storages = [*recording.written_state, *[x._storage for x in tensors]]
-    values = {storage.value for storage in storages if storage.value}
-    for value in values:
-        value.copy = None  # Now any read takes a send.
-    began = record.main.round
-
-    def is_used() -> bool:
-        operands = (x for instruction in record.main.instructions for x in instruction.operands)
-        has_sent = record.main.round != began
-        return bool(values) and (has_sent or not values.isdisjoint(operands))
-
-    return is_used
+        return pipeline.Steps(Only(traced), batches(), options, numbers_errors=False)
 
 
 def _moment(recording: Recording) -> Any:

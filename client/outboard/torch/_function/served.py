@@ -212,7 +212,7 @@ def _by_step(program: Program, numbers: dict[int, np.ndarray], blob: str) -> dic
         for position in changing:
             table = program.constant(numbers[position])
             names[position] = add("onnx.Gather", [table, index], {})[0]
-        program.assign(counter, add("onnx.Add", [index, program.constant(1)], {})[0])
+        program.speller.assign(counter, add("onnx.Add", [index, program.constant(1)], {})[0])
     return names
 
 
