@@ -71,7 +71,11 @@ _register("_upsample_bicubic2d_aa", interpolate, "cubic", True)
 
 _OUTSIDE = 1e4
 # For each kind of padding, this has where PyTorch reads a coordinate of NaN, inf and -inf.
-_PADDINGS = {"zeros": [_OUTSIDE] * 3, "border": [-1, _OUTSIDE, -1], "reflection": [-1] * 3}
+_PADDINGS: dict[str, list[float]] = {
+    "zeros": [_OUTSIDE] * 3,
+    "border": [-1, _OUTSIDE, -1],
+    "reflection": [-1] * 3,
+}
 
 
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
