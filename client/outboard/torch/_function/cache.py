@@ -44,7 +44,7 @@ class Recordings:
                     raise
                 refused.append(recording)
         recording, inputs = self.record(body, call)
-        return recording.run(call, inputs), recording
+        return recording.run(call, inputs, is_first=True), recording
 
     def find(self, call: Call, refused: Collection[Recording] = ()) -> Match | None:
         for optimizer in self._history.optimizers:

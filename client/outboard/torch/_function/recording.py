@@ -1,6 +1,7 @@
 """What is kept of a step: one fragment, when it applies, and what becomes of its outputs."""
 
 import contextlib
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from outboard._src.tracing.trees import Structure
 from outboard._src.transport import outcomes
-from outboard.torch._function import slots, trees
+from outboard.torch._function import slots, spares, trees
 from outboard.torch._function.calls import Call
 from outboard.torch._function.capture import cannot_follow
 from outboard.torch._function.guards import Condition, Guard
@@ -69,11 +70,12 @@ class Recording:
     def broken_guard(self) -> Guard | None:
         return next((guard for guard in self.guards if not guard.holds()), None)
 
-    def run(self, call: Call, inputs: list[Any]) -> Any:
+    def run(self, call: Call, inputs: list[Any], is_first: bool = False) -> Any:
         """Take the step in one round trip, all or nothing, and return its result."""
         self.require_no_aliases(inputs)
         if record.main.error:  # An earlier operator has failed, and this raises its error.
             sending.send()
+        outputs: dict[int, Any] = spares.for_gradients(self._replaced_gradients, is_first)
         operands = _operands([inputs[position] for position in self.used])
         operands += [storage.value for storage in self.state]  # type: ignore[misc]
         values = iter(record.add(self.fragment, operands))
@@ -86,12 +88,13 @@ class Recording:
                 access.write(inputs[position], next(values))
             else:
                 on_cpu[position] = next(values)
-        outputs: dict[int, Any] = {}
         fetched: dict[int, Value] = {}
         wanted = self.result.outputs if call.fetches_result else ()
         for number, (form, value) in enumerate(zip(self.forms, values, strict=True)):
             if form.is_on_cpu or number in wanted:
                 fetched[number] = value
+            elif number in outputs:
+                outputs[number]._storage.assign(value)
             else:
                 outputs[number] = form.from_value(value)
         try:
@@ -130,6 +133,19 @@ class Recording:
                 "find the gradient of an argument that has hooks, or that the step also reaches "
                 "in another way; let the step take that tensor from its enclosing scope alone"
             )
+
+    @functools.cached_property
+    def _replaced_gradients(self) -> dict[int, spares.Replaced]:
+        """These are by the numbers of their outputs."""
+        replaced, returned = {}, set(self.result.outputs)
+        for slot, template in self.rebound.items():
+            if not isinstance(slot, Grad) or slot.is_of_argument or slot in self.reads:
+                continue
+            for number in set(template.outputs) - returned:
+                layout, is_on_cpu, requires_grad = self.forms[number]
+                if layout and not (is_on_cpu or requires_grad):
+                    replaced[number] = spares.Replaced(slot.tensor(()), layout)
+        return replaced
 
     def _finish(self, call: Call, inputs: list[Any], outputs: Mapping[int, Any]) -> None:
         """Do in Python what the step would have done."""

@@ -53,7 +53,8 @@ class Grad:
         return self.tensor(inputs).grad
 
     def set(self, inputs: Sequence[Any], value: Any) -> None:
-        self.tensor(inputs).grad = value
+        if (tensor := self.tensor(inputs)).grad is not value:  # PyTorch's checks are slow.
+            tensor.grad = value
 
     def tensor(self, inputs: Sequence[Any]) -> Any:
         return inputs[self.owner] if type(self.owner) is int else self.owner
