@@ -26,7 +26,7 @@ def watch() -> None:
     register_optimizer_step_post_hook(_check)
 
 
-@torch._disable_dynamo
+@torch._disable_dynamo  # type: ignore[untyped-decorator]
 def _check(optimizer: Optimizer, *_: object) -> None:
     if _checked.get(optimizer) == len(groups := optimizer.param_groups):
         return

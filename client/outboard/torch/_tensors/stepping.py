@@ -54,7 +54,8 @@ def as_whole(method: Callable[..., Any], owner: Optimizer | None = None) -> Call
     return step
 
 
-@torch._disable_dynamo  # The record makes one graph of the step anyway.
+# The record makes one graph of the step, so `torch.compile` has nothing to add.
+@torch._disable_dynamo  # type: ignore[untyped-decorator]
 def _run(optimizer: Optimizer, call: Callable[[], Any]) -> Any:
     if outer := _under_way.get(thread := threading.get_ident()):
         outer.include(optimizer)
