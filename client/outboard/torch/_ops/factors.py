@@ -90,9 +90,11 @@ def cholesky(x: Tensor, *, upper: bool = False, **_: Any) -> tuple[Tensor, Tenso
     return lower.mT if upper else lower, _first(_diagonal(lower).isnan())
 
 
-@performs(aten.cholesky.default)
-def checked_cholesky(x: Tensor, upper: bool = False) -> Tensor:
-    return torch.linalg.cholesky(x, upper=upper)
+if hasattr(aten, "cholesky"):  # PyTorch 2.14 no longer has it.
+
+    @performs(aten.cholesky.default)
+    def checked_cholesky(x: Tensor, upper: bool = False) -> Tensor:
+        return torch.linalg.cholesky(x, upper=upper)
 
 
 @lowers(aten.cholesky_solve)
