@@ -44,6 +44,7 @@ DIFFERENT = [
     (r"^(lin|log)space", INTEGERS, "A point next to an integer may be cut to either side."),
     (r"native_layer_norm|_with_update", [BF16], "The saved moments are float32, as on CUDA."),
     (r"native_batch_norm", [], "In evaluation, the saved moments are not empty, as on CUDA."),
+    (r"matrix_exp", [BF16], "The CPU gives infinities or NaN for 16-bit floats."),
     (r"^tensor_split", [], "PyTorch itself wants the indices on the CPU."),
 ]
 
