@@ -11,3 +11,13 @@ def box(client):
     workspace = client.workspace("pytorch")
     outboard_torch.use(workspace)
     return workspace
+
+
+@pytest.fixture(autouse=True)
+def within_reach_of_the_emulated_gpu(request, device):
+    if device == "emulated" and request.path.stem not in (
+        "test_indexing",
+        "test_layers",
+        "test_views",
+    ):
+        pytest.skip("whole programs have too many kernels for the emulated GPU")

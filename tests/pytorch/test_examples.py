@@ -13,9 +13,7 @@ def run_example(name, server, *arguments):
     return servers.run_python(script, *arguments, env=server.environment)
 
 
-def test_the_classifier_learns_digits(server, device):
-    if device == "emulated":
-        pytest.skip("too slow on the stand-in for a GPU")
+def test_the_classifier_learns_digits(server):
     servers.need_module("sklearn")
     printed = run_example("pytorch_digits.py", server)
     assert float(re.search(r"accuracy: ([\d.]+)%", printed)[1]) >= 97

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import rnn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -184,7 +185,8 @@ def test_attention_under_the_transforms_of_torch_func():
         slopes = torch.vmap(torch.func.grad(lambda x: attend(x, x, x).sum()))(x)
         return slopes, torch.func.jvp(lambda x: attend(x, x, x), (x,), (slopes,))
 
-    agrees(transformed, torch.randn(2, 3, 4), order=0)
+    with sdpa_kernel(SDPBackend.MATH):  # The CPU's fused kernel has no forward mode.
+        agrees(transformed, torch.randn(2, 3, 4), order=0)
 
 
 def test_attention_refuses_operands_that_do_not_fit():
