@@ -15,7 +15,7 @@ from outboard._src import jobs, ops, saved
 from outboard._src.drawing import Drawing
 from outboard._src.eager.tensor import EagerTensor, Executor, note_untracked_blobs
 from outboard._src.modes import assigned, changed, current_modes
-from outboard._src.pipeline import Steps
+from outboard._src.pipeline import Pipeline, Steps
 from outboard._src.profiling.measuring import measure
 from outboard._src.profiling.profile import Profile
 from outboard._src.tensor import Tensor, entered
@@ -81,7 +81,7 @@ class Function:
     def map(self, batches: Iterable[Any]) -> Steps:
         """Call the function on each tuple of arguments, in order, with several calls in flight."""
         _require_untraced("map")
-        return Steps(self._traces, batches, self._options)
+        return Steps(Pipeline(self._traces, batches, self._options))
 
     def start(self, /, *args: Any, steps: int, every: int = 1, **kwargs: Any) -> jobs.Job:
         """Have the server call the function `steps` times, with these arguments each time.
@@ -158,7 +158,7 @@ class Function:
         Nothing else may refer to the state's tensors.
         """
         options = self._options._replace(carried=len(state))
-        return Steps(self._traces, ((state, *batch) for batch in batches), options)
+        return Steps(Pipeline(self._traces, ((state, *batch) for batch in batches), options))
 
     def _dry_run(self, body: Callable[..., Any]) -> "Function":
         """Return a function whose calls change nothing, and all draw the same random numbers."""

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -25,6 +25,15 @@ _STEPS_PER_REFILL = 8  # These are sent in a burst, so that they can share a mes
 _MAX_BYTES_IN_FLIGHT = 64 << 20  # But two steps may always be in flight, however large their feeds.
 
 
+class Source(Protocol):
+    """Takes the steps of a `map`. Closing its results cancels those that are in flight."""
+
+    @property
+    def committed(self) -> int: ...
+
+    def results(self) -> Iterator[Any]: ...
+
+
 class Steps:
     """The results of `Function.map`, in order.
 
@@ -32,22 +41,14 @@ class Steps:
     the rest, and `committed` then tells exactly how many took effect.
     """
 
-    def __init__(
-        self,
-        traces: TraceCache,
-        batches: Iterable[Any],
-        options: StepOptions,
-        *,
-        numbers_errors: bool = True,
-    ) -> None:
-        """With `numbers_errors`, an error says at which step it arose."""
-        self._pipeline = _Pipeline(traces, batches, options)
-        self._results = self._pipeline.results(numbers_errors)
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._results = _numbering_errors(source)
 
     @property
     def committed(self) -> int:
         """How many steps are known to have committed. They are always the first ones."""
-        return self._pipeline.committed
+        return self._source.committed
 
     def close(self) -> None:
         self._results.close()
@@ -65,6 +66,14 @@ class Steps:
         self.close()
 
 
+def _numbering_errors(source: Source) -> Generator[Any, None, None]:
+    try:
+        yield from source.results()
+    except Error as error:
+        error.args = (f"step {source.committed}: {error}",)
+        raise
+
+
 class _Batch(NamedTuple):
     key: TraceKey
     inputs: list[TensorSpec | Held]  # A spec stands for each array, whose data is in `feeds`.
@@ -73,7 +82,7 @@ class _Batch(NamedTuple):
     made_at: float
 
 
-class _Pipeline:
+class Pipeline:
     def __init__(self, traces: TraceCache, batches: Iterable[Any], options: StepOptions) -> None:
         self._tally = Tally()
         self._change: PendingChange
@@ -94,16 +103,8 @@ class _Pipeline:
     def committed(self) -> int:
         return max(self._tally.committed, self._settled)
 
-    def results(self, numbers_errors: bool) -> Generator[Any, None, None]:
-        try:
-            yield from self._in_one_sequence()
-        except Error as error:
-            if numbers_errors:
-                error.args = (f"step {self.committed}: {error}",)
-            raise
-        if numbers_errors and isinstance(self._input_failure, Error):
-            failure = self._input_failure
-            raise type(failure)(f"step {self.committed}: {failure}")
+    def results(self) -> Generator[Any, None, None]:
+        yield from self._in_one_sequence()
         if self._input_failure:
             raise self._input_failure
 

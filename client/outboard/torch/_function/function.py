@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from outboard._src.pipeline import Steps
 from outboard._src.profiling.profile import Profile
 from outboard.torch._function import capture, served
 from outboard.torch._function.cache import Recordings
 from outboard.torch._function.calls import Call
-from outboard.torch._function.series import Steps
+from outboard.torch._function.series import Series
 from outboard.torch._lazy import record
 from outboard_protocol.errors import InvalidArgumentError
 
@@ -51,7 +52,7 @@ class Function:
     def map(self, batches: Iterable[Any]) -> Steps:
         """Call the function on each tuple of arguments, in order, with several calls in flight."""
         _require_no_capture("map")
-        return Steps(functools.partial(self._recordings.run, self._body), batches)
+        return Steps(Series(functools.partial(self._recordings.run, self._body), batches))
 
     def start(self, /, *args: Any, steps: int, every: int = 1, **kwargs: Any) -> served.Job:
         """Have the server call the function `steps` times, with these arguments each time.

@@ -1,14 +1,14 @@
 """`Function.map`. While one recording serves the batches, its steps run ahead of their results."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
-from outboard._src import pipeline
 from outboard._src.eager.tensor import EagerTensor
+from outboard._src.pipeline import Pipeline
 from outboard._src.transport import outcomes
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.session import Held
@@ -24,58 +24,20 @@ from outboard_protocol.errors import Error, TracingError
 _Run = Callable[[Call], tuple[Any, Recording]]
 
 
-class Steps:
-    """The results of `Function.map`, in order.
-
-    Steps run ahead of the loop that takes their results. Leaving that loop, or `close`, cancels
-    the rest, and `committed` then tells exactly how many took effect. Until then, the loop cannot
-    use the tensors that those steps write.
-    """
+class Series:
+    """The source of a `map`. While its steps run ahead, the loop cannot use what they write."""
 
     def __init__(self, run: _Run, batches: Iterable[Any]) -> None:
-        self._series = _Series(run, iter(batches))
-        self._results = self._series.results()
-
-    @property
-    def committed(self) -> int:
-        """How many steps are known to have committed. They are always the first ones."""
-        return self._series.committed
-
-    def close(self) -> None:
-        self._results.close()
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._results  # A loop that drops this generator thereby closes the results.
-
-    def __next__(self) -> Any:
-        return next(self._results)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class _Series:
-    def __init__(self, run: _Run, batches: Iterator[Any]) -> None:
-        self._run, self._batches = run, batches
+        self._run, self._batches = run, iter(batches)
         self._next: Call | None = None  # It has been taken from the batches, and not yet run.
         self._done = 0  # before the steps of `_ahead`
-        self._ahead: pipeline.Steps | None = None
+        self._ahead: Pipeline | None = None
 
     @property
     def committed(self) -> int:
         return self._done + (self._ahead.committed if self._ahead else 0)
 
-    def results(self) -> Generator[Any, None, None]:
-        try:
-            yield from self._all()
-        except Error as error:
-            error.args = (f"step {self.committed}: {error}",)
-            raise
-
-    def _all(self) -> Iterator[Any]:
+    def results(self) -> Iterator[Any]:
         """Make plain calls until they have become alike. Running ahead costs another graph."""
         last, streak, patience = None, 0, 0
         call = self._take()
@@ -126,8 +88,9 @@ class _Series:
             self._ahead = ahead = self._pipeline(loop, example, in_flight)
             values = flux.withdraw(loop.written)
         answered, has_guessed_wrong, count = 0, False, len(recording.result.outputs)
+        answers = ahead.results()
         try:
-            for arrays in ahead:
+            for arrays in answers:
                 in_flight.popleft()
                 answered += 1
                 result = recording.result_from(arrays[len(arrays) - count :])
@@ -144,7 +107,7 @@ class _Series:
             has_guessed_wrong = True
         finally:
             try:
-                ahead.close()
+                answers.close()
             finally:
                 flux.give_back(values)
             self._done, self._ahead = self.committed, None
@@ -166,7 +129,7 @@ class _Series:
 
     def _pipeline(
         self, loop: Loop, example: Call, in_flight: deque[tuple[Call, Settings]]
-    ) -> pipeline.Steps:
+    ) -> Pipeline:
         recording, program = loop.recording, Program(loop.recording)
         executor = box.workspace()._executor
         positions = [*range(loop.arity), *loop.numbers]
@@ -201,7 +164,7 @@ class _Series:
                 yield *state, *as_arguments(feeds)
 
         torch.autograd.graph.increment_version(recording.versioned)
-        return pipeline.Steps(Only(traced), batches(), options, numbers_errors=False)
+        return Pipeline(Only(traced), batches(), options)
 
 
 def _moment(recording: Recording) -> Any:
