@@ -179,9 +179,9 @@ class Served:
         for step in range(steps if loop.changes_numbers else 1):
             if (inputs := self._recording.inputs_for(self._call)) is None:
                 raise cannot_follow(f"repeat on the server, as step {step} would take another way")
-            rows.append([inputs[position] for position in loop.numbers])
+            rows.append({position: inputs[position] for position in loop.numbers})
             loop.advance(inputs)
-        return dict(zip(loop.numbers, map(np.array, zip(*rows, strict=True)), strict=True))
+        return {position: np.array([row[position] for row in rows]) for position in loop.numbers}
 
     def _fixed_numbers(self, loop: Loop) -> dict[int, np.ndarray]:
         """Return the slots' numbers, and raise unless all calls can do without Python."""
