@@ -46,7 +46,7 @@ def test_all_lists_every_visible_name_and_has_lost_none():
 
 def test_only_public_modules_are_on_top():
     modules = {module.name for module in pkgutil.iter_modules(ob.__path__)}
-    public = {"caffe2", "cli", "durability", "nn", "onnx_backend", "optim", "random"}
+    public = {"caffe2", "cli", "durability", "nn", "onnx_backend", "optim", "random", "torch"}
     assert modules == public | {"__main__", "_src"}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
-from outboard._src.pipeline import Steps
+from outboard._src.pipeline import Pipeline
 
 ONES = np.ones(4096, np.float32)
 
@@ -43,6 +43,7 @@ def test_a_failed_step_leaves_the_state_whole(ws):
 def test_what_cannot_be_carried_is_refused(ws, body, count, options, error, cause, second):
     function, a, c = ws.function(body), ws.tensor(ONES), ws.tensor(ONES)
     options = function._options._replace(carried=count, **options)
+    batches = [(a, ONES if second == "an array" else c, c)]
     with pytest.raises(error, match=cause):
-        list(Steps(function._traces, [(a, ONES if second == "an array" else c, c)], options))
+        list(Pipeline(function._traces, batches, options).results())
     np.testing.assert_array_equal(a.numpy(), ONES)
