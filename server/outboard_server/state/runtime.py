@@ -11,6 +11,7 @@ from outboard_server.execution.quotas.budget import Budget
 from outboard_server.execution.quotas.host import HostMemory
 from outboard_server.execution.scheduling.callers import Activities
 from outboard_server.execution.scheduling.workers import Workers
+from outboard_server.state.batching import Batcher
 from outboard_server.state.catalogue import Catalogue
 from outboard_server.state.reclaim import MemoryManager
 
@@ -43,3 +44,4 @@ class Runtime:
         self.workers = Workers()
         self.workspaces = Catalogue(devices, self.accounts, self.workers, settings.data)
         self.memory = MemoryManager(self.workspaces, devices, self.accounts)
+        self.batcher = Batcher(devices, self.workers, self.memory)
