@@ -10,13 +10,12 @@ import re
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
 import outboard as ob
 from outboard.torch._dispatch import recipes
 from outboard.torch._lazy import record
 from support import opinfo
+from support.opinfo import BinaryUfuncInfo, UnaryUfuncInfo, op_db
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -4,8 +4,17 @@ import math
 import random
 
 import torch
-from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput
 from torch.utils._pytree import tree_leaves, tree_map
+
+# Importing PyTorch's test helpers freezes the flags in torch.backends, which other tests of the
+# same process set. This block thaws them again when it ends.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db  # noqa: F401
+    from torch.testing._internal.opinfo.core import (
+        BinaryUfuncInfo,
+        SampleInput,
+        UnaryUfuncInfo,  # noqa: F401
+    )
 
 # These are relative to each element, and also absolute.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 6e-2}
