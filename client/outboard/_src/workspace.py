@@ -283,10 +283,13 @@ class Workspace:
 
     # Sharing
 
-    def share(self, user: str, access: Literal["read", "write"] = "read") -> None:
-        """Let another user open the workspace as "owner/name". This replaces their last grant."""
-        if access not in ("read", "write"):
-            raise InvalidArgumentError(f"access must be 'read' or 'write', not {access!r}")
+    def share(self, user: str, access: Literal["call", "read", "write"] = "read") -> None:
+        """Let another user use the workspace as "owner/name". This replaces their last grant.
+
+        With "call" they can call its models and saved functions by KServe's protocol, and no more.
+        """
+        if access not in ("call", "read", "write"):
+            raise InvalidArgumentError(f"access must be 'call', 'read' or 'write', not {access!r}")
         self._grant(user, access)
 
     def unshare(self, user: str) -> None:
@@ -294,9 +297,11 @@ class Workspace:
         self._grant(user, "none")
 
     def grants(self) -> dict[str, str]:
-        """Return who may "read" or "write" the workspace. Only its owner sees others' grants."""
-        grants, write = sorted(self._describe().grants.items()), workspaces_pb2.ACCESS_WRITE
-        return {user: "write" if access == write else "read" for user, access in grants}
+        """Return each user's access to the workspace. Only its owner sees others' grants."""
+        return {
+            user: workspaces_pb2.Access.Name(access).removeprefix("ACCESS_").lower()
+            for user, access in sorted(self._describe().grants.items())
+        }
 
     def fork(self, name: str) -> Self:
         """Make a copy of your own, which shares each blob's memory until one side writes it."""

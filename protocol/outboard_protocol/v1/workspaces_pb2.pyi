@@ -11,9 +11,11 @@ class Access(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ACCESS_NONE: _ClassVar[Access]
     ACCESS_READ: _ClassVar[Access]
     ACCESS_WRITE: _ClassVar[Access]
+    ACCESS_CALL: _ClassVar[Access]
 ACCESS_NONE: Access
 ACCESS_READ: Access
 ACCESS_WRITE: Access
+ACCESS_CALL: Access
 
 class GetUserRequest(_message.Message):
     __slots__ = ()

@@ -30,6 +30,10 @@ _NO_USERS = (
     "the server cannot read its users file, so it admits nobody until that is put back; "
     "its operator can run `outboard doctor`"
 )
+_WHAT_A_GRANT_ALLOWS = {
+    "call": "only to call its models and functions, by KServe's protocol",
+    "read": "for reading only; fork it to change it",
+}
 
 
 class Principal:
@@ -70,9 +74,9 @@ class Principal:
         if not (workspace and (granted := workspace.grants.get(self.account.user))):
             # The answer is the same whether or not it exists.
             raise WorkspaceNotFoundError(f"no workspace {self._quoted_path()} is shared with you")
-        if needs == "write" and granted != "write":
+        if not workspace.allows(self.account.user, needs):
             raise PermissionDeniedError(
-                f"{self._quoted_path()} is shared with you for reading only; fork it to change it"
+                f"{self._quoted_path()} is shared with you {_WHAT_A_GRANT_ALLOWS[granted]}"
             )
         return workspace
 

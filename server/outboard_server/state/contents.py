@@ -14,7 +14,7 @@ from outboard_server.state.history import History
 from outboard_server.state.receipts import SavedSequence
 from outboard_server.state.streams import StreamKey
 
-Access = Literal["read", "write"]
+Access = Literal["call", "read", "write"]  # Each includes those before it.
 
 _BYTES_PER_WORKSPACE = 8192
 

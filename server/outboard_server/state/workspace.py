@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from typing import get_args
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from outboard_server.state.receipts import CallId, Receipt, Receipts, SavedSeque
 from outboard_server.state.sessions import Sessions
 from outboard_server.state.streams import Streams
 
+_RANKS = {access: rank for rank, access in enumerate(get_args(Access))}
 _GRAPH_BYTES = 256 << 20
 _SECONDS_TO_FIRST_RUN = 10.0  # A new graph is kept this long for its first run, come what may.
 
@@ -124,8 +126,12 @@ class Workspace:
         blobs = self._image.contents.blobs if self.home.backend.has_own_memory else {}
         return 2 * sum(b.nbytes for b in list(blobs.values()) if b.is_on_gpu) > self.nbytes
 
+    def allows(self, user: str, access: Access) -> bool:
+        granted = "write" if user == self.owner.user else self.grants.get(user)
+        return granted is not None and _RANKS[granted] >= _RANKS[access]
+
     def may_write(self, user: str) -> bool:
-        return user == self.owner.user or self.grants.get(user) == "write"
+        return self.allows(user, "write")
 
     def specs(self, names: Sequence[str] = ()) -> dict[str, Spec]:
         """Return the specs of the blobs that exist among `names`, or of all blobs."""

@@ -17,6 +17,7 @@ from outboard_server.state.workspace import Workspace
 
 _ACCESS: dict[int, Access | None] = {
     pb.ACCESS_NONE: None,
+    pb.ACCESS_CALL: "call",
     pb.ACCESS_READ: "read",
     pb.ACCESS_WRITE: "write",
 }
@@ -46,16 +47,17 @@ class Workspaces(Servicer):
     async def DescribeWorkspace(self, request: object, call: Call) -> pb.WorkspaceInfo:
         workspace = await call.peek(lambda loaded: loaded)
         grants = {
-            user: pb.ACCESS_WRITE if access == "write" else pb.ACCESS_READ
+            user: f"ACCESS_{access.upper()}"
             for user, access in workspace.grants.items()
             if call.principal.is_owner or user == call.user
         }
         return pb.WorkspaceInfo(device=workspace.home.name, grants=grants)
 
     async def ListWorkspaces(self, request: object, call: Call) -> pb.ListWorkspacesResponse:
-        user, listed = call.user, self.runtime.workspaces.all()
+        user = call.user
+        listed = [each for each in self.runtime.workspaces.all() if each.allows(user, "read")]
         own = [workspace.name for workspace in listed if workspace.owner.user == user]
-        shared = [workspace.path for workspace in listed if user in workspace.grants]
+        shared = [workspace.path for workspace in listed if workspace.owner.user != user]
         return pb.ListWorkspacesResponse(names=[*sorted(own), *sorted(shared)])
 
     async def DeleteWorkspace(self, request: object, call: Call) -> pb.DeleteWorkspaceResponse:
@@ -78,7 +80,7 @@ class Workspaces(Servicer):
         try:  # A crash must not give back a right that was taken away.
             await call.change_durably(workspace, lambda: change)
         finally:
-            if before and workspace.grants.get(user) not in (before, "write"):
+            if before and not workspace.allows(user, before):
                 self._stop_runs(workspace, user)
         return pb.ShareResponse()
 

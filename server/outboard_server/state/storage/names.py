@@ -4,7 +4,9 @@ This only reads, so it may run beside a server.
 """
 
 from pathlib import Path
+from typing import get_args
 
+from outboard_server.state.contents import Access
 from outboard_server.state.storage import files, manifests
 from outboard_server.state.storage.folder import LABEL, SNAPSHOT
 
@@ -28,7 +30,8 @@ def _gives_access(folder: Path, user: str) -> bool:
         document, _ = manifests.read(folder / SNAPSHOT)
     except files.Unreadable:  # It may be mended, so go by what is left of it.
         remains = _bytes_of(folder / SNAPSHOT)
-        return any(f'"{user}{end}'.encode() in remains for end in ("/", '": "read"', '": "write"'))
+        endings = ["/", *(f'": "{access}"' for access in get_args(Access))]
+        return any(f'"{user}{ending}'.encode() in remains for ending in endings)
     return user in document["grants"] or document["workspace"].startswith(f"{user}/")
 
 
