@@ -55,6 +55,10 @@ def private(team):
     ws.feed("secret", 7)
     team.token("reader")
     ws.share("reader", "read")
+    team.token("caller")
+    ws.share("caller", "call")
+    team.token("application", is_application=True)
+    ws.share("application", "write")
     return ws
 
 
@@ -114,6 +118,26 @@ def test_a_stranger_cannot_tell_a_private_workspace_from_none(team, refusal, met
 @each([method for method in METHODS if method.name not in OPEN_TO_READERS])
 def test_a_reader_cannot_change_anything(team, refusal, method):
     assert refusal(method, team.token("reader"))[0] == "PERMISSION_DENIED"
+
+
+@each(METHODS)
+def test_a_call_grant_opens_none_of_them(team, refusal, method):
+    reason, text = refusal(method, team.token("caller"))
+    assert reason == "PERMISSION_DENIED"
+    assert "only to call" in text
+
+
+@each(METHODS)
+def test_an_application_is_refused_whatever_it_owns_or_is_granted(team, refusal, method):
+    for path in ("owner/private", "application/own", ""):
+        reason, text = refusal(method, team.token("application"), path)
+        assert reason == "PERMISSION_DENIED"
+        assert "is an application" in text
+
+
+def test_a_call_grant_is_listed_to_the_owner_alone(team, private):
+    assert private.grants()["caller"] == "call"
+    assert team.connect("caller").workspaces() == []
 
 
 @pytest.mark.parametrize("path", ["../x", "owner/../x", "/etc/x", "owner/", "a\0b", "./x", ""])

@@ -73,9 +73,22 @@ def test_a_users_own_quota_applies_and_changes_at_once(team, user):
         with pytest.raises(ob.QuotaError, match="frugal's disk quota"):
             ws.feed("x", big)
         listed = {"name": "frugal", "is_admin": True, "memory_quota": None, "disk_quota": 10**6}
-        assert listed in json.loads(user("list", "--json"))
+        assert listed | {"is_application": False} in json.loads(user("list", "--json"))
         user("set", "frugal", "--disk-quota", "default")
         ws.feed("x", big)
+
+
+def test_a_user_becomes_an_application_at_once_and_stays_one(team, user):
+    with ob.connect(team.address, user("add", "shop")) as client:
+        step = client.workspace("w").function(lambda x: x + 1)
+        assert step(1) == 2
+        user("set", "shop", "--application")
+        user("set", "shop", "--quota", "1GB")
+        with pytest.raises(ob.PermissionDeniedError, match="shop is an application"):
+            step(1)
+        assert "shop  application  1.0 GB of memory" in user("list")
+    with pytest.raises(ob.PermissionDeniedError, match="shop is an application"):
+        ob.connect(team.address, user("rotate", "shop"))
 
 
 def test_removal_stops_a_run_though_no_other_call_arrives(user, ada):

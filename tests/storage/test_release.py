@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 import outboard as ob
 from outboard.cli import main
+from outboard_server.state.access.users import User, Users, token_hash
 from support.servers import TeamServer
 
 sample = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("release_sample.py"))))
@@ -51,12 +52,19 @@ def test_the_login_finds_its_user_and_her_workspaces_over_tls(server, ada):
 def test_the_users_keep_their_rights_and_quotas(server):
     listed = CliRunner().invoke(main, ["user", "list", "--json", "--data", str(server.data)])
     assert [tuple(user.values()) for user in json.loads(listed.stdout)] == [
-        ("ada", True, None, None),
-        ("bo", False, 10**6, 2 * 10**6),
-        ("di", False, None, None),
+        ("ada", True, None, None, False),
+        ("bo", False, 10**6, 2 * 10**6, False),
+        ("di", False, None, None, False),
     ]
     with ob.connect(token=TOKENS["bo"]) as bo, pytest.raises(ob.QuotaError):
         bo.workspace("large").feed("x", np.zeros(10**6, np.float32))
+
+
+def test_the_first_application_leaves_the_other_users_as_they_were(tmp_path):
+    users = Users(shutil.copytree(sample.SAMPLE / "data", tmp_path / "data"))
+    before = users.read()
+    token = users.add(shop := User("shop", is_application=True))
+    assert users.read() == (before.by_token_hash | {token_hash(token): shop}, before.removed)
 
 
 def test_revoked_tokens_stay_revoked_and_a_removed_user_can_come_back(server):

@@ -47,6 +47,9 @@ def user() -> None:
 @click.argument("name")
 @options.data_option
 @click.option("--admin", is_flag=True, help="Let them see and cancel everyone's calls.")
+@click.option(
+    "--application", is_flag=True, help="Let them only call models, by KServe's protocol."
+)
 @_quota_options
 @click.option("--restore", is_flag=True, help="Bring a former user back, with their workspaces.")
 @_invitation_options
@@ -54,6 +57,7 @@ def add(
     name: str,
     data: Path,
     admin: bool,
+    application: bool,
     quota: int | None,
     disk_quota: int | None,
     restore: bool,
@@ -65,7 +69,7 @@ def add(
 
     make_folder(data)
     present = _presenter(data, **invitation)
-    added = User(name, admin, quota or None, disk_quota or None)
+    added = User(name, admin, quota or None, disk_quota or None, application)
     click.echo(present(_users(data).add(added, restore=restore)))
 
 
@@ -83,16 +87,23 @@ def rotate(name: str, data: Path, **invitation: Any) -> None:
 @click.argument("name")
 @options.data_option
 @click.option("--admin/--no-admin", default=None)
+@click.option("--application/--no-application", default=None)
 @_quota_options
 def set_(
-    name: str, data: Path, admin: bool | None, quota: int | None, disk_quota: int | None
+    name: str,
+    data: Path,
+    admin: bool | None,
+    application: bool | None,
+    quota: int | None,
+    disk_quota: int | None,
 ) -> None:
-    """Change a user's quotas, or whether they are an admin."""
+    """Change a user's quotas, or whether they are an admin or an application."""
     users = _users(data)
     old = users.find(name)
     users.update(
         old._replace(
             is_admin=old.is_admin if admin is None else admin,
+            is_application=old.is_application if application is None else application,
             memory_quota=old.memory_quota if quota is None else quota or None,
             disk_quota=old.disk_quota if disk_quota is None else disk_quota or None,
         )
@@ -113,10 +124,11 @@ def remove(name: str, data: Path) -> None:
 def list_(data: Path, as_json: bool) -> None:
     """List the users."""
     users, lines = _users(data).by_token_hash().values(), []
-    for name, is_admin, memory, disk in users:
+    for name, is_admin, memory, disk, is_application in users:
+        roles = {"admin": is_admin, "application": is_application}
         quotas = {"memory": memory, "disk": disk}
         notes = [f"{decimal(nbytes)} of {what}" for what, nbytes in quotas.items() if nbytes]
-        lines.append("  ".join([name, "admin", *notes] if is_admin else [name, *notes]))
+        lines.append("  ".join([name, *filter(roles.get, roles), *notes]))
     report(as_json, [each._asdict() for each in users], lines)
 
 

@@ -105,7 +105,8 @@ class Authenticator:
         if not (self._problem or self._roster.by_token_hash):
             logger.info("there are no users yet: add one with `outboard user add NAME`")
 
-    def admit(self, metadata: Mapping[str, str]) -> Principal:
+    def admit(self, metadata: Mapping[str, str], applications: bool = False) -> Principal:
+        """Return the call's user, who may be an application only if `applications` is true."""
         protocol = metadata.get(wire.PROTOCOL_KEY, str(wire.PROTOCOL))
         if protocol != str(wire.PROTOCOL):
             raise ProtocolError(
@@ -117,7 +118,7 @@ class Authenticator:
             raise AuthenticationError(
                 "this server needs a token: run `outboard login`, or set OUTBOARD_TOKEN"
             )
-        find_user = functools.partial(self._user_with, token_hash(token))
+        find_user = functools.partial(self._user_with, token_hash(token), applications)
         return Principal(self._runtime, find_user, metadata.get(wire.WORKSPACE_KEY))
 
     def is_user(self, name: str) -> bool:
@@ -141,12 +142,17 @@ class Authenticator:
             before, seen = seen, self._users.version_of_the_rest()
             self._refresh(anyway=bool(self._problem) or seen != before)
 
-    def _user_with(self, hashed_token: bytes) -> User:
+    def _user_with(self, hashed_token: bytes, applications: bool) -> User:
         self._refresh()
         if self._problem:
             raise StorageError(_NO_USERS)
         if (user := self._roster.by_token_hash.get(hashed_token)) is None:
             raise AuthenticationError("the token is wrong, or has been revoked")
+        if user.is_application and not applications:
+            raise PermissionDeniedError(
+                f"{user.name} is an application, which may only call models and functions, by "
+                "KServe's protocol"
+            )
         return user
 
     def _refresh(self, anyway: bool = False) -> None:

@@ -20,9 +20,9 @@ class Reflection:
     ) -> None:
         metadata = dict(context.invocation_metadata())
         try:
-            self._authenticator.admit(metadata)
+            self._authenticator.admit(metadata, applications=True)
             async for response in self._standard.ServerReflectionInfo(requests, context):
-                self._authenticator.admit(metadata)
+                self._authenticator.admit(metadata, applications=True)
                 await context.write(response)
         except Exception as exception:
             report(exception, context, "ServerReflectionInfo", user="")

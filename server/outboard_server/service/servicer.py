@@ -34,6 +34,7 @@ class Servicer:
     """Implements one gRPC service, with an `async def Name(request, call)` for each RPC."""
 
     descriptor: ClassVar[ServiceDescriptor]
+    admits_applications: ClassVar[bool] = False
 
     def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
         self.runtime = runtime
@@ -63,7 +64,7 @@ class Servicer:
             call, interrupt, workspace = None, None, None
             try:
                 metadata = dict(context.invocation_metadata())
-                principal = self.authenticator.admit(metadata)
+                principal = self.authenticator.admit(metadata, self.admits_applications)
                 call = Call(self.runtime, principal, context, metadata)
                 if metadata.get(wire.WORKSPACE_KEY) and not principal.is_owner:
                     principal.workspace("read")  # A stranger gets one answer, whatever the request.

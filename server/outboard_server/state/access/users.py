@@ -23,6 +23,8 @@ _SCHEMA = """
         disk_quota INTEGER
     )
 """
+# A file of format 1 lacks this column, and gains it with its next change.
+_UPGRADE = "ALTER TABLE users ADD COLUMN is_application INTEGER NOT NULL DEFAULT 0"
 
 
 class User(NamedTuple):
@@ -30,6 +32,7 @@ class User(NamedTuple):
     is_admin: bool = False
     memory_quota: int | None = None  # None for the server's default
     disk_quota: int | None = None
+    is_application: bool = False  # An application can only call models and saved functions.
 
 
 def token_hash(token: str) -> bytes:
@@ -93,7 +96,7 @@ class Users:
         with files.failing_to(f"look for the workspaces of {quoted(name)}"):
             has_access = not restore and names.has_access(file.data, name)
         with file.changing() as database:
-            database.execute(_SCHEMA)
+            _prepare(database)
             if any(other.name == name for other in _roster(database, file).by_token_hash.values()):
                 raise InvalidArgumentError(
                     f"there is a user {quoted(name)} already; `rotate` gives them a new token"
@@ -106,7 +109,7 @@ class Users:
                     "person, add --restore; for another, choose another name"
                 )
             database.execute(
-                "REPLACE INTO users VALUES (?, ?, ?, ?, ?)", [name, token_hash(token), *user[1:]]
+                "REPLACE INTO users VALUES (?, ?, ?, ?, ?, ?)", [name, token_hash(token), *user[1:]]
             )
             database.commit()
         return token
@@ -115,7 +118,8 @@ class Users:
         with self._changing() as (file, database):
             _find(_roster(database, file), user.name)
             database.execute(
-                "UPDATE users SET is_admin = ?, memory_quota = ?, disk_quota = ? WHERE name = ?",
+                "UPDATE users SET is_admin = ?, memory_quota = ?, disk_quota = ?, "
+                "is_application = ? WHERE name = ?",
                 [*user[1:], user.name],
             )
             database.commit()
@@ -144,8 +148,15 @@ class Users:
         assert self._file
         self.read()  # This reports a lost file, before a new one can take its place.
         with self._file.changing() as database:
-            database.execute(_SCHEMA)
+            _prepare(database)
             yield self._file, database
+
+
+def _prepare(database: sqlite3.Connection) -> None:
+    database.execute(_SCHEMA)
+    columns = database.execute("SELECT name FROM pragma_table_info('users')").fetchall()
+    if ("is_application",) not in columns:
+        database.execute(_UPGRADE)
 
 
 def _roster(database: sqlite3.Connection, file: UsersFile) -> Roster:
@@ -153,15 +164,13 @@ def _roster(database: sqlite3.Connection, file: UsersFile) -> Roster:
     if (verdict := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(f"it is damaged: {quoted(verdict)}")
     revoked, by_token_hash, removed = file.revocations.read(), {}, set()
-    for row in database.execute(
-        "SELECT token_hash, name, is_admin, memory_quota, disk_quota FROM users ORDER BY name"
-    ):
+    for row in database.execute("SELECT * FROM users ORDER BY name"):
         match row:
-            case (None, str(name), *_):
+            case (str(name), None, *_):
                 removed.add(name)
-            case (bytes(hashed), str(name), 0 | 1, int() | None, int() | None):
+            case (str(name), bytes(hashed), 0 | 1, int() | None, int() | None, *_):
                 if hashed.hex() not in revoked:
-                    by_token_hash[hashed] = User(name, bool(row[2]), *row[3:])
+                    by_token_hash[hashed] = User(name, bool(row[2]), row[3], row[4], any(row[5:]))
             case _:
                 raise sqlite3.DatabaseError("it is damaged: a row is malformed")
     return Roster(by_token_hash, frozenset(removed))
