@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from outboard_protocol.v1.jobs_pb2 import Job
 from outboard_server.service.jobs.results import ResultLog
 from outboard_server.service.jobs.runner import MAX_RUNNING_PER_USER
 from outboard_server.service.jobs.starting import MAX_JOBS_PER_WORKSPACE
@@ -146,7 +147,7 @@ def test_the_number_of_jobs_is_bounded(ws):
 
 def test_appending_a_result_leaves_what_a_snapshot_holds_alone():
     log = ResultLog([])
-    log.append([np.ones(3 << 20, np.uint8)])
+    log.append(Job(), [np.ones(3 << 20, np.uint8)])
     full, partial = log.pages
     before = partial.read().copy()
     resumed = ResultLog(log.pages)

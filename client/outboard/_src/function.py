@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src import jobs, ops, saved
+from outboard._src import job_arguments, jobs, ops, saved
 from outboard._src.drawing import Drawing
 from outboard._src.eager.tensor import EagerTensor, Executor, note_untracked_blobs
 from outboard._src.modes import assigned, changed, current_modes
@@ -83,15 +83,28 @@ class Function:
         _require_untraced("map")
         return Steps(Pipeline(self._traces, batches, self._options))
 
-    def start(self, /, *args: Any, steps: int, every: int = 1, **kwargs: Any) -> jobs.Job:
+    def start(
+        self, /, *args: Any, steps: int, every: int = 1, name: str = "", **kwargs: Any
+    ) -> jobs.Job:
         """Have the server call the function `steps` times, with these arguments each time.
 
         The job goes on through disconnects and restarts. It keeps the result of one step in
         `every`, and of the last.
         """
         _require_untraced("start")
-        call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "")
-        start = functools.partial(jobs.start, self._remote, name, call, self._options, steps, every)
+        call, function = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "")
+        arguments = job_arguments.encode(call.key, call.key.names(self._body), call.inputs)
+        start = functools.partial(
+            jobs.start,
+            self._remote,
+            function,
+            call,
+            self._options,
+            steps,
+            every,
+            name=name,
+            arguments=arguments,
+        )
         return self._traces.using(call.key, start, runs=False)
 
     def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:

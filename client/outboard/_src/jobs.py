@@ -1,30 +1,35 @@
 """Jobs: functions that the server repeats by itself. See protos/outboard/v1/jobs.proto."""
 
-import functools
 import math
 import secrets
 import time
-from collections.abc import Iterator
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 
+from outboard._src import job_arguments
+from outboard._src.job_history import Entry, History
 from outboard._src.ops.arguments import integer
-from outboard._src.saved.interface import decode_tree, encode_result, encode_tree
+from outboard._src.saved.interface import encode_result, encode_tree
 from outboard._src.trace_cache.cache import Traced
 from outboard._src.trace_cache.calls import Call
-from outboard._src.tracing import trees
-from outboard._src.transport import transfers
 from outboard._src.transport.remote import RemoteWorkspace, check_timeout
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.steps import error_of
-from outboard_protocol import limits, wire
+from outboard_protocol import limits
 from outboard_protocol.errors import DeadlineError, Error, InvalidArgumentError
 from outboard_protocol.v1 import jobs_pb2 as pb
-from outboard_protocol.v1.functions_pb2 import Tree
 from outboard_protocol.v1.jobs_pb2_grpc import JobsStub
 
 Status = Literal["running", "done", "failed", "cancelled"]
+
+
+class Best(NamedTuple):
+    """A job's best evaluation so far."""
+
+    step: int
+    value: float
+    checkpoint: str | None  # None if somebody has deleted or replaced it
 
 
 class Job:
@@ -32,6 +37,8 @@ class Job:
 
     def __init__(self, remote: RemoteWorkspace, message: pb.Job) -> None:
         self.id = message.id
+        self.name = message.name or message.id
+        self.arguments = job_arguments.decode(message.arguments)
         self.function = message.function
         self.user = message.user
         self.steps = message.steps
@@ -46,6 +53,17 @@ class Job:
     def steps_done(self) -> int:
         """How many steps have committed. If a step has failed, this is also its index."""
         return self._refreshed().steps_done
+
+    @property
+    def best(self) -> Best | None:
+        """The best evaluation so far, if the job was started with `keep_best`."""
+        best = self._refreshed().best
+        return Best(best.step, best.value, best.checkpoint or None) if best.step else None
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether its `patience` ran out before the last step."""
+        return self._refreshed().stopped_early
 
     @property
     def waiting(self) -> str | None:
@@ -79,7 +97,13 @@ class Job:
 
     def results(self) -> list[Any]:
         """Return the results so far, in the order of their steps, without waiting for more."""
-        return self._remote.download(JobsStub, "FetchJobResults", pb.JobId(id=self.id), _results)
+        return self._history(0).results()
+
+    def history(self, since: int = 0) -> list[Entry]:
+        """Return the kept and the evaluated steps after step `since`. Only those travel."""
+        if not 0 <= (since := integer(since, "since")) < 2**63:
+            raise InvalidArgumentError(f"since must be at least 0 and below 2**63, not {since}")
+        return self._history(since).after(since)
 
     def cancel(self) -> None:
         """Stop the job. The steps that it has committed stay, and so do their results."""
@@ -94,8 +118,12 @@ class Job:
     def __repr__(self) -> str:
         progress = f"{self._seen.steps_done:,} of {self.steps:,} steps"
         return (
-            f"<Job {self.id!r} of {self.function!r}: last seen {_status(self._seen)}, {progress}>"
+            f"<Job {self.name!r} of {self.function!r}: last seen {_status(self._seen)}, {progress}>"
         )
+
+    def _history(self, since: int) -> History:
+        request = pb.FetchJobResultsRequest(id=self.id, since=since)
+        return self._remote.download(JobsStub, "FetchJobResults", request, History.read)
 
     def _refreshed(self, wait: float = 0) -> pb.Job:
         if _status(self._seen) == "running":
@@ -114,18 +142,19 @@ class Job:
 
 def start(
     remote: RemoteWorkspace,
-    name: str,
+    function: str,
     call: Call,
     options: StepOptions,
     steps: int,
     every: int,
     traced: Traced,
     id: str | None = None,
+    **more: Any,
 ) -> Job:
     step = traced.graph.step(call.inputs + traced.captured, options)
     request = pb.StartJobRequest(
         id=id or new_id(),
-        function=name[: limits.MAX_NAME_LENGTH],
+        function=function[: limits.MAX_NAME_LENGTH],
         steps=count_of(steps, "steps"),
         every=count_of(every, "every"),
         results=encode_tree(traced.structure, map(encode_result, traced.leaves)),
@@ -133,6 +162,7 @@ def start(
         held_inputs=step.held_inputs,
         owner=step.owner,
         timeout=step.timeout,
+        **more,
     )
     feeds = [x for x in call.inputs if isinstance(x, np.ndarray)]
     return Job(remote, remote.upload_graph(JobsStub, "StartJob", request, traced.encoded, feeds))
@@ -151,29 +181,3 @@ def count_of(value: Any, name: str) -> int:
 
 def _status(job: pb.Job) -> Status:
     return cast(Status, pb.Job.Status.Name(job.status).removeprefix("STATUS_").lower())
-
-
-def _results(responses: Iterator[pb.JobResults]) -> list[Any]:
-    header = transfers.header_of(responses)
-    data = transfers.download_bytes("a job's results", header.nbytes, header, responses)
-    leaves, structure = trees.flatten(decode_tree(header.results))
-    return [
-        trees.unflatten(structure, (next(outputs) if isinstance(x, Tree) else x for x in leaves))
-        for outputs in map(iter, _outputs_by_step(data))
-    ]
-
-
-def _outputs_by_step(data: memoryview) -> Iterator[list[np.ndarray]]:
-    def take(nbytes: int) -> memoryview:
-        nonlocal data
-        taken, data = data[:nbytes], data[nbytes:]
-        return taken
-
-    while data:
-        specs = _specs(bytes(take(int.from_bytes(take(4), "little"))))
-        yield [np.frombuffer(take(s.nbytes), s.dtype).reshape(s.shape).copy() for s in specs]
-
-
-@functools.lru_cache(maxsize=1)  # Most jobs have the same specs at every step.
-def _specs(serialized: bytes) -> list[wire.TensorSpec]:
-    return [wire.decode_spec(spec) for spec in pb.StepOutputs.FromString(serialized).outputs]

@@ -202,6 +202,7 @@ class Workspace:
         return [Job(self._remote, message) for message in listed.jobs]
 
     def job(self, id: str) -> Job:
+        """Return the job with this id, or else the latest one with this name."""
         request = jobs_pb2.GetJobRequest(id=limits.check_name(id, "job"))
         return Job(self._remote, self._remote.call(JobsStub, "GetJob", request))
 

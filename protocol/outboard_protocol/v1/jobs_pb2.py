@@ -27,7 +27,7 @@ from outboard_protocol.v1 import graph_pb2 as outboard_dot_v1_dot_graph__pb2
 from outboard_protocol.v1 import service_pb2 as outboard_dot_v1_dot_service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16outboard/v1/jobs.proto\x12\x0boutboard.v1\x1a\x1boutboard/v1/functions.proto\x1a\x17outboard/v1/graph.proto\x1a\x19outboard/v1/service.proto\"\x97\x03\n\x0fStartJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\r\n\x05\x65very\x18\x04 \x01(\x04\x12\"\n\x07results\x18\x05 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x13\n\x0bgraph_bytes\x18\x06 \x01(\x04\x12*\n\tconstants\x18\x07 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12&\n\x05\x66\x65\x65\x64s\x18\x08 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x41\n\x0bheld_inputs\x18\t \x03(\x0b\x32,.outboard.v1.StartJobRequest.HeldInputsEntry\x12\r\n\x05owner\x18\n \x01(\t\x12\x0f\n\x07timeout\x18\x0b \x01(\x01\x12\x0c\n\x04\x64\x61ta\x18\x0c \x01(\x0c\x1aJ\n\x0fHeldInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.HeldTensor:\x02\x38\x01\"\xc5\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\'\n\x06status\x18\x04 \x01(\x0e\x32\x17.outboard.v1.Job.Status\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x12\n\nsteps_done\x18\x06 \x01(\x04\x12\x31\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32 .outboard.v1.RunResponse.Failure\x12\x12\n\nstarted_at\x18\x08 \x01(\x01\x12\x0f\n\x07waiting\x18\t \x01(\t\"n\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x0f\n\x0bSTATUS_DONE\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03\x12\x14\n\x10STATUS_CANCELLED\x10\x04\"\x13\n\x05JobId\x12\n\n\x02id\x18\x01 \x01(\t\")\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04wait\x18\x02 \x01(\x01\"\x11\n\x0fListJobsRequest\"2\n\x10ListJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.outboard.v1.Job\"N\n\nJobResults\x12\"\n\x07results\x18\x01 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"7\n\x0bStepOutputs\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"2\n\x11\x44\x65leteJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.outboard.v1.Job2\x8f\x03\n\x04Jobs\x12<\n\x08StartJob\x12\x1c.outboard.v1.StartJobRequest\x1a\x10.outboard.v1.Job(\x01\x12;\n\x06GetJob\x12\x1a.outboard.v1.GetJobRequest\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x01\x12L\n\x08ListJobs\x12\x1c.outboard.v1.ListJobsRequest\x1a\x1d.outboard.v1.ListJobsResponse\"\x03\x90\x02\x01\x12\x45\n\x0f\x46\x65tchJobResults\x12\x12.outboard.v1.JobId\x1a\x17.outboard.v1.JobResults\"\x03\x90\x02\x01\x30\x01\x12\x36\n\tCancelJob\x12\x12.outboard.v1.JobId\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x02\x12?\n\tDeleteJob\x12\x12.outboard.v1.JobId\x1a\x1e.outboard.v1.DeleteJobResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16outboard/v1/jobs.proto\x12\x0boutboard.v1\x1a\x1boutboard/v1/functions.proto\x1a\x17outboard/v1/graph.proto\x1a\x19outboard/v1/service.proto\"\x99\x04\n\x0fStartJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\r\n\x05\x65very\x18\x04 \x01(\x04\x12\"\n\x07results\x18\x05 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x13\n\x0bgraph_bytes\x18\x06 \x01(\x04\x12*\n\tconstants\x18\x07 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12&\n\x05\x66\x65\x65\x64s\x18\x08 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x41\n\x0bheld_inputs\x18\t \x03(\x0b\x32,.outboard.v1.StartJobRequest.HeldInputsEntry\x12\r\n\x05owner\x18\n \x01(\t\x12\x0f\n\x07timeout\x18\x0b \x01(\x01\x12\x0c\n\x04\x64\x61ta\x18\x0c \x01(\x0c\x12\x0c\n\x04name\x18\r \x01(\t\x12$\n\targuments\x18\x0e \x01(\x0b\x32\x11.outboard.v1.Tree\x12+\n\nevaluation\x18\x0f \x01(\x0b\x32\x17.outboard.v1.Evaluation\x12\x1f\n\x04goal\x18\x10 \x01(\x0b\x32\x11.outboard.v1.Goal\x1aJ\n\x0fHeldInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.HeldTensor:\x02\x38\x01\"\xc3\x02\n\nEvaluation\x12\r\n\x05\x65very\x18\x01 \x01(\x04\x12\"\n\x07results\x18\x02 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x13\n\x0bgraph_bytes\x18\x03 \x01(\x04\x12*\n\tconstants\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12&\n\x05\x66\x65\x65\x64s\x18\x05 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12<\n\x0bheld_inputs\x18\x06 \x03(\x0b\x32\'.outboard.v1.Evaluation.HeldInputsEntry\x12\x0f\n\x07timeout\x18\x07 \x01(\x01\x1aJ\n\x0fHeldInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.outboard.v1.HeldTensor:\x02\x38\x01\"A\n\x04Goal\x12\x0e\n\x06output\x18\x01 \x01(\r\x12\x17\n\x0fis_highest_best\x18\x02 \x01(\x08\x12\x10\n\x08patience\x18\x03 \x01(\x04\"\xa0\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\'\n\x06status\x18\x04 \x01(\x0e\x32\x17.outboard.v1.Job.Status\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x12\n\nsteps_done\x18\x06 \x01(\x04\x12\x31\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32 .outboard.v1.RunResponse.Failure\x12\x12\n\nstarted_at\x18\x08 \x01(\x01\x12\x0f\n\x07waiting\x18\t \x01(\t\x12\x0c\n\x04name\x18\n \x01(\t\x12$\n\targuments\x18\x0b \x01(\x0b\x32\x11.outboard.v1.Tree\x12#\n\x04\x62\x65st\x18\x0c \x01(\x0b\x32\x15.outboard.v1.Job.Best\x12\x15\n\rstopped_early\x18\r \x01(\x08\x12\x19\n\x11is_evaluation_due\x18\x0e \x01(\x08\x12\x15\n\rlast_entry_at\x18\x0f \x01(\x04\x1a\x37\n\x04\x42\x65st\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x01\x12\x12\n\ncheckpoint\x18\x03 \x01(\t\"n\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATUS_RUNNING\x10\x01\x12\x0f\n\x0bSTATUS_DONE\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03\x12\x14\n\x10STATUS_CANCELLED\x10\x04\"\x13\n\x05JobId\x12\n\n\x02id\x18\x01 \x01(\t\")\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04wait\x18\x02 \x01(\x01\"\x11\n\x0fListJobsRequest\"2\n\x10ListJobsResponse\x12\x1e\n\x04jobs\x18\x01 \x03(\x0b\x32\x10.outboard.v1.Job\"3\n\x16\x46\x65tchJobResultsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\x04\"\xa4\x01\n\nJobResults\x12\"\n\x07results\x18\x01 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x0e\n\x06nbytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12&\n\x0b\x65valuations\x18\x04 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\r\n\x05\x65very\x18\x05 \x01(\x04\x12\x1d\n\x03job\x18\x06 \x01(\x0b\x32\x10.outboard.v1.Job\"\x7f\n\x0bStepOutputs\x12(\n\x07outputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0c\n\x04time\x18\x03 \x01(\x01\x12\x15\n\ris_evaluation\x18\x04 \x01(\x08\x12\x13\n\x0bprevious_at\x18\x05 \x01(\x04\"2\n\x11\x44\x65leteJobResponse\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.outboard.v1.Job2\xa0\x03\n\x04Jobs\x12<\n\x08StartJob\x12\x1c.outboard.v1.StartJobRequest\x1a\x10.outboard.v1.Job(\x01\x12;\n\x06GetJob\x12\x1a.outboard.v1.GetJobRequest\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x01\x12L\n\x08ListJobs\x12\x1c.outboard.v1.ListJobsRequest\x1a\x1d.outboard.v1.ListJobsResponse\"\x03\x90\x02\x01\x12V\n\x0f\x46\x65tchJobResults\x12#.outboard.v1.FetchJobResultsRequest\x1a\x17.outboard.v1.JobResults\"\x03\x90\x02\x01\x30\x01\x12\x36\n\tCancelJob\x12\x12.outboard.v1.JobId\x1a\x10.outboard.v1.Job\"\x03\x90\x02\x02\x12?\n\tDeleteJob\x12\x12.outboard.v1.JobId\x1a\x1e.outboard.v1.DeleteJobResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._loaded_options = None
   _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._serialized_options = b'8\001'
+  _globals['_EVALUATION_HELDINPUTSENTRY']._loaded_options = None
+  _globals['_EVALUATION_HELDINPUTSENTRY']._serialized_options = b'8\001'
   _globals['_JOBS'].methods_by_name['GetJob']._loaded_options = None
   _globals['_JOBS'].methods_by_name['GetJob']._serialized_options = b'\220\002\001'
   _globals['_JOBS'].methods_by_name['ListJobs']._loaded_options = None
@@ -45,27 +47,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBS'].methods_by_name['CancelJob']._loaded_options = None
   _globals['_JOBS'].methods_by_name['CancelJob']._serialized_options = b'\220\002\002'
   _globals['_STARTJOBREQUEST']._serialized_start=121
-  _globals['_STARTJOBREQUEST']._serialized_end=528
-  _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._serialized_start=454
-  _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._serialized_end=528
-  _globals['_JOB']._serialized_start=531
-  _globals['_JOB']._serialized_end=856
-  _globals['_JOB_STATUS']._serialized_start=746
-  _globals['_JOB_STATUS']._serialized_end=856
-  _globals['_JOBID']._serialized_start=858
-  _globals['_JOBID']._serialized_end=877
-  _globals['_GETJOBREQUEST']._serialized_start=879
-  _globals['_GETJOBREQUEST']._serialized_end=920
-  _globals['_LISTJOBSREQUEST']._serialized_start=922
-  _globals['_LISTJOBSREQUEST']._serialized_end=939
-  _globals['_LISTJOBSRESPONSE']._serialized_start=941
-  _globals['_LISTJOBSRESPONSE']._serialized_end=991
-  _globals['_JOBRESULTS']._serialized_start=993
-  _globals['_JOBRESULTS']._serialized_end=1071
-  _globals['_STEPOUTPUTS']._serialized_start=1073
-  _globals['_STEPOUTPUTS']._serialized_end=1128
-  _globals['_DELETEJOBRESPONSE']._serialized_start=1130
-  _globals['_DELETEJOBRESPONSE']._serialized_end=1180
-  _globals['_JOBS']._serialized_start=1183
-  _globals['_JOBS']._serialized_end=1582
+  _globals['_STARTJOBREQUEST']._serialized_end=658
+  _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._serialized_start=584
+  _globals['_STARTJOBREQUEST_HELDINPUTSENTRY']._serialized_end=658
+  _globals['_EVALUATION']._serialized_start=661
+  _globals['_EVALUATION']._serialized_end=984
+  _globals['_EVALUATION_HELDINPUTSENTRY']._serialized_start=584
+  _globals['_EVALUATION_HELDINPUTSENTRY']._serialized_end=658
+  _globals['_GOAL']._serialized_start=986
+  _globals['_GOAL']._serialized_end=1051
+  _globals['_JOB']._serialized_start=1054
+  _globals['_JOB']._serialized_end=1598
+  _globals['_JOB_BEST']._serialized_start=1431
+  _globals['_JOB_BEST']._serialized_end=1486
+  _globals['_JOB_STATUS']._serialized_start=1488
+  _globals['_JOB_STATUS']._serialized_end=1598
+  _globals['_JOBID']._serialized_start=1600
+  _globals['_JOBID']._serialized_end=1619
+  _globals['_GETJOBREQUEST']._serialized_start=1621
+  _globals['_GETJOBREQUEST']._serialized_end=1662
+  _globals['_LISTJOBSREQUEST']._serialized_start=1664
+  _globals['_LISTJOBSREQUEST']._serialized_end=1681
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1683
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1733
+  _globals['_FETCHJOBRESULTSREQUEST']._serialized_start=1735
+  _globals['_FETCHJOBRESULTSREQUEST']._serialized_end=1786
+  _globals['_JOBRESULTS']._serialized_start=1789
+  _globals['_JOBRESULTS']._serialized_end=1953
+  _globals['_STEPOUTPUTS']._serialized_start=1955
+  _globals['_STEPOUTPUTS']._serialized_end=2082
+  _globals['_DELETEJOBRESPONSE']._serialized_start=2084
+  _globals['_DELETEJOBRESPONSE']._serialized_end=2134
+  _globals['_JOBS']._serialized_start=2137
+  _globals['_JOBS']._serialized_end=2553
 # @@protoc_insertion_point(module_scope)

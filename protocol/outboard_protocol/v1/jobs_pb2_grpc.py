@@ -51,7 +51,7 @@ class JobsStub(object):
                 _registered_method=True)
         self.FetchJobResults = channel.unary_stream(
                 '/outboard.v1.Jobs/FetchJobResults',
-                request_serializer=outboard_dot_v1_dot_jobs__pb2.JobId.SerializeToString,
+                request_serializer=outboard_dot_v1_dot_jobs__pb2.FetchJobResultsRequest.SerializeToString,
                 response_deserializer=outboard_dot_v1_dot_jobs__pb2.JobResults.FromString,
                 _registered_method=True)
         self.CancelJob = channel.unary_unary(
@@ -90,7 +90,7 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def FetchJobResults(self, request, context):
-        """Returns the results that the job has kept so far.
+        """Returns the results and evaluations that the job has kept so far.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -104,7 +104,8 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteJob(self, request, context):
-        """Stops a job and forgets it, with its results. Answers once that is on disk.
+        """Stops a job and forgets it, with its results but not its best checkpoint. Answers once that is
+        on disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,7 +131,7 @@ def add_JobsServicer_to_server(servicer, server):
             ),
             'FetchJobResults': grpc.unary_stream_rpc_method_handler(
                     servicer.FetchJobResults,
-                    request_deserializer=outboard_dot_v1_dot_jobs__pb2.JobId.FromString,
+                    request_deserializer=outboard_dot_v1_dot_jobs__pb2.FetchJobResultsRequest.FromString,
                     response_serializer=outboard_dot_v1_dot_jobs__pb2.JobResults.SerializeToString,
             ),
             'CancelJob': grpc.unary_unary_rpc_method_handler(
@@ -250,7 +251,7 @@ class Jobs(object):
             request,
             target,
             '/outboard.v1.Jobs/FetchJobResults',
-            outboard_dot_v1_dot_jobs__pb2.JobId.SerializeToString,
+            outboard_dot_v1_dot_jobs__pb2.FetchJobResultsRequest.SerializeToString,
             outboard_dot_v1_dot_jobs__pb2.JobResults.FromString,
             options,
             channel_credentials,

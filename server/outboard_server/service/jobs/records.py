@@ -82,6 +82,18 @@ def find(workspace: Workspace, job_id: str) -> JobRecord:
     return record
 
 
+def named(workspace: Workspace, name: str) -> list[pb.Job]:
+    """Return the jobs of that name, the latest last."""
+    return [job for job in map(job_of, workspace.jobs.values()) if job.name == name]
+
+
+def resolve(workspace: Workspace, id_or_name: str) -> str:
+    """Return the id of the job that a user means."""
+    if id_or_name and id_or_name not in workspace.jobs and (jobs := named(workspace, id_or_name)):
+        return jobs[-1].id
+    return id_or_name
+
+
 def frozen(array: np.ndarray) -> ManagedTensor:
     """Return a tensor that no run may overwrite, so that it can be read at any time."""
     tensor = ManagedTensor(array)

@@ -1,12 +1,14 @@
 """A job's results, as the very bytes that JobResults sends."""
 
 import itertools
+import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from outboard_protocol import wire
-from outboard_protocol.v1.jobs_pb2 import StepOutputs
+from outboard_protocol.v1.jobs_pb2 import Job, StepOutputs
 from outboard_server.execution.residency import ManagedTensor
 from outboard_server.service.jobs.records import frozen
 
@@ -26,13 +28,14 @@ class ResultLog:
         if self.pages and self.pages[-1].spec.nbytes < _PAGE_BYTES:
             self._write(self.pages.pop().read())
 
-    def append(self, outputs: Sequence[np.ndarray]) -> int:
-        """Append one step's outputs, and return the number of bytes that they take."""
-        nbytes = 0
-        for chunk in itertools.chain([_heading(outputs)], wire.chunks(outputs)):
+    def append(self, job: Job, outputs: Sequence[np.ndarray], is_evaluation: bool = False) -> int:
+        """Append an entry for the job's latest step, note it in the job, and return its size."""
+        start = length_of(self.pages)
+        heading = _heading(outputs, job.steps_done, job.last_entry_at, is_evaluation)
+        for chunk in itertools.chain([heading], wire.chunks(outputs)):
             self._write(np.frombuffer(chunk, np.uint8))
-            nbytes += len(chunk)
-        return nbytes
+        job.last_entry_at = start
+        return length_of(self.pages) - start
 
     def _write(self, data: np.ndarray) -> None:
         while data.size:
@@ -46,11 +49,40 @@ class ResultLog:
             self.pages.append(frozen(self._buffer[: self._filled]))
 
 
-def entry_bytes(outputs: Sequence[wire.TensorSpec]) -> int:
-    """Return the number of bytes that one step's outputs would take in the log."""
-    return len(_heading(outputs)) + sum(spec.nbytes for spec in outputs)
+def length_of(pages: Sequence[ManagedTensor]) -> int:
+    return (len(pages) - 1) * _PAGE_BYTES + pages[-1].spec.nbytes if pages else 0
 
 
-def _heading(outputs: Sequence[wire.HasSpec]) -> bytes:
-    message = StepOutputs(outputs=map(wire.encode_spec, outputs)).SerializeToString()
+def entries_after(step: int, job: Job, pages: Sequence[ManagedTensor]) -> list[np.ndarray]:
+    """Return the end of the log that has all entries after a step. Only those are looked at."""
+    start, at = length_of(pages), job.last_entry_at
+    while step and at:
+        length = int.from_bytes(b"".join(_between(pages, at, at + 4)), "little")
+        heading = StepOutputs.FromString(b"".join(_between(pages, at + 4, at + 4 + length)))
+        if heading.step <= step:
+            return _between(pages, start, length_of(pages))
+        start, at = at, heading.previous_at
+    return [page.read() for page in pages]
+
+
+def entry_bytes(outputs: Sequence[wire.TensorSpec], steps: int) -> int:
+    """Return about the number of bytes that an entry with such outputs takes in the log."""
+    return len(_heading(outputs, steps, 2**32, True)) + sum(spec.nbytes for spec in outputs)
+
+
+def _between(pages: Sequence[ManagedTensor], start: int, stop: int) -> list[Any]:
+    offsets = range(start - start % _PAGE_BYTES, stop, _PAGE_BYTES)
+    return [pages[at // _PAGE_BYTES].read()[max(0, start - at) : stop - at] for at in offsets]
+
+
+def _heading(
+    outputs: Sequence[wire.HasSpec], step: int, previous_at: int, is_evaluation: bool
+) -> bytes:
+    message = StepOutputs(
+        outputs=map(wire.encode_spec, outputs),
+        step=step,
+        time=time.time(),
+        is_evaluation=is_evaluation,
+        previous_at=previous_at,
+    ).SerializeToString()
     return len(message).to_bytes(4, "little") + message

@@ -20,11 +20,16 @@ from outboard_server.state.workspace import Workspace
 
 MAX_JOBS_PER_WORKSPACE = 100
 _MAX_ID_LENGTH = 64
+_MAX_ARGUMENT_BYTES = 64 << 10
 
 
 def check_request(request: pb.StartJobRequest) -> None:
     """Check all that can be checked before the request's data arrives."""
     limits.check_name(request.id, "job", _MAX_ID_LENGTH)
+    if request.name:
+        limits.check_name(request.name, "job", _MAX_ID_LENGTH)
+    if request.arguments.ByteSize() > _MAX_ARGUMENT_BYTES:
+        raise LimitError(f"the description of a job's arguments may take {_MAX_ARGUMENT_BYTES:,} B")
     for name in filter(None, (request.function, request.owner)):
         limits.check_name(name, "job's function or owner")
     if not (request.steps and request.every):
@@ -37,6 +42,12 @@ def check_request(request: pb.StartJobRequest) -> None:
 def adding(workspace: Workspace, job_id: str, record: JobRecord) -> Change:
     if job_id in workspace.jobs:
         raise InvalidArgumentError(f"there is a job {quoted(job_id)} already")
+    name = records.job_of(record).name
+    if name and any(job.status == pb.Job.STATUS_RUNNING for job in records.named(workspace, name)):
+        raise InvalidArgumentError(
+            f"a job named {quoted(name)} is still running here; get it with "
+            f"ws.job({quoted(name)}), to wait for it or cancel it, or choose another name"
+        )
     if len(workspace.jobs) >= MAX_JOBS_PER_WORKSPACE:
         raise LimitError(f"a workspace may keep {MAX_JOBS_PER_WORKSPACE} jobs; delete some")
     return Change(jobs={job_id: record}, is_revision=False)
@@ -58,6 +69,8 @@ def new_record(
     job = pb.Job(
         id=request.id,
         function=request.function,
+        name=request.name,
+        arguments=request.arguments,
         user=user,
         status=pb.Job.STATUS_RUNNING,
         steps=request.steps,
@@ -66,7 +79,9 @@ def new_record(
     record = records.pack(job, Parts(frozen(serialized), list(map(frozen, graph)), inputs, ()))
 
     kept = -(-request.steps // request.every)
-    results = kept * entry_bytes(_describe(workspace, graph, [x.spec for x in inputs]))
+    results = kept * entry_bytes(
+        _describe(workspace, graph, [x.spec for x in inputs]), request.steps
+    )
     what = f"a job that keeps {kept:,} results (every= keeps fewer)"
     workspace.admit(results + record.nbytes, what, current_caller.get().charged())
     return record

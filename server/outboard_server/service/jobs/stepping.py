@@ -69,14 +69,15 @@ class Stepper:
         return number % self._request.every == 0 or number == self._job.steps
 
     def _complete(self, change: Change, outputs: Outputs) -> Change:
-        if self._is_kept():
+        is_kept = self._is_kept()
+        self._job.steps_done += 1
+        if is_kept:
             try:
                 arrays = cast(list[np.ndarray], outputs.tensors)
-                self._last_result_bytes = self._results.append(arrays)
+                self._last_result_bytes = self._results.append(self._job, arrays)
                 self._parts = self._parts._replace(pages=tuple(self._results.pages))
             except MemoryError:  # The blobs have their new values, so the step has to count.
                 self._has_lost_a_result = True
-        self._job.steps_done += 1
         record = records.pack(self._job, self._parts)
         return change._replace(jobs={self._job.id: record}, is_revision=True)
 

@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable
 
 import numpy as np
 
 from outboard_protocol.errors import CancelledError
 from outboard_protocol.v1 import graph_pb2
 from outboard_protocol.v1 import jobs_pb2 as pb
-from outboard_server.execution.residency import ManagedTensor
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
-from outboard_server.service.jobs import records, starting
+from outboard_server.service.jobs import records, results, starting
 from outboard_server.service.jobs.runner import Runner, log_end
 from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
@@ -52,29 +51,39 @@ class Jobs(Servicer):
 
     async def GetJob(self, request: pb.GetJobRequest, call: Call) -> pb.Job:
         workspace = await self._watched(call)
+        job_id = records.resolve(workspace, request.id)
         if request.wait > 0:
-            await self._runner.wait(workspace, request.id, min(request.wait, _MAX_WAIT_SECONDS))
-        return self._shown(call.workspace("read"), request.id)
+            await self._runner.wait(workspace, job_id, min(request.wait, _MAX_WAIT_SECONDS))
+        return self._shown(call.workspace("read"), job_id)
 
     async def ListJobs(self, request: object, call: Call) -> pb.ListJobsResponse:
         workspace = await self._watched(call)
         jobs = [self._as_shown(workspace, record) for record in workspace.jobs.values()]
         return pb.ListJobsResponse(jobs=sorted(jobs, key=lambda job: job.started_at))
 
-    async def FetchJobResults(self, request: pb.JobId, call: Call) -> None:
+    async def FetchJobResults(self, request: pb.FetchJobResultsRequest, call: Call) -> None:
         workspace = call.workspace("read")
 
-        def lease() -> tuple[pb.StartJobRequest, Sequence[ManagedTensor]]:
+        def lease() -> tuple[pb.JobResults, list[np.ndarray]]:
             with workspace.lock:
                 record = records.find(workspace, request.id)
                 workspace.lease(pages := records.parts_of(record).pages)
-            return records.request_of(record), pages
+            job, started = records.job_of(record), records.request_of(record)
+            entries = results.entries_after(request.since, job, pages)
+            job.ClearField("arguments")
+            header = pb.JobResults(
+                results=started.results,
+                evaluations=started.evaluation.results,
+                every=started.every,
+                job=job,
+                nbytes=sum(part.nbytes for part in entries),
+            )
+            return header, entries
 
-        started, pages = await self.runtime.memory.using(
+        header, entries = await self.runtime.memory.using(
             workspace, "read", lambda: self.runtime.workers.in_share(lease)
         )
-        header = pb.JobResults(results=started.results, nbytes=sum(page.nbytes for page in pages))
-        await call.send(header, (page.read() for page in pages))
+        await call.send(header, entries)
 
     async def CancelJob(self, request: pb.JobId, call: Call) -> pb.Job:
         workspace = call.workspace()

@@ -1,0 +1,57 @@
+"""The arguments that a job was started with, in a form to show to people."""
+
+import contextlib
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from outboard._src.saved.interface import decode_tree, encode_result, encode_tree
+from outboard._src.trace_cache.calls import Fed, Static, TraceKey
+from outboard._src.tracing import trees
+from outboard_protocol import wire
+from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.v1.functions_pb2 import Tree
+
+_MAX_BYTES = 1024  # of one argument
+
+
+def encode(key: TraceKey, names: Sequence[str], inputs: Iterable[Any]) -> Tree:
+    """Describe a call's arguments, given the values of those leaves that are fed."""
+    values = iter(inputs)
+    leaves = (
+        _plain(x.value) if isinstance(x, Static) else _fed(x, next(values)) for x in key.leaves
+    )
+    arguments = [trees.unflatten(structure, leaves) for structure in key.structures]
+    pairs = zip(names, arguments, strict=True)
+    return Tree(dict={"items": [_encode(item) for pair in pairs for item in pair]})
+
+
+def decode(tree: Tree) -> dict[str, Any]:
+    leaves, structure = trees.flatten(decode_tree(tree) if tree.HasField("dict") else {})
+    shown = (wire.decode_spec(x.tensor) if isinstance(x, Tree) else x for x in leaves)
+    return dict(trees.unflatten(structure, shown))
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, np.dtype | type | enum.Enum) else value
+
+
+def _fed(leaf: Fed, value: Any) -> Any:
+    if isinstance(value, np.ndarray | float) and not leaf.spec.shape:
+        return np.asarray(value).item()
+    return Tree(tensor=wire.encode_spec(leaf.spec))
+
+
+def _encode(argument: Any) -> Tree:
+    """Encode an argument or, if it is too large or a Tree cannot hold it, the start of its text."""
+    leaves, structure = trees.flatten(argument)
+    with contextlib.suppress(InvalidArgumentError):
+        tree = encode_tree(
+            structure, (x if isinstance(x, Tree) else encode_result(x) for x in leaves)
+        )
+        if tree.ByteSize() <= _MAX_BYTES:
+            return tree
+    shown = (wire.decode_spec(x.tensor) if isinstance(x, Tree) else x for x in leaves)
+    return encode_result(f"{trees.unflatten(structure, shown)!s:.60}...")
