@@ -145,14 +145,15 @@ def test_the_number_of_jobs_is_bounded(ws):
     assert sum(job.steps_done for job in ws.jobs()) == ws.fetch("n")
 
 
-def test_appending_a_result_leaves_what_a_snapshot_holds_alone():
+def test_appending_a_result_leaves_what_a_snapshot_holds_alone(monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1.0)
     log = ResultLog([])
     log.append(Job(), [np.ones(3 << 20, np.uint8)])
     full, partial = log.pages
     before = partial.read().copy()
     resumed = ResultLog(log.pages)
     for each in (log, resumed):
-        each.append([np.int64(7)])
+        each.append(Job(), [np.int64(7)])
         assert each.pages[0] is full
     np.testing.assert_array_equal(partial.read(), before)
     np.testing.assert_array_equal(resumed.pages[1].read(), log.pages[1].read())
