@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,16 +22,18 @@ from outboard_server.execution.scheduling.callers import current_caller
 # One lock serves all devices, since a tensor may move between two.
 _lock = threading.RLock()
 _ticks = itertools.count()
+_serials = itertools.count(secrets.randbits(62))  # No two processes count through the same numbers.
 _reservations: set[Reservation] = set()
 
 
 class Version:
     """Stands for one value of a tensor, which may take another in place."""
 
-    __slots__ = ("__weakref__", "is_update")
+    __slots__ = ("__weakref__", "is_update", "serial")
 
     def __init__(self, is_update: bool = False) -> None:
         self.is_update = is_update  # whether a step has written it over an earlier value
+        self.serial = next(_serials)  # A blob keeps this name for its value through a restart.
 
 
 class ManagedTensor:

@@ -17,6 +17,7 @@ from outboard_server.state.workspace import Workspace
 class Answer(NamedTuple):
     outputs: Outputs  # Its tensors are arrays, which the caller holds until its scope ends.
     revision_id: str  # of the state that the run read; it ends with the revision's number
+    serials: list[int]  # of the values that the run read, in the order of the module's blobs
 
 
 class Batcher:
@@ -38,7 +39,9 @@ class Batcher:
         def read() -> Answer:
             transaction = ReadOnlyTransaction(workspace, module, Options(), lambda same, _: same)
             try:
-                return Answer(transaction.run(self._devices, feeds), transaction.revision_id)
+                outputs, blobs = transaction.run(self._devices, feeds), transaction.blobs
+                serials = [blobs[n].version.serial for n in module.blobs_read if n in blobs]
+                return Answer(outputs, transaction.revision_id, serials)
             finally:
                 caller.release(transaction.lease)
 

@@ -4,6 +4,7 @@ Every field is spelled out, so that renaming or reordering a class's cannot chan
 """
 
 import base64
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -98,6 +99,7 @@ class _Encoder:
                 name: self._piece(blob.version, "", f"blob/{name}", Source(blob.spec, blob.read))
                 for name, blob in contents.blobs.items()
             },
+            "serials": {name: blob.version.serial for name, blob in contents.blobs.items()},
             "streams": [
                 {
                     "owner": owner,
@@ -173,6 +175,9 @@ class _Decoder:
             saved_functions={name: self._function(f) for name, f in document["functions"].items()},
             models={name: self._model(model) for name, model in document["models"].items()},
         )
+        serials = document.get("serials", {})
+        for name, blob in image.contents.blobs.items():
+            blob.version.serial = serials.get(name) or _serial_at(document["blobs"][name])
         for name, job in document["jobs"].items():
             tensors = tuple(map(self._tensor, job["tensors"]))
             image.jobs[name] = image.jobs[name]._replace(tensors=tensors)
@@ -211,6 +216,11 @@ class _Decoder:
         array, place = self._found[tuple(reference)]
         self._ledger.note(array, "", place)
         return array
+
+
+def _serial_at(reference: list[str]) -> int:
+    """Return a serial for a blob that was stored without one. Its file's name is never reused."""
+    return int.from_bytes(hashlib.sha256("/".join(reference).encode()).digest()[:7])
 
 
 def _source(array: np.ndarray) -> Source:
