@@ -211,8 +211,8 @@ def test_tensors_and_blobs_stay_in_their_function_and_workspace(ws, client):
     ws.function(escaped.append)(X)
     with pytest.raises(ob.TracingError, match="another traced function"):
         ws.function(lambda: escaped[0] + 1)()
-    with pytest.raises(ob.TracingError, match="cannot use the blobs"):
-        client.workspace("elsewhere").function(lambda: ws["w"])()
+    with pytest.raises(ob.TracingError, match="can only read the blobs"):
+        client.workspace("elsewhere").function(lambda: ws.__setitem__("w", X))()
 
 
 def test_wrong_arguments_are_named(ws):

@@ -39,6 +39,8 @@ class Engine:
         self.account = Account("test", UNLIMITED, UNLIMITED, Budget("memory", UNLIMITED))
         self.workspace = Workspace(self.account, "test", Image(), 0)
         self.workspace.load(Image(), self.device)
+        self.path = self.workspace.path
+        self.workspace.neighbours = {self.path: self.workspace}
 
     def feed(self, name, array):
         with Caller(self.account):

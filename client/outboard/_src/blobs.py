@@ -9,6 +9,7 @@ from outboard._src.temporaries import is_temporary
 from outboard._src.tensor import Tensor, TracedTensor, name_in
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
+from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import limits
 from outboard_protocol.errors import TracingError, quoted
 
@@ -22,10 +23,12 @@ class Blobs:
         return self.read([name])[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if trace := self._trace():
+        if not (trace := current_trace()):
+            self.executor.assign_blob(limits.check_name(name, "blob"), value)
+        elif trace.remote.is_same(self.remote):
             trace.assign_blob(name, name_in(trace, value))
         else:
-            self.executor.assign_blob(limits.check_name(name, "blob"), value)
+            raise _cannot_assign(trace, self.remote, name)
 
     def parameter(self, name: str) -> Tensor:
         return self.read([name], [name])[name]
@@ -33,8 +36,10 @@ class Blobs:
     def read(self, names: Sequence[str], parameters: Collection[str] = ()) -> dict[str, Tensor]:
         """Return these blobs, in one round trip at most. The parameters require gradients."""
         names = [limits.check_name(name, "blob") for name in names]
-        if trace := self._trace():
-            return {name: _TracedBlob(trace, name) for name in names}
+        if trace := current_trace():
+            if trace.remote.is_same(self.remote):
+                return {name: _TracedBlob(trace, name) for name in names}
+            return {name: _ForeignBlob(trace, self.remote, name) for name in names}
         values = self.executor.runner.read_blobs(names) if names else []
         return {
             name: EagerTensor(self.executor, held, blob=name).requires_grad_(
@@ -42,15 +47,6 @@ class Blobs:
             )
             for name, held in zip(names, values, strict=True)
         }
-
-    def _trace(self) -> Trace | None:
-        trace = current_trace()
-        if trace and not trace.remote.is_same(self.remote):
-            raise TracingError(
-                f"at {user_line()}: a function of the workspace {quoted(trace.remote.name)} "
-                f"cannot use the blobs of {quoted(self.remote.name)}"
-            )
-        return trace
 
 
 class _TracedBlob(TracedTensor):
@@ -75,3 +71,23 @@ class _TracedBlob(TracedTensor):
                 f"at {user_line()}: a branch or a loop body cannot change a tensor from outside "
                 f"it; write ws[name][key] = y to change the blob {quoted(blob)}"
             )
+
+
+class _ForeignBlob(TracedTensor):
+    """The value of a blob of another workspace than the function's."""
+
+    __slots__ = ("_blob", "_remote")
+
+    def __init__(self, trace: Trace, remote: RemoteWorkspace, blob: str) -> None:
+        super().__init__(trace, trace.read_foreign(remote, blob))
+        self._remote, self._blob = remote, blob
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise _cannot_assign(self._trace, self._remote, self._blob)
+
+
+def _cannot_assign(trace: Trace, other: RemoteWorkspace, blob: str) -> TracingError:
+    return TracingError(
+        f"at {user_line()}: a function of the workspace {quoted(trace.remote.name)} can only read "
+        f"the blobs of {quoted(other.name)}, so it cannot assign {quoted(str(blob))}"
+    )

@@ -1,6 +1,5 @@
 """Clients, of a server somewhere or of a private one."""
 
-import functools
 import os
 import secrets
 from collections.abc import Callable
@@ -68,10 +67,10 @@ class Client:
         """The devices that a Caffe2 net may ask for: `device` and, beside a GPU, "cpu"."""
         return list(self._info.devices)
 
-    @functools.cached_property
+    @property
     def user(self) -> str:
         """The name of the user whose token this client has."""
-        return self._channel.call(WorkspacesStub, "GetUser", workspaces_pb2.GetUserRequest()).name
+        return self._connection.user
 
     def workspace(self, name: str, device: str | None = None) -> Workspace:
         """Open your own "name", creating it if need be, or an "owner/name" that is shared with you.

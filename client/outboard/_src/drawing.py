@@ -68,6 +68,8 @@ def _box_of(node: Node) -> _Box | None:
     for names, verb in ((node.inputs, "read"), (node.outputs, "assigned")):
         if names and names[0].startswith(wire.BLOB_PREFIX):
             return _Box("blob", names[0].removeprefix(wire.BLOB_PREFIX), f"blob, {verb}")
+    if node.operator == "ReadForeign":
+        return _Box("blob", node.attributes["blob"], f"blob of {node.attributes['workspace']}")
     if node.operator in _PLUMBING:
         return None
     return _Box("operator", node.operator, node.source)

@@ -18,7 +18,7 @@ from outboard_server.compiler.graph.module import Graph, Input, Module, Node
 from outboard_server.compiler.graph.origins import describe_origin, locate
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.operators import find_operator
-from outboard_server.compiler.primitives import RandomStream
+from outboard_server.compiler.primitives import ForeignBlob, RandomStream
 
 DECODING = "decoding the graph"  # A refusal for lack of memory names the work with this.
 
@@ -61,6 +61,7 @@ def decode_module(
         find_nans=message.find_nans,
         device=message.device,
         blobs_read=tuple(decoder.blobs_read),
+        foreign_blobs=tuple(decoder.foreign_blobs),
         differentiates=decoder.differentiates,
         tells_presence=decoder.tells_presence,
         nbytes=nbytes + sum(constant.nbytes for constant in constants),
@@ -79,6 +80,7 @@ class _Decoder:
         self.nodes = 0
         self.differentiates = self.tells_presence = False
         self.blobs_read: dict[str, None] = {}
+        self.foreign_blobs: dict[ForeignBlob, None] = {}
         self._constants = constants
         self._yield_point = yield_point
         self._seeds: Counter[int] = Counter()
@@ -118,6 +120,8 @@ class _Decoder:
             }
             stream = self._stream(given.pop("seed", None)) if operator.is_random else None
             attributes = operator.check_attributes(given)
+            if (operator.domain, operator.name) == ("outboard", "ReadForeign"):
+                self.foreign_blobs[ForeignBlob(attributes["workspace"], attributes["blob"])] = None
             autocast = wire.decode_dtype(message.autocast) if message.autocast else None
             if autocast is not None and autocast not in HALVES:
                 raise GraphError(f"autocast takes float16 or bfloat16, not {autocast}")

@@ -7,7 +7,7 @@ each name holds, and which blobs and random streams the run has changed.
 import contextlib
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from outboard_server.compiler import primitives as p
 from outboard_server.compiler.checks import Checks
 from outboard_server.compiler.graph.module import Graph, Module, Node
 from outboard_server.compiler.graph.origins import locate
-from outboard_server.compiler.primitives import Key, Place, RandomStream, Value
+from outboard_server.compiler.primitives import ForeignBlob, Key, Place, RandomStream, Value
 from outboard_server.compiler.segments import Feed, Lowered, Segmenter
 
 # A gradient keeps the values of every trip of a loop in host memory, so their number is limited.
@@ -45,14 +45,15 @@ class HasSpec(Protocol):
     def spec(self) -> Spec: ...
 
 
-def missing_blob(name: str, known: Mapping[str, object]) -> BlobNotFoundError:
-    return BlobNotFoundError(f"there is no blob {quoted(name)}{suggestion(name, list(known))}")
+def missing_blob(name: str, known: Mapping[Any, object]) -> BlobNotFoundError:
+    hint = suggestion(name, (key for key in list(known) if isinstance(key, str)))
+    return BlobNotFoundError(f"there is no blob {quoted(name)}{hint}")
 
 
 class Scope:
     """The lowering of one run: the names in force, and the value that each holds now."""
 
-    def __init__(self, module: Module, blobs: Mapping[str, HasSpec], segmenter: Segmenter) -> None:
+    def __init__(self, module: Module, blobs: Mapping[Any, HasSpec], segmenter: Segmenter) -> None:
         self.meter = segmenter.meter
         self.origin = ""
         self.autocast: np.dtype | None = None
@@ -174,6 +175,12 @@ class Scope:
             self.set_stream(variable, value)
         else:
             self[variable] = value
+
+    def foreign(self, blob: ForeignBlob) -> Value:
+        if blob not in self._stored:
+            self._stored[blob] = value = _input(self._blobs[blob].spec, Place(blob))
+            value.label = _label(f"{blob.workspace}/{blob.name}")
+        return self._stored[blob]
 
     def note_gradient(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         if self.is_staging:

@@ -8,6 +8,7 @@ there are templates under the same keys, with the signature's pattern in place o
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from outboard_kernels.extents import Tape
 from outboard_kernels.program import Spec
 from outboard_kernels.templates import Template
 from outboard_server.compiler.graph.module import Module
+from outboard_server.compiler.primitives import BlobKey
 from outboard_server.compiler.scope import HasSpec, Scope
 from outboard_server.compiler.segments import Feed, Segment, Segmenter
 from outboard_server.execution.conversions.finding import Conversion, find_uses
@@ -45,7 +47,7 @@ class Planning:
         device: Device,
         time_slice: TimeSlice,
         module: Module,
-        blobs: Mapping[str, ManagedTensor],
+        blobs: Mapping[Any, ManagedTensor],
         series: Series,
         signature: Signature,
         copies: Mapping[Conversion, int],
@@ -86,8 +88,8 @@ class Planning:
         self._time_slice.expect_delay()
         self._reads, tape = (), Tape(self._lengths.values)
         signature = self._lengths.with_extents(tape)
-        read = zip(self._module.blobs_read, signature.blobs, strict=True)
-        blobs: dict[str, HasSpec] = {**self._blobs}
+        read = zip(self._module.all_blobs_read, signature.blobs, strict=True)
+        blobs: dict[BlobKey, HasSpec] = {**self._blobs}
         blobs |= {name: Feed(spec) for name, spec in read if spec}
         found: dict[Conversion, None] = {}
 
@@ -125,7 +127,7 @@ class Planning:
 
 
 def output_specs(
-    blobs: Mapping[str, ManagedTensor], module: Module, feeds: Sequence[Spec], time_slice: TimeSlice
+    blobs: Mapping[Any, ManagedTensor], module: Module, feeds: Sequence[Spec], time_slice: TimeSlice
 ) -> list[Spec]:
     """Return the specs of a module's outputs, if lowering alone can tell them."""
     with current_caller.get().metering(_LOWERING, time_slice.yield_point) as meter:

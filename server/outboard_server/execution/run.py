@@ -19,7 +19,7 @@ from outboard_protocol.errors import (
 )
 from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.maths.indexing import Overhang
-from outboard_server.compiler.primitives import Key, RandomStream
+from outboard_server.compiler.primitives import BlobKey, Key, RandomStream
 from outboard_server.compiler.segments import Feed, Segment
 from outboard_server.execution.conversions.finding import Conversion
 from outboard_server.execution.device import Device
@@ -50,7 +50,8 @@ class State(Protocol):
         """It tells this workspace from all others, and does not keep it alive."""
 
     @property
-    def blobs(self) -> Mapping[str, ManagedTensor]: ...
+    def blobs(self) -> Mapping[Any, ManagedTensor]:
+        """Its own blobs by name, and those of other workspaces by their `ForeignBlob`."""
 
     def stream(self, stream: RandomStream) -> ManagedTensor: ...
 
@@ -123,7 +124,7 @@ class Run:
             Feed(Spec(x.dtype, x.shape)) if isinstance(x, np.ndarray) else _feed_on_device(x.spec)
             for x in inputs
         ])  # fmt: skip
-        blobs = map(self._state.blobs.get, self._module.blobs_read)
+        blobs = map(self._state.blobs.get, self._module.all_blobs_read)
         specs = tuple([blob.spec if blob else None for blob in blobs])
         axes = self._device.plans.patterns.open_blob_axes(self._series, specs, self._caller.account)
         return Signature(self._module.handle, (), feeds, specs, axes)
@@ -226,7 +227,7 @@ class Run:
         arguments = [
             state.stream(key)
             if isinstance(key, RandomStream)
-            else (blobs[key] if isinstance(key, str) else registers[key])
+            else (blobs[key] if isinstance(key, BlobKey) else registers[key])
             for key in compiled.segment.arguments
         ]
         if compiled.constants:

@@ -258,6 +258,7 @@ class Catalogue:
     def _add(self, workspace: Workspace, folder: Folder | None) -> None:
         workspace.is_frozen = self._is_stopping
         self._by_path[workspace.path] = workspace
+        workspace.neighbours = self._by_path
         if self._store and folder:
             share = self._disk_threads[workspace.owner.user]
             self._writers[workspace] = SnapshotWriter(

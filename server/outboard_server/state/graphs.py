@@ -14,6 +14,7 @@ from outboard_server.compiler.graph.module import Module
 from outboard_server.execution.planning import output_specs
 from outboard_server.execution.quotas.budget import Kind
 from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.state.foreign import with_foreign_blobs
 from outboard_server.state.transaction import time_slice_in
 from outboard_server.state.workspace import Workspace
 
@@ -44,4 +45,5 @@ def describe(
         current_caller.get().metering(DECODING, time_slice.yield_point) as meter,
     ):
         workspace.require_current(module := decode_module(arrays[0].data, arrays[1:], meter))
-        return output_specs(workspace.contents.blobs, module, feeds, time_slice)
+        with with_foreign_blobs(workspace, module, workspace.contents.blobs) as blobs:
+            return output_specs(blobs, module, feeds, time_slice)

@@ -5,6 +5,7 @@ here, on the event loop, while the call holds no workspace, thread or device, an
 """
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from outboard_server.execution.scheduling.callers import (
     forget_frames,
 )
 from outboard_server.state.catalogue import Catalogue
+from outboard_server.state.foreign import NotLoaded
 from outboard_server.state.swapping import Purpose, Swapper, stay_for
 from outboard_server.state.workspace import Workspace
 
@@ -39,6 +41,7 @@ class _Search:
     """What has been tried to find memory for one call."""
 
     spared: Workspace | None  # the call's own workspace, which is not unloaded
+    borrowed: set[Workspace]  # those that it has loaded to read from, which it needs as much
     started_at: float = field(default_factory=time.monotonic)
     pause: float = _FIRST_PAUSE
     unsaved: set[Workspace] = field(default_factory=set)  # those that could not be saved
@@ -64,14 +67,17 @@ class MemoryManager:
         self, attempt: Callable[[], Awaitable[_Result]], spared: Workspace | None = None
     ) -> _Result:
         """Make an attempt that changes nothing if it fails, until it fits or nothing more helps."""
-        search = None
+        search, borrowed = None, set[Workspace]()
         try:
             while True:
                 try:
-                    return await attempt()
+                    return await (self._borrowing(borrowed, attempt) if borrowed else attempt())
+                except NotLoaded as absence:
+                    forget_frames(absence)
+                    borrowed.add(absence.workspace)
                 except Shortage as shortage:
                     forget_frames(shortage)
-                    search = search or _Search(spared)
+                    search = search or _Search(spared, borrowed)
                     if not await self._relieve(shortage, search):
                         shortage.args = (f"{shortage}{self._obstacles(shortage.budget, search)}",)
                         raise
@@ -101,12 +107,23 @@ class MemoryManager:
             if host.free < 0 and is_worth_it and swapper.is_idle(workspace, host):
                 await swapper.unload([workspace], host)
 
+    async def _borrowing(
+        self, workspaces: set[Workspace], attempt: Callable[[], Awaitable[_Result]]
+    ) -> _Result:
+        """Make an attempt while the other workspaces that it reads are loaded."""
+        with contextlib.ExitStack() as loans:
+            for workspace in workspaces:
+                loans.enter_context(workspace.lending())
+                await self._swapper.load_to_lend(workspace)
+            return await attempt()
+
     async def _relieve(self, shortage: Shortage, search: _Search) -> bool:
         """Free some memory, or wait a little. Return False if nothing would help."""
         budget, excess, holder = shortage.budget, shortage.excess, current_caller.get().holder
         running, in_transit, cached = (shortage.held(kind, but_by=holder) for kind in _TEMPORARY)
         found = self._swapper.unloadable(budget, but=search.spared)
-        candidates = [workspace for workspace in found if workspace not in search.unsaved]
+        kept = search.unsaved | search.borrowed if budget is self._accounts.host else search.unsaved
+        candidates = [workspace for workspace in found if workspace not in kept]
         unloadable = sum(workspace.nbytes for workspace in candidates)
         if shortage.nbytes > budget.limit or excess > running + in_transit + cached + unloadable:
             return False

@@ -82,12 +82,21 @@ class Swapper:
         if purpose != "read":
             use.changed_at = use.last_at
 
+    async def load_to_lend(self, workspace: Workspace) -> None:
+        """Load a workspace for another's runs. The server pays, so it competes for no quota."""
+        use = self._use_of(workspace)
+        while use.is_closed("read"):
+            await _pause()
+        if not workspace.is_loaded:
+            await self._workspaces.load(workspace)
+            use.came_at = time.monotonic()
+
     def unloadable(self, budget: Budget, but: Workspace | None = None) -> list[Workspace]:
         """List the workspaces in a budget that have no running job, the best to unload first."""
 
         def order(workspace: Workspace) -> tuple[bool, float]:
             is_on_gpu = budget is workspace.owner.host and workspace.is_mostly_on_gpu()
-            return is_on_gpu, self._use_of(workspace).last_at
+            return is_on_gpu, max(self._use_of(workspace).last_at, workspace.lent_at)
 
         found = self._counted_in(budget, but) if self._workspaces.has_disk else []
         found = [workspace for workspace in found if budget is not workspace.owner.disk]
@@ -100,14 +109,16 @@ class Swapper:
 
     def is_idle(self, workspace: Workspace, budget: Budget) -> bool:
         use = self._use_of(workspace)
-        since = use.changed_at if budget is workspace.owner.memory else use.last_at
+        is_quota = budget is workspace.owner.memory
+        since = use.changed_at if is_quota else max(use.last_at, workspace.lent_at)
         has_rested = time.monotonic() - since > _IDLE_SECONDS
         return has_rested and not self.is_needed(workspace, budget)
 
     def is_needed(self, workspace: Workspace, budget: Budget) -> bool:
         """Whether a call in progress needs it to count in that budget."""
         counts = self._use_of(workspace).counts
-        is_being_read = counts["read"] and budget is not workspace.owner.memory
+        has_readers = counts["read"] or workspace.borrowers
+        is_being_read = has_readers and budget is not workspace.owner.memory
         return bool(counts["change"] or counts["job"] or is_being_read)
 
     def is_stuck(self, workspace: Workspace) -> bool:
@@ -136,7 +147,7 @@ class Swapper:
         try:
             if not await self._drain(list(uses), budget):
                 return []
-            unsaved = [w for w in uses if not await self._save_and_drop(w)]
+            unsaved = [w for w in uses if not await self._save_and_drop(w, budget)]
             left_at = time.monotonic()
             for workspace, use in uses.items():
                 if keep_out and workspace not in unsaved:
@@ -157,7 +168,7 @@ class Swapper:
             await _pause()
         return True
 
-    async def _save_and_drop(self, workspace: Workspace) -> bool:
+    async def _save_and_drop(self, workspace: Workspace, budget: Budget) -> bool:
         try:
             writer = self._workspaces.writer(workspace)
             await writer.save()
@@ -167,7 +178,9 @@ class Swapper:
         except Exception as error:  # It is in the log, and is no concern of the call in need.
             forget_frames(error)
             return workspace.is_deleted
-        if self._use_of(workspace).counts["read"]:
+        was_lent = time.monotonic() - workspace.lent_at < stay_for(workspace.nbytes)
+        is_lent = workspace.borrowers or (was_lent and budget is workspace.owner.memory)
+        if self._use_of(workspace).counts["read"] or is_lent:
             workspace.charge_owner(False)  # Readers keep it in memory, at the server's expense.
         else:
             workspace.unload()

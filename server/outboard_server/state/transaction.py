@@ -1,8 +1,8 @@
 """A run's view of a workspace, the rules on what it may change, and its commit."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from outboard_protocol.errors import DtypeError, PermissionDeniedError, ShapeError, quoted
 from outboard_server.compiler.graph.module import Module
@@ -17,6 +17,7 @@ from outboard_server.execution.scheduling.time_slices import TimeSlice
 from outboard_server.state import streams
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import stored_bytes
+from outboard_server.state.foreign import readable, with_foreign_blobs
 from outboard_server.state.receipts import CallId
 from outboard_server.state.sessions import Held
 from outboard_server.state.workspace import Workspace
@@ -43,19 +44,26 @@ class Options(NamedTuple):
         return bool(self.carried or self.hold)
 
 
-def time_slice_in(workspace: Workspace, device: Device, inline: bool = False) -> TimeSlice:
-    """Return a time slice for the caller, whose work stops if the workspace is deleted."""
+def time_slice_in(
+    workspace: Workspace, device: Device, inline: bool = False, reading: Collection[str] = ()
+) -> TimeSlice:
+    """Return a time slice for the caller, whose work stops if the workspace is deleted.
+
+    It also stops if the caller can no longer read one of the other workspaces that it is `reading`.
+    """
     caller = current_caller.get()
 
     def check() -> None:
         workspace.require_existence()
         caller.interrupt.check()
+        for path in reading:
+            readable(workspace, path)
 
     return TimeSlice(device.scheduler, caller.account.user, check, inline)
 
 
 class _Transaction(State):
-    blobs: Mapping[str, ManagedTensor] = {}
+    blobs: Mapping[Any, ManagedTensor] = {}
     _workspace: Workspace
     _module: Module
     _options: Options
@@ -69,8 +77,15 @@ class _Transaction(State):
         """Run the module and commit its changes, or raise and change nothing. This blocks."""
         workspace, module = self._workspace, self._module
         device = devices.named(module.device) if module.device else workspace.home
-        with time_slice_in(workspace, device, inline) as time_slice:
-            return Run(device, time_slice, self, module).execute(inputs)
+        own, others = self.blobs, {blob.workspace for blob in module.foreign_blobs}
+        try:
+            with (
+                with_foreign_blobs(workspace, module, own) as self.blobs,
+                time_slice_in(workspace, device, inline, others) as time_slice,
+            ):
+                return Run(device, time_slice, self, module).execute(inputs)
+        finally:
+            self.blobs = own
 
     def _carried_by(self, last: CompiledSegment) -> list[ManagedTensor | None]:
         """Return, for each store, the carried input that it replaces, or None."""
@@ -145,7 +160,7 @@ class Transaction(_Transaction):
         self._assigns = not self._options.dry and any(type(key) is not int for key in keys)
         old = self._carried_by(last)
         for position, key in enumerate(keys if self._assigns else ()):
-            if not isinstance(key, int):
+            if isinstance(key, str | RandomStream):
                 old[position] = self.blobs.get(key) if isinstance(key, str) else self.stream(key)
         if self._assigns and [tensor and tensor.spec for tensor in old] != last.store_specs:
             self._growth, self._paid = self._weigh(last, old), paid

@@ -1,7 +1,10 @@
 """A workspace's state. What it holds changes only under its lock, and in a `commit`."""
 
+import contextlib
+import math
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
 import numpy as np
@@ -45,6 +48,7 @@ class Workspace:
     """
 
     home: Device  # where its blobs live, which is decided when it is first loaded
+    neighbours: Mapping[str, "Workspace"] = {}  # all the workspaces of its server, by path
 
     def __init__(self, owner: Account, name: str, outline: Image, nbytes: int) -> None:
         """Start unloaded, from an `outline`: an image without contents or tensors."""
@@ -60,6 +64,8 @@ class Workspace:
         self.sessions = Sessions()
         self.graphs: ChargedCache[Module] = ChargedCache(_GRAPH_BYTES, _SECONDS_TO_FIRST_RUN)
         self.readers_streams: dict[str, Streams] = {}  # by user
+        self.borrowers: set[object] = set()  # the runs of other workspaces that are reading it
+        self.lent_at = -math.inf  # when the last of those ended, by time.monotonic
         self._image = outline
         self._leases = Leases()
         self._disk = owner.disk.charge(nbytes)
@@ -174,6 +180,16 @@ class Workspace:
             memory.require(1, "reading")
         charge = memory.charge(0, "", Kind.IN_TRANSIT, caller.holder)
         return caller.hold(self._leases.take(parts, charge))
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """Count a run of another workspace among those who need this one to stay loaded."""
+        self.borrowers.add(borrower := object())
+        try:
+            yield
+        finally:
+            self.lent_at = time.monotonic()
+            self.borrowers.remove(borrower)
 
     def fetch(self, names: Iterable[str]) -> list[np.ndarray]:
         """Return the blobs as of one moment. The caller may keep them until its scope ends."""

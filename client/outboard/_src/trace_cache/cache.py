@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -55,6 +55,8 @@ class Traced:
     guards: list[Guard]
     blob_specs: dict[str, TensorSpec]  # The blobs that it reads had these while it was traced.
     blobs_behind: frozenset[str]  # The results are computed from these blobs.
+    # Like `blob_specs`, for the blobs that it reads from other workspaces.
+    foreign_specs: dict[tuple[RemoteWorkspace, str], TensorSpec] = field(default_factory=dict)
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -177,8 +179,12 @@ class TraceCache:
 
     def _is_made_for(self, traced: Traced, key: TraceKey) -> bool:
         """Whether it was traced for this very key, and for the blobs' specs as they are now."""
-        specs = traced.blob_specs
-        return traced.key == key and (not specs or self.remote.blobs(list(specs)) == specs)
+        specs, foreign = traced.blob_specs, traced.foreign_specs.items()
+        return (
+            traced.key == key
+            and (not specs or self.remote.blobs(list(specs)) == specs)
+            and all(remote.blobs([blob]) == {blob: spec} for (remote, blob), spec in foreign)
+        )
 
     def _choose(self, key: TraceKey, traced: Traced) -> None:
         with self._choosing:
@@ -244,6 +250,7 @@ class TraceCache:
             guards=guards + trace.guards,
             blob_specs=trace.blob_specs(),
             blobs_behind=trace.blobs_behind(outputs),
+            foreign_specs=trace.foreign_specs(),
         )
 
     def _record(

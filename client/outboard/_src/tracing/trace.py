@@ -19,7 +19,7 @@ from outboard._src.tracing.updates import Updates
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import LimitError, TracingError
+from outboard_protocol.errors import LimitError, TracingError, quoted
 from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
 
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
@@ -58,6 +58,7 @@ class Trace:
         self.assumed_functions: dict[str, bytes] = {}
         self.made_without_gradients: set[str] = set()
         self._blob_values: defaultdict[str, list[str]] = defaultdict(list)  # in order
+        self._foreign_values: dict[tuple[RemoteWorkspace, str], str] = {}
         self._blocks = [Block()]
         self._names = (f"{wire.UNNAMED_PREFIX}{number}" for number in itertools.count())
         self._node_count = 0
@@ -185,7 +186,7 @@ class Trace:
 
     def assume_all_inputs(self) -> None:
         """Assume the whole shapes of the arguments and of the blobs that have been read."""
-        for name in self.arguments:
+        for name in [*self.arguments, *self._foreign_values.values()]:
             self.assume_spec(name, range(len(self.specs.of(name).shape)))
         self.assumptions.fixed_blobs.update(self._blocks[0].blobs_at_start)
 
@@ -193,6 +194,23 @@ class Trace:
         """Return the name of the value that a blob holds at this point."""
         latest = self._blocks[depth].blobs_assigned.get(limits.check_name(blob, "blob"))
         return latest or self.blob_at_start(blob, depth)
+
+    def read_foreign(self, remote: RemoteWorkspace, blob: str) -> str:
+        """Return the name of the value of a blob of another workspace."""
+        if remote.connection.address != self.remote.connection.address:
+            raise TracingError(
+                f"at {user_line()}: a function cannot use the blobs of {quoted(remote.name)}, "
+                "which is on another server"
+            )
+        if (key := (remote, blob)) not in self._foreign_values:
+            where = {"workspace": remote.path, "blob": blob}
+            (self._foreign_values[key],) = self.add_node("outboard", "ReadForeign", [], where, 1, 0)
+        return self._foreign_values[key]
+
+    def foreign_specs(self) -> dict[tuple[RemoteWorkspace, str], wire.TensorSpec]:
+        """Return the specs of the blobs that the graph reads from other workspaces."""
+        reads = self._foreign_values
+        return dict(zip(reads, self.specs.of_all(list(reads.values())), strict=True))
 
     def blob_specs(self) -> dict[str, wire.TensorSpec]:
         """Return the specs of the blobs that the graph reads."""

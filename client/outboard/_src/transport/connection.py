@@ -1,5 +1,6 @@
 """A client's standing with one server: its id, and what becomes of that on fork, exit and close."""
 
+import functools
 import weakref
 
 from outboard._src.transport import forking
@@ -11,6 +12,8 @@ from outboard._src.transport.session import Session
 from outboard._src.transport.steps import StepStreams
 from outboard._src.transport.watchers import watchers
 from outboard_protocol.credentials import Credentials
+from outboard_protocol.v1.workspaces_pb2 import GetUserRequest
+from outboard_protocol.v1.workspaces_pb2_grpc import WorkspacesStub
 
 
 class Connection:
@@ -28,6 +31,10 @@ class Connection:
     @property
     def is_embedded(self) -> bool:
         return self._server is not None
+
+    @functools.cached_property
+    def user(self) -> str:
+        return self.channel.call(WorkspacesStub, "GetUser", GetUserRequest()).name
 
     def new_session(self, workspace: str) -> Session:
         with forking.lock:

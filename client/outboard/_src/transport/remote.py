@@ -69,8 +69,15 @@ class RemoteWorkspace:
         """Whether this client's id owns it. A forked child, or an exiting client, has a new id."""
         return self._private_to == self.connection.changes.client_id
 
+    @property
+    def path(self) -> str:
+        """Its name as "owner/name", which means the same to all users."""
+        return self.name if "/" in self.name else f"{self.connection.user}/{self.name}"
+
     def is_same(self, other: "RemoteWorkspace") -> bool:
-        return (self.connection.address, self.name) == (other.connection.address, other.name)
+        if self.connection is other.connection and self.name == other.name:
+            return True
+        return self.connection.address == other.connection.address and self.path == other.path
 
     def make_private(self) -> None:
         """From now on, `open` makes a workspace that the server deletes when this client goes."""

@@ -13,7 +13,7 @@ import numpy as np
 from outboard_kernels.program import Spec
 from outboard_protocol.errors import GraphError
 from outboard_protocol.wire import Weakness
-from outboard_server.compiler.primitives import RandomStream, Value
+from outboard_server.compiler.primitives import BlobKey, ForeignBlob, RandomStream, Value
 
 
 class Lowering(Protocol):
@@ -127,6 +127,11 @@ class Module:
     carried: int = 0  # how many of the first outputs replace the first inputs
     held: int = 0  # how many of the outputs after those stay on the device
     clamps_windows: bool = False  # whether to read each slice's offset, rather than check it
+    foreign_blobs: tuple[ForeignBlob, ...] = ()  # the blobs that it reads from other workspaces
+
+    @property
+    def all_blobs_read(self) -> tuple[BlobKey, ...]:
+        return self.blobs_read + self.foreign_blobs
 
     def clamping(self) -> Module:
         return replace(self, handle=f"{self.handle}/clamping", clamps_windows=True)

@@ -68,8 +68,16 @@ class RandomStream(NamedTuple):
     occurrence: int = 0  # which of the graph's operators with this seed it is
 
 
-# A key is a register's number, a blob's name, or a random stream.
-Key: TypeAlias = int | str | RandomStream
+class ForeignBlob(NamedTuple):
+    """Names a blob of another workspace than the run's, which the run can only read."""
+
+    workspace: str  # as "owner/name"
+    name: str
+
+
+BlobKey: TypeAlias = str | ForeignBlob
+# A key is a register's number, a blob, or a random stream.
+Key: TypeAlias = int | BlobKey | RandomStream
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from outboard_kernels.backend import Backend
 from outboard_kernels.cpu import elementwise
 from outboard_kernels.extents import Extent, holds
 from outboard_kernels.program import VIEWS, Instruction, Program, Shape, Spec
-from outboard_server.compiler.primitives import Key
+from outboard_server.compiler.primitives import BlobKey, Key
 from outboard_server.compiler.segments import Segment
 
 # These primitives read an operand from memory, so its conversion could not be fused with them.
@@ -83,7 +83,7 @@ def _steady(segment: Segment) -> set[int]:
     for position, instruction in enumerate(segment.program.instructions):
         if instruction.primitive == "load":
             key = segment.arguments[instruction.param("index")]
-            is_steady = isinstance(key, str) and key not in assigned
+            is_steady = isinstance(key, BlobKey) and key not in assigned
         else:
             is_steady = instruction.primitive in _CONVERTING and steady >= {*instruction.operands}
         if is_steady and not holds((instruction.params, instruction.spec), Extent):

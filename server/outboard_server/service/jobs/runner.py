@@ -163,11 +163,12 @@ class Runner:
                 error: Error | None = None
                 try:
                     await self._retry(job, lambda: self._take_steps(job))
-                except (Stopping, WorkspaceNotFoundError, JobNotFoundError):
+                except (Stopping, JobNotFoundError):
                     raise
                 except CancelledError as cancellation:  # `as_error` would log it as a failure.
                     forget_frames(error := cancellation)
                 except Exception as exception:
+                    workspace.require_existence()  # Another that it reads may be the missing one.
                     error = as_error(exception, "Job", job.user)
 
                 async def end() -> None:
