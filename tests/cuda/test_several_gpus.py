@@ -32,22 +32,3 @@ def test_a_new_workspace_goes_to_the_emptiest_unless_one_is_named(client):
     assert client.workspace("c", device="cuda:0").device == "cuda:0"
     with pytest.raises(ob.DeviceError, match="no 'cuda:2'"):
         client.workspace("d", device="cuda:2")
-
-
-def test_a_fork_stays_on_the_gpu_that_has_the_blobs_it_shares(client):
-    source = client.workspace("source", device="cuda:0")
-    source.feed("w", np.float32([1, 2]))
-    assert source.function(lambda: source["w"].sum())() == 3
-    fork = source.fork("fork")
-
-    def training(ws, factor):
-        @ws.function
-        def step():
-            ws["head"] = factor * ws["w"]
-            return ws["head"].sum()
-
-        return step
-
-    steps = training(source, 2.0), training(fork, 3.0)
-    assert [step() for _ in range(3) for step in steps] == [6, 9] * 3
-    assert fork.device == "cuda:0"

@@ -304,9 +304,17 @@ class Workspace:
             for user, access in sorted(self._describe().grants.items())
         }
 
-    def fork(self, name: str) -> Self:
-        """Make a copy of your own, which shares each blob's memory until one side writes it."""
-        request = workspaces_pb2.ForkRequest(name=limits.check_workspace_name(name))
+    def fork(self, name: str, *, device: str | None = None, checkpoint: str | None = None) -> Self:
+        """Make a copy of your own, which shares each blob's memory until one side writes it.
+
+        It starts from a `checkpoint`, or by default from the present state. It lives on `device`,
+        by default the least busy GPU.
+        """
+        request = workspaces_pb2.ForkRequest(
+            name=limits.check_workspace_name(name),
+            device=None if device is None else _device_name(device),
+            checkpoint=None if checkpoint is None else _checkpoint_name(checkpoint).name,
+        )
         forked = self._remote.call(WorkspacesStub, "Fork", request, waits=True).name
         return type(self)(RemoteWorkspace(self._remote.connection, forked, self._remote.timeout))
 
@@ -329,3 +337,9 @@ class Workspace:
 
 def _checkpoint_name(name: str) -> snapshots_pb2.CheckpointName:
     return snapshots_pb2.CheckpointName(name=limits.check_name(name, "checkpoint"))
+
+
+def _device_name(device: str) -> str:
+    if not (device and isinstance(device, str)):
+        raise InvalidArgumentError(f"a device is a name such as 'cuda:0', not {device!r}")
+    return device

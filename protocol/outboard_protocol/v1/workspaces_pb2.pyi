@@ -93,10 +93,14 @@ class ShareResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ForkRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "device", "checkpoint")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    device: str
+    checkpoint: str
+    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
 
 class ForkResponse(_message.Message):
     __slots__ = ("name",)

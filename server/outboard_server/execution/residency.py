@@ -41,6 +41,8 @@ class ManagedTensor:
 
     A commit may give it a new value in place, unless it `is_shared`. On the CPU a run may also
     borrow its array as a draft, and write there before the commit.
+
+    It lies in one place. While it is shared, a GPU that needs it too gets a replica.
     """
 
     __slots__ = (
@@ -50,6 +52,7 @@ class ManagedTensor:
         "_charge",
         "_draft",
         "_memory",
+        "_original",
         "_sharers",
         "spec",
         "used_at",
@@ -57,6 +60,7 @@ class ManagedTensor:
     )
     _buffer: Buffer | None
     _draft: Draft | None  # of the buffer, while a run has borrowed it
+    _original: weakref.ref[ManagedTensor] | None  # if this is a replica
 
     def __init__(self, array: np.ndarray) -> None:
         """Start in host memory. The caller must not use the array again."""
@@ -103,15 +107,23 @@ class ManagedTensor:
             array, buffer, memory = self._array, self._buffer, self._memory
         if array is not None:
             return array
+        if self._original and (original := self._original()):
+            return original.read()
         assert buffer
         assert memory
         return memory.backend.download(buffer)
+
+    @classmethod
+    def _without_value(cls, spec: Spec) -> ManagedTensor:
+        tensor = cls.__new__(cls)
+        tensor._start(spec)
+        return tensor
 
     def _start(self, spec: Spec) -> None:
         self.spec = spec
         self.version = Version()
         self._sharers = 0
-        self._draft = None
+        self._draft = self._original = None
         self._array = None
         self._buffer = None
         self._memory: DeviceMemory | None = None
@@ -120,7 +132,7 @@ class ManagedTensor:
 
     def _move_to_host(self) -> None:
         if self._memory:
-            self._array = self.read()
+            self._array = None if self._original else self.read()  # A replica is just dropped.
             self._memory._residents.discard(self)
             self._leave_device()
 
@@ -145,10 +157,11 @@ class DeviceMemory:
         # Copies go before anything moves. This takes the bytes to free, and the tensors to spare.
         self.drop_copies: Callable[[int, set[ManagedTensor]], object] = lambda *_: None
         self._residents: weakref.WeakSet[ManagedTensor] = weakref.WeakSet()
+        self._replicas = weakref.WeakKeyDictionary[Version, ManagedTensor]()
 
     def resident_bytes(self) -> int:
-        """Return the size of the tensors that are here, without the scratch memory of runs."""
-        return self.budget.used - self.budget.bytes_of(Kind.RUNNING)
+        """Return the size of the tensors that are here, without replicas and scratch memory."""
+        return self.budget.used - sum(charge.nbytes for charge in self.budget.temporary_charges())
 
     def writable(self, tensors: Sequence[ManagedTensor | None]) -> list[Buffer | None]:
         """Return each tensor's buffer if its next value may be written there, or else None."""
@@ -197,8 +210,7 @@ class DeviceMemory:
                     tensor._buffer, tensor.used_at = buffer, now
                     tensor._draft, tensor.version = None, Version(is_update)
                 else:
-                    fresh[position] = tensor = ManagedTensor.__new__(ManagedTensor)
-                    tensor._start(buffer.spec)
+                    fresh[position] = tensor = ManagedTensor._without_value(buffer.spec)
                     self._settle(tensor, buffer)
         return fresh
 
@@ -212,6 +224,10 @@ class DeviceMemory:
         tensors = [x for x in arguments if type(x) is ManagedTensor]
         with _lock:
             absent = [tensor for tensor in tensors if tensor._memory is not self]
+            if absent and self.backend.has_own_memory:
+                arguments = [self._local(x) if type(x) is ManagedTensor else x for x in arguments]
+                tensors = [x for x in arguments if type(x) is ManagedTensor]
+                absent = [tensor for tensor in tensors if tensor._memory is not self]
             if absent or self.budget.used + scratch > self.budget.limit:
                 before_moving()
                 if not self._bring(set(absent), set(tensors), scratch):
@@ -223,6 +239,17 @@ class DeviceMemory:
         with _lock:
             for tensor in set(self._residents) - _pinned():
                 tensor._move_to_host()
+
+    def _local(self, tensor: ManagedTensor) -> ManagedTensor:
+        """Return the tensor to bring here: itself, or a replica if others use it elsewhere."""
+        if tensor._memory is self:
+            return tensor
+        if not tensor.is_shared:
+            self._replicas.pop(tensor.version, None)
+        elif tensor._memory and tensor.version not in self._replicas:
+            self._replicas[tensor.version] = replica = ManagedTensor._without_value(tensor.spec)
+            replica._original = weakref.ref(tensor)
+        return self._replicas.get(tensor.version, tensor)
 
     def _bring(self, absent: set[ManagedTensor], tensors: set[ManagedTensor], scratch: int) -> bool:
         needed = scratch + sum(tensor.spec.nbytes for tensor in absent)
@@ -260,7 +287,8 @@ class DeviceMemory:
 
     def _settle(self, tensor: ManagedTensor, buffer: Buffer) -> None:
         tensor._buffer, tensor._memory, tensor._array = buffer, self, None
-        tensor._charge = self.budget.charge(buffer.spec.nbytes)
+        kind = Kind.CACHED if tensor._original else Kind.STORED
+        tensor._charge = self.budget.charge(buffer.spec.nbytes, kind=kind)
         self._residents.add(tensor)
 
 

@@ -18,6 +18,7 @@ _SLICE_SECONDS = 0.004  # After this long, work offers the device to others at a
 _CREDIT_SECONDS = 0.05  # This is the most that a user gains by having been idle.
 _POLL_SECONDS = 0.05  # A waiting run notices within this time that it was cancelled.
 _MEMORY_POLL_SECONDS = 0.005
+_RECENT_SECONDS = 10.0  # the time constant of a device's utilisation
 # Between two steps of a pipeline its user is not waiting, and would lose the device each time. So
 # the device is kept free this long for a user who is owed time and has been coming straight back.
 _RETURN_SECONDS = 0.003
@@ -54,6 +55,13 @@ class Scheduler:
         self._latest_clock = 0.0
         self._left_at: dict[str, float] = {}
         self._prompt: set[str] = set()  # the users who came straight back last time
+        self._utilisation = self._released_at = 0.0
+
+    def utilisation(self) -> float:
+        """Return the share of recent time for which the device was taken, as a moving average."""
+        return self._utilisation * math.exp(
+            (self._released_at - time.monotonic()) / _RECENT_SECONDS
+        )
 
     def waiting(self) -> Counter[str]:
         """Count the runs that each user has in the queue."""
@@ -91,7 +99,8 @@ class Scheduler:
             now = time.monotonic()
             self._clocks[user] += seconds
             self.seconds[user] = self.seconds.get(user, 0) + seconds
-            self._is_taken, self._left_at[user] = False, now
+            self._utilisation = self.utilisation() + seconds / _RECENT_SECONDS
+            self._is_taken, self._left_at[user], self._released_at = False, now, now
             if inline and seconds > _OVERRUN_SECONDS:
                 self._no_inline_until = now + seconds / _SHARE_OF_OVERRUNS
             if self._waiting:

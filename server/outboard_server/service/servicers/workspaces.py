@@ -6,12 +6,17 @@ import secrets
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from outboard_protocol.v1 import workspaces_pb2 as pb
+from outboard_server.execution.quotas.budget import Kind
+from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
 from outboard_server.service.departures import check_client_id
+from outboard_server.service.placement import Placement
 from outboard_server.service.servicer import Servicer
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Access, Contents, Image
 from outboard_server.state.history import History
+from outboard_server.state.runtime import Runtime
 from outboard_server.state.streams import inherited_by_a_fork
 from outboard_server.state.workspace import Workspace
 
@@ -25,6 +30,10 @@ _ACCESS: dict[int, Access | None] = {
 
 class Workspaces(Servicer):
     descriptor = pb.DESCRIPTOR.services_by_name["Workspaces"]
+
+    def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
+        super().__init__(runtime, authenticator)
+        self._placement = Placement(runtime)
 
     async def GetUser(self, request: object, call: Call) -> pb.User:
         return pb.User(name=call.user, is_admin=call.principal.is_admin)
@@ -92,15 +101,32 @@ class Workspaces(Servicer):
         # The fork's identity comes from the call's id, so that a retry can recognise its own fork.
         call_id = call.metadata.get(wire.CALL_KEY) or secrets.token_hex()
         identity = hashlib.sha256(call_id.encode()).hexdigest()[:12]
-        contents = await call.read(_contents_for_a_fork)
-        call.workspace("read")  # The source may have been unshared or deleted meanwhile.
-        # The fork stays on its source's device, since only there can the two share memory.
-        device = source.home.name if len(self.runtime.devices.homes) > 1 else source.named_device
-        image = Image(contents, History(identity), device=device)
-        fork = await self._create(user, name, image)
+        if not (fork := self.runtime.workspaces.get(user, name)):
+            contents = await self._contents_for_a_fork(call, request.checkpoint)
+            call.workspace("read")  # The source may have been unshared or deleted meanwhile.
+            with self._placement.choosing(source, request.device) as device:
+                image = Image(contents, History(identity), device=device)
+                self._placement.note_fork(fork := await self._create(user, name, image))
         if fork.history.identity != identity:
             raise InvalidArgumentError(f"there is a workspace {quoted(name)} already")
         return pb.ForkResponse(name=name)
+
+    async def _contents_for_a_fork(self, call: Call, checkpoint: str) -> Contents:
+        async def read_checkpoint(source: Workspace) -> Contents:
+            writer = self.runtime.workspaces.writer(source)
+            await writer.find_checkpoints()
+            nbytes = writer.folder.find_checkpoint(checkpoint).nbytes
+            holder = current_caller.get().holder
+            with source.owner.host.charge(nbytes, "the fork", Kind.IN_TRANSIT, holder):
+                return await writer.read_checkpoint(checkpoint)
+
+        if checkpoint:
+            limits.check_name(checkpoint, "checkpoint")
+            contents = await call.using("read", read_checkpoint)
+        else:
+            contents = await call.read(_copy_of)
+        contents.streams = await call.prepare(lambda: inherited_by_a_fork(contents.streams), "read")
+        return contents
 
     async def _create(self, owner: str, name: str, image: Image) -> Workspace:
         return await self.runtime.memory.reclaiming(
@@ -114,8 +140,6 @@ class Workspaces(Servicer):
                 activity.interrupt.cancel(error)
 
 
-def _contents_for_a_fork(source: Workspace) -> Contents:
+def _copy_of(source: Workspace) -> Contents:
     with source.lock:
-        contents = source.contents.copy()
-    contents.streams = inherited_by_a_fork(contents.streams)
-    return contents
+        return source.contents.copy()
