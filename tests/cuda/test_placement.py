@@ -50,7 +50,7 @@ def test_forks_spread_evenly_before_any_job_and_then_avoid_running_jobs(server):
     busy = with_data(client, "busy", "cuda:1")
     base.feed("more", np.zeros(SIZE, np.float32))
     for _ in range(2):
-        trainer(busy).start(1.0, steps=10**9)
+        trainer(busy).start(1.0, steps=10**9, every=10**9)
     assert [base.fork(name).device for name in "cd"] == ["cuda:0", "cuda:0"]
 
 

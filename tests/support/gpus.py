@@ -1,6 +1,5 @@
 """A team's server with emulated GPUs, which counts the bytes that are uploaded to each."""
 
-import os
 import shutil
 
 from support import servers
@@ -47,4 +46,4 @@ class GpuServer(servers.TeamServer):
         return self.data.with_suffix(".uploads")
 
     def uploaded(self):
-        return sum(map(int, self._log.read_text().split())) if os.path.exists(self._log) else 0
+        return sum(map(int, self._log.read_text().split())) if self._log.exists() else 0

@@ -43,7 +43,7 @@ class Placement:
         self._forked_at[fork] = time.monotonic()
 
     def _load(self, device: Device) -> tuple[int, float, int]:
-        """Return a device's jobs, then its share of recent time in use, then its workspaces' size."""
+        """Return a device's jobs, then its utilisation, then its workspaces' size."""
         here = [w for w in self._runtime.workspaces.all() if w.has_home and w.home is device]
         return (
             self._arriving[device.name] + sum(map(self._jobs_in, here)),

@@ -58,10 +58,9 @@ class Scheduler:
         self._utilisation = self._released_at = 0.0
 
     def utilisation(self) -> float:
-        """Return the share of recent time for which the device was taken, as a moving average."""
-        return self._utilisation * math.exp(
-            (self._released_at - time.monotonic()) / _RECENT_SECONDS
-        )
+        """Return a moving average of the share of time for which the device was taken."""
+        since = time.monotonic() - self._released_at
+        return self._utilisation * math.exp(-since / _RECENT_SECONDS)
 
     def waiting(self) -> Counter[str]:
         """Count the runs that each user has in the queue."""
