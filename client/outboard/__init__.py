@@ -5,6 +5,8 @@
 from outboard import durability, nn, optim, random
 from outboard._src import methods as _methods
 from outboard._src.client import Client, OperatorInfo, connect, embedded
+from outboard._src.curves.exporting import export_curves
+from outboard._src.curves.plotting import plot
 from outboard._src.drawing import Drawing
 from outboard._src.function import Function
 from outboard._src.gradient_check import check_gradients
@@ -50,7 +52,7 @@ __all__ = [
     "durability", "nn", "optim", "random",
     "Client", "Decoder", "Drawing", "Function", "Job", "Model", "OperatorInfo", "Profile", "Steps",
     "Tensor", "TensorSpec", "Workspace", "autocast", "bfloat16", "check_gradients", "connect",
-    "embedded", "find_nans", "no_grad", "took_effect",
+    "embedded", "export_curves", "find_nans", "no_grad", "plot", "took_effect",
     # Operations on tensors
     "abs", "absolute", "add", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
     "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "astype", "attention",

@@ -11,13 +11,14 @@ from outboard._src import job_arguments
 from outboard._src.job_history import Entry, History
 from outboard._src.ops.arguments import integer
 from outboard._src.saved.interface import encode_result, encode_tree
+from outboard._src.tables import Table, as_html
 from outboard._src.trace_cache.cache import Traced
 from outboard._src.trace_cache.calls import Call
 from outboard._src.transport.remote import RemoteWorkspace, check_timeout
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.steps import error_of
 from outboard_protocol import limits
-from outboard_protocol.errors import DeadlineError, Error, InvalidArgumentError
+from outboard_protocol.errors import DeadlineError, Error, InvalidArgumentError, escaped
 from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_protocol.v1.jobs_pb2_grpc import JobsStub
 
@@ -42,6 +43,8 @@ class Job:
         self.function = message.function
         self.user = message.user
         self.steps = message.steps
+        self.started = message.started_at
+        self.workspace = remote.name
         self._remote = remote
         self._seen = message
 
@@ -120,6 +123,16 @@ class Job:
         return (
             f"<Job {self.name!r} of {self.function!r}: last seen {_status(self._seen)}, {progress}>"
         )
+
+    def _repr_html_(self) -> str:
+        job = self._seen
+        facts = {"workspace": self.workspace, "id": self.id, "waiting": job.waiting}
+        facts["best"] = f"{job.best.value:.5g} at step {job.best.step:,}" if job.best.step else ""
+        facts["error"] = job.failure.message
+        rows = [[name, escaped(fact)] for name, fact in facts.items() if fact]
+        arguments = [[escaped(name), escaped(repr(x))] for name, x in self.arguments.items()]
+        tables = [Table(["Job", ""], rows, 2), Table(["Argument", "Value"], arguments, 2)]
+        return as_html([repr(self)[1:-1], *(table for table in tables if table.rows)])
 
     def _history(self, since: int) -> History:
         request = pb.FetchJobResultsRequest(id=self.id, since=since)

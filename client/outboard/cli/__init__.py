@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from outboard.cli import contents, joining, running, top
+from outboard.cli.jobs.commands import jobs
 from outboard_protocol.errors import Error
 
 
@@ -40,7 +41,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         contents.ls, contents.put, contents.get, contents.rm, running.run, top.top, top.cancel,
-        joining.login, joining.logins, joining.use, joining.logout,
+        jobs, joining.login, joining.logins, joining.use, joining.logout,
     ],
 )  # fmt: skip
 @click.version_option(package_name="outboard")

@@ -29,18 +29,24 @@ workspace_option = click.option(
 )
 
 
-def connected(address: str | None) -> Client:
+def connected(address: str | None, **options: Any) -> Client:
     """Return a client that is closed when the command ends."""
-    return click.get_current_context().with_resource(connect(address))
+    return click.get_current_context().with_resource(connect(address, **options))
 
 
 def open_workspace(client: Client, name: str | None, *, create: bool = False) -> Workspace:
     """Open a workspace. It must exist unless `create` is set, so that a typo creates none."""
     name = DEFAULT_WORKSPACE if name is None else name
-    if not create and name.removeprefix(f"{client.user}/") not in (known := client.workspaces()):
+    return client.workspace(name if create else existing_workspace(client, name))
+
+
+def existing_workspace(client: Client, name: str) -> str:
+    """Return the name as `client.workspaces()` lists it."""
+    listed, known = name.removeprefix(f"{client.user}/"), client.workspaces()
+    if listed not in known:
         hint = suggestion(name, known)
         raise WorkspaceNotFoundError(f"there is no workspace {quoted(name)}{hint}")
-    return client.workspace(name)
+    return listed
 
 
 def is_onnx(path: Path) -> bool:

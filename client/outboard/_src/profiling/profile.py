@@ -7,6 +7,7 @@ from typing import Any
 
 from outboard._src.profiling import tables, trace_events
 from outboard._src.profiling.records import Grouping, Row, Summary, grouped
+from outboard._src.tables import as_html, as_text
 from outboard_protocol.disk import PathLike, as_path, reported
 from outboard_protocol.errors import InvalidArgumentError
 from outboard_protocol.v1.profile_pb2 import StepProfile
@@ -39,7 +40,7 @@ class Profile(Summary):
         """Return what `print` shows. The rows past `limit` are added up in a last one."""
         if limit is not None and not (isinstance(limit, int) and limit >= 0):
             raise InvalidArgumentError(f"limit must be a number of rows or None, not {limit!r}")
-        return tables.as_text(tables.sections(self, self.rows(by), by, limit))
+        return as_text(tables.sections(self, self.rows(by), by, limit))
 
     def as_dict(self) -> dict[str, Any]:
         """Return the attributes and rows, in the types that JSON has."""
@@ -59,4 +60,4 @@ class Profile(Summary):
         return self.table()
 
     def _repr_html_(self) -> str:
-        return tables.as_html(tables.sections(self, self.rows(), None, _SHOWN_ROWS))
+        return as_html(tables.sections(self, self.rows(), None, _SHOWN_ROWS))

@@ -1,0 +1,1 @@
+"""Jobs' histories as curves, to plot, to compare and to export."""

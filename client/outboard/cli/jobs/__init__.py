@@ -1,0 +1,1 @@
+"""`outboard jobs`, which lists, follows, compares and exports jobs."""
