@@ -144,12 +144,9 @@ class Step:
                 raise self._not_registered()
             add_receipt = functools.partial(self._add_receipt, is_writer=False)
             transaction = ReadOnlyTransaction(workspace, module, options, add_receipt)
-            try:
-                for _ in range(options.repeats):
-                    self._caller.release(transaction.run(devices, self._tensors()))
-                return transaction.run(devices, self._tensors()), transaction.revision_id
-            finally:
-                self._caller.release(transaction.lease)
+            for _ in range(options.repeats):
+                self._caller.release(transaction.run(devices, self._tensors()))
+            return transaction.run(devices, self._tensors()), transaction.revision_id
 
         # One reader's steps go one at a time, since they share random streams and held tensors.
         return await self._runtime.workers.in_order((workspace, self._caller.account.user), read)

@@ -1,7 +1,8 @@
 """A run's view of a workspace, the rules on what it may change, and its commit."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from outboard_protocol.errors import DtypeError, PermissionDeniedError, ShapeError, quoted
@@ -77,15 +78,22 @@ class _Transaction(State):
         """Run the module and commit its changes, or raise and change nothing. This blocks."""
         workspace, module = self._workspace, self._module
         device = devices.named(module.device) if module.device else workspace.home
-        own, others = self.blobs, {blob.workspace for blob in module.foreign_blobs}
+        others = {blob.workspace for blob in module.foreign_blobs}
         try:
+            # The device comes first. A lease that waited for it would make the training step that
+            # has it write to new memory, and capture its CUDA graph again.
             with (
-                with_foreign_blobs(workspace, module, own) as self.blobs,
                 time_slice_in(workspace, device, inline, others) as time_slice,
+                self._own_blobs() as own,
+                with_foreign_blobs(workspace, module, own) as self.blobs,
             ):
                 return Run(device, time_slice, self, module).execute(inputs)
         finally:
-            self.blobs = own
+            self.blobs = {}
+
+    def _own_blobs(self) -> contextlib.AbstractContextManager[Mapping[str, ManagedTensor]]:
+        """Yield the workspace's blobs, which nobody else changes within the block."""
+        return contextlib.nullcontext(self._workspace.contents.blobs)
 
     def _carried_by(self, last: CompiledSegment) -> list[ManagedTensor | None]:
         """Return, for each store, the carried input that it replaces, or None."""
@@ -137,7 +145,6 @@ class Transaction(_Transaction):
         self, workspace: Workspace, module: Module, options: Options, complete: Complete
     ) -> None:
         workspace.require_current(module)
-        self.blobs = workspace.contents.blobs
         self._workspace, self._module, self._options = workspace, module, options
         self._complete = complete
         self._assigns = False  # whether the run changes any blob or random stream
@@ -199,26 +206,42 @@ class Transaction(_Transaction):
 
 
 class ReadOnlyTransaction(_Transaction):
-    """Runs by a user who may only read. They do not join the order of the workspace's writers.
+    """Runs that may only read. They do not join the order of the workspace's writers.
 
-    They see the blobs as they were when this was made, and draw from the reader's own streams. So
-    they need the workspace's lock only for a moment, and never while the device works.
+    Each sees the blobs as they were when it got the device, and draws from the reader's streams. So
+    it needs the workspace's lock only for a moment, and never while the device works.
     """
 
+    revision_id: str  # of the state that the last run saw
+    serials: list[int]  # of the values that it read there, in the order of the module's blobs
+
     def __init__(
-        self, workspace: Workspace, module: Module, options: Options, complete: Complete
+        self,
+        workspace: Workspace,
+        module: Module,
+        options: Options = Options(),  # noqa: B008  It is immutable.
+        complete: Complete = lambda change, _: change,
     ) -> None:
         self._workspace, self._module, self._options = workspace, module, options
         self._complete = complete
         self._streams = workspace.readers_streams.setdefault(current_caller.get().account.user, {})
+
+    @contextlib.contextmanager
+    def _own_blobs(self) -> Iterator[Mapping[str, ManagedTensor]]:
+        workspace, module = self._workspace, self._module
         with workspace.lock:
             workspace.require_current(module)
             blobs = workspace.contents.blobs
             read = {name: blobs[name] for name in module.blobs_read if name in blobs}
             # If a blob is missing, the error needs all the names to suggest the nearest one.
-            self.blobs = read if len(read) == len(module.blobs_read) else blobs.copy()
+            own = read if len(read) == len(module.blobs_read) else blobs.copy()
             self.revision_id = workspace.history.revision_id
-            self.lease = workspace.lease(read.values())
+            self.serials = [blob.version.serial for blob in read.values()]
+            lease = workspace.lease(read.values())
+        try:
+            yield own
+        finally:
+            current_caller.get().release(lease)
 
     def stream(self, stream: RandomStream) -> ManagedTensor:
         if (key := streams.key_of(stream, self._options.owner)) is None:

@@ -38,12 +38,8 @@ class Batcher:
 
         def read() -> Answer:
             transaction = ReadOnlyTransaction(workspace, module, Options(), lambda same, _: same)
-            try:
-                outputs, blobs = transaction.run(self._devices, feeds), transaction.blobs
-                serials = [blobs[n].version.serial for n in module.blobs_read if n in blobs]
-                return Answer(outputs, transaction.revision_id, serials)
-            finally:
-                caller.release(transaction.lease)
+            outputs = transaction.run(self._devices, feeds)
+            return Answer(outputs, transaction.revision_id, transaction.serials)
 
         subject = workspace, caller.account.user
         return await self._memory.using(
