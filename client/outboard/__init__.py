@@ -7,6 +7,7 @@ from outboard._src import methods as _methods
 from outboard._src.client import Client, OperatorInfo, connect, embedded
 from outboard._src.curves.exporting import export_curves
 from outboard._src.curves.plotting import plot
+from outboard._src.custom_gradient import custom_gradient
 from outboard._src.drawing import Drawing
 from outboard._src.function import Function
 from outboard._src.gradient_check import check_gradients
@@ -52,7 +53,7 @@ __all__ = [
     "durability", "nn", "optim", "random",
     "Client", "Decoder", "Drawing", "Function", "Job", "Model", "OperatorInfo", "Profile", "Steps",
     "Tensor", "TensorSpec", "Workspace", "autocast", "bfloat16", "check_gradients", "connect",
-    "embedded", "export_curves", "find_nans", "no_grad", "plot", "took_effect",
+    "custom_gradient", "embedded", "export_curves", "find_nans", "no_grad", "plot", "took_effect",
     # Operations on tensors
     "abs", "absolute", "add", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
     "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "astype", "attention",

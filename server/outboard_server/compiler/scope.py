@@ -71,6 +71,7 @@ class Scope:
         self._replayed_draw: Value | None = None
         self.checks = Checks()
         self.is_staging = False  # whether this lowers a body, whose values cannot be read
+        self.is_backward = False  # whether that body is a custom gradient, which must be staged
         self.gradient_requests: list[tuple[Sequence[Value], Sequence[Value]]] = []  # of a body
         # Operators note here what they have read, so that the like layers after them need not.
         self.answers: dict[Hashable, int] = {}
@@ -87,8 +88,8 @@ class Scope:
 
     @property
     def tells_presence(self) -> bool:
-        """Whether the run asks which gradients are absent."""
-        return self._module.tells_presence
+        """Whether the run asks which gradients are absent. A custom gradient never is."""
+        return self._module.tells_presence and not self.is_backward
 
     @property
     def clamps_windows(self) -> bool:

@@ -1,3 +1,4 @@
 """Reverse-mode differentiation: `backward` walks the graph, and applies the table in `rules`."""
 
-from outboard_server.compiler.gradients import attention, loops  # noqa: F401  They add to the table.
+# These modules add to the table.
+from outboard_server.compiler.gradients import attention, custom, loops  # noqa: F401

@@ -134,7 +134,8 @@ def _between(
     path: dict[Value, None] = {}
     for value in sorted(upstream, key=lambda value: value.serial):
         yield_point()
-        if value in sources or any(x in path or x in sources for x in value.operands):
+        operands = () if value.primitive == "stop_gradient" else value.operands
+        if value in sources or any(x in path or x in sources for x in operands):
             path[value] = None
     return path
 

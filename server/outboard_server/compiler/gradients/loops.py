@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from outboard_kernels.dtypes import FLOATS, computed_in
 from outboard_kernels.program import Spec
+from outboard_protocol.errors import GraphError
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.gradients.backward import backpropagate
 from outboard_server.compiler.gradients.rules import SEVERAL_RULES, Partials
@@ -84,8 +85,9 @@ def _loop(
     **params: Any,
 ) -> Partials:
     seeds = {k: gradient for k, gradient in enumerate(gradients) if gradient is not None}
+    if params["length"] is None:  # Any other loop with a gradient has had its trips counted.
+        raise GraphError("a while_loop in a backward function has no gradient; use a scan")
     if conditional:
-        assert params["length"] == 1, "the trips of a loop with a gradient are counted first"
         partials = _of_branch(seeds, is_wanted, operands, params["body"])
     else:
         partials = _of_scan(seeds, is_wanted, operands, results[0], **params)

@@ -8,6 +8,7 @@ import outboard_server.compiler.rewrites.attention
 import outboard_server.compiler.rewrites.packed
 import outboard_server.compiler.rewrites.sparse
 import outboard_server.compiler.rewrites.slices
+import outboard_server.compiler.rewrites.custom_gradients
 import outboard_server.compiler.rewrites.branches  # noqa: F401
 from outboard_server.compiler.rewrites.registry import rewritten
 

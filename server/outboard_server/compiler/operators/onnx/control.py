@@ -121,7 +121,8 @@ def _emit(staged: staging.StagedLoop, limit: int | None, scope: Scope) -> list[V
     has_gradient = scope.differentiates and any(x.dtype in FLOATS for x in staged.carried)
     if trips is None and (staged.rows or has_gradient):
         trips = solved_count(loop, holds)
-        trips = read_count(loop, holds) if trips is None else trips
+        if trips is None and (staged.rows or not scope.is_backward):
+            trips = read_count(loop, holds)
     return staged.repeat(holds) if trips is None else staged.scan(trips)
 
 
