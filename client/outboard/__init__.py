@@ -30,8 +30,8 @@ from outboard._src.ops import (
     recompute, relu, remainder, renorm, repeat, reshape, right_shift, rint, rms_norm, roll, round,
     scan, scatter, sigmoid, sign, silu, sin, sinh, softmax, softplus, sort, split, sqrt, square,
     squeeze, stack, std, stop_gradient, subtract, sum, swapaxes, take, take_along_axis, tan, tanh,
-    tensordot, tile, top_k, trace, transpose, tril, triu, trunc, unique, var, where, while_loop,
-    zeros, zeros_like,
+    tensordot, tile, top_k, trace, transpose, tril, triu, trunc, unique, var, vmap, where,
+    while_loop, zeros, zeros_like,
 )
 from outboard._src.pipeline import Steps
 from outboard._src.profiling.profile import Profile
@@ -73,7 +73,8 @@ __all__ = [
     "scatter", "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "softplus", "sort", "split",
     "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes",
     "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "trace", "transpose",
-    "tril", "triu", "trunc", "unique", "var", "where", "while_loop", "zeros", "zeros_like",
+    "tril", "triu", "trunc", "unique", "var", "vmap", "where", "while_loop", "zeros",
+    "zeros_like",
     # Errors
     "AuthenticationError", "AutogradError", "BlobNotFoundError", "CancelledError", "CheckError",
     "CheckpointNotFoundError", "DataDependentError", "DeadlineError", "DeviceError", "DtypeError",

@@ -6,6 +6,7 @@ each name holds, and which blobs and random streams the run has changed.
 
 import contextlib
 import copy
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -69,6 +70,8 @@ class Scope:
         self._changes: dict[Key, Value] = {}  # those that it has assigned
         self._applied = 0
         self._replayed_draw: Value | None = None
+        self._examples: tuple[Value, ...] = ()  # the example's number in each enclosing Vmap
+        self._unknown_examples: tuple[Value, ...] = ()  # those of them that are stand-ins
         self.checks = Checks()
         self.is_staging = False  # whether this lowers a body, whose values cannot be read
         self.is_backward = False  # whether that body is a custom gradient, which must be staged
@@ -150,6 +153,17 @@ class Scope:
                 inner.assign(variable, value)
             yield inner
 
+    @contextlib.contextmanager
+    def example(self, index: Value) -> Iterator["Scope"]:
+        """Yield the scope of the example with this number, which a stand-in leaves open."""
+        inner = self._fork()
+        inner.gradient_requests = self.gradient_requests
+        inner._examples += (index,)
+        if index.primitive == "input":
+            inner._unknown_examples += (index,)
+        with inner._as_current_trace():
+            yield inner
+
     def assigned_since(self, outer: "Scope") -> dict[Variable, Value]:
         """Return what a body's scope has assigned, but for the names that only the body knows."""
         shared = outer._frames[-1].keys() | self._module.graph.free_names
@@ -190,26 +204,35 @@ class Scope:
     def yield_point(self) -> None:
         self.meter.yield_point()
 
+    def can_read(self, value: Value) -> bool:
+        """Return whether a value has one contents, rather than one for each trip or example."""
+        unknown = self._unknown_examples
+        behind = p.made_since(unknown[0].serial - 1, [value]) if unknown else ()
+        return not self.is_staging and set(unknown).isdisjoint(behind)
+
     def read(self, value: Value) -> np.ndarray:
         self._require_running()
+        if not self.can_read(value):
+            raise DataDependentError("needs the contents of a value that differs between examples")
         return self._segmenter.read(value, self._named())
 
     def settle(self, *values: Value) -> None:
         """Compute all pending values. A loop does so on each trip, so its trips share a plan."""
         self.yield_point()
         self._require_running()
-        self._segmenter.settle([*values, *self._named()])
+        if not self._unknown_examples:
+            self._segmenter.settle([*values, *self._named()])
 
     def next_draw(self) -> Value:
         """Return a fresh draw, and advance the counter that it came from."""
         if (draw := self._replayed_draw) is not None:
             self._replayed_draw = draw + p.constant([0, 0, 0, 2**32], UINT64)
-            return draw
-        stream = self._stream
-        assert stream is not None, f"{self.origin} is not declared random"
-        draw = self._state(stream)
-        self.set_stream(stream, draw + p.constant([0, 0, 1, 0], UINT64))
-        return draw
+        else:
+            stream = self._stream
+            assert stream is not None, f"{self.origin} is not declared random"
+            draw = self._state(stream)
+            self.set_stream(stream, draw + p.constant([0, 0, 1, 0], UINT64))
+        return functools.reduce(p.draw_of_example, self._examples, draw)
 
     @contextlib.contextmanager
     def drawing_from(self, draw: Value) -> Iterator[None]:

@@ -13,3 +13,4 @@ from outboard._src.ops.reductions import *  # noqa: F403
 from outboard._src.ops.renorm import *  # noqa: F403
 from outboard._src.ops.shapes import *  # noqa: F403
 from outboard._src.ops.sorting import *  # noqa: F403
+from outboard._src.ops.vmap import *  # noqa: F403

@@ -43,7 +43,7 @@ def branch(
     condition = scalar(condition, "the condition")
     if scope.is_describing and condition.known is None:
         return _either(scope.call(then_branch, []), scope.call(else_branch, []))
-    if scope.is_staging and condition.known is None and not condition.follows_extents:
+    if condition.known is None and not condition.follows_extents and not scope.can_read(condition):
         return staging.branch(scope, condition, then_branch, else_branch)
     taken = then_branch if _holds(condition) else else_branch
     return [p.strong(output) for output in scope.call(taken, [])]

@@ -1,0 +1,126 @@
+"""`vmap`, which traces a function for one example, and has the server apply it to many."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from outboard._src.ops.arguments import integer, invalid
+from outboard._src.ops.control import require_functions
+from outboard._src.ops.creation import asarray
+from outboard._src.ops.shapes import moveaxis
+from outboard._src.tensor import Tensor, TracedTensor, apply_many, entered, executor_for, name_in
+from outboard._src.tracing import trees
+from outboard._src.tracing.source import user_line
+from outboard._src.tracing.trace import Trace, current_trace
+from outboard_protocol.errors import TracingError, quoted
+from outboard_protocol.graph import Input, Node
+
+__all__ = ["vmap"]
+
+
+def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """Return a function that applies this one to each example, and stacks the results.
+
+    `in_axes` says along which axis each positional argument has its examples, or is None for one
+    that they all share. It is one axis for all, or is nested as the arguments are, to any depth.
+    Keyword arguments are mapped along their first axis. `out_axes` places the results' new axis.
+    """
+    require_functions(function)
+    positional = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+
+    @functools.wraps(function, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = trees.flatten((args, kwargs))
+        axes = [*_axes(positional, args, "in_axes"), *_axes(0, kwargs, "in_axes")]
+        axes = [None if leaf is None else axis for leaf, axis in zip(leaves, axes, strict=True)]
+        if all(axis is None for axis in axes):
+            raise invalid("vmap needs an argument to map, and in_axes names none")
+
+        def on_leaves(*leaves: Any) -> Any:
+            args, kwargs = trees.unflatten(structure, iter(leaves))
+            return function(*args, **kwargs)
+
+        def traced(trace: Trace, leaves: list[Any]) -> Any:
+            return _with_axes_at(_traced(trace, on_leaves, leaves, axes), out_axes)
+
+        if trace := current_trace():
+            return traced(trace, leaves)
+        with entered(executor := executor_for(leaves)):
+            leaves = [asarray(x) if isinstance(x, np.ndarray) else x for x in leaves]
+            with (trace := Trace(executor.remote)).active():
+                result = traced(trace, leaves)
+            return _run(trace, result)
+
+    return mapped
+
+
+def _axes(axes: Any, tree: Any, what: str) -> Iterator[int | None]:
+    """Yield an axis for each leaf of a tree. An axis in place of a branch holds for all of it."""
+    if not isinstance(axes, tuple | list | dict):
+        axis = None if axes is None else integer(axes, f"an axis in {what}")
+        yield from [axis] * len(trees.flatten(tree)[0])
+        return
+    if isinstance(axes, dict):
+        is_alike = isinstance(tree, dict) and axes.keys() == tree.keys()
+    else:
+        is_branch = isinstance(tree, tuple | list) and not trees.is_numbers(tree)
+        is_alike = is_branch and len(axes) == len(tree)
+    if not is_alike:
+        found = type(tree).__name__
+        if isinstance(tree, tuple | list | dict):
+            found += (
+                f" with the keys {list(tree)}" if isinstance(tree, dict) else f" of {len(tree)}"
+            )
+        raise invalid(f"vmap's {what} has {axes!r} for a {found}")
+    for key in tree if isinstance(tree, dict) else range(len(tree)):
+        yield from _axes(axes[key], tree[key], what)
+
+
+def _traced(
+    trace: Trace, function: Callable[..., Any], leaves: list[Any], axes: list[int | None]
+) -> Any:
+    """Add the node. The function gets the arguments that are not mapped just as they are."""
+    mapped = {k: axis for k, axis in enumerate(axes) if axis is not None}
+    inputs = [name_in(trace, leaves[k]) for k in mapped]
+    rows = {k: trace.fresh_name() for k in mapped}
+    for name, (k, axis) in zip(inputs, mapped.items(), strict=True):
+        operands = [name, trace.literal(np.array([axis], np.int64))]
+        # This node has an example's spec, even if there is none.
+        trace.specs.note_node(Node("onnx", "ReduceMax", operands, [rows[k]], {"keepdims": 0}))
+    with trace.nested() as block:
+        block.graph.inputs = list(map(Input, rows.values()))
+        example = (TracedTensor(trace, rows[k]) if k in rows else x for k, x in enumerate(leaves))
+        results, structure = trees.flatten(function(*example))
+        block.graph.outputs = [name_in(trace, y) for y in results if y is not None]
+    for blob in block.blobs_assigned:
+        raise TracingError(
+            f"vmap at {user_line()}: each example would assign the blob {quoted(blob)}; "
+            "return its value instead"
+        )
+    settings = {"body": block.graph, "in_axes": list(mapped.values())}
+    names = iter(trace.add_node("outboard", "Vmap", inputs, settings, len(block.graph.outputs)))
+    stacks = (y if y is None else TracedTensor(trace, next(names)) for y in results)
+    return trees.unflatten(structure, stacks)
+
+
+def _with_axes_at(result: Any, out_axes: Any) -> Any:
+    leaves, structure = trees.flatten(result)
+    axes = list(_axes(out_axes, result, "out_axes"))
+    pairs = list(zip(leaves, axes, strict=True))
+    if any(axis is None and y is not None for y, axis in pairs):
+        raise invalid("vmap gives each result an axis, so out_axes cannot be None")
+    moved = (moveaxis(y, 0, axis) if axis and y is not None else y for y, axis in pairs)
+    return trees.unflatten(structure, moved)
+
+
+def _run(trace: Trace, result: Any) -> Any:
+    """Run a trace as one eager operation on the tensors that it has captured."""
+    leaves, structure = trees.flatten(result)
+    trace.graph.outputs = [y._name for y in leaves if y is not None]
+    count = len(trace.graph.outputs)
+    outputs: Iterator[Tensor] = iter(
+        apply_many("outboard.Call", count, *trace.captured, body=trace.graph)
+    )
+    return trees.unflatten(structure, (y if y is None else next(outputs) for y in leaves))

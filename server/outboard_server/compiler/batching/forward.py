@@ -1,0 +1,41 @@
+"""Walks from one example's inputs to its results, applying each primitive's batching rule."""
+
+from collections.abc import Iterable
+
+from outboard_server.compiler import primitives as p
+from outboard_server.compiler.batching.batch import Batch
+from outboard_server.compiler.batching.rules import RULES
+from outboard_server.compiler.primitives import Value, current_trace
+from outboard_server.compiler.rewrites.attention import as_attention
+
+
+def rebuild(batch: Batch, steps: Iterable[Value]) -> None:
+    """Add these values of one example, which come in order, to the batch."""
+    trace = current_trace.get()
+    outer = trace.origin, trace.autocast
+    trace.autocast = None  # The operands of products have been rounded already.
+    for step in steps:
+        trace.origin = step.origin  # Errors and profiles then point at the line in the body.
+        if any(operand in batch for operand in step.operands):
+            _apply_rule(batch, step)
+        elif step.primitive != "input" and not step.follows_extents:
+            # A copy keeps its place in the order of values, which decides how long it takes memory.
+            batch.values[step] = p.reapplied(step, [batch[x] for x in step.operands])
+    trace.origin, trace.autocast = outer
+
+
+def _apply_rule(batch: Batch, y: Value) -> None:
+    start = p.next_serial()
+    # Batching may move the axes of spelled-out attention, after which no rule would know it.
+    if y.primitive == "matmul" and (fused := as_attention(y, lambda x: x.is_watched)) is not None:
+        rebuild(batch, p.made_since(start, [fused]))
+        made: Value | list[Value] = batch[fused]
+    else:
+        made = RULES[y.primitive](batch, y, *y.operands, **y.params)
+    if isinstance(made, Value):
+        batch.values[y] = made
+    else:
+        batch.results[y] = made
+    if y.recomputed_in:
+        for value in p.made_since(start, [made] if isinstance(made, Value) else made):
+            value.recomputed_in = y.recomputed_in
