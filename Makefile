@@ -41,11 +41,13 @@ lint: .venv/ci/ready
 	.venv/ci/bin/lint-imports --no-logo
 
 # protoc names its modules after the folders under protos/, so they are moved to our package.
+# KServe's get a descriptor pool of their own, since tritonclient has messages of the same names.
 stubs: .venv/protoc/ready
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs $$(find protos -name '*.proto')
 	$(PROTOC) --grpc_python_out=build/stubs $$(grep -rl '^service ' protos)
-	perl -pi -e 's/\boutboard(?=\.v1 import|\.\w+\.\w+_pb2)/outboard_protocol/' build/stubs/*/*/*
+	perl -pi -e 's/\.Default\(\)\.Add/.DescriptorPool().Add/' build/stubs/outboard/kserve/*_pb2.py
+	perl -pi -e 's/\boutboard(?=\.\w+ import|\.\w+\.\w+_pb2)/outboard_protocol/' build/stubs/*/*/*
 	cp -R build/stubs/outboard/. protocol/outboard_protocol
 
 # Stubs need a runtime at least as new as their generator, so it is the oldest that we support.

@@ -51,6 +51,11 @@ class Framing(Generic[_Message]):
         return Frame(message, message.data or view)  # In protobuf, a field's last value wins.
 
 
+def field_header(number: int, size: int) -> bytes:
+    """Return what precedes the contents of a field of the type `bytes`."""
+    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(size)
+
+
 def _varint(number: int) -> bytes:
     digits = []
     while number >= 0x80:

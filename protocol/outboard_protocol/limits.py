@@ -15,6 +15,8 @@ MAX_GRAPH_BYTES = 32 << 20  # not counting constants, which only memory limits
 MAX_GRAPH_NESTING = 16
 MAX_BUNDLED_STEPS = 1024
 MAX_FEEDS = 16_384  # of a step, or of all the steps in a bundle
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_INFERENCE_BYTES = 128 << 20  # KServe's protocol has all of a request's tensors in one message.
 MAX_ERROR_BYTES = 1500  # Even when percent-encoded, this fits gRPC's 8 KB of metadata.
 
 _USER_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")

@@ -93,12 +93,12 @@ def revoked(team):
     return tokens
 
 
-def test_these_are_all_the_services_but_health(team, channel):
+def test_these_are_all_the_services_but_health_and_inference(team, channel):
     stub = reflection_pb2_grpc.ServerReflectionStub(channel)
     (answer,) = stub.ServerReflectionInfo(iter([LIST_SERVICES]), 30, metadata(team.token("x"), "w"))
     listed = {service.name for service in answer.list_services_response.service}
     tested = {reflection.SERVICE_NAME, *(service.full_name for service in SERVICES)}
-    assert listed - tested == {"grpc.health.v1.Health"}
+    assert listed - tested == {"grpc.health.v1.Health", "inference.GRPCInferenceService"}
 
 
 @each([*METHODS, REFLECTION])

@@ -59,9 +59,14 @@ class Principal:
         owner, name = limits.split_workspace_name(urllib.parse.unquote(self._workspace))
         return owner or self.account.user, name
 
-    @functools.cached_property
+    @property
     def is_owner(self) -> bool:
         return self.path[0] == self.account.user
+
+    def turn_to(self, path: str) -> None:
+        """Name the call's workspace, for a protocol that has it in the request."""
+        owner, name = limits.split_workspace_name(path)
+        self.path, self._workspace, self._found = (owner or self.account.user, name), path, None
 
     def workspace(self, needs: Access) -> Workspace:
         """Return the workspace, loaded or not, or raise unless the user has that access now."""
@@ -105,6 +110,10 @@ class Authenticator:
         if not (self._problem or self._roster.by_token_hash):
             logger.info("there are no users yet: add one with `outboard user add NAME`")
 
+    @property
+    def admits_users(self) -> bool:
+        return not self._problem
+
     def admit(self, metadata: Mapping[str, str], applications: bool = False) -> Principal:
         """Return the call's user, who may be an application only if `applications` is true."""
         protocol = metadata.get(wire.PROTOCOL_KEY, str(wire.PROTOCOL))
@@ -136,7 +145,7 @@ class Authenticator:
         """Notice revocations and repairs while no call arrives, and report if users can get in."""
         seen, was_open = None, True
         while True:
-            if was_open == bool(self._problem):
+            if was_open != self.admits_users:
                 await report(was_open := not was_open)
             await asyncio.sleep(_WATCH_SECONDS)
             before, seen = seen, self._users.version_of_the_rest()

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from outboard_kernels.cpu.memory import total_bytes
-from outboard_protocol import wire
+from outboard_protocol import limits, wire
 from outboard_protocol.errors import DeviceError, UnavailableError
 from outboard_server.execution.scheduling.callers import Stopping
 from outboard_server.service.admission import Authenticator
@@ -28,6 +28,7 @@ from outboard_server.state.runtime import Runtime
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),  # Otherwise a second server could take half of this port's calls.
+    ("grpc.max_receive_message_length", limits.MAX_INFERENCE_BYTES),
 )
 _AMPLE_MEMORY = 8 << 30
 _GRACE_SECONDS = 1.0
@@ -45,7 +46,7 @@ async def listening(
     server.add_generic_rpc_handlers([servicer.handlers() for servicer in servicers])
     names = [servicer.descriptor.full_name for servicer in servicers]
     health_pb2_grpc.add_HealthServicer_to_server(status := health.aio.HealthServicer(), server)
-    reflection = Reflection(authenticator, [*names, health.SERVICE_NAME])
+    reflection = Reflection(authenticator, [servicer.descriptor for servicer in servicers])
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflection, server)
 
     async def report_health(admits_users: bool) -> None:

@@ -10,8 +10,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from outboard_protocol import framing, wire
-from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol import framing, limits, wire
+from outboard_protocol.errors import InvalidArgumentError, LimitError
 from outboard_server.execution.scheduling.callers import Caller, CallInterrupt, forget_frames
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
@@ -45,18 +45,18 @@ class Servicer:
         return contextlib.nullcontext()
 
     def handlers(self) -> grpc.GenericRpcHandler:
-        handlers = {}
-        for method in self.descriptor.methods:
-            kind = _HANDLER_KINDS[method.client_streaming, method.server_streaming]
-            serialize = GetMessageClass(method.output_type).SerializeToString
-            handlers[method.name] = kind(
-                self._guarded(method),
-                request_deserializer=_parser(method),
-                response_serializer=None if method.name in _WRITING_BYTES else serialize,
-            )
+        handlers = {method.name: self.handler(method) for method in self.descriptor.methods}
         return grpc.method_handlers_generic_handler(self.descriptor.full_name, handlers)
 
-    def _guarded(self, method: MethodDescriptor) -> Callable[..., Any]:
+    def handler(self, method: MethodDescriptor) -> grpc.RpcMethodHandler:
+        serialize = GetMessageClass(method.output_type).SerializeToString
+        return _HANDLER_KINDS[method.client_streaming, method.server_streaming](
+            self.guarded(method),
+            request_deserializer=_parser(method),
+            response_serializer=None if method.name in _WRITING_BYTES else serialize,
+        )
+
+    def guarded(self, method: MethodDescriptor) -> Callable[..., Any]:
         """Wrap an RPC so that it admits its user first, and reports errors by our catalogue."""
         implementation = getattr(self, method.name)
 
@@ -97,8 +97,11 @@ def _parser(method: MethodDescriptor) -> Callable[[bytes], Any]:
     read = _FRAME_READERS.get(method.name, GetMessageClass(method.input_type).FromString)
 
     def parse(data: bytes) -> Any:
+        error: InvalidArgumentError
         try:
-            return read(data)
+            if len(data) <= limits.MAX_MESSAGE_BYTES:
+                return read(data)
+            error = LimitError(f"a message may have only {limits.MAX_MESSAGE_BYTES:,} bytes")
         except DecodeError as cause:
             error = InvalidArgumentError(f"the request is malformed: {cause}")
         if method.client_streaming:

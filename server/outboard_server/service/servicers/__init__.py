@@ -3,6 +3,7 @@
 from outboard_server.service.servicers.clients import Clients
 from outboard_server.service.servicers.core import Core
 from outboard_server.service.servicers.functions import Functions
+from outboard_server.service.servicers.inference import Inference
 from outboard_server.service.servicers.jobs import Jobs
 from outboard_server.service.servicers.models import Models
 from outboard_server.service.servicers.monitoring import Monitoring
@@ -11,5 +12,6 @@ from outboard_server.service.servicers.transformations import Transformations
 from outboard_server.service.servicers.workspaces import Workspaces
 
 SERVICERS = (
-    Clients, Core, Functions, Jobs, Models, Monitoring, Snapshots, Transformations, Workspaces
+    Clients, Core, Functions, Inference, Jobs, Models, Monitoring, Snapshots, Transformations,
+    Workspaces,
 )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The stubs of KServe's inference protocol, which have a descriptor pool of their own."""

@@ -1,0 +1,1 @@
+"""The work behind KServe's inference protocol."""

@@ -1,0 +1,133 @@
+"""The named inputs and outputs of a model or a saved function."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from outboard_protocol import wire
+from outboard_protocol.errors import DtypeError, InvalidArgumentError, ShapeError, quoted
+from outboard_protocol.v1.functions_pb2 import Interface, Tree
+from outboard_protocol.v1.models_pb2 import ModelDescription
+from outboard_server.service.inference.messages import DATATYPE_OF
+
+
+class Port(NamedTuple):
+    """An input or an output. None stands for what is not declared, and -1 for any length."""
+
+    dtype: np.dtype | None = None
+    shape: tuple[int, ...] | None = None
+
+    def check(self, name: str, array: np.ndarray) -> None:
+        if self.dtype is not None and self.dtype != array.dtype:
+            expected, got = DATATYPE_OF[self.dtype], DATATYPE_OF[array.dtype]
+            raise DtypeError(f"the input {quoted(name)} must be {expected}, not {got}")
+        if (shape := self.shape) is not None and not (
+            len(shape) == array.ndim
+            and all(a in (-1, b) for a, b in zip(shape, array.shape, strict=True))
+        ):
+            raise ShapeError(
+                f"the input {quoted(name)} must have the shape {list(shape)}, "
+                f"not {list(array.shape)}"
+            )
+
+
+class Signature(NamedTuple):
+    inputs: dict[str, Port]
+    optional_inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    # These optional inputs are weights. Whoever could replace some could work out the others.
+    weights: frozenset[str] = frozenset()
+
+    def bind(self, given: Mapping[str, np.ndarray], may_read: bool) -> dict[str, np.ndarray]:
+        """Check a request's inputs, and put them in the order of the ports."""
+        ports = self.inputs | self.optional_inputs
+        for name in given:
+            if name not in ports or (name in self.weights and not may_read):
+                raise InvalidArgumentError(
+                    f"there is no input {quoted(name)}; the inputs are {_listed(self.inputs)}"
+                )
+            ports[name].check(name, given[name])
+        if missing := {name: port for name, port in self.inputs.items() if name not in given}:
+            raise InvalidArgumentError(f"the request lacks the input {_listed(missing)}")
+        return {name: given[name] for name in ports if name in given}
+
+    def select(self, names: list[str]) -> list[str]:
+        """Check the names of the outputs that a request asks for. No name means all."""
+        for name in names:
+            if name not in self.outputs:
+                raise InvalidArgumentError(
+                    f"there is no output {quoted(name)}; the outputs are {_listed(self.outputs)}"
+                )
+        return names or list(self.outputs)
+
+
+def of_model(description: ModelDescription) -> Signature:
+    optional = _declared(item.port for item in description.optional_inputs)
+    weights = frozenset(blob.partition("/")[2] for blob in description.parameters)
+    return Signature(
+        _declared(description.inputs), optional, _declared(description.outputs), weights
+    )
+
+
+def of_function(interface: Interface) -> Signature:
+    """Inputs are named after parameters, and outputs after the keys of a dict, or else "output"."""
+    inputs = {name: port_of(spec, interface) for name, spec in example_inputs(interface).items()}
+    return Signature(inputs, {}, dict.fromkeys(_named(interface.results, "output"), Port()))
+
+
+def port_of(example: wire.HasSpec, interface: Interface) -> Port:
+    """Return what a function takes or gives where it was saved with this tensor."""
+    shape = tuple(example.shape)
+    return Port(example.dtype, shape if interface.needs_exact_shapes else (-1,) * len(shape))
+
+
+def example_inputs(interface: Interface) -> dict[str, wire.TensorSpec]:
+    """Return the specs of the arguments that a function was saved with."""
+    number = wire.TensorSpec(np.dtype(np.float64), ())
+    return {
+        name: number if leaf.weak_float else wire.decode_spec(leaf.tensor)
+        for name, leaf in _named(interface.arguments, "input").items()
+    }
+
+
+def _declared(ports: Iterable[ModelDescription.Port]) -> dict[str, Port]:
+    declared = {}
+    for port in ports:
+        shape = tuple(axis.length if axis.HasField("length") else -1 for axis in port.shape)
+        dtype = wire.decode_dtype(port.dtype) if port.dtype else None
+        declared[port.name] = Port(dtype, shape if port.has_shape else None)
+    return declared
+
+
+def _named(tree: Tree, root: str) -> dict[str, Tree]:
+    """Return the tree's tensors by their paths, such as "batch.image" or "output.0"."""
+    named = {}
+    for path, leaf in _leaves(tree, () if tree.HasField("dict") else (root,)):
+        if (name := ".".join(path)) in named:
+            raise InvalidArgumentError(f"two tensors of the function have the name {quoted(name)}")
+        named[name] = leaf
+    return named
+
+
+def _leaves(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tree]]:
+    match kind := tree.WhichOneof("kind"):
+        case "tensor" | "weak_float":
+            yield path, tree
+        case "tuple" | "list":
+            for position, item in enumerate(getattr(tree, kind).items):
+                yield from _leaves(item, (*path, str(position)))
+        case "dict":
+            for key, item in zip(tree.dict.items[::2], tree.dict.items[1::2], strict=False):
+                yield from _leaves(item, (*path, _text(key)))
+
+
+def _text(key: Tree) -> str:
+    if key.HasField("tuple"):
+        return ".".join(map(_text, key.tuple.items))
+    return json.loads(key.fixed) if key.fixed.startswith('"') else key.fixed
+
+
+def _listed(ports: Mapping[str, Port]) -> str:
+    return ", ".join(map(quoted, ports)) or "none"
