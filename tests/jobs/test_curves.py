@@ -135,7 +135,7 @@ def test_the_optional_packages_are_optional(ws, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     for use in (ob.plot, lambda job: ob.export_curves(job, tensorboard=tmp_path)):
-        with pytest.raises(ob.UnsupportedError, match=r"outboard\[curves\]"):
+        with pytest.raises(ob.UnsupportedError, match=r"pip install '\.\[curves\]'"):
             use(job)
     ob.export_curves(job, csv=tmp_path / "a.csv")
     assert len(read_csv(tmp_path / "a.csv")) == 4

@@ -177,14 +177,18 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_the_job_running(team):
     job.cancel()
 
 
-def test_follow_outlasts_the_server(tmp_path):
+def test_follow_outlasts_the_server_and_says_why_a_job_waits(tmp_path):
     with TeamServer(tmp_path) as server:
         job = counter(server.connect("ada").workspace("w")).start(name="n", **FOREVER)
         with following(server, "ada") as process:
             assert "running" in process.stdout.readline()
             server.kill()
             assert any("waiting for the server" in line for line in process.stdout)
+            (lost := next(tmp_path.glob("workspaces/*/*.safetensors"))).rename(tmp_path / "backup")
             server.start()
+            assert any(re.search("waiting: .*is damaged", line) for line in process.stdout)
+            assert re.search("n is waiting: .*is damaged", outboard(server, "ada").stdout)
+            (tmp_path / "backup").rename(lost)
             assert any("waiting" not in line for line in process.stdout)
             job.cancel()
             last = process.stdout.read().splitlines()[-1]

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from outboard._src.curves import runs
 from outboard._src.curves.extra import importing
+from outboard._src.curves.gathering import JobCurves, gather
 from outboard._src.jobs import Job
 from outboard_protocol.disk import PathLike, as_path, replacing, reported
 from outboard_protocol.errors import InvalidArgumentError, escaped
@@ -25,15 +25,15 @@ def export_curves(
     """Write the jobs' curves so far to a folder for TensorBoard, to a CSV file, or to both."""
     if tensorboard is None and csv is None:
         raise InvalidArgumentError("give a folder for tensorboard, a file for csv, or both")
-    found, names = runs.fetch(jobs)
+    found, names = gather(jobs)
     if tensorboard is not None:
-        for run in found:
-            _write_events(run, as_path(tensorboard))
+        for curves in found:
+            _write_events(curves, as_path(tensorboard))
     if csv is not None:
         _write_csv(found, names, as_path(csv))
 
 
-def _write_events(run: runs.Run, root: Path) -> None:
+def _write_events(curves: JobCurves, root: Path) -> None:
     """Write a job's one event file, whose path does not depend on what else is exported.
 
     A later export writes the same bytes and then more. It keeps the file, rather than replacing
@@ -43,7 +43,7 @@ def _write_events(run: runs.Run, root: Path) -> None:
         from tensorboardX import RecordWriter
         from tensorboardX.proto.event_pb2 import Event
 
-    job = run.job
+    job = curves.job
     parts = [*job.workspace.split("/"), job.id if job.name == job.id else f"{job.name}-{job.id}"]
     folder = root.joinpath(*map(_folder_name, parts)).absolute()  # "s3:x" would mean a bucket.
     with reported("write to", root):
@@ -51,7 +51,7 @@ def _write_events(run: runs.Run, root: Path) -> None:
         with contextlib.closing(RecordWriter(str(folder / _EVENT_FILE))) as writer:
             started = job.started
             writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
-            for step, time, values in run.points:
+            for step, time, values in curves.points:
                 scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
                 event = Event(wall_time=time or started, step=step, summary={"value": scalars})
                 writer.write(event.SerializeToString())
@@ -63,8 +63,8 @@ def _folder_name(name: str) -> str:
     return name if fit == name else f"{fit}-{zlib.crc32(name.encode()):08x}"
 
 
-def _write_csv(found: list[runs.Run], names: list[str], path: Path) -> None:
-    parameters = list({name: None for run in found for name in run.job.arguments})
+def _write_csv(found: list[JobCurves], names: list[str], path: Path) -> None:
+    parameters = list({name: None for curves in found for name in curves.job.arguments})
     headings = ["workspace", "job", "step", "time", *names, *(f"arguments/{p}" for p in parameters)]
     # Without a byte-order mark, Excel reads UTF-8 as a local code page.
     with (

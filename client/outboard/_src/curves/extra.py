@@ -12,5 +12,6 @@ def importing(package: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise UnsupportedError(
-            f"this needs {package} ({error}); install it with: pip install 'outboard[curves]'"
+            f"this needs {package}, from Outboard's extra 'curves' ({error}); run "
+            "`pip install '.[curves]'` in Outboard's folder"
         ) from None

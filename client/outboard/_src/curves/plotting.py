@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from outboard._src.curves import runs
 from outboard._src.curves.extra import importing
+from outboard._src.curves.gathering import gather
 from outboard._src.jobs import Job
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def plot(*jobs: Job | Iterable[Job]) -> "Figure":
     with importing("matplotlib"):
         from matplotlib import lines, pyplot, ticker
 
-    found, names = runs.fetch(jobs)
+    found, names = gather(jobs)
     columns = min(len(names), _COLUMNS)
     rows = math.ceil(len(names) / columns)
     height = rows * _PANEL_HEIGHT + math.ceil(len(found) / columns) * _LEGEND_ROW_HEIGHT
@@ -38,16 +38,18 @@ def plot(*jobs: Job | Iterable[Job]) -> "Figure":
         panel = figure.add_subplot(rows, columns, position, xlabel="step")
         panel.set_title(name, **_VERBATIM)
         panel.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
-        for run, style in zip(found, styles, strict=True):
-            if curve := [(p.step, float(p.values[name])) for p in run.points if name in p.values]:
+        for curves, style in zip(found, styles, strict=True):
+            if curve := [
+                (p.step, float(p.values[name])) for p in curves.points if name in p.values
+            ]:
                 marker = "." if len(curve) <= _MOST_MARKED_POINTS else ""
-                panel.plot(*zip(*curve, strict=True), label=run.label, marker=marker, **style)
+                panel.plot(*zip(*curve, strict=True), label=curves.label, marker=marker, **style)
 
     # The legend gets its labels afterwards, since it may drop any that start with an underscore.
     keys = [lines.Line2D([], [], **style) for style in styles]
     legend = figure.legend(keys, [""] * len(keys), loc="outside lower center", ncols=columns)
-    for text, run in zip(legend.get_texts(), found, strict=True):
-        text.set(text=run.label, **_VERBATIM)
+    for text, curves in zip(legend.get_texts(), found, strict=True):
+        text.set(text=curves.label, **_VERBATIM)
 
     if "inline" in pyplot.get_backend():
         # A notebook shows a cell's value, and then every open figure. So that this one does not

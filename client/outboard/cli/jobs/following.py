@@ -1,5 +1,6 @@
 """Shows the progress of jobs: as bars on a terminal, and otherwise as a line now and then."""
 
+import contextlib
 import math
 import sys
 import time
@@ -8,11 +9,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from outboard._src.curves.runs import labelled
+from outboard._src.curves.gathering import labelled
 from outboard._src.curves.scalars import last_values, points
 from outboard.cli.jobs import views
 from outboard.cli.jobs.choosing import Listed
-from outboard_protocol.errors import UnavailableError, escaped
+from outboard_protocol.errors import (
+    DeadlineError,
+    OutOfMemoryError,
+    StorageError,
+    UnavailableError,
+    escaped,
+)
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -57,7 +64,7 @@ class _Bar:
         job = self._job
         try:
             self._ask()
-        except UnavailableError as error:
+        except (DeadlineError, UnavailableError) as error:
             self._show(f"waiting for the server: {error}")
             return True
         self._show(f"waiting: {job.waiting}" if job.waiting else views.status(job))
@@ -68,9 +75,11 @@ class _Bar:
         self._display.update(self._task.id, completed=self._job.steps_done)
         # A restart may undo steps. The last entry comes again, as its evaluation may be new.
         since = max(min(self._since, self._job.steps_done) - 1, 0)
-        if history := self._job.history(since):
-            self._since = history[-1].step
-            self._values |= last_values(points(history))
+        # What keeps a job waiting may also keep its workspace, and so its history, from loading.
+        with contextlib.suppress(OutOfMemoryError, StorageError):
+            if history := self._job.history(since):
+                self._since = history[-1].step
+                self._values |= last_values(points(history))
 
     def _show(self, state: str) -> None:
         task, pace = self._task, state

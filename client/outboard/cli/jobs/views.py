@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from outboard._src.curves.runs import labelled
+from outboard._src.curves.gathering import labelled
 from outboard._src.tables import Table, as_text
 from outboard.cli import common
 from outboard.cli.jobs.choosing import Listed

@@ -11,27 +11,27 @@ from outboard_protocol.errors import InvalidArgumentError, escaped
 _Job = TypeVar("_Job", bound=Job)
 
 
-class Run(NamedTuple):
-    """A job with its points so far. TensorBoard has the same word for it."""
+class JobCurves(NamedTuple):
+    """A job with its points so far."""
 
     job: Job
     label: str
     points: list[Point]
 
 
-def fetch(given: Sequence[Job | Iterable[Job]]) -> tuple[list[Run], list[str]]:
-    """Return the runs of some jobs or lists of jobs, and the names of all their curves."""
+def gather(given: Sequence[Job | Iterable[Job]]) -> tuple[list[JobCurves], list[str]]:
+    """Return the curves of some jobs or lists of jobs, and the names of them all."""
     jobs = [job for item in given for job in (item if isinstance(item, Iterable) else [item])]
     if not jobs or not all(isinstance(job, Job) for job in jobs):
         raise InvalidArgumentError(f"expected one or more jobs, not {given!r:.80}")
-    runs = [Run(job, label, points(job.history())) for label, job in labelled(jobs).items()]
-    names = list(last_values(point for run in runs for point in run.points))
+    found = [JobCurves(job, label, points(job.history())) for label, job in labelled(jobs).items()]
+    names = list(last_values(point for curves in found for point in curves.points))
     if not names:
         raise InvalidArgumentError(
             "there are no curves: a curve needs a scalar, such as a loss, among the results of a "
             "job's step or of its evaluation, and these jobs have kept none so far"
         )
-    return runs, names
+    return found, names
 
 
 def labelled(jobs: Iterable[_Job]) -> dict[str, _Job]:
