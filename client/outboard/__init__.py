@@ -2,7 +2,7 @@
 
 # fmt: off
 # ruff: noqa: I001
-from outboard import durability, nn, optim, random
+from outboard import data, durability, nn, optim, random
 from outboard._src import methods as _methods
 from outboard._src.client import Client, OperatorInfo, connect, embedded
 from outboard._src.curves.exporting import export_curves
@@ -50,7 +50,7 @@ from outboard_protocol.errors import (
 from outboard_protocol.wire import TensorSpec, bfloat16
 
 __all__ = [
-    "durability", "nn", "optim", "random",
+    "data", "durability", "nn", "optim", "random",
     "Client", "Decoder", "Drawing", "Function", "Job", "Model", "OperatorInfo", "Profile", "Steps",
     "Tensor", "TensorSpec", "Workspace", "autocast", "bfloat16", "check_gradients", "connect",
     "custom_gradient", "embedded", "export_curves", "find_nans", "no_grad", "plot", "took_effect",

@@ -40,13 +40,23 @@ took_effect top_k trace transpose tril triu trunc unique var where while_loop ze
 def test_all_lists_every_visible_name_and_has_lost_none():
     visible = [name for name in dir(ob) if not name.startswith("_")]
     values = [name for name in visible if type(getattr(ob, name)) is not types.ModuleType]
-    assert sorted(ob.__all__) == sorted([*values, "durability", "nn", "optim", "random"])
+    assert sorted(ob.__all__) == sorted([*values, "data", "durability", "nn", "optim", "random"])
     assert set(NAMES) <= set(values)
 
 
 def test_only_public_modules_are_on_top():
     modules = {module.name for module in pkgutil.iter_modules(ob.__path__)}
-    public = {"caffe2", "cli", "durability", "nn", "onnx_backend", "optim", "random", "torch"}
+    public = {
+        "caffe2",
+        "cli",
+        "data",
+        "durability",
+        "nn",
+        "onnx_backend",
+        "optim",
+        "random",
+        "torch",
+    }
     assert modules == public | {"__main__", "_src"}
 
 

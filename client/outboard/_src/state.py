@@ -1,4 +1,4 @@
-"""Creates the blobs of a layer or an optimizer, unless an earlier run of the script has."""
+"""Creates the blobs of a layer, an optimizer or the like, unless an earlier run of the script has."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from outboard_protocol.errors import InvalidArgumentError, ShapeError, TracingEr
 class Initial(NamedTuple):
     shape: tuple[int, ...]
     make: Callable[[tuple[int, ...]], Any] = ops.zeros
+    dtype: type[np.generic] = np.float32
 
 
 def create_or_resume(ws: Workspace, owner: str, blobs: Mapping[str, Initial]) -> bool:
@@ -28,8 +29,8 @@ def create_or_resume(ws: Workspace, owner: str, blobs: Mapping[str, Initial]) ->
 
         @ws.function
         def create() -> None:
-            for name, (shape, make) in blobs.items():
-                ws[name] = ops.astype(make(shape), np.float32)
+            for name, (shape, make, dtype) in blobs.items():
+                ws[name] = ops.astype(make(shape), dtype)
 
         create()
     return not missing

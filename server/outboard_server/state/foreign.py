@@ -25,9 +25,9 @@ class NotLoaded(Exception):
         self.workspace = workspace
 
 
-def readable(beside: Workspace, path: str) -> Workspace:
-    """Return another workspace of the same server, or raise unless the caller may read it now."""
-    found, user = beside.neighbours.get(path), current_caller.get().account.user
+def readable(beside: Workspace, path: str, user: str) -> Workspace:
+    """Return another workspace of the same server, or raise unless the user may read it now."""
+    found = beside.neighbours.get(path)
     if found is None or found.is_deleted or not found.allows(user, "call"):
         # The answer is the same whether or not it exists.
         raise WorkspaceNotFoundError(
@@ -58,7 +58,7 @@ def with_foreign_blobs(
         by_path[key.workspace].append(key)
     with contextlib.ExitStack() as stack:
         for path, keys in by_path.items():
-            with (other := readable(workspace, path)).lock:
+            with (other := readable(workspace, path, caller.account.user)).lock:
                 stack.enter_context(other.lending())
                 if not other.is_loaded:
                     raise NotLoaded(other)

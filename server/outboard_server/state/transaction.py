@@ -58,7 +58,7 @@ def time_slice_in(
         workspace.require_existence()
         caller.interrupt.check()
         for path in reading:
-            readable(workspace, path)
+            readable(workspace, path, caller.account.user)
 
     return TimeSlice(device.scheduler, caller.account.user, check, inline)
 
