@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from outboard._src import ops
-from outboard._src.eager.tensor import EagerTensor, Executor
+from outboard._src.eager.tensor import Executor
 from outboard._src.temporaries import is_temporary
 from outboard._src.tensor import Tensor, TracedTensor, name_in
 from outboard._src.tracing.source import user_line
@@ -38,15 +38,10 @@ class Blobs:
         names = [limits.check_name(name, "blob") for name in names]
         if trace := current_trace():
             if trace.remote.is_same(self.remote):
+                trace.parameters.update(parameters)
                 return {name: _TracedBlob(trace, name) for name in names}
             return {name: _ForeignBlob(trace, self.remote, name) for name in names}
-        values = self.executor.runner.read_blobs(names) if names else []
-        return {
-            name: EagerTensor(self.executor, held, blob=name).requires_grad_(
-                name in parameters, blob=name
-            )
-            for name, held in zip(names, values, strict=True)
-        }
+        return self.executor.read_blobs(names, parameters)
 
 
 class _TracedBlob(TracedTensor):

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src.blobs import Blobs
-from outboard._src.eager.tensor import Executor
 from outboard._src.modes import current_modes
 from outboard._src.ops.control import require_functions
 from outboard._src.tensor import (
@@ -113,16 +111,9 @@ def _traced(outputs: Sequence[Tensor], fill: _Tracer) -> tuple[Graph, list[Tenso
 def _eager(outputs: Sequence[Tensor], fill: _Tracer) -> tuple[Graph, list[Tensor]]:
     """Return a graph of its own, and the eager tensors that it takes after the gradients."""
     executor = executor_for([])
-    assert isinstance(executor, Executor)
     with (trace := Trace(executor.remote)).active():
         fill(trace, [trace.add_input("", y._spec(), Weakness.NONE) for y in outputs])
-    # Blobs become inputs, so that a later gradient sees the values that they have now.
-    reads = trace.block.blobs_at_start
-    graph = trace.graph
-    graph.nodes = [node for node in graph.nodes if not set(node.outputs) & set(reads.values())]
-    graph.inputs += map(Input, reads.values())
-    floats = [blob for blob, spec in trace.blob_specs().items() if spec.dtype.kind not in "biu"]
-    return graph, [*trace.captured, *Blobs(executor).read(list(reads), floats).values()]
+    return trace.graph, executor.operands_for(trace)
 
 
 def _paired(arguments: dict[str, Any], returned: Any) -> Iterator[tuple[str, Tensor, Any]]:

@@ -262,6 +262,8 @@ class Executor(Protocol):
         count: int,
     ) -> list[Tensor]: ...
 
+    def operands_for(self, trace: Trace) -> list[Tensor]: ...
+
 
 # The executors of the enclosing `with ws:` blocks, the innermost last.
 entered_executors: ContextVar[tuple[Executor, ...]] = ContextVar("executors", default=())

@@ -34,7 +34,7 @@ from outboard_protocol.errors import (
     UnavailableError,
     quoted,
 )
-from outboard_protocol.graph import Node
+from outboard_protocol.graph import Input, Node
 
 
 class EagerTensor(Tensor):
@@ -308,6 +308,24 @@ class Executor:
                 if result.ndim:  # NumPy copies a single element.
                     result.note_view_of(operands[0])
         return list(results)
+
+    def read_blobs(self, blobs: Sequence[str], parameters: Collection[str]) -> dict[str, Tensor]:
+        values = self.runner.read_blobs(blobs) if blobs else []
+        return {
+            blob: EagerTensor(self, held, blob=blob).requires_grad_(blob in parameters, blob=blob)
+            for blob, held in zip(blobs, values, strict=True)
+        }
+
+    def operands_for(self, trace: Trace) -> list[Tensor]:
+        """Return what an ended trace has captured, so that its graph can be an eager operation.
+
+        The blobs that it reads become inputs too, so a later gradient sees their present values.
+        """
+        graph, reads = trace.graph, trace.block.blobs_at_start
+        names = set(reads.values())
+        graph.nodes = [node for node in graph.nodes if names.isdisjoint(node.outputs)]
+        graph.inputs += map(Input, reads.values())
+        return [*trace.captured, *self.read_blobs(list(reads), trace.parameters).values()]
 
     def assign_blob(self, blob: str, value: Any) -> None:
         self._store(Node("outboard", "Assign", [], [wire.BLOB_PREFIX + blob], {}), [value])

@@ -51,7 +51,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             leaves = [asarray(x) if isinstance(x, np.ndarray) else x for x in leaves]
             with (trace := Trace(executor.remote)).active():
                 result = traced(trace, leaves)
-            return _run(trace, result)
+            return _run(trace, result, executor.operands_for(trace))
 
     return mapped
 
@@ -115,12 +115,10 @@ def _with_axes_at(result: Any, out_axes: Any) -> Any:
     return trees.unflatten(structure, moved)
 
 
-def _run(trace: Trace, result: Any) -> Any:
-    """Run a trace as one eager operation on the tensors that it has captured."""
+def _run(trace: Trace, result: Any, operands: list[Tensor]) -> Any:
+    """Run an ended trace as one eager operation."""
     leaves, structure = trees.flatten(result)
     trace.graph.outputs = [y._name for y in leaves if y is not None]
     count = len(trace.graph.outputs)
-    outputs: Iterator[Tensor] = iter(
-        apply_many("outboard.Call", count, *trace.captured, body=trace.graph)
-    )
+    outputs = iter(apply_many("outboard.Call", count, *operands, body=trace.graph))
     return trees.unflatten(structure, (y if y is None else next(outputs) for y in leaves))

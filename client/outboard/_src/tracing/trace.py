@@ -57,6 +57,7 @@ class Trace:
         self.assumed_models: dict[str, bytes] = {}  # versions, by name
         self.assumed_functions: dict[str, bytes] = {}
         self.made_without_gradients: set[str] = set()
+        self.parameters: set[str] = set()  # Read eagerly, these blobs would require gradients.
         self._blob_values: defaultdict[str, list[str]] = defaultdict(list)  # in order
         self._foreign_values: dict[tuple[RemoteWorkspace, str], str] = {}
         self._blocks = [Block()]
