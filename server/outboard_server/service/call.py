@@ -8,6 +8,7 @@ import grpc
 import numpy as np
 
 from outboard_protocol import wire
+from outboard_protocol.errors import InvalidArgumentError
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.admission import Principal
 from outboard_server.service.effects import effects_of
@@ -51,6 +52,12 @@ class Call:
 
     def uploads(self, needs: Access = "write") -> Uploads:
         return Uploads(self.runtime.memory, self.workspace(needs))
+
+    async def receive(self) -> Any:
+        """Return the request of a call that has only one."""
+        if (request := await self._context.read()) is grpc.aio.EOF:
+            raise InvalidArgumentError("the call has no request")
+        return request
 
     async def send(self, header: Any, arrays: Iterable[np.ndarray]) -> None:
         """Stream arrays in the `data` of messages, the first of which is `header`."""

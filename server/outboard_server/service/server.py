@@ -10,7 +10,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from outboard_kernels.cpu.memory import total_bytes
@@ -19,6 +19,7 @@ from outboard_protocol.errors import DeviceError, UnavailableError
 from outboard_server.execution.scheduling.callers import Stopping
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.backups import saving_on_request
+from outboard_server.service.health import Health
 from outboard_server.service.reflection import Reflection
 from outboard_server.service.servicers import SERVICERS
 from outboard_server.service.upkeep import keep_up, watch_memory
@@ -43,9 +44,9 @@ async def listening(
     host, port = wire.split_address(address)
     server = grpc.aio.server(options=[*_OPTIONS, *_flow_control()])
     servicers = [kind(runtime, authenticator) for kind in SERVICERS]
-    server.add_generic_rpc_handlers([servicer.handlers() for servicer in servicers])
+    status = Health()
+    server.add_generic_rpc_handlers([status.handlers(), *(each.handlers() for each in servicers)])
     names = [servicer.descriptor.full_name for servicer in servicers]
-    health_pb2_grpc.add_HealthServicer_to_server(status := health.aio.HealthServicer(), server)
     reflection = Reflection(authenticator, [servicer.descriptor for servicer in servicers])
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflection, server)
 

@@ -1,6 +1,7 @@
 """What happens around every RPC: parsing, admission, a scope for its memory, and its status."""
 
 import asyncio
+import collections
 import contextlib
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -18,13 +19,8 @@ from outboard_server.service.call import Call
 from outboard_server.service.failures import report, unless_applied
 from outboard_server.state.runtime import Runtime
 
-# The keys say whether the client streams, and whether the server does.
-_HANDLER_KINDS = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
+# A message's size is known only when it has arrived, so this bounds what a user has not paid for.
+_ARRIVING_PER_USER = 16
 # To spare copies of tensors, some RPCs read frames in place of messages, or write ready bytes.
 _FRAME_READERS = {"Feed": framing.FEED_REQUESTS.read, "Run": framing.RUN_REQUESTS.read}
 _WRITING_BYTES = {"Fetch", "Run"}
@@ -39,6 +35,9 @@ class Servicer:
     def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
         self.runtime = runtime
         self.authenticator = authenticator
+        self.arriving = collections.defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_ARRIVING_PER_USER)
+        )
 
     def running(self) -> contextlib.AbstractAsyncContextManager[object]:
         """The server enters this before its first call, and leaves it after its last."""
@@ -49,14 +48,18 @@ class Servicer:
         return grpc.method_handlers_generic_handler(self.descriptor.full_name, handlers)
 
     def handler(self, method: MethodDescriptor) -> grpc.RpcMethodHandler:
+        """Every request counts as a stream, since gRPC would read a lone one before any token."""
+        kind = grpc.stream_unary_rpc_method_handler
+        if method.server_streaming:
+            kind = grpc.stream_stream_rpc_method_handler
         serialize = GetMessageClass(method.output_type).SerializeToString
-        return _HANDLER_KINDS[method.client_streaming, method.server_streaming](
-            self.guarded(method),
+        return kind(
+            self.guarded(method, reads_request=not method.client_streaming),
             request_deserializer=_parser(method),
             response_serializer=None if method.name in _WRITING_BYTES else serialize,
         )
 
-    def guarded(self, method: MethodDescriptor) -> Callable[..., Any]:
+    def guarded(self, method: MethodDescriptor, reads_request: bool) -> Callable[..., Any]:
         """Wrap an RPC so that it admits its user first, and reports errors by our catalogue."""
         implementation = getattr(self, method.name)
 
@@ -68,8 +71,9 @@ class Servicer:
                 call = Call(self.runtime, principal, context, metadata)
                 if metadata.get(wire.WORKSPACE_KEY) and not principal.is_owner:
                     principal.workspace("read")  # A stranger gets one answer, whatever the request.
-                if isinstance(request, InvalidArgumentError):
-                    raise request
+                if reads_request:
+                    async with self.arriving[call.user]:
+                        request = await call.receive()
                 workspace = call.id and principal.workspace_if_any()
                 async with asyncio.timeout(None) as scope:
                     with (
@@ -97,15 +101,11 @@ def _parser(method: MethodDescriptor) -> Callable[[bytes], Any]:
     read = _FRAME_READERS.get(method.name, GetMessageClass(method.input_type).FromString)
 
     def parse(data: bytes) -> Any:
-        error: InvalidArgumentError
+        if len(data) > limits.MAX_MESSAGE_BYTES:
+            raise LimitError(f"a message may have only {limits.MAX_MESSAGE_BYTES:,} bytes")
         try:
-            if len(data) <= limits.MAX_MESSAGE_BYTES:
-                return read(data)
-            error = LimitError(f"a message may have only {limits.MAX_MESSAGE_BYTES:,} bytes")
+            return read(data)
         except DecodeError as cause:
-            error = InvalidArgumentError(f"the request is malformed: {cause}")
-        if method.client_streaming:
-            raise error
-        return error  # A lone request is parsed before its handler starts, so that raises this.
+            raise InvalidArgumentError(f"the request is malformed: {cause}") from None
 
     return parse

@@ -77,7 +77,7 @@ class Servable:
         return module
 
     def version(self, serials: Iterable[int]) -> str:
-        """Name the graph, quickly, with the values that it reads. Triton's clients want an int64."""
+        """Name the graph and the values that it reads, quickly. In Triton a version is an int64."""
         digest = hashlib.sha256(self.definition.version + np.fromiter(serials, "<i8").tobytes())
         return str(int.from_bytes(digest.digest()[:8]) >> 1)
 
@@ -138,7 +138,7 @@ def _calling(model: Model, optional: Collection[str]) -> Graph:
 
 
 def _as_saved(function: SavedFunction, assumed: dict[str, bytes]) -> EncodedGraph:
-    """Return the function's graph, with the checks that the Python client makes when it loads it."""
+    """Return the function's graph, with the checks of blobs that `ws.load_function` makes."""
     saved = EncodedGraph(function.arrays[0].tobytes(), function.arrays[1:])
     options, graph = graph_pb2.Graph.FromString(saved.serialized), graphs.decode(saved)
     assigned = (name for node in graphs.walk(graph.nodes) for name in node.outputs)

@@ -1,11 +1,9 @@
 """The RPCs of protos/outboard/kserve/inference.proto."""
 
-import asyncio
-import collections
 import contextlib
 import functools
 import importlib.metadata
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import grpc
@@ -16,23 +14,18 @@ from outboard_protocol.errors import ModelNotFoundError, StaleGraphError, quoted
 from outboard_protocol.kserve import inference_pb2 as pb
 from outboard_server.compiler.onnx.model import Model
 from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
 from outboard_server.service.failures import as_error
 from outboard_server.service.inference import messages
 from outboard_server.service.inference.servables import Servable
 from outboard_server.service.inference.signatures import Port
 from outboard_server.service.servicer import Servicer
-from outboard_server.service.transfers import header_of
-from outboard_server.state.runtime import Runtime
 from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
 
 _VERSION = importlib.metadata.version("outboard")
 _SMALL_BYTES = 64 << 10  # A message of this size takes less time than a handover to a thread.
-# A request's size is known only when it has arrived, so this bounds what a user has not paid for.
-_ARRIVING_PER_USER = 16
 # A user who may only call gets one of these, since a run's own message may show names and values.
 _CAUSES = {
     errors.ShapeError: "the inputs' shapes do not fit it",
@@ -47,17 +40,11 @@ class Inference(Servicer):
     descriptor = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
     admits_applications = True
 
-    def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
-        super().__init__(runtime, authenticator)
-        self._arriving = collections.defaultdict[str, asyncio.Semaphore](
-            lambda: asyncio.Semaphore(_ARRIVING_PER_USER)
-        )
-
     def handler(self, method: Any) -> grpc.RpcMethodHandler:
         if method.name in ("ServerLive", "ServerReady"):  # Probes have no token.
             return grpc.stream_unary_rpc_method_handler(getattr(self, method.name))
         if method.name == "ModelInfer":  # As a stream, it is paid for until its answer is sent.
-            return grpc.stream_stream_rpc_method_handler(self.guarded(method))
+            return grpc.stream_stream_rpc_method_handler(self.guarded(method, reads_request=False))
         return super().handler(method)
 
     async def ServerLive(self, *_: object) -> bytes:
@@ -93,9 +80,9 @@ class Inference(Servicer):
 
         return await _with_servable(call, request.name, describe)
 
-    async def ModelInfer(self, requests: AsyncIterator[bytes], call: Call) -> None:
-        async with self._arriving[call.user]:
-            serialized = await header_of(requests)
+    async def ModelInfer(self, _: object, call: Call) -> None:
+        async with self.arriving[call.user]:
+            serialized = await call.receive()
             request = await self._convert(len(serialized), lambda: messages.read(serialized))
         header = request.header
         version, outputs = await _with_servable(
