@@ -11,6 +11,7 @@ from outboard._src.custom_gradient import custom_gradient
 from outboard._src.drawing import Drawing
 from outboard._src.function import Function
 from outboard._src.gradient_check import check_gradients
+from outboard._src.jacobian import jacobian
 from outboard._src.jobs import Job
 from outboard._src.models.generation.decoder import Decoder
 from outboard._src.models.model import Model
@@ -53,7 +54,8 @@ __all__ = [
     "data", "durability", "nn", "optim", "random",
     "Client", "Decoder", "Drawing", "Function", "Job", "Model", "OperatorInfo", "Profile", "Steps",
     "Tensor", "TensorSpec", "Workspace", "autocast", "bfloat16", "check_gradients", "connect",
-    "custom_gradient", "embedded", "export_curves", "find_nans", "no_grad", "plot", "took_effect",
+    "custom_gradient", "embedded", "export_curves", "find_nans", "jacobian", "no_grad", "plot",
+    "took_effect",
     # Operations on tensors
     "abs", "absolute", "add", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
     "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "asarray", "astype", "attention",

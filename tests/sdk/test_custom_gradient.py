@@ -26,7 +26,7 @@ def run(request, ws):
 
 @ob.custom_gradient
 def clipped(x, limit=1.0):
-    return x, lambda g: ob.clip(g, -limit, limit)
+    return x, lambda g: (ob.clip(g, -limit, limit), None)
 
 
 @ob.custom_gradient
@@ -41,9 +41,9 @@ def log1pexp(x):
 
 
 def bent_sine(x):
-    """The sine, with the gradient of something else, which is not even linear in its own."""
+    """The sine, with the gradient of something else."""
     slope = ob.cos(2 * x)
-    return ob.sin(x), lambda g: ob.tanh(g) * slope
+    return ob.sin(x), lambda g: g * slope
 
 
 def bent_sine_in_torch(torch):
@@ -57,7 +57,7 @@ def bent_sine_in_torch(torch):
 
         @staticmethod
         def backward(ctx, g):
-            return g.tanh() * (2 * ctx.saved_tensors[0]).cos()
+            return g * (2 * ctx.saved_tensors[0]).cos()
 
     return BentSine.apply
 
@@ -351,3 +351,54 @@ def test_the_backward_function_assigns_no_blob(ws, run):
     function = ob.custom_gradient(lambda x: (x, lambda g: ws.__setitem__("seen", g)))
     with pytest.raises(ob.AutogradError, match="cannot assign the blob 'seen'"):
         run(lambda x: [function(x)], X)
+
+
+@pytest.mark.parametrize("way", [plainly, scanned, repeated, chosen, recomputed])
+def test_under_vmap_both_ways_round_it_equals_pytorch(run, way):
+    torch = servers.need_module("torch")
+    func, xs = torch.func, np.stack([X, X / 2, 2 * X])
+
+    def their_loss(x, w):
+        return (plainly(bent_sine_in_torch(torch), x, w) ** 2).sum()
+
+    def loss(x, w):
+        return (way(ob.custom_gradient(bent_sine), x, w) ** 2).sum()
+
+    def both(xs, w):
+        inside = ob.vmap(lambda x: ob.grad(loss(x, w), w))(xs)
+        outside = ob.grad(ob.vmap(loss, (0, None))(xs, w).sum(), w)
+        return inside, outside, ob.grad((outside**2).sum(), xs), ob.grad((inside**2).sum(), xs)
+
+    each, given = func.vmap(func.grad(their_loss, 1), (0, None)), [*map(torch.tensor, (xs, W))]
+    inside = each(*given)
+    of_outside = func.grad(lambda *args: (each(*args).sum(0) ** 2).sum())(*given)
+    of_inside = func.grad(lambda *args: (each(*args) ** 2).sum())(*given)
+    for pair in zip(run(both, xs, W), [inside, inside.sum(0), of_outside, of_inside], strict=True):
+        close(*pair)
+
+
+def test_each_example_clips_its_own_gradient_of_a_shared_argument(run):
+    def gradient(w, limits):
+        return [ob.grad((ob.vmap(lambda limit: clipped(w, limit))(limits) * W).sum(), w)]
+
+    close(run(gradient, X, np.array([0.5, 1.0]))[0], W.clip(-0.5, 0.5) + W.clip(-1, 1))
+
+
+@pytest.mark.parametrize("way", [plainly, scanned, repeated, chosen, recomputed])
+def test_a_gradient_that_is_not_linear_gets_the_whole_of_each_example(ws, way):
+    def backwards(x):
+        h = x * W
+        outer = (2 * h * W).clip(-1, 1)
+        return outer * h + (outer * W).clip(-1, 1) * x
+
+    def loss(x, w):
+        return (way(clipped, x, w) ** 2).sum()
+
+    @ws.function
+    def both(xs, w):
+        inside = ob.vmap(lambda x: ob.grad(loss(x, w), w))(xs)
+        return inside, ob.grad(ob.vmap(loss, (0, None))(xs, w).sum(), w)
+
+    inside, outside = both(xs := np.stack([X, X / 9, X / 3]), W)
+    close(inside, backwards(xs))
+    close(outside, backwards(xs).sum(0))

@@ -3,4 +3,5 @@
 `forward` walks the graph, and applies the table in `rules`.
 """
 
-from outboard_server.compiler.batching import linear, loops  # noqa: F401  They add to the table.
+# These modules add to the table.
+from outboard_server.compiler.batching import gradients, linear, loops  # noqa: F401

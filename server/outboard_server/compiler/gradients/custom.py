@@ -26,11 +26,18 @@ def with_custom_gradient(
     """
     # The body gets the results in place of the outputs, so higher orders use the same rule.
     inputs = [*seeds, *(p.stand_in(y.spec) if y in arguments else y for y in outputs)]
-    given = list(gradients.values())
-    steps = _dependents(inputs, given, seeds[0].serial)
-    body, captured = Body.cut_out(inputs, steps, given)
-    operands = (*_detached(outputs, arguments), *gradients, *captured)
-    return p.emit_several("custom_gradient", operands, [y.spec for y in outputs], body=body)
+    operands = [*_detached(outputs, arguments), *gradients]
+    return emit_custom_gradient(operands, inputs, list(gradients.values()))
+
+
+def emit_custom_gradient(
+    operands: Sequence[Value], inputs: Sequence[Value], gradients: Sequence[Value]
+) -> list[Value]:
+    """Apply the primitive, with a body of all that the gradients have made from its inputs."""
+    steps = _dependents(inputs, gradients, inputs[0].serial)
+    body, captured = Body.cut_out(inputs, steps, gradients)
+    specs = [y.spec for y in operands[: len(operands) - len(gradients)]]
+    return p.emit_several("custom_gradient", (*operands, *captured), specs, body=body)
 
 
 def _detached(outputs: Sequence[Value], arguments: Collection[Value]) -> list[Value]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from outboard_kernels.dtypes import BOOL
 from outboard_protocol.errors import GraphError, ShapeError
 from outboard_server.compiler import primitives as p
+from outboard_server.compiler.batching.gradients import jacobians
 from outboard_server.compiler.gradients.absence import find_absent
 from outboard_server.compiler.gradients.backward import gradients
 from outboard_server.compiler.operators.registry import operator
@@ -17,17 +18,23 @@ def gradient(
     targets: int = 1,
     scalar_targets: bool = False,
     tells_presence: bool = False,
+    jacobian: bool = False,
 ) -> list[Value]:
     """Each source's gradient. The inputs are the targets, a seed for each, then the sources.
 
     A seed that is left out is ones; with `scalar_targets`, its target must have one element.
     Names stand for the values that they hold at this point of the graph. With `tells_presence`, a
-    last output says of each source whether the targets depend on it.
+    last output says of each source whether the targets depend on it. With `jacobian`, there are no
+    seeds, and each target in turn gives its Jacobian with respect to each source.
     """
     if not 0 < 2 * targets <= len(inputs):
         raise GraphError(f"needs {targets} target(s) and as many seeds, which may be left out")
     seeds = [None if seed is None else p.as_value(seed) for seed in inputs[targets : 2 * targets]]
     ends, sources = _named(inputs[:targets]), _named(inputs[2 * targets :])
+    if jacobian:
+        if tells_presence or any(seed is not None for seed in seeds):
+            raise GraphError("a Jacobian takes no seeds, and tells no presence")
+        return jacobians(ends, sources)
     for target, seed in zip(ends, seeds, strict=True):
         if scalar_targets and seed is None and target.size != 1:
             raise ShapeError(f"{target} is not a scalar: reduce it, or give a seed of its shape")
