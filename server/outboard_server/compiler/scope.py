@@ -112,12 +112,14 @@ class Scope:
         with self._as_current_trace():
             return [output.spec for output in self._lower(feeds).outputs]
 
-    def call_privately(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+    def call_privately(
+        self, graph: Graph, arguments: Sequence[Value], aliases: bool = False
+    ) -> list[Value]:
         """Lower a graph that has local names of its own, and shares only the blobs."""
         names: dict[str, Value] = {}
         self._frames.append(names)
         caller, self._graph = self._graph, graph
-        self._bind(graph, arguments)
+        self._bind(graph, arguments, aliases)
         # Forget names that nothing will read, so that no segment keeps them. Gradients need all.
         last_readers = {} if self._module.differentiates else graph.last_readers
         for position, node in enumerate(graph.nodes):
@@ -331,11 +333,11 @@ class Scope:
             self.look_for_nan(value, "its data")
         return values
 
-    def _bind(self, graph: Graph, arguments: Sequence[Value]) -> None:
+    def _bind(self, graph: Graph, arguments: Sequence[Value], aliases: bool = False) -> None:
         if len(arguments) != len(graph.inputs):
             raise GraphError(f"the graph has {len(graph.inputs)} inputs, and got {len(arguments)}")
         for (name, _), argument in zip(graph.inputs, arguments, strict=True):
-            self[name] = p.copy(argument)
+            self[name] = argument if aliases else p.copy(argument)
 
     def _apply(self, node: Node) -> None:
         """Lower one node, and assign its results to the names of its outputs."""

@@ -54,7 +54,11 @@ class Runner:
                 f"at {user_line()}: a source does not require a gradient, so nothing remembers "
                 "its use; call .requires_grad_() on it first"
             )
-        graph, inputs = history.replay(request)
+        return self.replay(request)
+
+    def replay(self, last: Record) -> list[Held]:
+        """Run a node after the history of its operands, in one graph."""
+        graph, inputs = history.replay(last)
         encoded = graphs.encode(graph, find_nans=current_modes.get().find_nans)
         key = None if encoded.constants else hashlib.sha256(encoded.serialized).digest()
         return self._hold(key, lambda: encoded, inputs, len(graph.outputs))

@@ -294,6 +294,8 @@ class Executor:
         record = Record(node, sources)
         if operator == "Gradient":
             outputs = self.runner.differentiate(record)
+        elif attributes.get("aliases"):
+            outputs = self.runner.replay(record)
         else:
             values = [getattr(o, "_held", s) for o, s in zip(operands, sources, strict=True)]
             outputs = self.runner.run_node(node, values)

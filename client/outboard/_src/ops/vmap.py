@@ -15,7 +15,7 @@ from outboard._src.tracing import trees
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
 from outboard_protocol.errors import TracingError, quoted
-from outboard_protocol.graph import Input, Node
+from outboard_protocol.graph import Input, Node, walk
 
 __all__ = ["vmap"]
 
@@ -120,5 +120,9 @@ def _run(trace: Trace, result: Any, operands: list[Tensor]) -> Any:
     leaves, structure = trees.flatten(result)
     trace.graph.outputs = [y._name for y in leaves if y is not None]
     count = len(trace.graph.outputs)
-    outputs = iter(apply_many("outboard.Call", count, *operands, body=trace.graph))
+    # A gradient with respect to a captured tensor may have to pass through the others' histories.
+    requests = (node for node in walk(trace.graph.nodes) if node.operator == "Gradient")
+    asked = {name for node in requests for name in node.inputs}
+    aliases = any(x.requires_grad for x, name in trace.captured.items() if name in asked) or None
+    outputs = iter(apply_many("outboard.Call", count, *operands, body=trace.graph, aliases=aliases))
     return trees.unflatten(structure, (y if y is None else next(outputs) for y in leaves))

@@ -19,19 +19,21 @@ def call(
     body: Graph,
     takes_draw: bool = False,
     training: bool | None = None,
+    aliases: bool = False,
     scope: Scope,
 ) -> list[Value]:
     """The outputs of a graph that sees none of the caller's names but the blobs.
 
     With `takes_draw`, the last input is not the graph's: it is a draw, from which all of the
     graph's random numbers derive. `training` overrides the flags of its dropout and batch norm.
+    With `aliases`, it gets the inputs themselves, so a gradient in it may lead from one to another.
     """
     values = [p.as_value(argument) for argument in arguments]
     if takes_draw and (not values or values[-1].spec != (UINT64, (4,))):
         raise GraphError("the last input must be a draw")
     draws = scope.drawing_from(values.pop()) if takes_draw else contextlib.nullcontext()
     with draws, _in_mode(scope, training):
-        return scope.call_privately(body, values)
+        return scope.call_privately(body, values, aliases)
 
 
 @contextlib.contextmanager
