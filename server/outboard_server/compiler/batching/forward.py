@@ -14,14 +14,16 @@ def rebuild(batch: Batch, steps: Iterable[Value]) -> None:
     trace = current_trace.get()
     outer = trace.origin, trace.autocast
     trace.autocast = None  # The operands of products have been rounded already.
-    for step in steps:
-        trace.origin = step.origin  # Errors and profiles then point at the line in the body.
-        if any(operand in batch for operand in step.operands):
-            _apply_rule(batch, step)
-        elif step.primitive != "input" and not step.follows_extents:
-            # A copy keeps its place in the order of values, which decides how long it takes memory.
-            batch.values[step] = p.reapplied(step, [batch[x] for x in step.operands])
-    trace.origin, trace.autocast = outer
+    try:
+        for step in steps:
+            trace.origin = step.origin  # Errors and profiles then point at the line in the body.
+            if any(operand in batch for operand in step.operands):
+                _apply_rule(batch, step)
+            elif step.primitive != "input" and not step.follows_extents:
+                # Shared values are copied, since their order decides how long each takes memory.
+                batch.values[step] = p.reapplied(step, [batch[x] for x in step.operands])
+    finally:  # If a batched value is past a limit, lowering goes on example by example.
+        trace.origin, trace.autocast = outer
 
 
 def _apply_rule(batch: Batch, y: Value) -> None:
