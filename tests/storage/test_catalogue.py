@@ -154,7 +154,7 @@ async def test_workspaces_are_known_and_charged_before_they_load_and_load_once(
         charged = runtime.accounts.of("ada").disk.used
 
     loads, load = [], Folder.load
-    monkeypatch.setattr(Folder, "load", lambda folder: loads.append(folder) or load(folder))
+    monkeypatch.setattr(Folder, "load", lambda *given: loads.append(given) or load(*given))
     async with started(tmp_path) as runtime:
         account, workspaces = runtime.accounts.of("ada"), runtime.workspaces
         known = {w.name: (w.grants, list(w.jobs)) for w in workspaces.all()}

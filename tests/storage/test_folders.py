@@ -309,13 +309,13 @@ def test_checkpoints_share_files_and_free_them(folder):
     frozen = filled(1, MIB)
     for number in range(3):
         checkpoint(folder, str(number), {"frozen": frozen, "head": filled(number)})
-    assert MIB < folder.checkpoint_bytes < MIB + 5000
+    assert MIB < folder.checkpoint_size.nbytes < MIB + 5000
     assert len(tensor_files(folder)) == 3
     save(folder, {})
     assert firsts(folder.load_checkpoint("1")) == {"frozen": 1, "head": 1}
     for name in "012":
         folder.delete_checkpoint(name)
-    assert (list(contents(folder.path)), folder.checkpoint_bytes) == (["snapshot"], 0)
+    assert (list(contents(folder.path)), folder.checkpoint_size.nbytes) == (["snapshot"], 0)
 
 
 def test_the_files_of_an_unreadable_checkpoint_are_kept_for_its_repair(folder):

@@ -66,6 +66,12 @@ class Workspace:
         """Where the workspace lives: "cpu", or a GPU such as "cuda:0"."""
         return self._describe().device
 
+    def move(self, device: str) -> None:
+        """Have the workspace live on another device. Its jobs and eager tensors go on there."""
+        self._require_untraced("move")
+        request = workspaces_pb2.MoveRequest(device=_device_name(device))
+        self._remote.call(WorkspacesStub, "Move", request, waits=True)
+
     def __repr__(self) -> str:
         return f"<Workspace {self.name!r}>"
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coutboard/v1/workspaces.proto\x12\x0boutboard.v1\"\x10\n\x0eGetUserRequest\"&\n\x04User\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\":\n\x14OpenWorkspaceRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x12\n\nprivate_to\x18\x02 \x01(\t\"\'\n\x15OpenWorkspaceResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"\x1a\n\x18\x44\x65scribeWorkspaceRequest\"\x9b\x01\n\rWorkspaceInfo\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x36\n\x06grants\x18\x02 \x03(\x0b\x32&.outboard.v1.WorkspaceInfo.GrantsEntry\x1a\x42\n\x0bGrantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0e\x32\x13.outboard.v1.Access:\x02\x38\x01\"\x17\n\x15ListWorkspacesRequest\"\'\n\x16ListWorkspacesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x18\n\x16\x44\x65leteWorkspaceRequest\"\x19\n\x17\x44\x65leteWorkspaceResponse\"A\n\x0cShareRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12#\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0e\x32\x13.outboard.v1.Access\"\x0f\n\rShareResponse\"?\n\x0b\x46orkRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\ncheckpoint\x18\x03 \x01(\t\"\x1c\n\x0c\x46orkResponse\x12\x0c\n\x04name\x18\x01 \x01(\t*M\n\x06\x41\x63\x63\x65ss\x12\x0f\n\x0b\x41\x43\x43\x45SS_NONE\x10\x00\x12\x0f\n\x0b\x41\x43\x43\x45SS_READ\x10\x01\x12\x10\n\x0c\x41\x43\x43\x45SS_WRITE\x10\x02\x12\x0f\n\x0b\x41\x43\x43\x45SS_CALL\x10\x03\x32\xc6\x04\n\nWorkspaces\x12>\n\x07GetUser\x12\x1b.outboard.v1.GetUserRequest\x1a\x11.outboard.v1.User\"\x03\x90\x02\x01\x12[\n\rOpenWorkspace\x12!.outboard.v1.OpenWorkspaceRequest\x1a\".outboard.v1.OpenWorkspaceResponse\"\x03\x90\x02\x02\x12[\n\x11\x44\x65scribeWorkspace\x12%.outboard.v1.DescribeWorkspaceRequest\x1a\x1a.outboard.v1.WorkspaceInfo\"\x03\x90\x02\x01\x12^\n\x0eListWorkspaces\x12\".outboard.v1.ListWorkspacesRequest\x1a#.outboard.v1.ListWorkspacesResponse\"\x03\x90\x02\x01\x12\\\n\x0f\x44\x65leteWorkspace\x12#.outboard.v1.DeleteWorkspaceRequest\x1a$.outboard.v1.DeleteWorkspaceResponse\x12\x43\n\x05Share\x12\x19.outboard.v1.ShareRequest\x1a\x1a.outboard.v1.ShareResponse\"\x03\x90\x02\x02\x12;\n\x04\x46ork\x12\x18.outboard.v1.ForkRequest\x1a\x19.outboard.v1.ForkResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coutboard/v1/workspaces.proto\x12\x0boutboard.v1\"\x10\n\x0eGetUserRequest\"&\n\x04User\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\":\n\x14OpenWorkspaceRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x12\n\nprivate_to\x18\x02 \x01(\t\"?\n\x15OpenWorkspaceResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x16\n\x0emissing_device\x18\x02 \x01(\t\"\x1a\n\x18\x44\x65scribeWorkspaceRequest\"\x9b\x01\n\rWorkspaceInfo\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x36\n\x06grants\x18\x02 \x03(\x0b\x32&.outboard.v1.WorkspaceInfo.GrantsEntry\x1a\x42\n\x0bGrantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0e\x32\x13.outboard.v1.Access:\x02\x38\x01\"\x17\n\x15ListWorkspacesRequest\"\'\n\x16ListWorkspacesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x18\n\x16\x44\x65leteWorkspaceRequest\"\x19\n\x17\x44\x65leteWorkspaceResponse\"A\n\x0cShareRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12#\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0e\x32\x13.outboard.v1.Access\"\x0f\n\rShareResponse\"?\n\x0b\x46orkRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x12\n\ncheckpoint\x18\x03 \x01(\t\"\x1c\n\x0c\x46orkResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1d\n\x0bMoveRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"\x0e\n\x0cMoveResponse*M\n\x06\x41\x63\x63\x65ss\x12\x0f\n\x0b\x41\x43\x43\x45SS_NONE\x10\x00\x12\x0f\n\x0b\x41\x43\x43\x45SS_READ\x10\x01\x12\x10\n\x0c\x41\x43\x43\x45SS_WRITE\x10\x02\x12\x0f\n\x0b\x41\x43\x43\x45SS_CALL\x10\x03\x32\x83\x05\n\nWorkspaces\x12>\n\x07GetUser\x12\x1b.outboard.v1.GetUserRequest\x1a\x11.outboard.v1.User\"\x03\x90\x02\x01\x12[\n\rOpenWorkspace\x12!.outboard.v1.OpenWorkspaceRequest\x1a\".outboard.v1.OpenWorkspaceResponse\"\x03\x90\x02\x02\x12[\n\x11\x44\x65scribeWorkspace\x12%.outboard.v1.DescribeWorkspaceRequest\x1a\x1a.outboard.v1.WorkspaceInfo\"\x03\x90\x02\x01\x12^\n\x0eListWorkspaces\x12\".outboard.v1.ListWorkspacesRequest\x1a#.outboard.v1.ListWorkspacesResponse\"\x03\x90\x02\x01\x12\\\n\x0f\x44\x65leteWorkspace\x12#.outboard.v1.DeleteWorkspaceRequest\x1a$.outboard.v1.DeleteWorkspaceResponse\x12\x43\n\x05Share\x12\x19.outboard.v1.ShareRequest\x1a\x1a.outboard.v1.ShareResponse\"\x03\x90\x02\x02\x12;\n\x04\x46ork\x12\x18.outboard.v1.ForkRequest\x1a\x19.outboard.v1.ForkResponse\x12;\n\x04Move\x12\x18.outboard.v1.MoveRequest\x1a\x19.outboard.v1.MoveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,8 +43,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKSPACES'].methods_by_name['ListWorkspaces']._serialized_options = b'\220\002\001'
   _globals['_WORKSPACES'].methods_by_name['Share']._loaded_options = None
   _globals['_WORKSPACES'].methods_by_name['Share']._serialized_options = b'\220\002\002'
-  _globals['_ACCESS']._serialized_start=688
-  _globals['_ACCESS']._serialized_end=765
+  _globals['_ACCESS']._serialized_start=759
+  _globals['_ACCESS']._serialized_end=836
   _globals['_GETUSERREQUEST']._serialized_start=45
   _globals['_GETUSERREQUEST']._serialized_end=61
   _globals['_USER']._serialized_start=63
@@ -52,29 +52,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENWORKSPACEREQUEST']._serialized_start=103
   _globals['_OPENWORKSPACEREQUEST']._serialized_end=161
   _globals['_OPENWORKSPACERESPONSE']._serialized_start=163
-  _globals['_OPENWORKSPACERESPONSE']._serialized_end=202
-  _globals['_DESCRIBEWORKSPACEREQUEST']._serialized_start=204
-  _globals['_DESCRIBEWORKSPACEREQUEST']._serialized_end=230
-  _globals['_WORKSPACEINFO']._serialized_start=233
-  _globals['_WORKSPACEINFO']._serialized_end=388
-  _globals['_WORKSPACEINFO_GRANTSENTRY']._serialized_start=322
-  _globals['_WORKSPACEINFO_GRANTSENTRY']._serialized_end=388
-  _globals['_LISTWORKSPACESREQUEST']._serialized_start=390
-  _globals['_LISTWORKSPACESREQUEST']._serialized_end=413
-  _globals['_LISTWORKSPACESRESPONSE']._serialized_start=415
-  _globals['_LISTWORKSPACESRESPONSE']._serialized_end=454
-  _globals['_DELETEWORKSPACEREQUEST']._serialized_start=456
-  _globals['_DELETEWORKSPACEREQUEST']._serialized_end=480
-  _globals['_DELETEWORKSPACERESPONSE']._serialized_start=482
-  _globals['_DELETEWORKSPACERESPONSE']._serialized_end=507
-  _globals['_SHAREREQUEST']._serialized_start=509
-  _globals['_SHAREREQUEST']._serialized_end=574
-  _globals['_SHARERESPONSE']._serialized_start=576
-  _globals['_SHARERESPONSE']._serialized_end=591
-  _globals['_FORKREQUEST']._serialized_start=593
-  _globals['_FORKREQUEST']._serialized_end=656
-  _globals['_FORKRESPONSE']._serialized_start=658
-  _globals['_FORKRESPONSE']._serialized_end=686
-  _globals['_WORKSPACES']._serialized_start=768
-  _globals['_WORKSPACES']._serialized_end=1350
+  _globals['_OPENWORKSPACERESPONSE']._serialized_end=226
+  _globals['_DESCRIBEWORKSPACEREQUEST']._serialized_start=228
+  _globals['_DESCRIBEWORKSPACEREQUEST']._serialized_end=254
+  _globals['_WORKSPACEINFO']._serialized_start=257
+  _globals['_WORKSPACEINFO']._serialized_end=412
+  _globals['_WORKSPACEINFO_GRANTSENTRY']._serialized_start=346
+  _globals['_WORKSPACEINFO_GRANTSENTRY']._serialized_end=412
+  _globals['_LISTWORKSPACESREQUEST']._serialized_start=414
+  _globals['_LISTWORKSPACESREQUEST']._serialized_end=437
+  _globals['_LISTWORKSPACESRESPONSE']._serialized_start=439
+  _globals['_LISTWORKSPACESRESPONSE']._serialized_end=478
+  _globals['_DELETEWORKSPACEREQUEST']._serialized_start=480
+  _globals['_DELETEWORKSPACEREQUEST']._serialized_end=504
+  _globals['_DELETEWORKSPACERESPONSE']._serialized_start=506
+  _globals['_DELETEWORKSPACERESPONSE']._serialized_end=531
+  _globals['_SHAREREQUEST']._serialized_start=533
+  _globals['_SHAREREQUEST']._serialized_end=598
+  _globals['_SHARERESPONSE']._serialized_start=600
+  _globals['_SHARERESPONSE']._serialized_end=615
+  _globals['_FORKREQUEST']._serialized_start=617
+  _globals['_FORKREQUEST']._serialized_end=680
+  _globals['_FORKRESPONSE']._serialized_start=682
+  _globals['_FORKRESPONSE']._serialized_end=710
+  _globals['_MOVEREQUEST']._serialized_start=712
+  _globals['_MOVEREQUEST']._serialized_end=741
+  _globals['_MOVERESPONSE']._serialized_start=743
+  _globals['_MOVERESPONSE']._serialized_end=757
+  _globals['_WORKSPACES']._serialized_start=839
+  _globals['_WORKSPACES']._serialized_end=1482
 # @@protoc_insertion_point(module_scope)

@@ -38,10 +38,12 @@ class OpenWorkspaceRequest(_message.Message):
     def __init__(self, device: _Optional[str] = ..., private_to: _Optional[str] = ...) -> None: ...
 
 class OpenWorkspaceResponse(_message.Message):
-    __slots__ = ("device",)
+    __slots__ = ("device", "missing_device")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    MISSING_DEVICE_FIELD_NUMBER: _ClassVar[int]
     device: str
-    def __init__(self, device: _Optional[str] = ...) -> None: ...
+    missing_device: str
+    def __init__(self, device: _Optional[str] = ..., missing_device: _Optional[str] = ...) -> None: ...
 
 class DescribeWorkspaceRequest(_message.Message):
     __slots__ = ()
@@ -107,3 +109,13 @@ class ForkResponse(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     name: str
     def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class MoveRequest(_message.Message):
+    __slots__ = ("device",)
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    def __init__(self, device: _Optional[str] = ...) -> None: ...
+
+class MoveResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -69,6 +69,11 @@ class WorkspacesStub(object):
                 request_serializer=outboard_dot_v1_dot_workspaces__pb2.ForkRequest.SerializeToString,
                 response_deserializer=outboard_dot_v1_dot_workspaces__pb2.ForkResponse.FromString,
                 _registered_method=True)
+        self.Move = channel.unary_unary(
+                '/outboard.v1.Workspaces/Move',
+                request_serializer=outboard_dot_v1_dot_workspaces__pb2.MoveRequest.SerializeToString,
+                response_deserializer=outboard_dot_v1_dot_workspaces__pb2.MoveResponse.FromString,
+                _registered_method=True)
 
 
 class WorkspacesServicer(object):
@@ -124,6 +129,13 @@ class WorkspacesServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Move(self, request, context):
+        """Takes the workspace to another device, between two steps, and answers once that is on disk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkspacesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -161,6 +173,11 @@ def add_WorkspacesServicer_to_server(servicer, server):
                     servicer.Fork,
                     request_deserializer=outboard_dot_v1_dot_workspaces__pb2.ForkRequest.FromString,
                     response_serializer=outboard_dot_v1_dot_workspaces__pb2.ForkResponse.SerializeToString,
+            ),
+            'Move': grpc.unary_unary_rpc_method_handler(
+                    servicer.Move,
+                    request_deserializer=outboard_dot_v1_dot_workspaces__pb2.MoveRequest.FromString,
+                    response_serializer=outboard_dot_v1_dot_workspaces__pb2.MoveResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -352,6 +369,33 @@ class Workspaces(object):
             '/outboard.v1.Workspaces/Fork',
             outboard_dot_v1_dot_workspaces__pb2.ForkRequest.SerializeToString,
             outboard_dot_v1_dot_workspaces__pb2.ForkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Move(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outboard.v1.Workspaces/Move',
+            outboard_dot_v1_dot_workspaces__pb2.MoveRequest.SerializeToString,
+            outboard_dot_v1_dot_workspaces__pb2.MoveResponse.FromString,
             options,
             channel_credentials,
             insecure,

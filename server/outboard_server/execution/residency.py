@@ -7,7 +7,7 @@ import itertools
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from outboard_kernels.backend import Backend, Buffer
 from outboard_kernels.cpu.drafts import Draft
 from outboard_kernels.program import Spec
 from outboard_protocol.errors import OutOfMemoryError
-from outboard_server.execution.quotas.budget import Budget, Charge, Kind
+from outboard_server.execution.quotas.budget import Budget, Charge, Kind, Tag
 from outboard_server.execution.scheduling.callers import current_caller
 
 # One lock serves all devices, since a tensor may move between two.
@@ -55,6 +55,7 @@ class ManagedTensor:
         "_original",
         "_sharers",
         "spec",
+        "tag",
         "used_at",
         "version",
     )
@@ -122,6 +123,7 @@ class ManagedTensor:
     def _start(self, spec: Spec) -> None:
         self.spec = spec
         self.version = Version()
+        self.tag: Tag | None = None  # It gets one when workspaces come to have it in common.
         self._sharers = 0
         self._draft = self._original = None
         self._array = None
@@ -240,6 +242,23 @@ class DeviceMemory:
             for tensor in set(self._residents) - _pinned():
                 tensor._move_to_host()
 
+    def evict(self, tensors: Iterable[ManagedTensor]) -> set[ManagedTensor]:
+        """Take tensors and their replicas off the device. Return those that runs are using."""
+        in_use = set()
+        for tensor in tensors:
+            with _lock:
+                self._replicas.pop(tensor.version, None)
+                if tensor._memory is self and tensor in _pinned():
+                    in_use.add(tensor)
+                elif tensor._memory is self:
+                    self._require_host_room(tensor.nbytes)
+                    tensor._move_to_host()
+        return in_use
+
+    def _require_host_room(self, nbytes: int) -> None:
+        if self.backend.has_own_memory:
+            current_caller.get().account.host.require(nbytes, f"making room on {self.backend.name}")
+
     def _local(self, tensor: ManagedTensor) -> ManagedTensor:
         """Return the tensor to bring here: itself, or a replica if others use it elsewhere."""
         if tensor._memory is self:
@@ -277,8 +296,7 @@ class DeviceMemory:
         idle = set(self._residents) - _pinned() - spared
         if sum(tensor.spec.nbytes for tensor in idle) < nbytes:
             return False
-        if self.backend.has_own_memory:
-            current_caller.get().account.host.require(nbytes, f"making room on {self.backend.name}")
+        self._require_host_room(nbytes)
         for tensor in sorted(idle, key=lambda tensor: tensor.used_at):
             if nbytes > 0:
                 nbytes -= tensor.spec.nbytes

@@ -27,11 +27,11 @@ class Placement:
 
     @contextlib.contextmanager
     def choosing(self, source: Workspace, named: str) -> Iterator[str]:
-        """Yield the device for a fork of `source`, or "" if there is no choice to remember."""
+        """Yield the device for a fork of `source`, or "" if the server has no GPU to choose."""
         homes = self._runtime.devices.homes
         if not named and source.named_device == "cpu":
             named = "cpu"
-        elif not named and len(homes) > 1:
+        elif not named and homes[0].backend.has_own_memory:
             named = min(homes, key=self._load).name
         self._arriving += Counter([named])
         try:

@@ -20,7 +20,7 @@ from outboard_protocol.errors import (
 )
 from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.quotas.accounts import Accounts
-from outboard_server.execution.quotas.budget import Charge, Kind
+from outboard_server.execution.quotas.budget import NO_TAGS, Charge, Kind, Tag, Tags
 from outboard_server.execution.scheduling.callers import Stopping, current_caller, forget_frames
 from outboard_server.execution.scheduling.workers import Workers, to_its_end
 from outboard_server.state.changes import Change
@@ -55,7 +55,7 @@ class Catalogue:
         self._writers: dict[Workspace, SnapshotWriter] = {}
         # Damage hides these folders' names. `get` finds one by the hash of the name asked for.
         self._nameless: dict[str, Folder] = {}
-        self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._locks = weakref.WeakValueDictionary[str | Tag, asyncio.Lock]()
         self._is_stopping = False
         self._disk_threads: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_DISK_THREADS_PER_USER)
@@ -143,11 +143,16 @@ class Catalogue:
         """Read a workspace's contents. They stay loaded only within `MemoryManager.using`."""
 
         async def load() -> None:
-            if not workspace.is_loaded:
-                with self._room_to_read(workspace.nbytes, workspace):
-                    image = await self.writer(workspace).load()
+            if workspace.is_loaded:
+                return
+            async with contextlib.AsyncExitStack() as stack:
+                # Forks are read one after another, so that each finds what the last has read.
+                for tag in sorted(common := self._held_by_others(workspace)):
+                    await stack.enter_async_context(self._locks.setdefault(tag, asyncio.Lock()))
+                with self._room_to_read(workspace.nbytes, workspace, workspace.tags):
+                    image = await self.writer(workspace).load({tag.id for tag in common})
                 workspace.load(image, self._home_again(workspace, image.device))
-                self.on_read(workspace)
+            self.on_read(workspace)
 
         await self._exclusively(workspace.path, load)
 
@@ -222,20 +227,26 @@ class Catalogue:
                 raise Stopping
             return await to_its_end(work())
 
-    def _room_to_read(self, nbytes: int, workspace: Workspace) -> Charge:
+    def _held_by_others(self, workspace: Workspace) -> list[Tag]:
+        """Return those of a workspace's tags that it still needs, since others have them too."""
+        disks = [account.disk for account in self._accounts.all()]
+        tags = workspace.tags.items()
+        return [tag for tag, own in tags if sum(disk.tags[tag] for disk in disks) > own]
+
+    def _room_to_read(self, nbytes: int, workspace: Workspace, tags: Tags = NO_TAGS) -> Charge:
         host, what = self._accounts.host, f"loading the workspace {quoted(workspace.name)}"
         if nbytes > host.limit:  # A larger server saved it, but it may still just fit.
             require_host_memory(nbytes)
             what = ""
-        return host.charge(nbytes, what, Kind.RUNNING)
+        return host.charge_tagged(nbytes, tags, what, Kind.RUNNING)
 
     async def _create(self, owner: str, name: str, image: Image) -> Workspace:
         account, nbytes, caller = self._accounts.of(owner), image.nbytes, current_caller.get()
         caller.interrupt.check()
-        home, folder = self._home(image.device), None
+        home, tags, folder = self._home(image.device), image.contents.tags, None
         with (
-            account.disk.charge(nbytes, "the workspace"),
-            account.memory.charge(nbytes, "the workspace", Kind.RUNNING),
+            account.disk.charge_tagged(nbytes, tags, "the workspace"),
+            account.memory.charge_tagged(nbytes, tags, "the workspace", Kind.RUNNING),
         ):
             if store := self._store:
                 others = [writer.folder for writer in self._writers.values()]
@@ -244,7 +255,7 @@ class Catalogue:
                         folder = await self._workers.run(
                             lambda: store.create(f"{owner}/{name}", image, nbytes, others)
                         )
-        workspace = Workspace(account, name, Image(), nbytes)
+        workspace = Workspace(account, name, Image(), nbytes, tags)
         workspace.load(image, home)
         workspace.charge_owner(True)
         self._add(workspace, folder)
@@ -253,7 +264,8 @@ class Catalogue:
 
     def _add_from_disk(self, path: str, folder: Folder) -> None:
         owner, _, name = path.rpartition("/")
-        self._add(Workspace(self._accounts.of(owner), name, folder.outline, folder.nbytes), folder)
+        account = self._accounts.of(owner)
+        self._add(Workspace(account, name, folder.outline, folder.nbytes, folder.tags), folder)
 
     def _add(self, workspace: Workspace, folder: Folder | None) -> None:
         workspace.is_frozen = self._is_stopping

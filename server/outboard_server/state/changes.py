@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from outboard_server.compiler.onnx.model import Model
+from outboard_server.execution.device import Device
 from outboard_server.execution.outputs import Outputs
+from outboard_server.execution.quotas.budget import Tags
 from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state import streams as random_streams
 from outboard_server.state.contents import (
@@ -21,6 +23,7 @@ from outboard_server.state.contents import (
 )
 from outboard_server.state.receipts import CallId
 from outboard_server.state.streams import StreamKey
+from outboard_server.state.tags import difference
 
 _Value = TypeVar("_Value")
 
@@ -46,6 +49,7 @@ class Change(NamedTuple):
     jobs: Mapping[str, JobRecord | None] = _NOTHING
     grants: Mapping[str, Access | None] = _NOTHING
     contents: Contents | None = None  # This replaces all contents, as restoring a checkpoint does.
+    home: Device | None = None  # The workspace moves there.
     receipt: NewReceipt | None = None
     # Revisions are counted so that a client can learn that a crash undid one which it saw. A change
     # that is on disk before it is made, or that no client can see, need not count.
@@ -63,6 +67,13 @@ class Change(NamedTuple):
             growth += _growth(contents.models, self.models) + _growth(image.jobs, self.jobs)
         return growth
 
+    def tags(self, image: Image) -> Tags:
+        """Return the tags that are a part of that `growth`."""
+        blobs = image.contents.blobs
+        if self.contents:
+            return difference(self.contents.blobs.values(), blobs.values())
+        return difference(self.blobs.values(), map(blobs.get, self.blobs))
+
     def displaced(self, image: Image) -> list[Part]:
         """Return the parts of the image that the change replaces or deletes."""
         contents = image.contents
@@ -79,6 +90,8 @@ class Change(NamedTuple):
         """Change the image. Small dicts are replaced whole, since others iterate over them."""
         if self.contents:
             image.contents = self.contents.copy()
+        if self.home:
+            image.device = self.home.name
         contents = image.contents
         for name, blob in self.blobs.items():
             if blob:

@@ -9,10 +9,12 @@ import numpy as np
 from outboard_kernels.program import Spec
 from outboard_server.compiler.graph.digests import digest_of
 from outboard_server.compiler.onnx.model import Model
+from outboard_server.execution.quotas.budget import Tags
 from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.history import History
 from outboard_server.state.receipts import SavedSequence
 from outboard_server.state.streams import StreamKey
+from outboard_server.state.tags import difference
 
 Access = Literal["call", "read", "write"]  # Each includes those before it.
 
@@ -63,6 +65,10 @@ class Contents:
         blobs = sum(stored_bytes(name, blob.spec) for name, blob in self.blobs.items())
         functions = sum(saved.nbytes for saved in self.saved_functions.values())
         return blobs + functions + sum(model.nbytes for model in self.models.values())
+
+    @property
+    def tags(self) -> Tags:
+        return difference(self.blobs.values())
 
     def parts(self) -> list[Part]:
         return [*self.blobs.values(), *self.saved_functions.values(), *self.models.values()]

@@ -32,8 +32,8 @@ class Runtime:
         disk = shutil.disk_usage(settings.data).total // 2 if settings.data else UNLIMITED
         self.settings = settings
         self.devices = devices
-        # A budget counts forks in full, and makes up for that by unloading them. So a private
-        # server with no disk goes only by what the system has free.
+        # A private server with no disk can unload nothing to stay within a budget, so it goes only
+        # by what the system has free.
         self.host = (
             HostMemory(devices.bytes_on_gpus) if settings.data else Budget("memory", UNLIMITED)
         )

@@ -31,6 +31,10 @@ class Session:
             raise _lost()
         return held
 
+    def tensors(self) -> list[ManagedTensor]:
+        with self._lock:
+            return [held.tensor for held in self._tensors.values()]
+
     def hold(self, first_number: int, payer: Budget, tensors: Sequence[ManagedTensor]) -> None:
         """Keep a run's outputs. They may pass the quota, since the run has had room for them."""
         with self._lock:
@@ -70,6 +74,9 @@ class Sessions:
         if (user, name) not in self._by_name:
             raise _lost()
         return self._by_name[user, name]
+
+    def tensors(self) -> list[ManagedTensor]:
+        return [tensor for session in list(self._by_name.values()) for tensor in session.tensors()]
 
     def clear(self) -> None:
         while self._by_name:

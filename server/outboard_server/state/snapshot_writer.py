@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TypeVar
 
 from outboard_protocol.errors import Error, StorageError, quoted
+from outboard_server.execution.quotas.budget import Charge
 from outboard_server.execution.scheduling.callers import Stopping, current_caller
 from outboard_server.execution.scheduling.workers import Workers
+from outboard_server.state import tags
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Contents, Image
 from outboard_server.state.storage import files
-from outboard_server.state.storage.folder import Checkpoint, Folder
+from outboard_server.state.storage.folder import Checkpoint, Folder, Size
 from outboard_server.state.storage.schedule import Schedule
 from outboard_server.state.storage.store import Store
 from outboard_server.state.workspace import Workspace
@@ -44,7 +46,7 @@ class SnapshotWriter:
         self._is_closed = False
         # Checkpoints are charged in full, even for files that they share with the snapshot,
         # because the next save may end that sharing and a save is never refused.
-        self._checkpoints = self._owner.disk.charge(folder.checkpoint_bytes)
+        self._checkpoints = self._owner.disk.charge_tagged(*folder.checkpoint_size)
         self._using_folder = asyncio.Lock()
 
     @property
@@ -60,10 +62,10 @@ class SnapshotWriter:
     async def is_intact(self) -> bool:
         return await self._use_folder("read", self.folder.is_intact)
 
-    async def load(self) -> Image:
+    async def load(self, to_tag: Container[object]) -> Image:
         """Read the snapshot. If that fails, note why in `problem`; a later call tries again."""
         try:
-            image = await self._use_folder("load", self.folder.load)
+            image = await self._use_folder("load", lambda: self.folder.load(to_tag))
         except files.Unreadable as cause:
             if (problem := self._explain(cause)) != self.problem:
                 logger.error("%s", problem)
@@ -76,7 +78,7 @@ class SnapshotWriter:
         """Try an unreadable manifest again, in case an operator has put it back."""
         with contextlib.suppress(files.Unreadable, Error):
             await self._use_folder("read", self.folder.survey)
-            self._workspace.outline(self.folder.outline, self.folder.nbytes)
+            self._workspace.outline(self.folder.outline, self.folder.nbytes, self.folder.tags)
 
     async def save(self, *, is_last: bool = False) -> None:
         """Save the workspace if it is loaded. After the last save, all else raises `Stopping`."""
@@ -100,7 +102,7 @@ class SnapshotWriter:
         def commit() -> None:
             workspace, caller = self._workspace, current_caller.get()
             if change := prepare():
-                workspace.admit(workspace.growth(change), what, caller.charged())
+                workspace.admit_change(change, what)
                 if workspace.is_loaded:
                     self._write(change)
                 else:
@@ -115,9 +117,9 @@ class SnapshotWriter:
             raise StorageError(self._explain(cause)) from None
 
     async def checkpoint(self, name: str, request: str, replace: bool) -> None:
-        def admit(growth: int) -> None:
+        def admit(size: Size) -> None:
             self._workspace.admit()
-            self._checkpoints.resize(self._checkpoints.nbytes + growth, "the checkpoint")
+            self._checkpoints.reset(*size, "the checkpoint")
 
         def add(image: Image) -> None:
             wanted = Checkpoint({}, name, nbytes=image.nbytes, request=request)
@@ -132,9 +134,21 @@ class SnapshotWriter:
             with contextlib.suppress(StorageError):  # Those that are known can still be listed.
                 await self._use_folder("read", self.folder.find_checkpoints)
 
-    async def read_checkpoint(self, name: str) -> Contents:
+    async def read_checkpoint(self, name: str, room: Charge) -> Contents:
+        """Return a checkpoint's contents, and grow `room` by what was not in memory already.
+
+        The workspace must be loaded. Its blobs that have not changed since are shared, not read.
+        """
+
+        def prepare(serials: set[int]) -> None:
+            self._workspace.tag_blobs(serials)
+            known = sum(tensor.nbytes for tensor in map(tags.find, serials) if tensor)
+            room.resize(self.folder.find_checkpoint(name).nbytes - known, "the checkpoint")
+
         with _blaming_checkpoint(name):
-            image = await self._use_folder("restore", lambda: self.folder.load_checkpoint(name))
+            image = await self._use_folder(
+                "restore", lambda: self.folder.load_checkpoint(name, prepare)
+            )
         return image.contents
 
     async def delete_checkpoint(self, name: str) -> None:
@@ -206,7 +220,7 @@ class SnapshotWriter:
                 with files.failing_to(f"{verb} the workspace {quoted(self._workspace.name)}"):
                     return await self._workers.run(work)
             finally:
-                self._checkpoints.resize(self.folder.checkpoint_bytes)
+                self._checkpoints.reset(*self.folder.checkpoint_size)
 
     def _explain(self, cause: files.Unreadable) -> str:
         subject = f"the workspace {quoted(self._workspace.path)}"

@@ -193,7 +193,7 @@ class Swapper:
             not must_charge and _is_callers(workspace) and workspace.nbytes <= quota.limit
         )
         for other in self.unloadable(quota, workspace) if would_charge else ():
-            if workspace.nbytes > quota.free and self.is_idle(other, quota):
+            if workspace.cost_in(quota) > quota.free and self.is_idle(other, quota):
                 await self.unload([other], quota)
         if not workspace.is_loaded:
             if must_charge:
@@ -204,7 +204,7 @@ class Swapper:
             return
         if must_charge:
             self._require_room_in_quota(workspace)
-        if must_charge or (would_charge and workspace.nbytes <= quota.free):
+        if must_charge or (would_charge and workspace.cost_in(quota) <= quota.free):
             workspace.charge_owner(True)
             use.came_at = time.monotonic()
 
@@ -212,7 +212,7 @@ class Swapper:
         quota, what = workspace.owner.memory, f"loading the workspace {quoted(workspace.name)}"
         # One that has outgrown a lowered quota is let in alone, so that its blobs can be deleted.
         if workspace.nbytes <= quota.limit:
-            quota.require(workspace.nbytes, what, alone=True)
+            quota.require(workspace.cost_in(quota), what, alone=True)
         elif others := sum(other.nbytes for other in self._counted_in(quota, but=workspace)):
             quota.require(min(quota.limit, max(1, quota.free + others)), what, alone=True)
 

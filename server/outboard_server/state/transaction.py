@@ -11,6 +11,7 @@ from outboard_server.compiler.primitives import RandomStream
 from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.plan_cache import CompiledSegment
+from outboard_server.execution.quotas.budget import NO_TAGS, Tags
 from outboard_server.execution.residency import ManagedTensor, Tensor
 from outboard_server.execution.run import Assignments, Run, State
 from outboard_server.execution.scheduling.callers import current_caller
@@ -21,6 +22,7 @@ from outboard_server.state.contents import stored_bytes
 from outboard_server.state.foreign import readable, with_foreign_blobs
 from outboard_server.state.receipts import CallId
 from outboard_server.state.sessions import Held
+from outboard_server.state.tags import difference
 from outboard_server.state.workspace import Workspace
 
 # It is given the change that a run makes, and the run's outputs. It returns the change with
@@ -149,6 +151,7 @@ class Transaction(_Transaction):
         self._complete = complete
         self._assigns = False  # whether the run changes any blob or random stream
         self._drawn: streams.Streams = {}
+        self._replaced: Sequence[ManagedTensor | None] = ()
         self._growth = self._paid = 0
 
     def stream(self, stream: RandomStream) -> ManagedTensor:
@@ -169,10 +172,12 @@ class Transaction(_Transaction):
         for position, key in enumerate(keys if self._assigns else ()):
             if isinstance(key, str | RandomStream):
                 old[position] = self.blobs.get(key) if isinstance(key, str) else self.stream(key)
+        self._replaced, self._paid = old, paid
         if self._assigns and [tensor and tensor.spec for tensor in old] != last.store_specs:
-            self._growth, self._paid = self._weigh(last, old), paid
+            self._growth = self._weigh(last, old)
+        if self._growth or self._lost_tags():
             # The commit checks this again. Checking now spares the work of a run that cannot fit.
-            self._workspace.admit(self._growth, "the run", paid)
+            self._admit()
         return old
 
     def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
@@ -181,7 +186,11 @@ class Transaction(_Transaction):
 
     def _admit(self) -> None:
         if self._assigns:
-            self._workspace.admit(self._growth, "the run", self._paid)
+            self._workspace.admit(self._growth, "the run", self._paid, self._lost_tags())
+
+    def _lost_tags(self) -> Tags:
+        """Return those that the stores give up. A fork may tag more blobs until the commit."""
+        return difference((), self._replaced) if self._workspace.tags else NO_TAGS
 
     def _assign(self, assignments: Assignments) -> Change:
         if not self._assigns:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
 import numpy as np
@@ -20,7 +20,7 @@ from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.scope import missing_blob
 from outboard_server.execution.device import Device
 from outboard_server.execution.quotas.accounts import Account
-from outboard_server.execution.quotas.budget import Budget, Charge, Kind
+from outboard_server.execution.quotas.budget import NO_TAGS, Budget, Kind, TaggedCharge, Tags
 from outboard_server.execution.quotas.caches import ChargedCache
 from outboard_server.execution.residency import ManagedTensor
 from outboard_server.execution.scheduling.callers import Stopping, current_caller
@@ -31,6 +31,7 @@ from outboard_server.state.leases import Lease, Leases
 from outboard_server.state.receipts import CallId, Receipt, Receipts, SavedSequence
 from outboard_server.state.sessions import Sessions
 from outboard_server.state.streams import Streams
+from outboard_server.state.tags import tagged
 
 _RANKS = {access: rank for rank, access in enumerate(get_args(Access))}
 _GRAPH_BYTES = 256 << 20
@@ -47,10 +48,12 @@ class Workspace:
     which on a GPU includes one launch. So a reader gets a whole state without joining the order.
     """
 
-    home: Device  # where its blobs live, which is decided when it is first loaded
+    home: Device  # where its blobs live, from when it is first loaded until it moves
     neighbours: Mapping[str, "Workspace"] = {}  # all the workspaces of its server, by path
 
-    def __init__(self, owner: Account, name: str, outline: Image, nbytes: int) -> None:
+    def __init__(
+        self, owner: Account, name: str, outline: Image, nbytes: int, tags: Tags = NO_TAGS
+    ) -> None:
         """Start unloaded, from an `outline`: an image without contents or tensors."""
         self.owner = owner
         self.name = name
@@ -68,13 +71,17 @@ class Workspace:
         self.lent_at = -math.inf  # when the last of those ended, by time.monotonic
         self._image = outline
         self._leases = Leases()
-        self._disk = owner.disk.charge(nbytes)
-        self._memory: Charge | None = None  # while it is loaded
+        self._disk = owner.disk.charge_tagged(nbytes, tags)
+        self._memory: TaggedCharge | None = None  # while it is loaded
 
     @property
     def nbytes(self) -> int:
-        """The size that counts against its owner's quotas."""
+        """Its full size. It costs a budget less if others there have some of its `tags`."""
         return self._disk.nbytes
+
+    @property
+    def tags(self) -> Tags:
+        return self._disk.tags
 
     @property
     def is_manifest_unreadable(self) -> bool:
@@ -123,6 +130,10 @@ class Workspace:
         """The id of the client to which it is private, or ""."""
         return self._image.client
 
+    def cost_in(self, budget: Budget) -> int:
+        """Return the bytes that it would add to a budget in which it does not count yet."""
+        return budget.cost(self.nbytes, self.tags)
+
     def counts_in(self, budget: Budget) -> bool:
         charges = self._disk, self._memory
         return any(charge and charge.counts_in(budget) for charge in charges)
@@ -166,6 +177,14 @@ class Workspace:
                 raise StaleGraphError(f"the function {quoted(name)} has been replaced or deleted")
 
     # Reading
+
+    def tensors(self) -> set[ManagedTensor]:
+        """Return all that it keeps in memory now, with random streams and held tensors."""
+        with self.lock:
+            streams = [self._image.contents.streams, *self.readers_streams.copy().values()]
+            states = [state for each in streams for state in each.copy().values()]
+            parts = [part for part in self._image.parts() if isinstance(part, ManagedTensor)]
+            return {*parts, *states, *self.sessions.tensors()}
 
     def lease(self, parts: Iterable[Part]) -> Lease:
         """Keep parts as they are, until the caller's scope ends or it releases the lease.
@@ -225,11 +244,14 @@ class Workspace:
 
     # Changing
 
-    def growth(self, change: Change) -> int:
-        return change.growth(self._image)
+    def admit_change(self, change: Change, what: str) -> int:
+        """Like `admit`, for new parts that the caller has paid for. Return the bytes it adds."""
+        growth, tags = change.growth(self._image), change.tags(self._image)
+        self.admit(growth, what, current_caller.get().charged(), tags)
+        return self.owner.memory.cost(growth, tags)
 
-    def admit(self, growth: int = 0, what: str = "", paid: int = 0) -> None:
-        """Raise unless the caller may make a change of this size now.
+    def admit(self, growth: int = 0, what: str = "", paid: int = 0, tags: Tags = NO_TAGS) -> None:
+        """Raise unless the caller may make a change of this size now, which includes `tags`.
 
         The caller has `paid` for that many of the new bytes, with a charge that is about to end.
         """
@@ -240,11 +262,10 @@ class Workspace:
         caller.interrupt.check()
         if caller.account is not owner and not self.may_write(caller.account.user):
             raise PermissionDeniedError(f"you may no longer write to {quoted(self.path)}")
-        if growth > 0:
-            owner.disk.require(growth, what)
-            unpaid = growth - paid
-            owner.memory.require(unpaid if caller.account is owner else growth, what, alone=True)
-            owner.host.require(unpaid, what)
+        if growth > 0 or tags:
+            in_quota = paid if caller.account is owner else 0
+            for budget, covered in (owner.disk, 0), (owner.memory, in_quota), (owner.host, paid):
+                budget.require(budget.cost(growth, tags) - covered, what, alone=True)
 
     def commit(self, change: Change) -> None:
         """Make a change that has been admitted. This cannot fail."""
@@ -254,11 +275,15 @@ class Workspace:
             image = self._image
             if self._leases.open:
                 self._leases.note_displaced(change.displaced(image))
-            if growth := change.growth(image):
-                self._disk.resize(self.nbytes + growth)
+            growth = change.growth(image)
+            tags = change.tags(image) if change.blobs or change.contents else NO_TAGS
+            if growth or tags:
                 assert self._memory  # Only grants change while it is unloaded.
-                self._memory.resize(self.nbytes)
+                self._disk.grow(growth, tags)
+                self._memory.grow(growth, tags)
             change.apply_to(image)
+            if change.home:
+                self.home = change.home
             if change.receipt:
                 self.receipts.record(*change.receipt)
             if change.is_revision:
@@ -266,11 +291,10 @@ class Workspace:
 
     def apply(self, change: Change, what: str = "the data") -> None:
         """Admit and commit a change whose new parts the caller has been charged for."""
-        caller = current_caller.get()
         with self.lock:
-            self.admit(growth := self.growth(change), what, caller.charged())
+            growth = self.admit_change(change, what)
             self.commit(change)
-        caller.hand_over(max(0, growth))
+        current_caller.get().hand_over(max(0, growth))
 
     def feed(self, name: str, array: np.ndarray, receipt: NewReceipt | None = None) -> None:
         """Set a blob. If its spec stays it keeps its address, and with it any CUDA graph."""
@@ -286,6 +310,22 @@ class Workspace:
             else:
                 self.apply(feeding({name: array})._replace(receipt=receipt))
 
+    def tag_blobs(self, serials: Container[int] | None = None) -> None:
+        """Tag the blobs that have these values, or all, so that others can hold them too."""
+        with self.lock:
+            blobs = self.contents.blobs
+            try:
+                for name, blob in blobs.copy().items():
+                    if serials is None or blob.version.serial in serials:
+                        blobs[name] = tagged(blob)
+            finally:  # Tagging a tensor that a run is writing to takes a copy, which may not fit.
+                self._charge_anew()
+
+    def _charge_anew(self) -> None:
+        assert self._memory
+        for charge in self._disk, self._memory:
+            charge.reset(self._image.nbytes, self._image.contents.tags)
+
     # Loading and unloading
 
     def load(self, image: Image, home: Device) -> None:
@@ -298,8 +338,8 @@ class Workspace:
                 self.receipts.replace(image.sequences, self.owner.host)
             image.sequences = {}
             self._image, self.home = image, home
-            self._disk.resize(image.nbytes)
-            self._memory = self.owner.host.charge(self.nbytes)
+            self._memory = self.owner.host.charge_tagged(0, NO_TAGS)
+            self._charge_anew()
 
     def charge_owner(self, is_in_quota: bool) -> None:
         """Have the owner pay for the workspace's memory, or else the server."""
@@ -316,12 +356,12 @@ class Workspace:
                 self._memory.release()
                 self._memory = None
 
-    def outline(self, outline: Image, nbytes: int) -> None:
+    def outline(self, outline: Image, nbytes: int, tags: Tags) -> None:
         """Replace the outline of an unloaded workspace whose manifest has been repaired."""
         if not self.is_loaded:
             self._image = outline
             self.receipts.replace(outline.sequences, self.owner.host)
-            self._disk.resize(nbytes)
+            self._disk.reset(nbytes, tags)
 
     def close(self) -> None:
         """Mark the workspace as deleted, which stops its runs, and free all that it holds."""

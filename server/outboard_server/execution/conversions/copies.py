@@ -147,6 +147,12 @@ class Copies:
                 entry.drop()
         return bool(candidates)
 
+    def drop_those_of(self, blobs: Iterable[ManagedTensor]) -> None:
+        with self._lock:
+            for blob in blobs:
+                for entry in self._entries.get(blob.version, {}).values():
+                    entry.drop()
+
     def forget(self, budget: Budget | None = None) -> None:
         self.drop(budget)
         self._wanted.forget(budget)

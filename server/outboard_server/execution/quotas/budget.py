@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import enum
 import threading
-from typing import Self
+from collections import Counter
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple, Self
 
 from outboard_protocol.errors import OutOfMemoryError, QuotaError
 
@@ -23,6 +26,17 @@ class Kind(enum.Enum):
     CACHED = enum.auto()  # It can be ended at any time.
     RUNNING = enum.auto()  # The server is working towards its end.
     IN_TRANSIT = enum.auto()  # It ends with a call, which may be waiting for its client.
+
+
+class Tag(NamedTuple):
+    """Names bytes that several charges may include, and that each budget counts only once."""
+
+    id: int | str
+    nbytes: int
+
+
+Tags = Mapping[Tag, int]  # how many times each is included, or a change in that
+NO_TAGS: Tags = MappingProxyType({})
 
 
 class Shortage(OutOfMemoryError):
@@ -61,6 +75,7 @@ class Budget:
         self.name = name  # such as "ada's memory quota"
         self.limit = limit
         self.used = 0
+        self.tags: Counter[Tag] = Counter()  # those of all its charges
         self._shortage = shortage
         self._temporary: set[Charge] = set()
         self._chain: tuple[Budget, ...] = (self, within) if within else (self,)
@@ -83,6 +98,22 @@ class Budget:
         With `alone`, they do not count in the budget around this one.
         """
         return Charge((self,) if alone else self._chain, nbytes, what, kind, holder)
+
+    def charge_tagged(
+        self, nbytes: int, tags: Tags, what: str = "", kind: Kind = Kind.STORED
+    ) -> TaggedCharge:
+        """Like `charge`, for bytes that include those of `tags`."""
+        with TaggedCharge(self._chain, kind) as charge:
+            charge.reset(nbytes, tags, what)
+            return charge.share()
+
+    def cost(self, nbytes: int, tags: Tags) -> int:
+        """Return what `used` would gain if charges grew by these bytes, which include `tags`."""
+        with _lock:
+            for tag, more in tags.items():
+                before = self.tags[tag]
+                nbytes += tag.nbytes * ((before + more > 0) - (before > 0) - more)
+        return nbytes
 
     def require(self, nbytes: int, what: str, *, alone: bool = False) -> None:
         """Raise unless such a charge would fit."""
@@ -162,6 +193,50 @@ class Charge:
             budget.used += sign * self.nbytes
             if self.kind is not Kind.STORED:
                 (budget._temporary.add if sign > 0 else budget._temporary.discard)(self)
+
+
+class TaggedCharge(Charge):
+    """A charge whose `nbytes` are its full size, although other charges may have the same tags."""
+
+    __slots__ = ("tags",)
+
+    def __init__(self, budgets: tuple[Budget, ...], kind: Kind) -> None:
+        self.tags: Counter[Tag] = Counter()
+        super().__init__(budgets, 0, "", kind, None)
+
+    def grow(self, nbytes: int, tags: Tags) -> None:
+        """Add bytes and tags, or take them away, even past the limit."""
+        with _lock:
+            self.resize(self.nbytes + nbytes)
+            if tags and self._owners:
+                self._count_tags(tags)
+                _add(self.tags, tags)
+
+    def reset(self, nbytes: int, tags: Tags, what: str = "") -> None:
+        """Like `resize`, with other tags too."""
+        with _lock:
+            growth, change = nbytes - self.nbytes, Counter(tags)
+            change.subtract(self.tags)
+            for budget in self._budgets if what else ():
+                budget.require(budget.cost(growth, change), what, alone=True)
+            self.grow(growth, change)
+
+    def _count(self, sign: int) -> None:
+        super()._count(sign)
+        self._count_tags({tag: sign * times for tag, times in self.tags.items()})
+
+    def _count_tags(self, tags: Tags) -> None:
+        for budget in self._budgets:
+            budget.used += budget.cost(0, tags)
+            _add(budget.tags, tags)
+
+
+def _add(counts: Counter[Tag], tags: Tags) -> None:
+    for tag, more in tags.items():
+        if total := counts[tag] + more:
+            counts[tag] = total
+        else:
+            del counts[tag]
 
 
 def _require(budgets: tuple[Budget, ...], nbytes: int, what: str) -> None:

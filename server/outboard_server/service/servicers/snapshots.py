@@ -74,8 +74,8 @@ class Snapshots(Servicer):
         nbytes, caller = writer.folder.find_checkpoint(name).nbytes, current_caller.get()
         workspace.admit(nbytes - workspace.nbytes, what)
         # The old contents stay until the new ones are on disk, and the server pays for that.
-        with workspace.owner.host.charge(nbytes, what, Kind.IN_TRANSIT, caller.holder) as charge:
-            change = Change(contents=await writer.read_checkpoint(name))
+        with workspace.owner.host.charge(0, "", Kind.IN_TRANSIT, caller.holder) as charge:
+            change = Change(contents=await writer.read_checkpoint(name, charge))
             async with self.runtime.workers.exclusive(workspace):
-                charge.resize(min(nbytes, workspace.nbytes))  # The commit checks for the rest.
+                charge.resize(min(charge.nbytes, workspace.nbytes))  # The commit checks the rest.
                 await call.change_durably(workspace, lambda: change, what)

@@ -13,6 +13,7 @@ from outboard_server.service.call import Call
 from outboard_server.service.departures import check_client_id
 from outboard_server.service.placement import Placement
 from outboard_server.service.servicer import Servicer
+from outboard_server.state import moving
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Access, Contents, Image
 from outboard_server.state.history import History
@@ -49,9 +50,10 @@ class Workspaces(Servicer):
         if request.device not in ("", workspace.home.name):
             raise InvalidArgumentError(
                 f"the workspace {quoted(workspace.name)} exists already on {workspace.home.name}, "
-                f"not on {quoted(request.device)}"
+                f"not on {quoted(request.device)}; ws.move takes it there"
             )
-        return pb.OpenWorkspaceResponse(device=workspace.home.name)
+        home, named = workspace.home.name, workspace.named_device
+        return pb.OpenWorkspaceResponse(device=home, missing_device=named if named != home else "")
 
     async def DescribeWorkspace(self, request: object, call: Call) -> pb.WorkspaceInfo:
         workspace = await call.peek(lambda loaded: loaded)
@@ -103,6 +105,9 @@ class Workspaces(Servicer):
         identity = hashlib.sha256(call_id.encode()).hexdigest()[:12]
         if not (fork := self.runtime.workspaces.get(user, name)):
             contents = await self._contents_for_a_fork(call, request.checkpoint)
+            if self.runtime.workspaces.has_disk:
+                # The source's snapshot must have the tags too, and the files for the fork to link.
+                await self.runtime.workspaces.writer(source).save()
             call.workspace("read")  # The source may have been unshared or deleted meanwhile.
             with self._placement.choosing(source, request.device) as device:
                 image = Image(contents, History(identity), device=device)
@@ -111,14 +116,26 @@ class Workspaces(Servicer):
             raise InvalidArgumentError(f"there is a workspace {quoted(name)} already")
         return pb.ForkResponse(name=name)
 
+    async def Move(self, request: pb.MoveRequest, call: Call) -> pb.MoveResponse:
+        async def move(workspace: Workspace) -> None:
+            change = Change(home=self.runtime.devices.named(request.device), is_revision=False)
+            async with self.runtime.workers.exclusive(workspace):
+                old = workspace.home
+                await call.change_durably(workspace, lambda: change)
+                if workspace.home is not old:
+                    await self.runtime.workers.run(lambda: moving.vacate(old, workspace))
+
+        # A move adds nothing to the owner's quota, so it is made even if that is full.
+        await call.using("read", move, needs="write")
+        return pb.MoveResponse()
+
     async def _contents_for_a_fork(self, call: Call, checkpoint: str) -> Contents:
         async def read_checkpoint(source: Workspace) -> Contents:
             writer = self.runtime.workspaces.writer(source)
             await writer.find_checkpoints()
-            nbytes = writer.folder.find_checkpoint(checkpoint).nbytes
             holder = current_caller.get().holder
-            with source.owner.host.charge(nbytes, "the fork", Kind.IN_TRANSIT, holder):
-                return await writer.read_checkpoint(checkpoint)
+            with source.owner.host.charge(0, "", Kind.IN_TRANSIT, holder) as room:
+                return await writer.read_checkpoint(checkpoint, room)
 
         if checkpoint:
             limits.check_name(checkpoint, "checkpoint")
@@ -142,4 +159,5 @@ class Workspaces(Servicer):
 
 def _copy_of(source: Workspace) -> Contents:
     with source.lock:
+        source.tag_blobs()
         return source.contents.copy()

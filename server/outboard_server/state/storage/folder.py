@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from outboard_protocol.errors import (
     quoted,
     suggestion,
 )
+from outboard_server.execution.quotas.budget import NO_TAGS, Tag, Tags
 from outboard_server.state.contents import Access, Image
 from outboard_server.state.storage import files, images, manifests, packing, tensor_files
 from outboard_server.state.storage.integrity import IntegrityChecker
@@ -27,6 +28,11 @@ SNAPSHOT = "snapshot"
 _CHECKPOINT_SUFFIX = ".checkpoint"
 
 _Stamp = tuple[int, int] | None  # an inode and a time, which change when a file is written
+
+
+class Size(NamedTuple):
+    nbytes: int
+    tags: Tags  # one for each tensor file, which a fork's checkpoints may need too
 
 
 class Checkpoint(NamedTuple):
@@ -49,6 +55,7 @@ class Folder:
         self.path = path
         # These two describe the snapshot without its tensors, once its manifest has been read.
         self.outline, self.nbytes = Image(), 0
+        self.tags = NO_TAGS  # the snapshot's, as of the last `survey`
         self.checkpoints: Mapping[str, Checkpoint] = {}  # by file name
         self.renamer = Renamer()
         self._snapshot_files: set[str] | None = set()  # None while the snapshot cannot be read
@@ -58,8 +65,8 @@ class Folder:
         self._integrity = IntegrityChecker()
 
     @property
-    def checkpoint_bytes(self) -> int:
-        return sum(_kept_by(self.checkpoints).values())
+    def checkpoint_size(self) -> Size:
+        return _size_of(self.checkpoints)
 
     def make(self, path: str) -> None:
         """Make the empty folder of the workspace `path`."""
@@ -77,6 +84,7 @@ class Folder:
         document, needed = manifests.read(path := self.path / SNAPSHOT)
         with files.reading(path):
             self.outline, self.nbytes = images.outline(document), document["bytes"]
+            self.tags = images.tags_of(document)
             if all(files.size_of(self.path / file.name) == file.size for file in needed):
                 self._snapshot_files = {file.name for file in needed}
                 self._sweep()
@@ -106,8 +114,15 @@ class Folder:
         except files.Unreadable:
             return False
 
-    def load(self) -> Image:
-        return self._decode(self.path / SNAPSHOT, *self.survey())
+    def load(self, to_tag: Container[object] = ()) -> Image:
+        """Read the snapshot, and tag the blobs with these serials."""
+        document, needed = self.survey()
+        with files.reading(path := self.path / SNAPSHOT):
+            if "shared" not in document:  # In format 1, only the links show what forks share.
+                linked, blobs = self._linked(needed), document["blobs"]
+                serials = images.serials_of(document)
+                to_tag = {serials[name] for name, (file, _) in blobs.items() if file in linked}
+        return self._decode(path, document, needed, to_tag)
 
     def save(
         self, path: str, image: Image, nbytes: int, relatives: Sequence["Folder"] = ()
@@ -120,7 +135,8 @@ class Folder:
                 self.make(path)
                 disk.sync(self.path.parent)
             self._find(pieces, relatives)
-            packing.compact(pieces, _kept_by(self.checkpoints))
+            linked = self._linked(packing.files_of(pieces))
+            packing.compact(pieces, linked.union(_kept_by(self.checkpoints)))
             needed = self._write(pieces)
             manifest = manifests.encode({"workspace": path, "bytes": nbytes} | document, needed)
             if self._has_snapshot(manifest):
@@ -142,9 +158,9 @@ class Folder:
             self.outline.grants = grants
 
     def add_checkpoint(
-        self, wanted: Checkpoint, image: Image, replace: bool, admit: Callable[[int], None]
+        self, wanted: Checkpoint, image: Image, replace: bool, admit: Callable[[Size], None]
     ) -> None:
-        """Keep the image under a name. `admit` may refuse the growth of `checkpoint_bytes`."""
+        """Keep the image under a name. `admit` may refuse the new `checkpoint_size`."""
         path = self._checkpoint_path(wanted.name)
         if taken := self.checkpoints.get(path.name):
             if wanted.request and taken.request == wanted.request:
@@ -165,7 +181,7 @@ class Folder:
             sizes = {file.name: file.size for file in needed} | {path.name: len(manifest)}
             added = wanted._replace(sizes=sizes, created=created)
             checkpoints = {**self.checkpoints, path.name: added}
-            admit(sum(_kept_by(checkpoints).values()) - self.checkpoint_bytes)
+            admit(_size_of(checkpoints))
             self.renamer.write(path, manifest)
             self.checkpoints = checkpoints
         self._remember(pieces)
@@ -176,11 +192,18 @@ class Folder:
             raise CheckpointNotFoundError(f"there is no checkpoint {quoted(name)}{hint}")
         return checkpoint
 
-    def load_checkpoint(self, name: str) -> Image:
+    def load_checkpoint(
+        self, name: str, prepare: Callable[[set[int]], None] = lambda _: None
+    ) -> Image:
+        """Read a checkpoint, and tag its blobs. First, `prepare` is given their serials."""
         self.find_checkpoint(name)
         with files.reading(path := self._checkpoint_path(name)):
             self.renamer.settle()
-        return self._decode(path, *manifests.read(path))
+        document, needed = manifests.read(path)
+        with files.reading(path):
+            serials = set(images.serials_of(document).values())
+        prepare(serials)
+        return self._decode(path, document, needed, serials)
 
     def delete_checkpoint(self, name: str) -> None:
         self.find_checkpoint(name)
@@ -196,10 +219,19 @@ class Folder:
         self._snapshot_stamp = _stamp_of(self.path / SNAPSHOT)
 
     def _decode(
-        self, manifest: Path, document: Document, needed: Sequence[tensor_files.TensorFile]
+        self,
+        manifest: Path,
+        document: Document,
+        needed: Sequence[tensor_files.TensorFile],
+        to_tag: Container[object],
     ) -> Image:
         with self._integrity.verifying(self.path, needed), files.reading(manifest):
-            return images.decode(document, self.path, needed, self._ledger)
+            return images.decode(document, self.path, needed, self._ledger, to_tag)
+
+    def _linked(self, among: Iterable[tensor_files.TensorFile]) -> set[str]:
+        """Return the names of those files that other folders have too."""
+        paths = [self.path / file.name for file in among]
+        return {path.name for path in paths if path.exists() and path.stat().st_nlink > 1}
 
     def _survey_checkpoint(self, path: Path) -> Checkpoint:
         try:
@@ -292,6 +324,12 @@ def _stamp_of(path: Path) -> _Stamp:
 
 def _kept_by(checkpoints: Mapping[str, Checkpoint]) -> dict[str, int]:
     return {name: size for each in checkpoints.values() for name, size in each.sizes.items()}
+
+
+def _size_of(checkpoints: Mapping[str, Checkpoint]) -> Size:
+    sizes = _kept_by(checkpoints)
+    tags = {Tag(name, size): 1 for name, size in sizes.items() if manifests.is_tensor_file(name)}
+    return Size(sum(sizes.values()), tags)
 
 
 def _is_ours(path: Path) -> bool:

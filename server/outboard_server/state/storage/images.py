@@ -5,8 +5,8 @@ Every field is spelled out, so that renaming or reordering a class's cannot chan
 
 import base64
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ from outboard_protocol.graph import EncodedGraph
 from outboard_protocol.v1.models_pb2 import ModelDescription
 from outboard_server.compiler.onnx.model import Model
 from outboard_server.compiler.primitives import RandomStream
+from outboard_server.execution.quotas.budget import Tag, Tags
 from outboard_server.execution.residency import ManagedTensor
+from outboard_server.state import tags
 from outboard_server.state.contents import Contents, Image, JobRecord, SavedFunction
 from outboard_server.state.history import History
 from outboard_server.state.receipts import Receipt, SavedSequence
@@ -33,17 +35,47 @@ def encode(image: Image) -> tuple[Document, list[Piece]]:
     return encoder.image(image), list(encoder.pieces.values())
 
 
-def decode(document: Document, folder: Path, files: Sequence[TensorFile], ledger: Ledger) -> Image:
-    """Read and verify a document's tensors, and record in the ledger where they came from."""
-    keys = defaultdict(set)
+def decode(
+    document: Document,
+    folder: Path,
+    files: Sequence[TensorFile],
+    ledger: Ledger,
+    to_tag: Container[object],
+) -> Image:
+    """Read and verify a document's tensors, and record in the ledger where they came from.
+
+    The blobs with the serials `to_tag` are tagged. Those that are in memory are only verified.
+    """
+    by_name, serials = {file.name: file for file in files}, serials_of(document)
+    known, keys = {}, defaultdict(set)
+    for name, (file_name, key) in document["blobs"].items():
+        if serials[name] in to_tag and (tensor := tags.find(serials[name])):
+            known[file_name, key] = tensor
+            ledger.note(tensor.version, "", Place(by_name[file_name], key))
     for name, key in _references(document):
-        keys[name].add(key)
+        if (name, key) not in known:
+            keys[name].add(key)
     found = {
         (file.name, key): (array, Place(file, key))
         for file in files
         for key, array in tensor_files.read(folder, file, keys[file.name]).items()
     }
-    return _Decoder(found, ledger).image(document)
+    image = _Decoder(found, known, ledger).image(document)
+    for name, blob in (blobs := image.contents.blobs).items():
+        blob.version.serial = serials[name]
+        if serials[name] in to_tag:
+            blobs[name] = tags.tagged(blob)
+    return image
+
+
+def serials_of(document: Document) -> dict[str, int]:
+    serials = document.get("serials", {})
+    return {name: serials.get(name) or _serial_at(at) for name, at in document["blobs"].items()}
+
+
+def tags_of(document: Document) -> Tags:
+    sizes = document.get("shared", {})
+    return Counter(Tag(document["serials"][name], nbytes) for name, nbytes in sizes.items())
 
 
 def outline(document: Document) -> Image:
@@ -100,6 +132,7 @@ class _Encoder:
                 for name, blob in contents.blobs.items()
             },
             "serials": {name: blob.version.serial for name, blob in contents.blobs.items()},
+            "shared": {name: blob.nbytes for name, blob in contents.blobs.items() if blob.tag},
             "streams": [
                 {
                     "owner": owner,
@@ -158,10 +191,15 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, found: dict[Any, tuple[np.ndarray, Place]], ledger: Ledger) -> None:
+    def __init__(
+        self,
+        found: dict[Any, tuple[np.ndarray, Place]],
+        known: dict[Any, ManagedTensor],
+        ledger: Ledger,
+    ) -> None:
         self._found = found
         self._ledger = ledger
-        self._tensors: dict[Place, ManagedTensor] = {}
+        self._tensors = known  # by reference
 
     def image(self, document: Document) -> Image:
         image = outline(document)
@@ -175,9 +213,6 @@ class _Decoder:
             saved_functions={name: self._function(f) for name, f in document["functions"].items()},
             models={name: self._model(model) for name, model in document["models"].items()},
         )
-        serials = document.get("serials", {})
-        for name, blob in image.contents.blobs.items():
-            blob.version.serial = serials.get(name) or _serial_at(document["blobs"][name])
         for name, job in document["jobs"].items():
             tensors = tuple(map(self._tensor, job["tensors"]))
             image.jobs[name] = image.jobs[name]._replace(tensors=tensors)
@@ -204,9 +239,9 @@ class _Decoder:
         return model
 
     def _tensor(self, reference: list[str]) -> ManagedTensor:
-        array, place = self._found[tuple(reference)]
-        if (tensor := self._tensors.get(place)) is None:
-            tensor = self._tensors[place] = ManagedTensor(array)
+        if (tensor := self._tensors.get(key := tuple(reference))) is None:
+            array, place = self._found[key]
+            tensor = self._tensors[key] = ManagedTensor(array)
             self._ledger.note(tensor.version, "", place)
         else:
             tensor.share()  # It has two names, and a write to one must not change the other.
