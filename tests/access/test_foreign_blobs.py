@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from support import onnx_models
 from support.jobs import FOREVER, eventually
 from support.servers import TeamServer
 
@@ -80,6 +81,20 @@ def test_saving_follows_the_blobs_present_shape(ada, data):
     data.feed("rows", ROWS[:2])
     mean.save("mean")
     assert ws.load_function("mean")() == 15 / 2
+
+
+def test_a_model_of_another_workspace_is_followed_when_it_is_replaced(ada, data, tmp_path):
+    def load(operator):
+        text = f"m (float[3] x) => (float[3] y) {{ y = {operator}(x, w) }}"
+        path = onnx_models.save(onnx_models.parse(text, w=ROWS[1]), tmp_path / "m.onnx")
+        return data.load_onnx(path, replace=True)
+
+    model = load("Add")
+    assert model.blobs == ["m/w"]
+    apply = ada.workspace("student").function(lambda x: model(x)["y"])
+    np.testing.assert_array_equal(apply(ROWS[2]), ROWS[2] + ROWS[1])
+    load("Mul")
+    np.testing.assert_array_equal(apply(ROWS[2]), ROWS[2] * ROWS[1])
 
 
 def test_a_stranger_learns_nothing(ada, bob, data):

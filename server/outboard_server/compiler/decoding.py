@@ -61,7 +61,7 @@ def decode_module(
         find_nans=message.find_nans,
         device=message.device,
         blobs_read=tuple(decoder.blobs_read),
-        foreign_blobs=tuple(decoder.foreign_blobs),
+        foreign_blobs=decoder.foreign_blobs,
         differentiates=decoder.differentiates,
         tells_presence=decoder.tells_presence,
         nbytes=nbytes + sum(constant.nbytes for constant in constants),
@@ -80,7 +80,7 @@ class _Decoder:
         self.nodes = 0
         self.differentiates = self.tells_presence = False
         self.blobs_read: dict[str, None] = {}
-        self.foreign_blobs: dict[ForeignBlob, None] = {}
+        self.foreign_blobs: dict[ForeignBlob, str] = {}
         self._constants = constants
         self._yield_point = yield_point
         self._seeds: Counter[int] = Counter()
@@ -121,7 +121,9 @@ class _Decoder:
             stream = self._stream(given.pop("seed", None)) if operator.is_random else None
             attributes = operator.check_attributes(given)
             if (operator.domain, operator.name) == ("outboard", "ReadForeign"):
-                self.foreign_blobs[ForeignBlob(attributes["workspace"], attributes["blob"])] = None
+                blob = ForeignBlob(attributes["workspace"], attributes["blob"])
+                assumed = attributes.get("model_version") or self.foreign_blobs.get(blob, "")
+                self.foreign_blobs[blob] = assumed
             autocast = wire.decode_dtype(message.autocast) if message.autocast else None
             if autocast is not None and autocast not in HALVES:
                 raise GraphError(f"autocast takes float16 or bfloat16, not {autocast}")

@@ -8,6 +8,7 @@ from typing import Any
 from outboard_protocol.errors import (
     BlobNotFoundError,
     PermissionDeniedError,
+    StaleGraphError,
     WorkspaceNotFoundError,
     quoted,
 )
@@ -62,9 +63,18 @@ def with_foreign_blobs(
                 stack.enter_context(other.lending())
                 if not other.is_loaded:
                     raise NotLoaded(other)
-                try:
-                    blobs |= {key: other.blob(key.name) for key in keys}
-                except BlobNotFoundError as error:
-                    raise BlobNotFoundError(f"in {quoted(path)}, {error}") from None
+                blobs |= {key: _find(other, key.name, module.foreign_blobs[key]) for key in keys}
                 stack.callback(caller.release, other.lease(blobs[key] for key in keys))
         yield blobs
+
+
+def _find(other: Workspace, name: str, model_version: str) -> ManagedTensor:
+    model = other.contents.models.get(model_name := name.partition("/")[0])
+    if model_version and not (model and model.version.hex() == model_version):
+        raise StaleGraphError(
+            f"in {quoted(other.path)}, the model {quoted(model_name)} has been replaced or deleted"
+        )
+    try:
+        return other.blob(name)
+    except BlobNotFoundError as error:
+        raise BlobNotFoundError(f"in {quoted(other.path)}, {error}") from None

@@ -91,6 +91,10 @@ class Model:
         self._last_seen = definition = self._remote.get(self.name, self._last_seen)
         if (trace := current_trace()) and trace.remote.is_same(self._blobs.remote):
             trace.assumed_models.setdefault(self.name, definition.version)
+        elif trace:
+            trace.foreign_models.setdefault(
+                (self._blobs.remote, self.name), definition.version.hex()
+            )
         return definition
 
     def _on_tensors(self, /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:

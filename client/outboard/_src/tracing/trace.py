@@ -56,6 +56,7 @@ class Trace:
         self.guards: list[Guard] = []  # These guard what Outboard's own code has read.
         self.assumed_models: dict[str, bytes] = {}  # versions, by name
         self.assumed_functions: dict[str, bytes] = {}
+        self.foreign_models: dict[tuple[RemoteWorkspace, str], str] = {}  # versions, in hex
         self.made_without_gradients: set[str] = set()
         self.parameters: set[str] = set()  # Read eagerly, these blobs would require gradients.
         self._blob_values: defaultdict[str, list[str]] = defaultdict(list)  # in order
@@ -203,8 +204,9 @@ class Trace:
                 f"at {user_line()}: a function cannot use the blobs of {quoted(remote.name)}, "
                 "which is on another server"
             )
+        version = self.foreign_models.get((remote, blob.partition("/")[0]))
         if (key := (remote, blob)) not in self._foreign_values:
-            where = {"workspace": remote.path, "blob": blob}
+            where = {"workspace": remote.path, "blob": blob, "model_version": version}
             (self._foreign_values[key],) = self.add_node("outboard", "ReadForeign", [], where, 1, 0)
         return self._foreign_values[key]
 

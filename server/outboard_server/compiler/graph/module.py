@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -127,11 +127,12 @@ class Module:
     carried: int = 0  # how many of the first outputs replace the first inputs
     held: int = 0  # how many of the outputs after those stay on the device
     clamps_windows: bool = False  # whether to read each slice's offset, rather than check it
-    foreign_blobs: tuple[ForeignBlob, ...] = ()  # the blobs that it reads from other workspaces
+    # It reads these from other workspaces. Each has the version that its model must have, or "".
+    foreign_blobs: Mapping[ForeignBlob, str] = field(default_factory=dict)
 
     @property
     def all_blobs_read(self) -> tuple[BlobKey, ...]:
-        return self.blobs_read + self.foreign_blobs
+        return (*self.blobs_read, *self.foreign_blobs)
 
     def clamping(self) -> Module:
         return replace(self, handle=f"{self.handle}/clamping", clamps_windows=True)

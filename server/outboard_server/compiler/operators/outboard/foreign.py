@@ -6,6 +6,9 @@ from outboard_server.compiler.scope import Scope
 
 
 @operator("outboard", "ReadForeign")
-def read_foreign(*, workspace: str, blob: str, scope: Scope) -> Value:
-    """A blob of the workspace "owner/name", which whoever runs the graph must be able to read."""
+def read_foreign(*, workspace: str, blob: str, model_version: str = "", scope: Scope) -> Value:
+    """A blob of the workspace "owner/name", which whoever runs the graph must be able to read.
+
+    With a `model_version` in hex, the graph is stale unless the blob's model has that version.
+    """
     return scope.foreign(ForeignBlob(workspace, blob))
