@@ -101,3 +101,17 @@ def test_an_eager_gradient_passes_through_what_was_computed_before_the_map(ws):
     rows = ob.vmap(lambda seed: ob.grad(y, x, seed))(ws.tensor(np.eye(3)))
     np.testing.assert_allclose(rows.numpy(), np.diag([0, 24, 96]))
     np.testing.assert_allclose(ob.grad(rows.sum(), h).numpy(), [0, 24, 48])
+
+
+def test_another_eager_read_of_a_parameter_is_refused_as_a_source(ws):
+    layer, xs = ob.nn.Linear(ws, "layer", 2, 1), ws.tensor(np.ones((3, 2), np.float32))
+    bias = layer.bias
+
+    def gradient(x):
+        return ob.grad(layer(x).sum(), bias)
+
+    for function in (gradient, ob.vmap(gradient)):
+        with pytest.raises(ob.AutogradError, match=r"each eager read of 'layer\.bias'"):
+            function(xs)
+    each = ob.vmap(lambda x: ob.grad((x * bias).sum(), bias))(xs)
+    assert each.tolist() == [[2]] * 3

@@ -27,9 +27,7 @@ from outboard_protocol.graph import Graph, Input
 from outboard_protocol.wire import Weakness
 
 
-def custom_gradient(
-    function: Callable[..., tuple[Any, Any]],
-) -> Callable[..., Any]:
+def custom_gradient(function: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
     """Decorate a function that returns its result and a backward function, to return the result.
 
     The backward function takes the result's gradient, nested as the result is. It returns a

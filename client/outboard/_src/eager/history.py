@@ -77,6 +77,14 @@ def leaves_behind(source: Source) -> list[Leaf]:
     return list({leaf: None for leaf in (source, *operands) if isinstance(leaf, Leaf)})
 
 
+def blob_read_again(targets: Sequence[Source], sources: Sequence[Source]) -> str | None:
+    """Return a parameter of which the targets use only other reads than the sources are."""
+    asked = {source for source in sources if isinstance(source, Leaf) and source.blob}
+    used = {leaf for target in targets for leaf in leaves_behind(target)} if asked else set()
+    missed = {leaf.blob for leaf in asked} - {leaf.blob for leaf in asked & used}
+    return next((leaf.blob for leaf in used if leaf.blob in missed), None)
+
+
 def free(source: Source) -> None:
     for record in records_behind([source]):
         record.operands = None

@@ -9,6 +9,7 @@ import numpy as np
 from outboard._src.eager import history
 from outboard._src.eager.history import Fed, Leaf, Record, Result
 from outboard._src.modes import current_modes
+from outboard._src.ops.gradients import another_read
 from outboard._src.tracing.source import user_line
 from outboard._src.transport.remote import RemoteWorkspace
 from outboard._src.transport.remote_graph import RemoteGraph, StepOptions
@@ -47,13 +48,15 @@ class Runner:
 
     def differentiate(self, request: Record) -> list[Held]:
         """Run a Gradient node on the history of its operands."""
-        targets = request.node.attributes["targets"]
-        sources = (request.operands or [])[2 * targets :]  # They follow the targets and the seeds.
+        targets, operands = request.node.attributes["targets"], request.operands or []
+        sources = operands[2 * targets :]  # They follow the targets and the seeds.
         if not all(isinstance(source, Result | Leaf) for source in sources):
             raise AutogradError(
                 f"at {user_line()}: a source does not require a gradient, so nothing remembers "
                 "its use; call .requires_grad_() on it first"
             )
+        if blob := history.blob_read_again(operands[:targets], sources):
+            raise another_read(blob)
         return self.replay(request)
 
     def replay(self, last: Record) -> list[Held]:

@@ -49,6 +49,13 @@ def refuse_cut_paths(trace: Trace, targets: list[Tensor], sources: list[Tensor])
         )
 
 
+def another_read(blob: str) -> AutogradError:
+    return AutogradError(
+        f"at {user_line()}: each eager read of {quoted(blob)} is a tensor of its own, and the "
+        "target uses another than the source; use optimizer.gradients(loss), or a ws.function"
+    )
+
+
 def stop_gradient(x: TensorLike) -> Tensor:
     """Return the same value, as a tensor through which no gradient flows."""
     return apply("outboard.StopGradient", x)

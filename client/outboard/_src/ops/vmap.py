@@ -9,6 +9,7 @@ import numpy as np
 from outboard._src.ops.arguments import integer, invalid
 from outboard._src.ops.control import require_functions
 from outboard._src.ops.creation import asarray
+from outboard._src.ops.gradients import another_read
 from outboard._src.ops.shapes import moveaxis
 from outboard._src.tensor import Tensor, TracedTensor, apply_many, entered, executor_for, name_in
 from outboard._src.tracing import trees
@@ -123,6 +124,9 @@ def _run(trace: Trace, result: Any, operands: list[Tensor]) -> Any:
     # A gradient with respect to a captured tensor may have to pass through the others' histories.
     requests = (node for node in walk(trace.graph.nodes) if node.operator == "Gradient")
     asked = {name for node in requests for name in node.inputs}
-    aliases = any(x.requires_grad for x, name in trace.captured.items() if name in asked) or None
+    tracked = [x for x, name in trace.captured.items() if name in asked and x.requires_grad]
+    for blob in trace.parameters.intersection(x.blob for x in tracked):
+        raise another_read(blob)
+    aliases = bool(tracked) or None
     outputs = iter(apply_many("outboard.Call", count, *operands, body=trace.graph, aliases=aliases))
     return trees.unflatten(structure, (y if y is None else next(outputs) for y in leaves))
