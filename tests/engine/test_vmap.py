@@ -1,5 +1,7 @@
 """The programs that `vmap` makes: one lowering, and one product that reads shared weights once."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -105,5 +107,5 @@ def test_random_loops_and_branches_give_what_they_do_example_by_example(seed, mo
         return engine.run(ob.vmap(program), x)
 
     got = results()
-    monkeypatch.setattr(vmap, "_all_at_once", vmap._example_by_example)
+    monkeypatch.setattr(vmap, "for_each_example", Mock(side_effect=ob.DataDependentError))
     assert_same(got, results())

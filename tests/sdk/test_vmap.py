@@ -177,6 +177,30 @@ def test_a_branch_that_is_not_taken_neither_fails_nor_makes_nan(ws, all_at_once)
         assert_like_a_loop(ws, function, x, indices, w, in_axes=(0, 0, None))
 
 
+def test_a_custom_gradient_in_a_branch_counts_only_for_the_examples_that_take_it(ws, all_at_once):
+    @ob.custom_gradient
+    def scaled(x, w):
+        return x * w, lambda g: (g * w, g / ob.abs(g))
+
+    def function(x, w):
+        return ob.cond(x > 0, lambda: ob.cond(x > 1, lambda: scaled(x, w), lambda: x), lambda: -x)
+
+    assert_like_a_loop(ws, function, np.array([-1, 0.5, 2, 3]), np.array(0.3), in_axes=(0, None))
+
+
+def test_a_function_is_traced_again_when_what_it_encloses_changes(ws):
+    step, scale = ws.function(ob.vmap(lambda x: x * scale)), 2
+    assert step(np.ones(2)).tolist() == [2, 2]
+    scale = 3
+    assert step(np.ones(2)).tolist() == [3, 3]
+
+
+def test_a_result_past_the_limit_on_ranks_is_made_example_by_example(ws):
+    x = normal(2, 3)
+    step = ws.function(ob.vmap(lambda row: ob.sin(row.reshape(3, *[1] * 15)).reshape(3)))
+    assert_allclose(step(x), np.sin(x))
+
+
 def test_a_shared_fault_in_a_branch_counts_only_if_an_example_takes_it(ws, all_at_once):
     function = ob.vmap(lambda x, w, k: ob.cond(x > 0, lambda: w[k], lambda: x), (0, None, None))
     step = ws.function(function)

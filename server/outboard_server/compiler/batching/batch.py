@@ -1,9 +1,12 @@
 """A batch, which knows what has become of each value of one example."""
 
+from dataclasses import dataclass, field
+
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.primitives import Value
+from outboard_server.compiler.primitives import Operand, Value
 
 
+@dataclass(eq=False)
 class Batch:
     """The values of `size` examples. `batch[x]` is what takes the place of one example's `x`.
 
@@ -11,13 +14,11 @@ class Batch:
     the examples on a new first axis. Any other is shared by all examples, and keeps its shape.
     """
 
-    def __init__(self, size: int, index: Value | None = None) -> None:
-        """`index` is the stand-in for an example's number, as a vector of one element."""
-        self.size, self.index = size, index
-        self.values: dict[Value, Value] = {}
-        self.results: dict[Value, list[Value]] = {}  # of each mapped primitive that has several
-        if index is not None:
-            self.values[index] = p.iota(size).reshape(size, 1)
+    size: int
+    index: Value | None = None  # the stand-in for an example's number
+    active: Value | None = None  # within a loop or a branch, the examples that are not idle
+    values: dict[Value, Value] = field(default_factory=dict)
+    results: dict[Value, list[Value]] = field(default_factory=dict)  # of primitives with several
 
     def __getitem__(self, x: Value) -> Value:
         return self.values.get(x, x)
@@ -39,3 +40,8 @@ class Batch:
         """Apply the primitive of `y` for all examples, with these of its parameters changed."""
         spec = p.checked_spec(y.dtype, (self.size, *y.shape))
         return p.emit(y.primitive, operands, spec, **y.params | params)
+
+
+def per_example(chosen: Value, stack: Value, otherwise: Operand) -> Value:
+    """Return a stack, with other values for the examples whose bool in `chosen` is false."""
+    return p.where(chosen.reshape(chosen.size, *[1] * (stack.ndim - 1)), stack, otherwise)

@@ -1,12 +1,40 @@
 """Walks from one example's inputs to its results, applying each primitive's batching rule."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
+from outboard_kernels.dtypes import INT64
+from outboard_kernels.program import Spec
 from outboard_server.compiler import primitives as p
 from outboard_server.compiler.batching.batch import Batch
 from outboard_server.compiler.batching.rules import RULES
 from outboard_server.compiler.primitives import Value, current_trace
 from outboard_server.compiler.rewrites.attention import as_attention
+
+_Key = TypeVar("_Key")
+
+
+def for_each_example(
+    size: int, example: Callable[[Value], Mapping[_Key, Value]]
+) -> dict[_Key, Value]:
+    """Return a function's values for each number below `size`, stacked, and make all its checks.
+
+    The function is called once, on a stand-in for a vector that holds the number.
+    """
+    start, checks = p.next_serial(), current_trace.get().checks
+    index, earlier = p.stand_in(Spec(INT64, (1,))), checks.passed
+    try:
+        results, passed = example(index), checks.passed
+    finally:
+        checks.passed = earlier
+    if size == 0:
+        return {key: p.full((0, *y.shape), 0, y.dtype) for key, y in results.items()}
+    batch = Batch(size, index=index)
+    batch.values[index] = p.iota(size).reshape(size, 1)
+    rebuild(batch, p.made_since(start, [*results.values(), passed]))
+    stacks = {key: batch.stacked(y) for key, y in results.items()}
+    checks.passed = batch[passed].min()
+    return stacks
 
 
 def rebuild(batch: Batch, steps: Iterable[Value]) -> None:

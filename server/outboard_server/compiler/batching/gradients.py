@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from outboard_kernels.dtypes import INT64
 from outboard_kernels.program import Spec
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.batching.batch import Batch
-from outboard_server.compiler.batching.forward import rebuild
+from outboard_server.compiler.batching.batch import Batch, per_example
+from outboard_server.compiler.batching.forward import for_each_example, rebuild
 from outboard_server.compiler.batching.rules import RULES
 from outboard_server.compiler.gradients.backward import gradients
 from outboard_server.compiler.gradients.custom import emit_custom_gradient
@@ -20,24 +19,20 @@ def jacobians(targets: Sequence[Value], sources: Sequence[Value]) -> list[Value]
 
     Each element of a target is an example, whose seed is 1 there alone. One walk serves them all.
     """
-    start, checks = p.next_serial(), p.current_trace.get().checks
-    index, earlier = p.stand_in(Spec(INT64, (1,))), checks.passed
     bounds = [0, *itertools.accumulate(y.size for y in targets)]
-    seeds = [
-        p.equal(p.iota(y.size) + first, index).reshape(*y.shape).astype(y.dtype)
-        for y, first in zip(targets, bounds, strict=False)
-    ]
-    rows = gradients(targets, seeds, sources)
-    passed, checks.passed = checks.passed, earlier
-    if bounds[-1] == 0:
-        return [p.full((*y.shape, *x.shape), 0, x.dtype) for y in targets for x in sources]
-    batch = Batch(bounds[-1], index)
-    rebuild(batch, p.made_since(start, [*rows, passed]))
-    checks.passed = batch[passed].min()
+
+    def row(index: Value) -> dict[int, Value]:
+        seeds = [
+            p.equal(p.iota(y.size) + first, index).reshape(*y.shape).astype(y.dtype)
+            for y, first in zip(targets, bounds, strict=False)
+        ]
+        return dict(enumerate(gradients(targets, seeds, sources)))
+
+    stacks = for_each_example(bounds[-1], row).values()
     return [
-        p.slice_along(batch.stacked(row), 0, first, stop).reshape(*y.shape, *row.shape)
+        p.slice_along(stack, 0, first, stop).reshape(*y.shape, *stack.shape[1:])
         for y, (first, stop) in zip(targets, itertools.pairwise(bounds), strict=True)
-        for row in rows
+        for stack in stacks
     ]
 
 
@@ -52,6 +47,8 @@ def _custom_gradient(
     inner.values |= zip(body.inputs, [*inputs, *(batch[x] for x in operands[stop:])], strict=True)
     rebuild(inner, body.steps)
     given = list(map(inner.stacked, body.outputs))
+    if batch.active is not None:  # An idle example's seeds are zeros, which a body may make NaN.
+        given = [per_example(batch.active, gradient, 0) for gradient in given]
     return emit_custom_gradient(stacks, inputs, given)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from outboard_kernels.dtypes import BOOL
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.batching.batch import Batch
+from outboard_server.compiler.batching.batch import Batch, per_example
 from outboard_server.compiler.batching.forward import rebuild
 from outboard_server.compiler.batching.rules import RULES
 from outboard_server.compiler.primitives import Body, Value
@@ -41,7 +41,7 @@ def _loop(
             for x, part in zip(sequences, body.inputs[carried:], strict=False)
         ]
         inputs = [*state, *rows, *given[carried + scanned :]]
-        outputs = _trip(batch.size, body, inputs, state, conditional)
+        outputs = _trip(batch, body, inputs, state, conditional)
     if is_branch:
         last = loop.when(enters, outputs[1:], initial[1:], initial[1:])
         return [p.constant(False, BOOL), *last]
@@ -76,27 +76,24 @@ def _mapped_inputs(
 
 
 def _trip(
-    size: int, body: Body, inputs: Sequence[Value], state: Sequence[Value], conditional: bool
+    outer: Batch, body: Body, inputs: Sequence[Value], state: Sequence[Value], conditional: bool
 ) -> list[Value]:
     """Return the next state, with the shapes that it had, and then the rows to stack."""
-    batch = Batch(size)
+    batch = Batch(outer.size, active=outer.active)
     batch.values |= zip(body.inputs, inputs, strict=True)
-    active = inputs[0] if conditional and body.inputs[0] in batch else None
-    if active is not None:
-        busy = p.where(active, p.iota(size), 0).max()
+    going = inputs[0] if conditional and body.inputs[0] in batch else None
+    if going is not None:
+        batch.active = going if outer.active is None else going & outer.active
+        lender = p.where(going, p.iota(batch.size), 0).max()
         for x in filter(batch.__contains__, body.inputs):
-            borrowed = p.stop_gradient(p.gather(batch[x], busy, 0))
-            batch.values[x] = _where(active, batch[x], borrowed)
+            borrowed = p.stop_gradient(p.gather(batch[x], lender, 0))
+            batch.values[x] = per_example(going, batch[x], borrowed)
     rebuild(batch, body.steps)
     outputs = [batch[y] for y in body.outputs]
     for k, old in enumerate(state):
         new = p.broadcast_to(outputs[k], old.shape)
-        outputs[k] = new if active is None else _where(active, new, old)
+        outputs[k] = new if going is None else per_example(going, new, old)
     return outputs
-
-
-def _where(active: Value, x: Value, otherwise: Value) -> Value:
-    return p.where(active.reshape(active.size, *[1] * (x.ndim - 1)), x, otherwise)
 
 
 RULES["loop"] = _loop

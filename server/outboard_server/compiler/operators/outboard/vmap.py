@@ -1,10 +1,8 @@
 """Maps a graph over examples. It is lowered once if it can be, and otherwise once for each."""
 
-import contextlib
+from collections import defaultdict
 from collections.abc import Sequence
 
-from outboard_kernels.dtypes import INT64
-from outboard_kernels.program import Spec
 from outboard_protocol import wire
 from outboard_protocol.errors import (
     DataDependentError,
@@ -15,16 +13,14 @@ from outboard_protocol.errors import (
     quoted,
 )
 from outboard_server.compiler import primitives as p
-from outboard_server.compiler.batching.batch import Batch
-from outboard_server.compiler.batching.forward import rebuild
+from outboard_server.compiler.batching.forward import for_each_example
 from outboard_server.compiler.graph.module import Graph
 from outboard_server.compiler.operators.onnx.stepping import settle, steps
 from outboard_server.compiler.operators.registry import Ints, operator
 from outboard_server.compiler.primitives import Operand, Value
 from outboard_server.compiler.scope import Scope, Variable
 
-# The examples' outputs, and the last state of each random stream that they have drawn from.
-_Outcome = tuple[list[Value], dict[Variable, Value]]
+_Key = int | Variable  # an output's position, or a random stream
 
 
 @operator("outboard", "Vmap")
@@ -48,70 +44,52 @@ def vmap(
         if x.shape[0] != size:
             raise ShapeError(f"the mapped axes have different lengths: {size} and {x.shape[0]}")
 
-    outcome = None
-    # A fault in the graph may lie on a path that no example takes.
-    faults = () if strict or size == 0 else (InvalidArgumentError, NotFoundError)
-    with contextlib.suppress(*faults):
-        outcome = _all_at_once(body, mapped, shared, scope)
-    outputs, streams = outcome or _example_by_example(body, mapped, shared, scope)
-    if strict and streams:
-        raise DataDependentError("its graph draws random numbers")
-    for stream, states in streams.items():
-        scope.assign(stream, states.max(0))  # It goes on from where the furthest example has got.
-    return outputs
+    def at_once(index: Value) -> dict[_Key, Value]:
+        rows = [p.squeeze(p.gather(x, index, 0), 0) for x in mapped]
+        return _example(body, index, [*rows, *shared], scope)
 
-
-def _all_at_once(
-    body: Graph, mapped: Sequence[Value], shared: Sequence[Value], scope: Scope
-) -> _Outcome:
-    """Lower the graph for an example whose number is a stand-in, and batch what that makes."""
-    start, size, checks = p.next_serial(), mapped[0].shape[0], scope.checks
-    index = p.stand_in(Spec(INT64, (1,)))
-    rows = [p.squeeze(p.gather(x, index, 0), 0) for x in mapped]
-    earlier = checks.passed
     try:
-        outputs, streams = _example(body, index, [*rows, *shared], scope)
-        passed = checks.passed
-    finally:
-        checks.passed = earlier
-    if size == 0:
-        return [p.full((0, *y.shape), 0, y.dtype) for y in outputs], {}
-    batch = Batch(size, index)
-    rebuild(batch, p.made_since(start, [*outputs, *streams.values(), passed]))
-    outcome = list(map(batch.stacked, outputs)), {k: batch.stacked(x) for k, x in streams.items()}
-    checks.passed = batch[passed].min()
-    return outcome
+        stacks = for_each_example(size, at_once)
+    except (InvalidArgumentError, NotFoundError):  # A fault may lie on a path that none takes.
+        if strict or size == 0:
+            raise
+        stacks = _example_by_example(body, mapped, shared, scope)
+    for stream, states in stacks.items():
+        if not isinstance(stream, int) and size:
+            if strict:
+                raise DataDependentError("its graph draws random numbers")
+            scope.assign(stream, states.max(0))  # It goes on from the example that drew most often.
+    return [stacks[position] for position in range(len(body.outputs))]
 
 
 def _example_by_example(
     body: Graph, mapped: Sequence[Value], shared: Sequence[Value], scope: Scope
-) -> _Outcome:
-    examples: list[_Outcome] = []
+) -> dict[_Key, Value]:
+    columns: defaultdict[_Key, list[Value]] = defaultdict(list)
     for index, *rows in steps([p.iota(mapped[0].shape[0]), *mapped], scope):
-        outputs, streams = _example(body, index, [*rows, *shared], scope)
-        settle(scope, *outputs, *streams.values())
-        examples.append((outputs, streams))
-        for first, y in zip(examples[0][0], outputs, strict=True):
-            if y.spec != first.spec:
+        results = _example(body, index, [*rows, *shared], scope)
+        settle(scope, *results.values())
+        for key, y in results.items():
+            (column := columns[key]).append(y)
+            if y.spec != column[0].spec:
                 raise ShapeError(
-                    f"cannot stack the results: example 0 gives {first.spec}, "
-                    f"and example {len(examples) - 1} gives {y.spec}"
+                    f"cannot stack the results: example 0 gives {column[0].spec}, "
+                    f"and example {len(column) - 1} gives {y.spec}"
                 )
-    columns = zip(*(outputs for outputs, _ in examples), strict=True)
-    states: dict[Variable, list[Value]] = {}
-    for _, streams in examples:
-        for stream, state in streams.items():
-            states.setdefault(stream, []).append(state)
-    return list(map(p.stack, columns)), {k: p.stack(column) for k, column in states.items()}
+    return {key: p.stack(column) for key, column in columns.items()}
 
 
-def _example(body: Graph, index: Value, arguments: Sequence[Value], scope: Scope) -> _Outcome:
+def _example(
+    body: Graph, index: Value, arguments: Sequence[Value], scope: Scope
+) -> dict[_Key, Value]:
+    """Return one example's outputs, and the last state of each stream that it has drawn from."""
     with scope.example(index) as inner:
-        outputs = list(map(p.strong, inner.call(body, arguments)))
-    p.require_tensors(outputs, "its outputs")
-    assigned = inner.assigned_since(scope)
-    for name in assigned:
-        if isinstance(name, str) and name.startswith(wire.BLOB_PREFIX):
-            blob = quoted(name.removeprefix(wire.BLOB_PREFIX))
+        results: dict[_Key, Value] = dict(enumerate(map(p.strong, inner.call(body, arguments))))
+    p.require_tensors(results.values(), "its outputs")
+    for variable, value in inner.assigned_since(scope).items():
+        if not isinstance(variable, str):
+            results[variable] = value
+        elif variable.startswith(wire.BLOB_PREFIX):
+            blob = quoted(variable.removeprefix(wire.BLOB_PREFIX))
             raise GraphError(f"each example would assign the blob {blob}; return its value instead")
-    return outputs, {k: x for k, x in assigned.items() if not isinstance(k, str)}
+    return results
