@@ -14,6 +14,7 @@ import numpy as np
 from outboard._src import job_arguments, jobs, ops, saved
 from outboard._src.drawing import Drawing
 from outboard._src.eager.tensor import EagerTensor, Executor, note_untracked_blobs
+from outboard._src.job_options import JobOptions
 from outboard._src.modes import assigned, changed, current_modes
 from outboard._src.pipeline import Pipeline, Steps
 from outboard._src.profiling.measuring import measure
@@ -83,29 +84,30 @@ class Function:
         _require_untraced("map")
         return Steps(Pipeline(self._traces, batches, self._options))
 
-    def start(
-        self, /, *args: Any, steps: int, every: int = 1, name: str = "", **kwargs: Any
-    ) -> jobs.Job:
+    def start(self, /, *args: Any, steps: int, every: int = 1, **kwargs: Any) -> jobs.Job:
         """Have the server call the function `steps` times, with these arguments each time.
 
         The job goes on through disconnects and restarts. It keeps the result of one step in
-        `every`, and of the last.
+        `every`, and of the last. These keywords are the job's too:
+
+        - `name` is a name by which `Workspace.job` finds it.
+        - `evaluate` is a function that runs after every `evaluate_every` steps, and after the last.
+        - `keep_best` keeps a checkpoint of the best evaluation. It is True or "min", "max", or
+          `(key, "min" | "max")` to choose one of several numbers.
+        - `patience` ends the job after so many evaluations in a row without improvement.
         """
         _require_untraced("start")
-        call, function = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "")
-        arguments = job_arguments.encode(call.key, call.key.names(self._body), call.inputs)
-        start = functools.partial(
-            jobs.start,
-            self._remote,
-            function,
-            call,
-            self._options,
-            steps,
-            every,
-            name=name,
-            arguments=arguments,
+        options = JobOptions.take(self._body, args, kwargs, steps, every)
+        call, name = Call.of(self._remote, args, kwargs), getattr(self._body, "__name__", "")
+        arguments = job_arguments.encode(call.key, self._body, call.inputs)
+        start = functools.partial(jobs.start, self._remote, name, arguments, options)
+        if not (evaluate := options.evaluate):
+            return self._preparing(call, start)
+        function = self._evaluator(evaluate.func)
+        evaluation = Call.of(self._remote, evaluate.args, evaluate.keywords)
+        return self._preparing(
+            call, lambda step: function._preparing(evaluation, functools.partial(start, step))
         )
-        return self._traces.using(call.key, start, runs=False)
 
     def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Keep the function in its workspace, as traced for these arguments. It does not run."""
@@ -151,6 +153,18 @@ class Function:
         if not caller:
             updates.refuse_lost()
         return results
+
+    def _preparing(self, call: Call, start: Callable[[jobs.Prepared], jobs.Job]) -> jobs.Job:
+        return self._traces.using(
+            call.key, lambda traced: start(jobs.Prepared(traced, call, self._options)), runs=False
+        )
+
+    def _evaluator(self, evaluate: Callable[..., Any]) -> "Function":
+        if not isinstance(evaluate, Function):
+            return Function(self._executor, evaluate)
+        if not evaluate._remote.is_same(self._remote):
+            raise InvalidArgumentError("evaluate must be a function of the job's own workspace")
+        return evaluate
 
     def _function_of(self, instance: Any) -> "Function":
         """Return the instance's own function. Kept on the instance, a copy would share it."""

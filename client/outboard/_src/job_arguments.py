@@ -2,11 +2,12 @@
 
 import contextlib
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from outboard._src.saved import Handle
 from outboard._src.saved.interface import decode_tree, encode_result, encode_tree
 from outboard._src.trace_cache.calls import Fed, Static, TraceKey
 from outboard._src.tracing import trees
@@ -17,13 +18,17 @@ from outboard_protocol.v1.functions_pb2 import Tree
 _MAX_BYTES = 1024  # of one argument
 
 
-def encode(key: TraceKey, names: Sequence[str], inputs: Iterable[Any]) -> Tree:
+def encode(key: TraceKey, body: Callable[..., Any], inputs: Iterable[Any]) -> Tree:
     """Describe a call's arguments, given the values of those leaves that are fed."""
     values = iter(inputs)
     leaves = (
         _plain(x.value) if isinstance(x, Static) else _fed(x, next(values)) for x in key.leaves
     )
     arguments = [trees.unflatten(structure, leaves) for structure in key.structures]
+    names = key.names(body)
+    if isinstance(body, Handle):  # Its signature takes any arguments.
+        by_position = body.parameters[: len(names) - len(key.keywords)]
+        names[: len(by_position)] = by_position
     pairs = zip(names, arguments, strict=True)
     return Tree(dict={"items": [_encode(item) for pair in pairs for item in pair]})
 
@@ -35,7 +40,11 @@ def decode(tree: Tree) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, np.dtype | type | enum.Enum) else value
+    if isinstance(value, np.dtype | enum.Enum):
+        return str(value)
+    if isinstance(value, int | str | None):
+        return value
+    return value.__name__ if isinstance(value, type) else f"<{type(value).__name__}>"
 
 
 def _fed(leaf: Fed, value: Any) -> Any:

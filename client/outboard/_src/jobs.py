@@ -1,5 +1,6 @@
 """Jobs: functions that the server repeats by itself. See protos/outboard/v1/jobs.proto."""
 
+import contextlib
 import math
 import secrets
 import time
@@ -9,6 +10,7 @@ import numpy as np
 
 from outboard._src import job_arguments
 from outboard._src.job_history import Entry, History
+from outboard._src.job_options import JobOptions
 from outboard._src.ops.arguments import integer
 from outboard._src.saved.interface import encode_result, encode_tree
 from outboard._src.tables import Table, as_html
@@ -17,9 +19,16 @@ from outboard._src.trace_cache.calls import Call
 from outboard._src.transport.remote import RemoteWorkspace, check_timeout
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.steps import error_of
-from outboard_protocol import limits
-from outboard_protocol.errors import DeadlineError, Error, InvalidArgumentError, escaped
+from outboard_protocol import limits, wire
+from outboard_protocol.errors import (
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    JobNotFoundError,
+    escaped,
+)
 from outboard_protocol.v1 import jobs_pb2 as pb
+from outboard_protocol.v1.functions_pb2 import Tree
 from outboard_protocol.v1.jobs_pb2_grpc import JobsStub
 
 Status = Literal["running", "done", "failed", "cancelled"]
@@ -60,7 +69,9 @@ class Job:
     @property
     def best(self) -> Best | None:
         """The best evaluation so far, if the job was started with `keep_best`."""
-        best = self._refreshed().best
+        with contextlib.suppress(JobNotFoundError):  # Its checkpoint may go after it has ended.
+            self._see(self._remote.call(JobsStub, "GetJob", pb.GetJobRequest(id=self.id)))
+        best = self._seen.best
         return Best(best.step, best.value, best.checkpoint or None) if best.step else None
 
     @property
@@ -79,7 +90,8 @@ class Job:
         job = self._refreshed()
         if not job.HasField("failure"):
             return None
-        return error_of(job.failure, f"job {job.id}, step {job.steps_done}: ")
+        place = "the evaluation after step" if job.is_evaluation_due else "step"
+        return error_of(job.failure, f"job {self.name}, {place} {job.steps_done}: ")
 
     def wait(self, timeout: float | None = None) -> Self:
         """Return when all steps are done and on disk, or raise the job's error.
@@ -90,7 +102,7 @@ class Job:
         while _status(job := self._refreshed(deadline - time.monotonic())) == "running":
             if time.monotonic() >= deadline:
                 raise DeadlineError(
-                    f"job {job.id} has done {job.steps_done:,} of its {job.steps:,} steps after "
+                    f"job {self.name} has done {job.steps_done:,} of its {job.steps:,} steps after "
                     f"a wait of {timeout:g} s, and "
                     + (f"is waiting: {job.waiting}" if job.waiting else "goes on")
                 )
@@ -113,7 +125,7 @@ class Job:
         self._see(self._remote.call(JobsStub, "CancelJob", pb.JobId(id=self.id), waits=True))
 
     def delete(self) -> None:
-        """Stop the job if need be, and forget it and its results."""
+        """Stop the job if need be, and forget it and its results. Its best checkpoint stays."""
         deleted = self._remote.call(JobsStub, "DeleteJob", pb.JobId(id=self.id), waits=True)
         if deleted.HasField("job"):
             self._see(deleted.job)
@@ -153,43 +165,62 @@ class Job:
         """A subclass may act when this process first hears that the job has ended."""
 
 
+class Prepared(NamedTuple):
+    """A call that a job repeats: its step, or its evaluation."""
+
+    traced: Traced
+    call: Call
+    options: StepOptions
+
+    def fields(self) -> dict[str, Any]:
+        """Return the fields that StartJobRequest and Evaluation share."""
+        traced = self.traced
+        step = traced.graph.step(self.call.inputs + traced.captured, self.options)
+        return {
+            "results": encode_tree(traced.structure, map(encode_result, traced.leaves)),
+            "graph_bytes": len(traced.encoded.serialized),
+            "constants": map(wire.encode_spec, traced.encoded.constants),
+            "feeds": step.feeds,
+            "held_inputs": step.held_inputs,
+            "timeout": step.timeout,
+        }
+
+    def arrays(self) -> list[np.ndarray]:
+        graph, feeds = (
+            self.traced.encoded,
+            (x for x in self.call.inputs if isinstance(x, np.ndarray)),
+        )
+        return [np.frombuffer(graph.serialized, np.uint8), *graph.constants, *feeds]
+
+
 def start(
     remote: RemoteWorkspace,
     function: str,
-    call: Call,
-    options: StepOptions,
-    steps: int,
-    every: int,
-    traced: Traced,
+    arguments: Tree,
+    options: JobOptions,
+    step: Prepared,
+    evaluation: Prepared | None = None,
     id: str | None = None,
-    **more: Any,
 ) -> Job:
-    step = traced.graph.step(call.inputs + traced.captured, options)
     request = pb.StartJobRequest(
         id=id or new_id(),
+        name=options.name,
         function=function[: limits.MAX_NAME_LENGTH],
-        steps=count_of(steps, "steps"),
-        every=count_of(every, "every"),
-        results=encode_tree(traced.structure, map(encode_result, traced.leaves)),
-        feeds=step.feeds,
-        held_inputs=step.held_inputs,
-        owner=step.owner,
-        timeout=step.timeout,
-        **more,
+        arguments=arguments,
+        steps=options.steps,
+        every=options.every,
+        owner=step.options.owner,
+        evaluation=evaluation
+        and pb.Evaluation(every=options.evaluate_every, **evaluation.fields()),
+        goal=evaluation and options.goal(evaluation.traced),
+        **step.fields(),
     )
-    feeds = [x for x in call.inputs if isinstance(x, np.ndarray)]
-    return Job(remote, remote.upload_graph(JobsStub, "StartJob", request, traced.encoded, feeds))
+    arrays = step.arrays() + (evaluation.arrays() if evaluation else [])
+    return Job(remote, remote.upload(JobsStub, "StartJob", request, "a job", arrays))
 
 
 def new_id() -> str:
     return secrets.token_hex(6)
-
-
-def count_of(value: Any, name: str) -> int:
-    count = integer(value, name)
-    if not 0 < count < 2**63:
-        raise InvalidArgumentError(f"{name} must be at least 1 and below 2**63, not {count}")
-    return count
 
 
 def _status(job: pb.Job) -> Status:

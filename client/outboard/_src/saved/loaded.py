@@ -128,6 +128,11 @@ class Handle:
                 trace.tf32 = function.tf32
         return function(*args, **kwargs)
 
+    @property
+    def parameters(self) -> list[str]:
+        """Their names in the version that was seen last. None of them has a default."""
+        return list(self._last_seen._arguments)
+
     def _fetch(self, known: LoadedFunction | None) -> LoadedFunction:
         """Download the function, or return `known` if the function still has that version."""
         name = limits.check_name(self.__name__, "function")

@@ -182,18 +182,11 @@ class RemoteWorkspace:
 
         return self.call(service, method, requests, waits=True)
 
-    def upload_graph(
-        self,
-        service: type,
-        method: str,
-        header: Any,
-        graph: EncodedGraph,
-        feeds: Sequence[np.ndarray] = (),
-    ) -> Any:
-        """Upload a graph and then `feeds`. This fills in the header's fields for the graph."""
+    def upload_graph(self, service: type, method: str, header: Any, graph: EncodedGraph) -> Any:
+        """Upload a graph. This fills in the header's fields for it."""
         header.graph_bytes = len(graph.serialized)
         header.constants.extend(map(wire.encode_spec, graph.constants))
-        arrays = [np.frombuffer(graph.serialized, np.uint8), *graph.constants, *feeds]
+        arrays = [np.frombuffer(graph.serialized, np.uint8), *graph.constants]
         return self.upload(service, method, header, "a graph", arrays)
 
     def download(

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from outboard._src.job_options import JobOptions
 from outboard._src.pipeline import Steps
 from outboard._src.profiling.profile import Profile
 from outboard.torch._function import capture, served
@@ -58,11 +59,16 @@ class Function:
         """Have the server call the function `steps` times, with these arguments each time.
 
         The job goes on through disconnects and restarts. It keeps the result of one step in
-        `every`, and of the last.
+        `every`, and of the last. It has the same options as `outboard.Function.start`.
         """
         _require_no_capture("start")
+        options, evaluating = JobOptions.take(self._body, args, kwargs, steps, every), None
+        if evaluate := options.evaluate:
+            body = evaluate.func
+            other = body if isinstance(body, Function) else Function(body)
+            evaluating = functools.partial(other._served, evaluate.args, evaluate.keywords)
         with record.lock:
-            return self._served(args, kwargs).start(steps, every)
+            return self._served(args, kwargs).start(options, evaluating)
 
     def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Keep the function in the device's workspace, for such arguments. It does not run."""

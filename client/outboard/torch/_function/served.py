@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from outboard._src import jobs, saved
+from outboard._src import job_arguments, jobs, saved
+from outboard._src.job_history import Entry
+from outboard._src.job_options import JobOptions
 from outboard._src.modes import current_modes
 from outboard._src.profiling.measuring import measure
 from outboard._src.profiling.profile import Profile
 from outboard._src.trace_cache import calls as plain
+from outboard._src.trace_cache.cache import Traced
 from outboard._src.tracing import trees as plain_trees
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.workspace import Workspace
@@ -28,8 +31,9 @@ from outboard.torch._function.recording import Recording
 from outboard.torch._function.slots import Grad
 from outboard.torch._lazy import blobs, box, lines, record, sending
 from outboard.torch._lazy.values import Blob
+from outboard.torch._tensors import generator
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import NotFoundError
+from outboard_protocol.errors import InvalidArgumentError, NotFoundError, TracingError
 
 _MAX_RECORDINGS = 3  # The first of a step may only find out which state it has.
 _FLOAT = np.dtype(np.float64)
@@ -37,11 +41,17 @@ _NO_KEY: Any = None  # `Only` needs none.
 
 
 class Job(jobs.Job):
-    """A job whose results are what the step returns, with tensors."""
+    """A job whose results and evaluations are what its functions return, with tensors."""
 
-    def __init__(self, job: jobs.Job, recording: Recording, rewind: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        job: jobs.Job,
+        step: Recording,
+        evaluation: Recording | None,
+        rewind: Callable[[int], None],
+    ) -> None:
         super().__init__(job._remote, job._seen)
-        self._recording, self._rewind = recording, rewind
+        self._step, self._evaluation, self._rewind = step, evaluation, rewind
 
     def _after_end(self, steps_done: int) -> None:
         with record.lock:
@@ -51,9 +61,21 @@ class Job(jobs.Job):
                 _drop_counters(workspace, self.id)
 
     def results(self) -> list[Any]:
-        leaves = (plain_trees.flatten(result)[0] for result in super().results())
-        arrays = ([x for x in each if isinstance(x, np.ndarray)] for each in leaves)
-        return list(map(self._recording.result_from, arrays))
+        return [_rebuilt(result, self._step) for result in super().results()]
+
+    def history(self, since: int = 0) -> list[Entry]:
+        return [
+            x._replace(
+                result=_rebuilt(x.result, self._step),
+                evaluation=_rebuilt(x.evaluation, self._evaluation),
+            )
+            for x in super().history(since)
+        ]
+
+
+def _rebuilt(result: Any, recording: Recording | None) -> Any:
+    arrays = [x for x in plain_trees.flatten(result)[0] if isinstance(x, np.ndarray)]
+    return recording.result_from(arrays) if recording and result is not None else result
 
 
 class Served:
@@ -84,23 +106,31 @@ class Served:
         profile = measure(self._name, traces, plain.Call(_NO_KEY, feeds), StepOptions())
         return dataclasses.replace(profile, trace_seconds=self._seconds)
 
-    def start(self, steps: int, every: int) -> Job:
+    def start(self, options: JobOptions, evaluating: Callable[[], "Served"] | None) -> Job:
         recording, program = self._recording, Program(self._recording)
-        steps, every = jobs.count_of(steps, "steps"), jobs.count_of(every, "every")
+        arguments = job_arguments.encode(self._interface(), self._body, self._call.inputs)
         loop = Loop(recording, self._call, keeps_grads=False)
         self._keep_in_blobs(loop, "the job")
-        call = plain.Call(_NO_KEY, as_feeds(self._call.inputs)[1])
+        # Only now are the step's tensors in the storages where its evaluation will find them.
+        evaluator = evaluating() if evaluating else None
+        evaluation = evaluator._as_evaluation() if evaluator else None
+        evaluated = evaluator._recording if evaluator else None
         inputs = {position: program.feed() for position in range(loop.arity)}
         program.add_state(loop.state)
         _drop_counters(workspace := box.workspace())
         settings, job_id = Settings(recording), jobs.new_id()
         try:
-            inputs |= _by_step(program, self._numbers(loop, steps), _counter_of(job_id))
-            traced = program.finish(program.step_of(loop, inputs), recording.result)
-            remote, options = workspace._remote, StepOptions()
-            job = jobs.start(remote, self._name, call, options, steps, every, traced, job_id)
-        except BaseException:
+            before = evaluated and Settings(evaluated).numbers()
+            inputs |= _by_step(program, self._numbers(loop, options.steps), _counter_of(job_id))
+            if evaluated and Settings(evaluated).numbers() != before:
+                raise cannot_follow("evaluate with a Python number that the step changes")
+            step = self._prepared(program.finish(program.step_of(loop, inputs), recording.result))
+            remote = workspace._remote
+            job = jobs.start(remote, self._name, arguments, options, step, evaluation, job_id)
+        except BaseException as error:
             settings.restore()
+            if isinstance(error, InvalidArgumentError | TracingError):  # No job has started.
+                _drop_counters(workspace, job_id)
             raise
         for slot in recording.rebound:
             if isinstance(slot, Grad) and slot not in loop.rebound:
@@ -113,13 +143,17 @@ class Served:
                 settings.restore()
                 self._numbers(loop, steps_done)
 
-        return Job(job, recording, rewind)
+        return Job(job, recording, evaluated, rewind)
 
     def save(self, name: str) -> None:
         recording, program = self._recording, Program(self._recording)
         limits.check_name(name, "function")
         loop, key = Loop(recording, self._call, keeps_grads=False), self._interface()
-        numbers = self._fixed_numbers(loop)
+        for condition in recording.conditions:
+            if min(condition.positions(self._inputs)) < loop.arity:
+                what = "be saved if it needs a float argument as a plain number, as a branch does"
+                raise cannot_follow(what, condition.line)
+        numbers = self._fixed_numbers(loop, "be saved")
         self._keep_in_blobs(loop, "the saved function")
         inputs = {}
         for position, x in enumerate(self._call.inputs):
@@ -132,6 +166,25 @@ class Served:
         inputs |= {position: program.constant(x[0]) for position, x in numbers.items()}
         traced = program.finish(program.step_of(loop, inputs), recording.result, key)
         saved.save(box.workspace()._executor, name, key.names(self._body), traced)
+
+    def _as_evaluation(self) -> jobs.Prepared:
+        """Return the call as one that leaves the device's generator as it is.
+
+        If it writes anything else, the server refuses it and names the blob.
+        """
+        recording, program = self._recording, Program(self._recording)
+        loop = Loop(recording, self._call, keeps_grads=False)
+        numbers = self._fixed_numbers(loop, "evaluate")
+        self._keep_in_blobs(loop, "the job")
+        inputs = {position: program.feed() for position in range(loop.arity)}
+        program.add_state(loop.state)
+        inputs |= {position: program.constant(x[0]) for position, x in numbers.items()}
+        loop.written.pop(generator.state()._storage, None)
+        return self._prepared(program.finish(program.step_of(loop, inputs), recording.result))
+
+    def _prepared(self, traced: Traced) -> jobs.Prepared:
+        call = plain.Call(_NO_KEY, as_feeds(self._call.inputs)[1])
+        return jobs.Prepared(traced, call, StepOptions())
 
     def _interface(self) -> plain.TraceKey:
         """Return the arguments as a client without PyTorch would give them."""
@@ -183,21 +236,17 @@ class Served:
             loop.advance(inputs)
         return {position: np.array([row[position] for row in rows]) for position in loop.numbers}
 
-    def _fixed_numbers(self, loop: Loop) -> dict[int, np.ndarray]:
+    def _fixed_numbers(self, loop: Loop, what: str) -> dict[int, np.ndarray]:
         """Return the slots' numbers, and raise unless all calls can do without Python."""
         recording, settings = self._recording, Settings(self._recording)
-        for condition in recording.conditions:
-            if min(condition.positions(self._inputs)) < loop.arity:
-                what = "be saved if it needs a float argument as a plain number, as a branch does"
-                raise cannot_follow(what, condition.line)
         if recording.deferred:
-            raise cannot_follow("be saved if it steps a scheduler; pass the rate as an argument")
+            raise cannot_follow(f"{what} if it steps a scheduler; pass the rate as an argument")
         try:
             numbers = self._numbers(loop, steps=2)
         finally:
             settings.restore()
         if not all(map(_is_fixed, numbers.values())):
-            raise cannot_follow("be saved if it counts in Python; count in a tensor")
+            raise cannot_follow(f"{what} if it counts in Python; count in a tensor")
         return numbers
 
 

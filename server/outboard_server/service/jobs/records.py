@@ -1,10 +1,12 @@
 """How a job is stored in its workspace, and so in snapshots.
 
 A record's state is a line with the format's version, then a Job message. Its tensors are the
-request that started it, then the graph, constants and inputs (until it ends), then its results.
+request that started it, then the graph, constants and inputs of its step and of its evaluation
+(until it ends), then its results.
 """
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,17 +22,24 @@ from outboard_server.state.workspace import Workspace
 _RUNNING, _ENDED = b"running 1\n", b"ended 1\n"
 
 
-class Parts(NamedTuple):
-    request: ManagedTensor  # a serialized StartJobRequest, without its data
+CallMessage = pb.StartJobRequest | pb.Evaluation
+
+
+class StoredCall(NamedTuple):
     graph: Sequence[ManagedTensor]  # its bytes, then its constants
     inputs: Sequence[ManagedTensor]
+
+
+class Parts(NamedTuple):
+    request: ManagedTensor  # a serialized StartJobRequest, without its data
+    calls: Sequence[StoredCall]  # the step, then any evaluation
     pages: Sequence[ManagedTensor]  # of results
 
 
 def pack(job: pb.Job, parts: Parts) -> JobRecord:
     heading = _RUNNING if job.status == pb.Job.STATUS_RUNNING else _ENDED
-    tensors = (parts.request, *parts.graph, *parts.inputs, *parts.pages)
-    return JobRecord(heading + job.SerializeToString(), tensors)
+    calls = [tensor for call in parts.calls for tensor in (*call.graph, *call.inputs)]
+    return JobRecord(heading + job.SerializeToString(), (parts.request, *calls, *parts.pages))
 
 
 def is_running(record: JobRecord) -> bool:
@@ -47,20 +56,29 @@ def request_of(record: JobRecord) -> pb.StartJobRequest:
     return pb.StartJobRequest.FromString(record.tensors[0].read().tobytes())
 
 
+def calls_of(request: pb.StartJobRequest) -> list[CallMessage]:
+    return [request, request.evaluation] if request.HasField("evaluation") else [request]
+
+
 def parts_of(record: JobRecord) -> Parts:
-    first, *rest = record.tensors
-    if not is_running(record):
-        return Parts(first, (), (), rest)
-    request = request_of(record)
-    inputs_at = 1 + len(request.constants)
-    pages_at = inputs_at + len(request.feeds) + len(request.held_inputs)
-    return Parts(first, rest[:inputs_at], rest[inputs_at:pages_at], rest[pages_at:])
+    tensors = iter(record.tensors)
+    request, calls = next(tensors), []
+    for call in calls_of(request_of(record)) if is_running(record) else ():
+        graph = list(islice(tensors, 1 + len(call.constants)))
+        inputs = list(islice(tensors, len(call.feeds) + len(call.held_inputs)))
+        calls.append(StoredCall(graph, inputs))
+    return Parts(request, calls, list(tensors))
+
+
+def is_complete(job: pb.Job) -> bool:
+    """Whether the job has no step or evaluation left."""
+    return job.stopped_early or (job.steps_done >= job.steps and not job.is_evaluation_due)
 
 
 def end(job: pb.Job, error: Error | None) -> None:
-    """Set the final status. A job that has taken all its steps is done, even if cancelled."""
+    """Set the final status. A job that is complete is done, even if cancelled."""
     is_cancelled = isinstance(error, CancelledError)
-    if error is None or (is_cancelled and job.steps_done == job.steps):
+    if error is None or (is_cancelled and is_complete(job)):
         job.status = pb.Job.STATUS_DONE
     else:
         job.status = pb.Job.STATUS_CANCELLED if is_cancelled else pb.Job.STATUS_FAILED
@@ -73,7 +91,7 @@ def ended(record: JobRecord, error: Error | None) -> JobRecord:
     job, parts = job_of(record), parts_of(record)
     end(job, error)
     trimmed = [frozen(page.read().copy()) for page in parts.pages[-1:]]
-    return pack(job, Parts(parts.request, (), (), [*parts.pages[:-1], *trimmed]))
+    return pack(job, Parts(parts.request, (), [*parts.pages[:-1], *trimmed]))
 
 
 def find(workspace: Workspace, job_id: str) -> JobRecord:

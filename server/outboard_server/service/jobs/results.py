@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -57,8 +56,8 @@ def entries_after(step: int, job: Job, pages: Sequence[ManagedTensor]) -> list[n
     """Return the end of the log that has all entries after a step. Only those are looked at."""
     start, at = length_of(pages), job.last_entry_at
     while step and at:
-        length = int.from_bytes(b"".join(_between(pages, at, at + 4)), "little")
-        heading = StepOutputs.FromString(b"".join(_between(pages, at + 4, at + 4 + length)))
+        length = int.from_bytes(_bytes_at(pages, at, 4), "little")
+        heading = StepOutputs.FromString(_bytes_at(pages, at + 4, length))
         if heading.step <= step:
             return _between(pages, start, length_of(pages))
         start, at = at, heading.previous_at
@@ -70,9 +69,13 @@ def entry_bytes(outputs: Sequence[wire.TensorSpec], steps: int) -> int:
     return len(_heading(outputs, steps, 2**32, True)) + sum(spec.nbytes for spec in outputs)
 
 
-def _between(pages: Sequence[ManagedTensor], start: int, stop: int) -> list[Any]:
+def _between(pages: Sequence[ManagedTensor], start: int, stop: int) -> list[np.ndarray]:
     offsets = range(start - start % _PAGE_BYTES, stop, _PAGE_BYTES)
     return [pages[at // _PAGE_BYTES].read()[max(0, start - at) : stop - at] for at in offsets]
+
+
+def _bytes_at(pages: Sequence[ManagedTensor], start: int, count: int) -> bytes:
+    return b"".join([part.data for part in _between(pages, start, start + count)])
 
 
 def _heading(

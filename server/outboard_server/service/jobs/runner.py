@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import logging
 import time
 import weakref
@@ -26,7 +27,7 @@ from outboard_server.execution.quotas.host import HostMemory
 from outboard_server.execution.scheduling.callers import Caller, Interrupt, Stopping, forget_frames
 from outboard_server.execution.scheduling.workers import to_its_end
 from outboard_server.service.failures import as_error
-from outboard_server.service.jobs import records
+from outboard_server.service.jobs import best, records
 from outboard_server.service.jobs.stepping import Stepper
 from outboard_server.state.changes import Change
 from outboard_server.state.runtime import Runtime
@@ -208,18 +209,27 @@ class Runner:
                     job.check()
 
     async def _take_steps(self, job: JobInterrupt) -> None:
-        runtime, workspace = self._runtime, job.workspace
+        runtime, workspaces, workspace = self._runtime, self._runtime.workspaces, job.workspace
+
+        async def advance(stepper: Stepper) -> None:
+            # No other call may change the state between a step, its evaluation and its checkpoint.
+            async with runtime.workers.exclusive(workspace):
+                if not await runtime.workers.run(stepper.advance):
+                    return
+                name = await best.write(workspaces, workspace, job.job_id)
+                improving = functools.partial(stepper.improving, name)
+                await workspaces.commit_durably(workspace, improving, "the job's evaluation")
+            await best.sweep(workspaces, workspace, job.job_id)
 
         async def take_steps() -> None:
             with Caller(account, job) as job.caller:
                 stepper = await runtime.workers.in_order(
                     workspace, lambda: Stepper(runtime.devices, workspace, job.job_id)
                 )
+                await best.sweep(workspaces, workspace, job.job_id)
                 while not stepper.is_done:
                     job.cancel_if_user_is_removed()
-                    await runtime.memory.reclaiming(
-                        lambda: runtime.workers.in_order(workspace, stepper.step), workspace
-                    )
+                    await runtime.memory.reclaiming(lambda: advance(stepper), workspace)
                     job.obstacle = ""
 
         account = runtime.accounts.of(job.user)
@@ -237,6 +247,7 @@ class Runner:
             return Change(jobs={job_id: records.ended(record, error)}, is_revision=False)
 
         if records.is_running(records.find(workspace, job_id)):
+            await best.sweep(self._runtime.workspaces, workspace, job_id)
             await self._runtime.memory.using(
                 workspace,
                 "read",

@@ -1,17 +1,20 @@
 """Checks a request for a job, and makes its record."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
-from outboard_kernels.program import Spec
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import DataDependentError, InvalidArgumentError, LimitError, quoted
 from outboard_protocol.v1 import jobs_pb2 as pb
+from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
+from outboard_server.compiler.graph.module import Graph
 from outboard_server.execution.scheduling.callers import current_caller
-from outboard_server.service.jobs import records
-from outboard_server.service.jobs.records import Parts, frozen
+from outboard_server.service.jobs import best, records
+from outboard_server.service.jobs.records import Parts, StoredCall, frozen
 from outboard_server.service.jobs.results import entry_bytes
 from outboard_server.state import graphs
 from outboard_server.state.changes import Change
@@ -32,11 +35,24 @@ def check_request(request: pb.StartJobRequest) -> None:
         raise LimitError(f"the description of a job's arguments may take {_MAX_ARGUMENT_BYTES:,} B")
     for name in filter(None, (request.function, request.owner)):
         limits.check_name(name, "job's function or owner")
-    if not (request.steps and request.every):
+    calls = records.calls_of(request)
+    if not (request.steps and all(call.every for call in calls)):
         raise InvalidArgumentError("a job's steps and every must be at least 1")
-    if not request.timeout >= 0:
-        raise InvalidArgumentError(f"a timeout cannot be {request.timeout}")
-    limits.check_graph_size(request.graph_bytes)
+    if request.HasField("goal") and not request.HasField("evaluation"):
+        raise InvalidArgumentError("a job with a goal needs an evaluation")
+    for call in calls:
+        if not call.timeout >= 0:
+            raise InvalidArgumentError(f"a timeout cannot be {call.timeout}")
+        limits.check_graph_size(call.graph_bytes)
+
+
+def data_of(request: pb.StartJobRequest) -> list[TensorSpec]:
+    """Return the specs of the arrays that follow the request."""
+    specs: list[TensorSpec] = []
+    for call in records.calls_of(request):
+        graph = TensorSpec(dtype=DTYPE_UINT8, shape=[call.graph_bytes])
+        specs += [graph, *call.constants, *call.feeds]
+    return specs
 
 
 def adding(workspace: Workspace, job_id: str, record: JobRecord) -> Change:
@@ -57,13 +73,8 @@ def new_record(
     workspace: Workspace, request: pb.StartJobRequest, data: Sequence[np.ndarray]
 ) -> JobRecord:
     """Make a job's record from its request and data. Raise if its results would not fit."""
-    user = current_caller.get().account.user
-    graph, feeds = data[: 1 + len(request.constants)], data[1 + len(request.constants) :]
-    inputs = list(map(frozen, feeds))
-    for position, held in sorted(request.held_inputs.items()):
-        tensor = workspace.sessions.find(user, held.session).get(held.number).tensor
-        workspace.owner.memory.require(tensor.spec.nbytes, "the job's copy of an eager tensor")
-        inputs.insert(position, frozen(tensor.read()))
+    user, arrays = current_caller.get().account.user, iter(data)
+    calls = [_stored(workspace, message, arrays) for message in records.calls_of(request)]
     request.ClearField("data")
     serialized = np.frombuffer(request.SerializeToString(), np.uint8)
     job = pb.Job(
@@ -76,21 +87,65 @@ def new_record(
         steps=request.steps,
         started_at=time.time(),
     )
-    record = records.pack(job, Parts(frozen(serialized), list(map(frozen, graph)), inputs, ()))
+    record = records.pack(job, Parts(frozen(serialized), calls, ()))
 
+    step_bytes = entry_bytes(_describe(workspace, calls[0]), request.steps)
     kept = -(-request.steps // request.every)
-    results = kept * entry_bytes(
-        _describe(workspace, graph, [x.spec for x in inputs]), request.steps
-    )
-    what = f"a job that keeps {kept:,} results (every= keeps fewer)"
+    results, what = kept * step_bytes, f"a job that keeps {kept:,} results (every= keeps fewer)"
+    if request.HasField("evaluation"):
+        every, outputs = request.evaluation.every, _check_evaluation(workspace, request, calls[1])
+        evaluated = -(-request.steps // every)
+        also_kept = request.steps // every - request.steps // math.lcm(every, request.every)
+        results += evaluated * entry_bytes(outputs, request.steps) + also_kept * step_bytes
+        what += f" and {evaluated:,} evaluations"
+    if request.HasField("goal"):
+        workspace.owner.disk.require(workspace.nbytes, "the job's best checkpoint")
     workspace.admit(results + record.nbytes, what, current_caller.get().charged())
     return record
 
 
-def _describe(
-    workspace: Workspace, graph: Sequence[np.ndarray], inputs: Sequence[Spec]
+def _stored(
+    workspace: Workspace, message: records.CallMessage, arrays: Iterator[np.ndarray]
+) -> StoredCall:
+    """Take a call's arrays, and copy the eager tensors among its inputs."""
+    user = current_caller.get().account.user
+    graph = list(map(frozen, islice(arrays, 1 + len(message.constants))))
+    inputs = list(map(frozen, islice(arrays, len(message.feeds))))
+    for position, held in sorted(message.held_inputs.items()):
+        tensor = workspace.sessions.find(user, held.session).get(held.number).tensor
+        workspace.owner.memory.require(tensor.spec.nbytes, "the job's copy of an eager tensor")
+        inputs.insert(position, frozen(tensor.read()))
+    return StoredCall(graph, inputs)
+
+
+def _check_evaluation(
+    workspace: Workspace, request: pb.StartJobRequest, call: StoredCall
 ) -> list[wire.TensorSpec]:
+    """Raise if the evaluation or the goal is unfit. Return the outputs' specs, as far as known."""
+    graph = graphs.decode(workspace, [tensor.read() for tensor in call.graph]).graph
+    if blob := next(_assigned_blobs(graph), None):
+        raise InvalidArgumentError(
+            f"evaluate must not change the workspace, but it assigns the blob {quoted(blob)}"
+        )
+    outputs = _describe(workspace, call)
+    if request.HasField("goal"):
+        if request.goal.output >= len(graph.outputs):
+            raise InvalidArgumentError(f"the evaluation has no output {request.goal.output}")
+        if outputs:
+            best.require_number(outputs[request.goal.output])
+    return outputs
+
+
+def _assigned_blobs(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        yield from (name[1:] for name in node.outputs if name.startswith(wire.BLOB_PREFIX))
+        for subgraph in node.subgraphs:
+            yield from _assigned_blobs(subgraph)
+
+
+def _describe(workspace: Workspace, call: StoredCall) -> list[wire.TensorSpec]:
     """Return the outputs' specs, or none if only a run can tell. Raise if the graph is wrong."""
+    graph, inputs = [x.read() for x in call.graph], [x.spec for x in call.inputs]
     try:
         return [wire.TensorSpec(*spec) for spec in graphs.describe(workspace, graph, inputs)]
     except DataDependentError:

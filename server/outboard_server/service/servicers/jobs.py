@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator, Awaitable
 import numpy as np
 
 from outboard_protocol.errors import CancelledError
-from outboard_protocol.v1 import graph_pb2
 from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
-from outboard_server.service.jobs import records, results, starting
+from outboard_server.service.jobs import best, records, results, starting
 from outboard_server.service.jobs.runner import Runner, log_end
 from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
@@ -38,8 +37,9 @@ class Jobs(Servicer):
         uploads = call.uploads()
         request = await header_of(requests)
         starting.check_request(request)
-        graph = graph_pb2.TensorSpec(dtype=graph_pb2.DTYPE_UINT8, shape=[request.graph_bytes])
-        data = await uploads.tensors([graph, *request.constants, *request.feeds], request, requests)
+        if request.HasField("goal"):  # This raises if the server has no disk for checkpoints.
+            self.runtime.workspaces.writer(call.workspace())
+        data = await uploads.tensors(starting.data_of(request), request, requests)
 
         async def start(workspace: Workspace) -> pb.Job:
             if not workspace.receipts.has(call.id):
@@ -101,14 +101,16 @@ class Jobs(Servicer):
             return call.change_durably(workspace, deleting)
 
         async with self._runner.paused(workspace, request.id):
-            record = workspace.jobs.get(request.id)
+            if record := workspace.jobs.get(request.id):
+                await best.sweep(self.runtime.workspaces, workspace, request.id)
             await call.using("read", delete, needs="write")
-        if record and records.is_running(record):
-            job = records.job_of(record)
+        if not record:
+            return pb.DeleteJobResponse()
+        job = self._as_shown(workspace, record)
+        if records.is_running(record):
             records.end(job, CancelledError(f"cancelled by {call.user}"))
             log_end(workspace, job)
-            return pb.DeleteJobResponse(job=job)
-        return pb.DeleteJobResponse(job=records.job_of(record) if record else None)
+        return pb.DeleteJobResponse(job=job)
 
     async def _start(
         self, call: Call, workspace: Workspace, request: pb.StartJobRequest, data: list[np.ndarray]
@@ -139,4 +141,8 @@ class Jobs(Servicer):
         job = records.job_of(record)
         if records.is_running(record):
             job.waiting = self._runner.waiting(workspace, job.id)
+        if job.best.step and job.best.checkpoint not in best.written_by(
+            job, self.runtime.workspaces, workspace
+        ):
+            job.best.checkpoint = ""
         return job

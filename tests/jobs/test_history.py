@@ -1,0 +1,99 @@
+"""A job's name, its arguments and its history."""
+
+import time
+
+import numpy as np
+import pytest
+
+import outboard as ob
+from outboard_protocol.v1.jobs_pb2 import Job
+from outboard_server.service.jobs.results import ResultLog, entries_after
+from support.jobs import FOREVER, counter
+
+
+def test_history_has_each_kept_step_with_its_time(ws):
+    before = time.time()
+    job = counter(ws).start(steps=10, every=4).wait()
+    history = job.history()
+    assert [(x.step, x.result, x.evaluation) for x in history] == [(k, k, None) for k in (4, 8, 10)]
+    times = [before, *(x.time for x in history), time.time()]
+    assert times == sorted(times)
+    for since in range(12):
+        assert job.history(since) == [x for x in history if x.step > since]
+    with pytest.raises(ob.InvalidArgumentError, match="since"):
+        job.history(-1)
+
+
+def test_only_new_entries_travel(ws):
+    count = counter(ws)
+    wide = ws.function(lambda: count() + np.arange(50_000))  # Entries straddle the log's pages.
+    job = wide.start(steps=12, evaluate=lambda: ws["n"], evaluate_every=3).wait()
+    for since in range(2, 13):
+        assert [x.result[-1] - 49_999 for x in job.history(since)] == list(range(since + 1, 13))
+        assert job._history(since).header.nbytes // 400_000 == 12 - since
+
+
+def test_entries_without_a_step_are_followed_by_ones_with():
+    """This is the log of a job that began under stored format 1."""
+    log, job = ResultLog([]), Job()
+    log._write(np.zeros(8, np.uint8))  # two entries without outputs
+    sizes = []
+    for job.steps_done in (3, 4):
+        sizes.append(log.append(job, []))
+    sent = [sum(x.nbytes for x in entries_after(since, job, log.pages)) for since in range(5)]
+    assert sent == [8 + sum(sizes)] * 3 + [sizes[1], 0]
+
+
+def test_arguments_stay_after_the_end(ws):
+    def step(rate, x, kind, *, settings, note):
+        return x * rate
+
+    settings = {"layers": 2, "decay": np.float32(0.5), "on": (True, None)}
+    start = ws.function(step).start
+    job = start(
+        0.1, np.ones((2, 3)), np.float16, settings=settings, note="x" * 9999, steps=1
+    ).wait()
+    assert ws.job(job.id).arguments == {
+        "rate": 0.1,
+        "x": (np.float64, (2, 3)),
+        "kind": "float16",
+        "settings": settings,
+        "note": "x" * 60 + "...",
+    }
+
+
+def test_a_name_means_the_latest_job_and_is_refused_while_one_runs(ws):
+    count = counter(ws)
+    first = count.start(name="fit", steps=2).wait()
+    second = count.start(name="fit", **FOREVER)
+    with pytest.raises(ob.InvalidArgumentError, match="still running"):
+        count.start(name="fit", steps=2)
+    assert (ws.job("fit").id, ws.job(first.id).results()) == (second.id, [1, 2])
+    second.delete()
+    assert ws.job("fit").id == first.id
+    unnamed = count.start(steps=1)
+    assert [job.name for job in ws.jobs()] == ["fit", unnamed.id]
+    with pytest.raises(ob.JobNotFoundError):
+        ws.job("fat")
+
+
+def test_an_option_that_the_function_takes_too_is_never_misrouted(ws):
+    needs = ws.function(lambda patience: ob.asarray(patience))
+    assert needs.start(patience=3, steps=1).wait().results() == [3]
+
+    may_take = ws.function(lambda name="a": ob.asarray(len(name)))
+    for function in (may_take, ws.function(lambda **given: None)):
+        with pytest.raises(ob.InvalidArgumentError, match="name= may be the job's option or"):
+            function.start(name="abc", steps=1)
+    job = may_take.start("ab", name="abc", steps=1).wait()
+    assert (job.name, job.arguments, job.results()) == ("abc", {"name": "ab"}, [2])
+
+
+def test_a_saved_function_takes_the_options(ws):
+    count = counter(ws)
+    ws.function(lambda scale, patience: count() * scale).save("step", 1.0, patience=7)
+    ws.function(lambda: -ws["n"]).save("check")
+    step, check = map(ws.load_function, ("step", "check"))
+    job = step.start(2.0, patience=7, steps=2, name="saved", evaluate=check).wait()
+    assert (job.name, job.arguments) == ("saved", {"scale": 2.0, "patience": 7})
+    assert [(x.result, x.evaluation) for x in job.history()] == [(2, -1), (4, -2)]
