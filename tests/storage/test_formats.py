@@ -76,6 +76,8 @@ def test_a_finished_job_has_its_results_and_an_unfinished_one_goes_on(ada):
     ws = ada.workspace("jobs")
     finished, endless = ws.jobs()
     assert finished.results() == [1, 2, 3]
+    assert finished.history(since=1) == [(2, None, 2, None), (3, None, 3, None)]
+    assert (finished.name, finished.arguments, finished.best) == (finished.id, {}, None)
     before = endless.steps_done
     while endless.steps_done == before:
         assert endless.status == "running"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from outboard._src.ops.arguments import integer
 from outboard._src.saved import Handle
 from outboard._src.tensor import Tensor
 from outboard._src.trace_cache.cache import Traced
+from outboard._src.trace_cache.calls import signature_of
 from outboard._src.tracing import trees
 from outboard_protocol import limits
 from outboard_protocol.errors import InvalidArgumentError
@@ -86,7 +86,7 @@ def _for_the_job(
     keywords = [key for key in _KEYWORDS if key in kwargs]
     if isinstance(body, Handle):
         return [key for key in keywords if key not in body.parameters[len(args) :]]
-    signature = inspect.signature(body)
+    signature = signature_of(body)
     for key in keywords.copy():
         try:
             signature.bind_partial(*args, **{key: None})

@@ -110,11 +110,18 @@ class Call(NamedTuple):
         return cls(TraceKey(tuple(kwargs), structures, tuple(leaves), modes), inputs)
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Many functions that are written in C have none.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 def _positional_names(
     function: Callable[..., Any], count: int, keywords: Sequence[str]
 ) -> list[str]:
     try:
-        bound = inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
+        bound = signature_of(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as error:
         raise InvalidArgumentError(f"{getattr(function, '__name__', '')}(): {error}") from None
     named = {position: name for name, position in bound.arguments.items() if type(position) is int}
