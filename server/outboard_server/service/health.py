@@ -10,7 +10,7 @@ _ARRIVING = 2
 
 
 class Health(health.aio.HealthServicer):  # type: ignore[misc]
-    """Reads few requests at a time. Any others get the whole server's status, unread and at once."""
+    """Reads few requests at a time. The others get the whole server's status at once, unread."""
 
     def __init__(self) -> None:
         super().__init__()

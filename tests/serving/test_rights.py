@@ -1,0 +1,118 @@
+"""What a caller may learn and do through KServe's protocol, and who pays for it."""
+
+import contextlib
+import queue
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+import outboard as ob
+from support.kserve import Application, request
+from support.onnx_models import normal
+
+X = normal(3, 64)
+
+
+def test_a_stranger_cannot_tell_a_missing_workspace_from_a_forbidden_one(ada, shop, served):
+    served.function(lambda x: -x).save("f", X)
+    message = request(f"ada/{served.name}/f", {"x": X})
+    shop.send(message)
+    served.unshare("shop")
+    forbidden = shop.refusal(message)
+    ada.delete_workspace(served.name)
+    assert shop.refusal(message) == forbidden
+    assert forbidden[0] == "NOT_FOUND"
+
+
+@pytest.mark.parametrize("name", ["", "f", "/f", "ada//f", "Ada/{}/f", "ada/{}/", "ada/{}/g"])
+def test_a_wrong_name_is_not_found(shop, served, name):
+    served.function(lambda x: -x).save("f", X)
+    assert shop.refusal(request(name.format(served.name), {"x": X}))[0] == "NOT_FOUND"
+
+
+def test_a_function_that_assigns_is_refused_even_to_its_owner(owner, shop, served):
+    served.feed("secret", np.float32(0))
+
+    @served.function
+    def count(x):
+        served["secret"] += 1
+        return x
+
+    count.save("count", X)
+    name = f"ada/{served.name}/count"
+    for application in (owner, shop):
+        status, text = application.refusal(request(name, {"x": X}))
+        assert status == "PERMISSION_DENIED"
+        assert "assigns blobs" in text
+        assert not application.call("ModelReady", name=name).ready
+    assert served.fetch("secret") == 0
+
+
+def test_a_callers_errors_show_no_blobs_names_or_contents(ada, owner, shop, served):
+    other = ada.workspace(f"secret-{served.name}")
+    other.feed("w", np.float32(1))
+    for name, value in {"secret": X, "secret_index": np.int64(31337), "secret_gone": X}.items():
+        served.feed(name, value)
+    functions = {
+        "shape": lambda x: x @ served["secret"].T,
+        "index": lambda x: x[served["secret_index"]],
+        "gone": lambda x: x + served["secret_gone"].sum(),
+        "foreign": lambda x: x * other["w"],
+    }
+    for name, function in functions.items():
+        served.function(function).save(name, X)
+    served.delete("secret_gone")
+    other.delete("w")
+    for name in functions:
+        message = request(f"ada/{served.name}/{name}", {"x": X[:, :5]})
+        (status, whole), (same, text) = owner.refusal(message), shop.refusal(message)
+        assert status == same
+        assert any(word in whole for word in ("secret", "31337", "test_rights"))
+        with contextlib.suppress(grpc.RpcError):
+            text += str(shop.call("ModelMetadata", name=message.model_name))
+        assert not any(word in text for word in ("secret", "31337", "test_rights"))
+
+
+def test_the_caller_pays_for_the_request_and_the_answer(team, served):
+    served.function(lambda x: x.sum()).save("sum", X)
+    served.function(lambda x: ob.broadcast_to(x.sum(), (8 << 20,))).save("spread", X)
+    with Application(team.address, team.token("small", memory_quota=16 << 20)) as small:
+        served.share("small", "call")
+        path = f"ada/{served.name}"
+        for name, rows in [("sum", 80_000), ("spread", 1)]:
+            message = request(f"{path}/{name}", {"x": np.ones((rows, 64), np.float32)})
+            assert small.refusal(message)[0] == "RESOURCE_EXHAUSTED"
+        # Two bytes on the wire would become a whole message in memory.
+        send = small.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            send(b"\x2a\x00" * 200_000, 30, small.metadata)
+        for _ in range(10):  # Together these are past the quota, so each has given all back.
+            assert small.infer(f"{path}/sum", x=np.ones((10_000, 64), np.float32))["output"]
+
+
+def test_nothing_is_read_without_a_token_and_stalled_probes_hold_up_no_others(team):
+    never = queue.SimpleQueue()
+    with Application(team.address, None) as anyone:
+
+        def stalled(path):
+            return anyone.channel.stream_unary(path).future(iter(never.get, None), 30)
+
+        probes = [stalled("/grpc.health.v1.Health/Check") for _ in range(4)]
+        for path in ("/inference.GRPCInferenceService/ModelInfer", "/outboard.v1.Outboard/Fetch"):
+            assert stalled(path).code().name == "UNAUTHENTICATED"
+        answer = health_pb2_grpc.HealthStub(anyone.channel).Check(health_pb2.HealthCheckRequest(), 30)
+        assert answer.status == answer.SERVING
+        for _ in range(len(probes) + 2):
+            never.put(None)
+
+
+def test_reflection_describes_the_service(shop):
+    stub = reflection_pb2_grpc.ServerReflectionStub(shop.channel)
+    question = reflection_pb2.ServerReflectionRequest(
+        file_containing_symbol="inference.GRPCInferenceService"
+    )
+    (answer,) = stub.ServerReflectionInfo(iter([question]), 30, shop.metadata)
+    assert b"raw_input_contents" in answer.file_descriptor_response.file_descriptor_proto[0]
