@@ -103,7 +103,9 @@ def test_nothing_is_read_without_a_token_and_stalled_probes_hold_up_no_others(te
         probes = [stalled("/grpc.health.v1.Health/Check") for _ in range(4)]
         for path in ("/inference.GRPCInferenceService/ModelInfer", "/outboard.v1.Outboard/Fetch"):
             assert stalled(path).code().name == "UNAUTHENTICATED"
-        answer = health_pb2_grpc.HealthStub(anyone.channel).Check(health_pb2.HealthCheckRequest(), 30)
+        answer = health_pb2_grpc.HealthStub(anyone.channel).Check(
+            health_pb2.HealthCheckRequest(), 30
+        )
         assert answer.status == answer.SERVING
         for _ in range(len(probes) + 2):
             never.put(None)

@@ -111,7 +111,9 @@ def test_a_version_follows_the_weights_that_are_read_and_nothing_else(shop, serv
     fed = versions()
     served.load_onnx(save(dense(seed=5), tmp_path / "dense.onnx"), replace=True)
     assert len(first | fed | versions()) == 6
-    np.testing.assert_allclose(shop.infer(names[1], x=X)["output"], 2 * dense_output(X, 5), atol=1e-5)
+    np.testing.assert_allclose(
+        shop.infer(names[1], x=X)["output"], 2 * dense_output(X, 5), atol=1e-5
+    )
     served.restore("first")
     assert versions() == first
 

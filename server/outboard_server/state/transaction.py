@@ -89,6 +89,7 @@ class _Transaction(State):
                 self._own_blobs() as own,
                 with_foreign_blobs(workspace, module, own) as self.blobs,
             ):
+                self._begin()
                 return Run(device, time_slice, self, module).execute(inputs)
         finally:
             self.blobs = {}
@@ -96,6 +97,9 @@ class _Transaction(State):
     def _own_blobs(self) -> contextlib.AbstractContextManager[Mapping[str, ManagedTensor]]:
         """Yield the workspace's blobs, which nobody else changes within the block."""
         return contextlib.nullcontext(self._workspace.contents.blobs)
+
+    def _begin(self) -> None:
+        """This is called when a run has its `blobs`."""
 
     def _carried_by(self, last: CompiledSegment) -> list[ManagedTensor | None]:
         """Return, for each store, the carried input that it replaces, or None."""
@@ -222,7 +226,7 @@ class ReadOnlyTransaction(_Transaction):
     """
 
     revision_id: str  # of the state that the last run saw
-    serials: list[int]  # of the values that it read there, in the order of the module's blobs
+    serials: list[int]  # of the values that it read, in the order of the module's blobs
 
     def __init__(
         self,
@@ -245,12 +249,15 @@ class ReadOnlyTransaction(_Transaction):
             # If a blob is missing, the error needs all the names to suggest the nearest one.
             own = read if len(read) == len(module.blobs_read) else blobs.copy()
             self.revision_id = workspace.history.revision_id
-            self.serials = [blob.version.serial for blob in read.values()]
             lease = workspace.lease(read.values())
         try:
             yield own
         finally:
             current_caller.get().release(lease)
+
+    def _begin(self) -> None:
+        read = map(self.blobs.get, self._module.all_blobs_read)
+        self.serials = [blob.version.serial for blob in read if blob]
 
     def stream(self, stream: RandomStream) -> ManagedTensor:
         if (key := streams.key_of(stream, self._options.owner)) is None:
