@@ -76,6 +76,10 @@ def test_what_a_fork_shares_stays_for_those_who_stay(server, ada):
     assert (read(), on_gpus(server)) == (1, [1, 1])
     fork.move("cuda:0")
     assert (read(), on_gpus(server)) == (1, [1, 0])
+    fork.move("cuda:1")
+    read()
+    ada.delete_workspace("fork")
+    assert on_gpus(server) == [1, 0]
 
 
 def test_a_job_steps_and_readers_go_on_through_moves(server, ada):

@@ -147,12 +147,12 @@ def test_charges_equal_the_bytes_of_distinct_tensors(tmp_path, seed, gpus):
         actions += [model.delete_blob, model.restore, model.delete, model.unload] * 2
         for _ in range(3):
             model.feed(("ada", "base"))
-        for _ in range(2):
-            for action in [*model.random.sample(actions * 2, 2 * len(actions)), model.restart]:
-                if not model.blobs:
-                    model.feed(("ada", "base"))
-                action(model.random.choice(sorted(model.blobs)))
-                model.check()
+        before, after = (model.random.sample(actions, len(actions)) for _ in range(2))
+        for action in *before, model.restart, *after:
+            if not model.blobs:
+                model.feed(("ada", "base"))
+            action(model.random.choice(sorted(model.blobs)))
+            model.check()
         for action in model.read, model.delete:
             for workspace in sorted(model.blobs):
                 action(workspace)

@@ -170,7 +170,9 @@ class SnapshotWriter:
             except files.Unreadable:
                 pass
             image = self.folder.load_checkpoint(name)
-            image.grants, image.client = self.folder.outline.grants, self.folder.outline.client
+            outline = self.folder.outline
+            image.grants, image.client = outline.grants, outline.client
+            image.device = outline.device
             image.history.advance()
             self._workspace.admit()
             self._store.copy_aside(self.folder)

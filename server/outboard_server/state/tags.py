@@ -19,6 +19,10 @@ def find(serial: int) -> ManagedTensor | None:
     return _in_memory.get(serial)
 
 
+def in_memory(tags: Tags) -> set[ManagedTensor]:
+    return {tensor for tag in tags if (tensor := _in_memory.get(tag.id))}
+
+
 def tagged(tensor: ManagedTensor) -> ManagedTensor:
     """Tag a tensor, and return the one that all holders of its value are to use."""
     if not tensor.tag:

@@ -2,18 +2,21 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from outboard_protocol.v1 import workspaces_pb2 as pb
+from outboard_server.execution.device import Device
 from outboard_server.execution.quotas.budget import Kind
+from outboard_server.execution.residency import ManagedTensor
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
 from outboard_server.service.departures import check_client_id
 from outboard_server.service.placement import Placement
 from outboard_server.service.servicer import Servicer
-from outboard_server.state import moving
+from outboard_server.state import moving, tags
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import Access, Contents, Image
 from outboard_server.state.history import History
@@ -73,7 +76,9 @@ class Workspaces(Servicer):
 
     async def DeleteWorkspace(self, request: object, call: Call) -> pb.DeleteWorkspaceResponse:
         call.principal.require_owner("delete")
-        await self.runtime.workspaces.delete(call.workspace())
+        await self.runtime.workspaces.delete(workspace := call.workspace())
+        if workspace.has_home and workspace.tags:  # Its tagged tensors may live on in forks.
+            await self._vacate(workspace.home, lambda: tags.in_memory(workspace.tags))
         return pb.DeleteWorkspaceResponse()
 
     async def Share(self, request: pb.ShareRequest, call: Call) -> pb.ShareResponse:
@@ -122,8 +127,7 @@ class Workspaces(Servicer):
             async with self.runtime.workers.exclusive(workspace):
                 old = workspace.home
                 await call.change_durably(workspace, lambda: change)
-                if workspace.home is not old:
-                    await self.runtime.workers.run(lambda: moving.vacate(old, workspace))
+                await self._vacate(old, workspace.tensors)
 
         # A move adds nothing to the owner's quota, so it is made even if that is full.
         await call.using("read", move, needs="write")
@@ -149,6 +153,10 @@ class Workspaces(Servicer):
         return await self.runtime.memory.reclaiming(
             lambda: self.runtime.workspaces.create(owner, name, image)
         )
+
+    async def _vacate(self, device: Device, tensors: Callable[[], set[ManagedTensor]]) -> None:
+        workspaces = self.runtime.workspaces.all()
+        await self.runtime.workers.run(lambda: moving.vacate(device, tensors(), workspaces))
 
     def _stop_runs(self, workspace: Workspace, user: str) -> None:
         for activity in list(self.runtime.activities.current.values()):

@@ -88,7 +88,7 @@ def outline(document: Document) -> Image:
         ended_epochs=saved["ended_eras"],
     )
     image = Image(history=history, grants=dict(document["grants"]))
-    image.client = document.get("client", "")
+    image.device, image.client = document["device"], document.get("client", "")
     for name, job in document["jobs"].items():
         image.jobs[name] = JobRecord(state=base64.b64decode(job["state"]), tensors=())
     for name, entry in document["lanes"].items():
@@ -203,7 +203,6 @@ class _Decoder:
 
     def image(self, document: Document) -> Image:
         image = outline(document)
-        image.device = document["device"]
         image.contents = Contents(
             blobs={name: self._tensor(blob) for name, blob in document["blobs"].items()},
             streams={
