@@ -1,4 +1,4 @@
-"""Creates the blobs of a layer, an optimizer or the like, unless an earlier run of the script has."""
+"""Creates the blobs of a layer or the like, unless an earlier run of the script has."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/profile.proto\x12\x0boutboard.v1\";\n\x0eProfileRequest\x12\x13\n\x0b\x62y_operator\x18\x01 \x01(\x08\x12\x14\n\x0c\x64rop_outputs\x18\x02 \x01(\x08\"\xc7\x06\n\x0bStepProfile\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12.\n\x06totals\x18\x02 \x03(\x0b\x32\x1e.outboard.v1.StepProfile.Total\x12\x11\n\tstretches\x18\x03 \x01(\x04\x12\x12\n\npeak_bytes\x18\x04 \x01(\x04\x12\x34\n\toperators\x18\x05 \x03(\x0b\x32!.outboard.v1.StepProfile.Operator\x12,\n\x05spans\x18\x06 \x03(\x0b\x32\x1d.outboard.v1.StepProfile.Span\x12\x30\n\x07kernels\x18\x07 \x03(\x0b\x32\x1f.outboard.v1.StepProfile.Kernel\x12\x14\n\x0cis_cut_short\x18\x08 \x01(\x08\x1aG\n\x05Total\x12-\n\x05phase\x18\x01 \x01(\x0e\x32\x1e.outboard.v1.StepProfile.Phase\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x1aQ\n\x04Span\x12-\n\x05phase\x18\x01 \x01(\x0e\x32\x1e.outboard.v1.StepProfile.Phase\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x1a\x84\x01\n\x08Operator\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0f\n\x07kernels\x18\x04 \x01(\x04\x12\r\n\x05\x66used\x18\x05 \x01(\x08\x12\x15\n\rwritten_bytes\x18\x06 \x01(\x04\x12\x12\n\nlive_bytes\x18\x07 \x01(\x04\x1ap\n\x06Kernel\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\toperators\x18\x02 \x03(\r\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x01\x12\x15\n\rwritten_bytes\x18\x05 \x01(\x04\x12\x12\n\nlive_bytes\x18\x06 \x01(\x04\"\x8f\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_QUEUE\x10\x01\x12\x0e\n\nPHASE_HOST\x10\x02\x12\x12\n\x0ePHASE_LOWERING\x10\x03\x12\x13\n\x0fPHASE_COMPILING\x10\x04\x12\x10\n\x0cPHASE_DEVICE\x10\x05\x12\x13\n\x0fPHASE_PROFILING\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/profile.proto\x12\x0boutboard.v1\";\n\x0eProfileRequest\x12\x13\n\x0b\x62y_operator\x18\x01 \x01(\x08\x12\x14\n\x0c\x64rop_outputs\x18\x02 \x01(\x08\"\xe2\x06\n\x0bStepProfile\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12.\n\x06totals\x18\x02 \x03(\x0b\x32\x1e.outboard.v1.StepProfile.Total\x12\x11\n\tstretches\x18\x03 \x01(\x04\x12\x12\n\npeak_bytes\x18\x04 \x01(\x04\x12\x19\n\x11host_gather_bytes\x18\t \x01(\x04\x12\x34\n\toperators\x18\x05 \x03(\x0b\x32!.outboard.v1.StepProfile.Operator\x12,\n\x05spans\x18\x06 \x03(\x0b\x32\x1d.outboard.v1.StepProfile.Span\x12\x30\n\x07kernels\x18\x07 \x03(\x0b\x32\x1f.outboard.v1.StepProfile.Kernel\x12\x14\n\x0cis_cut_short\x18\x08 \x01(\x08\x1aG\n\x05Total\x12-\n\x05phase\x18\x01 \x01(\x0e\x32\x1e.outboard.v1.StepProfile.Phase\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x1aQ\n\x04Span\x12-\n\x05phase\x18\x01 \x01(\x0e\x32\x1e.outboard.v1.StepProfile.Phase\x12\r\n\x05start\x18\x02 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x01\x1a\x84\x01\n\x08Operator\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0f\n\x07kernels\x18\x04 \x01(\x04\x12\r\n\x05\x66used\x18\x05 \x01(\x08\x12\x15\n\rwritten_bytes\x18\x06 \x01(\x04\x12\x12\n\nlive_bytes\x18\x07 \x01(\x04\x1ap\n\x06Kernel\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\toperators\x18\x02 \x03(\r\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x01\x12\x15\n\rwritten_bytes\x18\x05 \x01(\x04\x12\x12\n\nlive_bytes\x18\x06 \x01(\x04\"\x8f\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_QUEUE\x10\x01\x12\x0e\n\nPHASE_HOST\x10\x02\x12\x12\n\x0ePHASE_LOWERING\x10\x03\x12\x13\n\x0fPHASE_COMPILING\x10\x04\x12\x10\n\x0cPHASE_DEVICE\x10\x05\x12\x13\n\x0fPHASE_PROFILING\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,15 +34,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROFILEREQUEST']._serialized_start=42
   _globals['_PROFILEREQUEST']._serialized_end=101
   _globals['_STEPPROFILE']._serialized_start=104
-  _globals['_STEPPROFILE']._serialized_end=943
-  _globals['_STEPPROFILE_TOTAL']._serialized_start=394
-  _globals['_STEPPROFILE_TOTAL']._serialized_end=465
-  _globals['_STEPPROFILE_SPAN']._serialized_start=467
-  _globals['_STEPPROFILE_SPAN']._serialized_end=548
-  _globals['_STEPPROFILE_OPERATOR']._serialized_start=551
-  _globals['_STEPPROFILE_OPERATOR']._serialized_end=683
-  _globals['_STEPPROFILE_KERNEL']._serialized_start=685
-  _globals['_STEPPROFILE_KERNEL']._serialized_end=797
-  _globals['_STEPPROFILE_PHASE']._serialized_start=800
-  _globals['_STEPPROFILE_PHASE']._serialized_end=943
+  _globals['_STEPPROFILE']._serialized_end=970
+  _globals['_STEPPROFILE_TOTAL']._serialized_start=421
+  _globals['_STEPPROFILE_TOTAL']._serialized_end=492
+  _globals['_STEPPROFILE_SPAN']._serialized_start=494
+  _globals['_STEPPROFILE_SPAN']._serialized_end=575
+  _globals['_STEPPROFILE_OPERATOR']._serialized_start=578
+  _globals['_STEPPROFILE_OPERATOR']._serialized_end=710
+  _globals['_STEPPROFILE_KERNEL']._serialized_start=712
+  _globals['_STEPPROFILE_KERNEL']._serialized_end=824
+  _globals['_STEPPROFILE_PHASE']._serialized_start=827
+  _globals['_STEPPROFILE_PHASE']._serialized_end=970
 # @@protoc_insertion_point(module_scope)

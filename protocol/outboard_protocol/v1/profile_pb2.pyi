@@ -15,7 +15,7 @@ class ProfileRequest(_message.Message):
     def __init__(self, by_operator: bool = ..., drop_outputs: bool = ...) -> None: ...
 
 class StepProfile(_message.Message):
-    __slots__ = ("device", "totals", "stretches", "peak_bytes", "operators", "spans", "kernels", "is_cut_short")
+    __slots__ = ("device", "totals", "stretches", "peak_bytes", "host_gather_bytes", "operators", "spans", "kernels", "is_cut_short")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PHASE_UNSPECIFIED: _ClassVar[StepProfile.Phase]
@@ -84,6 +84,7 @@ class StepProfile(_message.Message):
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     STRETCHES_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_GATHER_BYTES_FIELD_NUMBER: _ClassVar[int]
     OPERATORS_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
@@ -92,8 +93,9 @@ class StepProfile(_message.Message):
     totals: _containers.RepeatedCompositeFieldContainer[StepProfile.Total]
     stretches: int
     peak_bytes: int
+    host_gather_bytes: int
     operators: _containers.RepeatedCompositeFieldContainer[StepProfile.Operator]
     spans: _containers.RepeatedCompositeFieldContainer[StepProfile.Span]
     kernels: _containers.RepeatedCompositeFieldContainer[StepProfile.Kernel]
     is_cut_short: bool
-    def __init__(self, device: _Optional[str] = ..., totals: _Optional[_Iterable[_Union[StepProfile.Total, _Mapping]]] = ..., stretches: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., operators: _Optional[_Iterable[_Union[StepProfile.Operator, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[StepProfile.Span, _Mapping]]] = ..., kernels: _Optional[_Iterable[_Union[StepProfile.Kernel, _Mapping]]] = ..., is_cut_short: bool = ...) -> None: ...
+    def __init__(self, device: _Optional[str] = ..., totals: _Optional[_Iterable[_Union[StepProfile.Total, _Mapping]]] = ..., stretches: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., host_gather_bytes: _Optional[int] = ..., operators: _Optional[_Iterable[_Union[StepProfile.Operator, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[StepProfile.Span, _Mapping]]] = ..., kernels: _Optional[_Iterable[_Union[StepProfile.Kernel, _Mapping]]] = ..., is_cut_short: bool = ...) -> None: ...

@@ -206,6 +206,11 @@ class Scope:
     def yield_point(self) -> None:
         self.meter.yield_point()
 
+    def needs_host(self, value: Value) -> bool:
+        """Return whether a value is all or a view of a tensor that has to stay on the host."""
+        on_host = self._segmenter.on_host
+        return on_host.is_firm and on_host.source_of(value) is not None
+
     def can_read(self, value: Value) -> bool:
         """Return whether a value has one contents, rather than one for each trip or example."""
         unknown = self._unknown_examples

@@ -3,6 +3,9 @@
 Most runs are one segment. An operator that reads a value while it is lowered (a condition, a count)
 ends a segment there, and so does each trip of a loop. Registers, which are numbered slots of the
 run, carry tensors to later segments. Only the last segment writes to blobs and random streams.
+
+Rows of a tensor that stays on the host take two more segments: the device computes their positions,
+and the host gathers them into a register.
 """
 
 import itertools
@@ -16,6 +19,7 @@ from outboard_kernels.in_place import with_updates_in_place
 from outboard_kernels.program import Program, Spec
 from outboard_protocol.errors import DataDependentError
 from outboard_server.compiler.graph.module import Module
+from outboard_server.compiler.host_gathers import HostTensors
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.primitives import ALIASES, Key, Place, Value, unpacking_steps
 from outboard_server.compiler.simplify import build_program, needed_for
@@ -46,6 +50,7 @@ class Segment(NamedTuple):
     stores: tuple[Key, ...]
     released: tuple[int, ...]  # the registers that neither this segment nor a later one needs
     origins: tuple[str, ...] | None = None  # each store's origin, in the last segment only
+    is_host_gather: bool = False  # If true, it runs on the host, and only selects rows for a GPU.
 
     @property
     def is_last(self) -> bool:
@@ -63,8 +68,10 @@ class Segmenter:
         module: Module,
         run: Callable[[Segment], list[Any]] | None,
         meter: Meter,
+        on_host: HostTensors | None = None,
     ) -> None:
         self.meter = meter
+        self.on_host = on_host or HostTensors()
         self.is_describing = run is None
         self._module = module
         self._run = run or _refuse
@@ -106,6 +113,7 @@ class Segmenter:
         changes = {**changes, **dict(enumerate(outputs[:carried]))}
         changes = {key: value for key, value in changes.items() if not _is_held_by(key, value)}
         stored = changes | {next(self._registers): output for output in outputs[carried:kept]}
+        self._gather_on_host([*stored.values(), *outputs[kept:], *checks])
         segment = self._segment(list(stored.values()), tuple(stored), outputs[kept:] + checks)
         origins = tuple(value.origin for value in stored.values())
         program = with_updates_in_place(segment.program)
@@ -113,13 +121,32 @@ class Segmenter:
 
     def _cut(self, kept: Sequence[Value], fetched: Sequence[Value]) -> list[np.ndarray]:
         """Run a segment that stores `kept` in registers, and return the contents of `fetched`."""
-        # A packed matrix is read again where it is needed, and never kept as floats.
-        bases = {value: _base(value) for value in kept if not unpacking_steps(value)}
+        # A packed matrix is read again where it is needed, and never kept as floats. Nor is a view
+        # of a tensor that stays on the host ever copied.
+        kept = [x for x in kept if not unpacking_steps(x) and self.on_host.source_of(x) is None]
+        self._gather_on_host([*kept, *fetched])
+        return self._store(kept, fetched)
+
+    def _gather_on_host(self, results: Sequence[Value]) -> None:
+        """Put in registers the parts that these results need of the tensors on the host."""
+        if not self.on_host.keys:
+            return
+        for part in self.on_host.parts(needed_for(results, self.meter.yield_point), results):
+            for positions in part.operands[1:]:  # Only a gather has any.
+                if positions.is_pending and not positions.follows_extents:
+                    self._store([positions], [])
+            self._store([part], [], is_host_gather=True)
+
+    def _store(
+        self, kept: Sequence[Value], fetched: Sequence[Value], is_host_gather: bool = False
+    ) -> list[np.ndarray]:
+        bases = {value: _base(value) for value in kept}
         stored = [b for b in dict.fromkeys(bases.values()) if b.place is None or b.place.on_host]
         for value in stored:
             value.count(_BYTES_PER_REGISTER)
         registers = tuple(next(self._registers) for _ in stored)
-        fetches = self._run(self._segment(stored, registers, fetched))
+        segment = self._segment(stored, registers, fetched)
+        fetches = self._run(segment._replace(is_host_gather=is_host_gather))
         for value, register in zip(stored, registers, strict=True):
             value.place = Place(register)
             weakref.finalize(value.place, self._released.append, register).atexit = False

@@ -7,9 +7,10 @@ from outboard_kernels.backend import (
 )
 from outboard_kernels.cpu.backend import CpuBackend
 from outboard_protocol.errors import DeviceError, quoted
+from outboard_server.compiler.segments import Segment
 from outboard_server.execution.conversions.copies import Copies
 from outboard_server.execution.plan_cache import PlanCache
-from outboard_server.execution.quotas.budget import Budget
+from outboard_server.execution.quotas.budget import Budget, Kind
 from outboard_server.execution.residency import DeviceMemory
 from outboard_server.execution.scheduling.time_slices import Scheduler
 
@@ -23,6 +24,11 @@ class Device:
         self.copies = Copies(self.memory)
         self.scheduler = Scheduler()
         self.plans = PlanCache(self.memory, self.free_all)
+        self.host = self  # `Devices` puts its CPU here, which gathers rows for a GPU.
+
+    def running(self, segment: Segment) -> "Device":
+        """Return the device for one segment of a run on this one."""
+        return self.host if segment.is_host_gather else self
 
     def forget_plans(self, budget: Budget | None = None) -> None:
         """Drop the plans and the copies of converted weights that count in a budget, or all."""
@@ -43,13 +49,16 @@ class Devices:
         self.homes = list(homes)  # those on which workspaces live
         self.default = homes[0]
         self._by_name = {"cpu": Device(CpuBackend())} | {device.name: device for device in homes}
+        for device in homes:
+            device.host = self._by_name["cpu"]
 
     def all(self) -> list[Device]:
         return list(self._by_name.values())
 
     def bytes_on_gpus(self) -> int:
         gpus = (device for device in self.homes if device.backend.has_own_memory)
-        return sum(device.memory.resident_bytes() for device in gpus)
+        on_both = self.named("cpu").memory.budget.bytes_of(Kind.CACHED)  # the host's replicas
+        return sum(device.memory.resident_bytes() for device in gpus) - on_both
 
     def named(self, name: str) -> Device:
         if name not in self._by_name:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from outboard_kernels.extents import Tape
 from outboard_kernels.program import Spec
+from outboard_server.compiler.host_gathers import HostTensors
 from outboard_server.compiler.segments import Feed
 from outboard_server.execution.quotas.accounts import Account
 from outboard_server.execution.quotas.budget import Budget, Charge, Kind
@@ -48,6 +49,7 @@ class Signature(NamedTuple):
     feeds: tuple[Feed, ...]
     blobs: BlobSpecs
     open_blob_axes: Axes
+    on_host: HostTensors
 
 
 class Lengths(NamedTuple):

@@ -23,7 +23,7 @@ from outboard_server.execution.conversions.finding import Conversion, find_uses
 from outboard_server.execution.conversions.reading import reading_copies
 from outboard_server.execution.device import Device
 from outboard_server.execution.lengths import Lengths, Pattern, Series, Signature
-from outboard_server.execution.plan_cache import CompiledSegment, Findings
+from outboard_server.execution.plan_cache import CompiledSegment, Findings, PlanCache
 from outboard_server.execution.profiling.recorder import HOST, LOWERING, phase
 from outboard_server.execution.residency import ManagedTensor
 from outboard_server.execution.scheduling.callers import current_caller
@@ -63,9 +63,14 @@ class Planning:
 
     def cached(self) -> CompiledSegment | None:
         """Return the next segment, if the cache has it or a template for it."""
-        plans, reads = self._device.plans, self._reads
-        if reads is None:
+        if (reads := self._reads) is None:
             return None
+        compiled = self._cached_in(self._device.plans, reads)
+        if compiled is None and self._signature.on_host.keys:
+            return self._cached_in(self._device.host.plans, reads)
+        return compiled
+
+    def _cached_in(self, plans: PlanCache, reads: Reads) -> CompiledSegment | None:
         compiled = plans.exact.get((self._exact, reads))
         if compiled or (lengths := self._lengths).pattern is None:
             return compiled
@@ -105,7 +110,8 @@ class Planning:
 
         metering = self._caller.metering(_LOWERING, self._time_slice.yield_point)
         with metering as meter, phase(LOWERING):
-            scope = Scope(self._module, blobs, Segmenter(self._module, run, meter))
+            segmenter = Segmenter(self._module, run, meter, signature.on_host)
+            scope = Scope(self._module, blobs, segmenter)
             scope.run(list(signature.feeds))
 
     @functools.cached_property
@@ -115,7 +121,7 @@ class Planning:
 
     def _compile(self, segment: Segment, findings: Findings, tape: Tape) -> CompiledSegment:
         """Compile a segment for the present lengths, and keep its template if it has extents."""
-        plans, account = self._device.plans, self._caller.account
+        plans, account = self._device.running(segment).plans, self._caller.account
         pattern, reads = findings.pattern, self._reads
         if pattern:
             template = Template.of(segment.program)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -42,7 +44,7 @@ class ManagedTensor:
     A commit may give it a new value in place, unless it `is_shared`. On the CPU a run may also
     borrow its array as a draft, and write there before the commit.
 
-    It lies in one place. While it is shared, a GPU that needs it too gets a replica.
+    It lies in one place. While it is shared, another device that needs it gets a replica.
     """
 
     __slots__ = (
@@ -54,6 +56,7 @@ class ManagedTensor:
         "_memory",
         "_original",
         "_sharers",
+        "evicted_at",
         "spec",
         "tag",
         "used_at",
@@ -131,9 +134,12 @@ class ManagedTensor:
         self._memory: DeviceMemory | None = None
         self._charge: Charge | None = None
         self.used_at = next(_ticks)
+        self.evicted_at = -math.inf  # when it last had to leave a GPU, by time.monotonic
 
     def _move_to_host(self) -> None:
         if self._memory:
+            if self.is_on_gpu:
+                self.evicted_at = time.monotonic()
             self._array = None if self._original else self.read()  # A replica is just dropped.
             self._memory._residents.discard(self)
             self._leave_device()
@@ -164,6 +170,14 @@ class DeviceMemory:
     def resident_bytes(self) -> int:
         """Return the size of the tensors that are here, without replicas and scratch memory."""
         return self.budget.used - sum(charge.nbytes for charge in self.budget.temporary_charges())
+
+    def holds(self, tensor: ManagedTensor) -> bool:
+        """Return whether the tensor, or a replica of it, is here."""
+        return tensor._memory is self or self._replicas.get(tensor.version, tensor)._memory is self
+
+    def evicted_at(self, tensor: ManagedTensor) -> float:
+        """Return when the tensor, or its replica here, last had to leave a GPU."""
+        return max(tensor.evicted_at, self._replicas.get(tensor.version, tensor).evicted_at)
 
     def writable(self, tensors: Sequence[ManagedTensor | None]) -> list[Buffer | None]:
         """Return each tensor's buffer if its next value may be written there, or else None."""
@@ -226,7 +240,7 @@ class DeviceMemory:
         tensors = [x for x in arguments if type(x) is ManagedTensor]
         with _lock:
             absent = [tensor for tensor in tensors if tensor._memory is not self]
-            if absent and self.backend.has_own_memory:
+            if absent:
                 arguments = [self._local(x) if type(x) is ManagedTensor else x for x in arguments]
                 tensors = [x for x in arguments if type(x) is ManagedTensor]
                 absent = [tensor for tensor in tensors if tensor._memory is not self]
@@ -263,7 +277,7 @@ class DeviceMemory:
         """Return the tensor to bring here: itself, or a replica if others use it elsewhere."""
         if tensor._memory is self:
             return tensor
-        if not tensor.is_shared:
+        if not (tensor.is_shared and (self.backend.has_own_memory or tensor.is_on_gpu)):
             self._replicas.pop(tensor.version, None)
         elif tensor._memory and tensor.version not in self._replicas:
             self._replicas[tensor.version] = replica = ManagedTensor._without_value(tensor.spec)

@@ -18,11 +18,13 @@ from outboard_protocol.errors import (
     StaleGraphError,
 )
 from outboard_server.compiler.graph.module import Module
+from outboard_server.compiler.host_gathers import HostTensors
 from outboard_server.compiler.maths.indexing import Overhang
 from outboard_server.compiler.primitives import BlobKey, Key, RandomStream
 from outboard_server.compiler.segments import Feed, Segment
 from outboard_server.execution.conversions.finding import Conversion
 from outboard_server.execution.device import Device
+from outboard_server.execution.large_tensors import left_on_host
 from outboard_server.execution.lengths import Series, Signature
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.plan_cache import CompiledSegment, Findings
@@ -81,18 +83,41 @@ class Run:
         self._register_charges: dict[Key, Charge] = {}
         self._copies: dict[Conversion, ManagedTensor] = {}  # of converted weights
         self._has_begun = False
+        self._is_forced = False  # whether to leave on the host all that can be left there
         self._outputs = self._caller.hold(Outputs([], []))
 
     def execute(self, inputs: Sequence[Tensor]) -> Outputs:
+        """Run the module. If a GPU has no room for it, try again with less of its data there."""
+        try:
+            return self._with_windows(inputs)
+        except OutOfMemoryError as error:
+            least = self._on_host(inputs, is_forced=True)
+            if isinstance(error, Shortage) or not least.keys or least == self._on_host(inputs):
+                raise
+            forget_frames(error)
+        return self._again(self._module, is_forced=True)._with_windows(inputs)
+
+    def _again(self, module: Module, is_forced: bool = False) -> "Run":
+        """Return a new attempt at this run."""
+        run = Run(self._device, self._time_slice, self._state, module)
+        run._is_forced = is_forced or self._is_forced
+        return run
+
+    def _on_host(self, inputs: Sequence[Tensor], is_forced: bool = False) -> HostTensors:
+        if not self._device.backend.has_own_memory:
+            return HostTensors()
+        blobs, names = self._state.blobs, self._module.all_blobs_read
+        tensors = itertools.chain(enumerate(inputs), zip(names, map(blobs.get, names), strict=True))
+        return left_on_host(self._device.memory, tensors, is_forced or self._is_forced)
+
+    def _with_windows(self, inputs: Sequence[Tensor]) -> Outputs:
         """Run as if no window reached beyond its axis. If one does, start again and clamp it."""
         try:
             return self._with_copies(inputs)
         except Overhang as error:
             cause = str(error)
-        module = self._module.clamping()
-        clamping = Run(self._device, self._time_slice, self._state, module)
         try:
-            return clamping._with_copies(inputs)
+            return self._again(self._module.clamping())._with_copies(inputs)
         except StaleGraphError:  # A new trace would learn the same length.
             raise IndexOutOfRangeError(f"{cause}, and the function has read its shape") from None
 
@@ -113,8 +138,7 @@ class Run:
             forget_frames(error)
         finally:
             self._copies = {}
-        plain = Run(self._device, self._time_slice, self._state, self._module)
-        outputs = plain._execute(inputs, signature)
+        outputs = self._again(self._module)._execute(inputs, signature)
         copies.give_up(key, blobs)  # Only now is it known that they were in the way.
         return outputs
 
@@ -127,7 +151,7 @@ class Run:
         blobs = map(self._state.blobs.get, self._module.all_blobs_read)
         specs = tuple([blob.spec if blob else None for blob in blobs])
         axes = self._device.plans.patterns.open_blob_axes(self._series, specs, self._caller.account)
-        return Signature(self._module.handle, (), feeds, specs, axes)
+        return Signature(self._module.handle, (), feeds, specs, axes, self._on_host(inputs))
 
     def _execute(self, inputs: Sequence[Tensor], signature: Signature) -> Outputs:
         copies = dict(zip(self._copies, itertools.count(-len(self._copies))))
@@ -203,7 +227,8 @@ class Run:
         A run that is under way waits here for other runs to end. One that has not begun raises
         the shortage instead, so that it waits without holding up its workspace.
         """
-        caller, is_on_gpu = self._caller, self._device.backend.has_own_memory
+        caller = self._caller
+        is_on_gpu = self._device.running(compiled.segment).backend.has_own_memory
         # A result that is only a view has no part in the peak, but is whole once it is sent.
         nbytes = max(compiled.executable.peak_bytes, compiled.fetch_bytes, 1)
         while True:
@@ -221,7 +246,8 @@ class Run:
 
     def _launch(self, compiled: CompiledSegment, charge: Charge) -> list[np.ndarray]:
         """Bring a segment's arguments to the device and run it. The last segment commits."""
-        memory, state, time_slice = self._device.memory, self._state, self._time_slice
+        memory = self._device.running(compiled.segment).memory
+        state, time_slice = self._state, self._time_slice
         self._has_begun = True
         blobs, registers = state.blobs, self._registers
         arguments = [
@@ -244,7 +270,7 @@ class Run:
             time_slice.wait_for_memory()
         try:
             buffers = reservation.buffers
-            if self._device.backend.has_own_memory and any(old) and not pauses:
+            if memory.backend.has_own_memory and any(old) and not pauses:
                 # On a GPU the launch writes over the blobs, so it is itself a part of the commit.
                 def launch() -> Assignments:
                     stores, fetches = self._timed(compiled, buffers, memory.writable(old), _go_on)
@@ -278,6 +304,8 @@ class Run:
         if recorder := current_recorder.get():
             if recorder.by_operator:  # An inline attempt that gave up would count kernels twice.
                 self._time_slice.expect_delay()
+            if compiled.segment.is_host_gather:
+                recorder.note_host_gather(compiled.store_specs)
             run = functools.partial(recorder.run, self._device.name, program, compiled.executable)
         started_at = time.monotonic()
         compiled.seconds = math.inf  # A run that does not reach its end counts as a long one.

@@ -62,6 +62,7 @@ def measure(name: str, traces: TraceCache, call: Call, options: StepOptions) -> 
         sent_bytes=sum(feed.nbytes for feed in call.inputs if isinstance(feed, np.ndarray)),
         received_bytes=median.received_bytes,
         peak_bytes=median.profile.peak_bytes,
+        host_gather_bytes=median.profile.host_gather_bytes,
         _timed=_sample(traces, call, options, by_operator=True).profile,
     )
 

@@ -33,6 +33,7 @@ class Summary:
     sent_bytes: int
     received_bytes: int
     peak_bytes: int
+    host_gather_bytes: int
 
 
 class Row(NamedTuple):

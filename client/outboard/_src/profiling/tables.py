@@ -51,7 +51,12 @@ def _notes(profile: Summary, rows: list[Row]) -> Iterator[str]:
         f"Sent {_size(profile.sent_bytes)} and received {_size(profile.received_bytes)}. "
         f"Needs {_size(profile.peak_bytes)} on the device, beside its arguments and blobs."
     )
-    if profile.stretches > 1:
+    if profile.host_gather_bytes:
+        yield (
+            f"The host gathers {_size(profile.host_gather_bytes)} for the device, from data that "
+            f"stays off it. The step runs as {profile.stretches:,} segments."
+        )
+    elif profile.stretches > 1:
         yield f"Runs as {profile.stretches:,} segments, since computed values decide its path."
     if profile.trace_seconds or profile.compile_seconds:
         yield (

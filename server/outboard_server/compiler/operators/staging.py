@@ -53,6 +53,10 @@ class StagedLoop:
         loop.updates |= {self._variables[name]: value for name, value in assigned.items()}
         for before, after in loop.updates.items():
             _require_same_spec(before, after)
+        steps = loop.behind([*loop.updates.values(), *self.rows])
+        used = [*loop.scanned.values(), *(x for step in steps for x in step.operands)]
+        if any(map(scope.needs_host, used)):
+            raise DataDependentError("only the host can take rows of a tensor that stays there")
         for targets, sources in inner.gradient_requests:
             scope.note_gradient([*targets, *_through_trips(loop, targets, sources)], sources)
 

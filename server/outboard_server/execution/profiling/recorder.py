@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from outboard_kernels.backend import Buffer, Executable, Timing
-from outboard_kernels.program import Program
+from outboard_kernels.program import Program, Spec
 from outboard_protocol.v1.profile_pb2 import StepProfile
 from outboard_server.execution.profiling.attribution import Operators
 
@@ -74,6 +74,9 @@ class Recorder:
                     self._add_kernel(program, timing, resumed_at.get(number, 0))
                 self._pay_for(self._operators.nbytes + self._events() * _BYTES_PER_EVENT)
         return results
+
+    def note_host_gather(self, parts: Sequence[Spec]) -> None:
+        self._profile.host_gather_bytes += sum(part.nbytes for part in parts)
 
     def finish(self) -> StepProfile:
         self._switch_to(self._phase)
