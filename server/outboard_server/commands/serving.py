@@ -20,6 +20,13 @@ logger = logging.getLogger("outboard")
 @setting("--memory", type=size, help="The most to use of each device's memory, such as 8GB.")
 @setting("--quota", type=size, help="Memory for each user. By default half of the host's.")
 @setting("--disk-quota", type=size, help="Disk for each user. By default half of the disk.")
+@setting(
+    "--max-batch",
+    type=click.IntRange(1, 1024),
+    default=64,
+    show_default=True,
+    help="The most calls to serve in one run. With 1, nothing is batched.",
+)
 @setting("--metrics", metavar="ADDRESS", help="Serve Prometheus metrics there.")
 @options.cert_option
 @options.key_option
@@ -34,6 +41,7 @@ def serve(
     memory: int | None,
     quota: int | None,
     disk_quota: int | None,
+    max_batch: int,
     metrics: str | None,
     cert: Path | None,
     key: Path | None,
@@ -66,7 +74,7 @@ def serve(
     logger.info("%s", explanation)
     logger.info("keeping data in %s", data)
     users = Users(data)
-    runtime = Runtime(devices, Settings(data, quota, disk_quota, metrics))
+    runtime = Runtime(devices, Settings(data, quota, disk_quota, metrics, max_batch))
     server.serve(
         listen,
         runtime,

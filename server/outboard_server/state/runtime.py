@@ -24,6 +24,7 @@ class Settings:
     memory_quota: int | None = None  # for each user; by default half of the server's memory
     disk_quota: int | None = None  # by default half of the data folder's disk
     metrics: str | None = None  # the address to serve Prometheus on
+    max_batch: int = 64  # the most calls that one run may serve
 
 
 class Runtime:
@@ -44,4 +45,4 @@ class Runtime:
         self.workers = Workers()
         self.workspaces = Catalogue(devices, self.accounts, self.workers, settings.data)
         self.memory = MemoryManager(self.workspaces, devices, self.accounts)
-        self.batcher = Batcher(devices, self.workers, self.memory)
+        self.batcher = Batcher(devices, self.workers, self.memory, settings.max_batch)

@@ -71,9 +71,31 @@ class Step:
             with contextlib.suppress(WouldDelay):
                 if result := self._advance(inline=True):
                     return result
+        if result := await self._take_in_batch(is_writer=True):
+            return result
         while (result := await workers.in_order(self._workspace, self._advance)) is None:
             pass
         return result
+
+    async def _take_in_batch(self, is_writer: bool) -> Result | None:
+        """Return None if the step may have an effect, or if another copy of it has been taken."""
+        workspace, options, module = self._workspace, self._options, self._module
+        is_special = options.dry or options.repeats or options.changes_session
+        if module is None or is_special or self._header.held_inputs or self._is_late_copy():
+            return None
+        answer = await self._runtime.batcher.call_in_batch(workspace, module, self._feeds)
+        if answer is None or self._is_late_copy():
+            return None
+        change = self._add_receipt(Change(is_revision=False), answer.outputs, is_writer)
+        if change.receipt:  # A commit would make the event loop wait for the workspace's lock.
+            workspace.receipts.record(*change.receipt)
+            if workspace.is_deleted:  # It has dropped its receipts, perhaps before this one came.
+                workspace.receipts.forget("", for_good=True)
+        return answer.outputs, answer.revision_id
+
+    def _is_late_copy(self) -> bool:
+        receipts, call = self._workspace.receipts, self._options.call
+        return receipts.has(call) or receipts.is_overtaken(call)
 
     def _advance(self, inline: bool = False) -> Result | None:
         """Do the runs that are left, or return None after doing as many as it has time for."""
@@ -116,6 +138,8 @@ class Step:
 
     def _add_receipt(self, change: Change, outputs: Outputs, is_writer: bool = True) -> Change:
         options = self._options
+        if self._module and not (change.is_revision or options.dry):
+            self._runtime.batcher.expect(self._module)
         if options.call is None or (options.repeats and not change.is_revision):
             return change
         if change.is_revision:
@@ -135,6 +159,8 @@ class Step:
 
     async def _take_as_reader(self) -> Result:
         self._find_held()
+        if result := await self._take_in_batch(is_writer=False):
+            return result
         workspace, devices, options = self._workspace, self._runtime.devices, self._options
 
         def read() -> Result:

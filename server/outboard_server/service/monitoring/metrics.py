@@ -8,7 +8,12 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from outboard_protocol import wire
@@ -20,6 +25,7 @@ from outboard_server.state.runtime import Runtime
 logger = logging.getLogger("outboard")
 
 _SCRAPE_SECONDS = 10
+_BATCH_BOUNDS = "1", "2", "4", "8", "16", "32", "64", "+Inf"
 
 
 @contextlib.asynccontextmanager
@@ -28,8 +34,8 @@ async def serving_metrics(runtime: Runtime, address: str) -> AsyncIterator[None]
     host, port = wire.split_address(f"127.0.0.1:{address}" if address.isdigit() else address)
     loop = asyncio.get_running_loop()
 
-    async def look() -> Overview:
-        return overview_of(runtime)
+    async def look() -> list[Metric]:
+        return [*_of_server(overview_of(runtime)), _batch_sizes(runtime.batcher.runs)]
 
     registry, events = prometheus.CollectorRegistry(), _Events()
     registry.register(events)
@@ -73,19 +79,31 @@ class _Events(logging.Handler, Collector):
 
 
 class _State(Collector):
-    def __init__(self, look: Callable[[], Overview]) -> None:
+    def __init__(self, look: Callable[[], list[Metric]]) -> None:
         self._look = look
 
-    def collect(self) -> Iterator[Metric]:
-        overview = self._look()
-        yield from _of_devices(overview)
-        yield from _of_users(overview)
-        for name, meaning, value in (
-            ("workspaces_loaded", "Workspaces in memory", overview.workspaces_loaded),
-            ("memory_used_bytes", "What all users take of the host", overview.memory_used),
-            ("memory_limit_bytes", "What they may take now", overview.memory_limit),
-        ):
-            yield GaugeMetricFamily(f"outboard_{name}", meaning, value)
+    def collect(self) -> list[Metric]:
+        return self._look()
+
+
+def _of_server(overview: Overview) -> Iterator[Metric]:
+    yield from _of_devices(overview)
+    yield from _of_users(overview)
+    for name, meaning, value in (
+        ("workspaces_loaded", "Workspaces in memory", overview.workspaces_loaded),
+        ("memory_used_bytes", "What all users take of the host", overview.memory_used),
+        ("memory_limit_bytes", "What they may take now", overview.memory_limit),
+    ):
+        yield GaugeMetricFamily(f"outboard_{name}", meaning, value)
+
+
+def _batch_sizes(runs: Mapping[int, int]) -> Metric:
+    buckets = [
+        (bound, sum(count for size, count in runs.items() if size <= float(bound)))
+        for bound in _BATCH_BOUNDS
+    ]
+    calls = sum(size * count for size, count in runs.items())
+    return HistogramMetricFamily("outboard_batch_size", "Queued calls in one run", buckets, calls)
 
 
 def _of_devices(overview: Overview) -> Iterator[Metric]:
