@@ -1,4 +1,4 @@
-"""`outboard serve` in a process of its own, with default settings and two users."""
+"""`outboard serve` in a process of its own, with two users."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import outboard as ob
@@ -14,7 +14,13 @@ from outboard_server.state.access.users import User, Users
 
 
 class Server(contextlib.ExitStack):
-    def __init__(self, device: str, kernel_cache: Path, program: str = "outboard") -> None:
+    def __init__(
+        self,
+        device: str,
+        kernel_cache: Path,
+        program: str = "outboard",
+        options: Sequence[str] = (),
+    ) -> None:
         super().__init__()
         self._names = (f"benchmark-{number}" for number in itertools.count())
         try:
@@ -23,7 +29,7 @@ class Server(contextlib.ExitStack):
             (data / "kernels").symlink_to(kernel_cache.resolve())
             self.token = Users(data).add(User("benchmark"))
             self.second_token = Users(data).add(User("second"))
-            self.address = self._start(program, device, data)
+            self.address = self._start(program, ["--device", device, *options], data)
             self.client = self.enter_context(self.connect(self.address))
         except BaseException:
             self.close()
@@ -46,9 +52,9 @@ class Server(contextlib.ExitStack):
             with contextlib.suppress(ob.UnavailableError):
                 self.client.delete_workspace(name)
 
-    def _start(self, program: str, device: str, data: Path) -> str:
+    def _start(self, program: str, options: list[str], data: Path) -> str:
         command = [sys.executable, "-m", program, "serve", "--listen", "127.0.0.1:0"]
-        command += ["--device", device, "--data", str(data)]
+        command += [*options, "--data", str(data)]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("OUTBOARD_")}
         self._log = data / "log"
         with self._log.open("w") as log:

@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     gpt2: Transformer
     gpt2_batch: int
     gpt2_tokens: int
+    served_width: int
     lstm_steps: int
     attention_tokens: int  # This is also run at four times the length.
     cache_bytes: int  # This is also run at a hundred times the size.
@@ -62,6 +63,7 @@ FULL = Sizes(
     gpt2=Transformer(12, 768, 3072, 12, 12, 50_257),
     gpt2_batch=8,
     gpt2_tokens=1024,
+    served_width=4096,
     lstm_steps=200,
     attention_tokens=2048,
     cache_bytes=10**6,
@@ -91,6 +93,7 @@ QUICK = Sizes(
     gpt2=Transformer(1, 32, 64, 2, 2, 100),
     gpt2_batch=2,
     gpt2_tokens=16,
+    served_width=64,
     lstm_steps=10,
     attention_tokens=256,
     cache_bytes=10**4,

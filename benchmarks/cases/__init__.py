@@ -25,6 +25,7 @@ _TRAINING = (*_INFERENCE, "bfloat16")
 CASES = {
     "call": Case("transport:trivial_call"),
     "inline": Case("sharing:inline_steps"),
+    "serving": Case("serving:batching"),
     "transfer": Case("transport:feed_and_fetch"),
     "distant-map": Case("transport:distant_map"),
     "large-transfer": Case("large_transfer:memory"),
