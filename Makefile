@@ -11,7 +11,7 @@ PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos
 # The tests start hundreds of Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-emulated test-all test-models lint stubs
+.PHONY: demo test test-emulated test-all test-models test-clients lint stubs
 
 demo: .venv/demo/ready
 	.venv/demo/bin/python examples/digits.py
@@ -34,6 +34,10 @@ test-all:
 test-models: .venv/ci/ready
 	.venv/ci/bin/python -m pytest tests/real_models -k '$(ONLY)'
 
+# Calls the server through Triton's client and from Node.js, by KServe's protocol.
+test-clients: .venv/ci/ready .venv/triton/ready .venv/node/ready
+	.venv/ci/bin/python -m pytest tests/clients $(ARGS)
+
 lint: .venv/ci/ready
 	.venv/ci/bin/ruff check .
 	.venv/ci/bin/ruff format --check .
@@ -54,6 +58,17 @@ stubs: .venv/protoc/ready
 .venv/protoc/ready:
 	$(PYTHON) -m venv .venv/protoc
 	.venv/protoc/bin/python -m pip install --quiet grpcio-tools==1.71.2
+	touch $@
+
+# Triton's client pins ml-dtypes, and an application would have nothing of ours anyway.
+.venv/triton/ready:
+	$(PYTHON) -m venv .venv/triton
+	.venv/triton/bin/python -m pip install --quiet 'tritonclient[grpc]==2.76.*'
+	touch $@
+
+.venv/node/ready: examples/node/package.json
+	mkdir -p .venv/node && cp $< .venv/node
+	npm install --prefix .venv/node --no-package-lock --no-audit --no-fund --ignore-scripts
 	touch $@
 
 .venv/%/ready: pyproject.toml

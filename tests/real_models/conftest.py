@@ -6,14 +6,9 @@ import pytest
 
 from support import pretrained, servers
 
-HERE = Path(__file__).parent
-
 
 def pytest_collection_modifyitems(config, items):
-    named = (config.invocation_params.dir / argument.partition("::")[0] for argument in config.args)
-    if not any(path.resolve().is_relative_to(HERE.resolve()) for path in named):
-        config.hook.pytest_deselected(items=[i for i in items if i.path.is_relative_to(HERE)])
-        items[:] = [item for item in items if not item.path.is_relative_to(HERE)]
+    pretrained.only_if_named(Path(__file__).parent, config, items)
 
 
 @pytest.fixture

@@ -5,11 +5,20 @@ import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
+import filelock
 import numpy as np
 
 from support.servers import ROOT
 
 CACHE = ROOT / "build" / "models"
+
+
+def only_if_named(folder, config, items):
+    """Deselects the tests in a folder, unless pytest's command line names it."""
+    named = (config.invocation_params.dir / argument.partition("::")[0] for argument in config.args)
+    if not any(path.resolve().is_relative_to(folder.resolve()) for path in named):
+        config.hook.pytest_deselected(items=[i for i in items if i.path.is_relative_to(folder)])
+        items[:] = [item for item in items if not item.path.is_relative_to(folder)]
 
 
 def images(batch, side):
@@ -73,12 +82,13 @@ def onnx_file(name, *, optimize=True):
 
         return hf_hub_download(model.repository, "onnx/model.onnx")
     folder = CACHE / (name if optimize else f"{name}-unoptimized")
-    if not folder.exists():
-        partial = folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        _export(name, partial / f"{name}.onnx", optimize)
-        partial.rename(folder)
+    with filelock.FileLock(folder.with_suffix(".lock")):  # Two stages of CI may want it at once.
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            _export(name, partial / f"{name}.onnx", optimize)
+            partial.rename(folder)
     return folder / f"{name}.onnx"
 
 
