@@ -27,6 +27,14 @@ logger = logging.getLogger("outboard")
 _SCRAPE_SECONDS = 10
 _BATCH_BOUNDS = "1", "2", "4", "8", "16", "32", "64", "+Inf"
 
+INFERENCE_SECONDS = prometheus.Histogram(
+    "outboard_inference_seconds",
+    "Inference calls that were answered",
+    ["user"],
+    registry=None,
+    buckets=[0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10],
+)
+
 
 @contextlib.asynccontextmanager
 async def serving_metrics(runtime: Runtime, address: str) -> AsyncIterator[None]:
@@ -39,6 +47,7 @@ async def serving_metrics(runtime: Runtime, address: str) -> AsyncIterator[None]
 
     registry, events = prometheus.CollectorRegistry(), _Events()
     registry.register(events)
+    registry.register(INFERENCE_SECONDS)
     registry.register(
         _State(lambda: asyncio.run_coroutine_threadsafe(look(), loop).result(_SCRAPE_SECONDS))
     )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,7 @@ from outboard_server.service.failures import as_error
 from outboard_server.service.inference import messages
 from outboard_server.service.inference.servables import Servable
 from outboard_server.service.inference.signatures import Port
+from outboard_server.service.monitoring.metrics import INFERENCE_SECONDS
 from outboard_server.service.servicer import Servicer
 from outboard_server.state.workspace import Workspace
 
@@ -81,6 +83,7 @@ class Inference(Servicer):
         return await _with_servable(call, request.name, describe)
 
     async def ModelInfer(self, _: object, call: Call) -> None:
+        began_at = time.monotonic()
         async with self.arriving[call.user]:
             serialized = await call.receive()
             request = await self._convert(len(serialized), lambda: messages.read(serialized))
@@ -93,6 +96,7 @@ class Inference(Servicer):
         )
         nbytes = sum([array.nbytes for array in outputs.values()])
         await call.write(await self._convert(nbytes, lambda: messages.write(answer, outputs)))
+        INFERENCE_SECONDS.labels(call.user).observe(time.monotonic() - began_at)
 
     async def _run(
         self, call: Call, request: messages.Request, servable: Servable
