@@ -171,6 +171,19 @@ def test_the_backward_function_may_ask_for_the_usual_gradient(run):
     close(run(lambda x: [ob.grad((halved(x) * W).sum(), x)], X), [1.5 * W * X**2 * np.cos(X**3)])
 
 
+def test_they_nest_in_either_function(run):
+    doubled = ob.custom_gradient(lambda x: (x, lambda g: 2 * g))
+
+    @ob.custom_gradient
+    def square(x):
+        y = doubled(x) * x
+        return y, lambda g: doubled(ob.grad(y, x, g))
+
+    first, second = run(lambda x: (g := ob.grad(square(x).sum(), x), ob.grad(g.sum(), x)), X)
+    close(first, 3 * X)
+    close(second, 2 * (2 + 2))
+
+
 def test_a_solver_has_its_implicit_gradient(run):
     def settled(step, z):
         unsettled = lambda z: abs(step(z) - z).max() > 1e-14  # noqa: E731
@@ -321,10 +334,17 @@ def test_the_backward_function_draws_anew_and_makes_checks(ws):
         gradient(X, W + 9)
 
 
-def test_no_gradient_costs_nothing(ws):
-    custom, plain = ws.function(log1pexp), ws.function(lambda x: ob.log(1 + ob.exp(x)))
-    big = np.zeros(1 << 12)
-    assert custom.profile(big).peak_bytes == plain.profile(big).peak_bytes
+def test_it_costs_no_more_than_its_operations(ws):
+    def with_gradient(x):
+        return (y := log1pexp(x)), ob.grad(y, x, x)
+
+    def by_hand(x):
+        y, backward = log1pexp.__wrapped__(x)
+        return y, backward(x)
+
+    ours, plain = (ws.function(f).profile(np.zeros(1 << 12)) for f in (with_gradient, by_hand))
+    assert ours.peak_bytes == plain.peak_bytes
+    assert sum(row.kernels for row in ours.rows()) == sum(row.kernels for row in plain.rows())
     assert not log1pexp(ws.tensor(X)).requires_grad
 
 
@@ -337,6 +357,7 @@ def test_no_gradient_costs_nothing(ws):
         (lambda g: (g, {"b": g}), ob.AutogradError, "gradient of 'pair' is not nested"),
         (lambda g: (g.sum(), None), ob.ShapeError, r"of 'x' is float64\[\], but 'x' is float64\[3"),
         (lambda g: (g, {"a": g.astype("float32")}), ob.DtypeError, r"pair\[.*a.*\]. is float32"),
+        (lambda g: (g * g[g > 0].sum(), None), ob.DataDependentError, "in a backward function"),
         (None, ob.AutogradError, "must return its result and a backward function"),
     ],
 )

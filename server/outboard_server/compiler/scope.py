@@ -302,7 +302,8 @@ class Scope:
 
     def _require_running(self) -> None:
         if self.is_staging:
-            raise DataDependentError("a staged graph cannot depend on a value's contents")
+            body = "the shapes in a backward function" if self.is_backward else "a staged graph"
+            raise DataDependentError(f"{body} cannot depend on a value's contents")
 
     def _state(self, key: str | RandomStream) -> Value:
         """Return the value that a blob or a random stream has now."""
