@@ -49,11 +49,11 @@ def _write_events(curves: JobCurves, root: Path) -> None:
     with reported("write to", root):
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(RecordWriter(str(folder / _EVENT_FILE))) as writer:
-            started = job.started
-            writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
+            first = Event(wall_time=job.started, file_version="brain.Event:2")
+            writer.write(first.SerializeToString())
             for step, time, values in curves.points:
                 scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
-                event = Event(wall_time=time or started, step=step, summary={"value": scalars})
+                event = Event(wall_time=time or job.started, step=step, summary={"value": scalars})
                 writer.write(event.SerializeToString())
 
 

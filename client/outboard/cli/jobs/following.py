@@ -64,8 +64,8 @@ class _Bar:
         job = self._job
         try:
             self._ask()
-        except (DeadlineError, UnavailableError) as error:
-            self._show(f"waiting for the server: {error}")
+        except (DeadlineError, UnavailableError):
+            self._show("waiting for the server")
             return True
         self._show(f"waiting: {job.waiting}" if job.waiting else views.status(job))
         return job.status == "running"
