@@ -204,3 +204,16 @@ def test_no_cell_is_a_formula(ada, tmp_path, text):
     assert row.pop("arguments/rate") == row.pop(list(row)[4]) == "-0.5"
     assert all(cell.isprintable() and cell.strip()[0] not in "=+-@" for cell in row.values())
     assert row["workspace"] == "'=SUM(A1)"
+
+
+def test_evaluations_are_curves_of_their_own(ws, tmp_path):
+    evaluate = ws.function(lambda: {"loss": -ws["x"]})
+    job = decay(ws, "a", steps=5, evaluate=evaluate, evaluate_every=2, keep_best=True)
+    ob.export_curves(job, tensorboard=tmp_path, csv=tmp_path / "a.csv")
+    reader, run = read_runs(tmp_path), f"{ws.name}/a-{job.id}"
+    assert [e.step for e in reader.Scalars(run, "train/loss")] == [1, 2, 3, 4, 5]
+    evaluated = [(e.step, e.value) for e in reader.Scalars(run, "eval/loss")]
+    assert evaluated == [(n, -(0.5**n)) for n in (2, 4, 5)]
+    cells = [row["eval/loss"] for row in read_csv(tmp_path / "a.csv")]
+    assert cells == ["", "-0.25", "", "-0.0625", "-0.03125"]
+    assert "-0.25 at step 2" in job._repr_html_()

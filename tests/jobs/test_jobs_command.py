@@ -194,3 +194,28 @@ def test_follow_outlasts_the_server_and_says_why_a_job_waits(tmp_path):
             last = process.stdout.read().splitlines()[-1]
             assert last.startswith(f"n: {job.steps_done:,}/{job.steps:,}  cancelled")
             assert process.wait() == 4
+
+
+def test_evaluations_and_the_best_of_them(team):
+    for rate in (1, 2):
+        ws = team.connect("val").workspace(f"w{rate}")
+        ws.feed("x", np.int64(0))
+
+        @ws.function
+        def step(rate, ws=ws):
+            ws["x"] = ws["x"] + rate
+            return ws["x"]
+
+        evaluate = ws.function(lambda ws=ws: {"error": abs(ws["x"] - 4)})
+        options = {"evaluate": evaluate, "evaluate_every": 2, "keep_best": True, "patience": 2}
+        step.start(rate, name="up", steps=7, **options).wait()
+    assert cells(outboard(team, "val", "compare").stdout) == [
+        ["JOB", "rate", "STATUS", "STEPS", "train", "eval/error", "BEST", "AT STEP"],
+        ["w1/up", "1", "done", "7/7", "7", "3", "0", "4"],
+        ["w2/up", "2", "stopped early", "6/7", "12", "8", "0", "2"],
+    ]
+    [job] = json.loads(outboard(team, "val", "-w", "w2", "--json").stdout)
+    assert (job["best"]["step"], job["best"]["value"], job["stopped_early"]) == (2, 0, True)
+    result = outboard(team, "val", "follow", "w2/up")
+    assert result.output == "up: 6/7  stopped early  train=12  eval/error=8\n"
+    assert result.exit_code == 0
