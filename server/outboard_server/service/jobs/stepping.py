@@ -89,7 +89,7 @@ class Stepper:
         change = self._with_progress(Change())
         if not is_best:
             with workspace.lock:
-                workspace.admit(workspace.growth(change), "the job's evaluation")
+                workspace.admit_change(change, "the job's evaluation")
                 workspace.commit(change)
         return is_best
 
