@@ -14,6 +14,7 @@ import outboard as ob
 from outboard.cli import main
 from outboard_server.commands import logs
 from support.jobs import FOREVER, counter, eventually
+from support.kserve import Application
 from support.servers import ROOT, TeamServer
 
 
@@ -98,6 +99,9 @@ def test_metrics_and_logs(tmp_path):
         count.start(**FOREVER)
         with pytest.raises(ob.BlobNotFoundError):
             ws.fetch("missing")
+        ws.function(lambda x: -x).save("negated", 1.0)
+        with Application(server.address, server.token("ada")) as application:
+            application.infer("secret/negated", x=np.array(2.0))
         ((host, port),) = listening(server)
         assert host == "127.0.0.1"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -112,6 +116,7 @@ def test_metrics_and_logs(tmp_path):
     assert values["outboard_jobs_running", "ada"] == 1
     assert values["outboard_calls_failed_total", "BLOB_NOT_FOUND"] == 1
     assert values["outboard_device_seconds_total", "cpu", "ada"] > 0
+    assert values["outboard_inference_seconds_count", "ada"] == 1
     documented = re.findall(
         r"^\| `(outboard_\w+)`", (ROOT / "docs/reference/metrics-and-logs.md").read_text(), re.M
     )

@@ -181,6 +181,28 @@ def test_a_function_may_give_a_length_that_depends_on_data(shop, served):
     np.testing.assert_array_equal(shop.infer(name, x=X)["output"], X[X > 0])
 
 
+def test_a_function_may_call_a_model_take_gradients_draw_or_have_no_tensors(shop, served, tmp_path):
+    model = served.load_onnx(save(dense(), tmp_path / "dense.onnx"))
+    served.feed("b", X)
+    served.function(lambda x: ob.grad(model(x)["y"].sum(), x)).save("slope", X[:1])
+    served.function(lambda: (served["b"], ob.random.uniform((8,)))).save("draw")
+    served.function(lambda: None).save("nothing")
+    path = f"ada/{served.name}"
+    expected = (1 - dense_output(X) ** 2) @ normal(64, 32).T / 8
+    np.testing.assert_allclose(shop.infer(f"{path}/slope", x=X)["output"], expected, atol=1e-5)
+    first, second = shop.infer(f"{path}/draw"), shop.infer(f"{path}/draw")
+    np.testing.assert_array_equal(first["output.0"], X)
+    assert not np.array_equal(first["output.1"], second["output.1"])
+    assert shop.infer(f"{path}/nothing") == {}
+
+
+def test_two_tensors_cannot_have_one_name(owner, served):
+    served.function(lambda x: {"1": x, 1: -x}).save("f", X)
+    assert owner.refusal(request(f"{served.name}/f", {"x": X})) == (
+        "INVALID_ARGUMENT", "two tensors of the function have the name '1'",
+    )  # fmt: skip
+
+
 def test_a_model_hides_a_function_of_its_name(owner, served, tmp_path):
     served.function(lambda x: -x).save("dense", X)
     served.load_onnx(save(dense(), tmp_path / "dense.onnx"))

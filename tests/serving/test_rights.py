@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -10,6 +11,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import outboard as ob
+from outboard_protocol.v1.monitoring_pb2 import GetOverviewRequest
+from outboard_protocol.v1.monitoring_pb2_grpc import MonitoringStub
+from support.jobs import eventually
 from support.kserve import Application, request
 from support.onnx_models import normal
 
@@ -49,6 +53,19 @@ def test_a_function_that_assigns_is_refused_even_to_its_owner(owner, shop, serve
         assert "assigns blobs" in text
         assert not application.call("ModelReady", name=name).ready
     assert served.fetch("secret") == 0
+
+
+def test_ending_a_grant_stops_a_call_that_is_running(team, shop, served):
+    endless = served.function(lambda x: ob.while_loop(lambda y: y > 0, lambda y: y * 1, x))
+    endless.save("endless", np.float32(1))
+    message = request(f"ada/{served.name}/endless", {"x": np.array(1, np.float32)})
+    overview = MonitoringStub(shop.channel).GetOverview
+    with ThreadPoolExecutor(1) as pool:
+        refusal = pool.submit(shop.refusal, message)
+        admin = [("authorization", f"Bearer {team.token('root', is_admin=True)}")]
+        eventually(lambda: overview(GetOverviewRequest(), 30, admin).calls)
+        served.unshare("shop")
+        assert refusal.result()[0] == "NOT_FOUND"
 
 
 def test_a_callers_errors_show_no_blobs_names_or_contents(ada, owner, shop, served):

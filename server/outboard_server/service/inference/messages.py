@@ -84,17 +84,19 @@ def read(serialized: bytes) -> Request:
 
 def write(header: pb.ModelInferResponse, outputs: Mapping[str, np.ndarray]) -> bytes:
     """Serialize an answer, with one copy of each output. The caller pays for it."""
-    parts: list[bytes | memoryview] = []
-    for name, array in outputs.items():
-        header.outputs.add(name=name, datatype=DATATYPE_OF[array.dtype], shape=array.shape)
-    nbytes = header.ByteSize() + sum(array.nbytes + 8 for array in outputs.values())
+    described = pb.ModelInferResponse(outputs=[
+        {"name": name, "datatype": DATATYPE_OF[array.dtype], "shape": array.shape}
+        for name, array in outputs.items()
+    ])  # fmt: skip
+    parts: list[bytes | memoryview] = [header.SerializeToString(), described.SerializeToString()]
+    nbytes = sum(map(len, parts)) + sum(array.nbytes + 8 for array in outputs.values())
     if nbytes >= 2**31:
         raise LimitError(f"an answer of {nbytes:,} bytes is past gRPC's limit of 2 GiB")
     current_caller.get().charge(nbytes, "the answer")
     for array in outputs.values():
         parts.append(field_header(header.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, array.nbytes))
         parts.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return b"".join([header.SerializeToString(), *parts])
+    return b"".join(parts)
 
 
 def _refuse_extensions(header: pb.ModelInferRequest) -> None:

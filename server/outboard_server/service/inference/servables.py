@@ -10,10 +10,7 @@ import numpy as np
 from outboard_kernels.program import Spec
 from outboard_protocol import graph as graphs
 from outboard_protocol import wire
-from outboard_protocol.errors import (
-    DataDependentError,
-    PermissionDeniedError,
-)
+from outboard_protocol.errors import DataDependentError, GraphError, PermissionDeniedError
 from outboard_protocol.graph import EncodedGraph, Graph, Input, Node
 from outboard_protocol.v1 import graph_pb2
 from outboard_protocol.v1.functions_pb2 import Interface
@@ -58,7 +55,7 @@ class Servable:
             signature = signatures.of_model(definition.description)
         else:
             signature = signatures.of_function(Interface.FromString(definition.interface))
-        assert definition.version  # The first use computes this digest, and later ones find it.
+        definition.version  # noqa: B018  Its first use takes time, and must not be on the loop.
         return _signatures.setdefault(definition, signature)
 
     def known_module(self, optional: tuple[str, ...]) -> Module | None:
@@ -101,7 +98,7 @@ class Servable:
         except DataDependentError:
             return outputs
         ports = (signatures.port_of(spec, interface) for spec in specs)
-        return dict(zip(outputs, ports, strict=False))
+        return dict(zip(outputs, ports, strict=True))
 
     def _graph(self, optional: Collection[str]) -> list[np.ndarray]:
         """Return the graph to run, as a client would upload it. It assumes this definition."""
@@ -134,7 +131,8 @@ def _calling(model: Model, optional: Collection[str]) -> Graph:
     ]
     results = [f"%output {position}" for position in range(len(description.outputs))]
     call = Node("outboard", "Call", arguments, results, {"body": body})
-    return Graph([*required, *map(Input, given)], [call], results)
+    distinct = dict(zip([port.name for port in description.outputs], results, strict=True))
+    return Graph([*required, *map(Input, given)], [call], list(distinct.values()))
 
 
 def _as_saved(function: SavedFunction, assumed: dict[str, bytes]) -> EncodedGraph:
@@ -145,6 +143,8 @@ def _as_saved(function: SavedFunction, assumed: dict[str, bytes]) -> EncodedGrap
     if any(name.startswith(wire.BLOB_PREFIX) for name in assigned):
         raise PermissionDeniedError("the function assigns blobs, and inference changes nothing")
     interface = Interface.FromString(function.interface)
+    if len(signatures.of_function(interface).outputs) != len(graph.outputs):
+        raise GraphError("the function's interface does not describe its graph's outputs")
     for blob, spec in sorted(options.assumed_blobs.items()):
         port = signatures.port_of(wire.decode_spec(spec), interface)._asdict()
         graph.nodes.insert(0, Node("outboard", "AssumeSpec", [wire.BLOB_PREFIX + blob], [], port))

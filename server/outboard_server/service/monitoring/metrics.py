@@ -48,6 +48,7 @@ async def serving_metrics(runtime: Runtime, address: str) -> AsyncIterator[None]
     registry, events = prometheus.CollectorRegistry(), _Events()
     registry.register(events)
     registry.register(INFERENCE_SECONDS)
+    prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry.register(
         _State(lambda: asyncio.run_coroutine_threadsafe(look(), loop).result(_SCRAPE_SECONDS))
     )

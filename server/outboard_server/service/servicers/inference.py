@@ -34,6 +34,7 @@ _CAUSES = {
     errors.IndexOutOfRangeError: "an index is out of range",
     errors.CheckError: "one of its checks has failed",
     errors.StaleGraphError: "it was saved for other lengths, blobs or models",
+    errors.QuotaError: "your memory quota or your queue is full",
     errors.PermissionDeniedError: "it assigns blobs, or reads some that you may not",
 }
 
@@ -76,8 +77,8 @@ class Inference(Servicer):
                 name=request.name,
                 versions=[await _version(call, request.version, servable)],
                 platform="onnx_onnxv1" if is_model else "outboard_function",
-                inputs=_metadata((await _on_thread(call, servable.signature)).inputs),
-                outputs=_metadata(await _on_thread(call, servable.outputs)),
+                inputs=_metadata((await _on_thread(call, servable, servable.signature)).inputs),
+                outputs=_metadata(await _on_thread(call, servable, servable.outputs)),
             )
 
         return await _with_servable(call, request.name, describe)
@@ -105,12 +106,14 @@ class Inference(Servicer):
         workspace, wanted = servable.workspace, request.header.model_version
         if wanted:
             await _version(call, wanted, servable)
-        signature = servable.known_signature() or await _on_thread(call, servable.signature)
+        signature = servable.known_signature() or await _on_thread(
+            call, servable, servable.signature
+        )
         inputs = signature.bind(request.inputs, workspace.allows(call.user, "read"))
         selected = signature.select([output.name for output in request.header.outputs])
         optional = tuple(inputs)[len(signature.inputs) :]
         module = servable.known_module(optional) or await _on_thread(
-            call, lambda: servable.module(optional)
+            call, servable, lambda: servable.module(optional)
         )
         interrupt = current_caller.get().interrupt
         with (
@@ -148,7 +151,6 @@ async def _with_servable(
         return Servable.find(workspace, name)
 
     async def current() -> Servable:
-        call.workspace("call")
         with _discreet(call):
             servable = await call.using("read", find, "call")
         if servable is None:
@@ -165,7 +167,7 @@ async def _with_servable(
 
 
 async def _version(call: Call, wanted: str, servable: Servable) -> str:
-    return _required(wanted, await _on_thread(call, servable.current_version))
+    return _required(wanted, await _on_thread(call, servable, servable.current_version))
 
 
 def _required(wanted: str, version: str) -> str:
@@ -174,9 +176,11 @@ def _required(wanted: str, version: str) -> str:
     return version
 
 
-async def _on_thread(call: Call, work: Callable[[], _Result]) -> _Result:
+async def _on_thread(call: Call, servable: Servable, work: Callable[[], _Result]) -> _Result:
+    """Calls go one at a time, so that after a replacement only the first decodes the graph."""
+    in_order = call.runtime.workers.in_order
     with _discreet(call):
-        return await call.using("read", lambda _: call.runtime.workers.in_share(work), "call")
+        return await call.using("read", lambda _: in_order(servable, work), "call")
 
 
 @contextlib.contextmanager
@@ -185,8 +189,7 @@ def _discreet(call: Call) -> Iterator[None]:
     try:
         yield
     except Exception as exception:
-        workspace = call.principal.workspace_if_any()
-        if workspace and workspace.allows(call.user, "read"):
+        if call.workspace("call").allows(call.user, "read"):
             raise
         error = as_error(exception, "", call.user, is_logged=False)
         cause = _CAUSES.get(type(error), error.reason.lower().replace("_", " "))
