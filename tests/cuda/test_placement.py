@@ -105,3 +105,8 @@ def test_a_placement_outlasts_a_restart_and_the_absence_of_its_gpu(server):
         trainer(fork)(1.0)
         fork.save()
         assert fork.device == device
+    server.gpus = 0
+    server.kill()
+    server.start()
+    with pytest.warns(RuntimeWarning, match="was put on 'cuda:1', but the server has no GPU now"):
+        assert server.connect("ada").workspace("fork").fetch("w") == 2

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -87,7 +88,14 @@ class RemoteWorkspace:
         if self._private_to:
             self.connection.presence.keep(self.name)
         request = workspaces_pb2.OpenWorkspaceRequest(device=device, private_to=self._private_to)
-        self.call(WorkspacesStub, "OpenWorkspace", request, waits=True)
+        opened = self.call(WorkspacesStub, "OpenWorkspace", request, waits=True)
+        if opened.missing_device and opened.device == "cpu":
+            warnings.warn(
+                f"the workspace {quoted(self.name)} was put on {quoted(opened.missing_device)}, "
+                "but the server has no GPU now, and so runs it on the CPU",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def delete(self) -> None:
         request, gone = workspaces_pb2.DeleteWorkspaceRequest(), WorkspaceNotFoundError
