@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import outboard as ob
-from support import onnx_models
+from support import kserve, onnx_models
 from support.jobs import FOREVER
 from support.proxy import Proxy
 from support.servers import TeamServer
@@ -70,6 +70,23 @@ def test_two_hundred_callers_of_a_model_that_mixes_its_rows(team, ws, user, tmp_
         np.testing.assert_allclose(model(x)["y"], exp / exp.sum(axis=0), atol=1e-5)
 
     crowd(team, call, 200)
+
+
+def test_an_applications_requests_share_runs_and_name_their_version(team, ws):
+    ws.feed("w", w := onnx_models.normal(4, 4))
+    ws.function(lambda x: {"y": (x - x.mean(axis=0)) @ ws["w"]}).save("centre", w)
+    token, name = team.token("shop", is_application=True), f"ada/{ws.name}/centre"
+    ws.share("shop", "call")
+    with kserve.Application(team.address, token) as shop:
+        version = shop.version(name)
+
+        def call(seed):
+            x = onnx_models.normal(3, 4, seed=seed)
+            answer = shop.send(kserve.request(name, {"x": x}))
+            np.testing.assert_allclose(kserve.arrays(answer)["y"], (x - x.mean(0)) @ w, atol=1e-5)
+            assert answer.model_version == version
+
+        crowd(team, call)
 
 
 def test_python_numbers_are_batched_and_stay_weak(team, ws):

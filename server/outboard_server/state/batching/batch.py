@@ -17,7 +17,7 @@ from outboard_server.execution.scheduling.callers import (
 from outboard_server.execution.scheduling.workers import Workers
 from outboard_server.state.batching.mapping import mapped
 from outboard_server.state.batching.queues import Queue, Request
-from outboard_server.state.batching.reading import Answer, Reading
+from outboard_server.state.batching.reading import Answer, HasEffects, Reading
 from outboard_server.state.foreign import NotLoaded
 from outboard_server.state.workspace import Workspace
 
@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.025
 # These say nothing of whether the module can be batched.
 _PASSING_ERRORS = (
     *(errors.OutOfMemoryError, MemoryError, errors.CancelledError, errors.PermissionDeniedError),
-    *(errors.StaleGraphError, errors.NotFoundError, NotLoaded),
+    *(errors.StaleGraphError, errors.NotFoundError, NotLoaded, HasEffects),
 )
 
 

@@ -1,9 +1,7 @@
 """A run that has no effect at all, and whose progress the event loop can follow."""
 
-import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn, Self
 
 from outboard_protocol.errors import CancelledError
@@ -48,7 +46,7 @@ class Reading(ReadOnlyTransaction):
 
     @property
     def seconds(self) -> float:
-        """How long ago it began to compute."""
+        """How long ago it began to compute, which is negative until it has."""
         return time.monotonic() - self.compiled_at
 
     def stream(self, stream: RandomStream) -> NoReturn:
@@ -62,8 +60,6 @@ class Reading(ReadOnlyTransaction):
             raise CancelledError("its calls no longer wait for the run")
         return []
 
-    @contextlib.contextmanager
-    def _own_blobs(self) -> Iterator[Mapping[str, ManagedTensor]]:
+    def _begin(self) -> None:
+        super()._begin()
         self.began_at = time.monotonic()
-        with super()._own_blobs() as blobs:
-            yield blobs
