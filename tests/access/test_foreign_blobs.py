@@ -1,6 +1,7 @@
 """Functions and eager operations that read the blobs of other workspaces."""
 
 import concurrent.futures
+import contextlib
 
 import numpy as np
 import pytest
@@ -181,6 +182,55 @@ def test_the_reader_pays_nothing(ada, new_user, team):
     lent = poor.workspace(f"{ada.user}/data")
     ws = poor.workspace("model")
     assert ws.function(lambda i: lent["rows"][i, :5].sum())(np.int64(3)) == 5
+    rows = lent["rows"]
+    assert rows[ws.tensor([1, 2]), :5].sum().item() == 10
+    assert ws.function(lambda x: x[0, :5].sum())(rows).item() == 5
+    data["rows"][0] = 7
+    assert data.fetch("rows", (0, 0)) == 7
+    with pytest.raises(ob.QuotaError):  # Only the reader keeps the old value now, and pays for it.
+        ws.tensor(1)
+    del rows
+    assert eventually(lambda: succeeds(lambda: lent["rows"][0, 0].item())) == 7
+
+
+def succeeds(call):
+    with contextlib.suppress(ob.QuotaError):
+        return call()
+
+
+def test_an_eager_read_of_a_large_blob_keeps_its_value(data):
+    data.feed("large", np.zeros(MIB, np.uint8))
+    before = data["large"]
+    data["large"][:5] = 1
+    between = data["large"]
+    data.feed("large", np.full(MIB, 2, np.uint8))
+    assert [x[:10].sum().item() for x in (before, between, data["large"])] == [0, 5, 20]
+
+
+def test_eager_training_on_anothers_data_changes_only_its_own_parameters(bob, data, lent):
+    ws, weights = bob.workspace("model"), np.float32([1, 0, -1])
+    ws.feed("w", weights)
+    data.feed("w", 2 * weights)
+    optimizer = ob.optim.SGD(ws, ["w"], lr=1.0)
+    batch = lent["rows"][[0, 2]]
+    optimizer.minimize((batch @ ws.parameter("w") + batch @ lent.parameter("w")).sum())
+    np.testing.assert_array_equal(ws.fetch("w"), weights - ROWS[0] - ROWS[2])
+    data.unshare(bob.user)
+    with pytest.raises(ob.NotFoundError):
+        ws.function(lambda x: x + 1)(batch)
+
+
+def test_another_users_eager_tensor_is_refused(bob, data):
+    with pytest.raises(ob.InvalidArgumentError, match="another server or user"):
+        bob.workspace("model")["x"] = data["rows"]
+
+
+def test_a_job_evaluates_on_it(bob, lent):
+    ws = bob.workspace("model")
+    evaluate = ws.function(lambda: ws["total"] / lent["rows"].sum())
+    job = summing(ws, lent).start(steps=4, evaluate=evaluate, evaluate_every=2)
+    job.wait(timeout=30)
+    assert [entry.evaluation for entry in job.history()] == [None, 2, None, 4]
 
 
 def test_a_job_goes_on_after_a_kill_under_a_quota_that_fits_only_one_workspace(tmp_path):

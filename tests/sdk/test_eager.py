@@ -48,8 +48,7 @@ def test_an_operation_without_a_tensor_runs_in_the_enclosing_workspace(ws, clien
         x = ob.arange(3) + ob.ones(3)
     ws["x"] = x
     assert_equal(ws.fetch("x"), [1, 2, 3])
-    with pytest.raises(ob.InvalidArgumentError, match="cannot be used in 'other'"):
-        other.tensor(1) + x
+    assert x._held.workspace == ws.name
 
 
 def test_tensors_print_as_arrays_do(ws):
@@ -272,9 +271,9 @@ def test_a_function_sees_an_enclosed_tensor_change(ws):
     assert total() == 42
 
 
-def test_a_blob_cannot_be_given_another_workspaces_tensor(ws, client):
-    with pytest.raises(ob.InvalidArgumentError, match="cannot be used in 'other'"):
-        client.workspace("other")["x"] = ws.tensor(X)
+def test_a_blob_can_be_given_another_workspaces_tensor(ws, client):
+    ws["x"] = client.workspace("other").tensor(X)
+    assert_equal(ws.fetch("x"), X)
 
 
 def test_a_history_goes_through_what_a_function_encloses_and_its_seeded_draws_go_on(ws):

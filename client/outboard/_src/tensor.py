@@ -350,12 +350,15 @@ def apply(operator: str, *operands: Any, **attributes: Any) -> Tensor:
 
 
 def executor_for(operands: Sequence[Any]) -> Executor:
-    """Return the executor of the first tensor, or else that of the innermost `with ws:`."""
-    for operand in operands:
-        if isinstance(operand, Tensor):
-            if not hasattr(operand, "_executor"):
-                raise TracingError(f"at {user_line()}: a traced tensor exists only in its function")
-            return operand._executor
+    """Return the executor of the tensor that weighs most, or else of the innermost `with ws:`.
+
+    Where workspaces meet, the work belongs with what is being trained, and not with the data.
+    """
+    if tensors := [operand for operand in operands if isinstance(operand, Tensor)]:
+        if not all(hasattr(tensor, "_executor") for tensor in tensors):
+            raise TracingError(f"at {user_line()}: a traced tensor exists only in its function")
+        eager: list[Any] = tensors
+        return max(eager, key=lambda x: (x.requires_grad, not x.blob))._executor
     if not entered_executors.get():
         raise InvalidArgumentError(
             f"at {user_line()}: no operand is a tensor, so it is not clear where to run this; "

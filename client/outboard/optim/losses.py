@@ -40,7 +40,7 @@ def gradients_of(ws: Workspace, loss: Tensor, parameters: Sequence[str]) -> dict
     """
     trace = current_trace()
     if trace is None:
-        return _eager_gradients(_eager(loss), parameters)
+        return _eager_gradients(ws, _eager(loss), parameters)
     values = {name: ws[name] for name in parameters}
     gradients = ops.grad(loss, values)
     used = trace.specs.names_behind([name_in(trace, loss)])
@@ -56,7 +56,9 @@ def _eager(loss: Tensor) -> EagerTensor:
     return loss
 
 
-def _eager_gradients(loss: EagerTensor, parameters: Sequence[str]) -> dict[str, Tensor]:
+def _eager_gradients(
+    ws: Workspace, loss: EagerTensor, parameters: Sequence[str]
+) -> dict[str, Tensor]:
     names = set(parameters)
     if untracked := names & loss.untracked_blobs:
         raise AutogradError(
@@ -64,7 +66,9 @@ def _eager_gradients(loss: EagerTensor, parameters: Sequence[str]) -> dict[str, 
             "whose results have no history. Put the whole step in one function, or call the "
             "layers directly; or detach() its result if no gradient is meant to pass"
         )
-    leaves = [leaf for leaf in loss.leaves() if leaf.blob in names]
+    leaves = [
+        leaf for leaf in loss.leaves() if leaf.blob in names and leaf.held.workspace == ws.name
+    ]
     if not leaves:
         raise InvalidArgumentError("the loss uses no parameter; read them with ws.parameter()")
     settings = {"targets": 1, "scalar_targets": True, "tells_presence": True}

@@ -6,7 +6,6 @@ from outboard_protocol.errors import InvalidArgumentError
 from outboard_protocol.v1.service_pb2 import RunRequest
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.profiling.recorder import Recorder, current_recorder
-from outboard_server.execution.residency import ManagedTensor
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.state.runtime import Runtime
 from outboard_server.state.steps import Result, Step
@@ -32,5 +31,5 @@ async def profiled(
     return Outputs([*outputs.tensors, record], []), revision_id
 
 
-def _drop(tensors: list[ManagedTensor]) -> None:
+def _drop(*_: object) -> None:
     """Keep none of the outputs that a step would hold."""

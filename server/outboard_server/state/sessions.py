@@ -1,12 +1,14 @@
 """Tensors that clients hold on the device between steps, as eager mode does."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from outboard_protocol.errors import TensorNotFoundError
-from outboard_server.execution.quotas.budget import Budget, Charge
 from outboard_server.execution.residency import ManagedTensor
+from outboard_server.execution.scheduling.callers import Releasable
+
+Pay = Callable[[ManagedTensor], Releasable]
 
 
 @dataclass
@@ -14,7 +16,12 @@ class Held:
     """A session's tensor. A step that carries it may put another of the same spec in its place."""
 
     tensor: ManagedTensor
-    charge: Charge
+    cost: Releasable  # a charge or, for a blob that it shares with the workspace, a lease
+
+    def replace(self, tensor: ManagedTensor, pay: Pay) -> None:
+        if tensor is not self.tensor:
+            self.cost.release()
+            self.tensor, self.cost = tensor, pay(tensor)
 
 
 class Session:
@@ -35,19 +42,19 @@ class Session:
         with self._lock:
             return [held.tensor for held in self._tensors.values()]
 
-    def hold(self, first_number: int, payer: Budget, tensors: Sequence[ManagedTensor]) -> None:
+    def hold(self, first_number: int, tensors: Sequence[ManagedTensor], pay: Pay) -> None:
         """Keep a run's outputs. They may pass the quota, since the run has had room for them."""
         with self._lock:
             if not self._has_ended:  # It may have ended while the step ran.
                 self.release(range(first_number, first_number + len(tensors)))
                 for number, tensor in enumerate(tensors, first_number):
-                    self._tensors[number] = Held(tensor, payer.charge(tensor.nbytes))
+                    self._tensors[number] = Held(tensor, pay(tensor))
 
     def release(self, numbers: Iterable[int]) -> None:
         with self._lock:
             for number in numbers:
                 if held := self._tensors.pop(number, None):
-                    held.charge.release()
+                    held.cost.release()
 
     def end(self) -> None:
         with self._lock:
@@ -70,8 +77,11 @@ class Sessions:
         if session and session.attachments == attachments:
             self._by_name.pop((user, name)).end()
 
+    def has(self, user: str, name: str) -> bool:
+        return (user, name) in self._by_name
+
     def find(self, user: str, name: str) -> Session:
-        if (user, name) not in self._by_name:
+        if not self.has(user, name):
             raise _lost()
         return self._by_name[user, name]
 

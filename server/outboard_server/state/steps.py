@@ -19,6 +19,7 @@ from outboard_server.execution.residency import Tensor
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.execution.scheduling.time_slices import WouldDelay
 from outboard_server.state.changes import Change, NewReceipt
+from outboard_server.state.foreign import held_tensor
 from outboard_server.state.receipts import SMALL_OUTPUT_BYTES
 from outboard_server.state.runtime import Runtime
 from outboard_server.state.sessions import Held, Session
@@ -195,11 +196,10 @@ class Step:
         if header.HasField("hold_outputs"):
             session, first = self._session(header.hold_outputs.session), header.hold_outputs.number
             session.release(header.released)
-            hold = functools.partial(session.hold, first, self._caller.account.memory)
+            hold = functools.partial(session.hold, first)
         self._inputs, names = list(self._feeds), header.held_inputs
         for position in sorted(names):
-            name = names[position]
-            self._inputs.insert(position, self._session(name.session).get(name.number))
+            self._inputs.insert(position, held_tensor(self._workspace, names[position]))
         self._options = self._options._replace(carried=self._carried(), hold=hold)
 
     def _carried(self) -> list[Held]:

@@ -11,7 +11,7 @@ from outboard_server.compiler.primitives import RandomStream
 from outboard_server.execution.device import Device, Devices
 from outboard_server.execution.outputs import Outputs
 from outboard_server.execution.plan_cache import CompiledSegment
-from outboard_server.execution.quotas.budget import NO_TAGS, Tags
+from outboard_server.execution.quotas.budget import NO_TAGS, Charge, Tags
 from outboard_server.execution.residency import ManagedTensor, Tensor
 from outboard_server.execution.run import Assignments, Run, State
 from outboard_server.execution.scheduling.callers import current_caller
@@ -21,7 +21,7 @@ from outboard_server.state.changes import Change
 from outboard_server.state.contents import stored_bytes
 from outboard_server.state.foreign import readable, with_foreign_blobs
 from outboard_server.state.receipts import CallId
-from outboard_server.state.sessions import Held
+from outboard_server.state.sessions import Held, Pay
 from outboard_server.state.tags import difference
 from outboard_server.state.workspace import Workspace
 
@@ -30,6 +30,8 @@ from outboard_server.state.workspace import Workspace
 Complete = Callable[[Change, Outputs], Change]
 
 _NO_CHANGE = Change(is_revision=False)
+# An eager read copies smaller blobs. Sharing one costs the next step on a GPU its CUDA graph.
+_MIN_SHARED_BYTES = 1 << 20
 
 
 class Options(NamedTuple):
@@ -40,7 +42,7 @@ class Options(NamedTuple):
     repeats: int = 0
     call: CallId | None = None
     carried: Sequence[Held] = ()  # the first inputs, which the first outputs replace
-    hold: Callable[[list[ManagedTensor]], None] | None = None  # It takes over the held outputs.
+    hold: Callable[[list[ManagedTensor], Pay], None] | None = None  # It keeps the held outputs.
 
     @property
     def changes_session(self) -> bool:
@@ -65,12 +67,17 @@ def time_slice_in(
     return TimeSlice(device.scheduler, caller.account.user, check, inline)
 
 
+def _charge_for(tensor: ManagedTensor) -> Charge:
+    return current_caller.get().account.memory.charge(tensor.nbytes)
+
+
 class _Transaction(State):
     blobs: Mapping[Any, ManagedTensor] = {}
     _workspace: Workspace
     _module: Module
     _options: Options
     _complete: Complete
+    _is_sharing = False  # whether its held outputs are the blobs themselves
 
     @property
     def identity(self) -> Hashable:
@@ -79,6 +86,8 @@ class _Transaction(State):
     def run(self, devices: Devices, inputs: Sequence[Tensor], inline: bool = False) -> Outputs:
         """Run the module and commit its changes, or raise and change nothing. This blocks."""
         workspace, module = self._workspace, self._module
+        if module.only_holds_blobs and not inputs and (shared := self._share_blobs()):
+            return shared
         device = devices.named(module.device) if module.device else workspace.home
         others = {blob.workspace for blob in module.foreign_blobs}
         try:
@@ -93,6 +102,20 @@ class _Transaction(State):
                 return Run(device, time_slice, self, module).execute(inputs)
         finally:
             self.blobs = {}
+
+    def _share_blobs(self) -> Outputs | None:
+        """Hold the blobs that the module reads without a copy, if they are large."""
+        module, workspace = self._module, self._workspace
+        with workspace.lock, self._own_blobs():
+            blobs = list(map(workspace.blob, module.blobs_read))
+            if self._options.dry or sum(blob.nbytes for blob in blobs) < _MIN_SHARED_BYTES:
+                return None
+            caller = current_caller.get()
+            caller.account.memory.require(1, "reading")  # Earlier leases may have come to cost.
+            outputs = caller.hold(Outputs([], [], [blob.spec for blob in blobs]))
+            self._is_sharing = True
+            self.commit(lambda: dict(enumerate(blobs)), outputs)
+        return outputs
 
     def _own_blobs(self) -> contextlib.AbstractContextManager[Mapping[str, ManagedTensor]]:
         """Yield the workspace's blobs, which nobody else changes within the block."""
@@ -137,11 +160,12 @@ class _Transaction(State):
         carried, held = self._options.carried, []
         for key, tensor in assignments.items():
             if isinstance(key, int) and key < len(carried):
-                carried[key].tensor = tensor
+                carried[key].replace(tensor, _charge_for)
             elif isinstance(key, int):
                 held.append(tensor)
         if self._options.hold:
-            self._options.hold(held)
+            pay = self._workspace.lease_for_long if self._is_sharing else _charge_for
+            self._options.hold(held, pay)
 
 
 class Transaction(_Transaction):

@@ -200,6 +200,10 @@ class Workspace:
         charge = memory.charge(0, "", Kind.IN_TRANSIT, caller.holder)
         return caller.hold(self._leases.take(parts, charge))
 
+    def lease_for_long(self, blob: ManagedTensor) -> Lease:
+        """Like `lease`, for one blob, until whoever takes over the lease releases it."""
+        return self._leases.take([blob], current_caller.get().account.memory.charge(0))
+
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
         """Count a run of another workspace among those who need this one to stay loaded."""

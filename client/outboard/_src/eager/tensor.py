@@ -119,12 +119,13 @@ class EagerTensor(Tensor):
         gradients = self._executor.runner.differentiate(request)
         return [EagerTensor(self._executor, held) for held in gradients]
 
-    def require_workspace(self, remote: RemoteWorkspace) -> None:
-        ours = self._executor.remote
-        if ours is not remote and not ours.is_same(remote):
+    def require_usable_in(self, remote: RemoteWorkspace) -> None:
+        """Raise unless the same user holds the tensor on the same server, in any workspace."""
+        ours, theirs = self._executor.remote.connection, remote.connection
+        if ours is not theirs and (ours.address != theirs.address or ours.user != theirs.user):
             raise InvalidArgumentError(
-                f"at {user_line()}: a tensor of the workspace {quoted(ours.name)} cannot be used "
-                f"in {quoted(remote.name)}; copy it with ws.tensor(x)"
+                f"at {user_line()}: a tensor of another server or user cannot be used in "
+                f"{quoted(remote.name)}; copy it with ws.tensor(x)"
             )
 
     def numpy(self) -> np.ndarray:
@@ -259,7 +260,7 @@ class EagerTensor(Tensor):
         return self._value.spec
 
     def _name_in(self, trace: Trace) -> str:
-        self.require_workspace(trace.remote)
+        self.require_usable_in(trace.remote)
         return trace.capture(self, self._held.spec)
 
 
@@ -341,7 +342,7 @@ class Executor:
 
     def _store(self, node: Node, operands: Sequence[Any]) -> None:
         operands = list(map(stacked, operands))
-        sources = list(map(self.source_of, operands))  # This refuses another workspace's tensor.
+        sources = list(map(self.source_of, operands))  # This refuses another server's tensor.
         values = [getattr(o, "_held", s) for o, s in zip(operands, sources, strict=True)]
         self.runner.run_node(node, values, count=0)
 
@@ -352,7 +353,7 @@ class Executor:
             return Fed(*wire.as_operand(operand))
         if not isinstance(operand, EagerTensor):
             raise TracingError(f"at {user_line()}: a traced tensor exists only in its function")
-        operand.require_workspace(self.remote)
+        operand.require_usable_in(self.remote)
         return operand._source or operand._held
 
 

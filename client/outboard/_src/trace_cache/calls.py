@@ -92,7 +92,7 @@ class Call(NamedTuple):
             if not is_array and isinstance(value, STATIC):
                 leaves.append(Static(type(value), value))
             elif isinstance(value, EagerTensor):
-                value.require_workspace(remote)
+                value.require_usable_in(remote)
                 inputs.append(value._held)
                 leaves.append(Fed(value._held.spec, _STRONG))
             else:

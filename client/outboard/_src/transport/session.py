@@ -36,6 +36,10 @@ class Held:
         # Python would swallow a Ctrl-C that came during a method, so this runs no Python at all.
         self.__del__ = functools.partial(releases.add, number)
 
+    @property
+    def workspace(self) -> str:
+        return self._session.workspace
+
 
 class _Releases:
     """The numbers of dropped tensors. Adding one takes no lock, since `__del__` runs anywhere."""
@@ -89,7 +93,7 @@ class Session:
 
     def __init__(self, channel: Channel, workspace: str) -> None:
         self._channel = channel
-        self._workspace = workspace
+        self.workspace = workspace
         self.start_afresh()
         channel.attach(self)
 
@@ -152,7 +156,7 @@ class Session:
             self._releases.signal("pause")  # This ends the previous stream's thread.
             self._releases.signals = queue.SimpleQueue()
             requests = self._releases.requests(self._releases.signals)
-            call = stub.Hold(requests, metadata=self._channel.metadata(self._workspace))
+            call = stub.Hold(requests, metadata=self._channel.metadata(self.workspace))
             next(call)
             self._call, self._is_paused = call, False
         call.add_done_callback(functools.partial(_on_end, weakref.ref(self)))

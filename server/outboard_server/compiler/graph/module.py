@@ -134,6 +134,12 @@ class Module:
     def all_blobs_read(self) -> tuple[BlobKey, ...]:
         return (*self.blobs_read, *self.foreign_blobs)
 
+    @property
+    def only_holds_blobs(self) -> bool:
+        """Whether it does nothing but hold each of its `blobs_read`, as an eager read does."""
+        is_empty = not (self.graph.nodes or self.graph.inputs or self.assumed_blobs)
+        return is_empty and len(self.graph.outputs) == len(self.blobs_read) == self.held
+
     def clamping(self) -> Module:
         return replace(self, handle=f"{self.handle}/clamping", clamps_windows=True)
 

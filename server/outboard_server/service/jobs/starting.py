@@ -19,6 +19,7 @@ from outboard_server.service.jobs.results import entry_bytes
 from outboard_server.state import graphs
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import JobRecord
+from outboard_server.state.foreign import held_tensor
 from outboard_server.state.workspace import Workspace
 
 MAX_JOBS_PER_WORKSPACE = 100
@@ -108,11 +109,10 @@ def _stored(
     workspace: Workspace, message: records.CallMessage, arrays: Iterator[np.ndarray]
 ) -> StoredCall:
     """Take a call's arrays, and copy the eager tensors among its inputs."""
-    user = current_caller.get().account.user
     graph = list(map(frozen, islice(arrays, 1 + len(message.constants))))
     inputs = list(map(frozen, islice(arrays, len(message.feeds))))
     for position, held in sorted(message.held_inputs.items()):
-        tensor = workspace.sessions.find(user, held.session).get(held.number).tensor
+        tensor = held_tensor(workspace, held).tensor
         workspace.owner.memory.require(tensor.spec.nbytes, "the job's copy of an eager tensor")
         inputs.insert(position, frozen(tensor.read()))
     return StoredCall(graph, inputs)
