@@ -175,12 +175,13 @@ def test_three_jobs_have_one_data_set_in_memory_through_a_kill(tmp_path):
             ws = base.fork(name, checkpoint=checkpoint)
             ws.checkpoint("start")
             step = ws.function(lambda ws=ws: ws.__setitem__("w", ws["w"] + ws["data"][7].max()))
-            jobs.append(step.start(steps=10**9, every=10**9))
+            judged = {"evaluate": lambda ws=ws: ws["w"], "evaluate_every": 10**9, "keep_best": True}
+            jobs.append(step.start(steps=10**9, every=10**9, **judged))
         restart(server)
         for job in jobs:
             done = job.steps_done
             while job.steps_done == done:
-                assert not job.waiting
+                assert (job.status, job.waiting) == ("running", None)
         assert base.fetch("w") == 0
         peak = Path(f"/proc/{server.process.pid}/status").read_text().partition("VmHWM:")[2]
         assert nbytes < int(peak.split()[0]) * 1024 - empty < 1.6 * nbytes

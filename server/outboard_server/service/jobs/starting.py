@@ -100,7 +100,9 @@ def new_record(
         results += evaluated * entry_bytes(outputs, request.steps) + also_kept * step_bytes
         what += f" and {evaluated:,} evaluations"
     if request.HasField("goal"):
-        workspace.owner.disk.require(workspace.nbytes, "the job's best checkpoint")
+        # What it shares with forks may be paid for already, by one of their checkpoints.
+        shared = sum(tag.nbytes for tag in list(workspace.tags))
+        workspace.owner.disk.require(workspace.nbytes - shared, "the job's best checkpoint")
     workspace.admit(results + record.nbytes, what, current_caller.get().charged())
     return record
 
