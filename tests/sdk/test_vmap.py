@@ -1,5 +1,7 @@
 """`ob.vmap` against NumPy and against Python loops."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -351,3 +353,69 @@ def test_the_operator_passes_further_inputs_whole(ws):
     assert_allclose(ws.function(node("outboard.Vmap", body=body, in_axes=[1]))(x, w), x.T @ w)
     with pytest.raises(ob.GraphError, match="needs from 1 to 2 in_axes"):
         ws.function(node("outboard.Vmap", body=body, in_axes=[0, 0, 0]))(x, w)
+
+
+def test_a_map_within_a_scan_has_second_derivatives(ws):
+    def function(mapping, xs, w):
+        def body(h, x):
+            each = mapping(lambda a, b: ob.grad(ob.cond(a > 0, ob.sin, ob.exp, a * b * w), w))
+            return each(h, x), None
+
+        first = ob.grad(ob.scan(body, xs[0], xs)[0].sum(), w)
+        return first, ob.grad(first, w)
+
+    args = normal(3, 2) / 2, np.array(0.4)
+    got, want = (ws.function(partial(function, m))(*args) for m in (ob.vmap, looped))
+    assert_allclose(got, want)
+
+
+def test_slices_at_each_example_s_offset_are_clamped_as_in_a_loop(ws):
+    step, x = ws.function(ob.vmap(lambda row, k: row[k : k + 2].sum())), normal(2, 4)
+    assert_allclose(step(x, np.array([0, 2])), [x[0, :2].sum(), x[1, 2:].sum()])
+    assert_allclose(step(x, np.array([3, 1])), [x[0, 3], x[1, 1:3].sum()])
+
+
+def test_find_nans_sees_only_the_paths_that_are_taken(ws, all_at_once):
+    @ws.function
+    def step(x):
+        with ob.find_nans():
+            return ob.vmap(lambda a: ob.cond(a > -5, lambda: ob.sqrt(a), lambda: a))(x)
+
+    assert step(np.array([4.0, -9])).tolist() == [2, -9]
+    with pytest.raises(ob.CheckError, match="Sqrt at .*test_vmap"):
+        step(np.array([4.0, -1]))
+
+
+def test_an_optimizer_leaves_alone_what_no_example_uses(ws):
+    ws["a"], ws["b"] = np.float64(1), np.float64(1)
+    optimizer = ob.optim.SGD(ws, ["a", "b"], lr=0.5, weight_decay=1.0)
+
+    @ws.function
+    def step(x):
+        each = ob.vmap(lambda x: ob.cond(x > 0, lambda: x * ws["a"], lambda: x * ws["b"]))
+        optimizer.minimize(each(x).sum())
+
+    step(np.array([1.0, 2]))
+    assert (ws["a"].item(), ws["b"].item()) == (-1, 1)
+
+
+def test_a_map_of_checks_alone_fails_eagerly_and_once_saved(ws):
+    checked = ob.vmap(lambda x: ob.check(x > 0, "not positive"))
+    ws.function(checked).save("checked", np.ones(2))
+    for function in (checked, ws.load_function("checked")):
+        assert function(ws.tensor(np.ones(2))) is None
+        with pytest.raises(ob.CheckError, match="not positive"):
+            function(ws.tensor(np.array([1.0, 0])))
+
+
+def test_an_update_that_would_be_lost_is_refused_eagerly_too(ws):
+    ws["total"] = np.zeros(2)
+
+    def function(x):
+        total = ws["total"]
+        total += x
+        return total
+
+    for mapped in (ws.function(ob.vmap(function)), ob.vmap(function)):
+        with pytest.raises(ob.TracingError, match="total"):
+            mapped(ws.tensor(np.ones(3)))
