@@ -382,7 +382,7 @@ def test_find_nans_sees_only_the_paths_that_are_taken(ws, all_at_once):
             return ob.vmap(lambda a: ob.cond(a > -5, lambda: ob.sqrt(a), lambda: a))(x)
 
     assert step(np.array([4.0, -9])).tolist() == [2, -9]
-    with pytest.raises(ob.CheckError, match="Sqrt at .*test_vmap"):
+    with pytest.raises(ob.CheckError, match=r"Sqrt at .*test_vmap"):
         step(np.array([4.0, -1]))
 
 

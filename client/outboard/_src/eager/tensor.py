@@ -325,6 +325,7 @@ class Executor:
         The blobs that it reads become inputs too, so a later gradient sees their present values.
         """
         graph, reads = trace.graph, trace.block.blobs_at_start
+        trace.refuse_lost_updates(graph.outputs)
         names = set(reads.values())
         graph.nodes = [node for node in graph.nodes if names.isdisjoint(node.outputs)]
         graph.inputs += map(Input, reads.values())

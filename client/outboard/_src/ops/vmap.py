@@ -11,7 +11,7 @@ from outboard._src.ops.control import require_functions
 from outboard._src.ops.creation import asarray
 from outboard._src.ops.gradients import another_read
 from outboard._src.ops.shapes import moveaxis
-from outboard._src.tensor import Tensor, TracedTensor, apply_many, entered, executor_for, name_in
+from outboard._src.tensor import Executor, TracedTensor, apply_many, entered, executor_for, name_in
 from outboard._src.tracing import trees
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
@@ -50,9 +50,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             return traced(trace, leaves)
         with entered(executor := executor_for(leaves)):
             leaves = [asarray(x) if isinstance(x, np.ndarray) else x for x in leaves]
-            with (trace := Trace(executor.remote)).active():
-                result = traced(trace, leaves)
-            return _run(trace, result, executor.operands_for(trace))
+            return _run_once(executor, lambda trace: traced(trace, leaves))
 
     return mapped
 
@@ -69,14 +67,16 @@ def _axes(axes: Any, tree: Any, what: str) -> Iterator[int | None]:
         is_branch = isinstance(tree, tuple | list) and not trees.is_numbers(tree)
         is_alike = is_branch and len(axes) == len(tree)
     if not is_alike:
-        found = type(tree).__name__
-        if isinstance(tree, tuple | list | dict):
-            found += (
-                f" with the keys {list(tree)}" if isinstance(tree, dict) else f" of {len(tree)}"
-            )
-        raise invalid(f"vmap's {what} has {axes!r} for a {found}")
+        raise invalid(f"vmap's {what} has {axes!r} for a {_described(tree)}")
     for key in tree if isinstance(tree, dict) else range(len(tree)):
         yield from _axes(axes[key], tree[key], what)
+
+
+def _described(tree: Any) -> str:
+    if isinstance(tree, dict):
+        return f"dict with the keys {list(tree)}"
+    kind = type(tree).__name__
+    return f"{kind} of {len(tree)}" if isinstance(tree, tuple | list) else kind
 
 
 def _traced(
@@ -116,17 +116,18 @@ def _with_axes_at(result: Any, out_axes: Any) -> Any:
     return trees.unflatten(structure, moved)
 
 
-def _run(trace: Trace, result: Any, operands: list[Tensor]) -> Any:
-    """Run an ended trace as one eager operation."""
-    leaves, structure = trees.flatten(result)
-    trace.graph.outputs = [y._name for y in leaves if y is not None]
-    count = len(trace.graph.outputs)
+def _run_once(executor: Executor, function: Callable[[Trace], Any]) -> Any:
+    """Trace a function, and run its graph as one eager operation."""
+    with (trace := Trace(executor.remote)).active():
+        leaves, structure = trees.flatten(function(trace))
+        trace.graph.outputs = names = [name_in(trace, y) for y in leaves if y is not None]
+    operands = executor.operands_for(trace)
     # A gradient with respect to a captured tensor may have to pass through the others' histories.
     requests = (node for node in walk(trace.graph.nodes) if node.operator == "Gradient")
     asked = {name for node in requests for name in node.inputs}
     tracked = [x for x, name in trace.captured.items() if name in asked and x.requires_grad]
     for blob in trace.parameters.intersection(x.blob for x in tracked):
         raise another_read(blob)
-    aliases = bool(tracked) or None
-    outputs = iter(apply_many("outboard.Call", count, *operands, body=trace.graph, aliases=aliases))
+    settings = {"body": trace.graph, "aliases": bool(tracked) or None}
+    outputs = iter(apply_many("outboard.Call", len(names), *operands, **settings))
     return trees.unflatten(structure, (y if y is None else next(outputs) for y in leaves))

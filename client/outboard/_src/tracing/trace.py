@@ -104,7 +104,7 @@ class Trace:
         if name in self._out_of_scope:
             raise TracingError(
                 f"at {user_line()}: this tensor exists only in a branch, a loop body or a function "
-                "given to `recompute`; return it from there"
+                "given to `recompute` or `vmap`; return it from there"
             )
 
     def fresh_name(self, like: str | None = None) -> str:
@@ -275,10 +275,13 @@ class Trace:
         is_view = self.specs.is_view_in_numpy(name) and name not in self.made_without_gradients
         return (is_view or Input(name) in self.graph.inputs) and self.specs.of(name).shape != ()
 
-    def finish(self, outputs: Sequence[str]) -> EncodedGraph:
+    def refuse_lost_updates(self, outputs: Sequence[str]) -> None:
         for name in self.specs.names_used().union(outputs):
             self.updates.note_use(name)
         self.updates.refuse_lost()
+
+    def finish(self, outputs: Sequence[str]) -> EncodedGraph:
+        self.refuse_lost_updates(outputs)
         fixed = self.assumptions.fixed_blobs
         assumed = {blob: spec for blob, spec in self.blob_specs().items() if blob in fixed}
         self.graph.outputs = list(outputs)
