@@ -152,7 +152,9 @@ def test_a_failed_evaluation_fails_the_job_and_keeps_its_step(ws):
 
 def test_a_follower_gets_each_step_once_and_with_its_evaluation(ws):
     job, seen = scripted(ws, np.arange(1, 301)), []
-    while len(seen) < 300:
+    status = "running"
+    while status == "running":
+        status = job.status
         seen += [x.evaluation for x in job.history(len(seen))]
     assert seen == list(range(1, 301))
 
@@ -223,9 +225,13 @@ def test_evaluations_count_against_the_quota(team):
         counter(ws).start(evaluate=lambda: ws["n"], evaluate_every=1000, **FOREVER)
 
 
-def test_a_best_checkpoint_that_cannot_fit_is_refused_at_the_start(team):
+def test_a_job_waits_for_room_for_its_checkpoint(team):
     team.token("di", disk_quota=10**6)
-    ws = team.connect("di").workspace("small")
-    ws.feed("data", np.zeros(600_000, np.uint8))
-    with pytest.raises(ob.QuotaError, match="best checkpoint"):
-        scripted(ws, [1], keep_best=True)
+    ws, other = map(team.connect("di").workspace, ("small", "other"))
+    ws.feed("data", np.zeros(300_000, np.uint8)), other.feed("data", np.zeros(500_000, np.uint8))
+    job = scripted(ws, [1, 2], keep_best=True)
+    assert "checkpoint" in eventually(lambda: job.waiting)
+    assert (job.steps_done, job.best, job.history(), names(ws)) == (1, None, [], [])
+    other.delete("data")
+    assert [x.evaluation for x in job.wait().history()] == [1, 2]
+    assert job.best == (1, 1, *names(ws))

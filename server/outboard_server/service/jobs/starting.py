@@ -99,10 +99,6 @@ def new_record(
         also_kept = request.steps // every - request.steps // math.lcm(every, request.every)
         results += evaluated * entry_bytes(outputs, request.steps) + also_kept * step_bytes
         what += f" and {evaluated:,} evaluations"
-    if request.HasField("goal"):
-        # What it shares with forks may be paid for already, by one of their checkpoints.
-        shared = sum(tag.nbytes for tag in list(workspace.tags))
-        workspace.owner.disk.require(workspace.nbytes - shared, "the job's best checkpoint")
     workspace.admit(results + record.nbytes, what, current_caller.get().charged())
     return record
 
