@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from support.gpus import GpuServer
 from support.jobs import FOREVER, counter, eventually
 
 NAN = float("nan")
@@ -235,3 +236,14 @@ def test_a_job_waits_for_room_for_its_checkpoint(team):
     other.delete("data")
     assert [x.evaluation for x in job.wait().history()] == [1, 2]
     assert job.best == (1, 1, *names(ws))
+
+
+def test_on_a_gpu_with_another_workspaces_data(tmp_path):
+    with GpuServer(tmp_path / "data") as server:
+        data, ws = map(server.connect("ada").workspace, ("data", "fit"))
+        data.feed("scores", np.float32([3, 1, 2, 2, 0]))
+        options = {"keep_best": True, "patience": 2}
+        job = counter(ws).start(steps=5, evaluate=lambda: data["scores"][ws["n"] - 1], **options)
+        assert (job.wait().steps_done, job.best[:2]) == (4, (2, 1))
+        ws.restore(job.best.checkpoint)
+        assert ws.fetch("n") == 2

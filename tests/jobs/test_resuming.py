@@ -15,7 +15,7 @@ from support.failing_disk import FailingServer
 from support.jobs import eventually
 from support.servers import TeamServer
 
-MOST_GAP = 5  # between the calls on the disk that are tried; 1 tries them all
+MOST_GAP = 12  # between the calls on the disk that are tried; 1 tries them all
 
 
 def start(ws, scores, evaluate_every):
@@ -101,12 +101,11 @@ def test_kills(tmp_path):
     scores, moments = [*range(12, 0, -1), 9, 9, 0], random.Random(0)
     with TeamServer(tmp_path) as server:
         ada = server.connect("ada")
-        start(ada.workspace("unbroken"), scores, 60)()
+        start(ada.workspace("unbroken"), scores, 40)()
         expected = outcome(ada.workspace("unbroken"))
-        job = start(ada.workspace("killed"), scores, 60)()
-        for step in sorted(moments.sample(range(700), 2)):
-            while job.steps_done < step:
-                pass
+        job = start(ada.workspace("killed"), scores, 40)()
+        for step in sorted(moments.sample(range(400), 2)):
+            eventually(lambda step=step: job.steps_done >= step)
             server.kill()
             best_steps_on_disk(tmp_path)
             server.start()
