@@ -84,6 +84,13 @@ def test_saving_follows_the_blobs_present_shape(ada, data):
     assert ws.load_function("mean")() == 15 / 2
 
 
+def test_a_shape_from_the_list_of_blobs_is_not_kept_when_it_changes(ada, data):
+    count = ada.workspace("model").function(lambda: data.blobs()["rows"].shape[0] + data["rows"][0])
+    assert count()[0] == 4
+    data.feed("rows", ROWS[:2])
+    assert count()[0] == 2
+
+
 def test_a_model_of_another_workspace_is_followed_when_it_is_replaced(ada, data, tmp_path):
     def load(operator):
         text = f"m (float[3] x) => (float[3] y) {{ y = {operator}(x, w) }}"

@@ -150,6 +150,14 @@ def test_a_loop_goes_through_all_of_it(workspace):
     np.testing.assert_array_equal(sums(), [images[:, 0, 0, 0] + 1] * 2)
 
 
+def test_eager_operations_take_rows_too(workspace):
+    data, ws = workspace("data", "cuda:1"), workspace("model")
+    data.feed("images", images := rows(8192))
+    np.testing.assert_array_equal(data["images"][ws.tensor([5, 1])].numpy(), images[[5, 1]])
+    firsts = ob.data.in_batches(lambda x: x[:, 0, 0, 0], data["images"], batch_size=2048)
+    np.testing.assert_array_equal(firsts.numpy(), images[:, 0, 0, 0])
+
+
 def test_computing_on_all_of_it_is_refused_and_not_left_to_the_cpu(workspace):
     ws = workspace("model")
     ws.feed("images", rows(8192))

@@ -8,6 +8,7 @@ import pytest
 import scipy.stats
 
 import outboard as ob
+from support.table import node
 
 IMAGES = np.random.default_rng(0).integers(1, 256, (200, 2, 5, 4), np.uint8)
 LAYOUTS = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)}
@@ -22,9 +23,11 @@ def drawing(ws, count, size, **options):
 
 def orders(ws, count, how_many):
     """The orders of so many epochs, from one run."""
-    epochs = ob.data.Epochs(ws, "order", count)
-    draw = lambda *_: (None, epochs.next(ob.arange(count)))  # noqa: E731
-    return ws.function(lambda: ob.scan(draw, None, length=how_many)[1])()
+
+    def order(epoch):
+        return node("outboard.NextBatch", 3, size=count)(epoch, 0, ob.arange(count))[2]
+
+    return ws.function(ob.vmap(order))(np.arange(how_many))
 
 
 @pytest.mark.parametrize(("count", "size"), [(1, 1), (2, 1), (16, 4), (23, 5), (1000, 384)])
@@ -65,16 +68,17 @@ def test_a_fork_goes_on_exactly_unless_it_has_another_seed(ws, client):
         client.delete_workspace(fork.name)
 
 
-def test_a_batch_costs_the_same_however_many_rows_there_are(ws):
+def test_a_batch_copies_nothing_of_the_size_of_the_data_set(ws):
     epochs = ob.data.Epochs(ws, "order", 64)
-    step = ws.function(lambda: epochs.next(ws["rows"]))
+    step = ws.function(lambda: epochs.next(ws["rows"][:3_000_000]))
     ws.feed("rows", np.zeros(4_000_000, np.uint8))
-    assert step.profile().peak_bytes < 100_000
+    profile = step.profile()
+    assert max(profile.peak_bytes, *(row.written_bytes for row in profile.rows())) < 200_000
 
 
-@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("count", [3, 5])
 def test_all_orders_of_a_few_rows_are_equally_likely(ws, count):
-    seen = Counter(map(tuple, orders(ws, count, 480).tolist()))
+    seen = Counter(map(tuple, orders(ws, count, 12_000).tolist()))
     counts = [seen[order] for order in itertools.permutations(range(count))]
     assert scipy.stats.chisquare(counts).pvalue > 1e-3
 

@@ -208,7 +208,10 @@ class Trace:
         if (key := (remote, blob)) not in self._foreign_values:
             where = {"workspace": remote.path, "blob": blob, "model_version": version}
             (self._foreign_values[key],) = self.add_node("outboard", "ReadForeign", [], where, 1, 0)
-        return self._foreign_values[key]
+        name = self._foreign_values[key]
+        if blob in self.assumptions.fixed_blobs:  # The code may have its shape from `blobs()`.
+            self.assume_spec(name, range(len(self.specs.of(name).shape)))
+        return name
 
     def foreign_specs(self) -> dict[tuple[RemoteWorkspace, str], wire.TensorSpec]:
         """Return the specs of the blobs that the graph reads from other workspaces."""
