@@ -16,6 +16,7 @@ from outboard_protocol.v1.monitoring_pb2_grpc import MonitoringStub
 from support.jobs import eventually
 from support.kserve import Application, request
 from support.onnx_models import normal
+from support.servers import TeamServer
 
 X = normal(3, 64)
 
@@ -135,3 +136,11 @@ def test_reflection_describes_the_service(shop):
     )
     (answer,) = stub.ServerReflectionInfo(iter([question]), 30, shop.metadata)
     assert b"raw_input_contents" in answer.file_descriptor_response.file_descriptor_proto[0]
+
+
+def test_a_server_that_cannot_read_its_users_is_live_but_not_ready(tmp_path):
+    with TeamServer(tmp_path / "data") as team, Application(team.address, None) as anyone:
+        team.connect("ada")
+        (team.data / "users.sqlite").write_bytes(b"damaged" * 1000)
+        eventually(lambda: not anyone.call("ServerReady").ready)
+        assert anyone.call("ServerLive").live
