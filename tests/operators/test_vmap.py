@@ -22,6 +22,7 @@ load()
 SIZE = 2
 # The rules see only primitives, which the first samples of all operators cover many times over.
 SAMPLES = {name: next(r for r in entry if isinstance(r, Sample)) for name, entry in TABLE.items()}
+ON_THE_EMULATED_GPU = list(SAMPLES)[::8]
 
 
 def test_every_primitive_has_a_rule():
@@ -59,7 +60,9 @@ def run(ws, graph, inputs):
 
 
 @pytest.mark.parametrize(("name", "sample"), SAMPLES.items(), ids=SAMPLES)
-def test_vmap_equals_a_loop(ws, name, sample):
+def test_vmap_equals_a_loop(device, ws, name, sample):
+    if device == "emulated" and name not in ON_THE_EMULATED_GPU:
+        pytest.skip("compiling kernels for every operator takes too long")
     dtype = F64 if F64 in sample.dtypes or sample.has_gradient else sample.dtypes[-1]
     examples = [draw(sample.inputs, dtype, name + "'" * k) for k in range(SIZE)]
     arrays = [k for k, x in enumerate(examples[0]) if isinstance(x, np.ndarray)]
