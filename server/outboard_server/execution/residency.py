@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import os
 import secrets
 import threading
 import time
@@ -24,8 +25,18 @@ from outboard_server.execution.scheduling.callers import current_caller
 # One lock serves all devices, since a tensor may move between two.
 _lock = threading.RLock()
 _ticks = itertools.count()
-_serials = itertools.count(secrets.randbits(62))  # No two processes count through the same numbers.
+_serials: Iterator[int]
 _reservations: set[Reservation] = set()
+
+
+def _start_serials() -> None:
+    """Count from a random number. Tensors with equal serials are taken for equal, on disk too."""
+    global _serials
+    _serials = itertools.count(secrets.randbits(62))
+
+
+_start_serials()
+os.register_at_fork(after_in_child=_start_serials)  # No two processes may count alike.
 
 
 class Version:
