@@ -24,12 +24,13 @@ from outboard_server.state.runtime import Runtime
 from outboard_server.state.streams import inherited_by_a_fork
 from outboard_server.state.workspace import Workspace
 
-_ACCESS: dict[int, Access | None] = {
+_ACCESS: dict[pb.Access, Access | None] = {
     pb.ACCESS_NONE: None,
     pb.ACCESS_CALL: "call",
     pb.ACCESS_READ: "read",
     pb.ACCESS_WRITE: "write",
 }
+_ON_THE_WIRE = {access: number for number, access in _ACCESS.items()}
 
 
 class Workspaces(Servicer):
@@ -61,7 +62,7 @@ class Workspaces(Servicer):
     async def DescribeWorkspace(self, request: object, call: Call) -> pb.WorkspaceInfo:
         workspace = await call.peek(lambda loaded: loaded)
         grants = {
-            user: f"ACCESS_{access.upper()}"
+            user: _ON_THE_WIRE[access]
             for user, access in workspace.grants.items()
             if call.principal.is_owner or user == call.user
         }
