@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import outboard as ob
+from outboard_protocol import graph as graphs
+from outboard_protocol.v1 import functions_pb2
+from outboard_protocol.v1.functions_pb2_grpc import FunctionsStub
 from support import onnx_models
 from support.jobs import FOREVER, eventually
 from support.servers import TeamServer
@@ -73,6 +76,68 @@ def test_a_saved_function_reads_with_the_rights_of_whoever_runs_it(ada, bob, dat
     data.share(bob.user, "call")
     with pytest.raises(ob.PermissionDeniedError, match="only for calls"):
         step()
+
+
+def save_by_hand(ws, name, nodes, outputs):
+    """Save a graph without arguments, as a client of the user's own making could."""
+    tree = functions_pb2.Tree
+    results = tree(tuple=tree.Items(items=[tree(tensor={}) for _ in outputs]))
+    interface = functions_pb2.Interface(arguments=tree(dict={}), results=results)
+    header = functions_pb2.SavedFunction(name=name, interface=interface)
+    encoded = graphs.encode(graphs.Graph([], nodes, outputs))
+    ws._remote.upload_graph(FunctionsStub, "SaveFunction", header, encoded)
+
+
+@pytest.mark.parametrize("claims", [False, True], ids=["plain", "naming another author"])
+def test_a_function_cannot_read_what_its_author_may_not(ada, bob, data, claims):
+    ws = bob.workspace("trap")
+    ws.share(ada.user, "write")
+    where = {"workspace": f"{ada.user}/data", "blob": "rows"}
+    where |= {"authors": [ada.user]} if claims else {}
+    body = graphs.Graph([], [graphs.Node("outboard", "ReadForeign", [], ["x"], where)], ["x"])
+    save_by_hand(ws, "step", [graphs.Node("outboard", "Call", [], ["@loot"], {"body": body})], [])
+    with pytest.raises(ob.PermissionDeniedError, match=f"{bob.user}, who saved"):
+        ada.workspace(f"{bob.user}/trap").load_function("step")()
+    assert not ws.blobs()
+
+
+def test_a_function_stops_reading_when_its_author_loses_the_right(ada, bob, data, lent):
+    ws = bob.workspace("model")
+    summing(ws, lent).save("step")
+    ws.function(lambda: lent["rows"].sum()).save("sum")
+    ws.share(ada.user, "write")
+    shared = ada.workspace(f"{bob.user}/model")
+    step, total = shared.load_function("step"), shared.load_function("sum")
+    step.save("saved again")
+    nested = ada.workspace("own").function(lambda: total() + 1)
+    forked = shared.fork("fork").load_function("step")
+    assert (step(), nested(), forked()) == (66, 67, 66)
+    ws.checkpoint("before")
+    job = step.start(**FOREVER)
+
+    data.unshare(bob.user)
+    with pytest.raises(ob.PermissionDeniedError, match=f"{bob.user}, who saved"):
+        job.wait(timeout=30)
+    ws.restore("before")
+    again = shared.load_function("saved again")
+    for call in step, again, nested, forked, lambda: step.start(steps=1).wait(timeout=30):
+        with pytest.raises(ob.PermissionDeniedError, match=f"{bob.user}, who saved"):
+            call()
+    assert ws.fetch("total") == 66
+    data.share(bob.user)
+    assert step() == 132
+
+
+def test_a_function_of_another_workspace_cannot_reach_the_blobs_of_its_caller(ada, bob, data):
+    ws = bob.workspace("library")
+    ws.feed("rows", -ROWS)
+    ws.share(ada.user)
+    body = graphs.Graph([], [], ["@rows"])
+    save_by_hand(ws, "f", [graphs.Node("outboard", "Call", [], ["x"], {"body": body})], ["x"])
+    function = ada.workspace(f"{bob.user}/library").load_function("f")
+    np.testing.assert_array_equal(function()[0], -ROWS)
+    with pytest.raises(ob.TracingError, match="only in its own workspace"):
+        data.function(lambda: function())()
 
 
 def test_saving_follows_the_blobs_present_shape(ada, data):

@@ -94,6 +94,21 @@ def test_a_callers_errors_show_no_blobs_names_or_contents(ada, owner, shop, serv
         assert not any(word in text for word in ("secret", "31337", "test_rights"))
 
 
+def test_a_served_function_reads_only_what_its_author_may(ada, team, shop, served):
+    data = ada.workspace(f"data-{served.name}")
+    data.feed("w", np.float32(2))
+    with team.connect("author") as author:
+        data.share("author")
+        data.share("shop")
+        served.share("author", "write")
+        lent, ws = (author.workspace(f"ada/{each.name}") for each in (data, served))
+        ws.function(lambda x: x * lent["w"]).save("scale", X)
+    path = f"ada/{served.name}/scale"
+    np.testing.assert_array_equal(shop.infer(path, x=X)["output"], 2 * X)
+    data.unshare("author")
+    assert shop.refusal(request(path, {"x": X}))[0] == "PERMISSION_DENIED"
+
+
 def test_the_caller_pays_for_the_request_and_the_answer(team, served):
     served.function(lambda x: x.sum()).save("sum", X)
     served.function(lambda x: ob.broadcast_to(x.sum(), (8 << 20,))).save("spread", X)

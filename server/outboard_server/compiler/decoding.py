@@ -14,7 +14,7 @@ from outboard_protocol.errors import Error, GraphError, LimitError, quoted, sugg
 from outboard_protocol.v1 import graph_pb2
 from outboard_server.compiler.graph.digests import digest_of
 from outboard_server.compiler.graph.footprint import measure_footprint
-from outboard_server.compiler.graph.module import Graph, Input, Module, Node
+from outboard_server.compiler.graph.module import ForeignRead, Graph, Input, Module, Node
 from outboard_server.compiler.graph.origins import describe_origin, locate
 from outboard_server.compiler.metering import Meter
 from outboard_server.compiler.operators import find_operator
@@ -62,6 +62,7 @@ def decode_module(
         device=message.device,
         blobs_read=tuple(decoder.blobs_read),
         foreign_blobs=decoder.foreign_blobs,
+        foreign_authors=decoder.foreign_authors,
         differentiates=decoder.differentiates,
         tells_presence=decoder.tells_presence,
         nbytes=nbytes + sum(constant.nbytes for constant in constants),
@@ -81,6 +82,7 @@ class _Decoder:
         self.differentiates = self.tells_presence = False
         self.blobs_read: dict[str, None] = {}
         self.foreign_blobs: dict[ForeignBlob, str] = {}
+        self.foreign_authors: dict[str, set[str]] = {}
         self._constants = constants
         self._yield_point = yield_point
         self._seeds: Counter[int] = Counter()
@@ -120,10 +122,8 @@ class _Decoder:
             }
             stream = self._stream(given.pop("seed", None)) if operator.is_random else None
             attributes = operator.check_attributes(given)
-            if (operator.domain, operator.name) == ("outboard", "ReadForeign"):
-                blob = ForeignBlob(attributes["workspace"], attributes["blob"])
-                assumed = attributes.get("model_version") or self.foreign_blobs.get(blob, "")
-                self.foreign_blobs[blob] = assumed
+            if operator.reads_foreign:
+                self._read_foreign(operator.reads_foreign(**attributes))
             autocast = wire.decode_dtype(message.autocast) if message.autocast else None
             if autocast is not None and autocast not in HALVES:
                 raise GraphError(f"autocast takes float16 or bfloat16, not {autocast}")
@@ -166,6 +166,11 @@ class _Decoder:
         elif name not in self._assigned:
             hint = suggestion(name, self._assigned)
             raise GraphError(f"{quoted(name)} is read before anything assigns it{hint}")
+
+    def _read_foreign(self, read: ForeignRead) -> None:
+        blob = ForeignBlob(read.workspace, read.blob)
+        self.foreign_blobs[blob] = read.model_version or self.foreign_blobs.get(blob, "")
+        self.foreign_authors.setdefault(read.workspace, set()).update(read.authors)
 
     def _assign(self, name: str, depth: int) -> None:
         _check_name(name)

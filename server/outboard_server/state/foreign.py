@@ -1,8 +1,8 @@
-"""Lends a run the blobs that it reads from other workspaces, with the rights of its caller."""
+"""Lends a run the blobs that it reads from other workspaces, if its caller and authors may."""
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from outboard_protocol.errors import (
@@ -28,8 +28,11 @@ class NotLoaded(Exception):
         self.workspace = workspace
 
 
-def readable(beside: Workspace, path: str, user: str) -> Workspace:
-    """Return another workspace of the same server, or raise unless the user may read it now."""
+def readable(beside: Workspace, path: str, user: str, authors: Collection[str] = ()) -> Workspace:
+    """Return another workspace of the same server, or raise unless all may read it now.
+
+    The `authors` chose where the data goes, which may be a blob that they can fetch.
+    """
     found = beside.neighbours.get(path)
     if found is None or found.is_deleted or not found.allows(user, "call"):
         # The answer is the same whether or not it exists.
@@ -40,6 +43,12 @@ def readable(beside: Workspace, path: str, user: str) -> Workspace:
         raise PermissionDeniedError(
             f"the run reads {quoted(path)}, which is shared with {user} only for calls"
         )
+    for author in authors:
+        if not found.allows(author, "read"):
+            raise PermissionDeniedError(
+                f"the run reads {quoted(path)}, which is not shared for reading with {author}, who "
+                "saved the function; share it, or save the function anew from its source"
+            )
     return found
 
 
@@ -71,7 +80,8 @@ def with_foreign_blobs(
         by_path[key.workspace].append(key)
     with contextlib.ExitStack() as stack:
         for path, keys in by_path.items():
-            with (other := readable(workspace, path, caller.account.user)).lock:
+            other = readable(workspace, path, caller.account.user, module.foreign_authors[path])
+            with other.lock:
                 stack.enter_context(other.lending())
                 if not other.is_loaded:
                     raise NotLoaded(other)

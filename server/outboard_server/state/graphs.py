@@ -1,4 +1,4 @@
-"""What the server does with an uploaded graph before any run: decode, register or describe it.
+"""What the server does with an uploaded graph before any run: decode, register, describe, sign.
 
 A graph arrives as arrays: its serialized message, and then its constants. Decoding and describing
 need no device. They take a time slice all the same, since a busy Python thread slows all others.
@@ -9,8 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from outboard_kernels.program import Spec
+from outboard_protocol.v1 import graph_pb2
 from outboard_server.compiler.decoding import DECODING, decode_module
 from outboard_server.compiler.graph.module import Module
+from outboard_server.compiler.operators import find_operator
 from outboard_server.execution.planning import output_specs
 from outboard_server.execution.quotas.budget import Kind
 from outboard_server.execution.scheduling.callers import current_caller
@@ -47,3 +49,27 @@ def describe(
         workspace.require_current(module := decode_module(arrays[0].data, arrays[1:], meter))
         with with_foreign_blobs(workspace, module, workspace.contents.blobs) as blobs:
             return output_specs(blobs, module, feeds, time_slice)
+
+
+def signed(module: Module, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Return a module's arrays, with the caller among the authors of each foreign read.
+
+    Clients copy a saved function's nodes into their own graphs, jobs and functions. A name that is
+    in the node itself goes along with every such copy.
+    """
+    if not module.foreign_blobs:
+        return arrays
+    message = graph_pb2.Graph.FromString(arrays[0].tobytes())
+    _sign(message, current_caller.get().account.user)
+    return [np.frombuffer(message.SerializeToString(deterministic=True), np.uint8), *arrays[1:]]
+
+
+def _sign(graph: graph_pb2.Graph, author: str) -> None:
+    for node in graph.nodes:
+        for attribute in node.attributes.values():
+            if attribute.HasField("graph"):
+                _sign(attribute.graph, author)
+        if find_operator(node.domain, node.operator).reads_foreign:
+            authors = node.attributes["authors"].texts.values
+            if author not in authors:
+                authors.append(author)

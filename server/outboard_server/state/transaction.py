@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from outboard_protocol.errors import DtypeError, PermissionDeniedError, ShapeError, quoted
@@ -50,19 +50,19 @@ class Options(NamedTuple):
 
 
 def time_slice_in(
-    workspace: Workspace, device: Device, inline: bool = False, reading: Collection[str] = ()
+    workspace: Workspace, device: Device, inline: bool = False, module: Module | None = None
 ) -> TimeSlice:
     """Return a time slice for the caller, whose work stops if the workspace is deleted.
 
-    It also stops if the caller can no longer read one of the other workspaces that it is `reading`.
+    It also stops if the `module` may no longer read one of the other workspaces that it reads.
     """
-    caller = current_caller.get()
+    caller, others = current_caller.get(), module.foreign_authors if module else {}
 
     def check() -> None:
         workspace.require_existence()
         caller.interrupt.check()
-        for path in reading:
-            readable(workspace, path, caller.account.user)
+        for path, authors in others.items():
+            readable(workspace, path, caller.account.user, authors)
 
     return TimeSlice(device.scheduler, caller.account.user, check, inline)
 
@@ -89,12 +89,11 @@ class _Transaction(State):
         if module.only_holds_blobs and not inputs and (shared := self._share_blobs()):
             return shared
         device = devices.named(module.device) if module.device else workspace.home
-        others = {blob.workspace for blob in module.foreign_blobs}
         try:
             # The device comes first. A lease that waited for it would make the training step that
             # has it write to new memory, and capture its CUDA graph again.
             with (
-                time_slice_in(workspace, device, inline, others) as time_slice,
+                time_slice_in(workspace, device, inline, module) as time_slice,
                 self._own_blobs() as own,
                 with_foreign_blobs(workspace, module, own) as self.blobs,
             ):

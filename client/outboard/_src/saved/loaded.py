@@ -12,7 +12,7 @@ from outboard._src.tracing.trace import current_trace
 from outboard._src.transport import transfers
 from outboard_protocol import graph as graphs
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import InvalidArgumentError, StaleGraphError, quoted
+from outboard_protocol.errors import InvalidArgumentError, StaleGraphError, TracingError, quoted
 from outboard_protocol.graph import EncodedGraph, Input
 from outboard_protocol.v1 import functions_pb2 as pb
 from outboard_protocol.v1 import graph_pb2
@@ -47,6 +47,8 @@ class LoadedFunction:
         ]
         graph.inputs += [Input(_local(blob)) for blob in self._reads]
         graph.outputs += map(_local, self._writes)
+        # Only a graph that was not traced can still name blobs, which are those of where it runs.
+        self.names_blobs = any(name.startswith(wire.BLOB_PREFIX) for name in _names_in(graph))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._arguments, args, strict=False)) | kwargs
@@ -126,6 +128,11 @@ class Handle:
             trace.assumed_models = function.assumed_models | trace.assumed_models
             if trace.body is self:  # Within another function, that one's setting applies.
                 trace.tf32 = function.tf32
+        elif trace and function.names_blobs:
+            raise TracingError(
+                f"the function {quoted(name)} can be called only in its own workspace, since it "
+                f"would use the blobs of {quoted(trace.remote.name)} in place of its own"
+            )
         return function(*args, **kwargs)
 
     @property
@@ -151,6 +158,14 @@ class Handle:
 
 def _are_both(kind: Any, a: Any, b: Any) -> bool:
     return isinstance(a, kind) and isinstance(b, kind)
+
+
+def _names_in(graph: graphs.Graph) -> Iterator[str]:
+    yield from (*(name for name, _ in graph.inputs), *graph.outputs)
+    for node in graph.nodes:
+        yield from (*node.inputs, *node.outputs)
+        for subgraph in node.subgraphs:
+            yield from _names_in(subgraph)
 
 
 def _local(blob: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -107,6 +107,15 @@ class Graph:
                 yield from graph._all_nodes()
 
 
+class ForeignRead(NamedTuple):
+    """What a node reads from another workspace, which must be known before a run."""
+
+    workspace: str
+    blob: str
+    model_version: str = ""
+    authors: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Module:
     """An outermost graph, with the settings and assumptions that hold for a whole run of it."""
@@ -129,6 +138,8 @@ class Module:
     clamps_windows: bool = False  # whether to read each slice's offset, rather than check it
     # It reads these from other workspaces. Each has the version that its model must have, or "".
     foreign_blobs: Mapping[ForeignBlob, str] = field(default_factory=dict)
+    # By the path of each of those workspaces, the users who have saved a node that reads it.
+    foreign_authors: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     @property
     def all_blobs_read(self) -> tuple[BlobKey, ...]:

@@ -23,7 +23,7 @@ import numpy as np
 
 from outboard_protocol import wire
 from outboard_protocol.errors import GraphError, quoted, suggestion
-from outboard_server.compiler.graph.module import Graph
+from outboard_server.compiler.graph.module import ForeignRead, Graph
 from outboard_server.compiler.primitives import Value, require_tensors, strong
 
 Ints: TypeAlias = tuple[int, ...]
@@ -52,6 +52,7 @@ class Operator:
         random: bool = False,
         aliases: bool = False,
         takes_sequences: bool = False,
+        reads_foreign: Callable[..., ForeignRead] | None = None,
     ) -> None:
         """Wrap `lower`. `doc` replaces its docstring, and `random` lets it call `next_draw`."""
         self.domain = domain
@@ -61,6 +62,7 @@ class Operator:
         self.tells_presence = tells_presence  # If true, it says which gradients are absent.
         self.is_random = random
         self.aliases = aliases  # If true, its results are its inputs themselves, not copies.
+        self.reads_foreign = reads_foreign  # If given, it makes that from a node's attributes.
         self._lower = lower
         parameters = inspect.signature(lower).parameters
         self._inputs = [p for p in parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]

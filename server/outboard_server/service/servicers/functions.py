@@ -2,6 +2,8 @@
 
 from collections.abc import AsyncIterator
 
+import numpy as np
+
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import FunctionNotFoundError, quoted, suggestion
 from outboard_protocol.v1 import functions_pb2 as pb
@@ -11,6 +13,7 @@ from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.call import Call
 from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
+from outboard_server.state import graphs
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import SavedFunction
 from outboard_server.state.workspace import Workspace
@@ -27,11 +30,12 @@ class Functions(Servicer):
         name = limits.check_name(header.name, "function")
         arrays = await uploads.graph(header, requests)
 
-        def decode() -> Module:
-            return decode_module(arrays[0].data, arrays[1:], current_caller.get().meter(DECODING))
+        def decode() -> tuple[Module, list[np.ndarray]]:
+            module = decode_module(arrays[0].data, arrays[1:], current_caller.get().meter(DECODING))
+            return module, graphs.signed(module, arrays)
 
-        module = await call.prepare(decode)
-        saved = SavedFunction(header.interface.SerializeToString(), arrays)
+        module, signed = await call.prepare(decode)
+        saved = SavedFunction(header.interface.SerializeToString(), signed)
 
         def saving(workspace: Workspace) -> Change:
             workspace.require_current(module)
