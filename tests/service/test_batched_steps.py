@@ -1,8 +1,11 @@
 """Steps that change nothing share runs, through a real server, and keep all of their promises."""
 
+import time
 import urllib.request
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import psutil
 import pytest
@@ -18,15 +21,22 @@ from support.servers import TeamServer
 class Server(TeamServer):
     program = ("-m", "benchmarks.peers.threads_only")  # Inline steps would leave little to batch.
 
-    def shared_runs(self):
-        """Gives how many calls so far have been spared a run of their own."""
+    def metrics(self):
         sockets = psutil.Process(self.process.pid).net_connections()
         ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
         (port,) = ports - {int(self.address.rpartition(":")[2])}
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://127.0.0.1:{port}/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
-        values = {sample.name: sample.value for family in families for sample in family.samples}
+        sums = Counter()  # over each metric's labels
+        for family in families:
+            for sample in family.samples:
+                sums[sample.name] += sample.value
+        return sums
+
+    def shared_runs(self):
+        """Gives how many calls so far have been spared a run of their own."""
+        values = self.metrics()
         return values["outboard_batch_size_sum"] - values["outboard_batch_size_count"]
 
 
@@ -136,6 +146,47 @@ def test_callers_see_their_own_writes_and_whole_states_through_lost_answers(team
             assert a == -b >= written
 
         crowd(team, call)
+
+
+def count_up(n):
+    return ob.while_loop(lambda i: i < n, lambda i: i + 1, ob.zeros((), np.int64))
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_a_call_that_only_reads_does_not_overtake_its_users_write(team, ws, is_queued):
+    ws.feed("a", 0)
+    team.token("bob")
+    ws.share("bob", "write")
+    read, bobs = ws.function(lambda: ws["a"] + 0), team.connect("bob").workspace(f"ada/{ws.name}")
+
+    @ws.function(timeout=None if is_queued else 1)
+    def write(n):
+        ws["a"] += count_up(n)
+
+    def until_sent(call, active):
+        while team.metrics()["outboard_calls_active"] < active and not call.done():
+            time.sleep(0.005)
+
+    assert read() == 0
+    with ThreadPoolExecutor(2) as threads:
+        slow = bobs.function(count_up, timeout=1) if is_queued else write
+        sent_at, first = time.monotonic(), threads.submit(slow, np.int64(2**60))
+        until_sent(first, 1)
+        if is_queued:
+            until_sent(threads.submit(write, np.int64(5)), 2)
+        assert read() == 5 * is_queued
+        assert time.monotonic() - sent_at >= 1  # The first call ends only at its timeout.
+        assert isinstance(first.exception(), ob.DeadlineError)
+
+
+def test_a_served_function_keeps_its_timeout(team, ws):
+    ws.function(lambda n: {"y": count_up(n)}, timeout=2).save("count", np.int64(1))
+    with (
+        kserve.Application(team.address, team.token("ada")) as application,
+        pytest.raises(grpc.RpcError, match="did not end within 2 s") as failure,
+    ):
+        application.infer(f"{ws.name}/count", n=np.array(2**60))
+    assert failure.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
 def test_a_step_that_turns_out_to_assign_is_applied_once(team, ws):

@@ -112,7 +112,8 @@ class Function:
     def save(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Keep the function in its workspace, as traced for these arguments. It does not run."""
         key = Call.of(self._remote, args, kwargs).key
-        save = functools.partial(saved.save, self._executor, name, key.names(self._body))
+        labels, timeout = key.names(self._body), self._options.timeout
+        save = functools.partial(saved.save, self._executor, name, labels, timeout=timeout)
         self._traces.using(key, save, runs=False)
 
     def draw(self, *args: Any, **kwargs: Any) -> Drawing:

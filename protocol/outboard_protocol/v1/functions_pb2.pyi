@@ -23,14 +23,16 @@ class SavedFunction(_message.Message):
     def __init__(self, name: _Optional[str] = ..., interface: _Optional[_Union[Interface, _Mapping]] = ..., graph_bytes: _Optional[int] = ..., constants: _Optional[_Iterable[_Union[_graph_pb2.TensorSpec, _Mapping]]] = ..., data: _Optional[bytes] = ..., version: _Optional[bytes] = ...) -> None: ...
 
 class Interface(_message.Message):
-    __slots__ = ("arguments", "results", "needs_exact_shapes")
+    __slots__ = ("arguments", "results", "needs_exact_shapes", "timeout")
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     NEEDS_EXACT_SHAPES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     arguments: Tree
     results: Tree
     needs_exact_shapes: bool
-    def __init__(self, arguments: _Optional[_Union[Tree, _Mapping]] = ..., results: _Optional[_Union[Tree, _Mapping]] = ..., needs_exact_shapes: bool = ...) -> None: ...
+    timeout: float
+    def __init__(self, arguments: _Optional[_Union[Tree, _Mapping]] = ..., results: _Optional[_Union[Tree, _Mapping]] = ..., needs_exact_shapes: bool = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Tree(_message.Message):
     __slots__ = ("tensor", "weak_float", "fixed", "tuple", "list", "dict")

@@ -63,6 +63,10 @@ class State(Protocol):
         The run has already `paid` for that many bytes of their memory.
         """
 
+    def note_launch(self, time_slice: TimeSlice) -> None:
+        """This is called as each segment begins to compute."""
+        return
+
     def commit(self, write: Callable[[], Assignments], outputs: Outputs) -> None:
         """Raise if the run may no longer commit. Otherwise call `write`, while nobody looks."""
 
@@ -307,6 +311,7 @@ class Run:
             if compiled.segment.is_host_gather:
                 recorder.note_host_gather(compiled.store_specs)
             run = functools.partial(recorder.run, self._device.name, program, compiled.executable)
+        self._state.note_launch(self._time_slice)
         started_at = time.monotonic()
         compiled.seconds = math.inf  # A run that does not reach its end counts as a long one.
         results = run(buffers, replaced, yield_point)

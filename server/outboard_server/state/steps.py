@@ -84,7 +84,11 @@ class Step:
         is_special = options.dry or options.repeats or options.changes_session
         if module is None or is_special or self._header.held_inputs or self._is_late_copy():
             return None
-        answer = await self._runtime.batcher.call_in_batch(workspace, module, self._feeds)
+        if not (batcher := self._runtime.batcher).may_batch(module):
+            return None
+        # The step leaves the workspace's order, but must still see what its user has sent before.
+        await self._runtime.workers.after_own_calls(workspace)
+        answer = await batcher.call_in_batch(workspace, module, self._feeds)
         if answer is None or self._is_late_copy():
             return None
         change = self._add_receipt(Change(is_revision=False), answer.outputs, is_writer)

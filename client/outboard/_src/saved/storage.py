@@ -13,13 +13,16 @@ from outboard_protocol.v1 import graph_pb2
 from outboard_protocol.v1.functions_pb2_grpc import FunctionsStub
 
 
-def save(executor: Executor, name: str, labels: list[str], traced: Traced) -> None:
+def save(
+    executor: Executor, name: str, labels: list[str], traced: Traced, timeout: float | None = None
+) -> None:
     key = traced.key
     by_name = trees.Branch(dict, tuple(labels), key.structures)
     interface = pb.Interface(
         arguments=encode_tree(by_name, map(encode_argument, key.leaves)),
         results=encode_tree(traced.structure, map(encode_result, traced.leaves)),
         needs_exact_shapes=traced.assumptions.has_read_shapes,
+        timeout=timeout,
     )
     graph = graphs.decode(traced.encoded)
     for held in reversed(traced.captured):  # They would end with this client, so become constants.

@@ -136,6 +136,7 @@ class Module:
     carried: int = 0  # how many of the first outputs replace the first inputs
     held: int = 0  # how many of the outputs after those stay on the device
     clamps_windows: bool = False  # whether to read each slice's offset, rather than check it
+    timeout: float = 0  # the seconds that a served call of it may take, or 0 for no limit
     # It reads these from other workspaces. Each has the version that its model must have, or "".
     foreign_blobs: Mapping[ForeignBlob, str] = field(default_factory=dict)
     # By the path of each of those workspaces, the users who have saved a node that reads it.

@@ -32,6 +32,11 @@ class Interrupt:
         self._deadline = time.monotonic() + timeout
         self._error: Error | None = None
 
+    def shorten(self, timeout: float) -> None:
+        """End the work so many seconds from now, unless its deadline is sooner."""
+        if (deadline := time.monotonic() + timeout) < self._deadline:
+            self._timeout, self._deadline = timeout, deadline
+
     def cancel(self, error: Error | None = None) -> None:
         self._error = error or CancelledError("the run was cancelled")
 

@@ -145,6 +145,13 @@ class TimeSlice:
         self._inline = inline
         self._max_seconds = scheduler.inline_seconds(user) if inline else math.inf
         self._since: float | None = None
+        self._earlier_seconds = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """The time for which it has held the device so far. Another thread may read it."""
+        earlier, since = self._earlier_seconds, self._since
+        return earlier if since is None else earlier + time.monotonic() - since
 
     def __enter__(self) -> Self:
         self._check()
@@ -154,8 +161,9 @@ class TimeSlice:
 
     def __exit__(self, *_: object) -> None:
         if self._since is not None:
-            self._scheduler.release(self.user, time.monotonic() - self._since, self._inline)
-            self._since = None
+            seconds, self._since = time.monotonic() - self._since, None
+            self._earlier_seconds += seconds
+            self._scheduler.release(self.user, seconds, self._inline)
 
     def yield_point(self) -> None:
         """Raise if the work should stop, and let others go first if its time is up."""

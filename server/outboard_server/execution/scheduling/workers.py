@@ -7,12 +7,16 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from outboard_server.execution.profiling.recorder import QUEUE, phase
-from outboard_server.execution.scheduling.callers import current_caller, forget_frames
+from outboard_server.execution.scheduling.callers import (
+    CallInterrupt,
+    current_caller,
+    forget_frames,
+)
 
 _Result = TypeVar("_Result")
 
@@ -44,6 +48,8 @@ class Workers:
         self._busy_subjects: dict[Hashable, str] = {}  # with the user who has each
         self._busy_threads: Counter[str] = Counter()  # by user
         self._endings: dict[Hashable, asyncio.Future[None]] = {}  # for `after_own_work`
+        # The ends of the calls that have a subject or wait for it, by user and subject.
+        self._calls: dict[tuple[str, Hashable], set[asyncio.Future[None]]] = {}
         self._waiting: list[_Waiter] = []
         self._ticks = itertools.count(1)
         self._served_at: Counter[str] = Counter()  # by user, in ticks
@@ -70,15 +76,25 @@ class Workers:
     @contextlib.asynccontextmanager
     async def exclusive(self, subject: Hashable) -> AsyncIterator[None]:
         """Keep others from a subject. Users who wait for the same one are served in rotation."""
-        user = current_caller.get().account.user
-        if self._is_free(user, subject):
-            self._take(user, subject)
-        else:
-            await self._wait(_Waiter(user, subject, asyncio.get_running_loop().create_future()))
-        try:
-            yield
-        finally:
-            self._give_back(user, subject)
+        caller, loop = current_caller.get(), asyncio.get_running_loop()
+        user, is_call = caller.account.user, isinstance(caller.holder, CallInterrupt)
+        with self._counting_call(user, subject) if is_call else contextlib.nullcontext():
+            if self._is_free(user, subject):
+                self._take(user, subject)
+            else:
+                await self._wait(_Waiter(user, subject, loop.create_future()))
+            try:
+                yield
+            finally:
+                self._give_back(user, subject)
+
+    async def after_own_calls(self, subject: Hashable) -> None:
+        """Wait for the user's calls that now have a subject or wait for it, but not for a job."""
+        caller = current_caller.get()
+        ends = self._calls.get((caller.account.user, subject))
+        while ends:
+            _, ends = await asyncio.wait(set(ends), timeout=_POLL_SECONDS)
+            caller.interrupt.check()
 
     async def after_own_work(self, subject: Hashable) -> None:
         """Wait for the work that the caller's user has in progress on a subject, and no more."""
@@ -103,6 +119,18 @@ class Workers:
             self._loop_due_at = now + _LOOP_SECONDS
             asyncio.get_running_loop().call_soon(setattr, self, "_loop_due_at", math.inf)
         return True
+
+    @contextlib.contextmanager
+    def _counting_call(self, user: str, subject: Hashable) -> Iterator[None]:
+        ends = self._calls.setdefault((user, subject), set())
+        ends.add(end := asyncio.get_running_loop().create_future())
+        try:
+            yield
+        finally:
+            end.set_result(None)
+            ends.remove(end)
+            if not ends:
+                del self._calls[user, subject]
 
     async def _wait(self, waiter: _Waiter) -> None:
         interrupt = current_caller.get().interrupt

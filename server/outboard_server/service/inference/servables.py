@@ -3,7 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -66,6 +66,9 @@ class Servable:
         if module := self.known_module(optional):
             return module
         module = modules.decode(self.workspace, self._graph(optional))
+        if isinstance(self.definition, SavedFunction):
+            timeout = Interface.FromString(self.definition.interface).timeout
+            module = replace(module, timeout=timeout)
         memory = current_caller.get().account.memory
         with memory.charge(module.nbytes, "the graph", Kind.CACHED) as charge:
             self.workspace.graphs.put(

@@ -1,6 +1,7 @@
 """One run for several calls. It answers those that it can, and puts the others back."""
 
 import asyncio
+import contextlib
 import logging
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from outboard_protocol import errors
 from outboard_server.execution.device import Devices
 from outboard_server.execution.outputs import Outputs
+from outboard_server.execution.quotas.budget import Kind, Shortage
 from outboard_server.execution.scheduling.callers import (
     Caller,
     Interrupt,
@@ -17,73 +19,103 @@ from outboard_server.execution.scheduling.callers import (
 from outboard_server.execution.scheduling.workers import Workers
 from outboard_server.state.batching.mapping import mapped
 from outboard_server.state.batching.queues import Queue, Request
-from outboard_server.state.batching.reading import Answer, HasEffects, Reading
+from outboard_server.state.batching.reading import Answer, HasEffects, PureReading
+from outboard_server.state.batching.sizes import next_smaller
 from outboard_server.state.foreign import NotLoaded
 from outboard_server.state.workspace import Workspace
 
 logger = logging.getLogger("outboard")
 
-# Calls wait this long for their batch to be compiled, and then this long for it to compute.
-_COMPILING_SECONDS, _COMPUTING_SECONDS = 0.1, 2.0
-_TIMEOUT = 1200.0  # for a batch that is compiled while nobody waits
-_POLL_SECONDS = 0.025
+POLL_SECONDS = 0.025  # The event loop looks this often at how a run is getting on.
 
-# These say nothing of whether the module can be batched.
+_COMPILING_SECONDS = 0.1  # Calls wait this long for their batch to be compiled.
+_TIMEOUT = 1200.0  # for a batch that is compiled while nobody waits
+
+_TOO_LARGE = errors.OutOfMemoryError, MemoryError, errors.LimitError, errors.DeadlineError
+# These say nothing of whether a batch of that size can run.
 _PASSING_ERRORS = (
-    *(errors.OutOfMemoryError, MemoryError, errors.CancelledError, errors.PermissionDeniedError),
-    *(errors.StaleGraphError, errors.NotFoundError, NotLoaded, HasEffects),
+    *(errors.CancelledError, errors.PermissionDeniedError, errors.StaleGraphError),
+    *(errors.NotFoundError, NotLoaded),
 )
 
 
 class Batch:
     """It has a scope of its own, so that it outlives any call that is cancelled."""
 
-    def __init__(self, workspace: Workspace, queue: Queue, calls: list[Request], size: int) -> None:
-        self._queue, self._calls, self._size = queue, calls, size
+    def __init__(
+        self,
+        workspace: Workspace,
+        queue: Queue,
+        calls: list[Request],
+        size: int,
+        devices: Devices,
+        workers: Workers,
+    ) -> None:
+        """Start the run. The calls have the workspace loaded, and the run keeps it so."""
+        self.queue, self._calls, self._size = queue, calls, size
         self._feeds = [call.feeds for call in calls] + [calls[0].feeds] * (size - len(calls))
-        self._reading = Reading(workspace, mapped(calls[0].module, size))
+        self._reading = PureReading(workspace, mapped(calls[0].module, size))
         self._caller = Caller(current_caller.get().account, Interrupt(_TIMEOUT))
+        (scope := contextlib.ExitStack()).enter_context(workspace.lending())
+        self.run = asyncio.create_task(self._run(devices, workers))
+        self.run.add_done_callback(lambda _: scope.close())
 
-    async def answer(self, devices: Devices, workers: Workers) -> bool:
-        """Return whether the run gave its results."""
-        queue, calls, reading = self._queue, self._calls, self._reading
-        run = asyncio.create_task(self._run(devices, workers))
-        while not (await asyncio.wait([run], timeout=_POLL_SECONDS))[0]:
-            if reading.seconds > _COMPUTING_SECONDS:  # One of its calls may never end.
-                self._caller.interrupt.cancel()
-                queue.put_back(calls, below=self._size)
-            elif reading.seconds_compiling > _COMPILING_SECONDS:
+    async def answer(self) -> bool:
+        """Return whether the run gave its results. If compiling takes long, that is left going."""
+        queue, calls, reading, size = self.queue, self._calls, self._reading, self._size
+        while not (await asyncio.wait([self.run], timeout=POLL_SECONDS))[0]:
+            if reading.seconds_compiling > _COMPILING_SECONDS:
                 reading.only_compiles = True
-                queue.compiled.discard(self._size)
-                queue.put_back(calls)
-            else:
-                continue
-            queue.late.add(run)
-            run.add_done_callback(queue.late.remove)
+                if not reading.is_compiled:  # Otherwise the run may have missed the flag.
+                    queue.sizes.compiled.discard(size)
+                    queue.put_back(calls)
+                    return False
+            elif reading.seconds > queue.sizes.overdue_after(size):
+                queue.sizes.note_time(size, reading.seconds)
+                await self.cancel()
+            elif reading.is_compiled and all(call.has_left.done() for call in calls):
+                await self.cancel()
+        if (answers := self.run.result()) is None:
+            queue.put_back(calls, largest=next_smaller(size))
             return False
-        if (answers := run.result()) is None:
-            queue.put_back(calls, below=self._size)
-            return False
-        queue.compiled.add(self._size)
-        queue.seconds_per_call = reading.seconds / self._size
+        queue.sizes.note_success(size, reading.seconds)
         for call, answer in zip(calls, answers, strict=True):
             if answer:
                 call.outcome.set_result(answer)
         # A call that has failed a guard runs alone, and so gets exactly its own error.
-        queue.put_back([call for call in calls if not call.outcome.done()], below=2)
+        queue.put_back([call for call in calls if not call.outcome.done()], largest=1)
         return True
+
+    async def cancel(self) -> None:
+        self._caller.interrupt.cancel()
+        await asyncio.wait([self.run])
 
     async def _run(self, devices: Devices, workers: Workers) -> list[Answer | None] | None:
         try:
             with self._caller:
                 return await workers.run(lambda: self._compute(devices))
         except Exception as error:
-            if not (self._reading.is_compiled or isinstance(error, _PASSING_ERRORS)):
-                self._queue.is_refused = True
-            if not isinstance(error, (errors.Error, *_PASSING_ERRORS)):
-                logger.error("a batch failed unexpectedly", exc_info=error)
+            self._learn_from(error)
             forget_frames(error)
             return None
+
+    def _learn_from(self, error: Exception) -> None:
+        """Keep later batches from failing in the same way."""
+        sizes, size = self.queue.sizes, self._size
+        if is_compiled := self._reading.is_compiled:
+            sizes.compiled.add(size)
+        match error:
+            case Shortage() if error.excess <= error.held(Kind.RUNNING, but_by=self._caller.holder):
+                pass  # It will fit once other runs have ended.
+            case _ if isinstance(error, _TOO_LARGE):
+                sizes.avoid(size)
+            case errors.InvalidArgumentError() | HasEffects() if not is_compiled:
+                sizes.avoid(2)  # Vmap has refused the module, as it would for any size.
+            case errors.InvalidArgumentError() | errors.CheckError():
+                pass  # One of its calls has failed a guard within a loop.
+            case _ if not isinstance(error, _PASSING_ERRORS):
+                logger.error("a batch failed unexpectedly", exc_info=error)
+                sizes.avoid(size)
 
     def _compute(self, devices: Devices) -> list[Answer | None]:
         self._caller.charge(self._size * sum(x.nbytes for x in self._feeds[0]), "the batch")

@@ -1,18 +1,14 @@
-"""The calls that could share a run, and the choice of those that share the next."""
+"""The calls that could share a run."""
 
 import asyncio
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from outboard_server.compiler.graph.module import Module
-from outboard_server.state.batching.reading import Answer
-
-_BATCH_SECONDS = 0.5  # A batch has no more calls than the last run's pace gets done in this time.
-_PADDING = 1 / 8  # With more than this share of padding, a smaller batch is the better one.
+from outboard_server.state.batching.reading import Answer, Reading
+from outboard_server.state.batching.sizes import Sizes
 
 
 @dataclass(eq=False)
@@ -22,40 +18,27 @@ class Request:
     largest: int  # the size of the largest batch that it may lead
     # It gets its answer, for which it has yet to pay, or None when it is to run alone.
     outcome: asyncio.Future[Answer | None] = field(default_factory=asyncio.Future)
-    has_left: asyncio.Event = field(default_factory=asyncio.Event)
+    reading: Reading | None = None  # once it runs alone
+    has_left: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
 class Queue:
-    """One user's calls of one module with equal specs in one workspace, and how its runs went."""
+    """One user's calls of one module with equal specs in one workspace."""
 
     def __init__(self) -> None:
         self.waiting: list[Request] = []
         self.server: asyncio.Task[None] | None = None  # while any wait
-        self.late: set[asyncio.Task[Any]] = set()  # the batches that their calls have given up on
-        self.is_refused = False  # whether vmap cannot make one pass of the module
-        self.compiled = {1}  # the sizes that have run
-        self.seconds_per_call = math.inf  # So calls go alone until one has succeeded.
+        self.sizes = Sizes()
 
-    def take(self) -> tuple[list[Request], int]:
+    def take(self, may_compile: bool) -> tuple[list[Request], int]:
         """Remove the calls of the next run. Return them and its size, which includes padding."""
-        if not (waiting := [each for each in self.waiting if not each.has_left.is_set()]):
-            self.waiting = []
-            return [], 0
-        in_time = _BATCH_SECONDS / max(self.seconds_per_call, 1e-6)
-        most = 1 if self.is_refused else min(len(waiting) / (1 - _PADDING), in_time)
-        size = min(_power_of_two(most), waiting[0].largest)
-        if self.late:  # One size is compiled at a time.
-            size = max(each for each in self.compiled if each <= size)
+        waiting = [each for each in self.waiting if not each.has_left.done()]
+        size = self.sizes.choose(len(waiting), waiting[0].largest, may_compile) if waiting else 0
         self.waiting = waiting[size:]
         return waiting[:size], size
 
-    def put_back(self, requests: Sequence[Request], below: float = math.inf) -> None:
-        """Let these go first, in batches that are smaller than `below`."""
+    def put_back(self, requests: Sequence[Request], largest: int | None = None) -> None:
+        """Let these go first, in batches of at most the `largest` size if that is given."""
         for request in requests:
-            if request.largest >= below:
-                request.largest = _power_of_two(below - 1)
+            request.largest = min(request.largest, largest or request.largest)
         self.waiting[:0] = requests
-
-
-def _power_of_two(at_most: float) -> int:
-    return 1 << int(math.log2(max(1, at_most)))
