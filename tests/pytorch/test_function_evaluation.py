@@ -1,5 +1,6 @@
 """A recorded step's job that evaluates, keeps the best and stops early."""
 
+import csv
 import functools
 
 import pytest
@@ -9,7 +10,7 @@ from torch.optim import lr_scheduler
 
 import outboard as ob
 from outboard.torch import function, persist, use
-from support.torch_loops import batch, classifier, train
+from support.torch_loops import assert_same_weights, batch, classifier, train
 
 
 @pytest.fixture
@@ -79,3 +80,68 @@ def test_a_scheduler_ends_where_an_early_stop_did(named):
     assert (job.stopped_early, job.best.step) == (True, 4)
     assert kept.steps == scheduler.last_epoch == job.steps_done == 7
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.05 * 0.93)
+
+
+def normalised(device):
+    """Return a model that depends on its mode, and its optimizer."""
+    model = nn.Sequential(nn.BatchNorm1d(6), classifier("cpu")[0]).to(device)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("starts_training", [True, False])
+@pytest.mark.parametrize("evaluation_sets_mode", [True, False])
+def test_the_step_and_the_evaluation_each_set_their_mode(
+    named, starts_training, evaluation_sets_mode
+):
+    def make(device):
+        (model, optimizer), (x, y) = normalised(device), batch(device, 0)
+        other = batch(device, 1)[0]
+        model.train(starts_training)
+
+        def step():
+            model.train()
+            model[0].train(evaluation_sets_mode)
+            return train(model, optimizer, x, y).detach()
+
+        @torch.no_grad()
+        def evaluate():
+            if evaluation_sets_mode:
+                model.eval()
+            return model(other).square().mean()
+
+        return model, step, evaluate
+
+    (ours, step, evaluate), (theirs, their_step, their_evaluate) = make("outboard"), make("cpu")
+    step, evaluate = function(step), function(evaluate)
+    for _ in range(2):  # The second job finds recordings, and the mode that a plain call has left.
+        history = step.start(steps=3, evaluate=evaluate).wait().history()
+        found = [x.item() for entry in history for x in (entry.result, entry.evaluation)]
+        found += [f().item() for f in (evaluate, step, step, evaluate)]
+        calls = [their_step, their_evaluate] * 3 + [their_evaluate, *[their_step] * 2, their_evaluate]
+        assert found == pytest.approx([f().item() for f in calls], rel=1e-3)
+        assert [x.training for x in ours.modules()] == [x.training for x in theirs.modules()]
+    assert_same_weights(ours, theirs)
+
+
+def test_a_job_whose_steps_would_be_in_different_modes_is_refused(named):
+    (model, optimizer), (x, y) = normalised("outboard"), batch("outboard", 0)
+    step = function(lambda: train(model, optimizer, x, y))
+    with pytest.raises(ob.TracingError, match=r"0\.training.*begin the step with model\.train"):
+        step.start(steps=3, evaluate=lambda: model.eval()(x).sum())
+    with pytest.raises(ob.TracingError, match="puts something else in"):
+        function(lambda: (step(), model.eval())[0]).start(steps=3)
+    assert model.training
+    assert not named.jobs()
+
+
+def test_a_job_has_the_same_curves_as_another_client_finds(named, tmp_path):
+    model, optimizer = classifier("outboard")
+    x, y = batch("outboard", 0)
+    step = function(lambda: {"loss": train(model, optimizer, x, y), "all": x})
+    job = step.start(steps=3, name="fit", evaluate=lambda: model(x).sum().cpu()).wait()
+    tables = []
+    for each in job, named.job("fit"):
+        ob.export_curves(each, csv=(path := tmp_path / f"{len(tables)}.csv"))
+        tables.append(list(csv.reader(path.read_text().splitlines())))
+    assert tables[0] == tables[1]
+    assert "train/loss" in str(tables[0])

@@ -1,9 +1,9 @@
 """Finds the named scalars in a job's history. Plots, tables and exports all show these."""
 
+import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from outboard._src.job_history import Entry
 from outboard_protocol.errors import escaped
@@ -31,12 +31,18 @@ def _scalars(entry: Entry) -> dict[str, float]:
     for name, leaf in [*_leaves("train", entry.result), *_leaves("eval", entry.evaluation)]:
         while name in leaves:  # Different keys may read alike, as 1 and "1" do.
             name += "'"
-        leaves[name] = leaf.item() if isinstance(leaf, np.ndarray) and leaf.size == 1 else leaf
+        leaves[name] = leaf.item() if _has_one_element(leaf) else leaf
     # Adding a sign makes an int of a bool, and leaves all other numbers exactly as they are.
     return {name: +leaf for name, leaf in leaves.items() if isinstance(leaf, int | float)}
 
 
+def _has_one_element(leaf: Any) -> bool:
+    """The job of a PyTorch step gives tensors where others give arrays."""
+    return hasattr(leaf, "shape") and math.prod(leaf.shape) == 1
+
+
 def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    tree = vars(tree) if dataclasses.is_dataclass(tree) else tree
     if isinstance(tree, dict | tuple | list):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _leaves(f"{name}/{escaped(str(key))}", child)

@@ -27,6 +27,7 @@ from outboard.torch._function.recording import Recording, is_small_upload
 from outboard.torch._function.scope import Scope
 from outboard.torch._function.slots import Item, Slot
 from outboard.torch._function.templates import Computed, Copied, Form, Given, Output, Template
+from outboard.torch._function.training import TrainingFlags
 from outboard.torch._function.variables import Variables
 from outboard.torch._lazy import dtypes, record, sending
 from outboard.torch._lazy.fragments import fuse
@@ -66,6 +67,7 @@ class Recorder:
         self._gradients = Gradients(capture, self._operators, self._inputs)
         self._scope = Scope(capture, self._operators, self._inputs, UserCode(self._origin))
         self._optimizers = Optimizers(capture, self._scope)
+        self._training = TrainingFlags()
         self._outputs: dict[int, tuple[Output, Value, Form]] = {}
         self._written_inputs: dict[int, Value] = {}
         self._written_state: dict[Storage, Value] = {}
@@ -104,6 +106,7 @@ class Recorder:
                     part.install()
                 symbols.install(capture)
                 sources.install(capture)
+                self._training.install(capture)
                 leaves = list(map(self._inputs.stand_in, self._call.leaves, self._call.key.leaves))
                 args, kwargs = arguments = trees.unflatten(self._call.key.structure, iter(leaves))
                 containers = [(x, _items_of(x)) for x in trees.containers(arguments)]
@@ -203,6 +206,8 @@ class Recorder:
                 slot.set((), self._rebound.pop(slot).build(self._capture.inputs, {}))
                 scope.counters.append(slot)
                 continue
+            if self._training.is_set_first(slot) and type(template.leaves[0]) is bool:
+                continue  # The step does not read it, so a job may find it either way.
             _, structure, descriptions = slots.take_apart(original)
             was_input = any(map(trees.varies, descriptions))
             if was_input or any(isinstance(x, Output | Given | Computed) for x in template.leaves):
@@ -276,6 +281,7 @@ class Recorder:
             conditions=[Condition(formula, *rest) for formula, rest in capture.conditions.items()],
             has_guessed=capture.has_guessed,
             is_reusable=is_reusable,
+            training=self._training,
             differentiated=leaves if any(x.is_of_argument for x in leaves) else [],
             fragment=fragment,
             used=list(used),

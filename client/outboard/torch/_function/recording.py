@@ -17,6 +17,7 @@ from outboard.torch._function.capture import cannot_follow
 from outboard.torch._function.guards import Condition, Guard
 from outboard.torch._function.slots import Grad, Slot
 from outboard.torch._function.templates import Form, Template
+from outboard.torch._function.training import TrainingFlags
 from outboard.torch._lazy import dtypes, failures, record, sending
 from outboard.torch._lazy.fragments import Fragment, Instruction, Operand
 from outboard.torch._lazy.values import Storage, Value
@@ -38,6 +39,7 @@ class Recording:
     conditions: list[Condition]
     has_guessed: bool  # If so, the server has the last word.
     is_reusable: bool  # If not, it serves only the call that made it.
+    training: TrainingFlags
     differentiated: list[Grad]  # the leaves that backward reaches, if an argument is among them
     # The fragment takes the `used` inputs and the `state`. It gives the new values of the
     # `written_state` and of the `written_inputs`, and then an output for each of the `forms`.

@@ -111,15 +111,19 @@ class Served:
         arguments = job_arguments.encode(self._interface(), self._body, self._call.inputs)
         loop = Loop(recording, self._call, keeps_grads=False)
         self._keep_in_blobs(loop, "the job")
-        # Only now are the step's tensors in the storages where its evaluation will find them.
-        evaluator = evaluating() if evaluating else None
-        evaluation = evaluator._as_evaluation() if evaluator else None
-        evaluated = evaluator._recording if evaluator else None
         inputs = {position: program.feed() for position in range(loop.arity)}
-        program.add_state(loop.state)
         _drop_counters(workspace := box.workspace())
         settings, job_id = Settings(recording), jobs.new_id()
+        modes = {x: x.get(()) for x in filter(recording.training.is_set_first, recording.rebound)}
         try:
+            # The evaluation must find the modules in the modes that the step leaves, and the
+            # step's tensors in the storages that they have only now.
+            for slot in modes:
+                slot.set((), recording.rebound[slot].build((), {}))
+            evaluator = evaluating() if evaluating else None
+            evaluation = evaluator._as_evaluation(recording) if evaluator else None
+            evaluated = evaluator._recording if evaluator else None
+            program.add_state(loop.state)
             before = evaluated and Settings(evaluated).numbers()
             inputs |= _by_step(program, self._numbers(loop, options.steps), _counter_of(job_id))
             if evaluated and Settings(evaluated).numbers() != before:
@@ -129,6 +133,8 @@ class Served:
             job = jobs.start(remote, self._name, arguments, options, step, evaluation, job_id)
         except BaseException as error:
             settings.restore()
+            for slot, mode in modes.items():
+                slot.set((), mode)
             if isinstance(error, InvalidArgumentError | TracingError):  # No job has started.
                 _drop_counters(workspace, job_id)
             raise
@@ -167,12 +173,17 @@ class Served:
         traced = program.finish(program.step_of(loop, inputs), recording.result, key)
         saved.save(box.workspace()._executor, name, key.names(self._body), traced)
 
-    def _as_evaluation(self) -> jobs.Prepared:
+    def _as_evaluation(self, step: Recording) -> jobs.Prepared:
         """Return the call as one that leaves the device's generator as it is.
 
         If it writes anything else, the server refuses it and names the blob.
         """
         recording, program = self._recording, Program(self._recording)
+        for slot in filter(step.training.is_read_first, recording.rebound):
+            raise cannot_follow(
+                f"repeat on the server if its evaluation changes `{slot.name}`, which the step "
+                "then uses; begin the step with model.train()"
+            )
         loop = Loop(recording, self._call, keeps_grads=False)
         numbers = self._fixed_numbers(loop, "evaluate")
         self._keep_in_blobs(loop, "the job")
