@@ -117,7 +117,11 @@ def test_the_step_and_the_evaluation_each_set_their_mode(
         history = step.start(steps=3, evaluate=evaluate).wait().history()
         found = [x.item() for entry in history for x in (entry.result, entry.evaluation)]
         found += [f().item() for f in (evaluate, step, step, evaluate)]
-        calls = [their_step, their_evaluate] * 3 + [their_evaluate, *[their_step] * 2, their_evaluate]
+        calls = [their_step, their_evaluate] * 3 + [
+            their_evaluate,
+            *[their_step] * 2,
+            their_evaluate,
+        ]
         assert found == pytest.approx([f().item() for f in calls], rel=1e-3)
         assert [x.training for x in ours.modules()] == [x.training for x in theirs.modules()]
     assert_same_weights(ours, theirs)
@@ -145,3 +149,75 @@ def test_a_job_has_the_same_curves_as_another_client_finds(named, tmp_path):
         tables.append(list(csv.reader(path.read_text().splitlines())))
     assert tables[0] == tables[1]
     assert "train/loss" in str(tables[0])
+
+
+def warm_up_then_cosine(optimizer):
+    parts = [
+        lr_scheduler.ConstantLR(optimizer, 0.1, 5),
+        lr_scheduler.CosineAnnealingLR(optimizer, 25),
+    ]
+    return lr_scheduler.SequentialLR(optimizer, parts, [5])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        warm_up_then_cosine,
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=31),
+        lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [3, 6, 20]),
+    ],
+)
+def test_blobs_have_the_schedule_of_their_own_step(named, schedule):
+    def make(device):
+        model, optimizer = classifier(device)
+        return {"model": model, "optimizer": optimizer, "scheduler": schedule(optimizer)}
+
+    def step(things, x, y):
+        train(things["model"], things["optimizer"], x, y), things["scheduler"].step()
+
+    ours, count = make("outboard"), torch.zeros((), device="outboard")
+    persist(named, count=count, **ours)
+    options = {"evaluate": lambda: (count - 4).abs(), "keep_best": True, "patience": 3}
+    job_step = function(lambda x, y: (step(ours, x, y), count.add_(1)))
+    job_step.start(*batch("outboard", 0), steps=30, name="fit", **options)
+    # The job that `start` gave never hears of the end, as if its process had gone.
+    best = named.fork("best", checkpoint=named.job("fit").wait().best.checkpoint)
+    for ws, done in (best, 4), (named, 7):
+        ours, theirs = make("outboard"), make("cpu")
+        assert persist(ws, **ours).steps == done
+        for _ in range(done):
+            step(theirs, *batch("cpu", 0))
+        assert ours["scheduler"].state_dict() == theirs["scheduler"].state_dict()
+        groups = [x["optimizer"].state_dict()["param_groups"] for x in (ours, theirs)]
+        assert groups[0] == groups[1]
+        step(ours, *batch("outboard", 1)), step(theirs, *batch("cpu", 1))
+        assert_same_weights(ours["model"], theirs["model"])
+
+
+def test_a_checkpoint_has_the_numbers_that_the_step_changes_itself(named):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = 1.0
+
+        def get_extra_state(self):
+            return self.scale
+
+        def set_extra_state(self, state):
+            self.scale = state
+
+    (model, optimizer), counting = classifier("outboard"), Counting()
+    count = torch.zeros((), device="outboard")
+    persist(named, model=model, optimizer=optimizer, counting=counting, count=count)
+
+    @function
+    def step(x, y):
+        train(model, optimizer, x * counting.scale, y), count.add_(1)
+        optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"] / 2
+        counting.scale *= 3
+
+    options = {"evaluate": lambda: (count - 2).abs(), "keep_best": True}
+    job = step.start(*batch("outboard", 0), steps=9, **options).wait()
+    assert counting.scale == 3**9
+    named.restore(job.best.checkpoint)
+    assert (optimizer.param_groups[0]["lr"], counting.scale) == (0.05 / 4, 9)

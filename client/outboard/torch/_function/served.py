@@ -31,6 +31,7 @@ from outboard.torch._function.recording import Recording
 from outboard.torch._function.slots import Grad
 from outboard.torch._lazy import blobs, box, lines, record, sending
 from outboard.torch._lazy.values import Blob
+from outboard.torch._persist.timelines import Timeline, Timelines
 from outboard.torch._tensors import generator
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import InvalidArgumentError, NotFoundError, TracingError
@@ -125,7 +126,9 @@ class Served:
             evaluated = evaluator._recording if evaluator else None
             program.add_state(loop.state)
             before = evaluated and Settings(evaluated).numbers()
-            inputs |= _by_step(program, self._numbers(loop, options.steps), _counter_of(job_id))
+            timelines = Timelines()
+            numbers = self._numbers(loop, options.steps, timelines.note_step)
+            inputs |= _by_step(program, numbers, timelines.finish(), _counter_of(job_id))
             if evaluated and Settings(evaluated).numbers() != before:
                 raise cannot_follow("evaluate with a Python number that the step changes")
             step = self._prepared(program.finish(program.step_of(loop, inputs), recording.result))
@@ -237,7 +240,9 @@ class Served:
                 blobs.bind(storage, f"{prefix}/{name}")
             sending.send()
 
-    def _numbers(self, loop: Loop, steps: int) -> dict[int, np.ndarray]:
+    def _numbers(
+        self, loop: Loop, steps: int, after_each: Callable[[], None] = lambda: None
+    ) -> dict[int, np.ndarray]:
         """Do the Python part of the steps now. Return each slot's number at each, by position."""
         rows = []
         for step in range(steps if loop.changes_numbers else 1):
@@ -245,6 +250,8 @@ class Served:
                 raise cannot_follow(f"repeat on the server, as step {step} would take another way")
             rows.append({position: inputs[position] for position in loop.numbers})
             loop.advance(inputs)
+            if loop.changes_numbers:
+                after_each()
         return {position: np.array([row[position] for row in rows]) for position in loop.numbers}
 
     def _fixed_numbers(self, loop: Loop, what: str) -> dict[int, np.ndarray]:
@@ -261,10 +268,16 @@ class Served:
         return numbers
 
 
-def _by_step(program: Program, numbers: dict[int, np.ndarray], blob: str) -> dict[int, str]:
-    """Add numbers to a program. One that changes is looked up by a blob that counts the steps."""
+def _by_step(
+    program: Program, numbers: dict[int, np.ndarray], timelines: list[Timeline], blob: str
+) -> dict[int, str]:
+    """Add numbers to a program, and return their names. Have it write the timelines' blobs.
+
+    What changes is looked up by a blob that counts the steps.
+    """
     names = {k: program.constant(x[0]) for k, x in numbers.items() if _is_fixed(x)}
-    if changing := [position for position in numbers if position not in names]:
+    changing = [position for position in numbers if position not in names]
+    if changing or timelines:
         add, zero = program.speller.add, np.array(0)
         counter = Blob(blob, wire.TensorSpec(zero.dtype, ()))
         box.workspace().feed(counter.name, zero)
@@ -272,6 +285,11 @@ def _by_step(program: Program, numbers: dict[int, np.ndarray], blob: str) -> dic
         for position in changing:
             table = program.constant(numbers[position])
             names[position] = add("onnx.Gather", [table, index], {})[0]
+        for name, fixed, by_step, order in timelines:
+            row = add("onnx.Gather", [program.constant(by_step), index], {})
+            parts = add("onnx.Concat", [program.constant(fixed), *row], {"axis": 0})
+            (text,) = add("onnx.Gather", [*parts, program.constant(order)], {})
+            program.speller.assign(Blob(name, wire.TensorSpec(fixed.dtype, fixed.shape)), text)
         program.speller.assign(counter, add("onnx.Add", [index, program.constant(1)], {})[0])
     return names
 

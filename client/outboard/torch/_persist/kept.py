@@ -37,7 +37,7 @@ class Kept:
         self.prefix = prefix
         self.thing = thing
         self.storages: dict[str, Storage] = {}  # These are bound to its blobs, by their names.
-        self._description = f"{prefix}/.json"
+        self.description = f"{prefix}/.json"  # the name of that blob
         self._seen: list[tuple[torch.Tensor, Storage | None]] = []
         self._copies: dict[str, tuple[Value | bytes, Value]] = {}  # what was copied, and its copy
 
@@ -51,6 +51,10 @@ class Kept:
 
     def state(self) -> Any:
         return None
+
+    def scheduled(self) -> Any:
+        """Return the part of the state that may begin to change at any step. This must be quick."""
+        return {}
 
     def load(self, state: Any) -> None:
         pass
@@ -88,8 +92,8 @@ class Kept:
         if not specs:
             return None
         others, state, text = dict(specs), None, None
-        if others.pop(self._description, None):
-            text = workspace._remote.fetch(self._description).tobytes()
+        if others.pop(self.description, None):
+            text = workspace._remote.fetch(self.description).tobytes()
             try:
                 state = trees.decode(text, others.pop)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -136,7 +140,7 @@ class Kept:
                 count_as_copy(name, part._storage.value)
             if found.description is not None:
                 self.load(trees.decode(found.description, tensor_of))
-                count_as_copy(self._description, found.description)
+                count_as_copy(self.description, found.description)
         for name, storage in earlier.items():
             blobs.lose(storage, BlobNotFoundError(f"the blob {quoted(name)} has been replaced"))
         self._see(self.fixed())
@@ -158,7 +162,7 @@ class Kept:
         contents: dict[str, Any] = {n: x for n, x in fixed.items() if isinstance(x, RemoteTensor)}
         if (state := self.state()) is not None:
             text, tensors = trees.encode(state, self.prefix)
-            contents |= {**tensors, self._description: text}
+            contents |= {**tensors, self.description: text}
         return contents
 
     def commit(self, contents: Mapping[str, torch.Tensor | bytes]) -> None:
@@ -175,6 +179,12 @@ class Kept:
                 self._bind(own, name)
             else:
                 self._copy(name, content)
+
+    def leave_description(self) -> None:
+        """Let a job write the description, until the object's state changes again."""
+        text, _ = trees.encode(self.state(), self.prefix)
+        if self.description in self._copies:
+            self._copies[self.description] = text, self._copies[self.description][1]
 
     def hold_back(self) -> None:
         """Keep the next send from changing the blobs. A later commit makes up for that."""

@@ -152,6 +152,9 @@ class KeptOptimizer(KeptState):
     def state(self) -> Any:
         return super().state() | {".shapes": self._shapes(), ".cpu_generator": self._cpu_generator}
 
+    def scheduled(self) -> Any:
+        return {"param_groups": [group | {"params": ()} for group in self.thing.param_groups]}
+
     def load(self, state: Any) -> None:
         self._cpu_generator, _ = state.pop(".cpu_generator"), state.pop(".shapes")
         torch.set_rng_state(self._cpu_generator)
@@ -242,6 +245,9 @@ class KeptScheduler(KeptState):
 
     def state(self) -> Any:
         return super().state() | {".period": self._period, ".since": self._since}
+
+    def scheduled(self) -> Any:
+        return self.state()
 
     def load(self, state: Any) -> None:
         self._period, self._since = state.pop(".period"), state.pop(".since")

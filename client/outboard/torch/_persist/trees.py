@@ -6,7 +6,7 @@ This is stored data: see docs/reference/stored-format.md.
 import base64
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from outboard_protocol.errors import UnsupportedError, quoted
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "list": list}
 _MIN_BYTES = 256
+
+Path = tuple[Any, ...]  # the keys that lead to a leaf
 
 
 def encode(tree: Any, prefix: str) -> tuple[bytes, dict[str, torch.Tensor]]:
@@ -48,8 +50,32 @@ def encode(tree: Any, prefix: str) -> tuple[bytes, dict[str, torch.Tensor]]:
         )
 
     text = json.dumps(plain(tree, prefix), separators=(",", ":")).encode()
-    # The padding keeps the blob's shape from step to step, and with it the server's plan.
-    return text.ljust(max(_MIN_BYTES, 2 ** len(text).bit_length())), tensors
+    return padded(text), tensors
+
+
+def padded(text: bytes) -> bytes:
+    """The padding keeps the blob's shape from step to step, and with it the server's plan."""
+    return text.ljust(max(_MIN_BYTES, 2 ** len(text).bit_length()))
+
+
+def scalars(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield the leaves that stand for themselves in the JSON."""
+    if isinstance(tree, dict | list | tuple):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from scalars(child, (*path, key))
+    elif tree is None or isinstance(tree, int | float | str | np.generic):
+        yield path, tree.item() if isinstance(tree, np.generic) else tree
+
+
+def replaced(tree: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
+    """Return a copy that has these leaves, and whose JSON is otherwise the same."""
+    if isinstance(tree, dict):
+        items = {key: replaced(x, leaves, (*path, key)) for key, x in tree.items()}
+        return Counter(items) if isinstance(tree, Counter) else items
+    if isinstance(tree, list | tuple):
+        children = [replaced(x, leaves, (*path, key)) for key, x in enumerate(tree)]
+        return children if isinstance(tree, list) else tuple(children)
+    return leaves.get(path, tree)
 
 
 def decode(text: bytes, tensor_of: Callable[[str], Any]) -> Any:
