@@ -122,7 +122,7 @@ def test_an_optimizer_trains_a_layer_within_and_skips_a_gradient_of_none(ws, is_
     layer = ob.nn.Linear(ws, "layer", 3, 1)
     ws.feed("a", np.ones(3, np.float32))
     ws.feed("b", np.ones(3, np.float32))
-    weight = ws.fetch("layer.weight")
+    ws.feed("layer.weight", weight := np.array([[0.25, -0.125, 0.5]], np.float32))
     optimizer = ob.optim.SGD(ws, [*layer.parameters, "a", "b"], lr=1.0, weight_decay=0.5)
 
     @ob.custom_gradient
@@ -332,6 +332,48 @@ def test_the_backward_function_draws_anew_and_makes_checks(ws):
     assert len({*gradient(X, W), *gradient(X, W)}) == 6
     with pytest.raises(ob.CheckError, match="too steep"):
         gradient(X, W + 9)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_example_that_skips_a_branch_makes_none_of_its_backward_checks(ws, is_nested):
+    @ob.custom_gradient
+    def doubled(x):
+        def backward(g):
+            ob.check(g == x, "not the example's own gradient")
+            return 2 * g
+
+        return x, backward
+
+    def below_three(x):
+        return ob.cond(x < 3, lambda: doubled(x), lambda: x)
+
+    def example(x):
+        return ob.cond(x > 0, lambda: (below_three if is_nested else doubled)(x), lambda: x)
+
+    gradient = ws.function(lambda x, seeds: ob.grad(ob.vmap(example)(x), x, seeds))
+    x = np.array([-1.0, 1, 4, 2, -2])
+    close(gradient(x, x), [-1, 2, 4 if is_nested else 8, 4, -2])
+    with pytest.raises(ob.CheckError, match="own gradient"):
+        gradient(x, x + np.eye(5)[1])
+
+
+def test_a_method_returns_no_gradient_for_its_instance(run):
+    class Layer:
+        limit = 0.5
+
+        @ob.custom_gradient
+        def clip(self, x):
+            return x, lambda g: ob.clip(g, -self.limit, self.limit)
+
+        @classmethod
+        @ob.custom_gradient
+        def add(cls, x, y):
+            return x + y, lambda g: (g * cls.limit, -g)
+
+    def gradients(x, w):
+        return ob.grad((Layer().clip(x) * W).sum(), x), *ob.grad(Layer.add(x, y=w).sum(), [x, w])
+
+    close(run(gradients, X, W), [[0.5, -0.5, 0.5], [0.5] * 3, [-1] * 3])
 
 
 def test_it_costs_no_more_than_its_operations(ws):

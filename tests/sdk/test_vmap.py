@@ -419,3 +419,25 @@ def test_an_update_that_would_be_lost_is_refused_eagerly_too(ws):
     for mapped in (ws.function(ob.vmap(function)), ob.vmap(function)):
         with pytest.raises(ob.TracingError, match="total"):
             mapped(ws.tensor(np.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("in_axes", "scale", "message"),
+    [
+        ((0, None), 2.0, "1 positional argument.* 'scale' by position"),
+        (0, 2.0, "keyword argument 'scale' along its first axis.* by position"),
+        (0, np.float32(2), "keyword argument 'scale' along its first axis"),
+        (0, "mean", "keyword argument 'scale' along its first axis"),
+    ],
+)
+def test_a_keyword_argument_that_cannot_be_mapped_is_named(ws, in_axes, scale, message):
+    mapped = ob.vmap(lambda x, scale: x * scale, in_axes)
+    with pytest.raises(ob.InvalidArgumentError, match=message):
+        ws.function(lambda x: mapped(x, scale=scale))(np.ones(3))
+    with pytest.raises(ob.InvalidArgumentError, match=message):
+        mapped(ws.tensor(np.ones(3)), scale=scale)
+
+
+def test_a_keyword_argument_may_have_a_shape_that_depends_on_data(ws):
+    doubled = ws.function(lambda x: ob.vmap(lambda y: 2 * y)(y=x[x > 0]))
+    assert doubled(np.array([1, -1, 3])).tolist() == [2, 6]

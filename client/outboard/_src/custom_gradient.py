@@ -32,28 +32,32 @@ def custom_gradient(function: Callable[..., tuple[Any, Any]]) -> Callable[..., A
 
     The backward function takes the result's gradient, nested as the result is. It returns a
     gradient or None for each positional argument, nested as that is. Any other tensor that the
-    function uses, such as a weight, gets its usual gradient.
+    function uses, such as a weight, gets its usual gradient. A method's `self` or `cls` does not
+    count as an argument.
     """
     require_functions(function)
     signature = inspect.signature(function)
+    positional = [name for name, p in signature.parameters.items() if p.kind < p.VAR_POSITIONAL]
+    # A method is told by the name, since other decorators may stand between it and its class.
+    first = 1 if positional[:1] in (["self"], ["cls"]) else 0
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        leaves, structure = trees.flatten(bound.args)
+        leaves, structure = trees.flatten(bound.args[first:])
         # The copies tell an argument from the same tensor in another place, or in a closure.
         leaves = [leaf.copy() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         arguments = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         args = trees.unflatten(structure, iter(leaves))
-        names = [name for name, p in signature.parameters.items() if p.kind < p.VAR_POSITIONAL]
+        names = positional[first:]
         names += (f"args[{k}]" for k in range(len(args) - len(names)))
         # The function may change the lists and dicts that it gets, so the call keeps its own.
         named = dict(zip(names, trees.unflatten(structure, iter(leaves)), strict=True))
 
         is_eager = bool(arguments) and not current_trace()
         with entered(executor_for(arguments)) if is_eager else contextlib.nullcontext():
-            match function(*args, **bound.kwargs):
+            match function(*bound.args[:first], *args, **bound.kwargs):
                 case (result, backward) if callable(backward):
                     is_tracked = any(x.requires_grad for x in arguments) if is_eager else arguments
                     if is_tracked and current_modes.get().tracks_gradients:

@@ -11,11 +11,19 @@ from outboard._src.ops.control import require_functions
 from outboard._src.ops.creation import asarray
 from outboard._src.ops.gradients import another_read
 from outboard._src.ops.shapes import moveaxis
-from outboard._src.tensor import Executor, TracedTensor, apply_many, entered, executor_for, name_in
+from outboard._src.tensor import (
+    Executor,
+    Tensor,
+    TracedTensor,
+    apply_many,
+    entered,
+    executor_for,
+    name_in,
+)
 from outboard._src.tracing import trees
 from outboard._src.tracing.source import user_line
 from outboard._src.tracing.trace import Trace, current_trace
-from outboard_protocol.errors import TracingError, quoted
+from outboard_protocol.errors import DataDependentError, TracingError, quoted
 from outboard_protocol.graph import Input, Node, walk
 
 __all__ = ["vmap"]
@@ -33,6 +41,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
 
     @functools.wraps(function, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
+        _check_keywords(positional, args, kwargs)
         leaves, structure = trees.flatten((args, kwargs))
         axes = [*_axes(positional, args, "in_axes"), *_axes(0, kwargs, "in_axes")]
         axes = [None if leaf is None else axis for leaf, axis in zip(leaves, axes, strict=True)]
@@ -53,6 +62,29 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             return _run_once(executor, lambda trace: traced(trace, leaves))
 
     return mapped
+
+
+def _check_keywords(in_axes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Explain the mistakes of a caller who expects `in_axes` to cover keyword arguments."""
+    if kwargs and isinstance(in_axes, tuple) and len(in_axes) > len(args):
+        raise invalid(
+            f"vmap's in_axes has {len(in_axes)} entries for {len(args)} positional argument(s), "
+            f"and does not cover keywords; pass {', '.join(map(quoted, kwargs))} by position"
+        )
+    for name, value in kwargs.items():
+        if not all(x is None or _may_have_axis(x) for x in trees.flatten(value)[0]):
+            raise invalid(
+                f"vmap maps the keyword argument {quoted(name)} along its first axis, and it has "
+                "none; to share it, pass it by position with None in in_axes, or bind it with "
+                "functools.partial"
+            )
+
+
+def _may_have_axis(x: Any) -> bool:
+    try:
+        return bool(x.ndim if isinstance(x, Tensor) else np.ndim(x))
+    except DataDependentError:  # Only the run will know its shape.
+        return True
 
 
 def _axes(axes: Any, tree: Any, what: str) -> Iterator[int | None]:

@@ -1,5 +1,6 @@
 """A batch, which knows what has become of each value of one example."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from outboard_server.compiler import primitives as p
@@ -35,6 +36,13 @@ class Batch:
         if x not in self:
             return self[x]
         return self[x].reshape(self.size, *[1] * (rank - x.ndim), *x.shape)
+
+    def replace_idle(self, inputs: Iterable[Value], active: Value) -> None:
+        """Give the examples that are not `active` the inputs of one that is."""
+        lender = p.where(active, p.iota(self.size), 0).max()
+        for x in filter(self.__contains__, inputs):
+            borrowed = p.stop_gradient(p.gather(self[x], lender, 0))
+            self.values[x] = per_example(active, self[x], borrowed)
 
     def emit(self, y: Value, *operands: Value, **params: object) -> Value:
         """Apply the primitive of `y` for all examples, with these of its parameters changed."""

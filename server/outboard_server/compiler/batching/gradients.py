@@ -43,11 +43,13 @@ def _custom_gradient(
     count, stop = len(results), len(results) + len(body.outputs)
     stacks = list(map(batch.stacked, operands[:stop]))
     inputs = [p.stand_in(x.spec) for x in 2 * stacks[:count]]
-    inner = Batch(batch.size)
+    inner = Batch(batch.size, active=batch.active)
     inner.values |= zip(body.inputs, [*inputs, *(batch[x] for x in operands[stop:])], strict=True)
+    if batch.active is not None:  # An idle example's seeds are zeros, which the body may not allow.
+        inner.replace_idle(body.inputs, batch.active)
     rebuild(inner, body.steps)
     given = list(map(inner.stacked, body.outputs))
-    if batch.active is not None:  # An idle example's seeds are zeros, which a body may make NaN.
+    if batch.active is not None:
         given = [per_example(batch.active, gradient, 0) for gradient in given]
     return emit_custom_gradient(stacks, inputs, given)
 

@@ -84,10 +84,7 @@ def _trip(
     going = inputs[0] if conditional and body.inputs[0] in batch else None
     if going is not None:
         batch.active = going if outer.active is None else going & outer.active
-        lender = p.where(going, p.iota(batch.size), 0).max()
-        for x in filter(batch.__contains__, body.inputs):
-            borrowed = p.stop_gradient(p.gather(batch[x], lender, 0))
-            batch.values[x] = per_example(going, batch[x], borrowed)
+        batch.replace_idle(body.inputs, going)
     rebuild(batch, body.steps)
     outputs = [batch[y] for y in body.outputs]
     for k, old in enumerate(state):
