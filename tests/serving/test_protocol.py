@@ -211,9 +211,7 @@ def test_a_model_hides_a_function_of_its_name(owner, served, tmp_path):
     assert list(owner.infer(f"{served.name}/dense", x=X)) == ["output"]
 
 
-def test_optional_inputs_replace_defaults_but_weights_only_for_readers(
-    owner, shop, served, tmp_path
-):
+def test_only_readers_may_replace_defaults(owner, shop, served, tmp_path):
     text = """m (float[n, 64] x, int64[1] axes, float[64, 32] w) => (float[a] y) {
         product = MatMul(x, w)
         y = ReduceSum <keepdims = 0> (product, axes)
@@ -223,13 +221,15 @@ def test_optional_inputs_replace_defaults_but_weights_only_for_readers(
     name, axes = f"ada/{served.name}/m", np.array([0])
     for application, inputs, expected in [
         (shop, {}, (X @ w).sum(1)),
-        (shop, {"axes": axes}, (X @ w).sum(0)),
+        (owner, {"axes": axes}, (X @ w).sum(0)),
         (owner, {"w": other, "axes": axes}, (X @ other).sum(0)),
     ]:
         answer = application.send(request(name, {**inputs, "x": X}))
         np.testing.assert_allclose(arrays(answer)["y"], expected, atol=1e-4)
         assert answer.model_version == shop.version(name)
-    assert "there is no input 'w'" in shop.refusal(request(name, {"x": X, "w": other}))[1]
+    for default, value in {"w": other, "axes": axes}.items():
+        text = shop.refusal(request(name, {"x": X, default: value}))[1]
+        assert text == f"there is no input '{default}'; the inputs are 'x'"
 
 
 def test_a_batch_of_images_fits_a_request_and_its_answer(shop, served):

@@ -15,7 +15,7 @@ from outboard_protocol.v1.monitoring_pb2 import GetOverviewRequest
 from outboard_protocol.v1.monitoring_pb2_grpc import MonitoringStub
 from support.jobs import eventually
 from support.kserve import Application, request
-from support.onnx_models import normal
+from support.onnx_models import normal, parse, save
 from support.servers import TeamServer
 
 X = normal(3, 64)
@@ -54,6 +54,23 @@ def test_a_function_that_assigns_is_refused_even_to_its_owner(owner, shop, serve
         assert "assigns blobs" in text
         assert not application.call("ModelReady", name=name).ready
     assert served.fetch("secret") == 0
+
+
+def test_a_caller_cannot_replace_quantised_weights_or_statistics(shop, served, tmp_path):
+    text = """m (float[n, 64] x, int8[64, 2] q, float scale, float[2] mean, float[2] var) => (y) {
+        w = DequantizeLinear(q, scale)
+        h = MatMul(x, w)
+        y = BatchNormalization(h, gain, bias, mean, var)
+    }"""
+    ones = np.ones(2, np.float32)
+    stored = {"q": np.ones((64, 2), np.int8), "scale": np.ones((), np.float32), "mean": ones}
+    served.load_onnx(save(parse(text, **stored, var=ones, gain=ones, bias=ones), tmp_path / "m"))
+    name = f"ada/{served.name}/m"
+    assert shop.infer(name, x=X)["y"].shape == (3, 2)
+    for default, value in stored.items():
+        assert shop.refusal(request(name, {"x": X, default: value})) == (
+            "INVALID_ARGUMENT", f"there is no input '{default}'; the inputs are 'x'",
+        )  # fmt: skip
 
 
 def test_ending_a_grant_stops_a_call_that_is_running(team, shop, served):

@@ -37,14 +37,13 @@ class Signature(NamedTuple):
     inputs: dict[str, Port]
     optional_inputs: dict[str, Port]
     outputs: dict[str, Port]
-    # These optional inputs are weights. Whoever could replace some could work out the others.
-    weights: frozenset[str] = frozenset()
 
     def bind(self, given: Mapping[str, np.ndarray], may_read: bool) -> dict[str, np.ndarray]:
         """Check a request's inputs, and put them in the order of the ports."""
-        ports = self.inputs | self.optional_inputs
+        # Any default may be a weight, and whoever could replace some could work out the others.
+        ports = self.inputs | self.optional_inputs if may_read else self.inputs
         for name in given:
-            if name not in ports or (name in self.weights and not may_read):
+            if name not in ports:
                 raise InvalidArgumentError(
                     f"there is no input {quoted(name)}; the inputs are {_listed(self.inputs)}"
                 )
@@ -65,10 +64,7 @@ class Signature(NamedTuple):
 
 def of_model(description: ModelDescription) -> Signature:
     optional = _declared(item.port for item in description.optional_inputs)
-    weights = frozenset(blob.partition("/")[2] for blob in description.parameters)
-    return Signature(
-        _declared(description.inputs), optional, _declared(description.outputs), weights
-    )
+    return Signature(_declared(description.inputs), optional, _declared(description.outputs))
 
 
 def of_function(interface: Interface) -> Signature:
