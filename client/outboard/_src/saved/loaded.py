@@ -133,6 +133,9 @@ class Handle:
                 f"the function {quoted(name)} can be called only in its own workspace, since it "
                 f"would use the blobs of {quoted(trace.remote.name)} in place of its own"
             )
+        elif trace:
+            for model, version in function.assumed_models.items():
+                trace.foreign_models.setdefault((self._remote, model), version.hex())
         return function(*args, **kwargs)
 
     @property
