@@ -1,6 +1,7 @@
 """A version stands for one graph with one set of weights, and a replacement is atomic."""
 
 import contextlib
+import subprocess
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import outboard as ob
+from support import meters
 from support.kserve import Application, arrays, request
 from support.onnx_models import dense, dense_output, normal, parse, save
 from support.servers import TeamServer
@@ -187,3 +190,77 @@ def test_a_version_outlasts_a_restart_and_a_lost_one_is_never_used_again(tmp_pat
         team.start()
         team.connect("ada").workspace("w").feed("dense/w", normal(64, 32, seed=2))
         assert version() not in (saved, unsaved)
+
+
+def test_no_crash_undoes_a_replacement_or_a_deletion(tmp_path):
+    np.savez(tmp_path / "weights.npz", **{"m/u": 7 * np.eye(64, dtype=np.float32)})
+    changes = {
+        "model": lambda ws: ws.load_onnx(numbered(2, tmp_path), replace=True),
+        "weights": lambda ws: ws.feed_file(tmp_path / "weights.npz"),
+        "function": lambda ws: ws.function(lambda x: x * 2).save("f", ONES),
+        "no-model": lambda ws: ws.delete_model("m"),
+        "no-function": lambda ws: ws.delete_function("f"),
+    }
+
+    def answers():
+        with Application(team.address, team.token("ada")) as application:
+            return {
+                name: application.send(request(name, {"x": ONES}))
+                for name in (f"{workspace}/{each}" for workspace in changes for each in "mf")
+                if application.call("ModelReady", name=name).ready
+            }
+
+    with TeamServer(tmp_path / "data") as team:
+        client = team.connect("ada")
+        for name, change in changes.items():
+            ws = client.workspace(name)
+            ws.load_onnx(numbered(1, tmp_path))
+            ws.function(lambda x: -x).save("f", ONES)
+            ws.save()
+            change(ws)
+        before = answers()
+        team.kill()
+        team.start()
+        assert answers() == before
+        assert len(before) == 8
+
+
+def test_a_replacement_that_the_disk_refuses_changes_nothing(tmp_path):
+    with TeamServer(tmp_path / "data", stderr=subprocess.DEVNULL) as team:
+        ws = team.connect("ada").workspace("w")
+        model = ws.load_onnx(first := numbered(1, tmp_path))
+        with meters.full_disk(team):
+            ws.load_onnx(first)  # This changes nothing, so it writes nothing.
+            with pytest.raises(ob.StorageError):
+                ws.load_onnx(numbered(2, tmp_path), replace=True)
+        np.testing.assert_array_equal(model(ONES)["a"], ONES)
+
+
+@pytest.mark.parametrize("route", ["direct", "nested", "foreign", "foreign and nested"])
+def test_a_function_never_mixes_old_small_constants_with_new_weights(
+    ada, owner, served, tmp_path, route
+):
+    home = ada.workspace(f"{served.name}-home") if "foreign" in route else served
+
+    def export(number):
+        text = "m (float[n, 64] x) => (y) { h = Div(x, spread) y = MatMul(h, w) }"
+        stored = {"spread": ONES[0] * number, "w": np.eye(64, dtype=np.float32) * number**2}
+        return home.load_onnx(save(parse(text, **stored), tmp_path / "m.onnx"), replace=True)
+
+    def save_functions():
+        if "nested" in route:
+            home.function(lambda x: model(x)).save("inner", ONES)
+        inner = home.load_function("inner") if "nested" in route else model
+        served.function(lambda x: inner(x)).save("f", ONES)
+
+    model, name = export(1), f"{served.name}/f"
+    save_functions()
+    np.testing.assert_array_equal(owner.infer(name, x=ONES)["y"], ONES)
+    export(2)
+    status, text = owner.refusal(request(name, {"x": ONES}))
+    assert status == "FAILED_PRECONDITION"
+    assert "'m' has been replaced" in text
+    with pytest.raises(ob.StaleGraphError):
+        served.load_function("f")(ONES)
+    save_functions()
+    np.testing.assert_array_equal(owner.infer(name, x=ONES)["y"], 2 * ONES)

@@ -142,6 +142,24 @@ class Call:
 
         await self.runtime.workspaces.commit_durably(workspace, unless_done, what)
 
+    async def publish(self, prepare: Callable[[Workspace], Change], what: str = "the data") -> None:
+        """Like `change`, but on disk first. It is for what applications call.
+
+        Nothing could tell those that a crash had brought an earlier model back.
+        """
+        if not self.runtime.workspaces.has_disk:
+            return await self.change(prepare, what)
+
+        async def in_order(workspace: Workspace) -> None:
+            def unless_empty() -> Change | None:
+                return change if (change := prepare(workspace)).is_revision else None
+
+            async with self.runtime.workers.exclusive(workspace):
+                await self.change_durably(workspace, unless_empty, what)
+            self.report_revision(workspace)
+
+        await self.using("change", in_order)
+
     def is_applied(self) -> bool:
         """Whether an earlier copy of this call has made its change. If so, report the revision."""
         workspace = self.workspace()

@@ -41,7 +41,7 @@ class Functions(Servicer):
             workspace.require_current(module)
             return Change(saved_functions={name: saved})
 
-        await call.change(saving, "the function")
+        await call.publish(saving, "the function")
         return pb.SaveFunctionResponse()
 
     async def LoadFunction(self, request: pb.FunctionName, call: Call) -> None:
@@ -75,7 +75,7 @@ class Functions(Servicer):
             _find(workspace, request.name)
             return Change(saved_functions={request.name: None})
 
-        await call.change(deleting)
+        await call.publish(deleting)
         return pb.DeleteFunctionResponse()
 
 

@@ -31,7 +31,7 @@ class Models(Servicer):
         caller = current_caller.get()
         caller.release_all()
         caller.charge(model.nbytes + sum(array.nbytes for array in blobs.values()))
-        await call.change(
+        await call.publish(
             lambda found: models.adding(found.contents, name, model, blobs, header.replace),
             "the model",
         )
@@ -57,7 +57,7 @@ class Models(Servicer):
     async def DeleteModel(
         self, request: pb.DeleteModelRequest, call: Call
     ) -> pb.DeleteModelResponse:
-        await call.change(lambda found: models.deleting(found.contents, request.name))
+        await call.publish(lambda found: models.deleting(found.contents, request.name))
         return pb.DeleteModelResponse()
 
     async def ExportModel(self, request: pb.ExportModelRequest, call: Call) -> None:
@@ -93,7 +93,14 @@ class Models(Servicer):
         if not len(set(names)) == len(names) == len(header.specs):
             raise InvalidArgumentError("each blob needs a name of its own, and one spec")
         arrays = await uploads.tensors(header.specs, header, requests)
-        await call.change(lambda _: feeding(dict(zip(names, arrays, strict=True))))
+
+        def may_replace_weights(workspace: Workspace) -> bool:
+            contents = workspace.contents
+            is_served = bool(contents.models or contents.saved_functions)
+            return is_served and any(name in contents.blobs for name in names)
+
+        change = call.publish if await call.peek(may_replace_weights) else call.change
+        await change(lambda _: feeding(dict(zip(names, arrays, strict=True))))
         return pb.FeedBlobsResponse()
 
     async def FetchBlobs(self, request: pb.FetchBlobsRequest, call: Call) -> None:
