@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from outboard_protocol.errors import TensorNotFoundError
 from outboard_server.execution.residency import ManagedTensor
@@ -11,17 +10,28 @@ from outboard_server.execution.scheduling.callers import Releasable
 Pay = Callable[[ManagedTensor], Releasable]
 
 
-@dataclass
 class Held:
     """A session's tensor. A step that carries it may put another of the same spec in its place."""
 
-    tensor: ManagedTensor
-    cost: Releasable  # a charge or, for a blob that it shares with the workspace, a lease
+    def __init__(self, tensor: ManagedTensor, pay: Pay) -> None:
+        self.tensor = tensor
+        # This is a charge or, for a blob that it shares with the workspace, a lease.
+        self._cost: Releasable | None = pay(tensor)
+        self._lock = threading.Lock()
 
     def replace(self, tensor: ManagedTensor, pay: Pay) -> None:
-        if tensor is not self.tensor:
-            self.cost.release()
-            self.tensor, self.cost = tensor, pay(tensor)
+        with self._lock:
+            # It may have been released while the step ran, and then nobody would end a new charge.
+            if self._cost is not None and tensor is not self.tensor:
+                self._cost.release()
+                self._cost = pay(tensor)
+            self.tensor = tensor
+
+    def release(self) -> None:
+        with self._lock:
+            if self._cost is not None:
+                self._cost.release()
+                self._cost = None
 
 
 class Session:
@@ -48,13 +58,13 @@ class Session:
             if not self._has_ended:  # It may have ended while the step ran.
                 self.release(range(first_number, first_number + len(tensors)))
                 for number, tensor in enumerate(tensors, first_number):
-                    self._tensors[number] = Held(tensor, pay(tensor))
+                    self._tensors[number] = Held(tensor, pay)
 
     def release(self, numbers: Iterable[int]) -> None:
         with self._lock:
             for number in numbers:
                 if held := self._tensors.pop(number, None):
-                    held.cost.release()
+                    held.release()
 
     def end(self) -> None:
         with self._lock:
@@ -81,9 +91,9 @@ class Sessions:
         return (user, name) in self._by_name
 
     def find(self, user: str, name: str) -> Session:
-        if not self.has(user, name):
+        if (session := self._by_name.get((user, name))) is None:
             raise _lost()
-        return self._by_name[user, name]
+        return session
 
     def tensors(self) -> list[ManagedTensor]:
         return [tensor for session in list(self._by_name.values()) for tensor in session.tensors()]
