@@ -225,3 +225,26 @@ async def test_a_workspace_that_has_lost_even_its_name_is_not_opened_as_empty(tm
     async with started(tmp_path) as runtime:
         with pytest.raises(ob.StorageError, match="'ada/a' is damaged"):
             await fed(runtime, "a")
+
+
+@on_a_loop
+async def test_a_holder_pays_for_a_blob_only_while_a_full_host_has_it_unloaded(tmp_path):
+    async with started(tmp_path) as runtime:
+        workspace, bob = await fed(runtime, "data", size=1 << 20), runtime.accounts.of("bob")
+        blob, host = workspace.blob("x"), runtime.accounts.host
+        with Caller(bob):
+            leases = [workspace.lease_for_long(blob) for _ in range(3)]
+        limit, host.limit = host.limit, 0
+        async with asyncio.timeout(30):
+            while workspace.is_loaded:
+                await asyncio.sleep(0.01)
+                await runtime.memory.unload_excess()
+        assert bob.memory.used == host.used == 1 << 20
+
+        host.limit = limit
+        assert await value_of(runtime, "data") == 1
+        assert workspace.blob("x") is blob
+        for lease in leases:
+            assert (bob.memory.used, host.used) == (0, workspace.nbytes)
+            lease.release()
+        assert (bob.memory.used, host.used) == (0, workspace.nbytes)

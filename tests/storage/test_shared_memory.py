@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -215,13 +216,123 @@ def test_a_write_that_ends_sharing_must_fit_and_another_owner_is_not_affected(tm
         assert theirs.fetch("x").all()
 
 
-def test_a_small_tensor_stays_on_disk_once_while_its_neighbours_change(tmp_path):
+def in_one_file(ws, **sizes):
+    """Make blobs in one commit, so that they are saved together."""
+
+    @ws.function
+    def fill():
+        for name, nbytes in sizes.items():
+            ws[name] = ob.broadcast_to(ws["seed"], (nbytes,)) + len(name)
+
+    ws.feed("seed", np.uint8(0))
+    fill()
+    ws.save()
+
+
+def test_forks_have_one_copy_of_what_they_keep_of_a_file(tmp_path):
     with TeamServer(tmp_path) as server:
         base = server.connect("ada").workspace("base")
-        base.feed("data", np.ones(MIB, np.uint8))
-        base.feed("w", np.ones(2 * MIB, np.uint8))
-        for name in "abcd":
-            fork = base.fork(name)
+        in_one_file(base, data=MIB, w=2 * MIB)
+        forks = [base.fork(name) for name in "abcdef"]
+        for fork in forks[:4]:
+            fork.delete("w")
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda fork: fork.save(), forks[:4]))
+        restart(server)
+        for fork in forks[4:]:
             fork.delete("w")
             fork.save()
-        assert on_disk(server) < 3.1 * MIB
+        assert on_disk(server) < 4.1 * MIB
+        server.connect("ada").delete_workspace("base")
+        assert on_disk(server) < 1.1 * MIB
+        restart(server)
+        assert all((fork.fetch("data") == 4).all() for fork in forks)
+
+
+@pytest.mark.parametrize("kept_by", ["origin", "origin's checkpoint", "own checkpoint"])
+def test_a_small_blob_does_not_keep_a_large_file_on_disk(tmp_path, kept_by):
+    with TeamServer(tmp_path) as server:
+        ada = server.connect("ada")
+        ws = base = ada.workspace("base")
+        in_one_file(base, small=100, large=4 * MIB)
+        base.checkpoint("start")
+        if kept_by != "own checkpoint":
+            ws = base.fork("fork", checkpoint=None if kept_by == "origin" else "start")
+        ws.delete("large")
+        ws.save()
+        base.delete_checkpoint("start") if ws is base else ada.delete_workspace("base")
+        assert on_disk(server) < charged(server, "ada")[1] < MIB
+        restart(server)
+        assert (ws.fetch("small") == 5).all()
+
+
+def test_forks_of_one_checkpoint_share_memory_with_a_restart_between_them(tmp_path):
+    with TeamServer(tmp_path) as server:
+        base = server.connect("ada").workspace("base")
+        base.feed("x", np.ones(4 * MIB, np.uint8))
+        base.checkpoint("start")
+        base.delete("x")
+        forks = []
+        for name in "abc":
+            forks.append(base.fork(name, checkpoint="start"))
+            for _ in range(2):
+                assert all(fork.fetch("x", 0) == 1 for fork in forks)
+                assert 4 * MIB < charged(server, "ada")[0] < 4.1 * MIB
+                forks[0].feed("other", np.float32(0))
+                forks[0].save()
+                restart(server)
+
+
+def test_a_restore_of_what_a_fork_has_needs_no_room(tmp_path):
+    with TeamServer(tmp_path, "--disk-quota", 10 * MIB, "--quota", 6 * MIB) as server:
+        base = server.connect("ada").workspace("base")
+        base.feed("x", np.ones(4 * MIB, np.uint8))
+        base.checkpoint("start")
+        fork = base.fork("fork")
+        base.delete("x")
+        base.restore("start")
+        assert base.fetch("x", 0) == fork.fetch("x", 0) == 1
+        assert charged(server, "ada")[0] < 4.1 * MIB
+
+
+def test_eager_reads_of_one_value_are_charged_once(tmp_path):
+    with TeamServer(tmp_path, "--quota", QUOTA) as server:
+        ada = server.connect("ada")
+        data = ada.workspace("data")
+        data.feed("x", np.ones(4 * MIB, np.uint8))
+        reads = [data["x"] for _ in range(3)]
+        assert [x[0].item() for x in reads] == [1] * 3
+        data.feed("x", np.zeros(4 * MIB, np.uint8))
+        assert 8 * MIB < charged(server, "ada")[0] < 8.1 * MIB
+
+
+def test_an_eager_read_costs_nothing_when_the_owners_quota_unloads_the_blob(tmp_path):
+    with TeamServer(tmp_path, "--quota", QUOTA) as server:
+        ada, bob = map(server.connect, USERS)
+        data = ada.workspace("data")
+        data.feed("x", np.ones(10 * MIB, np.uint8))
+        data.share("bob")
+        reads = [bob.workspace("ada/data")["x"] for _ in range(3)]
+        assert [x[0].item() for x in reads] == [1] * 3
+        ada.workspace("filler").feed("x", np.zeros(10 * MIB, np.uint8))
+        assert charged(server, "ada")[0] < 10.1 * MIB
+        assert charged(server, "bob")[0] < MIB
+
+
+def test_a_blob_that_is_held_while_it_is_unloaded_is_in_memory_once(tmp_path):
+    with TeamServer(tmp_path, "--quota", QUOTA) as server:
+        ada = server.connect("ada")
+        data = ada.workspace("data")
+        data.feed("x", np.ones(6 * MIB, np.uint8))
+        data.feed("ballast", np.ones(7 * MIB, np.uint8))
+        reads = [data["x"] for _ in range(3)]
+        assert [x[0].item() for x in reads] == [1] * 3
+        ada.workspace("filler").feed("x", np.zeros(8 * MIB, np.uint8))
+        assert 14 * MIB < charged(server, "ada")[0] < 14.1 * MIB
+
+        ada.delete_workspace("filler")
+        data.feed("y", np.float32(0))
+        assert 13 * MIB < charged(server, "ada")[0] < 13.1 * MIB
+        data.delete("ballast")
+        data["x"][0] = 2
+        assert (data.fetch("x", 0), reads[0][0].item()) == (2, 1)

@@ -228,10 +228,18 @@ class Catalogue:
             return await to_its_end(work())
 
     def _held_by_others(self, workspace: Workspace) -> list[Tag]:
-        """Return those of a workspace's tags that it still needs, since others have them too."""
-        disks = [account.disk for account in self._accounts.all()]
-        tags = workspace.tags.items()
-        return [tag for tag, own in tags if sum(disk.tags[tag] for disk in disks) > own]
+        """Return those of a workspace's tags that it still needs, since others have them too.
+
+        Those are workspaces, eager tensors, and checkpoints that may yet be forked or restored.
+        """
+        budgets = [self._accounts.host, *(account.disk for account in self._accounts.all())]
+        tags = workspace.tags
+        sole = {tag.id for tag, own in tags.items() if sum(b.tags[tag] for b in budgets) <= own}
+        for other, writer in self._writers.items():
+            if sole and other is not workspace:
+                for checkpoint in writer.folder.checkpoints.values():
+                    sole -= sole & checkpoint.serials.keys()
+        return [tag for tag in tags if tag.id not in sole]
 
     def _room_to_read(self, nbytes: int, workspace: Workspace, tags: Tags = NO_TAGS) -> Charge:
         host, what = self._accounts.host, f"loading the workspace {quoted(workspace.name)}"

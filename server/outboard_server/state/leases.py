@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from typing import Self
 
-from outboard_server.execution.quotas.budget import Charge
+from outboard_server.execution.quotas.budget import Charge, Tag, TaggedCharge
 from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.contents import Part
 
@@ -13,7 +13,8 @@ class Leases:
     """The leases on one workspace. A lease costs nothing while the workspace has the same parts.
 
     Once a part is replaced, deleted or unloaded, only the lease keeps it in memory, and its holder
-    pays. So the owner of a workspace never pays for a slow reader.
+    pays. So the owner of a workspace never pays for a slow reader. A lease with a `TaggedCharge`
+    is a long one, and all of a user's long leases of one value cost its size once.
     """
 
     def __init__(self) -> None:
@@ -35,13 +36,28 @@ class Leases:
             raise
         return lease
 
+    def long(self) -> list["Lease"]:
+        """Return the long leases of blobs that the workspace still has."""
+        with self._lock:
+            found = [lease for lease in self.open if lease.free_parts]
+        return [lease for lease in found if isinstance(lease.charge, TaggedCharge)]
+
     def note_displaced(self, parts: Iterable[Part]) -> None:
         displaced = set(parts)
         with self._lock:
             for lease in self.open:
                 if kept := lease.free_parts & displaced:
                     lease.free_parts -= kept
-                    lease.charge.resize(lease.charge.nbytes + sum(part.nbytes for part in kept))
+                    lease.charge_for(kept, +1)
+
+    def note_returned(self, parts: Iterable[Part]) -> None:
+        """Stop charging for the tensors that the workspace has again, after loading."""
+        present = set(parts)
+        with self._lock:
+            for lease in self.open:
+                if returned := present.intersection(lease.shared) - lease.free_parts:
+                    lease.free_parts |= returned
+                    lease.charge_for(returned, -1)
 
     def end(self, lease: "Lease") -> None:
         with self._lock:
@@ -58,6 +74,15 @@ class Lease:
         self.shared: list[ManagedTensor] = []
         self.charge = charge
         self._leases = leases
+
+    def charge_for(self, parts: set[Part], sign: int) -> None:
+        """Add parts to the charge, or with a `sign` of -1 take them out of it."""
+        charge, nbytes = self.charge, sign * sum(part.nbytes for part in parts)
+        if isinstance(charge, TaggedCharge):
+            blobs = (part for part in parts if isinstance(part, ManagedTensor))
+            charge.grow(nbytes, {Tag(blob.version.serial, blob.nbytes): sign for blob in blobs})
+        else:
+            charge.resize(charge.nbytes + nbytes)
 
     def release(self) -> None:
         self._leases.end(self)

@@ -179,7 +179,8 @@ class Swapper:
             forget_frames(error)
             return workspace.is_deleted
         was_lent = time.monotonic() - workspace.lent_at < stay_for(workspace.nbytes)
-        is_lent = workspace.borrowers or (was_lent and budget is workspace.owner.memory)
+        is_wanted = was_lent or workspace.is_held_by_others
+        is_lent = workspace.borrowers or (is_wanted and budget is workspace.owner.memory)
         if self._use_of(workspace).counts["read"] or is_lent:
             workspace.charge_owner(False)  # Readers keep it in memory, at the server's expense.
         else:

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -202,7 +202,13 @@ class Workspace:
 
     def lease_for_long(self, blob: ManagedTensor) -> Lease:
         """Like `lease`, for one blob, until whoever takes over the lease releases it."""
-        return self._leases.take([blob], current_caller.get().account.memory.charge(0))
+        memory = current_caller.get().account.memory
+        return self._leases.take([blob], memory.charge_tagged(0, NO_TAGS))
+
+    @property
+    def is_held_by_others(self) -> bool:
+        """Whether another user's eager tensor is one of its blobs."""
+        return any(not lease.charge.counts_in(self.owner.memory) for lease in self._leases.long())
 
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
@@ -253,6 +259,15 @@ class Workspace:
         growth, tags = change.growth(self._image), change.tags(self._image)
         self.admit(growth, what, current_caller.get().charged(), tags)
         return self.owner.memory.cost(growth, tags)
+
+    def admit_contents(self, nbytes: int, serials: Mapping[Any, int], what: str) -> None:
+        """Like `admit`, for contents that are to replace these, and have not been read yet.
+
+        They have so many blobs of each of the `serials`. Of those, what is charged already is free.
+        """
+        charged = {*self.owner.disk.tags, *self.owner.host.tags}
+        tags = {tag: serials[tag.id] - self._disk.tags[tag] for tag in charged if tag.id in serials}
+        self.admit(nbytes - self.nbytes, what, tags=tags)
 
     def admit(self, growth: int = 0, what: str = "", paid: int = 0, tags: Tags = NO_TAGS) -> None:
         """Raise unless the caller may make a change of this size now, which includes `tags`.
@@ -344,6 +359,7 @@ class Workspace:
             self._image, self.home = image, home
             self._memory = self.owner.host.charge_tagged(0, NO_TAGS)
             self._charge_anew()
+            self._leases.note_returned(image.parts())
 
     def charge_owner(self, is_in_quota: bool) -> None:
         """Have the owner pay for the workspace's memory, or else the server."""
@@ -354,7 +370,12 @@ class Workspace:
         """Give up the contents, which are on disk or no longer wanted."""
         with self.lock:
             if self._memory:
+                held = {
+                    blob.version.serial for lease in self._leases.long() for blob in lease.shared
+                }
                 self._leases.note_displaced(self._image.parts())
+                if held and not self.is_deleted:
+                    self.tag_blobs(held)  # The next load takes them back, rather than copies.
                 jobs = {name: JobRecord(job.state, ()) for name, job in self.jobs.items()}
                 self._image.contents, self._image.jobs = Contents(), jobs
                 self._memory.release()

@@ -71,8 +71,9 @@ class Snapshots(Servicer):
 
     async def _restore(self, call: Call, writer: SnapshotWriter, name: str) -> None:
         workspace, what = call.workspace(), "the restored workspace"
-        nbytes, caller = writer.folder.find_checkpoint(name).nbytes, current_caller.get()
-        workspace.admit(nbytes - workspace.nbytes, what)
+        checkpoint, caller = writer.folder.find_checkpoint(name), current_caller.get()
+        # The commit checks this exactly. Checking now spares the reading of what cannot fit.
+        workspace.admit_contents(checkpoint.nbytes, checkpoint.serials, what)
         # The old contents stay until the new ones are on disk, and the server pays for that.
         with workspace.owner.host.charge(0, "", Kind.IN_TRANSIT, caller.holder) as charge:
             change = Change(contents=await writer.read_checkpoint(name, charge))

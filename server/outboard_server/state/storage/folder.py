@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from outboard_server.state.storage.integrity import IntegrityChecker
 from outboard_server.state.storage.manifests import Document
 from outboard_server.state.storage.packing import Ledger, Piece, Place
 from outboard_server.state.storage.renames import Renamer
+from outboard_server.state.storage.shared_files import SharedFiles
 
 LABEL = "name"
 SNAPSHOT = "snapshot"
@@ -42,6 +44,7 @@ class Checkpoint(NamedTuple):
     nbytes: int = 0  # of the workspace that it restores
     request: str = ""  # the id of the request that made it, which tells a retry from a clash
     problem: str = ""  # why it cannot be read, if it cannot
+    serials: Mapping[int, int] = {}  # how many of its blobs have each value
 
 
 class Folder:
@@ -63,6 +66,7 @@ class Folder:
         self._stamps: dict[str, _Stamp] = {}  # of the checkpoints' files, when last read
         self._ledger = Ledger()
         self._integrity = IntegrityChecker()
+        self._shared = SharedFiles(lambda: self.path)
 
     @property
     def checkpoint_size(self) -> Size:
@@ -85,6 +89,8 @@ class Folder:
         with files.reading(path):
             self.outline, self.nbytes = images.outline(document), document["bytes"]
             self.tags = images.tags_of(document)
+            for serial, place in images.shared_alone(document, needed).items():
+                self._shared.note(serial, place)
             if all(files.size_of(self.path / file.name) == file.size for file in needed):
                 self._snapshot_files = {file.name for file in needed}
                 self._sweep()
@@ -179,7 +185,7 @@ class Folder:
                 {"checkpoint": about, "bytes": wanted.nbytes} | document, needed
             )
             sizes = {file.name: file.size for file in needed} | {path.name: len(manifest)}
-            added = wanted._replace(sizes=sizes, created=created)
+            added = wanted._replace(sizes=sizes, created=created, serials=_serials_in(document))
             checkpoints = {**self.checkpoints, path.name: added}
             admit(_size_of(checkpoints))
             self.renamer.write(path, manifest)
@@ -239,7 +245,8 @@ class Folder:
             with files.reading(path):
                 sizes = {file.name: file.size for file in needed} | {path.name: path.stat().st_size}
                 about, nbytes = document["checkpoint"], document["bytes"]
-                return Checkpoint(sizes, about["name"], about["created"], nbytes, about["request"])
+                found = Checkpoint(sizes, about["name"], about["created"], nbytes, about["request"])
+                return found._replace(serials=_serials_in(document))
         except files.Unreadable as problem:  # It might need any file that is here now.
             present = self.path.glob(f"*{tensor_files.SUFFIX}")
             return Checkpoint({p.name: p.stat().st_size for p in present}, problem=str(problem))
@@ -275,21 +282,45 @@ class Folder:
 
     def _write(self, pieces: Sequence[Piece]) -> set[tensor_files.TensorFile]:
         """Write the pieces that have no place, and return the files of all the pieces."""
+        for piece in pieces:
+            if piece.goes_alone and not piece.place:
+                self._place_alone(piece)
         for batch in packing.batches(pieces):
-            file = tensor_files.write(self.path, {piece.key: piece.source for piece in batch})
-            self._integrity.note_written(self.path, file)
-            for piece in batch:
-                piece.place = Place(file, piece.key)
+            self._write_file(batch)
         needed = packing.files_of(pieces)
         if any(file.name not in (self._snapshot_files or ()) for file in needed):
             disk.sync(self.path)  # New files must be durable before a manifest names them.
         return needed
 
+    def _place_alone(self, piece: Piece) -> None:
+        """Link the file that holds a shared piece by itself, or else write it."""
+        assert piece.serial is not None
+        with self._shared.placing(piece.serial) as candidates:
+            for folder, place in candidates:
+                with contextlib.suppress(OSError):
+                    os.link(folder / place.file.name, self.path / place.file.name)
+                if not self._integrity.is_damaged(self.path, place.file):
+                    piece.place = place
+                    break
+            else:
+                self._write_file([piece])
+            assert piece.place
+            self._shared.note(piece.serial, piece.place)
+
+    def _write_file(self, pieces: Sequence[Piece]) -> None:
+        file = tensor_files.write(self.path, {piece.key: piece.source for piece in pieces})
+        self._integrity.note_written(self.path, file)
+        for piece in pieces:
+            piece.place = Place(file, piece.key)
+
     def _remember(self, pieces: Sequence[Piece]) -> None:
         self._ledger.prune()
+        self._shared.keep_only({piece.serial for piece in pieces if piece.serial is not None})
         for piece in pieces:
             assert piece.place
             self._ledger.note(piece.holder, piece.part, piece.place)
+            if piece.serial is not None and piece.place.file.data_bytes == piece.source.spec.nbytes:
+                self._shared.note(piece.serial, piece.place)
 
     def _has_snapshot(self, manifest: bytes) -> bool:
         path = self.path / SNAPSHOT
@@ -320,6 +351,10 @@ def _stamp_of(path: Path) -> _Stamp:
         status = path.stat()
         return status.st_ino, status.st_mtime_ns
     return None
+
+
+def _serials_in(document: Document) -> Counter[int]:
+    return Counter(images.serials_of(document).values())
 
 
 def _kept_by(checkpoints: Mapping[str, Checkpoint]) -> dict[str, int]:

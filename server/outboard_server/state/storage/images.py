@@ -78,6 +78,16 @@ def tags_of(document: Document) -> Tags:
     return Counter(Tag(document["serials"][name], nbytes) for name, nbytes in sizes.items())
 
 
+def shared_alone(document: Document, files: Sequence[TensorFile]) -> dict[int, Place]:
+    """Return, by serial, the places of the shared blobs that have a file to themselves."""
+    by_name, places = {file.name: file for file in files}, {}
+    for name, nbytes in document.get("shared", {}).items():
+        file_name, key = document["blobs"][name]
+        if (file := by_name[file_name]).data_bytes == nbytes:
+            places[document["serials"][name]] = Place(file, key)
+    return places
+
+
 def outline(document: Document) -> Image:
     """Return the part of a document's image that needs no tensor to be read."""
     saved = document["history"]
@@ -127,10 +137,7 @@ class _Encoder:
                 "revision": history.revision,
                 "ended_eras": history.ended_epochs,
             },
-            "blobs": {
-                name: self._piece(blob.version, "", f"blob/{name}", Source(blob.spec, blob.read))
-                for name, blob in contents.blobs.items()
-            },
+            "blobs": {name: self._blob(name, blob) for name, blob in contents.blobs.items()},
             "serials": {name: blob.version.serial for name, blob in contents.blobs.items()},
             "shared": {name: blob.nbytes for name, blob in contents.blobs.items() if blob.tag},
             "streams": [
@@ -147,6 +154,11 @@ class _Encoder:
             "jobs": {name: self._job(job) for name, job in image.jobs.items()},
             "lanes": {name: self._sequence(sequence) for name, sequence in image.sequences.items()},
         }
+
+    def _blob(self, name: str, blob: ManagedTensor) -> Piece:
+        piece = self._piece(blob.version, "", f"blob/{name}", Source(blob.spec, blob.read))
+        piece.serial = blob.version.serial if blob.tag else None
+        return piece
 
     def _function(self, function: SavedFunction) -> Document:
         graph, *constants = (self._array("function", array) for array in function.arrays)

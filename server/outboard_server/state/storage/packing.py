@@ -14,6 +14,9 @@ _TENSORS_PER_FILE = 4096
 # Saves that each add a little leave small files, which are merged when there are too many.
 _SMALL_FILE_BYTES = 128 << 10
 _MAX_SMALL_FILES = 32
+# A shared tensor of this size is written to a file by itself, which a fork can link without
+# keeping other tensors on disk. A smaller one would not fill a block of the disk.
+_MIN_BYTES_ALONE = 4096
 
 
 class Place(NamedTuple):
@@ -30,6 +33,11 @@ class Piece:
     key: str  # its name in a file that it is written to
     source: Source
     place: Place | None = None
+    serial: int | None = None  # of its value, if other workspaces may have that too
+
+    @property
+    def goes_alone(self) -> bool:
+        return self.serial is not None and self.source.spec.nbytes >= _MIN_BYTES_ALONE
 
     @property
     def reference(self) -> list[str]:
@@ -68,13 +76,19 @@ def displace(pieces: Sequence[Piece], is_unfit: Callable[[TensorFile], bool]) ->
 
 
 def compact(pieces: Sequence[Piece], kept_anyway: Collection[str]) -> None:
-    """Displace the pieces of files that are mostly stale, and of small files if there are many."""
+    """Displace the pieces of files that are mostly stale, and of small files if there are many.
+
+    Small files that a fork or a checkpoint has `kept_anyway` are not merged. Stale ones get no such
+    exemption, since the other may be deleted while this workspace is not being saved.
+    """
     live: Counter[TensorFile] = Counter()
     for piece in pieces:
-        if piece.place and piece.place.file.name not in kept_anyway:
+        if piece.place:
             live[piece.place.file] += piece.source.spec.nbytes
     wasteful = {file for file, nbytes in live.items() if 2 * nbytes < file.data_bytes}
-    if len(small := {file for file in live if file.size < _SMALL_FILE_BYTES}) > _MAX_SMALL_FILES:
+    alone = files_of([piece for piece in pieces if piece.goes_alone])
+    mergeable = (file for file in live.keys() - alone if file.name not in kept_anyway)
+    if len(small := {f for f in mergeable if f.size < _SMALL_FILE_BYTES}) > _MAX_SMALL_FILES:
         wasteful |= small
     displace(pieces, wasteful.__contains__)
 
