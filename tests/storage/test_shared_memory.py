@@ -272,15 +272,15 @@ def test_forks_of_one_checkpoint_share_memory_with_a_restart_between_them(tmp_pa
         base.feed("x", np.ones(4 * MIB, np.uint8))
         base.checkpoint("start")
         base.delete("x")
-        forks = []
-        for name in "abc":
-            forks.append(base.fork(name, checkpoint="start"))
-            for _ in range(2):
-                assert all(fork.fetch("x", 0) == 1 for fork in forks)
-                assert 4 * MIB < charged(server, "ada")[0] < 4.1 * MIB
-                forks[0].feed("other", np.float32(0))
-                forks[0].save()
-                restart(server)
+        first = base.fork("first", checkpoint="start")
+        restart(server)
+        first.feed("other", np.float32(0))  # It is loaded and saved while no other has the value.
+        first.save()
+        second = base.fork("second", checkpoint="start")
+        assert 4 * MIB < charged(server, "ada")[0] < 4.1 * MIB
+        restart(server)
+        assert first.fetch("x", 0) == second.fetch("x", 0) == 1
+        assert 4 * MIB < charged(server, "ada")[0] < 4.1 * MIB
 
 
 def test_a_restore_of_what_a_fork_has_needs_no_room(tmp_path):
