@@ -1,18 +1,20 @@
 """Batches from a data set on the server: shuffled epochs, crops, flips and evaluation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from outboard import random
 from outboard._src import ops
+from outboard._src.blobs import blob_of
 from outboard._src.ops.arguments import Ints, TensorLike, integer, integers, invalid, shape_of
 from outboard._src.state import Initial, create_or_resume
-from outboard._src.tensor import Tensor, apply_many, operation
+from outboard._src.tensor import Tensor, apply_many, operation, random_operation
 from outboard._src.tracing import trees
 from outboard._src.workspace import Workspace
 from outboard_protocol import limits
+from outboard_protocol.errors import quoted
 
 __all__ = ["Epochs", "in_batches", "random_crop", "random_flip"]
 
@@ -22,18 +24,26 @@ Layout = Literal["NCHW", "NHWC"]
 class Epochs:
     """Draws batches without replacement, in a new order for each epoch.
 
-    Its position is in the blobs "NAME/epoch" and "NAME/taken", and the order follows from the seed.
+    Its position is in the blobs "NAME/epoch" and "NAME/taken", and the order follows from the seed
+    in "NAME/seed". Without a `seed`, the first batch draws one from the workspace's random stream.
     An epoch's last batch is filled up from the next epoch or, with `drop_last`, left out.
     """
 
     def __init__(
-        self, ws: Workspace, name: str, batch_size: int, *, seed: int = 0, drop_last: bool = False
+        self,
+        ws: Workspace,
+        name: str,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        drop_last: bool = False,
     ) -> None:
         self.batch_size = _positive(batch_size)
-        self.seed = integer(seed, "the seed")
+        self.seed = None if seed is None else integer(seed, "the seed")
         self.drop_last = bool(drop_last)
-        self._ws = ws
-        self._blobs = [f"{limits.check_name(name, 'blob')}/{part}" for part in ("epoch", "taken")]
+        self._ws, self._name = ws, limits.check_name(name, "blob")
+        self._blobs = [f"{name}/{part}" for part in ("epoch", "taken", "seed")]
+        self._data_set = set[str]()  # what the first batch came from, in words
         position = dict.fromkeys(self._blobs, Initial((), dtype=np.int64))
         create_or_resume(ws, f"Epochs {name!r}", position)
 
@@ -44,15 +54,40 @@ class Epochs:
 
     def next(self, *data: TensorLike) -> Any:
         """Return the same rows of each tensor, as a tuple if there are several, and move on."""
-        ws, (epoch, taken) = self._ws, self._blobs
-        settings = {"size": self.batch_size, "seed": self.seed, "drop_last": self.drop_last}
-        ws[epoch], ws[taken], *batch = apply_many(
-            "outboard.NextBatch", 2 + len(data), ws[epoch], ws[taken], *data, **settings
+        data_set = self._require_same_data_set(data)
+        epoch, taken, seed = (self._ws[name] for name in self._blobs)
+        with self._ws:
+            if self.seed is None:
+                seed = ops.where((epoch == 0) & (taken == 0), random.integers(2**62), seed)
+            else:
+                seed = ops.asarray(np.array(self.seed % 2**63, np.int64))
+        settings = {"size": self.batch_size, "drop_last": self.drop_last}
+        epoch, taken, *batch = apply_many(
+            "outboard.NextBatch", 2 + len(data), epoch, taken, seed, *data, **settings
         )
+        for name, value in zip(reversed(self._blobs), (seed, taken, epoch), strict=True):
+            self._ws[name] = value
+        self._data_set |= data_set
         return batch[0] if len(batch) == 1 else tuple(batch)
 
+    def _require_same_data_set(self, data: Sequence[TensorLike]) -> set[str]:
+        """Describe the data, and raise if earlier batches came from other data.
 
-@operation
+        Blobs are known by their names, so that they can be replaced. Other tensors have only
+        their number of rows to tell them apart.
+        """
+        blobs = filter(None, map(blob_of, data))
+        found = {f"{quoted(blob)} in {quoted(workspace)}" for workspace, blob in blobs}
+        found = found or {f"{int(rows):,} rows" for x in data[:1] for rows in shape_of(x)[:1]}
+        if found and self._data_set and found.isdisjoint(self._data_set):
+            raise invalid(
+                f"Epochs {quoted(self._name)} has drawn from {min(self._data_set)}, so it cannot "
+                f"draw from {min(found)} too; give each data set an Epochs with a name of its own"
+            )
+        return found
+
+
+@random_operation
 def random_crop(
     images: TensorLike,
     size: Ints,
@@ -79,7 +114,7 @@ def random_crop(
     return images
 
 
-@operation
+@random_operation
 def random_flip(
     images: TensorLike,
     p: TensorLike = 0.5,

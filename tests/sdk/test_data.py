@@ -25,7 +25,7 @@ def orders(ws, count, how_many):
     """The orders of so many epochs, from one run."""
 
     def order(epoch):
-        return node("outboard.NextBatch", 3, size=count)(epoch, 0, ob.arange(count))[2]
+        return node("outboard.NextBatch", 3, size=count)(epoch, 0, 0, ob.arange(count))[2]
 
     return ws.function(ob.vmap(order))(np.arange(how_many))
 
@@ -66,6 +66,50 @@ def test_a_fork_goes_on_exactly_unless_it_has_another_seed(ws, client):
     assert other().tolist() != expected[0]
     for fork in forks:
         client.delete_workspace(fork.name)
+
+
+def test_the_order_follows_the_workspaces_seed_at_the_first_batch(ws):
+    draw = drawing(ws, 50, 25)
+
+    def order(seed, later_seed):
+        ws.feed("order/epoch", np.int64(0))
+        ws.seed(seed)
+        first = draw().tolist()
+        ws.seed(later_seed)
+        return first + draw().tolist()
+
+    assert sorted(order(1, 2)) == list(range(50))
+    assert order(1, 2) == order(1, 3) != order(2, 2)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_an_epochs_object_keeps_to_one_data_set(ws, is_traced):
+    ws.feed("train", np.arange(20)), ws.feed("valid", np.arange(20))
+    whole, parts = (ob.data.Epochs(ws, name, 4) for name in ("whole", "parts"))
+
+    def run(body):
+        return ws.function(body)() if is_traced else body().numpy()
+
+    run(lambda: whole.next(ws["train"])), run(lambda: parts.next(ws["train"][:15]))
+    with pytest.raises(ob.InvalidArgumentError, match=r"from 'train' in .* from 'valid' in"):
+        run(lambda: whole.next(ws["valid"]))
+    with pytest.raises(ob.InvalidArgumentError, match=r"from 15 rows, .* from 5 rows"):
+        run(lambda: parts.next(ws["train"][15:]))
+    ws.feed("train", np.arange(100, 130))
+    assert run(lambda: whole.next(ws["train"])).min() >= 100
+    assert (ws.fetch("whole/taken"), ws.fetch("parts/taken")) == (8, 4)
+
+
+@pytest.mark.parametrize("augment", [lambda x: ob.data.random_crop(x, 3), ob.data.random_flip])
+def test_an_eager_draw_on_another_workspaces_data_follows_the_with_block(ws, client, augment):
+    data = client.workspace(f"{ws.name}-data")
+    data.feed("images", IMAGES)
+    ws.seed(0)
+    expected = ws.function(augment)(IMAGES)
+    ws.seed(0)
+    with ws:
+        np.testing.assert_array_equal(augment(data["images"]).numpy(), expected)
+    client.delete_workspace(data.name)
 
 
 def test_a_batch_copies_nothing_of_the_size_of_the_data_set(ws):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from outboard._src import ops
-from outboard._src.eager.tensor import Executor
+from outboard._src.eager.tensor import EagerTensor, Executor
 from outboard._src.temporaries import is_temporary
 from outboard._src.tensor import Tensor, TracedTensor, name_in
 from outboard._src.tracing.source import user_line
@@ -42,6 +42,17 @@ class Blobs:
                 return {name: _TracedBlob(trace, name) for name in names}
             return {name: _ForeignBlob(trace, self.remote, name) for name in names}
         return self.executor.read_blobs(names, parameters)
+
+
+def blob_of(value: Any) -> tuple[str, str] | None:
+    """Return the names of the workspace and the blob whose whole value this is, if any."""
+    if isinstance(value, _TracedBlob):
+        return value._trace.remote.name, value._blob
+    if isinstance(value, _ForeignBlob):
+        return value._remote.name, value._blob
+    if isinstance(value, EagerTensor) and value.blob and not value._bases:
+        return value._executor.remote.name, value.blob
+    return None
 
 
 class _TracedBlob(TracedTensor):

@@ -285,6 +285,20 @@ def operation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters,
     return located
 
 
+def random_operation(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Like `operation`, but within `with ws:` it draws from that workspace's random stream.
+
+    Its argument is often data from another workspace, which the user does not seed.
+    """
+    beside_argument = operation(function)
+
+    @functools.wraps(function)
+    def located(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        return (function if entered_executors.get() else beside_argument)(*args, **kwargs)
+
+    return located
+
+
 def first_tensor(values: Sequence[Any]) -> Tensor | None:
     """Return the first tensor among the values, looking into nested lists and tuples too."""
     for value in values:

@@ -20,7 +20,7 @@ _MIN_ROUNDS, _MIN_BITS = 8, 48
 
 @operator("outboard", "NextBatch")
 def next_batch(
-    epoch: Value, taken: Value, *data: Value, size: int, seed: int = 0, drop_last: bool = False
+    epoch: Value, taken: Value, seed: Value, *data: Value, size: int, drop_last: bool = False
 ) -> list[Value]:
     """The epoch and the rows taken in it after one more batch, and that batch of each input.
 
@@ -34,10 +34,11 @@ def next_batch(
         raise InvalidArgumentError(f"a batch must have from 1 to all {count} rows, not {size}")
     for part in (epoch, taken):
         p.require_dtype(part, INTEGERS, "an integer position")
+    p.require_dtype(seed, INTEGERS, "an integer seed")
     span = count - count % size if drop_last else count
     epoch, taken = epoch.reshape().astype(INT64), taken.reshape().astype(INT64)
     places, end = taken + p.iota(size), taken + size
-    keys = _mixed(_mixed(_word(seed)) + (epoch + places // span).astype(UINT64))
+    keys = _mixed(_mixed(seed.reshape().astype(UINT64)) + (epoch + places // span).astype(UINT64))
     rows = _permuted((places % span).astype(UINT64), count, keys).astype(INT64)
     return [epoch + end // span, end % span, *(p.gather(x, rows, 0) for x in data)]
 
