@@ -124,8 +124,10 @@ def test_refusals(ws, pyplot, tmp_path):
     job = decay(ws, "a")
     with pytest.raises(ob.InvalidArgumentError, match="give a folder"):
         ob.export_curves(job)
+    ob.export_curves(job, csv=(file := tmp_path / "new" / "folder" / "a.csv"))
+    assert len(read_csv(file)) == 4
     with pytest.raises(ob.InvalidArgumentError, match="cannot write"):
-        ob.export_curves(job, csv=tmp_path / "absent" / "a.csv")
+        ob.export_curves(job, csv=file / "b.csv")
 
 
 def test_the_optional_packages_are_optional(ws, monkeypatch, tmp_path):

@@ -196,6 +196,20 @@ def test_follow_outlasts_the_server_and_says_why_a_job_waits(tmp_path):
             assert process.wait() == 4
 
 
+def test_follow_goes_on_when_a_job_or_a_workspace_is_deleted(team):
+    client = team.connect("del")
+    jobs = [counter(client.workspace(name)).start(name=name, **FOREVER) for name in "abc"]
+    with following(team, "del") as process:
+        assert any(line.startswith("c: ") for line in process.stdout)
+        jobs[0].delete()
+        client.delete_workspace("b")
+        deleted = (line[0] for line in process.stdout if "deleted" in line)
+        assert {next(deleted), next(deleted)} == {"a", "b"}
+        jobs[2].cancel()
+        assert re.search("c: .*cancelled", process.stdout.read())
+        assert process.wait() == 4
+
+
 def test_evaluations_and_the_best_of_them(team):
     for rate in (1, 2):
         ws = team.connect("val").workspace(f"w{rate}")

@@ -66,6 +66,8 @@ def _folder_name(name: str) -> str:
 def _write_csv(found: list[JobCurves], names: list[str], path: Path) -> None:
     parameters = list({name: None for curves in found for name in curves.job.arguments})
     headings = ["workspace", "job", "step", "time", *names, *(f"arguments/{p}" for p in parameters)]
+    with reported("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     # Without a byte-order mark, Excel reads UTF-8 as a local code page.
     with (
         replacing(path) as temporary,

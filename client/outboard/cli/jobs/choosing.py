@@ -49,7 +49,7 @@ def _all_jobs(client: Client) -> list[Listed]:
         try:
             jobs += _jobs_of(client, name)
         except (PermissionDeniedError, WorkspaceNotFoundError):
-            continue  # The user may only call this workspace, or it has just been deleted.
+            continue  # It has been unshared or deleted since it was listed.
         except StorageError as error:
             click.echo(escaped(f"Warning: {quoted(name)} is left out: {error}"), err=True)
     return jobs

@@ -13,7 +13,7 @@ from outboard.cli.jobs.choosing import chosen
 from outboard_protocol.command_line import UserPath, json_option, report
 from outboard_protocol.errors import JobNotFoundError
 
-_EXIT_STATUSES = {"done": 0, "failed": 3, "cancelled": 4}
+_EXIT_STATUSES = {"done": 0, "failed": 3, "cancelled": 4, "deleted": 4}
 _INTERRUPTED = 130
 
 _words_argument = click.argument("words", nargs=-1, metavar="[JOB]...")
@@ -53,19 +53,19 @@ def jobs(context: click.Context, workspaces: tuple[str, ...], address: str, as_j
 def follow(words: tuple[str, ...], workspaces: tuple[str, ...], address: str) -> None:
     """Show the progress of jobs until they end. By default, of those that are running.
 
-    It exits with 0 if all are done, 3 if one failed, and else 4 if one was cancelled. Ctrl-C
-    leaves the jobs running.
+    It exits with 0 if all are done, 3 if one failed, and else 4 if one was cancelled or
+    deleted. Ctrl-C leaves the jobs running.
     """
     client = common.connected(address, reconnect=following.RECONNECT_SECONDS)
     found = [job for job in chosen(client, workspaces, words) if words or job.status == "running"]
     if not found:
         raise JobNotFoundError("no job is running; name one to see how it ended")
     try:
-        following.follow(found)
+        statuses = following.follow(found)
     except KeyboardInterrupt:
         click.echo("No longer following. The jobs go on.", err=True)
         sys.exit(_INTERRUPTED)
-    sys.exit(min(filter(None, (_EXIT_STATUSES[job.status] for job in found)), default=0))
+    sys.exit(min(filter(None, map(_EXIT_STATUSES.get, statuses)), default=0))
 
 
 @jobs.command()

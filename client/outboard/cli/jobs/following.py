@@ -15,9 +15,11 @@ from outboard.cli.jobs import views
 from outboard.cli.jobs.choosing import Listed
 from outboard_protocol.errors import (
     DeadlineError,
+    JobNotFoundError,
     OutOfMemoryError,
     StorageError,
     UnavailableError,
+    WorkspaceNotFoundError,
     escaped,
 )
 
@@ -29,8 +31,8 @@ _POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-def follow(jobs: Sequence[Listed]) -> None:
-    """Return when all the jobs have ended, however long the server is away in between."""
+def follow(jobs: Sequence[Listed]) -> list[str]:
+    """Return each job's status or "deleted" once all have ended, even if the server goes away."""
     from rich import console, progress, table  # They are slow to import.
 
     display = progress.Progress(
@@ -41,18 +43,20 @@ def follow(jobs: Sequence[Listed]) -> None:
         disable=not sys.stdout.isatty(),
     )
     by_label = labelled(jobs)
-    bars = [_Bar(display, label, job) for label, job in by_label.items()]
+    bars = unfinished = [_Bar(display, label, job) for label, job in by_label.items()]
     with display:
-        while bars := [bar for bar in bars if bar.update()]:
+        while unfinished := [bar for bar in unfinished if bar.update()]:
             time.sleep(_POLL_SECONDS)
     for label, job in by_label.items():
         if error := job.error:
             click.echo(f"{label}: {error}", err=True)
+    return [bar.status for bar in bars]
 
 
 class _Bar:
     def __init__(self, display: "Progress", label: str, job: Listed) -> None:
         self._display, self._job = display, job
+        self.status: str = job.status
         display.add_task(label, total=job.steps, completed=job.steps_done, text="")
         self._task = display.tasks[-1]
         self._values: dict[str, float] = {}
@@ -67,6 +71,11 @@ class _Bar:
         except (DeadlineError, UnavailableError):
             self._show("waiting for the server")
             return True
+        except (JobNotFoundError, WorkspaceNotFoundError):
+            self.status = "deleted" if job.status == "running" else job.status
+            self._show(self.status)
+            return False
+        self.status = job.status
         self._show(f"waiting: {job.waiting}" if job.waiting else views.status(job))
         return job.status == "running"
 
