@@ -73,7 +73,6 @@ def test_evaluate_may_have_arrays_and_eager_tensors_as_arguments(ws):
         ([3, 1, 2, 1, 4], {"keep_best": True}, 2, 5),
         ([3, 1, 5, 5, 4], {"keep_best": "max"}, 3, 5),
         ([NAN, 2, NAN, 3], {"keep_best": "min"}, 2, 4),
-        ([NAN, NAN, NAN], {"keep_best": "max", "patience": 2}, None, 2),
         ([5, 6, 4, 4, NAN, 0, 0], {"keep_best": True, "patience": 2}, 3, 5),
         ([1, 2, 3], {"keep_best": True, "patience": 2}, 1, 3),
         ([0, 5, 0, 6, 0, 7, 0, 1], {"keep_best": True, "patience": 2, "evaluate_every": 2}, 2, 6),
@@ -83,17 +82,32 @@ def test_the_best_is_kept_and_patience_runs_out(kept, scores, options, best, ste
     job = scripted(kept, scores, every=100, **{"evaluate_every": 1} | options).wait()
     assert (job.status, job.steps_done, job.results()) == ("done", steps_done, [steps_done])
     assert job.stopped_early == (steps_done < len(scores))
-    if best is None:
-        assert (job.best, names(kept)) == (None, [])
-    else:
-        assert job.best == (best, scores[best - 1], *names(kept))
-        kept.restore(job.best.checkpoint)
-        assert kept.fetch("n") == best
+    assert job.best == (best, scores[best - 1], *names(kept))
+    kept.restore(job.best.checkpoint)
+    assert kept.fetch("n") == best
+
+
+@pytest.mark.parametrize(("patience", "steps_done"), [(2, 2), (None, 3)])
+def test_a_job_that_has_only_nans_to_choose_from_fails(kept, patience, steps_done):
+    job = scripted(kept, [NAN, NAN, NAN], keep_best="max", patience=patience)
+    with pytest.raises(ob.CheckError, match="every evaluation was NaN"):
+        job.wait()
+    assert (job.status, job.steps_done, job.best, names(kept)) == ("failed", steps_done, None, [])
 
 
 @pytest.mark.parametrize(
     ("nest", "key"),
-    [(lambda *x: x, 1), (Scores, "accuracy"), (lambda a, b: {"n": 0, "a": (a, a), "b": b}, "b")],
+    [
+        (lambda *x: x, 1),
+        (Scores, "accuracy"),
+        (lambda a, b: {"n": 0, "a": (a, a), "b": b}, "b"),
+        (lambda a, b: {"a": a, "b": b}, "eval/b"),
+        (lambda a, b: {"b": a, "eval/b": b}, "eval/b"),
+        (lambda a, b: {"valid": {"a": a, "b": b}}, "eval/valid/b"),
+        (lambda a, b: {"valid": Scores(a, b)}, "valid/accuracy"),
+        (lambda a, b: {"valid": (a, b)}, ("valid", 1)),
+        (lambda a, b: b, "eval"),
+    ],
 )
 def test_a_key_chooses_among_several_numbers(kept, nest, key):
     def evaluate():
@@ -129,7 +143,7 @@ def test_bad_options_are_refused_at_the_start(kept, team):
         ({"evaluate": number, "keep_best": ("loss", "min")}, "the key is 'loss'"),
         (
             {"evaluate": lambda: (number(), number()), "keep_best": True},
-            r"result\[0\], result\[1\]",
+            "'eval/0', 'eval/1'",
         ),
         ({"evaluate": lambda: None, "keep_best": True}, "no tensor"),
         ({"evaluate": lambda: number() + np.ones(2), "keep_best": True}, "a single number"),
@@ -189,7 +203,10 @@ def test_a_users_checkpoints_are_left_alone(kept):
     assert kept.fetch("n") == -1
 
     kept.checkpoint(first.best.checkpoint, replace=True)
-    assert first.best == (2, 1, None)
+    best = kept.job(first.id).best
+    assert best == (2, 1, None)
+    with pytest.raises(ob.InvalidArgumentError, match="deleted or replaced"):
+        kept.fork("not from the best", checkpoint=best.checkpoint)
     again.delete()
     assert again.best.checkpoint in names(kept)
 

@@ -62,6 +62,19 @@ def test_arguments_stay_after_the_end(ws):
     }
 
 
+def test_defaults_are_among_the_arguments(ws):
+    def step(rate=0.1, decay=0.01, *, betas=(0.9, None), mask=np.ones(3), ws=ws):  # noqa: B008
+        return ob.asarray(rate)
+
+    assert ws.function(step).start(0.5, steps=1).arguments == {
+        "rate": 0.5,
+        "decay": 0.01,
+        "betas": (0.9, None),
+        "mask": (np.float64, (3,)),
+        "ws": "<Workspace>",
+    }
+
+
 def test_a_name_means_the_latest_job_and_is_refused_while_one_runs(ws):
     count = counter(ws)
     first = count.start(name="fit", steps=2).wait()
@@ -82,9 +95,20 @@ def test_an_option_that_the_function_takes_too_is_never_misrouted(ws):
     assert needs.start(patience=3, steps=1).wait().results() == [3]
 
     may_take = ws.function(lambda name="a": ob.asarray(len(name)))
-    for function in (may_take, ws.function(lambda **given: None)):
-        with pytest.raises(ob.InvalidArgumentError, match="name= may be the job's option or"):
-            function.start(name="abc", steps=1)
+    takes_any = ws.function(lambda **given: ob.asarray(len(given.get("name", ""))))
+    for function in (may_take, takes_any):
+        job = function.start(name="abc", steps=1).wait()
+        assert (job.name, job.results()) == (job.id, [3])
+    given = {"evaluate": True, "evaluate_every": 2, "keep_best": True, "patience": 3}
+    assert takes_any.start(steps=1, **given).wait().arguments == given
+
+    evaluating = {"evaluate": lambda: ob.asarray(7), "steps": 1}
+    with pytest.raises(ob.InvalidArgumentError, match="name= may be the job's option or"):
+        may_take.start(name="abc", **evaluating)
+    job = takes_any.start(name="abc", **evaluating).wait()
+    assert (job.name, job.arguments, job.history()[0][2:]) == ("abc", {}, (0, 7))
+    patient = ws.function(lambda patience=1: ob.asarray(patience))
+    assert patient.start(patience=3, **evaluating).wait().results() == [3]
     job = may_take.start("ab", name="abc", steps=1).wait()
     assert (job.name, job.arguments, job.results()) == ("abc", {"name": "ab"}, [2])
 

@@ -76,6 +76,40 @@ def test_a_failed_step_ends_the_job_and_changes_nothing(ws):
     assert ws.fetch("n") == 3
 
 
+def test_a_failed_job_goes_on_once_the_cause_is_mended(ws):
+    count = counter(ws)
+    ws.feed("table", np.arange(4))
+    job = ws.function(lambda scale: ws["table"][count()] * scale).start(np.int64(10), steps=6)
+    for _ in range(2):
+        with pytest.raises(ob.IndexOutOfRangeError, match="step 3"):
+            job.resume().wait()
+    ws.delete("table")
+    with pytest.raises(ob.BlobNotFoundError):
+        job.resume()
+    ws.feed("table", np.arange(9))
+    assert job.resume().wait().results() == [10, 20, 30, 40, 50, 60]
+    (cancelled := count.start(**FOREVER)).cancel()
+    for ended in (job, cancelled):
+        with pytest.raises(ob.InvalidArgumentError, match="cannot be resumed"):
+            ended.resume()
+
+
+def test_an_experiment_has_the_blobs_that_it_assigns_to_itself(ws):
+    count, clash = counter(ws), "is running here and assigns the blob 'n' too"
+    experiments = {"name": "fit"}, {"evaluate": lambda: ws["n"]}
+    for first, second in [*((x, {}) for x in experiments), *(({}, x) for x in experiments)]:
+        running = count.start(**FOREVER, **first)
+        with pytest.raises(ob.InvalidArgumentError, match=clash):
+            count.start(steps=1, **second)
+        ws.function(lambda: ws.__setitem__("copy", ws["n"])).start(steps=1, name="copy").wait()
+        running.cancel()
+
+    running = count.start(**FOREVER)
+    with pytest.warns(RuntimeWarning, match=rf"test_jobs\.py.*{clash}"):
+        count.start(steps=1).wait()
+    running.cancel()
+
+
 def test_cancelling_keeps_what_has_committed(ws):
     job = counter(ws).start(steps=10**6)
     eventually(lambda: ws.fetch("n") > 3)
@@ -131,6 +165,7 @@ def test_bad_jobs_are_refused_at_the_start(ws):
     assert ws.jobs() == []
 
 
+@pytest.mark.filterwarnings("ignore:.*assigns the blob 'n' too")
 def test_the_number_of_jobs_is_bounded(ws):
     count = counter(ws)
     for _ in range(MAX_JOBS_PER_WORKSPACE - MAX_RUNNING_PER_USER):

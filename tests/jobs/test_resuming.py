@@ -6,13 +6,14 @@ import shutil
 import subprocess
 
 import numpy as np
+import pytest
 
 import outboard as ob
 from outboard_server.service.jobs import records
 from outboard_server.state.storage import files
 from outboard_server.state.storage.store import Store
 from support.failing_disk import FailingServer
-from support.jobs import eventually
+from support.jobs import counter, eventually
 from support.servers import TeamServer
 
 MOST_GAP = 12  # between the calls on the disk that are tried; 1 tries them all
@@ -110,3 +111,38 @@ def test_kills(tmp_path):
             best_steps_on_disk(tmp_path)
             server.start()
         assert outcome(server.connect("ada").workspace("killed")) == expected
+
+
+def test_the_workspaces_that_a_job_reads_are_saved_with_it(tmp_path):
+    with TeamServer(tmp_path) as server:
+        train, valid, ws = map(server.connect("ada").workspace, ("train", "valid", "fit"))
+        train.feed("x", np.int64(-1))
+        train.save()
+        train.feed("x", np.int64(2)), valid.feed("x", np.int64(10))
+        count = counter(ws)
+        step = ws.function(lambda: count() * train["x"])
+        step.start(steps=300, every=300, name="fit", evaluate=lambda: ws["n"] * valid["x"])
+        server.kill()
+        server.start()
+        ada = server.connect("ada")
+        assert [ada.workspace(name).fetch("x") for name in ("train", "valid")] == [2, 10]
+        assert ada.workspace("fit").job("fit").wait().history()[0][2:] == (600, 3000)
+
+
+def test_a_failed_evaluation_is_resumed_after_a_kill_and_only_by_its_user(tmp_path):
+    with TeamServer(tmp_path) as server:
+        server.token("bob")
+        data, ws = map(server.connect("ada").workspace, ("data", "fit"))
+        ws.share("bob", "write")
+        data.feed("scores", np.float32([9, 3, 2]))
+        job = counter(ws).start(steps=4, evaluate=lambda: data["scores"][ws["n"]], keep_best=True)
+        assert "the evaluation after step 3" in str(eventually(lambda: job.error))
+        server.kill()
+        server.start()
+        with pytest.raises(ob.PermissionDeniedError, match="only ada"):
+            server.connect("bob").workspace("ada/fit").job(job.id).resume()
+        data, ws = map(server.connect("ada").workspace, ("data", "fit"))
+        data.feed("scores", np.float32([9, 3, 2, 1, 4]))
+        job = ws.job(job.id).resume().wait()
+        assert [x[2:] for x in job.history()] == [(1, 3), (2, 2), (3, 1), (4, 4)]
+        assert job.best == (3, 1, *(checkpoint.name for checkpoint in ws.checkpoints()))

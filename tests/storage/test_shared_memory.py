@@ -77,7 +77,7 @@ class Model:
             self.feed(workspace)
         if user != workspace[0]:
             ws.share(user)
-        self.clients[user].workspace("/".join(workspace)).fork(name, checkpoint=checkpoint)
+        self.clients[user].workspace("/".join(workspace)).fork(name, checkpoint=checkpoint or ...)
         if checkpoint:
             ws.delete_checkpoint(checkpoint)
         self.loaded.add(fork)
@@ -172,7 +172,7 @@ def test_three_jobs_have_one_data_set_in_memory_through_a_kill(tmp_path):
         base.feed("w", np.float32(0))
         base.checkpoint("start")
         jobs = []
-        for name, checkpoint in ("a", None), ("b", None), ("c", "start"):
+        for name, checkpoint in ("a", ...), ("b", ...), ("c", "start"):
             ws = base.fork(name, checkpoint=checkpoint)
             ws.checkpoint("start")
             step = ws.function(lambda ws=ws: ws.__setitem__("w", ws["w"] + ws["data"][7].max()))

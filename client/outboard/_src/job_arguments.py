@@ -9,28 +9,32 @@ import numpy as np
 
 from outboard._src.saved import Handle
 from outboard._src.saved.interface import decode_tree, encode_result, encode_tree
-from outboard._src.trace_cache.calls import Fed, Static, TraceKey
+from outboard._src.trace_cache.calls import Static, TraceKey, signature_of
 from outboard._src.tracing import trees
 from outboard_protocol import wire
-from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.errors import Error, InvalidArgumentError
 from outboard_protocol.v1.functions_pb2 import Tree
 
 _MAX_BYTES = 1024  # of one argument
 
 
 def encode(key: TraceKey, body: Callable[..., Any], inputs: Iterable[Any]) -> Tree:
-    """Describe a call's arguments, given the values of those leaves that are fed."""
+    """Describe a call's arguments and defaults, given the values of those leaves that are fed."""
     values = iter(inputs)
     leaves = (
-        _plain(x.value) if isinstance(x, Static) else _fed(x, next(values)) for x in key.leaves
+        _plain(x.value) if isinstance(x, Static) else _fed(x.spec, next(values)) for x in key.leaves
     )
     arguments = [trees.unflatten(structure, leaves) for structure in key.structures]
     names = key.names(body)
     if isinstance(body, Handle):  # Its signature takes any arguments.
         by_position = body.parameters[: len(names) - len(key.keywords)]
         names[: len(by_position)] = by_position
-    pairs = zip(names, arguments, strict=True)
-    return Tree(dict={"items": [_encode(item) for pair in pairs for item in pair]})
+    described = dict(zip(names, arguments, strict=True))
+    for name, parameter in signature_of(body).parameters.items():
+        if name not in described and parameter.default is not parameter.empty:
+            defaults, structure = trees.flatten(parameter.default)
+            described[name] = trees.unflatten(structure, map(_default, defaults))
+    return Tree(dict={"items": [_encode(item) for pair in described.items() for item in pair]})
 
 
 def decode(tree: Tree) -> dict[str, Any]:
@@ -47,10 +51,19 @@ def _plain(value: Any) -> Any:
     return value.__name__ if isinstance(value, type) else f"<{type(value).__name__}>"
 
 
-def _fed(leaf: Fed, value: Any) -> Any:
-    if isinstance(value, np.ndarray | float) and not leaf.spec.shape:
+def _fed(spec: wire.HasSpec, value: Any) -> Any:
+    if isinstance(value, np.ndarray | float) and not spec.shape:
         return np.asarray(value).item()
-    return Tree(tensor=wire.encode_spec(leaf.spec))
+    return Tree(tensor=wire.encode_spec(spec))
+
+
+def _default(value: Any) -> Any:
+    """Describe a leaf of a default as if it had been passed. Unlike those, it may be anything."""
+    if isinstance(value, float | np.number | np.bool_ | np.ndarray) or trees.is_numbers(value):
+        with contextlib.suppress(Error):
+            array, _ = wire.as_operand(value)
+            return _fed(array, array)
+    return _plain(value)
 
 
 def _encode(argument: Any) -> Tree:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from outboard._src.ops.arguments import integer
@@ -13,10 +15,11 @@ from outboard._src.trace_cache.cache import Traced
 from outboard._src.trace_cache.calls import signature_of
 from outboard._src.tracing import trees
 from outboard_protocol import limits
-from outboard_protocol.errors import InvalidArgumentError
+from outboard_protocol.errors import InvalidArgumentError, quoted
 from outboard_protocol.v1.jobs_pb2 import Goal
 
-_KEYWORDS = ("name", "evaluate", "evaluate_every", "keep_best", "patience")
+# Each comes after the one that it needs.
+_KEYWORDS = ("evaluate", "name", "evaluate_every", "keep_best", "patience")
 _NEEDS = {"evaluate_every": "evaluate", "keep_best": "evaluate", "patience": "keep_best"}
 
 
@@ -64,14 +67,16 @@ class JobOptions(NamedTuple):
         """Find the output of the evaluation that `keep_best` means."""
         if not self.keep_best:
             return None
-        (key, direction), structure = self.keep_best, evaluation.structure
-        leaves = zip(trees.paths(structure, ""), evaluation.leaves, strict=True)
-        paths = [path for path, leaf in leaves if leaf is Tensor]
-        if key in (fields := getattr(structure and structure.kind, "_fields", ())):
-            key = fields.index(key)
-        chosen = [k for k, path in enumerate(paths) if key is ... or path.startswith(f"[{key!r}]")]
+        key, direction = self.keep_best
+        leaves = zip(_routes(evaluation.structure), evaluation.leaves, strict=True)
+        routes = [route for route, leaf in leaves if leaf is Tensor]
+        chosen = [k for k, route in enumerate(routes) if key is ... or (route and key in route[0])]
+        if not chosen:  # The key may be a path, with or without the "eval/" of a curve's name.
+            path = "/".join(map(str, key)) if isinstance(key, tuple) else key
+            wanted = path, f"eval/{path}"
+            chosen = [k for k, x in enumerate(routes) if any(n in wanted for n in _names_of(x))]
         if len(chosen) != 1:
-            found = ", ".join(f"result{path}" for path in paths[:8]) or "no tensor"
+            found = ", ".join(quoted(next(_names_of(route))) for route in routes[:8]) or "no tensor"
             advice = f"pass keep_best=(key, {direction!r})" if key is ... else f"the key is {key!r}"
             raise InvalidArgumentError(
                 f"keep_best needs to name one number, and evaluate gives {found}; {advice}"
@@ -82,24 +87,51 @@ class JobOptions(NamedTuple):
 def _for_the_job(
     body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[str]:
-    """Return the keywords that are the job's options. Raise if one may be the function's too."""
+    """Return the keywords that are the job's options. Raise if one may be the function's too.
+
+    A keyword that the function can take is the function's, unless the call has an `evaluate`
+    function. That can be nobody's argument, and so shows that the caller means options.
+    """
     keywords = [key for key in _KEYWORDS if key in kwargs]
     if isinstance(body, Handle):
         return [key for key in keywords if key not in body.parameters[len(args) :]]
-    signature = signature_of(body)
-    for key in keywords.copy():
-        try:
-            signature.bind_partial(*args, **{key: None})
-        except TypeError:  # The function has no such parameter, or has been given it by position.
-            continue
-        if (own := signature.parameters.get(key)) is None or own.default is not own.empty:
+    signature, options = signature_of(body), list[str]()
+    evaluates = callable(kwargs.get("evaluate"))
+    for key in keywords:
+        own = signature.parameters.get(key)
+        if not _accepts(signature, args, key) or (evaluates and (key == "evaluate" or not own)):
+            options.append(key)
+        elif own and own.default is not own.empty and _NEEDS.get(key, "evaluate") in options:
             raise InvalidArgumentError(
                 f"start: {key}= may be the job's option or an argument of "
                 f"{getattr(body, '__name__', 'the function')}{signature}. Pass that argument by "
                 "position, or start a function whose parameters have other names"
             )
-        keywords.remove(key)  # The function cannot do without it.
-    return keywords
+    return options
+
+
+def _accepts(signature: inspect.Signature, args: Sequence[Any], keyword: str) -> bool:
+    try:
+        signature.bind_partial(*args, **{keyword: None})
+    except TypeError:  # The function has no such parameter, or has been given it by position.
+        return False
+    return True
+
+
+def _routes(structure: trees.Structure) -> Iterator[tuple[tuple[Any, ...], ...]]:
+    """Yield the way to each leaf: for each level, the keys that mean the branch to take."""
+    if structure is None:
+        yield ()
+        return
+    fields = getattr(structure.kind, "_fields", ())
+    for position, child in enumerate(structure.children):
+        keys = (structure.keys[position],) if structure.keys else (position, *fields[position:][:1])
+        yield from ((keys, *rest) for rest in _routes(child))
+
+
+def _names_of(route: tuple[tuple[Any, ...], ...]) -> Iterator[str]:
+    """Yield the names of a leaf's curve, first the one that plots show."""
+    return ("/".join(map(str, ["eval", *keys])) for keys in itertools.product(*route))
 
 
 def _criterion(keep_best: Any) -> tuple[Any, str]:

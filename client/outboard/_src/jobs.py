@@ -1,9 +1,9 @@
 """Jobs: functions that the server repeats by itself. See protos/outboard/v1/jobs.proto."""
 
-import contextlib
 import math
 import secrets
 import time
+import warnings
 from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
@@ -16,17 +16,12 @@ from outboard._src.saved.interface import encode_result, encode_tree
 from outboard._src.tables import Table, as_html
 from outboard._src.trace_cache.cache import Traced
 from outboard._src.trace_cache.calls import Call
+from outboard._src.tracing.source import user_line
 from outboard._src.transport.remote import RemoteWorkspace, check_timeout
 from outboard._src.transport.remote_graph import StepOptions
 from outboard._src.transport.steps import error_of
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import (
-    DeadlineError,
-    Error,
-    InvalidArgumentError,
-    JobNotFoundError,
-    escaped,
-)
+from outboard_protocol.errors import DeadlineError, Error, InvalidArgumentError, escaped
 from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_protocol.v1.functions_pb2 import Tree
 from outboard_protocol.v1.jobs_pb2_grpc import JobsStub
@@ -69,9 +64,7 @@ class Job:
     @property
     def best(self) -> Best | None:
         """The best evaluation so far, if the job was started with `keep_best`."""
-        with contextlib.suppress(JobNotFoundError):  # Its checkpoint may go after it has ended.
-            self._see(self._remote.call(JobsStub, "GetJob", pb.GetJobRequest(id=self.id)))
-        best = self._seen.best
+        best = self._refreshed().best
         return Best(best.step, best.value, best.checkpoint or None) if best.step else None
 
     @property
@@ -123,6 +116,13 @@ class Job:
     def cancel(self) -> None:
         """Stop the job. The steps that it has committed stay, and so do their results."""
         self._see(self._remote.call(JobsStub, "CancelJob", pb.JobId(id=self.id), waits=True))
+
+    def resume(self) -> Self:
+        """Have a failed job go on from the step that failed, once the cause has been mended."""
+        resumed = self._remote.call(JobsStub, "ResumeJob", pb.JobId(id=self.id), waits=True)
+        self._see(resumed)
+        _show_warning(resumed)
+        return self
 
     def delete(self) -> None:
         """Stop the job if need be, and forget it and its results. Its best checkpoint stays."""
@@ -216,11 +216,17 @@ def start(
         **step.fields(),
     )
     arrays = step.arrays() + (evaluation.arrays() if evaluation else [])
-    return Job(remote, remote.upload(JobsStub, "StartJob", request, "a job", arrays))
+    _show_warning(started := remote.upload(JobsStub, "StartJob", request, "a job", arrays))
+    return Job(remote, started)
 
 
 def new_id() -> str:
     return secrets.token_hex(6)
+
+
+def _show_warning(job: pb.Job) -> None:
+    if job.warning:
+        warnings.warn(f"at {user_line()}: {escaped(job.warning)}", RuntimeWarning, stacklevel=1)
 
 
 def _status(job: pb.Job) -> Status:

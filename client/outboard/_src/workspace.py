@@ -6,6 +6,7 @@ import secrets
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from types import EllipsisType
 from typing import Any, Literal, NamedTuple, Self, overload
 
 import numpy as np
@@ -310,7 +311,9 @@ class Workspace:
             for user, access in sorted(self._describe().grants.items())
         }
 
-    def fork(self, name: str, *, device: str | None = None, checkpoint: str | None = None) -> Self:
+    def fork(
+        self, name: str, *, device: str | None = None, checkpoint: str | EllipsisType = ...
+    ) -> Self:
         """Make a copy of your own, which shares each blob's memory until one side writes it.
 
         It starts from a `checkpoint`, or by default from the present state. It lives on `device`,
@@ -319,7 +322,7 @@ class Workspace:
         request = workspaces_pb2.ForkRequest(
             name=limits.check_workspace_name(name),
             device=None if device is None else _device_name(device),
-            checkpoint=None if checkpoint is None else _checkpoint_name(checkpoint).name,
+            checkpoint=None if checkpoint is ... else _checkpoint_name(checkpoint).name,
         )
         forked = self._remote.call(WorkspacesStub, "Fork", request, waits=True).name
         return type(self)(RemoteWorkspace(self._remote.connection, forked, self._remote.timeout))
@@ -342,6 +345,11 @@ class Workspace:
 
 
 def _checkpoint_name(name: str) -> snapshots_pb2.CheckpointName:
+    if name is None:
+        raise InvalidArgumentError(
+            "a checkpoint's name cannot be None, which is what job.best.checkpoint gives once that "
+            "checkpoint has been deleted or replaced"
+        )
     return snapshots_pb2.CheckpointName(name=limits.check_name(name, "checkpoint"))
 
 

@@ -88,7 +88,7 @@ class Goal(_message.Message):
     def __init__(self, output: _Optional[int] = ..., is_highest_best: bool = ..., patience: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "function", "user", "status", "steps", "steps_done", "failure", "started_at", "waiting", "name", "arguments", "best", "stopped_early", "is_evaluation_due", "last_entry_at")
+    __slots__ = ("id", "function", "user", "status", "steps", "steps_done", "failure", "started_at", "waiting", "name", "arguments", "best", "stopped_early", "is_evaluation_due", "last_entry_at", "can_resume", "warning")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATUS_UNSPECIFIED: _ClassVar[Job.Status]
@@ -125,6 +125,8 @@ class Job(_message.Message):
     STOPPED_EARLY_FIELD_NUMBER: _ClassVar[int]
     IS_EVALUATION_DUE_FIELD_NUMBER: _ClassVar[int]
     LAST_ENTRY_AT_FIELD_NUMBER: _ClassVar[int]
+    CAN_RESUME_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     id: str
     function: str
     user: str
@@ -140,7 +142,9 @@ class Job(_message.Message):
     stopped_early: bool
     is_evaluation_due: bool
     last_entry_at: int
-    def __init__(self, id: _Optional[str] = ..., function: _Optional[str] = ..., user: _Optional[str] = ..., status: _Optional[_Union[Job.Status, str]] = ..., steps: _Optional[int] = ..., steps_done: _Optional[int] = ..., failure: _Optional[_Union[_service_pb2.RunResponse.Failure, _Mapping]] = ..., started_at: _Optional[float] = ..., waiting: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[_Union[_functions_pb2.Tree, _Mapping]] = ..., best: _Optional[_Union[Job.Best, _Mapping]] = ..., stopped_early: bool = ..., is_evaluation_due: bool = ..., last_entry_at: _Optional[int] = ...) -> None: ...
+    can_resume: bool
+    warning: str
+    def __init__(self, id: _Optional[str] = ..., function: _Optional[str] = ..., user: _Optional[str] = ..., status: _Optional[_Union[Job.Status, str]] = ..., steps: _Optional[int] = ..., steps_done: _Optional[int] = ..., failure: _Optional[_Union[_service_pb2.RunResponse.Failure, _Mapping]] = ..., started_at: _Optional[float] = ..., waiting: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[_Union[_functions_pb2.Tree, _Mapping]] = ..., best: _Optional[_Union[Job.Best, _Mapping]] = ..., stopped_early: bool = ..., is_evaluation_due: bool = ..., last_entry_at: _Optional[int] = ..., can_resume: bool = ..., warning: _Optional[str] = ...) -> None: ...
 
 class JobId(_message.Message):
     __slots__ = ("id",)

@@ -59,6 +59,11 @@ class JobsStub(object):
                 request_serializer=outboard_dot_v1_dot_jobs__pb2.JobId.SerializeToString,
                 response_deserializer=outboard_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.ResumeJob = channel.unary_unary(
+                '/outboard.v1.Jobs/ResumeJob',
+                request_serializer=outboard_dot_v1_dot_jobs__pb2.JobId.SerializeToString,
+                response_deserializer=outboard_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
         self.DeleteJob = channel.unary_unary(
                 '/outboard.v1.Jobs/DeleteJob',
                 request_serializer=outboard_dot_v1_dot_jobs__pb2.JobId.SerializeToString,
@@ -70,7 +75,8 @@ class JobsServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def StartJob(self, request_iterator, context):
-        """Starts a job, and answers once it is on disk.
+        """Starts a job, and answers once it is on disk, along with the other workspaces that it reads.
+        If it assigns a blob that a running job assigns too, neither may have a name or an evaluation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,6 +104,14 @@ class JobsServicer(object):
 
     def CancelJob(self, request, context):
         """Stops a job, and answers once that is on disk. A job that has ended stays as it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeJob(self, request, context):
+        """Has a failed job go on from the step that failed, on the terms of StartJob. Only the user who
+        started it may. A job that is running stays as it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -136,6 +150,11 @@ def add_JobsServicer_to_server(servicer, server):
             ),
             'CancelJob': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelJob,
+                    request_deserializer=outboard_dot_v1_dot_jobs__pb2.JobId.FromString,
+                    response_serializer=outboard_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'ResumeJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeJob,
                     request_deserializer=outboard_dot_v1_dot_jobs__pb2.JobId.FromString,
                     response_serializer=outboard_dot_v1_dot_jobs__pb2.Job.SerializeToString,
             ),
@@ -278,6 +297,33 @@ class Jobs(object):
             request,
             target,
             '/outboard.v1.Jobs/CancelJob',
+            outboard_dot_v1_dot_jobs__pb2.JobId.SerializeToString,
+            outboard_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outboard.v1.Jobs/ResumeJob',
             outboard_dot_v1_dot_jobs__pb2.JobId.SerializeToString,
             outboard_dot_v1_dot_jobs__pb2.Job.FromString,
             options,

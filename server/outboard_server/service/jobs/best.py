@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from outboard_protocol import wire
-from outboard_protocol.errors import CheckpointNotFoundError, InvalidArgumentError
+from outboard_protocol.errors import CheckError, CheckpointNotFoundError, InvalidArgumentError
 from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_server.service.jobs import records
 from outboard_server.state.catalogue import Catalogue
@@ -34,6 +34,15 @@ def judge(job: pb.Job, goal: pb.Goal, outputs: Sequence[np.ndarray]) -> bool:
     if is_best := is_better if job.HasField("best") else not math.isnan(value):
         job.best.step, job.best.value = job.steps_done, value
     return is_best
+
+
+def require_found(job: pb.Job, request: pb.StartJobRequest) -> None:
+    """Fail a job that has come to its end without the checkpoint that it was started for."""
+    if request.HasField("goal") and not job.HasField("best"):
+        raise CheckError(
+            "every evaluation was NaN, so there is no best checkpoint; the learning rate may be "
+            "too high, and ob.find_nans() shows where a NaN first appears"
+        )
 
 
 def is_out_of_patience(job: pb.Job, request: pb.StartJobRequest) -> bool:

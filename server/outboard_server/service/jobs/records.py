@@ -2,7 +2,7 @@
 
 A record's state is a line with the format's version, then a Job message. Its tensors are the
 request that started it, then the graph, constants and inputs of its step and of its evaluation
-(until it ends), then its results.
+(while it runs or can be resumed), then its results.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outboard_protocol.errors import CancelledError, Error, JobNotFoundError, StorageError, quoted
+from outboard_protocol.errors import (
+    CancelledError,
+    Error,
+    JobNotFoundError,
+    OutOfMemoryError,
+    StorageError,
+    quoted,
+)
 from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_protocol.v1.service_pb2 import RunResponse
 from outboard_server.execution.residency import ManagedTensor
@@ -61,9 +68,9 @@ def calls_of(request: pb.StartJobRequest) -> list[CallMessage]:
 
 
 def parts_of(record: JobRecord) -> Parts:
-    tensors = iter(record.tensors)
-    request, calls = next(tensors), []
-    for call in calls_of(request_of(record)) if is_running(record) else ():
+    request, tensors, calls = record.tensors[0], iter(record.tensors[1:]), []
+    has_calls = is_running(record) or job_of(record).can_resume
+    for call in calls_of(request_of(record)) if has_calls else ():
         graph = list(islice(tensors, 1 + len(call.constants)))
         inputs = list(islice(tensors, len(call.feeds) + len(call.held_inputs)))
         calls.append(StoredCall(graph, inputs))
@@ -84,18 +91,24 @@ def end(job: pb.Job, error: Error | None) -> None:
         job.status = pb.Job.STATUS_CANCELLED if is_cancelled else pb.Job.STATUS_FAILED
         reason, message = f"REASON_{error.reason}", bounded_message(error)
         job.failure.CopyFrom(RunResponse.Failure(reason=reason, message=message))
+        # A job that could not fit must give up all the room that it can.
+        is_final = is_cancelled or is_complete(job) or isinstance(error, OutOfMemoryError)
+        job.can_resume = not is_final
 
 
 def ended(record: JobRecord, error: Error | None) -> JobRecord:
-    """Return the job's final record, without the graph and inputs that only steps would need."""
+    """Return the job's record after its end. It keeps its calls only if it can be resumed."""
     job, parts = job_of(record), parts_of(record)
     end(job, error)
     trimmed = [frozen(page.read().copy()) for page in parts.pages[-1:]]
-    return pack(job, Parts(parts.request, (), [*parts.pages[:-1], *trimmed]))
+    calls = parts.calls if job.can_resume else ()
+    return pack(job, Parts(parts.request, calls, [*parts.pages[:-1], *trimmed]))
 
 
 def find(workspace: Workspace, job_id: str) -> JobRecord:
-    if (record := workspace.jobs.get(job_id)) is None:
+    record = workspace.jobs.get(job_id)
+    workspace.require_existence()  # A deleted workspace's records have lost their tensors.
+    if record is None:
         raise JobNotFoundError(f"there is no job {quoted(job_id)}")
     return record
 

@@ -212,7 +212,8 @@ class Runner:
         runtime, workspaces, workspace = self._runtime, self._runtime.workspaces, job.workspace
 
         async def advance(stepper: Stepper) -> None:
-            # No other call may change the state between a step, its evaluation and its checkpoint.
+            # A checkpoint must hold the state that was evaluated, so no other call runs between
+            # the two. If the checkpoint fails, others get their turn, and the job evaluates again.
             async with runtime.workers.exclusive(workspace):
                 if not await runtime.workers.run(stepper.advance):
                     return
@@ -231,6 +232,8 @@ class Runner:
                     job.cancel_if_user_is_removed()
                     await runtime.memory.reclaiming(lambda: advance(stepper), workspace)
                     job.obstacle = ""
+                record = records.find(workspace, job.job_id)
+                best.require_found(records.job_of(record), records.request_of(record))
 
         account = runtime.accounts.of(job.user)
         job.cancel_if_user_is_removed()

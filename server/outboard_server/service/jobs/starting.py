@@ -1,4 +1,4 @@
-"""Checks a request for a job, and makes its record."""
+"""Checks a request to start or resume a job, and makes its record."""
 
 import math
 import time
@@ -8,12 +8,18 @@ from itertools import islice
 import numpy as np
 
 from outboard_protocol import limits, wire
-from outboard_protocol.errors import DataDependentError, InvalidArgumentError, LimitError, quoted
+from outboard_protocol.errors import (
+    DataDependentError,
+    InvalidArgumentError,
+    LimitError,
+    PermissionDeniedError,
+    quoted,
+)
 from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
-from outboard_server.compiler.graph.module import Graph
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.jobs import best, records
+from outboard_server.service.jobs.effects import assigned_blobs
 from outboard_server.service.jobs.records import Parts, StoredCall, frozen
 from outboard_server.service.jobs.results import entry_bytes
 from outboard_server.state import graphs
@@ -59,12 +65,6 @@ def data_of(request: pb.StartJobRequest) -> list[TensorSpec]:
 def adding(workspace: Workspace, job_id: str, record: JobRecord) -> Change:
     if job_id in workspace.jobs:
         raise InvalidArgumentError(f"there is a job {quoted(job_id)} already")
-    name = records.job_of(record).name
-    if name and any(job.status == pb.Job.STATUS_RUNNING for job in records.named(workspace, name)):
-        raise InvalidArgumentError(
-            f"a job named {quoted(name)} is still running here; get it with "
-            f"ws.job({quoted(name)}), to wait for it or cancel it, or choose another name"
-        )
     if len(workspace.jobs) >= MAX_JOBS_PER_WORKSPACE:
         raise LimitError(f"a workspace may keep {MAX_JOBS_PER_WORKSPACE} jobs; delete some")
     return Change(jobs={job_id: record}, is_revision=False)
@@ -103,6 +103,24 @@ def new_record(
     return record
 
 
+def resumed_record(workspace: Workspace, job_id: str) -> JobRecord:
+    """Make the record with which a failed job goes on. Raise if its graphs still cannot run."""
+    job = records.job_of(record := records.find(workspace, job_id))
+    label = quoted(job.name or job.id)
+    if not job.can_resume:
+        raise InvalidArgumentError(
+            f"the job {label} cannot be resumed, because it has no step left, was cancelled or "
+            "did not fit in memory; start another"
+        )
+    if job.user != current_caller.get().account.user:  # Its steps have that user's rights.
+        raise PermissionDeniedError(f"only {job.user}, who started the job {label}, may resume it")
+    for call in (parts := records.parts_of(record)).calls:
+        _describe(workspace, call)
+    job.status, job.can_resume = pb.Job.STATUS_RUNNING, False
+    job.ClearField("failure")
+    return records.pack(job, parts)
+
+
 def _stored(
     workspace: Workspace, message: records.CallMessage, arrays: Iterator[np.ndarray]
 ) -> StoredCall:
@@ -121,7 +139,7 @@ def _check_evaluation(
 ) -> list[wire.TensorSpec]:
     """Raise if the evaluation or the goal is unfit. Return the outputs' specs, as far as known."""
     graph = graphs.decode(workspace, [tensor.read() for tensor in call.graph]).graph
-    if blob := next(_assigned_blobs(graph), None):
+    if blob := next(assigned_blobs(graph), None):
         raise InvalidArgumentError(
             f"evaluate must not change the workspace, but it assigns the blob {quoted(blob)}"
         )
@@ -132,13 +150,6 @@ def _check_evaluation(
         if outputs:
             best.require_number(outputs[request.goal.output])
     return outputs
-
-
-def _assigned_blobs(graph: Graph) -> Iterator[str]:
-    for node in graph.nodes:
-        yield from (name[1:] for name in node.outputs if name.startswith(wire.BLOB_PREFIX))
-        for subgraph in node.subgraphs:
-            yield from _assigned_blobs(subgraph)
 
 
 def _describe(workspace: Workspace, call: StoredCall) -> list[wire.TensorSpec]:

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import AsyncIterator, Awaitable
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
 from outboard_server.service.jobs import best, records, results, starting
+from outboard_server.service.jobs.effects import Effects, check_company
 from outboard_server.service.jobs.runner import Runner, log_end
 from outboard_server.service.servicer import Servicer
 from outboard_server.service.transfers import header_of
 from outboard_server.state.changes import Change
 from outboard_server.state.contents import JobRecord
+from outboard_server.state.foreign import readable
 from outboard_server.state.runtime import Runtime
 from outboard_server.state.workspace import Workspace
 
@@ -29,6 +31,8 @@ class Jobs(Servicer):
     def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
         super().__init__(runtime, authenticator)
         self._runner = Runner(runtime, authenticator.is_removed)
+        # A workspace's jobs begin one at a time, so that each is checked against all the others.
+        self._beginning = weakref.WeakValueDictionary[Workspace, asyncio.Lock]()
 
     def running(self) -> contextlib.AbstractAsyncContextManager[object]:
         return self._runner.running()
@@ -42,12 +46,31 @@ class Jobs(Servicer):
         data = await uploads.tensors(starting.data_of(request), request, requests)
 
         async def start(workspace: Workspace) -> pb.Job:
-            if not workspace.receipts.has(call.id):
-                with self._runner.place_for(call.user):
-                    await self._start(call, workspace, request, data)
-            return self._shown(workspace, request.id)
+            return await self._begin(
+                call,
+                workspace,
+                request.id,
+                lambda: starting.new_record(workspace, request, data),
+                lambda record: starting.adding(workspace, request.id, record),
+            )
 
         return await call.using("change", start)
+
+    async def ResumeJob(self, request: pb.JobId, call: Call) -> pb.Job:
+        async def resume(workspace: Workspace) -> pb.Job:
+            # The pause waits for the task that has ended the job, and keeps a deletion out.
+            async with self._runner.paused(workspace, request.id):
+                if records.is_running(records.find(workspace, request.id)):
+                    return self._shown(workspace, request.id)
+                return await self._begin(
+                    call,
+                    workspace,
+                    request.id,
+                    lambda: starting.resumed_record(workspace, request.id),
+                    lambda record: Change(jobs={request.id: record}, is_revision=False),
+                )
+
+        return await call.using("change", resume)
 
     async def GetJob(self, request: pb.GetJobRequest, call: Call) -> pb.Job:
         workspace = await self._watched(call)
@@ -112,17 +135,36 @@ class Jobs(Servicer):
             log_end(workspace, job)
         return pb.DeleteJobResponse(job=job)
 
-    async def _start(
-        self, call: Call, workspace: Workspace, request: pb.StartJobRequest, data: list[np.ndarray]
-    ) -> None:
-        record = await self.runtime.workers.in_share(
-            lambda: starting.new_record(workspace, request, data)
-        )
-        try:
-            adding = functools.partial(starting.adding, workspace, request.id, record)
-            await call.change_durably(workspace, adding, "the job")
-        finally:  # Even if the client has gone, a job that has been added must be launched.
-            self._runner.launch(workspace)
+    async def _begin(
+        self,
+        call: Call,
+        workspace: Workspace,
+        job_id: str,
+        make_record: Callable[[], JobRecord],
+        storing: Callable[[JobRecord], Change],
+    ) -> pb.Job:
+        """Put a running job on disk with all that it reads, and launch it."""
+
+        def prepare() -> tuple[JobRecord, set[str], str]:
+            effects = Effects.of(workspace, record := make_record())
+            warning = check_company(workspace, record, effects.assigned)
+            return record, effects.workspaces_read, warning
+
+        workspaces, warning = self.runtime.workspaces, ""
+        async with self._beginning.setdefault(workspace, asyncio.Lock()):
+            if not workspace.receipts.has(call.id):
+                with self._runner.place_for(call.user):
+                    record, others, warning = await self.runtime.workers.in_share(prepare)
+                    # The data goes first, so that no crash leaves the job without it.
+                    for path in sorted(others) if workspaces.has_disk else ():
+                        await workspaces.writer(readable(workspace, path, call.user)).save()
+                    try:
+                        await call.change_durably(workspace, lambda: storing(record), "the job")
+                    finally:  # Even if the client has gone, a job that is stored must be launched.
+                        self._runner.launch(workspace)
+        job = self._shown(workspace, job_id)
+        job.warning = warning
+        return job
 
     async def _watched(self, call: Call) -> Workspace:
         """Return the workspace for a look at its jobs, loading it only if it may be damaged.
