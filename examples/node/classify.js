@@ -12,6 +12,8 @@ const grpc = require("@grpc/grpc-js");
 const protoLoader = require("@grpc/proto-loader");
 
 const PROTO = path.join(__dirname, "../../protos/outboard/kserve/inference.proto");
+const USAGE = `usage: node classify.js OWNER/WORKSPACE/MODEL X,Y [X,Y ...]
+Set OUTBOARD_ADDRESS, OUTBOARD_TOKEN and OUTBOARD_TRUST, the path of the server's certificate.`;
 
 function connect({ OUTBOARD_ADDRESS, OUTBOARD_TOKEN, OUTBOARD_TRUST }) {
   const definition = protoLoader.loadSync(PROTO, { keepCase: true, longs: Number });
@@ -32,6 +34,10 @@ function connect({ OUTBOARD_ADDRESS, OUTBOARD_TOKEN, OUTBOARD_TRUST }) {
 }
 
 async function main([model, ...points]) {
+  const { OUTBOARD_ADDRESS, OUTBOARD_TOKEN, OUTBOARD_TRUST } = process.env;
+  if (!(points.length && OUTBOARD_ADDRESS && OUTBOARD_TOKEN && OUTBOARD_TRUST)) {
+    throw new Error(USAGE);
+  }
   const infer = connect(process.env);
   const rows = points.map((point) => point.split(",").map(Number));
   const answer = await infer({

@@ -91,6 +91,8 @@ def test_the_guide_works_over_tls_with_an_applications_token(tmp_path):
         *labels, version = run(*shlex.split(command), env=shop, cwd=NODE_EXAMPLE).splitlines()
         assert "\n".join(["```text", *labels, version.rstrip("0123456789")]) in GUIDE
         assert version[-1].isdigit()
+        bare = subprocess.run(command.split()[:2], env=shop, cwd=NODE_EXAMPLE, capture_output=True)
+        assert (bare.returncode, bare.stderr[:7]) == (1, b"usage: ")
     source = (NODE_EXAMPLE / "classify.js").read_text()
     quoted = re.search(r"^```js\n(.*?)^```", GUIDE, re.S | re.M)[1]
     assert all(line in source for line in quoted.splitlines())
