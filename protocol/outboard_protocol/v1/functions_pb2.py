@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard_protocol.v1 import graph_pb2 as outboard_dot_v1_dot_graph__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1boutboard/v1/functions.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/graph.proto\"\xa8\x01\n\rSavedFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\tinterface\x18\x02 \x01(\x0b\x32\x16.outboard.v1.Interface\x12\x13\n\x0bgraph_bytes\x18\x03 \x01(\x04\x12*\n\tconstants\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\x0f\n\x07version\x18\x06 \x01(\x0c\"\x82\x01\n\tInterface\x12$\n\targuments\x18\x01 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\"\n\x07results\x18\x02 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x1a\n\x12needs_exact_shapes\x18\x03 \x01(\x08\x12\x0f\n\x07timeout\x18\x04 \x01(\x01\"\x87\x02\n\x04Tree\x12)\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpecH\x00\x12\x14\n\nweak_float\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05\x66ixed\x18\x03 \x01(\tH\x00\x12(\n\x05tuple\x18\x04 \x01(\x0b\x32\x17.outboard.v1.Tree.ItemsH\x00\x12\'\n\x04list\x18\x05 \x01(\x0b\x32\x17.outboard.v1.Tree.ItemsH\x00\x12\'\n\x04\x64ict\x18\x06 \x01(\x0b\x32\x17.outboard.v1.Tree.ItemsH\x00\x1a)\n\x05Items\x12 \n\x05items\x18\x01 \x03(\x0b\x32\x11.outboard.v1.TreeB\x06\n\x04kind\"3\n\x0c\x46unctionName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rknown_version\x18\x02 \x01(\x0c\"\x16\n\x14SaveFunctionResponse\"\x16\n\x14ListFunctionsRequest\"&\n\x15ListFunctionsResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x18\n\x16\x44\x65leteFunctionResponse2\xde\x02\n\tFunctions\x12T\n\x0cSaveFunction\x12\x1a.outboard.v1.SavedFunction\x1a!.outboard.v1.SaveFunctionResponse\"\x03\x90\x02\x02(\x01\x12L\n\x0cLoadFunction\x12\x19.outboard.v1.FunctionName\x1a\x1a.outboard.v1.SavedFunction\"\x03\x90\x02\x01\x30\x01\x12[\n\rListFunctions\x12!.outboard.v1.ListFunctionsRequest\x1a\".outboard.v1.ListFunctionsResponse\"\x03\x90\x02\x01\x12P\n\x0e\x44\x65leteFunction\x12\x19.outboard.v1.FunctionName\x1a#.outboard.v1.DeleteFunctionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1boutboard/v1/functions.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/graph.proto\"\xa8\x01\n\rSavedFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\tinterface\x18\x02 \x01(\x0b\x32\x16.outboard.v1.Interface\x12\x13\n\x0bgraph_bytes\x18\x03 \x01(\x04\x12*\n\tconstants\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\x0f\n\x07version\x18\x06 \x01(\x0c\"\x82\x01\n\tInterface\x12$\n\targuments\x18\x01 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\"\n\x07results\x18\x02 \x01(\x0b\x32\x11.outboard.v1.Tree\x12\x1a\n\x12needs_exact_shapes\x18\x03 \x01(\x08\x12\x0f\n\x07timeout\x18\x04 \x01(\x01\"\x96\x02\n\x04Tree\x12)\n\x06tensor\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpecH\x00\x12\x14\n\nweak_float\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05\x66ixed\x18\x03 \x01(\tH\x00\x12(\n\x05tuple\x18\x04 \x01(\x0b\x32\x17.outboard.v1.Tree.ItemsH\x00\x12\'\n\x04list\x18\x05 \x01(\x0b\x32\x17.outboard.v1.Tree.ItemsH\x00\x12\'\n\x04\x64ict\x18\x06 \x01(\x0b\x32\x17.outboard.v1.Tree.ItemsH\x00\x1a\x38\n\x05Items\x12 \n\x05items\x18\x01 \x03(\x0b\x32\x11.outboard.v1.Tree\x12\r\n\x05names\x18\x02 \x03(\tB\x06\n\x04kind\"3\n\x0c\x46unctionName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rknown_version\x18\x02 \x01(\x0c\"\x16\n\x14SaveFunctionResponse\"\x16\n\x14ListFunctionsRequest\"&\n\x15ListFunctionsResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x18\n\x16\x44\x65leteFunctionResponse2\xde\x02\n\tFunctions\x12T\n\x0cSaveFunction\x12\x1a.outboard.v1.SavedFunction\x1a!.outboard.v1.SaveFunctionResponse\"\x03\x90\x02\x02(\x01\x12L\n\x0cLoadFunction\x12\x19.outboard.v1.FunctionName\x1a\x1a.outboard.v1.SavedFunction\"\x03\x90\x02\x01\x30\x01\x12[\n\rListFunctions\x12!.outboard.v1.ListFunctionsRequest\x1a\".outboard.v1.ListFunctionsResponse\"\x03\x90\x02\x01\x12P\n\x0e\x44\x65leteFunction\x12\x19.outboard.v1.FunctionName\x1a#.outboard.v1.DeleteFunctionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,19 +43,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INTERFACE']._serialized_start=241
   _globals['_INTERFACE']._serialized_end=371
   _globals['_TREE']._serialized_start=374
-  _globals['_TREE']._serialized_end=637
+  _globals['_TREE']._serialized_end=652
   _globals['_TREE_ITEMS']._serialized_start=588
-  _globals['_TREE_ITEMS']._serialized_end=629
-  _globals['_FUNCTIONNAME']._serialized_start=639
-  _globals['_FUNCTIONNAME']._serialized_end=690
-  _globals['_SAVEFUNCTIONRESPONSE']._serialized_start=692
-  _globals['_SAVEFUNCTIONRESPONSE']._serialized_end=714
-  _globals['_LISTFUNCTIONSREQUEST']._serialized_start=716
-  _globals['_LISTFUNCTIONSREQUEST']._serialized_end=738
-  _globals['_LISTFUNCTIONSRESPONSE']._serialized_start=740
-  _globals['_LISTFUNCTIONSRESPONSE']._serialized_end=778
-  _globals['_DELETEFUNCTIONRESPONSE']._serialized_start=780
-  _globals['_DELETEFUNCTIONRESPONSE']._serialized_end=804
-  _globals['_FUNCTIONS']._serialized_start=807
-  _globals['_FUNCTIONS']._serialized_end=1157
+  _globals['_TREE_ITEMS']._serialized_end=644
+  _globals['_FUNCTIONNAME']._serialized_start=654
+  _globals['_FUNCTIONNAME']._serialized_end=705
+  _globals['_SAVEFUNCTIONRESPONSE']._serialized_start=707
+  _globals['_SAVEFUNCTIONRESPONSE']._serialized_end=729
+  _globals['_LISTFUNCTIONSREQUEST']._serialized_start=731
+  _globals['_LISTFUNCTIONSREQUEST']._serialized_end=753
+  _globals['_LISTFUNCTIONSRESPONSE']._serialized_start=755
+  _globals['_LISTFUNCTIONSRESPONSE']._serialized_end=793
+  _globals['_DELETEFUNCTIONRESPONSE']._serialized_start=795
+  _globals['_DELETEFUNCTIONRESPONSE']._serialized_end=819
+  _globals['_FUNCTIONS']._serialized_start=822
+  _globals['_FUNCTIONS']._serialized_end=1172
 # @@protoc_insertion_point(module_scope)

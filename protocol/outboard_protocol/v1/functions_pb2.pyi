@@ -37,10 +37,12 @@ class Interface(_message.Message):
 class Tree(_message.Message):
     __slots__ = ("tensor", "weak_float", "fixed", "tuple", "list", "dict")
     class Items(_message.Message):
-        __slots__ = ("items",)
+        __slots__ = ("items", "names")
         ITEMS_FIELD_NUMBER: _ClassVar[int]
+        NAMES_FIELD_NUMBER: _ClassVar[int]
         items: _containers.RepeatedCompositeFieldContainer[Tree]
-        def __init__(self, items: _Optional[_Iterable[_Union[Tree, _Mapping]]] = ...) -> None: ...
+        names: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, items: _Optional[_Iterable[_Union[Tree, _Mapping]]] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     WEAK_FLOAT_FIELD_NUMBER: _ClassVar[int]
     FIXED_FIELD_NUMBER: _ClassVar[int]

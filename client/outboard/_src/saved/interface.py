@@ -1,5 +1,7 @@
 """A function's nested arguments and results as Tree messages."""
 
+import collections
+import functools
 import itertools
 import json
 from collections.abc import Iterator
@@ -42,7 +44,7 @@ def encode_tree(structure: trees.Structure, leaves: Iterator[pb.Tree]) -> pb.Tre
         return pb.Tree(dict={"items": itertools.chain(*zip(keys, items, strict=True))})
     if structure.kind is list:
         return pb.Tree(list={"items": items})
-    return pb.Tree(tuple={"items": items})
+    return pb.Tree(tuple={"items": items, "names": getattr(structure.kind, "_fields", ())})
 
 
 def decode_tree(tree: pb.Tree) -> Any:
@@ -54,5 +56,13 @@ def decode_tree(tree: pb.Tree) -> Any:
             items = [decode_tree(item) for item in getattr(tree, kind).items]
             if kind == "dict":
                 return dict(zip(items[::2], items[1::2], strict=False))
+            if len(names := tuple(tree.tuple.names)) == len(items) > 0:
+                return _named_tuple(names)(*items)
             return items if kind == "list" else tuple(items)
     return tree
+
+
+@functools.lru_cache(256)
+def _named_tuple(names: tuple[str, ...]) -> type:
+    """The names are another user's text. Any that is no identifier becomes its position."""
+    return collections.namedtuple("NamedTuple", names, rename=True)
