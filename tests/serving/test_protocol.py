@@ -1,5 +1,7 @@
 """KServe's protocol: what requests may hold, and what they are told."""
 
+import collections
+
 import grpc
 import numpy as np
 import pytest
@@ -61,6 +63,7 @@ def test_only_the_servers_health_needs_no_token(team, shop, models):
             with pytest.raises(grpc.RpcError) as raised:
                 anyone.call(method)
             assert raised.value.code().name == "UNAUTHENTICATED"
+            assert "authorization: Bearer TOKEN" in raised.value.details()
     assert shop.call("ServerMetadata").name == "outboard"
     assert shop.call("ModelReady", name="ada/models/dense").ready
     for name in ("ada/models/none", "ada/none/dense", "models/dense", "dense", ""):
@@ -157,7 +160,8 @@ def test_a_functions_tensors_are_named_after_its_parameters_and_keys(shop, serve
         ("batch.a", "FP32", [-1, -1]), ("batch.b.0", "FP32", [-1, -1]), ("scale", "FP64", []),
     ]  # fmt: skip
     assert sorted(described(metadata.outputs)) == [
-        ("parts.0", "FP32", [-1, -1]), ("parts.1", "BOOL", [-1, -1]), ("sum", "FP32", []),
+        ("mode", "BYTES", []), ("parts.0", "FP32", [-1, -1]), ("parts.1", "BOOL", [-1, -1]),
+        ("sum", "FP32", []),
     ]  # fmt: skip
     inputs = {"scale": np.array(3.0), "batch.b.0": b[:1], "batch.a": a[:1]}
     outputs = arrays(shop.send(request(name, inputs, ["sum", "parts.0"])))
@@ -196,11 +200,37 @@ def test_a_function_may_call_a_model_take_gradients_draw_or_have_no_tensors(shop
     assert shop.infer(f"{path}/nothing") == {}
 
 
-def test_two_tensors_cannot_have_one_name(owner, served):
-    served.function(lambda x: {"1": x, 1: -x}).save("f", X)
-    assert owner.refusal(request(f"{served.name}/f", {"x": X})) == (
-        "INVALID_ARGUMENT", "two tensors of the function have the name '1'",
-    )  # fmt: skip
+def test_tensors_with_one_path_are_numbered(owner, served):
+    served.function(lambda x: {"1": x[1], 1: -x["1"]}).save("f", {1: X, "1": X})
+    outputs = owner.infer(f"{served.name}/f", **{"x.1": X, "x.1#2": 2 * X})
+    np.testing.assert_equal(outputs, {"1": X, "1#2": -2 * X})
+
+
+def test_named_tuples_keep_their_names_and_starred_arguments_are_numbered(owner, served):
+    Pair = collections.namedtuple("Pair", "low high")
+    served.function(lambda pair, *more: Pair(pair.low, pair.high + more[0])).save(
+        "f", Pair(X, X), X
+    )
+    outputs = owner.infer(f"{served.name}/f", **{"pair.low": -X, "pair.high": X, "args[1]": X})
+    np.testing.assert_equal(outputs, {"low": -X, "high": 2 * X})
+    loaded = served.load_function("f")((-X, X), X)
+    np.testing.assert_equal(loaded._asdict(), outputs)
+
+
+def test_the_constants_in_a_result_are_outputs(shop, served):
+    constants = {"count": 3, "limit": 0.1, "is_final": True, "sizes": [[1, 2]]}
+    texts = {"unit": "°C", "ragged": [[1], [2, 3]], "none": None}
+    served.function(lambda x: {**constants, "y": -x, **texts}).save("f", X)
+    name = f"ada/{served.name}/f"
+    answer = shop.send(request(name, {"x": X}))
+    assert described(answer.outputs) == [
+        ("count", "INT64", []), ("limit", "FP64", []), ("is_final", "BOOL", []),
+        ("sizes", "INT64", [1, 2]), ("y", "FP32", [3, 64]), ("unit", "BYTES", []),
+        ("ragged", "BYTES", []),
+    ]  # fmt: skip
+    assert answer.raw_output_contents[5:] == [b"\3\0\0\0\xc2\xb0C", b"\r\0\0\0[[1], [2, 3]]"]
+    numbers = arrays(shop.send(request(name, {"x": X}, [*constants, "y"])))
+    np.testing.assert_equal(numbers, {**constants, "y": -X})
 
 
 def test_a_model_hides_a_function_of_its_name(owner, served, tmp_path):

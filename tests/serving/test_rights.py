@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -104,7 +105,7 @@ def test_a_callers_errors_show_no_blobs_names_or_contents(ada, owner, shop, serv
     for name in functions:
         message = request(f"ada/{served.name}/{name}", {"x": X[:, :5]})
         (status, whole), (same, text) = owner.refusal(message), shop.refusal(message)
-        assert status == same
+        assert same == ("PERMISSION_DENIED" if name == "foreign" else status)
         assert any(word in whole for word in ("secret", "31337", "test_rights"))
         with contextlib.suppress(grpc.RpcError):
             text += str(shop.call("ModelMetadata", name=message.model_name))
@@ -126,6 +127,29 @@ def test_a_served_function_reads_only_what_its_author_may(ada, team, shop, serve
     assert shop.refusal(request(path, {"x": X}))[0] == "PERMISSION_DENIED"
 
 
+def test_a_caller_is_told_what_it_can_mend(ada, shop, served):
+    other = ada.workspace(f"secret-{served.name}")
+    other.feed("w", np.float32(1))
+    served.feed("secret", X)
+
+    @served.function
+    def project(x):
+        ob.check(x < 100, "x must be below 100")
+        return x @ served["secret"].T
+
+    project.save("f", X)
+    served.function(lambda x: x * other["w"]).save("g", X)
+
+    def refusal(name, x):
+        status, text = shop.refusal(request(f"ada/{served.name}/{name}", {"x": x}))
+        assert not any(word in text for word in ("secret", "test_rights"))
+        return f"{status}: {text}"
+
+    assert refusal("f", X + 200) == "ABORTED: a check of the model failed: x must be below 100"
+    assert "'x' is [3, 5] and was [3, 64] when the function was saved" in refusal("f", X[:, :5])
+    assert re.match("PERMISSION_DENIED.*reads a workspace that is not shared", refusal("g", X))
+
+
 def test_the_caller_pays_for_the_request_and_the_answer(team, served):
     served.function(lambda x: x.sum()).save("sum", X)
     served.function(lambda x: ob.broadcast_to(x.sum(), (8 << 20,))).save("spread", X)
@@ -134,7 +158,9 @@ def test_the_caller_pays_for_the_request_and_the_answer(team, served):
         path = f"ada/{served.name}"
         for name, rows in [("sum", 80_000), ("spread", 1)]:
             message = request(f"{path}/{name}", {"x": np.ones((rows, 64), np.float32)})
-            assert small.refusal(message)[0] == "RESOURCE_EXHAUSTED"
+            status, text = small.refusal(message)
+            assert status == "RESOURCE_EXHAUSTED"
+            assert "small's memory quota" in text
         # Two bytes on the wire would become a whole message in memory.
         send = small.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):

@@ -140,6 +140,8 @@ def test_only_the_current_version_can_be_asked_for(shop, served, tmp_path):
     pinned = request(name, {"x": ONES}, model_version=shop.version(name))
     assert shop.send(pinned).model_version == pinned.model_version
     assert shop.call("ModelReady", name=name, version=pinned.model_version).ready
+    served.feed("m/u", np.eye(64, dtype=np.float32))
+    assert shop.refusal(pinned)[0] == "NOT_FOUND"
     served.load_onnx(save(dense(), tmp_path / "m.onnx"), replace=True)
     status, text = shop.refusal(pinned)
     assert status == "NOT_FOUND"

@@ -59,6 +59,9 @@ class Application:
     def send(self, message):
         return self._stub.ModelInfer(message, 120, self.metadata)
 
+    def start(self, message):
+        return self._stub.ModelInfer.future(message, 120, self.metadata)
+
     def infer(self, model, /, **inputs):
         return arrays(self.send(request(model, inputs)))
 

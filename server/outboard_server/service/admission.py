@@ -124,9 +124,10 @@ class Authenticator:
             )
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not token:
-            raise AuthenticationError(
-                "this server needs a token: run `outboard login`, or set OUTBOARD_TOKEN"
-            )
+            remedy = "run `outboard login`, or set OUTBOARD_TOKEN"
+            if applications:
+                remedy = "give the call the metadata `authorization: Bearer TOKEN`"
+            raise AuthenticationError(f"this server needs a token: {remedy}")
         find_user = functools.partial(self._user_with, token_hash(token), applications)
         return Principal(self._runtime, find_user, metadata.get(wire.WORKSPACE_KEY))
 

@@ -16,20 +16,30 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 from outboard_kernels.cpu.memory import total_bytes
 from outboard_protocol import limits, wire
 from outboard_protocol.errors import DeviceError, UnavailableError
+from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS
 from outboard_server.execution.scheduling.callers import Stopping
 from outboard_server.service.admission import Authenticator
 from outboard_server.service.backups import saving_on_request
 from outboard_server.service.health import Health
+from outboard_server.service.inference.draining import Drain
 from outboard_server.service.reflection import Reflection
 from outboard_server.service.servicers import SERVICERS
+from outboard_server.service.servicers.inference import Inference
 from outboard_server.service.upkeep import keep_up, watch_memory
 from outboard_server.state.access.certificates import Identity
 from outboard_server.state.runtime import Runtime
 
+# By default gRPC gives a bare CANCELLED to calls that wait for us to take them, if they are over
+# 1,000 or have waited for 30 s. Our own limits, which say what is wrong, have to come first.
+_MAX_PENDING_CALLS = 16 * MAX_OPEN_CALLS
 _OPTIONS = (
     *wire.CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),  # Otherwise a second server could take half of this port's calls.
     ("grpc.max_receive_message_length", limits.MAX_INFERENCE_BYTES),
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
+    ("grpc.max_concurrent_streams", 2 * MAX_OPEN_CALLS),  # Further calls wait in their client.
 )
 _AMPLE_MEMORY = 8 << 30
 _GRACE_SECONDS = 1.0
@@ -44,6 +54,7 @@ async def listening(
     host, port = wire.split_address(address)
     server = grpc.aio.server(options=[*_OPTIONS, *_flow_control()])
     servicers = [kind(runtime, authenticator) for kind in SERVICERS]
+    (drain,) = (each.drain for each in servicers if isinstance(each, Inference))
     status = Health()
     server.add_generic_rpc_handlers([status.handlers(), *(each.handlers() for each in servicers)])
     names = [servicer.descriptor.full_name for servicer in servicers]
@@ -76,7 +87,7 @@ async def listening(
             yield f"{host}:{port}"
         finally:
             await status.enter_graceful_shutdown()
-            await _stop(server, runtime)
+            await _stop(server, runtime, drain)
 
 
 def _flow_control() -> list[tuple[str, int]]:
@@ -89,15 +100,23 @@ def _flow_control() -> list[tuple[str, int]]:
     return [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", total // 512)]
 
 
-async def _stop(server: grpc.aio.Server, runtime: Runtime) -> None:
+async def _stop(server: grpc.aio.Server, runtime: Runtime, drain: Drain) -> None:
     """Save at once, while calls get a moment to send the answers that they owe."""
     for activity in list(runtime.activities.current.values()):
         activity.interrupt.cancel(Stopping())
-    closing = asyncio.create_task(server.stop(_GRACE_SECONDS))
+
+    async def close() -> None:
+        await drain.until_quiet()
+        stopping = asyncio.create_task(server.stop(_GRACE_SECONDS))
+        await asyncio.sleep(0)  # Clients learn that the server is going before they try again.
+        drain.refuse()
+        await asyncio.wait([stopping], timeout=2 * _GRACE_SECONDS)
+
+    closing = asyncio.create_task(close())
     try:
         await runtime.workspaces.stop()
     finally:
-        await asyncio.wait([closing], timeout=2 * _GRACE_SECONDS)
+        await closing
 
 
 def serve(

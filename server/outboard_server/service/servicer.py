@@ -3,7 +3,7 @@
 import asyncio
 import collections
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
 import grpc
@@ -18,6 +18,8 @@ from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
 from outboard_server.service.failures import report, unless_applied
 from outboard_server.state.runtime import Runtime
+
+Implementation = Callable[[Any, Call], Awaitable[Any]]
 
 # A message's size is known only when it has arrived, so this bounds what a user has not paid for.
 _ARRIVING_PER_USER = 16
@@ -42,6 +44,11 @@ class Servicer:
     def running(self) -> contextlib.AbstractAsyncContextManager[object]:
         """The server enters this before its first call, and leaves it after its last."""
         return contextlib.nullcontext()
+
+    async def answer(self, implementation: Implementation, request: Any, call: Call) -> Any:
+        """Make an admitted call, within its scope."""
+        with call.principal.account.counting_call():
+            return await implementation(request, call)
 
     def handlers(self) -> grpc.GenericRpcHandler:
         handlers = {method.name: self.handler(method) for method in self.descriptor.methods}
@@ -77,13 +84,12 @@ class Servicer:
                 workspace = call.id and principal.workspace_if_any()
                 async with asyncio.timeout(None) as scope:
                     with (
-                        principal.account.counting_call(),
                         Caller(principal.account, interrupt := CallInterrupt(scope)),
                         # An upload commits only within `Call.using`, which records it then. So a
                         # client that stops it need not wait until its data has been parsed.
                         contextlib.nullcontext() if method.client_streaming else call.recording(),
                     ):
-                        return await implementation(request, call)
+                        return await self.answer(implementation, request, call)
             except Exception as exception:
                 failure = (interrupt and interrupt.reason_for_abort) or exception
                 if call and workspace:

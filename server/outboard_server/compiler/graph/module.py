@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from outboard_kernels.program import Spec
+from outboard_protocol import wire
 from outboard_protocol.errors import GraphError
 from outboard_protocol.wire import Weakness
 from outboard_server.compiler.primitives import BlobKey, ForeignBlob, RandomStream, Value
@@ -87,7 +88,7 @@ class Graph:
         """The names whose values a gradient request in the graph may have as its sources."""
         pending: list[str] = []
         originals: defaultdict[str, list[str]] = defaultdict(list)
-        for node in self._all_nodes():
+        for node in self.all_nodes():
             if node.operator.differentiates:
                 pending += node.inputs[2 * node.attributes.get("targets", 1) :]
             elif node.operator.aliases:
@@ -100,11 +101,17 @@ class Graph:
             pending += originals.pop(name, ())
         return watched
 
-    def _all_nodes(self) -> Iterator[Node]:
+    @property
+    def assigned_blobs(self) -> list[str]:
+        """The blobs that the graph or any of its subgraphs may assign."""
+        names = (name for node in self.all_nodes() for name in node.outputs)
+        return [name[1:] for name in names if name.startswith(wire.BLOB_PREFIX)]
+
+    def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
             for graph in node.subgraphs:
-                yield from graph._all_nodes()
+                yield from graph.all_nodes()
 
 
 class ForeignRead(NamedTuple):

@@ -30,6 +30,7 @@ _DATATYPES = {
     "FP64": (np.dtype(np.float64), "fp64_contents"),
 }
 DATATYPE_OF = {dtype: name for name, (dtype, _) in _DATATYPES.items()}
+DATATYPE_OF[np.dtype(object)] = "BYTES"  # Only a function's constant result can be text.
 
 # These belong to extensions that change what a request means. Any other parameter is only a hint.
 _EXTENSIONS = "shared_memory_", "sequence_", "classification"
@@ -89,14 +90,21 @@ def write(header: pb.ModelInferResponse, outputs: Mapping[str, np.ndarray]) -> b
         for name, array in outputs.items()
     ])  # fmt: skip
     parts: list[bytes | memoryview] = [header.SerializeToString(), described.SerializeToString()]
-    nbytes = sum(map(len, parts)) + sum(array.nbytes + 8 for array in outputs.values())
+    arrays = [_joined(array) if array.dtype == object else array for array in outputs.values()]
+    nbytes = sum(map(len, parts)) + sum(array.nbytes + 8 for array in arrays)
     if nbytes >= 2**31:
         raise LimitError(f"an answer of {nbytes:,} bytes is past gRPC's limit of 2 GiB")
     current_caller.get().charge(nbytes, "the answer")
-    for array in outputs.values():
+    for array in arrays:
         parts.append(field_header(header.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, array.nbytes))
         parts.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return b"".join(parts)
+
+
+def _joined(texts: np.ndarray) -> np.ndarray:
+    """Return the raw contents of BYTES, in which each element follows its length."""
+    pieces = (len(text).to_bytes(4, "little") + text for text in texts.ravel().tolist())
+    return np.frombuffer(b"".join(pieces), np.uint8)
 
 
 def _refuse_extensions(header: pb.ModelInferRequest) -> None:

@@ -66,6 +66,8 @@ class Servable:
         if module := self.known_module(optional):
             return module
         module = modules.decode(self.workspace, self._graph(optional))
+        if module.graph.assigned_blobs:
+            raise PermissionDeniedError("the function assigns blobs, and inference changes nothing")
         if isinstance(self.definition, SavedFunction):
             timeout = Interface.FromString(self.definition.interface).timeout
             module = replace(module, timeout=timeout)
@@ -91,7 +93,7 @@ class Servable:
 
     def outputs(self) -> dict[str, Port]:
         """Describe the outputs. A function declares none, so it is lowered to find them."""
-        outputs = self.signature().outputs
+        outputs = (signature := self.signature()).outputs
         if isinstance(self.definition, Model):
             return outputs
         interface = Interface.FromString(self.definition.interface)
@@ -101,7 +103,7 @@ class Servable:
         except DataDependentError:
             return outputs
         ports = (signatures.port_of(spec, interface) for spec in specs)
-        return dict(zip(outputs, ports, strict=True))
+        return outputs | dict(zip(signature.computed, ports, strict=True))
 
     def _graph(self, optional: Collection[str]) -> list[np.ndarray]:
         """Return the graph to run, as a client would upload it. It assumes this definition."""
@@ -142,11 +144,8 @@ def _as_saved(function: SavedFunction, assumed: dict[str, bytes]) -> EncodedGrap
     """Return the function's graph, with the checks of blobs that `ws.load_function` makes."""
     saved = EncodedGraph(function.arrays[0].tobytes(), function.arrays[1:])
     options, graph = graph_pb2.Graph.FromString(saved.serialized), graphs.decode(saved)
-    assigned = (name for node in graphs.walk(graph.nodes) for name in node.outputs)
-    if any(name.startswith(wire.BLOB_PREFIX) for name in assigned):
-        raise PermissionDeniedError("the function assigns blobs, and inference changes nothing")
     interface = Interface.FromString(function.interface)
-    if len(signatures.of_function(interface).outputs) != len(graph.outputs):
+    if len(signatures.of_function(interface).computed) != len(graph.outputs):
         raise GraphError("the function's interface does not describe its graph's outputs")
     for blob, spec in sorted(options.assumed_blobs.items()):
         port = signatures.port_of(wire.decode_spec(spec), interface)._asdict()

@@ -1,7 +1,10 @@
 """The named inputs and outputs of a model or a saved function."""
 
+import contextlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +40,13 @@ class Signature(NamedTuple):
     inputs: dict[str, Port]
     optional_inputs: dict[str, Port]
     outputs: dict[str, Port]
+    # These outputs were Python values when a function was saved. Its graph gives all the others.
+    constants: Mapping[str, np.ndarray] = MappingProxyType({})
+
+    @property
+    def computed(self) -> list[str]:
+        """The names of the graph's outputs, in its order."""
+        return [name for name in self.outputs if name not in self.constants]
 
     def bind(self, given: Mapping[str, np.ndarray], may_read: bool) -> dict[str, np.ndarray]:
         """Check a request's inputs, and put them in the order of the ports."""
@@ -70,7 +80,10 @@ def of_model(description: ModelDescription) -> Signature:
 def of_function(interface: Interface) -> Signature:
     """Inputs are named after parameters, and outputs after the keys of a dict, or else "output"."""
     inputs = {name: port_of(spec, interface) for name, spec in example_inputs(interface).items()}
-    return Signature(inputs, {}, dict.fromkeys(_named(interface.results, "output"), Port()))
+    results = _named(interface.results, "output", with_constants=True)
+    constants = {name: _as_array(leaf.fixed) for name, leaf in results.items() if leaf.fixed}
+    known = {name: Port(array.dtype, array.shape) for name, array in constants.items()}
+    return Signature(inputs, {}, dict.fromkeys(results, Port()) | known, constants)
 
 
 def port_of(example: wire.HasSpec, interface: Interface) -> Port:
@@ -97,23 +110,40 @@ def _declared(ports: Iterable[ModelDescription.Port]) -> dict[str, Port]:
     return declared
 
 
-def _named(tree: Tree, root: str) -> dict[str, Tree]:
+def _named(tree: Tree, root: str, with_constants: bool = False) -> dict[str, Tree]:
     """Return the tree's tensors by their paths, such as "batch.image" or "output.0"."""
-    named = {}
-    for path, leaf in _leaves(tree, () if tree.HasField("dict") else (root,)):
-        if (name := ".".join(path)) in named:
-            raise InvalidArgumentError(f"two tensors of the function have the name {quoted(name)}")
+    named: dict[str, Tree] = {}
+    repeats = Counter[str]()
+    for path, leaf in _leaves(tree, () if tree.HasField("dict") or tree.tuple.names else (root,)):
+        if leaf.HasField("fixed") and (leaf.fixed in ("", "null") or not with_constants):
+            continue
+        name = plain = ".".join(path)
+        while name in named:  # The keys 1 and "1" have one path, for example.
+            repeats[plain] += 1
+            name = f"{plain}#{repeats[plain] + 1}"
         named[name] = leaf
     return named
 
 
+def _as_array(fixed: str) -> np.ndarray:
+    """Return a Python value as a tensor. What is not made of numbers is BYTES."""
+    value = json.loads(fixed)
+    if not isinstance(value, str):
+        with contextlib.suppress(ValueError):  # A ragged list has no shape.
+            if (array := np.array(value)).dtype.kind in "biuf":
+                return array
+        value = fixed
+    return np.array(value.encode(errors="replace"), object)
+
+
 def _leaves(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tree]]:
     match kind := tree.WhichOneof("kind"):
-        case "tensor" | "weak_float":
+        case "tensor" | "weak_float" | "fixed":
             yield path, tree
         case "tuple" | "list":
+            names = dict(enumerate(tree.tuple.names))
             for position, item in enumerate(getattr(tree, kind).items):
-                yield from _leaves(item, (*path, str(position)))
+                yield from _leaves(item, (*path, names.get(position, str(position))))
         case "dict":
             for key, item in zip(tree.dict.items[::2], tree.dict.items[1::2], strict=False):
                 yield from _leaves(item, (*path, _text(key)))

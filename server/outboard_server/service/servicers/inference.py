@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -13,35 +14,46 @@ import numpy as np
 from outboard_protocol import errors
 from outboard_protocol.errors import ModelNotFoundError, StaleGraphError, quoted
 from outboard_protocol.kserve import inference_pb2 as pb
+from outboard_server.compiler.graph.module import Module
 from outboard_server.compiler.onnx.model import Model
+from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS
 from outboard_server.execution.scheduling.callers import current_caller
+from outboard_server.service.admission import Authenticator
 from outboard_server.service.call import Call
 from outboard_server.service.failures import as_error
-from outboard_server.service.inference import messages
+from outboard_server.service.inference import discretion, messages
+from outboard_server.service.inference.draining import Drain
 from outboard_server.service.inference.servables import Servable
 from outboard_server.service.inference.signatures import Port
 from outboard_server.service.monitoring.metrics import INFERENCE_SECONDS
-from outboard_server.service.servicer import Servicer
+from outboard_server.service.servicer import Implementation, Servicer
+from outboard_server.state.runtime import Runtime
 from outboard_server.state.workspace import Workspace
 
 _Result = TypeVar("_Result")
 
 _VERSION = importlib.metadata.version("outboard")
 _SMALL_BYTES = 64 << 10  # A message of this size takes less time than a handover to a thread.
-# A user who may only call gets one of these, since a run's own message may show names and values.
-_CAUSES = {
-    errors.ShapeError: "the inputs' shapes do not fit it",
-    errors.IndexOutOfRangeError: "an index is out of range",
-    errors.CheckError: "one of its checks has failed",
-    errors.StaleGraphError: "it was saved for other lengths, blobs or models",
-    errors.QuotaError: "your memory quota or your queue is full",
-    errors.PermissionDeniedError: "it assigns blobs, or reads some that you may not",
-}
+# A request that names the version of a module's last answer needs no check before it runs.
+_last_versions = weakref.WeakKeyDictionary[Module, str]()
 
 
 class Inference(Servicer):
     descriptor = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
     admits_applications = True
+
+    def __init__(self, runtime: Runtime, authenticator: Authenticator) -> None:
+        super().__init__(runtime, authenticator)
+        self.drain = Drain()
+
+    async def answer(self, implementation: Implementation, request: Any, call: Call) -> Any:
+        async with self.drain.admitting():
+            account = call.principal.account
+            if account.open_calls >= MAX_OPEN_CALLS:  # This status tells a client to try again.
+                raise errors.QuotaError(
+                    f"{call.user} has {MAX_OPEN_CALLS:,} calls open already; try again later"
+                )
+            return await super().answer(implementation, request, call)
 
     def handler(self, method: Any) -> grpc.RpcMethodHandler:
         if method.name in ("ServerLive", "ServerReady"):  # Probes have no token.
@@ -54,7 +66,8 @@ class Inference(Servicer):
         return pb.ServerLiveResponse(live=True).SerializeToString()
 
     async def ServerReady(self, *_: object) -> bytes:
-        return pb.ServerReadyResponse(ready=self.authenticator.admits_users).SerializeToString()
+        is_ready = self.authenticator.admits_users and not self.drain.has_begun
+        return pb.ServerReadyResponse(ready=is_ready).SerializeToString()
 
     async def ServerMetadata(self, request: object, call: Call) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(name="outboard", version=_VERSION)
@@ -104,7 +117,9 @@ class Inference(Servicer):
     ) -> tuple[str, dict[str, np.ndarray]]:
         """Return the version that has answered, and the outputs that the request asks for."""
         workspace, wanted = servable.workspace, request.header.model_version
-        if wanted:
+        if wanted and not (
+            (plain := servable.known_module(())) and _last_versions.get(plain) == wanted
+        ):
             await _version(call, wanted, servable)
         signature = servable.known_signature() or await _on_thread(
             call, servable, servable.signature
@@ -117,14 +132,14 @@ class Inference(Servicer):
         )
         interrupt = current_caller.get().interrupt
         with (
-            _discreet(call),
+            _discreet(call, lambda e: discretion.message_for_run(e, servable, module, inputs)),
             self.runtime.activities.tracking(call.user, workspace.path, interrupt),
         ):
             answer = await self.runtime.batcher.call(workspace, module, list(inputs.values()))
         arrays = cast(list[np.ndarray], answer.outputs.tensors)
-        outputs = dict(zip(signature.outputs, arrays, strict=True))
-        version = _required(wanted, servable.version(answer.serials))
-        return version, {name: outputs[name] for name in selected}
+        outputs = {**dict(zip(signature.computed, arrays, strict=True)), **signature.constants}
+        version = _last_versions[module] = servable.version(answer.serials)
+        return _required(wanted, version), {name: outputs[name] for name in selected}
 
     async def _convert(self, nbytes: int, work: Callable[[], _Result]) -> _Result:
         """Read or write a message, and again if that lacks memory."""
@@ -184,16 +199,20 @@ async def _on_thread(call: Call, servable: Servable, work: Callable[[], _Result]
 
 
 @contextlib.contextmanager
-def _discreet(call: Call) -> Iterator[None]:
+def _discreet(
+    call: Call, message_for: Callable[[errors.Error], str] = discretion.message_for
+) -> Iterator[None]:
     """Keep the details of the block's failure from a user who may not read the workspace."""
     try:
         yield
     except Exception as exception:
-        if call.workspace("call").allows(call.user, "read"):
-            raise
+        may_read = call.workspace("call").allows(call.user, "read")
         error = as_error(exception, "", call.user, is_logged=False)
-        cause = _CAUSES.get(type(error), error.reason.lower().replace("_", " "))
-        error.args = (f"the model failed: {cause}; those who may read its workspace are told more",)
+        # This is about another workspace. NOT_FOUND would say that there is no such model.
+        if isinstance(error, errors.WorkspaceNotFoundError):
+            error = errors.PermissionDeniedError(str(error))
+        if not may_read:
+            error.args = (message_for(error),)
         raise error from None
 
 
