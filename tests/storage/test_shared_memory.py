@@ -257,7 +257,7 @@ def test_a_small_blob_does_not_keep_a_large_file_on_disk(tmp_path, kept_by):
         in_one_file(base, small=100, large=4 * MIB)
         base.checkpoint("start")
         if kept_by != "own checkpoint":
-            ws = base.fork("fork", checkpoint=None if kept_by == "origin" else "start")
+            ws = base.fork("fork", checkpoint=... if kept_by == "origin" else "start")
         ws.delete("large")
         ws.save()
         base.delete_checkpoint("start") if ws is base else ada.delete_workspace("base")
