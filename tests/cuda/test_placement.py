@@ -34,6 +34,7 @@ def trainer(ws):
     return step
 
 
+@pytest.mark.filterwarnings("ignore:.*assigns the blob 'w' too")
 def test_forks_spread_evenly_before_any_job_and_then_avoid_running_jobs(server):
     client = server.connect("ada")
     base = with_data(client)
