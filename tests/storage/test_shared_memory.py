@@ -300,9 +300,12 @@ def test_eager_reads_of_one_value_are_charged_once(tmp_path):
         ada = server.connect("ada")
         data = ada.workspace("data")
         data.feed("x", np.ones(4 * MIB, np.uint8))
+        data.checkpoint("start")
         reads = [data["x"] for _ in range(3)]
         assert [x[0].item() for x in reads] == [1] * 3
         data.feed("x", np.zeros(4 * MIB, np.uint8))
+        assert 8 * MIB < charged(server, "ada")[0] < 8.1 * MIB
+        data.restore("start")  # It reads a second copy, which is charged too.
         assert 8 * MIB < charged(server, "ada")[0] < 8.1 * MIB
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from typing import Self
 
-from outboard_server.execution.quotas.budget import Charge, Tag, TaggedCharge
+from outboard_server.execution.quotas.budget import NO_TAGS, Charge, Tag, TaggedCharge
 from outboard_server.execution.residency import ManagedTensor
 from outboard_server.state.contents import Part
 
@@ -48,16 +48,16 @@ class Leases:
             for lease in self.open:
                 if kept := lease.free_parts & displaced:
                     lease.free_parts -= kept
-                    lease.charge_for(kept, +1)
+                    lease.charge_for(kept)
 
     def note_returned(self, parts: Iterable[Part]) -> None:
-        """Stop charging for the tensors that the workspace has again, after loading."""
+        """Stop charging long leases for the blobs that the workspace has again, after loading."""
         present = set(parts)
         with self._lock:
             for lease in self.open:
-                if returned := present.intersection(lease.shared) - lease.free_parts:
-                    lease.free_parts |= returned
-                    lease.charge_for(returned, -1)
+                if isinstance(lease.charge, TaggedCharge) and present.issuperset(lease.shared):
+                    lease.free_parts.update(lease.shared)
+                    lease.charge.reset(0, NO_TAGS)
 
     def end(self, lease: "Lease") -> None:
         with self._lock:
@@ -75,12 +75,10 @@ class Lease:
         self.charge = charge
         self._leases = leases
 
-    def charge_for(self, parts: set[Part], sign: int) -> None:
-        """Add parts to the charge, or with a `sign` of -1 take them out of it."""
-        charge, nbytes = self.charge, sign * sum(part.nbytes for part in parts)
+    def charge_for(self, parts: set[Part]) -> None:
+        charge, nbytes = self.charge, sum(part.nbytes for part in parts)
         if isinstance(charge, TaggedCharge):
-            blobs = (part for part in parts if isinstance(part, ManagedTensor))
-            charge.grow(nbytes, {Tag(blob.version.serial, blob.nbytes): sign for blob in blobs})
+            charge.grow(nbytes, {_tag_of(p): 1 for p in parts if isinstance(p, ManagedTensor)})
         else:
             charge.resize(charge.nbytes + nbytes)
 
@@ -92,3 +90,8 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+def _tag_of(blob: ManagedTensor) -> Tag:
+    """An untagged blob gets a tag apart from its value's, since a restore would read a copy."""
+    return blob.tag or Tag(f"held {blob.version.serial}", blob.nbytes)

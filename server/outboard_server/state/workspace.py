@@ -370,12 +370,11 @@ class Workspace:
         """Give up the contents, which are on disk or no longer wanted."""
         with self.lock:
             if self._memory:
-                held = {
-                    blob.version.serial for lease in self._leases.long() for blob in lease.shared
-                }
-                self._leases.note_displaced(self._image.parts())
-                if held and not self.is_deleted:
-                    self.tag_blobs(held)  # The next load takes them back, rather than copies.
+                parts = self._image.parts()
+                held = [blob for lease in self._leases.long() for blob in lease.shared]
+                if held and not self.is_deleted:  # The next load takes these back, not copies.
+                    self.tag_blobs({blob.version.serial for blob in held})
+                self._leases.note_displaced(parts)
                 jobs = {name: JobRecord(job.state, ()) for name, job in self.jobs.items()}
                 self._image.contents, self._image.jobs = Contents(), jobs
                 self._memory.release()
