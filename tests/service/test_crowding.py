@@ -13,6 +13,7 @@ from outboard_protocol.v1.service_pb2 import HoldRequest
 from outboard_protocol.v1.service_pb2_grpc import OutboardStub
 from outboard_server.execution.quotas.accounts import MAX_OPEN_CALLS
 from support import servers
+from support.kserve import Application, request
 
 
 def test_idle_streams_take_no_threads_and_are_bounded_for_each_user(tmp_path):
@@ -27,7 +28,6 @@ def test_idle_streams_take_no_threads_and_are_bounded_for_each_user(tmp_path):
         ) as channel:
             stub = OutboardStub(channel)
             streams = []
-            # In batches, because gRPC sheds calls when too many wait to be accepted.
             while len(streams) < MAX_OPEN_CALLS:
                 batch = [stub.Hold(metadata=metadata) for _ in range(64)]
                 await asyncio.gather(*map(attach, batch))
@@ -37,6 +37,10 @@ def test_idle_streams_take_no_threads_and_are_bounded_for_each_user(tmp_path):
                 assert bob.workspace("w").function(lambda x: x + 1)(1.0) == 2
             with pytest.raises(ob.LimitError, match="4,096 calls and streams open"):
                 server.connect("ada")
+            with Application(server.address, server.token("ada")) as application:
+                assert application.refusal(request("w/f", {})) == (
+                    "RESOURCE_EXHAUSTED", "ada has 4,096 calls open already; try again later",
+                )  # fmt: skip
 
     with servers.TeamServer(tmp_path) as server:
         with server.connect("ada") as ada:
