@@ -54,7 +54,6 @@ class Program:
         self._recording = recording
         self.graph = Graph()
         self.speller = Speller(self.graph)
-        self.blobs: dict[str, wire.TensorSpec] = {}
         self._names: dict[Storage, str] = {}
 
     def feed(self, weakness: wire.Weakness = wire.Weakness.NONE) -> str:
@@ -65,10 +64,6 @@ class Program:
     def constant(self, contents: Any) -> str:
         return self.speller.add("onnx.Constant", [], {"value": np.asarray(contents)})[0]
 
-    def read_blob(self, blob: Blob) -> str:
-        self.blobs[blob.name] = blob.spec
-        return self.speller.read(blob)
-
     def add_state(self, storages: Collection[Storage]) -> list[np.ndarray | Held]:
         """Read each storage from its blob or from a new input. Return those inputs' values."""
         inputs = []
@@ -77,7 +72,7 @@ class Program:
             if isinstance(place := storage.value.place, Error):
                 raise place
             if isinstance(place, Blob):
-                self._names[storage] = self.read_blob(place)
+                self._names[storage] = self.speller.read(place)
             else:
                 self._names[storage] = self.feed()
                 inputs.append(place)
@@ -111,7 +106,7 @@ class Program:
     ) -> Traced:
         """Return the program as `ws.function` keeps its own. By default its result is a tuple."""
         self.graph.outputs += outputs
-        encoded = graphs.encode(self.graph, self.blobs, tf32=allows_tf32())
+        encoded = graphs.encode(self.graph, self.speller.blobs, tf32=allows_tf32())
         leaves, structure = plain_trees.flatten((Tensor,) * len(self.graph.outputs))
         if result:
             leaves = [Tensor if type(leaf) is Output else leaf for leaf in result.leaves]
@@ -125,7 +120,7 @@ class Program:
             structure=structure,
             leaves=leaves,
             guards=[],
-            blob_specs=self.blobs,
+            blob_specs=self.speller.blobs,
             blobs_behind=frozenset(),
         )
 

@@ -229,7 +229,8 @@ class Served:
                 stacklevel=1,
             )
         sending.send()  # With this, `persist` binds the state that recording has made.
-        if unbound := [storage for storage in loop.state if not storage.blob]:
+        foreign = {x for x in loop.state if x.value and x.value.is_foreign} - loop.written.keys()
+        if unbound := [x for x in loop.state if not x.blob and x not in foreign]:
             taken = {name.partition("/")[0] for name in workspace.blobs()}
             stem = self._name if self._name.isidentifier() else "step"
             prefixes = itertools.chain([stem], (f"{stem}-{k}" for k in itertools.count(2)))
@@ -281,7 +282,7 @@ def _by_step(
         add, zero = program.speller.add, np.array(0)
         counter = Blob(blob, wire.TensorSpec(zero.dtype, ()))
         box.workspace().feed(counter.name, zero)
-        index = program.read_blob(counter)
+        index = program.speller.read(counter)
         for position in changing:
             table = program.constant(numbers[position])
             names[position] = add("onnx.Gather", [table, index], {})[0]

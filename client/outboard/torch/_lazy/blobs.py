@@ -8,6 +8,7 @@ from outboard_protocol import limits, wire
 from outboard_protocol.errors import Error
 
 bound: weakref.WeakSet[Storage] = weakref.WeakSet()
+foreign_workspaces: set[str] = set()  # The program has made tensors of these workspaces' blobs.
 
 
 def spec_of(layout: Layout) -> wire.TensorSpec:

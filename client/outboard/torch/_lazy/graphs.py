@@ -10,6 +10,7 @@ import torch
 from outboard.torch._lazy.fragments import SIZES, Length, Number, Skeleton
 from outboard.torch._lazy.values import Blob
 from outboard_protocol import wire
+from outboard_protocol.errors import quoted
 from outboard_protocol.graph import Graph, Node
 
 
@@ -22,6 +23,7 @@ class Speller:
     """Appends nodes to a graph. Equal constants are made once."""
 
     def __init__(self, graph: Graph) -> None:
+        self.blobs: dict[str, wire.TensorSpec] = {}  # It reads these of the graph's own workspace.
         self._graph = graph
         self._names = (f"{wire.UNNAMED_PREFIX}{number}" for number in itertools.count())
         self._constants: dict[str, str] = {}
@@ -49,7 +51,15 @@ class Speller:
         return self.add("outboard.Length", [feed], {"axis": 0})[0] if kind is Length else feed
 
     def read(self, blob: Blob) -> str:
-        return self.add("outboard.Read", [wire.BLOB_PREFIX + blob.name], {})[0]
+        if not blob.workspace:
+            self.blobs[blob.name] = blob.spec
+            return self.add("outboard.Read", [wire.BLOB_PREFIX + blob.name], {})[0]
+        read = self.add(
+            "outboard.ReadForeign", [], {"workspace": blob.workspace, "blob": blob.name}
+        )
+        spec = {"dtype": blob.spec.dtype, "shape": blob.spec.shape}
+        self.add("outboard.AssumeSpec", read, spec, 0, f"the blob {quoted(blob.name)}")
+        return read[0]
 
     def assign(self, blob: Blob, name: str) -> None:
         target = wire.BLOB_PREFIX + blob.name

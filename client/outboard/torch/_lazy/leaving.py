@@ -1,6 +1,7 @@
 """What becomes of values when the device leaves its workspace, or the server loses them."""
 
 import bisect
+import contextlib
 import gc
 from collections.abc import Collection, Iterable, Sequence
 
@@ -22,6 +23,7 @@ from outboard_protocol.errors import (
     RolledBackError,
     TensorNotFoundError,
     UnavailableError,
+    UnsupportedError,
     WorkspaceNotFoundError,
 )
 from outboard_protocol.graph import Graph, Input
@@ -49,6 +51,10 @@ def move(workspace: Workspace, with_blobs: bool) -> bool:
     is_whole = True
     if present := box.present():
         values = _values_at(Held, Blob)
+        if present._remote.connection.address != workspace._remote.connection.address:
+            cause = UnsupportedError("it showed a blob on the server that the device has left")
+            _drop([value for value in values if value.is_foreign], cause)
+        values = [value for value in values if not value.is_foreign]
         for kind in (Held, Blob) if with_blobs else (Held,):
             is_whole &= _bring_back(present._remote, [x for x in values if type(x.place) is kind])
     box.replace(workspace)
@@ -72,9 +78,18 @@ def _bring_back(remote: RemoteWorkspace, values: list[Value]) -> bool:
     return len(values) == count
 
 
+def is_outage(error: Error) -> bool:
+    """Whether the error is about the device's server or workspace, and not about a foreign blob."""
+    if isinstance(error, WorkspaceNotFoundError) and blobs.foreign_workspaces:
+        with contextlib.suppress(*OUTAGES):
+            box.workspace().blobs()
+            return False
+    return isinstance(error, OUTAGES)
+
+
 def recover(error: Error, wanted: Sequence[Value]) -> bool:
     """Take in the outage that a send has met. Return whether the send can go on regardless."""
-    if not (present := box.present()):
+    if not ((present := box.present()) and is_outage(error)):
         return False
     is_own_server = box.is_private() and present._remote.connection.is_embedded
     if isinstance(error, UnavailableError) and not is_own_server:
@@ -101,8 +116,12 @@ def recover(error: Error, wanted: Sequence[Value]) -> bool:
 
 
 def _lose(values: Iterable[Value], error: Error) -> None:
-    """Give the error to these values, and to all that the record would compute from them."""
     _explain(error, "the device 'outboard' has lost the tensors that were on its server")
+    _drop(values, error)
+
+
+def _drop(values: Iterable[Value], error: Error) -> None:
+    """Give the error to these values, and to all that the record would compute from them."""
     cause, kept = failures.for_keeping(error), []
     for value in values:
         value.place = cause if value.copy is None else value.copy

@@ -11,17 +11,22 @@ from outboard._src.transport import outcomes
 from outboard.torch._lazy import box, failures, leaving, record, running
 from outboard.torch._lazy.values import Value
 from outboard_protocol.errors import (
+    BlobNotFoundError,
     CancelledError,
     DeadlineError,
     Error,
     LimitError,
     OutOfMemoryError,
+    PermissionDeniedError,
+    StaleGraphError,
     UnsupportedError,
+    WorkspaceNotFoundError,
 )
 
 _MAX_ATTEMPTS = 4  # Each compiles a graph. If the last one fails, all that is left is undone.
 _LIGHT_DEPTH = 4  # Making, filling and converting a tensor take no longer a chain than this.
 _SHORTAGES = OutOfMemoryError, LimitError
+_OUT_OF_REACH = BlobNotFoundError, PermissionDeniedError, StaleGraphError, WorkspaceNotFoundError
 
 
 @functools.cache
@@ -101,7 +106,7 @@ def _send(wanted: Sequence[Value]) -> list[np.ndarray]:
                     raise
             _run_up_to_shortage(wanted)
         except Error as error:
-            is_unrelated = isinstance(error, (*leaving.OUTAGES, CancelledError))
+            is_unrelated = isinstance(error, CancelledError) or leaving.is_outage(error)
             if is_unrelated or outcomes.took_effect(error) is not False:
                 raise
             culprits = _culprits(error)
@@ -116,6 +121,10 @@ def _culprits(error: Error) -> set[int]:
     instructions = record.main.instructions
     if (culprit := failures.blame(error, instructions)) is not None:
         return {culprit}
+    if isinstance(error, _OUT_OF_REACH):
+        values = ([x for x in each.operands if type(x) is Value] for each in instructions)
+        if readers := {k for k, some in enumerate(values) if any(x.is_foreign for x in some)}:
+            return readers
     # A search would take a timeout for each try. So this spares only work that is likely light.
     deep = isinstance(error, DeadlineError) and failures.deeper_than(_LIGHT_DEPTH, instructions)
     return deep or set(range(len(instructions)))

@@ -125,5 +125,5 @@ def _variant(
     graph.outputs += outputs[:count]
     for name, blob in zip(outputs[count:], ends.assigned.values(), strict=True):
         speller.assign(blob, name)
-    encoded = graphs.encode(graph, dict(blobs.values()), tf32=tf32, may_change_dtypes=True)
+    encoded = graphs.encode(graph, speller.blobs, tf32=tf32, may_change_dtypes=True)
     return _Variant(arguments, encoded, _BYTES_PER_NODE * len(graph.nodes), object())

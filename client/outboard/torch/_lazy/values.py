@@ -58,6 +58,8 @@ class Layout(NamedTuple):
 class Blob(NamedTuple):
     name: str
     spec: wire.TensorSpec
+    # With an "owner/name" here, the blob is *foreign*: any workspace's graph may read it.
+    workspace: str = ""
 
 
 class InFluxError(TracingError):
@@ -79,6 +81,10 @@ class Value:
         self.copy: np.ndarray | None = None
         self.owner: weakref.ref[Storage] | None = None
         self.previous: Value | None = None  # It is the owner's value before, until this is sent.
+
+    @property
+    def is_foreign(self) -> bool:
+        return type(self.place) is Blob and bool(self.place.workspace)
 
     @property
     def storage(self) -> Storage | None:

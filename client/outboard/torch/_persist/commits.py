@@ -137,7 +137,8 @@ class _Watcher:
     """Whoever reaches the workspace by other means finds it as the program has left it."""
 
     def before_call(self, remote: RemoteWorkspace) -> None:
-        if blobs.bound and not record.is_in_use() and is_here(remote):
+        is_read = blobs.foreign_workspaces and remote.path in blobs.foreign_workspaces
+        if not record.is_in_use() and (is_read or (blobs.bound and is_here(remote))):
             flush()
 
     def after_restore(self, remote: RemoteWorkspace) -> None:
@@ -155,6 +156,7 @@ def _disown() -> None:
     """A forked child must not commit its parent's writes a second time."""
     by_prefix.clear()
     blobs.bound.clear()
+    blobs.foreign_workspaces.clear()
     atexit.unregister(_flush_last)
 
 

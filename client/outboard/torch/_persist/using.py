@@ -18,16 +18,20 @@ def use(workspace: Workspace) -> None:
 @contextlib.contextmanager
 def preparing(workspace: Workspace) -> Iterator[None]:
     """Check the workspace, bring the present one's blobs up to date, and hold the record's lock."""
-    if not isinstance(workspace, Workspace):
-        raise InvalidArgumentError(
-            f"expected a workspace, from client.workspace(name), not a {type(workspace).__name__}"
-        )
+    require_workspace(workspace)
     with record.lock:
         if record.is_nested():
             raise TracingError("call persist and use outside a recorded function")
         with contextlib.suppress(*leaving.GONE):  # The tensors that this loses keep the error.
             commits.flush()
         yield
+
+
+def require_workspace(workspace: object) -> None:
+    if not isinstance(workspace, Workspace):
+        raise InvalidArgumentError(
+            f"expected a workspace, from client.workspace(name), not a {type(workspace).__name__}"
+        )
 
 
 def move_to(workspace: Workspace) -> None:
