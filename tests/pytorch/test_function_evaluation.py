@@ -221,3 +221,30 @@ def test_a_checkpoint_has_the_numbers_that_the_step_changes_itself(named):
     assert counting.scale == 3**9
     named.restore(job.best.checkpoint)
     assert (optimizer.param_groups[0]["lr"], counting.scale) == (0.05 / 4, 9)
+
+
+def test_a_failed_job_resumes_with_its_schedule(named):
+    def make(device):
+        model, optimizer = classifier(device)
+        scheduler = lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=10)
+        (x, y), row = batch(device, 0), torch.zeros(1, dtype=torch.int64, device=device)
+
+        def step():
+            train(model, optimizer, x[row], y[row]), scheduler.step(), row.add_(1)
+
+        return step, {"model": model, "optimizer": optimizer, "scheduler": scheduler, "row": row}
+
+    (step, ours), (their_step, theirs) = make("outboard"), make("cpu")
+    persist(named, **ours)
+    with pytest.raises(ob.IndexOutOfRangeError, match="step 5"):
+        (job := function(step).start(steps=8)).wait()
+    assert ours["scheduler"].last_epoch == 5
+    ours["row"].zero_()
+    job.resume().wait()
+    for _ in range(8):
+        their_step(), theirs["row"].remainder_(5)
+    assert_same_weights(ours["model"], theirs["model"])
+    assert ours["scheduler"].state_dict() == theirs["scheduler"].state_dict()
+    assert not [name for name in named.blobs() if name.startswith("jobs/")]
+    persist(named, **(again := make("outboard")[1]))
+    assert again["scheduler"].state_dict() == theirs["scheduler"].state_dict()

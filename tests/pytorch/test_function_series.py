@@ -201,6 +201,7 @@ def test_a_job_that_ends_early_leaves_the_scheduler_at_its_last_step(named, ends
             job.wait()
     assert state.steps == scheduler.last_epoch == job.steps_done < 5000
     assert optimizer.param_groups[0]["lr"] == pytest.approx(rate * (1 - job.steps_done / 5000))
+    job.delete()
     assert not [name for name in named.blobs() if name.startswith("jobs/")]
     persist(named, **(again := make()))
     assert again["scheduler"].last_epoch == job.steps_done

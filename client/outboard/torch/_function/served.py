@@ -6,7 +6,7 @@ import itertools
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -49,17 +49,29 @@ class Job(jobs.Job):
         job: jobs.Job,
         step: Recording,
         evaluation: Recording | None,
-        rewind: Callable[[int], None],
+        follow: Callable[[int], None],
     ) -> None:
         super().__init__(job._remote, job._seen)
-        self._step, self._evaluation, self._rewind = step, evaluation, rewind
+        self._step, self._evaluation, self._follow = step, evaluation, follow
 
     def _after_end(self, steps_done: int) -> None:
         with record.lock:
-            if steps_done < self.steps:
-                self._rewind(steps_done)
-            if (workspace := box.present()) and workspace._remote.is_same(self._remote):
-                _drop_counters(workspace, self.id)
+            self._follow(steps_done)
+            self._tidy()
+
+    def resume(self) -> Self:
+        if super().resume().status != "running":  # It may have ended before it was seen to run.
+            self._after_end(self.steps_done)
+        return self
+
+    def delete(self) -> None:
+        super().delete()
+        with record.lock:
+            self._tidy(self.id)
+
+    def _tidy(self, *deleted: str) -> None:
+        if (workspace := box.present()) and workspace._remote.is_same(self._remote):
+            _drop_counters(workspace, *deleted)
 
     def results(self) -> list[Any]:
         return [_rebuilt(result, self._step) for result in super().results()]
@@ -128,6 +140,7 @@ class Served:
             before = evaluated and Settings(evaluated).numbers()
             timelines = Timelines()
             numbers = self._numbers(loop, options.steps, timelines.note_step)
+            timelines.leave_to_job()
             inputs |= _by_step(program, numbers, timelines.finish(), _counter_of(job_id))
             if evaluated and Settings(evaluated).numbers() != before:
                 raise cannot_follow("evaluate with a Python number that the step changes")
@@ -144,15 +157,18 @@ class Served:
         for slot in recording.rebound:
             if isinstance(slot, Grad) and slot not in loop.rebound:
                 slot.set((), None)  # Keeping them would add much to what the job saves.
-        planned = Settings(recording)
+        position, left = options.steps, Settings(recording)
 
-        def rewind(steps_done: int) -> None:
-            """Take back the Python part of the steps that never ran, unless it has gone on."""
-            if loop.changes_numbers and planned.are_current():
+        def follow(steps_done: int) -> None:
+            """Bring the Python part to where the job has ended, unless the program has gone on."""
+            nonlocal position, left
+            if loop.changes_numbers and steps_done != position and left.are_current():
                 settings.restore()
                 self._numbers(loop, steps_done)
+                timelines.leave_to_job()
+                position, left = steps_done, Settings(recording)
 
-        return Job(job, recording, evaluated, rewind)
+        return Job(job, recording, evaluated, follow)
 
     def save(self, name: str) -> None:
         recording, program = self._recording, Program(self._recording)
@@ -300,12 +316,12 @@ def _counter_of(job_id: str) -> str:
 
 
 def _drop_counters(workspace: Workspace, *ended: str) -> None:
-    """Delete the blobs in which jobs that have ended counted their steps.
+    """Delete the blobs in which jobs that have ended counted their steps. A failed one may resume.
 
     A job that has been deleted is not listed, so its id must be given.
     """
     if names := {name for name in workspace.blobs() if name.startswith("jobs/")}:
-        ended += tuple(job.id for job in workspace.jobs() if job.status != "running")
+        ended += tuple(job.id for job in workspace.jobs() if job.status in ("done", "cancelled"))
         for name in names.intersection(map(_counter_of, ended)):
             with contextlib.suppress(NotFoundError):  # Another client has been quicker.
                 workspace.delete(name)

@@ -36,11 +36,14 @@ class Timelines:
         self._all = [changes for changes in self._all if changes.note_step()]
 
     def finish(self) -> list[Timeline]:
-        """Return those that change. No commit then overwrites them with the job's planned end."""
-        changed = [changes for changes in self._all if changes.columns]
-        for changes in changed:
-            changes.kept.leave_description()
-        return [changes.timeline() for changes in changed]
+        """Return those that change, and free what has been noted."""
+        return [changes.timeline() for changes in self._all if changes.columns]
+
+    def leave_to_job(self) -> None:
+        """Keep commits from writing the objects' present state over what the job has written."""
+        for changes in self._all:
+            if changes.columns:
+                changes.kept.leave_description()
 
 
 class _Changes:
@@ -81,6 +84,7 @@ class _Changes:
         text, places, fields = between[0], list[int](), []
         for path, after in zip(paths, between[1:], strict=True):
             values = np.array(list(map(json.dumps, self.columns[path])), np.bytes_)
+            self.columns[path].clear()
             fields.append(values.view(np.uint8).reshape(self._steps, width := values.itemsize))
             places += range(len(text), len(text) + width)
             text += b" " * width + after
