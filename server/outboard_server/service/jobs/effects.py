@@ -1,11 +1,8 @@
 """What a job does beyond its own record: the blobs that it assigns, and the workspaces it reads."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from outboard_protocol import wire
 from outboard_protocol.errors import InvalidArgumentError, quoted
-from outboard_server.compiler.graph.module import Graph
 from outboard_server.service.jobs import records
 from outboard_server.state import graphs
 from outboard_server.state.contents import JobRecord
@@ -21,16 +18,9 @@ class Effects(NamedTuple):
         effects = cls(set(), set())
         for call in records.parts_of(record).calls:
             module = graphs.decode(workspace, [tensor.read() for tensor in call.graph])
-            effects.assigned.update(assigned_blobs(module.graph))
+            effects.assigned.update(module.graph.assigned_blobs)
             effects.workspaces_read.update(blob.workspace for blob in module.foreign_blobs)
         return effects
-
-
-def assigned_blobs(graph: Graph) -> Iterator[str]:
-    for node in graph.nodes:
-        yield from (name[1:] for name in node.outputs if name.startswith(wire.BLOB_PREFIX))
-        for subgraph in node.subgraphs:
-            yield from assigned_blobs(subgraph)
 
 
 def check_company(workspace: Workspace, record: JobRecord, assigned: set[str]) -> str:

@@ -19,7 +19,6 @@ from outboard_protocol.v1 import jobs_pb2 as pb
 from outboard_protocol.v1.graph_pb2 import DTYPE_UINT8, TensorSpec
 from outboard_server.execution.scheduling.callers import current_caller
 from outboard_server.service.jobs import best, records
-from outboard_server.service.jobs.effects import assigned_blobs
 from outboard_server.service.jobs.records import Parts, StoredCall, frozen
 from outboard_server.service.jobs.results import entry_bytes
 from outboard_server.state import graphs
@@ -139,9 +138,9 @@ def _check_evaluation(
 ) -> list[wire.TensorSpec]:
     """Raise if the evaluation or the goal is unfit. Return the outputs' specs, as far as known."""
     graph = graphs.decode(workspace, [tensor.read() for tensor in call.graph]).graph
-    if blob := next(assigned_blobs(graph), None):
+    if blobs := graph.assigned_blobs:
         raise InvalidArgumentError(
-            f"evaluate must not change the workspace, but it assigns the blob {quoted(blob)}"
+            f"evaluate must not change the workspace, but it assigns the blob {quoted(blobs[0])}"
         )
     outputs = _describe(workspace, call)
     if request.HasField("goal"):
