@@ -17,6 +17,7 @@ from outboard_server.execution.scheduling.callers import (
     current_caller,
     forget_frames,
 )
+from outboard_server.execution.scheduling.waiting import Waits
 
 _Result = TypeVar("_Result")
 
@@ -24,7 +25,6 @@ _Result = TypeVar("_Result")
 # one user's call could hold its workspace while it waits for a thread that others are using.
 _MAX_THREADS = 1 << 20
 _THREADS_PER_USER = 32
-_POLL_SECONDS = 0.05
 _LOOP_SECONDS = 0.001  # after which one pass of the event loop starts no more inline steps
 
 
@@ -43,6 +43,7 @@ class Workers:
     """
 
     def __init__(self) -> None:
+        self.waits = Waits()
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "outboard-worker")
         self._running = 0
         self._busy_subjects: dict[Hashable, str] = {}  # with the user who has each
@@ -90,20 +91,15 @@ class Workers:
 
     async def after_own_calls(self, subject: Hashable) -> None:
         """Wait for the user's calls that now have a subject or wait for it, but not for a job."""
-        caller = current_caller.get()
-        ends = self._calls.get((caller.account.user, subject))
-        while ends:
-            _, ends = await asyncio.wait(set(ends), timeout=_POLL_SECONDS)
-            caller.interrupt.check()
+        for end in list(self._calls.get((current_caller.get().account.user, subject), ())):
+            await self.waits.until(end)
 
     async def after_own_work(self, subject: Hashable) -> None:
         """Wait for the work that the caller's user has in progress on a subject, and no more."""
         caller = current_caller.get()
         if self._busy_subjects.get(subject) == caller.account.user:
             loop = asyncio.get_running_loop()
-            ended = self._endings.setdefault(subject, loop.create_future())
-            while not (await asyncio.wait([ended], timeout=_POLL_SECONDS))[0]:
-                caller.interrupt.check()
+            await self.waits.until(self._endings.setdefault(subject, loop.create_future()))
 
     async def may_run_inline(self) -> bool:
         """Whether a step may run here on the event loop, which saves two handovers between threads.
@@ -133,12 +129,10 @@ class Workers:
                 del self._calls[user, subject]
 
     async def _wait(self, waiter: _Waiter) -> None:
-        interrupt = current_caller.get().interrupt
         self._waiting.append(waiter)
         try:
             with phase(QUEUE):
-                while not (await asyncio.wait([waiter.admitted], timeout=_POLL_SECONDS))[0]:
-                    interrupt.check()
+                await self.waits.until(waiter.admitted)
         except BaseException:
             if waiter.admitted.done():  # It was admitted just as it gave up.
                 self._give_back(waiter.user, waiter.subject)

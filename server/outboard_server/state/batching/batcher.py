@@ -32,7 +32,6 @@ _MAX_OVERDUE = 16  # calls that run on alone, after their queue has stopped wait
 _MAX_LATE = 2  # batches that are compiled on, after their calls have stopped waiting for them
 
 _REMEMBERED_QUEUES = 4096
-_POLL_SECONDS = 0.1  # A waiting call notices within this time that it was cancelled.
 
 
 class Batcher:
@@ -107,9 +106,8 @@ class Batcher:
                 context=contextvars.Context(),
             )
             try:
-                while not request.outcome.done():
-                    await asyncio.wait([request.outcome], timeout=_POLL_SECONDS)
-                    caller.interrupt.check()
+                await self._workers.waits.until(request.outcome)
+                caller.interrupt.check()
                 if (answer := request.outcome.result()) is None:
                     request.reading = reading = alone(workspace, module)
                     outputs = await self._workers.run(lambda: reading.run(self._devices, feeds))
