@@ -175,7 +175,9 @@ def test_a_function_that_read_a_shape_takes_only_that_shape(shop, served):
     name = f"ada/{served.name}/mean"
     assert described(shop.call("ModelMetadata", name=name).inputs) == [("x", "FP32", [3, 64])]
     np.testing.assert_allclose(shop.infer(name, x=X)["output"], X.mean(0), atol=1e-6)
-    assert shop.refusal(request(name, {"x": X[:2]}))[0] == "INVALID_ARGUMENT"
+    status, text = shop.refusal(request(name, {"x": X[:2]}))
+    assert status == "INVALID_ARGUMENT"
+    assert "its number of rows was fixed when it was saved" in text
 
 
 def test_a_function_may_give_a_length_that_depends_on_data(shop, served):

@@ -30,10 +30,13 @@ class Port(NamedTuple):
             len(shape) == array.ndim
             and all(a in (-1, b) for a, b in zip(shape, array.shape, strict=True))
         ):
-            raise ShapeError(
+            message = (
                 f"the input {quoted(name)} must have the shape {list(shape)}, "
                 f"not {list(array.shape)}"
             )
+            if -1 not in shape and shape[1:] == array.shape[1:] and len(shape) == array.ndim:
+                message += "; its number of rows was fixed when it was saved or exported"
+            raise ShapeError(message)
 
 
 class Signature(NamedTuple):
