@@ -142,6 +142,26 @@ def test_state_may_be_made_lazily():
     compare(program, 2)
 
 
+@pytest.mark.filterwarnings("error:.*counts only while")
+def test_a_step_may_scale_its_own_rate():
+    def program(device, wrap):
+        weight = torch.ones(2, device=device, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.25)
+        (group,) = optimizer.param_groups
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            optimizer.step()
+            group["lr"] *= 0.5
+
+        for _ in range(5):
+            yield step(), weight, group["lr"]
+
+    compare(program)
+
+
 def test_counters_and_prints_run_only_while_recording(capsys):
     calls, model = 0, nn.Tanh()
     model.calls = 0

@@ -214,6 +214,10 @@ class Recorder:
                 self._history.slots[slot] = None
             self._inputs.reads[slot] = structure, descriptions
             is_general &= not was_input
+        # Each call updates a slot, as in `group["lr"] *= 0.5`, so that needs no warning.
+        for read in self._inputs.reads:
+            if isinstance(read, Item) and isinstance(read.key, str):
+                found.updates.discard((id(read.items), Lookup(read.key, is_item=True)))
         return is_general
 
     def _settle_escapes(self, found: enclosing.Findings, is_settled: bool) -> bool:
