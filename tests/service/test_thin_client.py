@@ -23,8 +23,8 @@ def outboard(*arguments):
 def test_help_lists_the_commands_of_both_sides():
     listed = re.findall(r"^  (\w+) ", outboard("--help").stdout.partition("Commands:")[2], re.M)
     assert " ".join(listed) == (
-        "backup cancel doctor get health login logins logout ls put restore rm run serve top use "
-        "user"
+        "backup cancel doctor get health jobs login logins logout ls put restore rm run serve top "
+        "use user"
     )
 
 
