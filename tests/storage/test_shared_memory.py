@@ -229,6 +229,18 @@ def in_one_file(ws, **sizes):
     ws.save()
 
 
+def test_checkpoints_share_a_frozen_blob_that_was_saved_beside_a_larger_one(tmp_path):
+    with TeamServer(tmp_path) as server:
+        ws = server.connect("ada").workspace("base")
+        in_one_file(ws, frozen=MIB, w=2 * MIB)
+        for number in range(6):
+            ws.checkpoint(f"c{number}")
+            ws.feed("w", np.full(2 * MIB, number, np.uint8))
+            ws.save()
+        # The first checkpoint has the file of both, and all later ones share one more copy.
+        assert on_disk(server) < (7 * 2 + 2 + 0.1) * MIB
+
+
 def test_forks_have_one_copy_of_what_they_keep_of_a_file(tmp_path):
     with TeamServer(tmp_path) as server:
         base = server.connect("ada").workspace("base")

@@ -34,6 +34,7 @@ class Piece:
     source: Source
     place: Place | None = None
     serial: int | None = None  # of its value, if other workspaces may have that too
+    is_displaced: bool = False  # whether it had a place, and so has outlasted a save
 
     @property
     def goes_alone(self) -> bool:
@@ -72,7 +73,7 @@ def displace(pieces: Sequence[Piece], is_unfit: Callable[[TensorFile], bool]) ->
     unfit = set(filter(is_unfit, files_of(pieces)))
     for piece in pieces:
         if piece.place and piece.place.file in unfit:
-            piece.place = None
+            piece.place, piece.is_displaced = None, True
 
 
 def compact(pieces: Sequence[Piece], kept_anyway: Collection[str]) -> None:
@@ -94,10 +95,20 @@ def compact(pieces: Sequence[Piece], kept_anyway: Collection[str]) -> None:
 
 
 def batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """Group the pieces that have no place into files. A large piece gets a file to itself."""
+    """Group the pieces that have no place into files. A large piece gets a file to itself.
+
+    Displaced pieces, such as frozen weights, stay apart from new ones. Otherwise their file would
+    be stale again at the next save, and each checkpoint would have a copy of them.
+    """
+    unplaced = [piece for piece in pieces if not piece.place]
+    yield from _packed([piece for piece in unplaced if piece.is_displaced])
+    yield from _packed([piece for piece in unplaced if not piece.is_displaced])
+
+
+def _packed(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
     batch: list[Piece] = []
     nbytes = 0
-    for piece in sorted((p for p in pieces if not p.place), key=lambda p: p.source.spec.nbytes):
+    for piece in sorted(pieces, key=lambda piece: piece.source.spec.nbytes):
         nbytes += piece.source.spec.nbytes
         if batch and (nbytes > _FILE_BYTES or len(batch) == _TENSORS_PER_FILE):
             yield batch
