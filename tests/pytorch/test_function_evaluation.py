@@ -223,6 +223,25 @@ def test_a_checkpoint_has_the_numbers_that_the_step_changes_itself(named):
     assert (optimizer.param_groups[0]["lr"], counting.scale) == (0.05 / 4, 9)
 
 
+def test_a_job_that_resumes_from_its_best_checkpoint_leaves_the_scheduler_as_its_blobs(named):
+    model, optimizer = classifier("outboard")
+    scheduler = lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=10)
+    (x, y), row = batch("outboard", 0), torch.zeros(1, dtype=torch.int64, device="outboard")
+    persist(named, model=model, optimizer=optimizer, scheduler=scheduler, row=row)
+
+    def step():
+        train(model, optimizer, x[row], y[row]), scheduler.step(), row.add_(1)
+
+    job = function(step).start(steps=8, evaluate=lambda: (row.sum() - 2).abs(), keep_best=True)
+    with pytest.raises(ob.IndexOutOfRangeError, match="step 5"):
+        job.wait()
+    named.restore(job.best.checkpoint)
+    assert scheduler.last_epoch == 2
+    job.resume().wait()
+    assert scheduler.last_epoch == row.item() == 5
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(scheduler.base_lrs[0] / 2)
+
+
 def test_a_failed_job_resumes_with_its_schedule(named):
     def make(device):
         model, optimizer = classifier(device)

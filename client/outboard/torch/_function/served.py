@@ -31,6 +31,7 @@ from outboard.torch._function.recording import Recording
 from outboard.torch._function.slots import Grad
 from outboard.torch._lazy import blobs, box, lines, record, sending
 from outboard.torch._lazy.values import Blob
+from outboard.torch._persist import commits
 from outboard.torch._persist.timelines import Timeline, Timelines
 from outboard.torch._tensors import generator
 from outboard_protocol import limits, wire
@@ -160,13 +161,18 @@ class Served:
         position, left = options.steps, Settings(recording)
 
         def follow(steps_done: int) -> None:
-            """Bring the Python part to where the job has ended, unless the program has gone on."""
+            """Bring the Python part to where the job has ended."""
             nonlocal position, left
-            if loop.changes_numbers and steps_done != position and left.are_current():
+            if not loop.changes_numbers or steps_done == position:
+                return
+            if left.are_current():
                 settings.restore()
                 self._numbers(loop, steps_done)
                 timelines.leave_to_job()
-                position, left = steps_done, Settings(recording)
+                left = Settings(recording)
+            else:  # The program has gone on or restored a checkpoint, so only the blobs can tell.
+                commits.catch_up_with_job(remote)
+            position = steps_done
 
         return Job(job, recording, evaluated, follow)
 

@@ -62,6 +62,13 @@ def _reload() -> None:
         follow(found)
 
 
+def catch_up_with_job(remote: RemoteWorkspace) -> None:
+    """Have the objects take what a job has written, once the program's own changes are sent."""
+    if is_here(remote):
+        flush()
+        _reload()
+
+
 def _commit(thorough: bool = False) -> None:
     """Have the next send assign all that has changed, in one step, or else nothing.
 
