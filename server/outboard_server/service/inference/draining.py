@@ -44,7 +44,8 @@ class Drain:
         self.has_begun, seen = True, 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_MAX_SECONDS):
-                while seen != (seen := self._arrivals):
+                while seen != self._arrivals:
+                    seen = self._arrivals
                     for _ in range(_QUIET_NAPS):
                         await asyncio.sleep(_NAP_SECONDS)
 

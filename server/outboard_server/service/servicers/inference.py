@@ -117,9 +117,8 @@ class Inference(Servicer):
     ) -> tuple[str, dict[str, np.ndarray]]:
         """Return the version that has answered, and the outputs that the request asks for."""
         workspace, wanted = servable.workspace, request.header.model_version
-        if wanted and not (
-            (plain := servable.known_module(())) and _last_versions.get(plain) == wanted
-        ):
+        plain = wanted and servable.known_signature() and servable.known_module(())
+        if wanted and not (plain and _last_versions.get(plain) == wanted):
             await _version(call, wanted, servable)
         signature = servable.known_signature() or await _on_thread(
             call, servable, servable.signature
