@@ -1,5 +1,7 @@
 """A job's name, its arguments and its history."""
 
+import collections
+import multiprocessing
 import time
 
 import numpy as np
@@ -73,6 +75,43 @@ def test_defaults_are_among_the_arguments(ws):
         "mask": (np.float64, (3,)),
         "ws": "<Workspace>",
     }
+
+
+def test_a_default_that_cannot_be_rebuilt_is_shown_by_its_type(ws):
+    class Size(tuple):
+        def __new__(cls, height, width):
+            return super().__new__(cls, (height, width))
+
+    size = Size(2, 3)
+    step = ws.function(lambda size=size: ob.zeros(size))
+    assert step.start(steps=1).wait().arguments == {"size": "<Size>"}
+
+
+def test_a_named_tuple_of_results_can_be_sent_to_another_process(ws):
+    Pair = collections.namedtuple("Pair", "low high")
+    job = ws.function(lambda x: Pair(x - 1, x + 1)).start(np.float32(2), steps=1).wait()
+    ours, theirs = multiprocessing.Pipe()
+    ours.send(ws.job(job.id).results())
+    assert theirs.recv()[0]._asdict() == {"low": 1, "high": 3}
+
+
+def test_a_job_resumes_with_its_copy_of_a_function_that_has_been_saved_again(ws):
+    ws.feed("w", np.float32(0))
+    ws.feed("most", np.float32(2))
+    ws.function(lambda x: x + 1).save("add", np.float32(0))
+    add = ws.load_function("add")
+
+    @ws.function
+    def step():
+        ob.check(ws["w"] < ws["most"], "too large")
+        ws["w"] = add(ws["w"])
+
+    with pytest.raises(ob.CheckError):
+        (job := step.start(steps=5)).wait()
+    ws.function(lambda x: x + 10).save("add", np.float32(0))
+    ws.feed("most", np.float32(99))
+    job.resume().wait()
+    assert ws.fetch("w") == 5
 
 
 def test_a_name_means_the_latest_job_and_is_refused_while_one_runs(ws):

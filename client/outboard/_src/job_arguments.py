@@ -32,8 +32,7 @@ def encode(key: TraceKey, body: Callable[..., Any], inputs: Iterable[Any]) -> Tr
     described = dict(zip(names, arguments, strict=True))
     for name, parameter in signature_of(body).parameters.items():
         if name not in described and parameter.default is not parameter.empty:
-            defaults, structure = trees.flatten(parameter.default)
-            described[name] = trees.unflatten(structure, map(_default, defaults))
+            described[name] = _default(parameter.default)
     return Tree(dict={"items": [_encode(item) for pair in described.items() for item in pair]})
 
 
@@ -58,6 +57,14 @@ def _fed(spec: wire.HasSpec, value: Any) -> Any:
 
 
 def _default(value: Any) -> Any:
+    try:
+        leaves, structure = trees.flatten(value)
+        return trees.unflatten(structure, map(_default_leaf, leaves))
+    except (TypeError, RecursionError):  # It has a constructor of its own, or contains itself.
+        return _plain(value)
+
+
+def _default_leaf(value: Any) -> Any:
     """Describe a leaf of a default as if it had been passed. Unlike those, it may be anything."""
     if isinstance(value, float | np.number | np.bool_ | np.ndarray) or trees.is_numbers(value):
         with contextlib.suppress(Error):

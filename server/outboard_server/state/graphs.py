@@ -4,6 +4,7 @@ A graph arrives as arrays: its serialized message, and then its constants. Decod
 need no device. They take a time slice all the same, since a busy Python thread slows all others.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,14 +40,23 @@ def register(workspace: Workspace, module: Module) -> None:
 
 
 def describe(
-    workspace: Workspace, arrays: Sequence[np.ndarray], feeds: Sequence[Spec]
+    workspace: Workspace,
+    arrays: Sequence[np.ndarray],
+    feeds: Sequence[Spec],
+    keeps_copies: bool = False,
 ) -> list[Spec]:
-    """Return the specs of the graph's outputs, without running it."""
+    """Return the specs of the graph's outputs, without running it.
+
+    If it `keeps_copies`, the saved functions that it has copied may have been replaced since.
+    """
     with (
         time_slice_in(workspace, workspace.home) as time_slice,
         current_caller.get().metering(DECODING, time_slice.yield_point) as meter,
     ):
-        workspace.require_current(module := decode_module(arrays[0].data, arrays[1:], meter))
+        module = decode_module(arrays[0].data, arrays[1:], meter)
+        if keeps_copies:
+            module = dataclasses.replace(module, assumed_functions={})
+        workspace.require_current(module)
         with with_foreign_blobs(workspace, module, workspace.contents.blobs) as blobs:
             return output_specs(blobs, module, feeds, time_slice)
 

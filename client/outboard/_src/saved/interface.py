@@ -57,12 +57,18 @@ def decode_tree(tree: pb.Tree) -> Any:
             if kind == "dict":
                 return dict(zip(items[::2], items[1::2], strict=False))
             if len(names := tuple(tree.tuple.names)) == len(items) > 0:
-                return _named_tuple(names)(*items)
+                return _named_tuple(names, items)
             return items if kind == "list" else tuple(items)
     return tree
 
 
+def _named_tuple(names: tuple[str, ...], items: list[Any]) -> Any:
+    return _class_with(names)(*items)
+
+
 @functools.lru_cache(256)
-def _named_tuple(names: tuple[str, ...]) -> type:
+def _class_with(names: tuple[str, ...]) -> type:
     """The names are another user's text. Any that is no identifier becomes its position."""
-    return collections.namedtuple("NamedTuple", names, rename=True)
+    # With this, `multiprocessing` can send a result, though it cannot import the class.
+    members = {"__reduce__": lambda self: (_named_tuple, (names, list(self))), "__slots__": ()}
+    return type("NamedTuple", (collections.namedtuple("NamedTuple", names, rename=True),), members)

@@ -108,13 +108,13 @@ def resumed_record(workspace: Workspace, job_id: str) -> JobRecord:
     label = quoted(job.name or job.id)
     if not job.can_resume:
         raise InvalidArgumentError(
-            f"the job {label} cannot be resumed, because it has no step left, was cancelled or "
-            "did not fit in memory; start another"
+            f"the job {label} cannot be resumed, because it has no step left, was cancelled, "
+            "did not fit in memory or failed under an earlier release; start another"
         )
     if job.user != current_caller.get().account.user:  # Its steps have that user's rights.
         raise PermissionDeniedError(f"only {job.user}, who started the job {label}, may resume it")
     for call in (parts := records.parts_of(record)).calls:
-        _describe(workspace, call)
+        _describe(workspace, call, keeps_copies=True)
     job.status, job.can_resume = pb.Job.STATUS_RUNNING, False
     job.ClearField("failure")
     return records.pack(job, parts)
@@ -151,10 +151,13 @@ def _check_evaluation(
     return outputs
 
 
-def _describe(workspace: Workspace, call: StoredCall) -> list[wire.TensorSpec]:
+def _describe(
+    workspace: Workspace, call: StoredCall, keeps_copies: bool = False
+) -> list[wire.TensorSpec]:
     """Return the outputs' specs, or none if only a run can tell. Raise if the graph is wrong."""
     graph, inputs = [x.read() for x in call.graph], [x.spec for x in call.inputs]
     try:
-        return [wire.TensorSpec(*spec) for spec in graphs.describe(workspace, graph, inputs)]
+        specs = graphs.describe(workspace, graph, inputs, keeps_copies)
+        return [wire.TensorSpec(*spec) for spec in specs]
     except DataDependentError:
         return []
