@@ -242,6 +242,61 @@ def test_a_job_that_resumes_from_its_best_checkpoint_leaves_the_scheduler_as_its
     assert optimizer.param_groups[0]["lr"] == pytest.approx(scheduler.base_lrs[0] / 2)
 
 
+def draws(job):
+    return [x.item() for x in job.wait().results()]
+
+
+def draw():
+    return torch.rand((), dtype=torch.float64, device="outboard")
+
+
+@pytest.mark.parametrize("disturb", [lambda: torch.manual_seed(0), lambda: draw().item()])
+def test_what_the_program_seeds_or_draws_does_not_reach_a_job(named, disturb):
+    torch.manual_seed(0)
+    expected = [draw().item() for _ in range(6)]
+    row = torch.zeros(1, dtype=torch.int64, device="outboard")
+    persist(named, row=row)
+
+    def step():
+        return draw() + torch.zeros(3, device="outboard")[row.add_(1) - 1].sum()
+
+    # The job fails half way, and so stands still while the program goes on.
+    torch.manual_seed(0)
+    with pytest.raises(ob.IndexOutOfRangeError, match="step 3"):
+        (job := function(step).start(steps=6)).wait()
+    disturb()
+    row.zero_()
+    assert draws(job.resume()) == expected
+
+
+def test_jobs_that_are_seeded_alike_draw_alike_and_others_never_do(named):
+    def start(seed=None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        return function(draw).start(steps=200)
+
+    first, second, third, ours = start(0), start(0), start(), draw().item()
+    assert draws(first) == draws(second)
+    assert len({*draws(second), *draws(third), ours}) == 401
+
+
+def test_the_program_goes_on_drawing_where_its_job_has_ended(named):
+    torch.manual_seed(0)
+    expected = [draw().item() for _ in range(6)]
+    torch.manual_seed(0)
+    halves = [draws(function(draw).start(steps=steps)) for steps in (2, 3)]
+    assert [*halves[0], *halves[1], draw().item()] == expected
+    assert not named.blobs()
+
+
+def test_seeding_does_not_rewind_a_saved_function(named):
+    torch.manual_seed(0)
+    function(draw).save("draw")
+    first = named.load_function("draw")()
+    torch.manual_seed(0)
+    assert draw().item() == first != named.load_function("draw")()
+
+
 def test_a_failed_job_resumes_with_its_schedule(named):
     def make(device):
         model, optimizer = classifier(device)

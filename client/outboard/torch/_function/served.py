@@ -72,7 +72,7 @@ class Job(jobs.Job):
 
     def _tidy(self, *deleted: str) -> None:
         if (workspace := box.present()) and workspace._remote.is_same(self._remote):
-            _drop_counters(workspace, *deleted)
+            _drop_job_blobs(workspace, *deleted)
 
     def results(self) -> list[Any]:
         return [_rebuilt(result, self._step) for result in super().results()]
@@ -124,18 +124,19 @@ class Served:
         recording, program = self._recording, Program(self._recording)
         arguments = job_arguments.encode(self._interface(), self._body, self._call.inputs)
         loop = Loop(recording, self._call, keeps_grads=False)
-        self._keep_in_blobs(loop, "the job")
         inputs = {position: program.feed() for position in range(loop.arity)}
-        _drop_counters(workspace := box.workspace())
+        _drop_job_blobs(workspace := box.workspace())
         settings, job_id = Settings(recording), jobs.new_id()
+        loan = generator.Loan(_generator_of(job_id))
         modes = {x: x.get(()) for x in filter(recording.training.is_set_first, recording.rebound)}
         try:
+            self._keep_in_blobs(loop, "the job", loan)
             # The evaluation must find the modules in the modes that the step leaves, and the
             # step's tensors in the storages that they have only now.
             for slot in modes:
                 slot.set((), recording.rebound[slot].build((), {}))
             evaluator = evaluating() if evaluating else None
-            evaluation = evaluator._as_evaluation(recording) if evaluator else None
+            evaluation = evaluator._as_evaluation(recording, loan) if evaluator else None
             evaluated = evaluator._recording if evaluator else None
             program.add_state(loop.state)
             before = evaluated and Settings(evaluated).numbers()
@@ -149,12 +150,14 @@ class Served:
             remote = workspace._remote
             job = jobs.start(remote, self._name, arguments, options, step, evaluation, job_id)
         except BaseException as error:
+            loan.end(is_taken=False)
             settings.restore()
             for slot, mode in modes.items():
                 slot.set((), mode)
             if isinstance(error, InvalidArgumentError | TracingError):  # No job has started.
-                _drop_counters(workspace, job_id)
+                _drop_job_blobs(workspace, job_id)
             raise
+        loan.end(is_taken=generator.state()._storage in loop.written)
         for slot in recording.rebound:
             if isinstance(slot, Grad) and slot not in loop.rebound:
                 slot.set((), None)  # Keeping them would add much to what the job saves.
@@ -163,6 +166,7 @@ class Served:
         def follow(steps_done: int) -> None:
             """Bring the Python part to where the job has ended."""
             nonlocal position, left
+            loan.take_back(remote.fetch)
             if not loop.changes_numbers or steps_done == position:
                 return
             if left.are_current():
@@ -179,13 +183,13 @@ class Served:
     def save(self, name: str) -> None:
         recording, program = self._recording, Program(self._recording)
         limits.check_name(name, "function")
+        loan = generator.Loan(f"functions/{name}/generator")
         loop, key = Loop(recording, self._call, keeps_grads=False), self._interface()
         for condition in recording.conditions:
             if min(condition.positions(self._inputs)) < loop.arity:
                 what = "be saved if it needs a float argument as a plain number, as a branch does"
                 raise cannot_follow(what, condition.line)
         numbers = self._fixed_numbers(loop, "be saved")
-        self._keep_in_blobs(loop, "the saved function")
         inputs = {}
         for position, x in enumerate(self._call.inputs):
             if isinstance(x, float):
@@ -193,12 +197,16 @@ class Served:
                 inputs[position] = program.speller.add("onnx.Cast", weak, {"to": _FLOAT})[0]
             else:
                 inputs[position] = program.feed()
-        program.add_state(loop.state)
-        inputs |= {position: program.constant(x[0]) for position, x in numbers.items()}
-        traced = program.finish(program.step_of(loop, inputs), recording.result, key)
+        try:
+            self._keep_in_blobs(loop, "the saved function", loan)
+            program.add_state(loop.state)
+            inputs |= {position: program.constant(x[0]) for position, x in numbers.items()}
+            traced = program.finish(program.step_of(loop, inputs), recording.result, key)
+        finally:
+            loan.end(is_taken=generator.state()._storage in loop.written)
         saved.save(box.workspace()._executor, name, key.names(self._body), traced)
 
-    def _as_evaluation(self, step: Recording) -> jobs.Prepared:
+    def _as_evaluation(self, step: Recording, loan: generator.Loan) -> jobs.Prepared:
         """Return the call as one that leaves the device's generator as it is.
 
         If it writes anything else, the server refuses it and names the blob.
@@ -211,7 +219,7 @@ class Served:
             )
         loop = Loop(recording, self._call, keeps_grads=False)
         numbers = self._fixed_numbers(loop, "evaluate")
-        self._keep_in_blobs(loop, "the job")
+        self._keep_in_blobs(loop, "the job", loan)
         inputs = {position: program.feed() for position in range(loop.arity)}
         program.add_state(loop.state)
         inputs |= {position: program.constant(x[0]) for position, x in numbers.items()}
@@ -239,7 +247,7 @@ class Served:
         children = args.children + kwargs.children
         return plain.TraceKey(kwargs.keys, children, leaves, current_modes.get())
 
-    def _keep_in_blobs(self, loop: Loop, what: str) -> None:
+    def _keep_in_blobs(self, loop: Loop, what: str, loan: generator.Loan) -> None:
         """Put the state into blobs. The model's tensors then show whatever those hold."""
         workspace = box.workspace()
         if box.is_private():
@@ -250,6 +258,8 @@ class Served:
                 RuntimeWarning,
                 stacklevel=1,
             )
+        if generator.state()._storage in loop.state:
+            loan.begin()
         sending.send()  # With this, `persist` binds the state that recording has made.
         foreign = {x for x in loop.state if x.value and x.value.is_foreign} - loop.written.keys()
         if unbound := [x for x in loop.state if not x.blob and x not in foreign]:
@@ -321,14 +331,18 @@ def _counter_of(job_id: str) -> str:
     return f"jobs/{job_id}/step"
 
 
-def _drop_counters(workspace: Workspace, *ended: str) -> None:
-    """Delete the blobs in which jobs that have ended counted their steps. A failed one may resume.
+def _generator_of(job_id: str) -> str:
+    return f"jobs/{job_id}/generator"
+
+
+def _drop_job_blobs(workspace: Workspace, *ended: str) -> None:
+    """Delete the counters and generators of jobs that have ended. A failed one may resume.
 
     A job that has been deleted is not listed, so its id must be given.
     """
     if names := {name for name in workspace.blobs() if name.startswith("jobs/")}:
         ended += tuple(job.id for job in workspace.jobs() if job.status in ("done", "cancelled"))
-        for name in names.intersection(map(_counter_of, ended)):
+        for name in names & {*map(_counter_of, ended), *map(_generator_of, ended)}:
             with contextlib.suppress(NotFoundError):  # Another client has been quicker.
                 workspace.delete(name)
 

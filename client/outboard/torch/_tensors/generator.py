@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
-from outboard.torch._lazy import box, record
+from outboard.torch._lazy import blobs, box, record, sending
 from outboard.torch._lazy.values import Layout, Value
 from outboard.torch._tensors import access
 from outboard.torch._tensors.tensor import RemoteTensor, empty
-from outboard_protocol.errors import Error, InvalidArgumentError
+from outboard_protocol.errors import Error, InvalidArgumentError, NotFoundError
 
 _LAYOUT = Layout(torch.uint64, (4,), (1,))  # Philox has two words of key and two of counter.
+_LENT_DRAWS = np.array([0, 0, 2**40, 0], np.uint64)  # No job makes this many.
 _replacements: list[RemoteTensor] = []
 
 
@@ -83,6 +84,40 @@ def next_draw() -> Value:
     one = record.node("onnx.Cast", [0, 0, 1, 0], to=torch.uint64)
     access.write(state(), record.node("onnx.Add", draw, one))
     return draw
+
+
+class Loan:
+    """Gives a job or a saved function a copy of the state, in a blob of its own.
+
+    They must not share the device's state, or seeding the next experiment would rewind them.
+    """
+
+    def __init__(self, blob: str) -> None:
+        self._blob = blob
+        self._start: np.ndarray | None = None
+        self._left: Value | None = None  # the device's state when it was last set here
+
+    def begin(self) -> None:
+        """Have the next send put the state into a blob. Programs read it there until `end`."""
+        if self._start is None:
+            self._start = np.array(sending.fetch(access.read(state())))
+            blobs.bind(state()._storage, self._blob)
+
+    def end(self, is_taken: bool) -> None:
+        """Leave the blob alone from now on, and skip the numbers that its new owner may draw."""
+        if self._start is not None:
+            storage = state()._storage
+            storage.value = None
+            blobs.release(storage)
+            self._left = Value(self._start + _LENT_DRAWS if is_taken else self._start)
+            storage.assign(self._left)
+
+    def take_back(self, fetch: Callable[[str], np.ndarray]) -> None:
+        """Go on from where the job has ended, unless the program has drawn or seeded since."""
+        if self._left and access.read(state()) is self._left:
+            with contextlib.suppress(NotFoundError):  # Another client has tidied up after the job.
+                self._left = Value(np.array(fetch(self._blob)))
+                _start_from(self._left)
 
 
 def _go_on_after_loss() -> None:
