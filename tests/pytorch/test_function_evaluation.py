@@ -294,7 +294,8 @@ def test_seeding_does_not_rewind_a_saved_function(named):
     function(draw).save("draw")
     first = named.load_function("draw")()
     torch.manual_seed(0)
-    assert draw().item() == first != named.load_function("draw")()
+    assert named.load_function("draw")() != first
+    assert draw().item() == first
 
 
 def test_a_failed_job_resumes_with_its_schedule(named):
