@@ -8,7 +8,15 @@ import numpy as np
 from outboard import random
 from outboard._src import ops
 from outboard._src.blobs import blob_of
-from outboard._src.ops.arguments import Ints, TensorLike, integer, integers, invalid, shape_of
+from outboard._src.ops.arguments import (
+    Ints,
+    TensorLike,
+    height_and_width,
+    integer,
+    invalid,
+    positive,
+    shape_of,
+)
 from outboard._src.state import Initial, create_or_resume
 from outboard._src.tensor import Tensor, apply_many, operation, random_operation
 from outboard._src.tracing import trees
@@ -38,7 +46,7 @@ class Epochs:
         seed: int | None = None,
         drop_last: bool = False,
     ) -> None:
-        self.batch_size = _positive(batch_size)
+        self.batch_size = positive(batch_size, "the batch size")
         self.seed = None if seed is None else integer(seed, "the seed")
         self.drop_last = bool(drop_last)
         self._ws, self._name = ws, limits.check_name(name, "blob")
@@ -101,7 +109,7 @@ def random_crop(
     The size and the padding are one number, or one for the height and one for the width.
     """
     axes, shape = _image_axes(images, layout), shape_of(images)
-    sizes, margins = _pair(size, "size"), _pair(padding, "padding")
+    sizes, margins = height_and_width(size, "the size"), height_and_width(padding, "the padding")
     slack = [shape[axis] + 2 * m - n for axis, m, n in zip(axes, margins, sizes, strict=True)]
     if min(slack) < 0:
         raise invalid(f"a crop of {sizes} exceeds {layout} images {list(shape)} and their padding")
@@ -136,7 +144,7 @@ def in_batches(function: Callable[..., Any], *data: TensorLike, batch_size: int)
     It takes a batch of each tensor, of which the last may be shorter. Its results are tensors with
     a row for each row of the batch, nested in any way. Only one batch is in work at a time.
     """
-    tensors, size = [ops.asarray(x) for x in data], _positive(batch_size)
+    tensors, size = [ops.asarray(x) for x in data], positive(batch_size, "the batch size")
     shapes = [x.shape for x in tensors]
     if not (shapes and all(shape and shape[0] == shapes[0][0] for shape in shapes)):
         raise invalid(f"in_batches needs tensors with equally many rows, not shapes {shapes}")
@@ -164,19 +172,6 @@ def _by_row(function: Callable[..., Any], batch: list[Tensor]) -> Any:
                 "the function must return a row for each row of its batch; take a mean afterwards"
             )
     return results
-
-
-def _positive(batch_size: int) -> int:
-    if (size := integer(batch_size, "the batch size")) < 1:
-        raise invalid(f"the batch size must be at least 1, not {size}")
-    return size
-
-
-def _pair(value: Ints, what: str) -> list[int]:
-    numbers = integers(value, f"the {what}")
-    if len(numbers) not in (1, 2) or min(numbers) < 0:
-        raise invalid(f"the {what} must be one or two numbers, and not negative: {value}")
-    return [numbers[0], numbers[-1]]
 
 
 def _image_axes(images: TensorLike, layout: Layout) -> tuple[int, int]:

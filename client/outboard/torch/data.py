@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from outboard._src.ops.arguments import Ints, integer, integers, invalid
+from outboard._src.ops.arguments import Ints, height_and_width, integer, invalid, positive
 from outboard._src.workspace import Workspace
 from outboard.torch._ops.epochs import next_batch
 from outboard.torch._persist.keeping import persist
@@ -42,9 +42,7 @@ class Epochs(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.drop_last = name, bool(drop_last)
-        self.batch_size = integer(batch_size, "the batch size")
-        if self.batch_size < 1:
-            raise invalid(f"the batch size must be at least 1, not {batch_size}")
+        self.batch_size = positive(batch_size, "the batch size")
         # A draw here would put a resumed run's generator out of step.
         default = torch.initial_seed() ^ zlib.crc32(repr(name).encode())
         first = (default if seed is None else integer(seed, "the seed")) % 2**63
@@ -83,7 +81,8 @@ def random_crop(images: torch.Tensor, size: Ints, padding: Ints = 0) -> torch.Te
     The size and the padding are one number, or one for the height and one for the width.
     """
     count, device = _count(images), images.device
-    sizes, (down, across) = _pair(size, "size"), _pair(padding, "padding")
+    sizes = height_and_width(size, "the size")
+    down, across = height_and_width(padding, "the padding")
     padded = torch.nn.functional.pad(images, (across, across, down, down))
     each = torch.arange(count, device=device)[:, None]
     for axis, length in zip((2, 3), sizes, strict=True):
@@ -107,10 +106,3 @@ def _count(images: torch.Tensor) -> int:
     if images.ndim != 4:
         raise invalid(f"a batch of NCHW images has 4 axes, not {images.ndim}")
     return len(images)
-
-
-def _pair(value: Ints, what: str) -> list[int]:
-    numbers = integers(value, f"the {what}")
-    if len(numbers) not in (1, 2) or min(numbers) < 0:
-        raise invalid(f"the {what} must be one or two numbers, and not negative: {value}")
-    return [numbers[0], numbers[-1]]

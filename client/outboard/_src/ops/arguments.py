@@ -44,6 +44,20 @@ def integers(values: Any, what: str) -> list[int]:
     return [integer(value, what) for value in (values if is_several(values) else [values])]
 
 
+def positive(value: Any, what: str) -> int:
+    if (number := integer(value, what)) < 1:
+        raise invalid(f"{what} must be at least 1, not {number}")
+    return number
+
+
+def height_and_width(value: Ints, what: str) -> list[int]:
+    """Return two sizes, given either those or one for both."""
+    numbers = integers(value, what)
+    if len(numbers) not in (1, 2) or min(numbers) < 0:
+        raise invalid(f"{what} must be one or two numbers, and not negative: {value}")
+    return [numbers[0], numbers[-1]]
+
+
 def int_tensor(values: Any, what: str) -> np.ndarray:
     """Return integers as an int64 vector, since ONNX takes shapes and axes as inputs."""
     return np.array(integers(values, what), np.int64)
