@@ -275,10 +275,13 @@ class Folder:
         """Link the files in which another workspace, such as a fork's origin, has these pieces."""
         borrowed = [(piece, place) for piece in pieces if (place := relative._ledger.find(piece))]
         for name in {place.file.name for _, place in borrowed}:
-            with contextlib.suppress(OSError):  # A file that is not linked is written anew.
-                os.link(relative.path / name, self.path / name)
+            self._link(relative.path, name)
         for piece, place in borrowed:
             piece.place = place
+
+    def _link(self, folder: Path, name: str) -> None:
+        with contextlib.suppress(OSError):  # A file that is not linked is written anew.
+            os.link(folder / name, self.path / name)
 
     def _write(self, pieces: Sequence[Piece]) -> set[tensor_files.TensorFile]:
         """Write the pieces that have no place, and return the files of all the pieces."""
@@ -297,8 +300,7 @@ class Folder:
         assert piece.serial is not None
         with self._shared.placing(piece.serial) as candidates:
             for folder, place in candidates:
-                with contextlib.suppress(OSError):
-                    os.link(folder / place.file.name, self.path / place.file.name)
+                self._link(folder, place.file.name)
                 if not self._integrity.is_damaged(self.path, place.file):
                     piece.place = place
                     break
