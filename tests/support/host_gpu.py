@@ -9,14 +9,17 @@ import contextlib
 import ctypes
 import functools
 import heapq
+import json
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 
 from outboard_kernels.backend import DeviceFailed
 from outboard_kernels.cpu.kernels import kernel_for
 from outboard_kernels.cpu.memory import require_host_memory
+from outboard_kernels.cuda.allocator import Allocator
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_kernels.cuda.compiling.compiler import Compiler
 from outboard_kernels.cuda.driver import Engine
@@ -223,3 +226,25 @@ if __name__ == "__main__":
     from outboard_server.execution.device import Device, Devices
 
     serve_parent(Devices([Device(CudaBackend(HostDriver()))]))
+
+
+class CountingDriver(HostDriver):
+    """Writes its counts to a file, for a test in another process.
+
+    It has a real GPU's allocator, since addresses decide whether a CUDA graph can be replayed.
+    """
+
+    def __init__(self, path):
+        super().__init__()
+        self._path, self._blocks = Path(path), {}
+        allocator = Allocator(self._malloc, self._blocks.pop)
+        self.allocate, self.trim = allocator.allocate, allocator.trim
+
+    def _malloc(self, nbytes):
+        block = super().allocate(nbytes)
+        self._blocks[block.ptr] = block
+        return block.ptr
+
+    def synchronize(self):
+        super().synchronize()
+        self._path.write_text(json.dumps(self.counts))

@@ -30,32 +30,14 @@ os.environ["OUTBOARD_DATA"] = f"{_home.name}/data"
 
 
 # This script for `scripted` writes the emulated GPU's counts to the file that its argument names.
-# It has a real GPU's allocator, since addresses decide whether a CUDA graph can be replayed.
 COUNTING_GPU = """
-import json, pathlib, sys
-from outboard_kernels.cuda.allocator import Allocator
+import sys
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
-from support.host_gpu import HostDriver
+from support.host_gpu import CountingDriver
 
-class Counting(HostDriver):
-    def __init__(self):
-        super().__init__()
-        self._blocks = {}
-        allocator = Allocator(self._malloc, self._blocks.pop)
-        self.allocate, self.trim = allocator.allocate, allocator.trim
-
-    def _malloc(self, nbytes):
-        block = super().allocate(nbytes)
-        self._blocks[block.ptr] = block
-        return block.ptr
-
-    def synchronize(self):
-        super().synchronize()
-        pathlib.Path(sys.argv[1]).write_text(json.dumps(self.counts))
-
-serve_parent(Devices([Device(CudaBackend(Counting()))]))
+serve_parent(Devices([Device(CudaBackend(CountingDriver(sys.argv[1])))]))
 """
 
 

@@ -4,30 +4,18 @@ KIB = 1 << 10
 MEMORY = 4096 * KIB
 # Two small GPUs, which write to a file how many bytes they have got, and how often they launch.
 SMALL_GPUS = f"""
-import collections, json, pathlib, sys
-from outboard_kernels.cuda.allocator import Allocator
+import collections, sys
 from outboard_kernels.cuda.backend import CudaBackend
 from outboard_server.commands.embedded import serve_parent
 from outboard_server.execution.device import Device, Devices
-from support.host_gpu import HostDriver
+from support.host_gpu import CountingDriver
 
 counts = collections.Counter()
 
-class Driver(HostDriver):
+class Driver(CountingDriver):
     def __init__(self, name):
-        super().__init__()
-        self.name, self.counts, self._blocks = name, counts, {{}}
-        allocator = Allocator(self._malloc, self._blocks.pop)
-        self.allocate, self.trim = allocator.allocate, allocator.trim
-
-    def _malloc(self, nbytes):
-        block = super().allocate(nbytes)
-        self._blocks[block.ptr] = block
-        return block.ptr
-
-    def synchronize(self):
-        super().synchronize()
-        pathlib.Path(sys.argv[1]).write_text(json.dumps(counts))
+        super().__init__(sys.argv[1])
+        self.name, self.counts = name, counts
 
 class Backend(CudaBackend):
     def upload(self, array, *into):
